@@ -1,0 +1,3 @@
+from gpustream.cli.main import main
+
+main(prog_name="gpustream")

@@ -1,0 +1,59 @@
+"""Runs a pipeline as a process: signals, and an exit that comes on time."""
+
+import asyncio
+import gc
+import os
+import signal
+import threading
+from collections.abc import Callable
+
+import anyio
+
+from gpustream.cli.logs import logging_to_stderr
+from gpustream.pipeline.config import Pipeline
+from gpustream.pipeline.runner import Runner
+
+# The orderly way out takes 7 s at most. This is for a plugin or a DNS lookup that will not yield.
+EXIT_SECONDS = 9.0
+
+
+def run(load: Callable[[], Pipeline], duration: float | None, log_level: str) -> None:
+    _on_signals(lambda: os._exit(0))  # until something runs, there is nothing to flush
+    pipeline = load()
+    gc.freeze()  # the modules are here to stay, and need not be scanned again
+    with logging_to_stderr(log_level):
+        anyio.run(_run, pipeline, duration)
+
+
+async def _run(pipeline: Pipeline, duration: float | None) -> None:
+    runner = Runner(pipeline)
+    loop = asyncio.get_running_loop()
+
+    def interrupt() -> None:
+        _exit_after(EXIT_SECONDS)
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(runner.stop)
+
+    async def enforce_exit() -> None:
+        await runner.stopping.wait()
+        _exit_after(EXIT_SECONDS)
+
+    _on_signals(interrupt)
+    enforcing = loop.create_task(enforce_exit())
+    try:
+        await runner.run(duration)
+    finally:
+        enforcing.cancel()
+        _exit_after(EXIT_SECONDS)
+
+
+def _on_signals(action: Callable[[], None]) -> None:
+    # Not the event loop's handlers, which would not run while something blocks the loop.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: action())
+
+
+def _exit_after(seconds: float) -> None:
+    timer = threading.Timer(seconds, os._exit, [1])
+    timer.daemon = True
+    timer.start()

@@ -1,0 +1,257 @@
+"""AMD GPUs, through the amdsmi wrapper.
+
+"Not supported" comes as an exception, "N/A", all ones, a missing key or a plain 0, depending on
+the wrapper's version and the board.
+"""
+
+import ctypes
+from functools import cache
+from operator import attrgetter, itemgetter
+from typing import Any
+
+from gpustream.drivers.protocol import Driver, GpuLost, Readout, Status, Tags, present
+from gpustream.drivers.rocm import import_wrapper
+from gpustream.drivers.table import Call, Pick, Route, Table, celsius, percent, read_fields
+from gpustream.errors import DriverUnavailable
+
+_STATUSES = {2: Status.UNSUPPORTED, 3: Status.UNSUPPORTED, 10: Status.DENIED}
+_LOST = {32: "amdsmi is no longer initialised", 34: "the amdgpu driver is not loaded"}
+_ALL_ONES = (2**16 - 1, 2**32 - 1, 2**64 - 1)
+_APU_TABLE_FORMATS = ("2", "3")
+_MI200_DEVICE_IDS = (0x7408, 0x740C, 0x740F, 0x7410)
+
+# What sets which bit of clock_event_reasons: MI300's counters of throttled time, and MI200's
+# bits (the kernel's SMU_THROTTLER_*).
+_RESIDENCIES = {
+    "ppt_residency_acc": 0x4,
+    "prochot_residency_acc": 0x8,
+    "socket_thm_residency_acc": 0x20,
+    "vr_thm_residency_acc": 0x20,
+    "hbm_thm_residency_acc": 0x20,
+}
+_THROTTLERS = {0x00FF00FF: 0x4, 0xF << 44: 0x8, 0xFFF << 32: 0x20}
+
+
+class _Device:
+    def __init__(self, smi: Any, handle: Any) -> None:
+        self.smi = smi
+        self.handle = handle
+        self.partitioned = False
+        self.tags = present(
+            id=lambda: smi.amdsmi_get_gpu_device_uuid(handle),
+            model=lambda: smi.amdsmi_get_gpu_asic_info(handle)["market_name"],
+            pci=lambda: smi.amdsmi_get_gpu_device_bdf(handle),
+        )
+        facts = present(
+            device=lambda: str(smi.amdsmi_get_gpu_asic_info(handle)["device_id"]),
+            partition=lambda: str(smi.amdsmi_get_gpu_kfd_info(handle)["current_partition_id"]),
+            table_format=lambda: str(self.metrics()[0].common_header.format_revision),
+        )
+        self._partition = int(facts.get("partition", "0"))
+        self._is_mi200 = int(facts.get("device", "0"), 0) in _MI200_DEVICE_IDS
+        self.is_apu = facts.get("table_format") in _APU_TABLE_FORMATS
+        self._residencies: tuple[int, list[int]] | None = None
+
+    def is_partition_of(self, other: "_Device") -> bool:
+        mine, theirs = self.tags.get("pci"), other.tags.get("pci")
+        if not mine or not theirs:
+            return False
+        # Some versions put the partition's number in the PCI function.
+        return mine == theirs or (self._partition > 0 and mine[:-1] == theirs[:-1])
+
+    def metrics(self) -> tuple[Any, "_Device"]:
+        """The raw table: the wrapper's dict is slow to build and loses the throttle bits."""
+        raw = self.smi.amdsmi_wrapper
+        table = raw.amdsmi_gpu_metrics_t()
+        if code := raw.amdsmi_get_gpu_metrics_info(self.handle, ctypes.byref(table)):
+            raise self.smi.AmdSmiLibraryException(code)
+        return table, self
+
+    def memory(self) -> tuple[int, int] | Status:
+        # Whether a partition's handle speaks for itself or for the GPU differs by version.
+        if self.partitioned:
+            return Status.UNSUPPORTED
+        vram = self.smi.AmdSmiMemoryType.VRAM
+        used = self.smi.amdsmi_get_gpu_memory_usage(self.handle, vram)
+        total = self.smi.amdsmi_get_gpu_memory_total(self.handle, vram)
+        return (used, total) if used <= total and 0 < total < 2**63 else Status.UNSUPPORTED
+
+    def ecc(self) -> Any:
+        counts = self.smi.amdsmi_get_gpu_total_ecc_count(self.handle)
+        # The total is also zero when no block is checked at all.
+        if counts["correctable_count"] or counts["uncorrectable_count"]:
+            return counts
+        return counts if self.smi.amdsmi_get_gpu_ecc_enabled(self.handle) else Status.UNSUPPORTED
+
+    def reasons(self, table: Any) -> int | Status:
+        clock = getattr(table, "accumulation_counter", 0)
+        if 0 < clock < 2**64 - 1:
+            counts = [getattr(table, name) for name in _RESIDENCIES]
+            before, self._residencies = self._residencies, (clock, counts)
+            if before is None or clock <= before[0]:
+                return Status.WAITING
+            grown = zip(_RESIDENCIES.values(), before[1], counts, strict=True)
+            return sum({bit for bit, old, new in grown if new > old})
+        # Radeons set these bits while idle, and MI300 never sets them.
+        bits = table.indep_throttle_status
+        if not self._is_mi200 or bits == 2**64 - 1:
+            return Status.UNSUPPORTED
+        return sum(bit for mask, bit in _THROTTLERS.items() if bits & mask)
+
+
+def _classify(error: Exception) -> Status:
+    if isinstance(error, AttributeError | KeyError):  # the wrapper is older than the call
+        return Status.UNSUPPORTED
+    code = getattr(error, "err_code", -1)
+    if code in _LOST:
+        raise GpuLost(_LOST[code])
+    return _STATUSES.get(code, Status.FAILED)
+
+
+def _metric(member: str, to: Pick) -> Route:
+    def pick(answer: tuple[Any, _Device]) -> Any:
+        table = answer[0]
+        raw = getattr(table, member)
+        all_ones = 256 ** getattr(type(table), member).size - 1
+        return Status.UNSUPPORTED if raw == all_ones else to(raw)
+
+    return Route(_Device.metrics, pick)
+
+
+@cache
+def _getter(name: str, *enum_members: str) -> Call:
+    def call(device: _Device) -> Any:
+        arguments = (attrgetter(member)(device.smi) for member in enum_members)
+        return getattr(device.smi, "amdsmi_get_" + name)(device.handle, *arguments)
+
+    return call
+
+
+def _call(name: str, *enum_members: str, key: str = "", to: Pick = int) -> Route:
+    def pick(answer: Any) -> Any:
+        for step in filter(None, key.split(".")):
+            answer = answer[step]
+        return Status.UNSUPPORTED if answer == "N/A" or answer in _ALL_ONES else to(answer)
+
+    return Route(_getter(name, *enum_members), pick)
+
+
+def _sensor(place: str) -> Route:
+    kinds = f"AmdSmiTemperatureType.{place}", "AmdSmiTemperatureMetric.CURRENT"
+    return _call("temp_metric", *kinds, to=celsius)
+
+
+def _xgmi(key: str) -> tuple[Route, ...]:
+    # Not xgmi_error_status: reading that clears it for every other tool.
+    return (_call("gpu_ecc_count", "AmdSmiGpuBlock.XGMI_WAFL", key=key),)
+
+
+def _above_zero(to: Pick) -> Pick:
+    """For readings where 0 means unknown, as on an MI250's second die."""
+    return lambda raw: to(raw) if raw else Status.UNSUPPORTED
+
+
+_WATTS = _above_zero(float)
+_MICROWATTS = _above_zero(lambda raw: raw / 1_000_000)
+# A tick is 2^-16 J. The resolution that the library states, 15.3 µJ, is 0.27% high.
+_TICKS = _above_zero(lambda raw: raw / 65536)
+_LANES = _above_zero(int)
+
+# The metrics table holds most fields in one read. The single calls serve boards without one.
+TABLE: Table = {
+    "gpu_util_percent": (
+        _metric("average_gfx_activity", percent),
+        _call("gpu_activity", key="gfx_activity", to=percent),
+    ),
+    "memory_util_percent": (
+        _metric("average_umc_activity", percent),
+        _call("gpu_activity", key="umc_activity", to=percent),
+    ),
+    "memory_used_bytes": (Route(_Device.memory, itemgetter(0)),),
+    "memory_free_bytes": (Route(_Device.memory, lambda memory: memory[1] - memory[0]),),
+    "memory_total_bytes": (Route(_Device.memory, itemgetter(1)),),
+    "power_watts": (
+        _metric("average_socket_power", _WATTS),
+        _metric("current_socket_power", _WATTS),
+        _call("power_info", key="average_socket_power", to=_WATTS),
+        _call("power_info", key="current_socket_power", to=_WATTS),
+    ),
+    "power_instant_watts": (_metric("current_socket_power", _WATTS),),
+    "power_limit_watts": (_call("power_cap_info", key="power_cap", to=_MICROWATTS),),
+    "energy_joules": (
+        _metric("energy_accumulator", _TICKS),
+        _call("energy_count", key="energy_accumulator", to=_TICKS),
+    ),
+    "temperature_celsius": (
+        _metric("temperature_edge", celsius),
+        _metric("temperature_hotspot", celsius),
+        _sensor("EDGE"),
+        _sensor("HOTSPOT"),
+    ),
+    "memory_temperature_celsius": (_metric("temperature_mem", celsius), _sensor("VRAM")),
+    "sm_clock_mhz": (
+        _metric("current_gfxclk", int),
+        _call("clock_info", "AmdSmiClkType.GFX", key="clk"),
+    ),
+    "memory_clock_mhz": (
+        _metric("current_uclk", int),
+        _call("clock_info", "AmdSmiClkType.MEM", key="clk"),
+    ),
+    "clock_event_reasons": (Route(_Device.metrics, lambda answer: answer[1].reasons(answer[0])),),
+    "ecc_correctable_errors": (Route(_Device.ecc, itemgetter("correctable_count")),),
+    "ecc_uncorrectable_errors": (Route(_Device.ecc, itemgetter("uncorrectable_count")),),
+    "pcie_replays": (
+        _metric("pcie_replay_count_acc", int),
+        _call("pcie_info", key="pcie_metric.pcie_replay_count"),
+    ),
+    "pcie_link_width": (
+        _metric("pcie_link_width", _LANES),
+        _call("pcie_info", key="pcie_metric.pcie_width", to=_LANES),
+    ),
+    "pcie_link_max_width": (_call("pcie_info", key="pcie_static.max_pcie_width", to=_LANES),),
+    "retired_pages": (_call("gpu_bad_page_info", to=len),),
+    "xgmi_correctable_errors": _xgmi("correctable_count"),
+    "xgmi_uncorrectable_errors": _xgmi("uncorrectable_count"),
+}
+# An integrated Radeon's metrics table has other units, and its power leaks through in those.
+_APU_TABLE: Table = {
+    name: tuple(route for route in routes if route.call is not _Device.metrics)
+    for name, routes in TABLE.items()
+    if name not in ("power_watts", "energy_joules")
+}
+
+
+class AmdSmi(Driver):
+    vendor = "amd"
+    fields = TABLE.keys()
+
+    def open(self) -> str:
+        smi = self._smi = import_wrapper()
+        try:
+            smi.amdsmi_init()
+            handles = smi.amdsmi_get_processor_handles()
+        except smi.AmdSmiException as error:
+            why = _LOST.get(getattr(error, "err_code", -1), f"amdsmi did not start: {error}")
+            raise DriverUnavailable(why) from None
+        self._devices: list[_Device] = []
+        for device in (_Device(smi, handle) for handle in handles):
+            if whole := next(filter(device.is_partition_of, self._devices), None):
+                whole.partitioned = True
+            else:
+                self._devices.append(device)
+        versions = present(
+            driver=lambda: smi.amdsmi_get_gpu_driver_info(handles[0])["driver_version"],
+            library=lambda: "{major}.{minor}.{release}".format(**smi.amdsmi_get_lib_version()),
+            wrapper=lambda: f"{smi.__version__} in {smi.__path__[0]}",
+        )
+        return ", ".join(f"{part} {version}" for part, version in versions.items())
+
+    def entities(self) -> list[Tags]:
+        return [device.tags for device in self._devices]
+
+    def read(self, position: int, fields: tuple[str, ...]) -> Readout:
+        device = self._devices[position]
+        return read_fields(_APU_TABLE if device.is_apu else TABLE, fields, device, _classify)
+
+    def close(self) -> None:
+        self._smi.amdsmi_shut_down()

@@ -1,0 +1,139 @@
+"""The driver process: `python -m gpustream.drivers.child PARENT_PID`, spoken to on stdio."""
+
+import ctypes
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from typing import Any
+
+from gpustream.drivers import inventory
+from gpustream.drivers.poller import Poller
+from gpustream.drivers.protocol import Driver, Tags, driver_class
+from gpustream.drivers.reader import Reader
+from gpustream.drivers.schedule import Request
+from gpustream.drivers.wire import Reading, Unframer, frame
+from gpustream.errors import DriverUnavailable, describe
+
+_PR_SET_PDEATHSIG = 1
+_WATCHDOG_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 1.5
+# After a driver reload every handle is dead, and only a new process gets new ones.
+_ALL_DOWN_SECONDS = 10.0
+
+
+class _Agent:
+    """The pipes to the agent."""
+
+    def __init__(self) -> None:
+        # A vendor library that prints must not corrupt the messages.
+        self._output = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)
+        self._lock = threading.Lock()
+        self._unframer = Unframer()
+        self._inbox: deque[Any] = deque()
+        self.last_sent = time.monotonic()
+
+    def send(self, *message: object) -> None:
+        with self._lock:
+            try:
+                self._output.write(frame(message))
+                self._output.flush()
+            except BrokenPipeError:
+                os._exit(0)
+            self.last_sent = time.monotonic()
+
+    def receive(self, timeout: float | None) -> Any:
+        """The next message, or None after the timeout. EOFError when the agent is done."""
+        while not self._inbox and select.select([0], [], [], timeout)[0]:
+            if not (data := os.read(0, 65536)):
+                raise EOFError
+            self._inbox.extend(self._unframer.feed(data))
+        return self._inbox.popleft() if self._inbox else None
+
+
+class _Session:
+    def __init__(self, agent: _Agent, driver: Driver, known: list[Tags]) -> None:
+        self._agent, self._driver = agent, driver
+        versions = driver.open()
+        found = inventory.identify(driver.entities(), driver.vendor)
+        if not found:
+            raise DriverUnavailable("the driver lists no GPU")
+        self._gpus = inventory.reconcile(known, found)
+        self._down_since: dict[str, float] = {}
+        readers = [
+            Reader(driver, tags["id"], position if position < len(found) else None)
+            for position, tags in enumerate(self._gpus)
+        ]
+        agent.send("opened", self._gpus, versions)
+        self._poller = Poller(readers, self._send_readings)
+        self._events = threading.Thread(target=self._relay_events, daemon=True)
+
+    def serve(self) -> None:
+        try:
+            while not self._all_down():
+                if (plan := self._agent.receive(_WATCHDOG_SECONDS)) is not None:
+                    self._poller.plan([Request(*request) for request in plan])
+                    if plan and self._events.ident is None:  # now somebody is listening
+                        self._events.start()
+                self._poller.watch_over()
+                if time.monotonic() - self._agent.last_sent > _HEARTBEAT_SECONDS:
+                    self._agent.send("readings", [])
+            self._agent.send("failed", "every GPU is unreadable")
+        finally:
+            if self._poller.stop(timeout=0.3):
+                self._driver.close()
+
+    def _send_readings(self, readings: list[Reading]) -> None:
+        for reading in readings:
+            if reading.problem:
+                self._down_since.setdefault(reading.gpu, time.monotonic())
+            elif reading.requests:
+                self._down_since.pop(reading.gpu, None)
+        self._agent.send("readings", [tuple(reading) for reading in readings])
+
+    def _all_down(self) -> bool:
+        since = list(self._down_since.values())
+        return len(since) == len(self._gpus) and time.monotonic() - max(since) > _ALL_DOWN_SECONDS
+
+    def _relay_events(self) -> None:
+        while events := self._driver.wait_events():
+            for event in events:
+                self._agent.send("xid", self._gpus[event.position]["id"], event.time_us, event.xid)
+
+
+def _die_with(parent: int) -> None:
+    if prctl := getattr(ctypes.CDLL(None), "prctl", None):
+        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(0)
+    # A service manager signals every process at once, but the agent decides when this one ends.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def main() -> None:
+    _die_with(int(sys.argv[1]))
+    agent = _Agent()
+
+    def fail(error: BaseException | None) -> None:
+        agent.send("failed", describe(error or RuntimeError()))
+        os._exit(1)
+
+    # Without this, a dead polling thread would leave a process that still looks alive.
+    threading.excepthook = lambda failure: fail(failure.exc_value)
+    try:
+        name, options, known = agent.receive(None)
+        _Session(agent, driver_class(name)(options), known).serve()
+    except EOFError:
+        pass
+    except Exception as error:
+        fail(error)
+    os._exit(0)  # a vendor's exit handler can hang like any other call
+
+
+if __name__ == "__main__":
+    main()

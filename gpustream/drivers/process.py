@@ -1,0 +1,106 @@
+"""The agent's end of one driver process."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+from collections import deque
+from typing import Any
+
+import anyio
+
+from gpustream.drivers.wire import Unframer, frame
+
+# Room for half a minute of fast polling, should the agent be held up.
+_PIPE_BYTES = 1 << 20
+
+
+class ProcessEnded(Exception):
+    """The process has exited, given up or gone silent."""
+
+
+class DriverProcess:
+    """Not anyio's Process, which waits for an exit that a call stuck in the kernel never makes."""
+
+    def __init__(self) -> None:
+        child_input, self._input = os.pipe()
+        self._output, child_output = os.pipe()
+        try:
+            self._popen = subprocess.Popen(
+                [sys.executable, "-P", "-m", "gpustream.drivers.child", str(os.getpid())],
+                stdin=child_input,
+                stdout=child_output,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())},
+                start_new_session=True,
+            )
+        except OSError:
+            os.close(self._input)
+            os.close(self._output)
+            raise
+        finally:
+            os.close(child_input)
+            os.close(child_output)
+        os.set_blocking(self._input, False)
+        os.set_blocking(self._output, False)
+        with contextlib.suppress(AttributeError, OSError):
+            fcntl.fcntl(self._output, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        self._unframer = Unframer()
+        self._inbox: deque[Any] = deque()
+
+    @property
+    def running(self) -> bool:
+        return self._popen.poll() is None
+
+    async def send(self, message: object) -> None:
+        data = frame(message)
+        with contextlib.suppress(BrokenPipeError):  # `receive` reports the exit
+            while data:
+                await anyio.wait_writable(self._input)
+                with contextlib.suppress(BlockingIOError):
+                    data = data[os.write(self._input, data) :]
+
+    async def receive(self, timeout: float) -> Any:
+        while not self._inbox:
+            with anyio.move_on_after(timeout):
+                await anyio.wait_readable(self._output)
+            # Even after a timeout: it may have been the agent that stood still.
+            try:
+                data = os.read(self._output, 65536)
+            except BlockingIOError:
+                raise ProcessEnded(f"no answer for {timeout:g} s") from None
+            if not data:
+                raise ProcessEnded(await self._how_it_ended())
+            self._inbox.extend(self._unframer.feed(data))
+        message = self._inbox.popleft()
+        if message[0] == "failed":
+            raise ProcessEnded(message[1])
+        return message
+
+    async def stop(self) -> None:
+        """End the process, taking about a second at most. One stuck in the kernel lives on."""
+        os.close(self._input)
+        with anyio.CancelScope(shield=True):
+            if not await self._exits_within(0.5):
+                self._popen.kill()
+                await self._exits_within(0.5)
+        os.close(self._output)
+
+    async def _exits_within(self, seconds: float) -> bool:
+        with anyio.move_on_after(seconds):
+            while self.running:  # noqa: ASYNC110 - there is no portable exit event to await
+                await anyio.sleep(0.005)
+        return not self.running
+
+    async def _how_it_ended(self) -> str:
+        await self._exits_within(0.5)
+        code = self._popen.returncode
+        if code is not None and code < 0:
+            return f"the driver process was killed ({signal.strsignal(-code)})"
+        return f"the driver process exited with status {code}"
+
+
+def _import_path() -> list[str]:
+    """The agent's own, so that the child finds the same packages however they were installed."""
+    return [entry or os.getcwd() for entry in sys.path]  # noqa: PTH109

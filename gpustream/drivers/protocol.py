@@ -1,0 +1,94 @@
+"""What a driver does."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from enum import Enum
+from importlib import import_module
+from typing import Any, ClassVar, NamedTuple
+
+DRIVERS = {
+    "nvml": "gpustream.drivers.nvml:Nvml",
+    "amdsmi": "gpustream.drivers.amdsmi:AmdSmi",
+    "simulated": "gpustream.drivers.simulated:Simulated",
+}
+
+Tags = dict[str, str]
+Values = dict[str, int | float | str]
+
+
+class Status(Enum):
+    """Why a field gave no value."""
+
+    UNSUPPORTED = "unsupported"
+    DENIED = "denied"
+    FAILED = "failed"
+    WAITING = "waiting"  # it is worked out from two readings
+
+
+class GpuLost(Exception):
+    """The GPU as a whole cannot be read."""
+
+
+class Readout(NamedTuple):
+    time_ns: int
+    values: Values
+    statuses: dict[str, Status]
+
+
+class DriverEvent(NamedTuple):
+    position: int
+    time_us: int
+    xid: int
+
+
+class Driver(ABC):
+    """Calls come in order: `open`, `entities`, then `read` and `wait_events`, then `close`.
+
+    Two GPUs may be read at once, from two threads; one GPU never is.
+    """
+
+    vendor: ClassVar[str]
+    fields: ClassVar[Collection[str]]
+    """The catalog fields that some GPU of this vendor can give."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options = options
+
+    @abstractmethod
+    def open(self) -> str:
+        """Load the library and return its versions, or raise DriverUnavailable."""
+
+    @abstractmethod
+    def entities(self) -> list[Tags]:
+        """The tags that are known of each GPU, `id` being its UUID."""
+
+    @abstractmethod
+    def read(self, position: int, fields: tuple[str, ...]) -> Readout:
+        """A value or a status for each field of one of the entities. May raise GpuLost."""
+
+    def wait_events(self) -> list[DriverEvent]:
+        """Block until there are events. An empty list says that there will be no more."""
+        return []
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of the GPUs."""
+
+
+def driver_class(name: str) -> type[Driver]:
+    module, _, attribute = DRIVERS[name].partition(":")
+    found: type[Driver] = getattr(import_module(module), attribute)
+    return found
+
+
+def present(**lookups: Callable[[], str | None]) -> Tags:
+    """The tags whose lookups work. A GPU in trouble answers some questions and not others."""
+    tags = {}
+    for tag, lookup in lookups.items():
+        try:
+            value = lookup()
+        except Exception:
+            continue
+        if value and value != "N/A":
+            tags[tag] = value
+    return tags

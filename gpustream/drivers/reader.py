@@ -1,0 +1,93 @@
+"""Reads one GPU: decides whether it is up, and stops asking for what it never gives."""
+
+import time
+
+from gpustream.drivers.protocol import Driver, GpuLost, Readout, Status
+from gpustream.drivers.schedule import Request
+from gpustream.drivers.wire import Reading, down
+from gpustream.errors import describe
+
+# These need the GPU itself. Others may come from the driver's memory after the GPU has gone.
+_VITAL = ("gpu_util_percent", "temperature_celsius", "power_watts")
+_REFUSALS = (Status.UNSUPPORTED, Status.DENIED)
+# "Unsupported" is not always final: AMD's library says it during a reset.
+_REFUSALS_BEFORE_REST = 3
+_REST_SECONDS = 60.0
+
+
+class Reader:
+    def __init__(self, driver: Driver, gpu: str, position: int | None) -> None:
+        self.gpu = gpu
+        self._driver = driver
+        self._position = position
+        self._has_vital_fields = False
+        self._statuses: dict[str, str] = {}
+        self._has_worked: set[str] = set()
+        self._refusals: dict[str, int] = {}
+        self._wanted: dict[tuple[int, ...], tuple[str, ...]] = {}
+        self._rest_ends = time.monotonic() + _REST_SECONDS
+
+    def read(self, requests: list[Request]) -> Reading:
+        started = time.monotonic()
+        ids = [request.id for request in requests]
+        try:
+            readout = self._read(self._fields(tuple(ids), requests, started))
+        except Exception as error:
+            self._ask_for_everything()
+            why = str(error) if isinstance(error, GpuLost) else describe(error)
+            return down(self.gpu, requests, why)
+        changes = self._note_statuses(readout)
+        took = time.monotonic() - started
+        return Reading(self.gpu, ids, readout.time_ns // 1000, readout.values, "", changes, took)
+
+    def _fields(self, ids: tuple[int, ...], requests: list[Request], now: float) -> tuple[str, ...]:
+        if now >= self._rest_ends:
+            self._rest_ends = now + _REST_SECONDS
+            self._refusals = dict.fromkeys(self._refusals, _REFUSALS_BEFORE_REST - 1)
+            self._wanted.clear()
+        if ids not in self._wanted:
+            asked = dict.fromkeys(name for request in requests for name in request.fields)
+            self._wanted[ids] = tuple(
+                name for name in asked if self._refusals.get(name, 0) < _REFUSALS_BEFORE_REST
+            )
+        return self._wanted[ids]
+
+    def _ask_for_everything(self) -> None:
+        self._refusals.clear()
+        self._wanted.clear()
+
+    def _read(self, fields: tuple[str, ...]) -> Readout:
+        if self._position is None:
+            raise GpuLost("the driver no longer lists it")
+        readout = self._driver.read(self._position, fields)
+        if not self._shows_life(readout) and (readout.statuses or not readout.values):
+            # A lost GPU often gives "unknown error" or "unsupported" rather than saying so.
+            probe = self._driver.read(self._position, (*_VITAL, "memory_used_bytes"))
+            if not self._shows_life(probe):
+                failed = any(probe.statuses[name] is Status.FAILED for name in _VITAL)
+                if self._has_vital_fields or failed or not (probe.values or readout.values):
+                    raise GpuLost("it gives no readings")
+        return readout
+
+    def _shows_life(self, readout: Readout) -> bool:
+        alive = not readout.values.keys().isdisjoint(_VITAL)
+        self._has_vital_fields |= alive
+        return alive
+
+    def _note_statuses(self, readout: Readout) -> dict[str, str]:
+        changes = {}
+        known = self._statuses
+        for name in readout.values:
+            if known.get(name) != "ok":
+                changes[name] = "ok"
+                self._has_worked.add(name)
+                self._refusals.pop(name, None)
+        for name, status in readout.statuses.items():
+            if status is not Status.WAITING and known.get(name) != status.value:
+                changes[name] = status.value
+            if status in _REFUSALS and name not in self._has_worked:
+                self._refusals[name] = self._refusals.get(name, 0) + 1
+                if self._refusals[name] == _REFUSALS_BEFORE_REST:
+                    self._wanted.clear()
+        known.update(changes)
+        return changes

@@ -1,0 +1,67 @@
+"""When to poll. Times are nanoseconds on a monotonic clock, passed in.
+
+All requests tick on grids from one origin, so they never drift and coincide wherever they can.
+A request that shares a field of a GPU with a faster one gets no polls of its own: it takes the
+faster one's poll that is nearest to its tick.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Request(NamedTuple):
+    id: int
+    gpus: tuple[str, ...]
+    fields: tuple[str, ...]
+    interval_ns: int
+
+    def overlaps(self, other: "Request") -> bool:
+        return bool(set(self.gpus) & set(other.gpus) and set(self.fields) & set(other.fields))
+
+
+class Schedule:
+    def __init__(self) -> None:
+        self._origin: int | None = None
+        self._requests: list[tuple[Request, Request | None]] = []  # each with the one it follows
+        self._ticks: dict[int, int] = {}  # absent until a request's first poll
+
+    def replace(self, requests: Iterable[Request]) -> None:
+        """Requests with new ids are due at once; the others keep their pace."""
+        ordered = sorted(requests, key=lambda request: (request.interval_ns, request.id))
+        self._requests = [
+            (request, next(filter(request.overlaps, ordered[:rank]), None))
+            for rank, request in enumerate(ordered)
+        ]
+        self._ticks = {r.id: self._ticks[r.id] for r in ordered if r.id in self._ticks}
+        if not self._ticks:
+            self._origin = None
+
+    def delay(self, now: int) -> float | None:
+        """Seconds until something is due; None if nothing ever will be."""
+        if len(self._ticks) < len(self._requests):
+            return 0.0
+        ticks = [self._ticks[request.id] for request, leader in self._requests if not leader]
+        return max(0, min(ticks) - now) / 1e9 if ticks else None
+
+    def take(self, now: int) -> dict[str, list[Request]]:
+        """What is due, by GPU. Ticks that were missed are skipped, not made up."""
+        by_gpu: dict[str, list[Request]] = {}
+        taken = set()
+        for request, leader in self._requests:
+            interval, tick = request.interval_ns, self._ticks.get(request.id)
+            if tick is None:
+                tick = now + interval // 2  # so that the second poll is not on the first's heels
+            elif not (
+                leader.id in taken and tick <= now + leader.interval_ns // 2
+                if leader
+                else tick <= now
+            ):
+                continue
+            if self._origin is None:
+                self._origin = now
+            after = max(tick, now)
+            self._ticks[request.id] = after + interval - (after - self._origin) % interval
+            taken.add(request.id)
+            for gpu in request.gpus:
+                by_gpu.setdefault(gpu, []).append(request)
+        return by_gpu

@@ -1,0 +1,164 @@
+"""Made-up GPUs under a training load. A seed and the time since the start fix every value."""
+
+import math
+import random
+import time
+from typing import NamedTuple
+
+from gpustream.drivers import amdsmi, nvml
+from gpustream.drivers.protocol import Driver, DriverEvent, GpuLost, Readout, Status, Tags, Values
+
+_FALLEN_OFF_THE_BUS = 79
+# A training step computes, then waits for the other GPUs.
+_STEP_SECONDS = 7.3
+_COMPUTE_SHARE = 0.85
+_WARM_UP_SECONDS = 6.0
+
+
+class _Model(NamedTuple):
+    name: str
+    memory_mib: int
+    limit_watts: float
+    sm_mhz: int
+    memory_mhz: int
+    fields: frozenset[str]
+
+
+_MODELS = {
+    "nvidia": _Model("Simulated NVIDIA H100", 81559, 700.0, 1980, 2619, frozenset(nvml.TABLE)),
+    "amd": _Model("Simulated AMD MI300X", 196592, 750.0, 2100, 1300, frozenset(amdsmi.TABLE)),
+}
+
+
+class _Fault(NamedTuple):
+    """`lost` and `hang` are how many seconds that lasts."""
+
+    at: float
+    gpu: int
+    xid: int | None
+    lost: float
+    hang: float
+    ecc: int
+
+
+class _Gpu:
+    def __init__(self, model: _Model, seed: str, pinned: Values) -> None:
+        dice = random.Random(seed)
+        self._model, self._pinned = model, pinned
+        self._busy_watts = model.limit_watts * dice.uniform(0.84, 0.93)
+        self._waiting_watts = model.limit_watts * dice.uniform(0.3, 0.36)
+        self._hot_celsius = dice.uniform(68, 77)
+        self._phase = dice.uniform(0, math.tau)
+        self._used_mib = int(model.memory_mib * dice.uniform(0.8, 0.9))
+        self._first_joules = float(dice.randrange(10**6, 10**8))
+
+    def values(self, elapsed: float) -> Values:
+        model = self._model
+        steps, into_step = divmod(elapsed, _STEP_SECONDS)
+        compute_seconds = _STEP_SECONDS * _COMPUTE_SHARE
+        busy = into_step < compute_seconds
+        busy_seconds = steps * compute_seconds + min(into_step, compute_seconds)
+        ripple = math.sin(1.7 * elapsed + self._phase)
+        watts = (self._busy_watts if busy else self._waiting_watts) + 12 * ripple
+        joules = (
+            self._busy_watts * busy_seconds
+            + self._waiting_watts * (elapsed - busy_seconds)
+            + 12 / 1.7 * (math.cos(self._phase) - math.cos(1.7 * elapsed + self._phase))
+        )
+        if "power_watts" in self._pinned:
+            watts = float(self._pinned["power_watts"])
+            joules = watts * elapsed
+        cooling = (self._hot_celsius - 38) * math.exp(-elapsed / _WARM_UP_SECONDS)
+        celsius = float(round(self._hot_celsius - cooling + ripple))
+        return {
+            "gpu_util_percent": float(round((98 if busy else 35) + 2 * ripple)),
+            "memory_util_percent": float(round((58 if busy else 9) + 4 * ripple)),
+            "memory_used_bytes": self._used_mib << 20,
+            "memory_free_bytes": (model.memory_mib - self._used_mib) << 20,
+            "memory_total_bytes": model.memory_mib << 20,
+            "power_watts": round(watts, 3),
+            "power_instant_watts": round(watts, 3),
+            "power_limit_watts": model.limit_watts,
+            "energy_joules": round(self._first_joules + joules, 3),
+            "temperature_celsius": celsius,
+            "memory_temperature_celsius": celsius + 6,
+            "sm_clock_mhz": model.sm_mhz,
+            "memory_clock_mhz": model.memory_mhz,
+            "pcie_link_width": 16,
+            "pcie_link_max_width": 16,
+        } | self._pinned
+
+
+class Simulated(Driver):
+    """Options: count, vendor, seed, values, faults, and `origin`, the monotonic time of second 0.
+
+    The agent holds the origin, so that a new process carries on where the last one stopped.
+    """
+
+    vendor = "simulated"
+    fields = frozenset().union(*(model.fields for model in _MODELS.values()))
+
+    def open(self) -> str:
+        options = self.options
+        self._model = _MODELS[options["vendor"]]
+        self._gpus = [
+            _Gpu(self._model, f"{options['seed']}/{index}", options["values"])
+            for index in range(options["count"])
+        ]
+        self._faults = [_Fault(**fault) for fault in options["faults"]]
+        self._xids_to_come = sorted(
+            (fault.at, fault.gpu, fault.xid)
+            for fault in self._faults
+            if fault.xid is not None and not (options["restarted"] and fault.at < self._elapsed())
+        )
+        return "no real GPU is read"
+
+    def _elapsed(self) -> float:
+        origin: float = self.options["origin"]
+        return time.monotonic() - origin
+
+    def entities(self) -> list[Tags]:
+        return [self._identify(index) for index in range(len(self._gpus))]
+
+    def _identify(self, index: int) -> Tags:
+        options = self.options
+        dice = random.Random(f"{options['identity']}/{options['seed']}/{index}")
+        uuid = "-".join(dice.randbytes(size).hex() for size in (4, 2, 2, 2, 6))
+        return {
+            "id": f"GPU-{uuid}" if options["vendor"] == "nvidia" else uuid,
+            "vendor": options["vendor"],
+            "model": self._model.name,
+            "pci": f"{index // 8:04x}:{0x1A + 0x10 * (index % 8):02x}:00.0",
+            "simulated": "true",
+        }
+
+    def read(self, position: int, fields: tuple[str, ...]) -> Readout:
+        time_ns, elapsed = time.time_ns(), self._elapsed()
+        everything = self._gpus[position].values(elapsed)
+        for fault in self._faults:
+            if fault.gpu != position or elapsed < fault.at:
+                continue
+            if elapsed < fault.at + fault.hang:
+                time.sleep(min(fault.at + fault.hang - elapsed, 86400))
+                return self.read(position, fields)
+            lost = fault.lost or (math.inf if fault.xid == _FALLEN_OFF_THE_BUS else 0)
+            if elapsed < fault.at + lost:
+                raise GpuLost("it has fallen off the bus (simulated)")
+            errors = int(everything.get("ecc_uncorrectable_errors", 0))
+            everything["ecc_uncorrectable_errors"] = errors + fault.ecc
+        supported = self._model.fields.union(everything)
+        return Readout(
+            time_ns,
+            {name: everything.get(name, 0) for name in fields if name in supported},
+            {name: Status.UNSUPPORTED for name in fields if name not in supported},
+        )
+
+    def wait_events(self) -> list[DriverEvent]:
+        if not self._xids_to_come:
+            return []
+        at, gpu, xid = self._xids_to_come.pop(0)
+        time.sleep(max(0, at - self._elapsed()))
+        return [DriverEvent(gpu, time.time_ns() // 1000, xid)]
+
+    def close(self) -> None:
+        self._gpus.clear()

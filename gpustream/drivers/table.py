@@ -1,0 +1,71 @@
+"""Reads fields from a table that says, for each, which vendor call holds it and where."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from gpustream.drivers.protocol import Readout, Status, Values
+
+Call = Callable[[Any], Any]
+Pick = Callable[[Any], Any]
+
+
+class Route(NamedTuple):
+    """One way to a field. Routes that have the same `call` share it within a poll."""
+
+    call: Call
+    """From a device to the vendor's answer."""
+    pick: Pick
+    """From that answer to the value in gpustream's unit and type, or to a Status."""
+    batch_ids: tuple[tuple[int, int], ...] = ()
+    """What `call` must be asked for, where it takes a list."""
+
+
+Table = Mapping[str, tuple[Route, ...]]
+"""Each field's routes, best first. The next is tried only when one is unsupported."""
+
+
+def read_fields(
+    table: Table,
+    fields: tuple[str, ...],
+    device: object,
+    classify: Callable[[Exception], Status],
+) -> Readout:
+    values: Values = {}
+    statuses: dict[str, Status] = {}
+    answers: dict[Call, tuple[Any, int]] = {}
+    energy_time_ns = 0
+    for name in fields:
+        value: Any = Status.UNSUPPORTED
+        for call, pick, _ in table.get(name, ()):
+            if call not in answers:
+                try:
+                    answer = call(device)
+                except Exception as error:
+                    answer = classify(error)
+                answers[call] = answer, time.time_ns()
+            answer, time_ns = answers[call]
+            try:
+                value = answer if type(answer) is Status else pick(answer)
+            except Exception as error:
+                value = classify(error)
+            if value is not Status.UNSUPPORTED:
+                break
+        if type(value) is Status:
+            statuses[name] = value
+        else:
+            values[name] = value
+            if name == "energy_joules":
+                energy_time_ns = time_ns
+    # One time stands for all the calls. It is the energy's, so that a slow call beside that
+    # one cannot bend its rate.
+    return Readout(energy_time_ns or time.time_ns(), values, statuses)
+
+
+def celsius(raw: int) -> float | Status:
+    # Boards without the sensor answer 0, or all ones.
+    return float(raw) if 0 < raw <= 200 else Status.UNSUPPORTED
+
+
+def percent(raw: int) -> float | Status:
+    return float(raw) if 0 <= raw <= 100 else Status.UNSUPPORTED

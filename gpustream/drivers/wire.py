@@ -1,0 +1,59 @@
+"""Messages between the agent and a driver process: marshalled tuples behind a length.
+
+    to the child     (driver name, options, known GPUs), then each new list of Requests
+    from the child   ("opened", GPUs, versions) or ("failed", why), then ("readings", [Reading]),
+                     ("xid", GPU id, time, code) and ("failed", why)
+
+An empty list of readings is a sign of life. Both ends are the same program on the same
+interpreter, which is what makes marshal safe here.
+"""
+
+import marshal
+import struct
+import time
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from gpustream.drivers.protocol import Values
+from gpustream.drivers.schedule import Request
+
+_LENGTH = struct.Struct("=I")
+
+
+class Reading(NamedTuple):
+    gpu: str
+    requests: list[int]
+    time_us: int
+    values: Values
+    """Empty, with a `problem`, when the GPU is down."""
+    problem: str = ""
+    statuses: dict[str, str] | None = None
+    """The fields whose status has changed: "ok", or a Status's value."""
+    seconds: float = 0.0
+
+
+def down(gpu: str, requests: Iterable[Request], problem: str) -> Reading:
+    return Reading(gpu, [request.id for request in requests], time.time_ns() // 1000, {}, problem)
+
+
+def frame(message: Any) -> bytes:
+    body = marshal.dumps(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Unframer:
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
+        """The messages that `data` completes."""
+        buffer = self._buffer
+        buffer += data
+        messages = []
+        while len(buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+            if len(buffer) < end:
+                break
+            messages.append(marshal.loads(buffer[_LENGTH.size : end]))
+            del buffer[:end]
+        return messages

@@ -1,0 +1,1 @@
+"""The catalog of fields, and finding one by any of its names."""

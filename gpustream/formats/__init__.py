@@ -1,0 +1,1 @@
+"""Records to bytes and back, with no I/O."""

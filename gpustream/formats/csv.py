@@ -1,0 +1,38 @@
+"""Records as CSV, one value a row, so that the columns never depend on what was read."""
+
+import csv
+import io
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+
+from gpustream.records import Record, Value
+from gpustream.wording import printable
+
+_TAG_COLUMNS = ("host", "entity", "id", "index")
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+HEADER = ",".join(("time", "kind", *_TAG_COLUMNS, "field", "value", "tags")).encode() + b"\n"
+
+
+def encode_lines(records: Sequence[Record]) -> bytes:
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    for record in records:
+        time = (_EPOCH + timedelta(microseconds=record.time_us)).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        others = dict(record.tags)
+        start = [time, record.kind, *(_cell(others.pop(tag, "")) for tag in _TAG_COLUMNS)]
+        tags = msgspec.json.encode(others).decode()
+        writer.writerows(
+            [*start, _cell(name), _cell(value), tags] for name, value in record.values.items()
+        )
+    return output.getvalue().encode()
+
+
+def _cell(value: Value) -> Value:
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    # A spreadsheet would run it as a formula.
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,65 @@
+"""Records for people to read. Rounded, in local time, and free to change between releases."""
+
+import time
+from collections.abc import Sequence
+
+from gpustream.records import Record, Value
+from gpustream.units import format_size
+from gpustream.wording import printable
+
+_RESET = "\x1b[0m"
+_COLOURS = {"critical": "\x1b[1;31m", "warning": "\x1b[1;33m", "resolved": "\x1b[1;32m"}
+
+
+def encode_lines(records: Sequence[Record], colour: bool = False) -> bytes:
+    lines = []
+    for record in records:
+        line = printable(f"{_clock(record.time_us)} {_subject(record.tags)}  {_content(record)}")
+        if colour and (code := _colour(record)):
+            line = code + line + _RESET
+        lines.append(line + "\n")
+    return "".join(lines).encode()
+
+
+def format_value(name: str, value: Value) -> str:
+    if isinstance(value, str):
+        return repr(value)
+    if name.endswith("_bytes"):
+        return format_size(value)
+    if isinstance(value, int):
+        return hex(value) if name == "clock_event_reasons" else str(value)
+    return f"{value:.1f}" if abs(value) >= 1 or not value else f"{value:.2g}"
+
+
+def _clock(time_us: int) -> str:
+    seconds, fraction = divmod(time_us, 1_000_000)
+    return f"{time.strftime('%H:%M:%S', time.localtime(seconds))}.{fraction // 1000:03}"
+
+
+def _subject(tags: dict[str, str]) -> str:
+    simulated = "[simulated] " if tags.get("simulated") == "true" else ""
+    return f"{simulated}{tags['host']} {tags['entity']} {tags.get('index', tags['id'])}"
+
+
+def _content(record: Record) -> str:
+    tags, values = record.tags, record.values
+    if record.kind == "alert":
+        words = ["ALERT", values.get("state"), tags.get("severity"), tags.get("rule")]
+    elif record.kind == "event":
+        words = ["EVENT", tags.get("severity"), tags.get("event")]
+    else:
+        pairs = [f"{name}={format_value(name, value)}" for name, value in values.items()]
+        if values.get("up") == 0:
+            pairs.insert(0, "DOWN")
+        return " ".join(pairs)
+    action = values.get("action", "none")
+    advice = "" if action == "none" else f" (action: {action})"
+    return f"{' '.join(str(word) for word in words if word)}: {values.get('message', '')}{advice}"
+
+
+def _colour(record: Record) -> str | None:
+    if record.values.get("up") == 0:
+        return _COLOURS["critical"]
+    if record.values.get("state") == "resolved":
+        return _COLOURS["resolved"]
+    return _COLOURS.get(record.tags.get("severity", ""))

@@ -1,0 +1,213 @@
+"""Reads a pipeline file into components that are ready to run, or says all that is wrong."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from gpustream.component import Check
+from gpustream.errors import describe
+from gpustream.fields.lookup import value_type
+from gpustream.options import Options
+from gpustream.pipeline import document, registry
+from gpustream.pipeline.decode import Decoder, Invalid, Spot
+from gpustream.pipeline.document import Mapping, Scalar, Sequence
+from gpustream.pipeline.problems import BadPipeline, Problem
+from gpustream.records import BUILT_IN_TAGS, VALUE_TYPES
+from gpustream.sinks.base import Sink, View
+from gpustream.sources.base import Source
+from gpustream.transforms.base import Transform
+from gpustream.watch.pool import default_host
+
+MOST_COMPONENTS = 256
+LONGEST_TAG = 1024
+
+
+def _tag_name(name: str) -> str:
+    if name in BUILT_IN_TAGS:
+        raise ValueError("gpustream sets this tag itself; choose another name")
+    # InfluxDB refuses these, and version 3 refuses a tag that is named like a value.
+    if name == "time" or name.startswith("_") or name in VALUE_TYPES or value_type(name):
+        raise ValueError("this name is reserved; choose another")
+    return name
+
+
+def _short(text: str) -> str:
+    if len(text) > LONGEST_TAG:
+        raise ValueError(f"a tag can have at most {LONGEST_TAG} characters")
+    return text
+
+
+_TagText = Annotated[str, _short]
+
+
+class Settings(Options):
+    name: str | None = None
+    host: _TagText = field(default_factory=default_host)
+    tags: dict[Annotated[_TagText, _tag_name], _TagText] = field(default_factory=dict)
+    state_dir: Path | None = None
+    socket: Path | None = None
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A sink, with the transforms that are its alone."""
+
+    sink: Sink | View
+    transforms: list[Transform]
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    name: str
+    host: str
+    tags: dict[str, str]
+    sources: list[Source]
+    transforms: list[Transform]
+    branches: list[Branch]
+    warnings: list[str]
+
+
+def load(path: Path) -> Pipeline:
+    """Raises BadPipeline. Touches neither the network nor a GPU."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(document.LARGEST_FILE + 1)
+    except OSError as error:
+        raise BadPipeline(str(path), [Problem(0, error.strerror or describe(error))]) from None
+    return parse(data, path)
+
+
+def parse(data: bytes, path: Path) -> Pipeline:
+    problems: list[Problem] = []
+    try:
+        root = document.parse(data, problems)
+    except document.Unreadable as error:
+        raise BadPipeline(str(path), [*problems, error.problem]) from None
+    if not isinstance(root, Mapping):
+        message = "expected a mapping with `sources` and `sinks`"
+        raise BadPipeline(str(path), [Problem(root.line, message)])
+    builder = _Builder(Decoder(path.absolute().parent, problems), Spot(root))
+    settings = builder.settings()
+    sources, fields = builder.sources()
+    transforms, fields = builder.transforms(Spot(root), fields)
+    branches = builder.branches(fields)
+    if settings is None or any(problem.fatal for problem in problems):
+        raise BadPipeline(str(path), problems)
+    warnings = [problem.format(str(path)) for problem in problems]
+    name = settings.name or path.stem
+    return Pipeline(name, settings.host, settings.tags, sources, transforms, branches, warnings)
+
+
+Fields = set[str] | None
+"""What samples can hold at some point of the pipeline; None where that is not known."""
+
+
+class _Builder:
+    """A component that cannot be built is None, and what follows it is checked leniently."""
+
+    def __init__(self, decoder: Decoder, root: Spot) -> None:
+        self._decoder = decoder
+        self._root = root
+        self._claimed: set[Hashable] = set()
+
+    def settings(self) -> Settings | None:
+        keys = self._decoder.require(self._root, Mapping).items
+        # As in Compose files, `x-` keys are a place for anchors.
+        others = [*registry.BUILT_IN, *(key for key in keys if key.startswith("x-"))]
+        try:
+            settings = self._decoder.options(self._root, Settings, others)
+        except Invalid:
+            return None
+        for key, why in (("state_dir", "keeps all state in memory"), ("socket", "has no socket")):
+            if getattr(settings, key):
+                self._decoder.report(self._root.at(key), f"unused: this version {why}", fatal=False)
+        return settings
+
+    def sources(self) -> tuple[list[Source], Fields]:
+        sources = []
+        fields: Fields = set()
+        for spot, source in self._components(self._root, "sources"):
+            if source:
+                self._check(spot, source, None)
+                sources.append(source)
+            own = source.fields() if source else None
+            fields = None if fields is None or own is None else fields | own
+        return sources, fields or None
+
+    def transforms(self, parent: Spot, fields: Fields) -> tuple[list[Transform], Fields]:
+        transforms = []
+        for spot, transform in self._components(parent, "transforms"):
+            if transform:
+                self._check(spot, transform, fields)
+                transforms.append(transform)
+            fields = transform.fields(fields) if transform and fields is not None else None
+        return transforms, fields
+
+    def branches(self, fields: Fields) -> list[Branch]:
+        branches = []
+        for spot, sink in self._components(self._root, "sinks"):
+            # A branch may reuse a rule's name from another branch, but not from the trunk.
+            trunk, self._claimed = self._claimed, set(self._claimed)
+            transforms, own_fields = self.transforms(spot, fields)
+            self._claimed = trunk
+            if sink:
+                self._check(spot, sink, own_fields)
+                branches.append(Branch(sink, transforms))
+        return branches
+
+    def _components(self, parent: Spot, role: registry.Role) -> Iterator[tuple[Spot, Any]]:
+        spot = parent.at(role)
+        node = parent.node.items.get(role) if isinstance(parent.node, Mapping) else None
+        is_null = node is None or (isinstance(node, Scalar) and node.text is None)
+        if is_null or (isinstance(node, Sequence) and not node.items):
+            if role != "transforms":
+                example = "auto" if role == "sources" else "stdout"
+                self._decoder.report(spot, f"needs at least one, such as `- type: {example}`")
+        elif not isinstance(node, Sequence):
+            self._decoder.report(spot, "expected a list, each item beginning `- type:`")
+            yield spot, None
+        elif len(node.items) > MOST_COMPONENTS:
+            self._decoder.report(spot, f"there can be at most {MOST_COMPONENTS}")
+        else:
+            names: set[str] = set()
+            for number in range(len(node.items)):
+                try:
+                    yield spot.at(number), self._component(spot.at(number), role, names)
+                except Invalid:
+                    yield spot.at(number), None
+
+    def _component(self, spot: Spot, role: registry.Role, names: set[str]) -> Any:
+        decoder = self._decoder
+        if not isinstance(spot.node, Mapping) or "type" not in spot.node.items:
+            choices = ", ".join(registry.BUILT_IN[role])
+            raise decoder.report(spot, f"needs a `type:`, such as one of {choices}")
+        type_name = decoder.value(spot.at("type"), str)
+        try:
+            kind = registry.find(role, type_name)
+        except ValueError as error:
+            raise decoder.report(spot.at("type"), str(error)) from None
+        others = ("type", "transforms") if role == "sinks" else ("type",)
+        try:
+            options: Any = decoder.options(spot, registry.options_class(kind), others)
+            options = dataclasses.replace(options, name=options.name or type_name)
+            component = kind(options)
+        except Invalid:
+            raise
+        except Exception as error:  # a plugin's
+            raise decoder.report(spot.at("type"), describe(error)) from None
+        if options.name in names:
+            message = f"another of the {role} is called {options.name!r}; give each its own `name`"
+            decoder.report(spot.at("name"), message, quote=False)
+        names.add(options.name)
+        return component
+
+    def _check(self, spot: Spot, component: Any, fields: Fields) -> None:
+        check = Check(fields, self._claimed)
+        try:
+            component.check(check)
+        except Exception as error:
+            check.error(describe(error))
+        for place, message, fatal in check.findings:
+            self._decoder.report(spot.at(*place), message, fatal)

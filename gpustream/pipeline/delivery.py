@@ -1,0 +1,162 @@
+"""Gets one sink's queue into the sink: batching, deadlines, retries and rejections."""
+
+import logging
+import math
+import random
+from collections.abc import Awaitable, Callable
+
+import anyio
+import anyio.lowlevel
+
+from gpustream.errors import describe
+from gpustream.pipeline.queue import Queue
+from gpustream.pipeline.throttle import Throttle
+from gpustream.sinks.base import ReaderGone, Rejected, Retry, Sink
+from gpustream.units import format_duration, format_size
+from gpustream.wording import counted
+
+logger = logging.getLogger(__name__)
+
+FIRST_PAUSE_SECONDS = 0.25
+LONGEST_PAUSE_SECONDS = 5.0
+LONGEST_RETRY_AFTER_SECONDS = 600.0
+CLOSE_SECONDS = 2.0
+
+
+class Signal:
+    """Wakes whoever waits. They look again at what they were waiting for."""
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def notify(self) -> None:
+        if event := self._event:
+            self._event = None
+            event.set()
+
+    async def wait(self) -> None:
+        self._event = self._event or anyio.Event()
+        await self._event.wait()
+
+
+class Delivery:
+    def __init__(self, sink: Sink, queue: Queue, on_progress: Callable[[], None]) -> None:
+        self.name = sink.options.name
+        self.queue = queue
+        self._sink = sink
+        self._on_progress = on_progress
+        self._flush_interval = sink.options.flush_interval
+        self._changed = Signal()
+        self._waiting_until: float | None = None
+        self._pause = anyio.CancelScope()
+        self._failures = 0
+        self._failure_log = Throttle()
+        self._failure_logged = False
+        self._rejection_log = Throttle()
+        self._drop_log = Throttle()
+
+    def on_commit(self, may_drop: bool) -> None:
+        if may_drop and self.queue.shed() and self._drop_log.allows():
+            logger.warning(
+                "%s: its queue of %s is full; %s dropped so far, the oldest samples first",
+                self.name,
+                format_size(self.queue.max_size),
+                counted(self.queue.counts.dropped, "record"),
+            )
+        if self.queue.due(self._flush_interval) != self._waiting_until:
+            self._changed.notify()
+
+    def hurry(self) -> None:
+        """No more is coming: write what there is without waiting for a fuller batch."""
+        self._flush_interval = 0.0
+        self._failures = min(self._failures, 1)
+        self._changed.notify()
+        self._pause.cancel()
+
+    async def run(self) -> None:
+        """Until cancelled, or until the sink raises ReaderGone."""
+        while True:
+            try:
+                await self._within_deadline(self._sink.open)
+                while True:
+                    await self._wait_until_due()
+                    await self._write_batch()
+            except ReaderGone:
+                raise
+            except Exception as error:
+                self._note_failure(error)
+                asked = error.after if isinstance(error, Retry) else 0.0
+            finally:
+                await self._close()
+            await self._back_off(asked)
+
+    async def _wait_until_due(self) -> None:
+        while (due := self.queue.due(self._flush_interval)) is None or due > anyio.current_time():
+            self._waiting_until = due
+            with anyio.CancelScope(deadline=math.inf if due is None else due):
+                await self._changed.wait()
+        # A sink that never really waits must not keep the others from running.
+        await anyio.lowlevel.checkpoint()
+
+    async def _write_batch(self) -> None:
+        parts = [self.queue.take()]
+        written = rejected = 0
+        try:
+            while parts and (part := parts.pop()):
+                try:
+                    await self._within_deadline(lambda: self._sink.write(list(part)))
+                    written += len(part)
+                except Rejected as error:
+                    if middle := len(part) // 2:
+                        parts += part[middle:], part[:middle]
+                    else:
+                        rejected += 1
+                        self._note_rejection(error, rejected)
+        finally:
+            self.queue.settle(written, rejected)
+            self._on_progress()
+        self._note_success()
+
+    async def _within_deadline(self, call: Callable[[], Awaitable[None]]) -> None:
+        timeout = self._sink.options.timeout
+        with anyio.move_on_after(timeout) as scope:
+            await call()
+        if scope.cancelled_caught:
+            raise Retry(f"no answer within {format_duration(timeout or 0)}")
+
+    async def _close(self) -> None:
+        with anyio.move_on_after(CLOSE_SECONDS, shield=True):
+            try:
+                await self._sink.close()
+            except Exception as error:
+                logger.debug("%s: closing failed: %s", self.name, describe(error))
+
+    async def _back_off(self, asked: float) -> None:
+        pause = min(FIRST_PAUSE_SECONDS * 2 ** min(self._failures - 1, 16), LONGEST_PAUSE_SECONDS)
+        # At random, so that a fleet does not return to a recovering server all at once.
+        pause = max(pause * random.uniform(0.5, 1), min(asked, LONGEST_RETRY_AFTER_SECONDS))
+        if asked:
+            await anyio.sleep(pause)
+        else:
+            with anyio.CancelScope() as self._pause:
+                await anyio.sleep(pause)
+
+    def _note_failure(self, error: Exception) -> None:
+        self._failures += 1
+        if self._failure_log.allows():
+            self._failure_logged = True
+            queued = counted(self.queue.counts.queued, "record")
+            logger.warning(
+                "%s: %s; will keep trying (%s queued)", self.name, describe(error), queued
+            )
+
+    def _note_success(self) -> None:
+        if self._failure_logged:
+            queued = counted(self.queue.counts.queued, "record")
+            logger.info("%s: writing again (%s still queued)", self.name, queued)
+        self._failures, self._failure_logged = 0, False
+
+    def _note_rejection(self, error: Rejected, in_this_batch: int) -> None:
+        if self._rejection_log.allows():
+            total = self.queue.counts.rejected + in_this_batch
+            logger.warning("%s: a record was rejected (%d so far): %s", self.name, total, error)

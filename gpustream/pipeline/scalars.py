@@ -1,0 +1,63 @@
+"""Text to the plain types of options. Errors leave the value out, as it may be secret."""
+
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from gpustream.options import Secret
+from gpustream.wording import hint
+
+_TRUE, _FALSE = ("true", "yes", "on"), ("false", "no", "off")
+
+
+def parse_scalar(text: str, kind: Any, folder: Path) -> Any:
+    if get_origin(kind) is Literal:
+        choices = {str(choice).lower(): choice for choice in get_args(kind)}
+        if text.lower() not in choices:
+            raise ValueError(f"not a choice; {hint(text, map(str, get_args(kind)))}")
+        return choices[text.lower()]
+    if kind is Path:
+        return path_from(folder, text)
+    if kind not in _PARSERS:
+        raise ValueError(f"the component declares this as {kind!r}, which no option can be")
+    return _PARSERS[kind](text)
+
+
+def path_from(folder: Path, text: str) -> Path:
+    return folder / os.path.expanduser(text)  # noqa: PTH111 - Path's raises for an unknown user
+
+
+def _integer(text: str) -> int:
+    try:
+        number = int(text, 16 if text.strip().lower().startswith("0x") else 10)
+    except ValueError:
+        raise ValueError("expected a whole number") from None
+    if number.bit_length() > 64:
+        raise ValueError("does not fit in 64 bits")
+    return number
+
+
+def _float(text: str) -> float:
+    try:
+        if math.isfinite(number := float(text)):
+            return number
+    except ValueError:
+        pass
+    raise ValueError("expected a number without a unit, such as 85 or 0.5")
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in _TRUE + _FALSE:
+        raise ValueError("expected true or false")
+    return text.lower() in _TRUE
+
+
+_PARSERS: dict[Any, Callable[[str], Any]] = {
+    str: str,
+    int: _integer,
+    float: _float,
+    bool: _boolean,
+    Secret: Secret,
+}

@@ -1,0 +1,57 @@
+"""`${VAR}`, `${VAR:-default}` and `${file:PATH}` inside values."""
+
+import os
+import re
+from pathlib import Path
+
+from gpustream.errors import describe
+from gpustream.pipeline.scalars import path_from
+
+LARGEST_FILE = 64 << 10
+MOST_CHARACTERS = 4 << 20
+
+_REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)(\}?)")
+_VARIABLE = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(?::-(.*))?", re.DOTALL)
+
+
+class Variables:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._characters = 0
+
+    def replace(self, text: str) -> str:
+        """What comes out is not looked at again. ValueError names a variable, never a value."""
+        return _REFERENCE.sub(self._replace_one, text)
+
+    def _replace_one(self, match: re.Match[str]) -> str:
+        if match[0] == "$${":
+            return "${"
+        if self._characters > MOST_CHARACTERS:
+            raise ValueError("variables and files add more than 4 MiB to the pipeline")
+        inside, closed = match.groups()
+        if closed and inside.startswith("file:") and not inside.startswith("file:-"):
+            value = self._read(inside.removeprefix("file:"))
+        elif closed and "${" not in inside and (variable := _VARIABLE.fullmatch(inside)):
+            name, default = variable.groups()
+            if name not in os.environ and default is None:
+                raise ValueError(f"the environment variable {name} is not set")
+            value = os.environ.get(name) or default or ""
+        else:
+            raise ValueError(
+                "expected ${NAME}, ${NAME:-default} or ${file:PATH}; write $${ for a literal ${"
+            )
+        self._characters += len(value)
+        return value
+
+    def _read(self, name: str) -> str:
+        path = path_from(self._folder, name.strip())
+        try:
+            with path.open("rb") as file:
+                data = file.read(LARGEST_FILE + 1)
+            if len(data) > LARGEST_FILE:
+                raise ValueError(f"{path} is larger than 64 KiB")
+            return data.decode("utf-8-sig").rstrip("\r\n")
+        except OSError as error:
+            raise ValueError(describe(error)) from None
+        except UnicodeDecodeError:
+            raise ValueError(f"{path} is not UTF-8 text") from None

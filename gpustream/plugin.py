@@ -1,0 +1,33 @@
+"""All that a package needs to add a source, a transform or a sink. See docs/plugins.md."""
+
+from gpustream.component import Check
+from gpustream.options import Duration, OptionError, Options, Secret, Size
+from gpustream.records import Record
+from gpustream.sinks.base import Rejected, Retry, Sink, SinkOptions, View, ViewOptions
+from gpustream.sinks.current import CurrentState
+from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
+from gpustream.transforms.base import FieldName, Transform, TransformOptions
+
+__all__ = [
+    "Batch",
+    "Check",
+    "CurrentState",
+    "Duration",
+    "FieldName",
+    "OptionError",
+    "Options",
+    "Record",
+    "Rejected",
+    "Retry",
+    "Secret",
+    "Sink",
+    "SinkOptions",
+    "Size",
+    "Source",
+    "SourceContext",
+    "SourceOptions",
+    "Transform",
+    "TransformOptions",
+    "View",
+    "ViewOptions",
+]

@@ -1,0 +1,45 @@
+"""The one envelope for samples, events, alerts and jobs."""
+
+from typing import Literal, get_args
+
+import msgspec
+
+Kind = Literal["sample", "event", "alert", "job"]
+Severity = Literal["info", "warning", "critical"]
+Action = Literal["none", "restart_app", "reset_gpu", "reboot_node", "contact_support"]
+Value = int | float | str
+Series = tuple[str, str, str]
+
+VERSION = 1
+KINDS: tuple[Kind, ...] = get_args(Kind)
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+
+SERIES_TAGS = ("host", "entity", "id")
+BUILT_IN_TAGS = frozenset(
+    {*SERIES_TAGS, "index", "vendor", "model", "pci", "parent", "simulated"}
+    | {"event", "code", "severity", "rule", "user", "scheduler", "job_id"}
+)
+# The values of events, alerts and jobs. Those of samples are in the field catalog.
+VALUE_TYPES: dict[str, type[Value]] = {
+    **dict.fromkeys(("message", "action", "process", "alert_id", "state", "field", "reason"), str),
+    **dict.fromkeys(("count", "pid", "since_us", "start_us"), int),
+    "value": float,
+}
+
+
+class Record(msgspec.Struct, frozen=True, gc=False, tag_field="v", tag=VERSION):
+    """One sample, event, alert or job. Records share their dicts: never change one in place."""
+
+    kind: Kind
+    time_us: int
+    tags: dict[str, str]
+    values: dict[str, Value]
+
+    @property
+    def series(self) -> Series:
+        """Host, entity and id: what stays the same while other tags come and go."""
+        tags = self.tags
+        return tags["host"], tags["entity"], tags["id"]
+
+    def with_values(self, values: dict[str, Value]) -> "Record":
+        return Record(self.kind, self.time_us, self.tags, values)

@@ -1,0 +1,87 @@
+"""What a sink does. It is a stream, which is handed records, or a view, which looks at them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import field
+from typing import Annotated, Literal
+
+from gpustream.component import Component
+from gpustream.errors import GpustreamError
+from gpustream.options import Duration, Options, Size, Span, between, not_empty
+from gpustream.records import KINDS, Kind, Record, Severity
+from gpustream.sinks.current import CurrentState
+from gpustream.units import format_duration
+
+
+class Retry(GpustreamError):
+    """The write may work later; `after` seconds from now at the earliest, if given."""
+
+    def __init__(self, message: str, after: float = 0.0) -> None:
+        super().__init__(message)
+        self.after = after
+
+
+class Rejected(GpustreamError):
+    """These records will never be taken together. Halves are tried, down to single records."""
+
+
+class ReaderGone(GpustreamError):
+    """Nobody wants the output any more, so the run ends."""
+
+
+class BufferOptions(Options):
+    type: Literal["memory"] = "memory"
+    max_size: Size = 64 << 20
+
+
+class OutputOptions(Options):
+    name: str | None = None
+    records: Annotated[tuple[Kind, ...], not_empty] | None = None
+    min_severity: Severity = "info"
+
+
+class SinkOptions(OutputOptions):
+    flush_interval: Annotated[Duration, between(0, 3600, format_duration)] = 1.0
+    timeout: Span | None = 10.0
+    buffer: BufferOptions = field(default_factory=BufferOptions)
+
+
+class ViewOptions(OutputOptions):
+    stale_after: Span = 60.0
+
+
+class Output(Component):
+    options: OutputOptions
+
+    def kinds(self) -> tuple[Kind, ...]:
+        """The kinds of record that it is given."""
+        return self.options.records or KINDS
+
+
+class Sink(Output, ABC):
+    """One call at a time: `open`, any number of `write`, `close`; and again after a failure.
+
+    Queueing, batching, deadlines and retries are not a sink's business. Any exception but
+    `Rejected` is retried, and a call is cancelled at its deadline.
+    """
+
+    options: SinkOptions
+
+    async def open(self) -> None:
+        """Connect, if there is anything to connect to."""
+
+    @abstractmethod
+    async def write(self, records: list[Record]) -> None:
+        """Return only when every record has been accepted."""
+
+    async def close(self) -> None:
+        """Called after every `open`, even one that failed. Has two seconds."""
+
+
+class View(Output, ABC):
+    """Serves the present rather than the stream, so nothing is queued for it."""
+
+    options: ViewOptions
+
+    @abstractmethod
+    async def serve(self, current: CurrentState) -> None:
+        """Runs until cancelled. Called again, after a pause, if it raises."""

@@ -1,0 +1,97 @@
+"""The `file` sink."""
+
+import os
+import stat
+from bisect import bisect_right
+from itertools import accumulate, count, takewhile
+from pathlib import Path
+from typing import Annotated
+
+import anyio.to_thread
+
+from gpustream.component import Check
+from gpustream.formats.encoders import ENCODERS, Format
+from gpustream.options import OptionError, Size, Span, between
+from gpustream.records import Record
+from gpustream.sinks.base import Sink, SinkOptions
+
+_KEEP = 5
+
+
+class FileOptions(SinkOptions):
+    path: Path
+    format: Format = "json"
+    max_size: Size | None = None
+    keep: Annotated[int, between(0, 10_000)] | None = None
+    # A write to a slow disk cannot be withdrawn, so trying again would only repeat it.
+    timeout: Span | None = None
+
+    def __post_init__(self) -> None:
+        if self.keep is not None and not self.max_size:
+            raise OptionError("`keep` needs `max_size`, the size at which to rotate", "keep")
+
+
+class File(Sink):
+    """Opens the file for each write, so it follows logrotate and outlives a deletion."""
+
+    options: FileOptions
+
+    def check(self, check: Check) -> None:
+        path = self.options.path
+        if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises without permission
+            check.error("this is a folder; name a file in it", "path")
+        check.claim(path.resolve(), "another component uses this file", "path")
+
+    async def open(self) -> None:
+        await self.write([])
+
+    async def write(self, records: list[Record]) -> None:
+        await anyio.to_thread.run_sync(self._write, records, abandon_on_cancel=True)
+
+    def _write(self, records: list[Record]) -> None:
+        encode, limit = ENCODERS[self.options.format].encode, self.options.max_size
+        pieces = [encode([record]) for record in records] if limit else [encode(records)]
+        self.options.path.parent.mkdir(parents=True, exist_ok=True)
+        while pieces := self._append(pieces):
+            self._rotate()
+
+    def _append(self, pieces: list[bytes]) -> list[bytes]:
+        """Write as many as fit, and return the rest."""
+        with self.options.path.open("ab", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            regular = stat.S_ISREG(status.st_mode)
+            start = self._start(status.st_size) if regular else b""
+            fitting = len(pieces)
+            if self.options.max_size and regular:
+                room = self.options.max_size - status.st_size - len(start)
+                fitting = bisect_right(list(accumulate(map(len, pieces))), room)
+                fitting = max(fitting, 0 if status.st_size else 1)
+            rest = memoryview(start + b"".join(pieces[:fitting]))
+            try:
+                while rest:
+                    rest = rest[file.write(rest) :]
+            except OSError:
+                if regular:  # a full disk must not leave half a line
+                    file.truncate(status.st_size)
+                raise
+        return pieces[fitting:]
+
+    def _start(self, size: int) -> bytes:
+        """The header for a new file; a newline for one that a crash left in mid-line."""
+        if not size:
+            return ENCODERS[self.options.format].header
+        with self.options.path.open("rb") as file:
+            return b"" if os.pread(file.fileno(), 1, size - 1) == b"\n" else b"\n"
+
+    def _rotate(self) -> None:
+        path = self.options.path
+        keep = _KEEP if self.options.keep is None else self.options.keep
+
+        def older(number: int) -> Path:
+            return path.with_name(f"{path.name}.{number}") if number else path
+
+        for number in reversed(list(takewhile(lambda n: older(n).exists(), count()))):
+            if number < keep:
+                older(number).replace(older(number + 1))
+            elif number == keep:
+                older(number).unlink()

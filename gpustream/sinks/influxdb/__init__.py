@@ -1,0 +1,1 @@
+"""The `influxdb` sink, for versions 1, 2 and 3."""

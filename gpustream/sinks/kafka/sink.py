@@ -1,0 +1,115 @@
+"""One record a message, keyed by host so that each host's records stay in order."""
+
+import asyncio
+from collections import defaultdict
+from functools import lru_cache
+from typing import Any
+
+from aiokafka import AIOKafkaProducer, errors
+from aiokafka.partitioner import murmur2
+
+from gpustream.component import Check
+from gpustream.formats import jsonl, line
+from gpustream.records import Kind, Record
+from gpustream.sinks.base import Rejected, Retry, Sink
+from gpustream.sinks.kafka import producer
+from gpustream.sinks.kafka.options import KafkaOptions
+from gpustream.sinks.tls import TlsOptions
+
+_BATCH_BYTES = 256 << 10
+_ABOUT_THE_RECORDS = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
+
+
+class Kafka(Sink):
+    options: KafkaOptions
+
+    def __init__(self, options: KafkaOptions) -> None:
+        super().__init__(options)
+        self._topics = options.topics()
+        self._encode = jsonl.encode if options.format == "json" else line.encode
+        self._producer: Any = None
+
+    def kinds(self) -> tuple[Kind, ...]:
+        return self.options.records or tuple(self._topics)
+
+    def check(self, check: Check) -> None:
+        if isinstance(self.options.tls, TlsOptions):
+            self.options.tls.check(check)
+        if not self.options.records and "alert" not in self._topics:
+            check.warn("alerts have no topic here, so they are not sent; add one", "topic")
+
+    async def open(self) -> None:
+        options = self.options
+        self._producer = AIOKafkaProducer(
+            **options.connection(),
+            enable_idempotence=True,
+            compression_type=None if options.compression == "none" else options.compression,
+            max_batch_size=min(_BATCH_BYTES, options.max_message_size),
+            # Inside the sink's deadline, so that aiokafka gets to say what went wrong.
+            request_timeout_ms=max(1, round((options.timeout or 10) * 800)),
+        )
+        await producer.start(self._producer)
+
+    async def write(self, records: list[Record]) -> None:
+        # Nothing is sent before all are checked, or halving the batch would repeat messages.
+        messages = [self._message(record) for record in records]
+        if self._producer is None:
+            await self.open()
+        try:
+            await self._send(messages)
+        except _ABOUT_THE_RECORDS as error:
+            await self.close()  # its sequence numbers are now ahead of the broker's
+            raise Rejected(f"too large for the broker: {error}") from None
+        except errors.KafkaError as error:
+            raise Retry(str(error)) from None
+
+    async def close(self) -> None:
+        closing, self._producer = self._producer, None
+        if closing:
+            await producer.abandon(closing)
+
+    def _message(self, record: Record) -> tuple[str, bytes, bytes]:
+        value = self._encode(record)
+        if not value:
+            raise Rejected("line protocol can hold none of a record's values")
+        if len(value) > self.options.max_message_size:
+            raise Rejected(f"a record of {len(value):,} bytes is over `max_message_size`")
+        return self._topics[record.kind], record.tags["host"].encode(), value
+
+    async def _send(self, messages: list[tuple[str, bytes, bytes]]) -> None:
+        topics = {topic for topic, _, _ in messages}
+        widths = {topic: await self._partition_count(topic) for topic in topics}
+        partitions = defaultdict(list)
+        for topic, key, value in messages:
+            partitions[topic, _hash(key) % widths[topic]].append((key, value))
+        pending = []
+        try:
+            for (topic, partition), pairs in partitions.items():
+                for batch in self._batches(pairs):
+                    sent = await self._producer.send_batch(batch, topic, partition=partition)
+                    pending.append(sent)
+            for sent in pending:
+                await sent
+        finally:
+            # So that asyncio does not log the failures that nobody waited for.
+            asyncio.gather(*pending, return_exceptions=True).cancel()
+
+    async def _partition_count(self, topic: str) -> int:
+        try:
+            return len(await self._producer.partitions_for(topic))
+        except errors.UnknownTopicOrPartitionError:
+            raise Retry(f"the topic {topic!r} does not exist, or no broker answers") from None
+
+    def _batches(self, pairs: list[tuple[bytes, bytes]]) -> list[Any]:
+        """Built here: `send` costs several times as much per message."""
+        batches = [self._producer.create_batch()]
+        for key, value in pairs:
+            while batches[-1].append(key=key, value=value, timestamp=None) is None:
+                batches.append(self._producer.create_batch())
+        return batches
+
+
+@lru_cache(maxsize=16384)
+def _hash(key: bytes) -> int:
+    """As Java's default partitioner has it."""
+    return int(murmur2(key)) & 0x7FFFFFFF

@@ -1,0 +1,50 @@
+"""TLS options, the same for every network sink."""
+
+import ssl
+from pathlib import Path
+
+from gpustream.component import Check
+from gpustream.options import OptionError, Options, Secret
+
+
+class TlsOptions(Options):
+    ca: Path | None = None
+    cert: Path | None = None
+    key: Path | None = None
+    key_password: Secret | None = None
+    verify: bool = True
+
+    def __post_init__(self) -> None:
+        if self.key and not self.cert:
+            raise OptionError("a `key` needs its `cert`", "key")
+
+    def check(self, check: Check) -> None:
+        try:
+            self.context()
+        except OptionError as error:
+            check.error(str(error), "tls", *error.place)
+
+    def context(self) -> ssl.SSLContext:
+        """Reads the files each time, so that a reconnect picks up renewed certificates."""
+        option = "ca"
+        try:
+            context = ssl.create_default_context(cafile=self.ca)
+            if self.cert:
+                option = "key" if self.key and self.cert.exists() else "cert"
+                # With no password at all, OpenSSL would ask for one on the terminal.
+                password = self.key_password.reveal() if self.key_password else ""
+                context.load_cert_chain(self.cert, self.key, password)
+        except ssl.SSLError:
+            problem = (
+                "holds no certificate in PEM format"
+                if option == "ca"
+                else "`cert` and `key` are not a matching pair in PEM format, "
+                "or `key_password` is wrong"
+            )
+            raise OptionError(problem, option) from None
+        except OSError as error:
+            raise OptionError(f"cannot be read: {error.strerror}", option) from None
+        if not self.verify:
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
+        return context

@@ -1,0 +1,87 @@
+"""The sources that watch real GPUs: `auto`, `nvml` and `amdsmi`."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar
+
+from gpustream.errors import UnknownName
+from gpustream.fields import lookup
+from gpustream.options import Duration, Options, between, not_empty
+from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
+from gpustream.units import format_duration
+from gpustream.watch.engine import LONGEST_INTERVAL, SHORTEST_INTERVAL, Want
+from gpustream.watch.feed import Feed
+from gpustream.watch.selectors import parse_selection
+
+
+def _field_or_set(name: str) -> str:
+    try:
+        lookup.expand([name])
+    except UnknownName:
+        if lookup.value_type(name):
+            raise ValueError("a transform adds this field, so it cannot be watched") from None
+        raise ValueError(f"unknown field; {lookup.suggestion(name)}") from None
+    return name
+
+
+def _selectors(texts: tuple[str, ...]) -> tuple[str, ...]:
+    parse_selection(texts)
+    return texts
+
+
+def _few(watches: tuple[object, ...]) -> tuple[object, ...]:
+    if len(watches) > 64:
+        raise ValueError("a source can have at most 64 watches")
+    return watches
+
+
+Fields = Annotated[tuple[Annotated[str, _field_or_set], ...], not_empty]
+Selectors = Annotated[tuple[str, ...], _selectors]
+Interval = Annotated[Duration, between(SHORTEST_INTERVAL, LONGEST_INTERVAL, format_duration)]
+
+
+class WatchOptions(Options):
+    fields: Fields
+    gpus: Selectors | None = None
+    interval: Interval | None = None
+
+
+class GpuOptions(SourceOptions):
+    gpus: Selectors = ("all",)
+    fields: Fields = ("default",)
+    interval: Interval = 1.0
+    watches: Annotated[tuple[WatchOptions, ...], _few] = ()
+
+
+class GpuSource(Source):
+    options: GpuOptions
+    driver: ClassVar[str] = "auto"
+
+    def fields(self) -> set[str]:
+        return {"up"}.union(*(want.fields for want in self._wants()))
+
+    def driver_options(self) -> dict[str, Any]:
+        return {}
+
+    async def open(self, context: SourceContext) -> None:
+        engines = await context.engines.open(self.driver, self.driver_options())
+        self._feed = Feed(engines, list(self._wants()))
+
+    async def read(self) -> Batch | None:
+        return Batch(await self._feed.take())
+
+    async def close(self) -> None:
+        self._feed.close()
+
+    def _wants(self) -> Iterable[Want]:
+        main = self.options
+        for watch in (WatchOptions(fields=main.fields), *main.watches):
+            gpus = parse_selection(watch.gpus or main.gpus)
+            yield Want(gpus, lookup.expand(watch.fields), watch.interval or main.interval)
+
+
+class NvmlSource(GpuSource):
+    driver = "nvml"
+
+
+class AmdSmiSource(GpuSource):
+    driver = "amdsmi"

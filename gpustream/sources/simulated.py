@@ -1,0 +1,89 @@
+"""The `simulated` source: made-up GPUs, for demos and for rehearsing alerts."""
+
+import math
+from dataclasses import field
+from typing import Annotated, Any, Literal
+
+import anyio
+
+from gpustream.fields import lookup
+from gpustream.options import Duration, OptionError, Options, Span, between
+from gpustream.records import Value
+from gpustream.sources.base import Batch, SourceContext
+from gpustream.sources.gpu import GpuOptions, GpuSource
+
+
+class Fault(Options):
+    at: Duration = 0.0
+    gpu: Annotated[int, between(0)] = 0
+    xid: Annotated[int, between(1, 999)] | None = None
+    lost: bool | Span = False
+    hang: bool | Span = False
+    ecc: Annotated[int, between(0, 10**9)] | bool = 0
+
+    def __post_init__(self) -> None:
+        if not (self.xid or self.lost or self.hang or self.ecc):
+            raise OptionError("a fault needs one of xid, lost, hang and ecc")
+
+
+class SimulatedOptions(GpuOptions):
+    count: Annotated[int, between(1, 1024)] = 8
+    vendor: Literal["nvidia", "amd"] = "nvidia"
+    seed: int = 0
+    values: dict[str, int | float] = field(default_factory=dict)
+    faults: tuple[Fault, ...] = ()
+    duration: Span | None = None
+
+    def __post_init__(self) -> None:
+        self.pinned()
+        for number, fault in enumerate(self.faults):
+            if fault.gpu >= self.count:
+                raise OptionError(f"the GPUs are 0 to {self.count - 1}", "faults", number, "gpu")
+
+    def pinned(self) -> dict[str, Value]:
+        pinned: dict[str, Value] = {}
+        for name, value in self.values.items():
+            if not (found := lookup.find(name)):
+                raise OptionError(f"unknown field; {lookup.suggestion(name)}", "values", name)
+            known, alias = found
+            if known.name == "up":
+                raise OptionError("to take a GPU down, use a fault with `lost`", "values", name)
+            if alias and alias.unit:
+                raise OptionError(f"that name has another unit; use {known.name}", "values", name)
+            if known.type is int and not (value == int(value) and 0 <= value < 2**64):
+                raise OptionError("must be a whole number from 0 to 2^64-1", "values", name)
+            pinned[known.name] = known.type(value)
+        return pinned
+
+
+class SimulatedSource(GpuSource):
+    options: SimulatedOptions
+    driver = "simulated"
+
+    def driver_options(self) -> dict[str, Any]:
+        options = self.options
+        faults = [
+            vars(fault)
+            | {"lost": _seconds(fault.lost), "hang": _seconds(fault.hang), "ecc": int(fault.ecc)}
+            for fault in options.faults
+        ]
+        return {
+            "count": options.count,
+            "vendor": options.vendor,
+            "seed": options.seed,
+            "values": options.pinned(),
+            "faults": faults,
+        }
+
+    async def open(self, context: SourceContext) -> None:
+        await super().open(context)
+        self._ends = anyio.current_time() + (self.options.duration or math.inf)
+
+    async def read(self) -> Batch | None:
+        with anyio.CancelScope(deadline=self._ends):
+            return await super().read()
+        return None
+
+
+def _seconds(lasting: bool | float) -> float:
+    return math.inf if lasting is True else float(lasting)

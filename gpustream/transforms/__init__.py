@@ -1,0 +1,1 @@
+"""What is done to records on their way. No I/O and no clock: only record time."""

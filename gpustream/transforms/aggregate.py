@@ -1,0 +1,129 @@
+"""The `aggregate` transform: one sample per series and window of time."""
+
+from typing import Any
+
+import msgspec
+
+from gpustream.component import Check
+from gpustream.fields.catalog import CATALOG
+from gpustream.options import Span
+from gpustream.records import Record, Series, Value
+from gpustream.transforms.base import FieldName, Transform, TransformOptions
+from gpustream.transforms.state import Deadlines, SeriesStates
+from gpustream.units import microseconds
+
+# How far another series may run ahead before a window that has gone quiet is closed.
+_GRACE_US = 5_000_000
+
+
+class AggregateOptions(TransformOptions):
+    every: Span
+    extremes: tuple[FieldName, ...] = ()
+
+
+class _Summary(msgspec.Struct, array_like=True, gc=False):
+    time_us: int
+    count: int
+    value: Value
+    least: Value
+    most: Value
+
+
+class _Window(msgspec.Struct, array_like=True):
+    end_us: int = 0
+    tags: dict[str, str] = {}
+    fields: dict[str, _Summary] = {}
+    """Empty once the window has been given out."""
+
+
+class Aggregate(Transform):
+    options: AggregateOptions
+
+    def __init__(self, options: AggregateOptions) -> None:
+        super().__init__(options)
+        self._every_us = microseconds(options.every)
+        self._windows: SeriesStates[_Window] = SeriesStates(_Window, _Window)
+        self._deadlines: Deadlines[Series] = Deadlines()
+
+    def check(self, check: Check) -> None:
+        for number, name in enumerate(self.options.extremes):
+            check.require_field(name, "extremes", number)
+
+    def fields(self, incoming: set[str]) -> set[str]:
+        extremes = incoming.intersection(self.options.extremes)
+        return incoming | {name + suffix for name in extremes for suffix in ("_min", "_max")}
+
+    def process(self, records: list[Record]) -> list[Record]:
+        output = []
+        for record in records:
+            if record.kind != "sample":
+                output.append(record)
+                continue
+            series = record.series
+            output += self.advance(record.time_us, series[0])
+            window = self._windows[series]
+            end_us = (record.time_us // self._every_us + 1) * self._every_us
+            if end_us > window.end_us:
+                output += self._close(window)
+                window.end_us = end_us
+                self._deadlines.add(series[0], end_us + _GRACE_US, series)
+            elif end_us < window.end_us or not window.fields:
+                continue
+            window.tags = record.tags
+            self._add(window, record)
+        return output
+
+    def advance(self, time_us: int, host: str) -> list[Record]:
+        output = []
+        for deadline_us, series in self._deadlines.take(host, time_us):
+            if (window := self._windows[series]).end_us + _GRACE_US == deadline_us:
+                output += self._close(window)
+        return output
+
+    def finish(self) -> list[Record]:
+        windows = sorted((window for _, window in self._windows.items()), key=lambda w: w.end_us)
+        return [record for window in windows for record in self._close(window)]
+
+    def snapshot(self) -> Any:
+        return self._windows.snapshot()
+
+    def restore(self, snapshot: Any) -> None:
+        self._windows.restore(snapshot)
+        for series, window in self._windows.items():
+            self._deadlines.add(series[0], window.end_us + _GRACE_US, series)
+
+    def _add(self, window: _Window, sample: Record) -> None:
+        now = sample.time_us
+        for name, value in sample.values.items():
+            summary = window.fields.get(name)
+            if summary is None or isinstance(value, str) or isinstance(summary.value, str):
+                if summary is None or now > summary.time_us:
+                    window.fields[name] = _Summary(now, 1, value, value, value)
+            elif now > summary.time_us:
+                summary.time_us = now
+                summary.count += 1
+                summary.value = _combine(name, summary.value, value, summary.count)
+                if name in self.options.extremes:
+                    summary.least = min(summary.least, value)
+                    summary.most = max(summary.most, value)
+
+    def _close(self, window: _Window) -> list[Record]:
+        fields, window.fields = window.fields, {}
+        values = {name: summary.value for name, summary in fields.items()}
+        for name in self.options.extremes:
+            if name in fields:
+                values[name + "_min"] = fields[name].least
+                values[name + "_max"] = fields[name].most
+        return [Record("sample", window.end_us, window.tags, values)] if values else []
+
+
+def _combine(name: str, so_far: float, value: float, count: int) -> float:
+    if name == "up":
+        return min(so_far, value)
+    nature = CATALOG[name].nature if name in CATALOG else "gauge"
+    if nature == "mask":
+        return int(so_far) | int(value)
+    if nature == "gauge" and isinstance(value, float):
+        # A running mean cannot overflow, and leaves a steady value exactly as it is.
+        return so_far + (value / count - so_far / count)
+    return value

@@ -1,0 +1,45 @@
+"""What a transform does."""
+
+from abc import ABC, abstractmethod
+from typing import Annotated, Any
+
+from gpustream.component import Component
+from gpustream.fields.lookup import canonical
+from gpustream.options import Options
+from gpustream.records import Record
+
+FieldName = Annotated[str, canonical]
+"""A field under any of its names, which becomes gpustream's own."""
+
+
+class TransformOptions(Options):
+    name: str | None = None
+
+
+class Transform(Component, ABC):
+    """Synchronous, and a function of the records alone, so that a replay gives the same result."""
+
+    options: TransformOptions
+
+    def fields(self, incoming: set[str]) -> set[str]:
+        """The fields that samples can hold after this transform, given those before it."""
+        return incoming
+
+    @abstractmethod
+    def process(self, records: list[Record]) -> list[Record]:
+        """The records to pass on. Those given are shared, and must not be changed."""
+
+    def advance(self, time_us: int, host: str) -> list[Record]:
+        """Time has come this far for `host`. Results carry their deadline's time, not this one."""
+        return []
+
+    def finish(self) -> list[Record]:
+        """The run is ending: whatever is still held back."""
+        return []
+
+    def snapshot(self) -> Any:
+        """The state, as JSON can hold it."""
+        return None
+
+    def restore(self, snapshot: Any) -> None:
+        """On a new instance with the same options: carry on from `snapshot`."""

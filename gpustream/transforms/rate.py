@@ -1,0 +1,80 @@
+"""The `rate` and `derivative` transforms: change per second, from one value to the next."""
+
+import math
+from typing import Annotated, Any, ClassVar
+
+from gpustream.component import Check
+from gpustream.fields.catalog import CATALOG, FIELDS, Nature
+from gpustream.options import not_empty
+from gpustream.records import Record, Value
+from gpustream.transforms.base import FieldName, Transform, TransformOptions
+from gpustream.transforms.state import SeriesStates
+
+_Last = dict[str, tuple[int, int | float]]
+
+
+class ChangeOptions(TransformOptions):
+    fields: Annotated[tuple[FieldName, ...], not_empty] | None = None
+
+
+class _Change(Transform):
+    options: ChangeOptions
+    suffix: ClassVar[str]
+    default_nature: ClassVar[Nature]
+    signed: ClassVar[bool]
+
+    def __init__(self, options: ChangeOptions) -> None:
+        super().__init__(options)
+        names = options.fields or [f.name for f in FIELDS if f.nature == self.default_nature]
+        self._outputs = {name: name + self.suffix for name in names}
+        self._last: SeriesStates[_Last] = SeriesStates(_Last, dict)
+
+    def check(self, check: Check) -> None:
+        for number, name in enumerate(self.options.fields or ()):
+            if not self.signed and name in CATALOG and CATALOG[name].nature != "counter":
+                check.error("not a counter; use `derivative` for this field", "fields", number)
+            else:
+                check.require_field(name, "fields", number)
+
+    def fields(self, incoming: set[str]) -> set[str]:
+        return incoming | {output for name, output in self._outputs.items() if name in incoming}
+
+    def process(self, records: list[Record]) -> list[Record]:
+        return [self._extend(record) if record.kind == "sample" else record for record in records]
+
+    def _extend(self, sample: Record) -> Record:
+        last, now, values = self._last[sample.series], sample.time_us, sample.values
+        added: dict[str, Value] = {}
+        for name, output in self._outputs.items():
+            value = values.get(name)
+            if value is None or isinstance(value, str):
+                continue
+            if name in last:
+                then, before = last[name]
+                if now <= then:
+                    continue
+                if self.signed or value >= before:
+                    # Subtracting first keeps 64-bit counters exact, which floats would not.
+                    per_second = (value - before) * 1_000_000 / (now - then)
+                    if math.isfinite(per_second):
+                        added[output] = per_second
+            last[name] = now, value
+        return sample.with_values(values | added) if added else sample
+
+    def snapshot(self) -> Any:
+        return self._last.snapshot()
+
+    def restore(self, snapshot: Any) -> None:
+        self._last.restore(snapshot)
+
+
+class Rate(_Change):
+    suffix = "_rate"
+    default_nature = "counter"
+    signed = False  # a counter that falls has been reset
+
+
+class Derivative(_Change):
+    suffix = "_derivative"
+    default_nature = "gauge"
+    signed = True

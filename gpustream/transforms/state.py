@@ -1,0 +1,58 @@
+"""State per series, and deadlines on it. Both are grouped by host, whose clocks may differ."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from gpustream.records import Series
+
+SNAPSHOT_VERSION = 1
+
+State = TypeVar("State")
+Key = TypeVar("Key")
+
+
+class SeriesStates(Generic[State]):
+    def __init__(self, state_type: Any, new: Callable[[], State]) -> None:
+        self._type = state_type
+        self._new = new
+        self._hosts: dict[str, dict[tuple[str, str], State]] = defaultdict(dict)
+
+    def __getitem__(self, series: Series) -> State:
+        states, key = self._hosts[series[0]], series[1:]
+        if (state := states.get(key)) is None:
+            state = states[key] = self._new()
+        return state
+
+    def items(self) -> Iterator[tuple[Series, State]]:
+        for host, states in self._hosts.items():
+            for key, state in states.items():
+                yield (host, *key), state
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"v": SNAPSHOT_VERSION, "series": msgspec.to_builtins(list(self.items()))}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        if snapshot["v"] != SNAPSHOT_VERSION:
+            raise ValueError(f"the state has version {snapshot['v']}, not {SNAPSHOT_VERSION}")
+        for (host, entity, identity), state in snapshot["series"]:
+            self._hosts[host][entity, identity] = msgspec.convert(state, self._type)
+
+
+class Deadlines(Generic[Key]):
+    """Nothing is ever withdrawn: whoever takes a deadline checks that it still applies."""
+
+    def __init__(self) -> None:
+        self._heaps: dict[str, list[tuple[int, Key]]] = defaultdict(list)
+
+    def add(self, host: str, time_us: int, key: Key) -> None:
+        heapq.heappush(self._heaps[host], (time_us, key))
+
+    def take(self, host: str, time_us: int) -> Iterator[tuple[int, Key]]:
+        """Those at or before `time_us`, earliest first, including any added meanwhile."""
+        heap = self._heaps[host]
+        while heap and heap[0][0] <= time_us:
+            yield heapq.heappop(heap)

@@ -1,0 +1,73 @@
+"""Durations and sizes as people write them.
+
+Error texts leave the value out: it may have come from a secret, and the caller knows.
+"""
+
+import re
+from decimal import Decimal
+
+_NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
+_TERM = re.compile(rf"({_NUMBER})\s*([^\W\d]+)\s*")
+_SECONDS = {
+    name: Decimal(seconds)
+    for seconds, names in {
+        "0.000001": "us \N{MICRO SIGN}s",
+        "0.001": "ms msec",
+        "1": "s sec secs second seconds",
+        "60": "m min mins minute minutes",
+        "3600": "h hr hour hours",
+        "86400": "d day days",
+    }.items()
+    for name in names.split()
+}
+_BYTES = {"b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024))
+}
+_LONGEST = 3650 * 86400
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in text such as `100ms`, `1.5s` or `1h30m`."""
+    text = text.strip()
+    if text == "0":
+        return 0.0
+    if re.fullmatch(_NUMBER, text):
+        raise ValueError("a duration needs a unit, as in 100ms, 30s, 5m or 1h")
+    total, position = Decimal(0), 0
+    while position < len(text) or not position:
+        term = _TERM.match(text, position)
+        if not term or term[2].lower() not in _SECONDS:
+            raise ValueError("expected a duration, such as 100ms, 30s, 5m or 1h30m")
+        total += Decimal(term[1]) * _SECONDS[term[2].lower()]
+        position = term.end()
+    if total > _LONGEST:
+        raise ValueError("a duration can be at most 3650d")
+    return float(total)
+
+
+def parse_size(text: str) -> int:
+    """Bytes in text such as `500kB` or `64MiB`."""
+    term = _TERM.fullmatch(text.strip())
+    if not term or term[2].lower() not in _BYTES:
+        raise ValueError("expected a size with a unit, such as 500kB, 64MiB or 1GiB")
+    return int(Decimal(term[1]) * _BYTES[term[2].lower()])
+
+
+def format_duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= size and seconds % size == 0:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{seconds * 1000:.12g}ms" if 0 < seconds < 1 else f"{seconds:.12g}s"
+
+
+def format_size(size: float) -> str:
+    for unit, power in (("TiB", 4), ("GiB", 3), ("MiB", 2), ("KiB", 1)):
+        if abs(size) >= 1024**power:
+            return f"{size / 1024**power:.1f}".removesuffix(".0") + unit
+    return f"{size:.0f}B"
+
+
+def microseconds(seconds: float) -> int:
+    return round(seconds * 1_000_000)

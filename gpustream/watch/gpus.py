@@ -1,0 +1,92 @@
+"""The Python API's way in."""
+
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+
+from gpustream.drivers.protocol import Tags
+from gpustream.errors import UnknownName
+from gpustream.fields import lookup
+from gpustream.fields.catalog import SETS
+from gpustream.watch.engine import Engine, Want
+from gpustream.watch.groups import Groups
+from gpustream.watch.pool import default_host, open_pool
+from gpustream.watch.selectors import Selection, parse_selection, require_all, select
+from gpustream.watch.watch import Names, Watch
+
+
+class Gpus:
+    """The GPUs of this node, from `connect`."""
+
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self.engines = engines
+        self.watches: set[Watch] = set()
+        self.field_groups = Groups("field", self.resolve_fields, _names_fields)
+        self.entity_groups = Groups("entity", self._ids, _names_gpus)
+
+    @property
+    def devices(self) -> list[Tags]:
+        """The tags of each GPU, as its samples carry them."""
+        return [dict(gpu) for engine in self.engines for gpu in engine.gpus.values()]
+
+    def watch(
+        self,
+        fields: Names = "default",
+        *,
+        gpus: Names = "all",
+        interval: float = 1.0,
+        keep_age: float | None = 300.0,
+        keep_samples: int | None = None,
+    ) -> Watch:
+        """A watch on these fields, every `interval` seconds. Enter it or await it to start it.
+
+        Samples are kept for `keep_age` seconds, and at most `keep_samples` of them per GPU.
+        """
+        want = Want(self.resolve_gpus(gpus), self.resolve_fields(fields), interval)
+        return Watch(self, want, keep_age, keep_samples)
+
+    def resolve_fields(self, fields: Names) -> tuple[str, ...]:
+        if not (names := lookup.expand(self.field_groups.members(fields))):
+            raise ValueError("no field was named")
+        return names
+
+    def resolve_gpus(self, gpus: Names) -> Selection:
+        try:
+            selection = parse_selection(self.entity_groups.members(gpus))
+        except ValueError as error:
+            raise UnknownName(f"{gpus!r}: {error}") from None
+        require_all(self.devices, selection)
+        return selection
+
+    def _ids(self, gpus: Iterable[str | int]) -> tuple[str, ...]:
+        selection = self.resolve_gpus(gpus)
+        each = [None] if selection is None else [(selector,) for selector in selection]
+        return tuple(dict.fromkeys(gpu["id"] for one in each for gpu in select(self.devices, one)))
+
+
+@asynccontextmanager
+async def connect(driver: str = "auto") -> AsyncIterator[Gpus]:
+    """Open `nvml`, `amdsmi`, `simulated`, or with `auto` every vendor that has GPUs here.
+
+    Raises DriverUnavailable if no GPU can be read. Leaving the block ends every watch and lets go
+    of the GPUs.
+    """
+    async with open_pool(default_host()) as pool:
+        gpus = Gpus(await pool.open(driver))
+        try:
+            yield gpus
+        finally:
+            for watch in list(gpus.watches):
+                watch.unwatch()
+            gpus.engines = ()
+
+
+def _names_fields(name: str) -> bool:
+    return name.lower() in SETS or lookup.find(name) is not None
+
+
+def _names_gpus(name: str) -> bool:
+    try:
+        parse_selection([name])
+    except ValueError:
+        return False
+    return True

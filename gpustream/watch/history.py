@@ -1,0 +1,69 @@
+"""The samples that one watch keeps. Cursors are sequence numbers, so no clock can upset them."""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import NamedTuple
+
+from gpustream.records import Record
+
+MOST_SAMPLES_PER_GPU = 100_000
+
+
+class Samples(list[Record]):
+    """Samples in the order they were read."""
+
+    missed: int
+    """How many more there were, which expired unread."""
+    cursor: int
+    """Give it to `Watch.since` to get what comes next."""
+
+    def __init__(self, records: Iterable[Record], missed: int, cursor: int) -> None:
+        super().__init__(records)
+        self.missed = missed
+        self.cursor = cursor
+
+
+class _Entry(NamedTuple):
+    sequence: int
+    arrived: float
+    record: Record
+
+
+class History:
+    """A sample goes as soon as it is past either limit. Times are monotonic seconds."""
+
+    def __init__(self, keep_age: float | None, keep_samples: int | None) -> None:
+        self.keep_age = keep_age
+        self.keep_samples = keep_samples
+        self.added = 0
+        self._by_gpu: dict[str, deque[_Entry]] = {}
+
+    def add(self, records: Iterable[Record], now: float) -> None:
+        for record in records:
+            entries = self._by_gpu.setdefault(record.tags["id"], deque())
+            entries.append(_Entry(self.added, now, record))
+            self.added += 1
+        self.trim(now)
+
+    def since(self, cursor: int, now: float) -> Samples:
+        if not 0 <= cursor <= self.added:
+            raise ValueError(f"{cursor} is not a cursor of this watch")
+        self.trim(now)
+        found = sorted(
+            entry
+            for entries in self._by_gpu.values()
+            for entry in takewhile(lambda entry: entry.sequence >= cursor, reversed(entries))
+        )
+        missed = self.added - cursor - len(found)
+        return Samples((entry.record for entry in found), missed, self.added)
+
+    def trim(self, now: float) -> None:
+        most = self.keep_samples or MOST_SAMPLES_PER_GPU
+        oldest = float("-inf") if self.keep_age is None else now - self.keep_age
+        for entries in self._by_gpu.values():
+            while entries and (len(entries) > most or entries[0].arrived < oldest):
+                entries.popleft()
+
+    def __len__(self) -> int:
+        return sum(map(len, self._by_gpu.values()))

@@ -1,0 +1,61 @@
+"""Tells the operator, once, of each GPU that is down and each field that gives nothing."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from gpustream.drivers.protocol import Tags
+from gpustream.drivers.wire import Reading
+
+logger = logging.getLogger(__name__)
+
+_PHRASES = {
+    "unsupported": (logging.INFO, "not supported on"),
+    "stopped": (logging.WARNING, "no longer reported by"),
+    "denied": (logging.WARNING, "permission denied on"),
+    "failed": (logging.WARNING, "could not be read from"),
+}
+
+
+class Notices:
+    def __init__(self, driver: str) -> None:
+        self._driver = driver
+        self._said: set[tuple[str, str, str]] = set()
+        self.statuses: dict[str, dict[str, str]] = defaultdict(dict)
+        """By GPU and field: ok, unsupported, denied or failed."""
+        self.problems: dict[str, str] = {}
+        """Why each GPU that is down is."""
+
+    def note(self, readings: list[Reading], gpus: Mapping[str, Tags]) -> None:
+        news: dict[tuple[int, str, str], list[str]] = defaultdict(list)
+        for reading in readings:
+            index = gpus[reading.gpu]["index"]
+            if reading.statuses:
+                for status, fields in self._unsaid(reading.gpu, reading.statuses).items():
+                    level, phrase = _PHRASES[status]
+                    news[level, f"{phrase} ", f": {', '.join(fields)}"].append(index)
+            if not reading.requests:
+                continue
+            if reading.problem:
+                if reading.gpu not in self.problems:
+                    news[logging.WARNING, "", f" down: {reading.problem}"].append(index)
+                self.problems[reading.gpu] = reading.problem
+            elif self.problems.pop(reading.gpu, None):
+                news[logging.INFO, "", " up again"].append(index)
+        for (level, before, after), indexes in news.items():
+            logger.log(level, "%s: %s%s%s", self._driver, before, _name(indexes), after)
+
+    def _unsaid(self, gpu: str, changes: Mapping[str, str]) -> dict[str, list[str]]:
+        unsaid = defaultdict(list)
+        for field, status in changes.items():
+            stopped = status == "unsupported" and self.statuses[gpu].get(field) == "ok"
+            if status != "ok" and (gpu, field, status) not in self._said:
+                self._said.add((gpu, field, status))
+                unsaid["stopped" if stopped else status].append(field)
+        self.statuses[gpu].update(changes)
+        return unsaid
+
+
+def _name(indexes: Iterable[str]) -> str:
+    indexes = list(indexes)
+    return f"GPU{'s' if len(indexes) > 1 else ''} {','.join(indexes)}"

@@ -1,0 +1,94 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.standins import amdsmi as amdsmi_standin
+from tests.standins import nvml as nvml_standin
+from tests.support import prerequisites
+from tests.support.agent import Agent, write_pipeline
+from tests.support.broker import KafkaBroker
+from tests.support.servers import Influxd, VictoriaMetrics
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A missing prerequisite skips the test, except in CI, where it stays a failure."""
+    report = yield
+    missing = call.excinfo and call.excinfo.errisinstance(prerequisites.Missing)
+    if missing and os.environ.get("CI", "").lower() != "true":
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), item.location[1], str(call.excinfo.value))
+    return report
+
+
+@pytest.fixture(scope="session")
+def influxd(tmp_path_factory):
+    with Influxd(tmp_path_factory.mktemp("influxd")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def victoria_metrics(tmp_path_factory):
+    with VictoriaMetrics(tmp_path_factory.mktemp("victoria")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def kafka(tmp_path_factory):
+    with KafkaBroker(tmp_path_factory.mktemp("kafka")) as broker:
+        yield broker
+
+
+@pytest.fixture(scope="session")
+def _libraries(tmp_path_factory):
+    prerequisites.program("cc")
+    folder = tmp_path_factory.mktemp("libraries")
+    nvml_standin.build(folder / "nvml")
+    nvml_standin.build(folder / "old-nvml", old_driver=True)
+    return folder, amdsmi_standin.build(folder / "rocm")
+
+
+def _use(standin, monkeypatch):
+    for name, value in standin.environment.items():
+        monkeypatch.setenv(name, value)
+    return standin
+
+
+@pytest.fixture
+def nvml(request, _libraries, tmp_path, monkeypatch):
+    """Three NVIDIA GPUs, for every driver process that the test starts."""
+    library = _libraries[0] / getattr(request, "param", "nvml")
+    return _use(nvml_standin.NvmlStandIn(library, tmp_path / "nvml.state", 3), monkeypatch)
+
+
+@pytest.fixture
+def amd(_libraries, tmp_path, monkeypatch):
+    """An AMD node, without GPUs until the test adds them."""
+    folder, types = _libraries
+    standin = amdsmi_standin.AmdSmiStandIn(folder / "rocm", types, tmp_path / "amdsmi.state")
+    return _use(standin, monkeypatch)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts `gpustream run` on a pipeline given as keywords."""
+    agents = []
+
+    def start(*arguments, stdout=None, **pipeline):
+        agents.append(Agent(write_pipeline(tmp_path, **pipeline), *arguments, stdout=stdout))
+        return agents[-1]
+
+    yield start
+    for agent in agents:
+        agent.process.kill()
+        agent.process.wait()

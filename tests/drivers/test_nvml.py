@@ -1,0 +1,214 @@
+"""The real pynvml, in the real driver process, over the C stand-in."""
+
+import logging
+
+import pytest
+
+import gpustream
+from gpustream.drivers.nvml import TABLE
+from gpustream.fields.catalog import CATALOG
+from tests.standins import nvml as codes
+from tests.support.waiting import until
+
+# Worked out by hand from the stand-in's raw numbers and NVML's documented units.
+H100 = {
+    "up": 1,
+    "gpu_util_percent": 93.0,
+    "memory_util_percent": 41.0,
+    "memory_used_bytes": 10_737_418_240,
+    "memory_free_bytes": 74_246_520_832,
+    "memory_total_bytes": 85_520_809_984,
+    "power_watts": 612.437,
+    "power_instant_watts": 640.25,
+    "power_limit_watts": 700.0,
+    "energy_joules": 9_876_543_210.123,
+    "temperature_celsius": 67.0,
+    "memory_temperature_celsius": 74.0,
+    "sm_clock_mhz": 1980,
+    "memory_clock_mhz": 2619,
+    "clock_event_reasons": 0x44,
+    "ecc_correctable_errors": 7,
+    "ecc_uncorrectable_errors": 2,
+    "pcie_replays": 9,
+    "pcie_link_width": 8,
+    "pcie_link_max_width": 16,
+    "remapped_rows_correctable": 3,
+    "remapped_rows_uncorrectable": 4,
+    "row_remap_pending": 1,
+    "row_remap_failed": 0,
+    "retired_pages": 11,
+    "retired_pages_correctable": 5,
+    "retired_pages_uncorrectable": 6,
+    "nvlink_crc_flit_errors": 11,
+    "nvlink_crc_data_errors": 12,
+    "nvlink_replay_errors": 13,
+    "nvlink_recovery_errors": 14,
+    "nvlink_rx_errors": 15,
+    "nvlink_symbol_errors": 16,
+    "nvlink_recoveries_successful": 17,
+    "nvlink_recoveries_failed": 18,
+}
+
+
+async def read(fields="all"):
+    async with gpustream.connect("nvml") as gpus, gpus.watch(fields, interval=3600) as watch:
+        return watch.latest()
+
+
+async def test_every_field_has_its_value_unit_and_type(nvml):
+    first, _, _ = await read()
+    assert first.values == H100
+    assert set(H100) == {"up", *TABLE}
+    assert all(type(value) is CATALOG[name].type for name, value in first.values.items())
+
+
+async def test_tags(nvml, monkeypatch):
+    monkeypatch.setenv("NODE_NAME", "n7")
+    nvml.gpus[2].pci.value = 0x19
+    _, second, third = await read("up")
+    assert second.tags == {
+        "host": "n7",
+        "entity": "gpu",
+        "id": codes.uuid(1),
+        "index": "1",
+        "vendor": "nvidia",
+        "model": "NVIDIA H100 80GB HBM3",
+        "pci": "0000:1b:00.0",
+    }
+    assert third.tags["pci"] == "0019:1c:00.0"
+
+
+async def test_each_vendor_call_is_made_once_a_poll(nvml):
+    await read()
+    gpu = nvml.gpus[0]
+    slots = (gpu.batch, gpu.gpu_util, gpu.memory_total, gpu.field(29), gpu.field(83))
+    assert [slot.calls for slot in slots] == [1] * 5
+    assert gpu.energy.calls == 0
+
+
+async def test_leaving_shuts_the_library_down(nvml):
+    await read()
+    assert nvml.node.shutdown.calls == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "raw"), [(codes.DOUBLE, 2**40), (codes.UINT32, 2**32 - 2), (codes.UINT64, 2**64 - 2)]
+)
+async def test_the_value_type_picks_the_union_member(nvml, kind, raw):
+    slot = nvml.gpus[0].field(38)
+    slot.type, slot.value = kind, raw
+    first, _, _ = await read("nvlink_crc_flit_errors")
+    assert first.values == {"up": 1, "nvlink_crc_flit_errors": raw}
+
+
+@pytest.mark.parametrize("nvml", ["old-nvml"], indirect=True)
+async def test_missing_symbols_fall_back_to_older_calls(nvml):
+    first, _, _ = await read()
+    assert first.values == {
+        name: value
+        for name, value in H100.items()
+        if not name.startswith(("nvlink", "retired", "memory_temperature", "power_instant"))
+    } | {
+        "memory_used_bytes": 11_274_289_152,
+        "energy_joules": 555.0,
+        "ecc_correctable_errors": 21,
+        "ecc_uncorrectable_errors": 22,
+        "pcie_replays": 23,
+        "remapped_rows_correctable": 24,
+        "remapped_rows_uncorrectable": 25,
+    }
+
+
+async def test_a_field_that_gives_nothing_is_absent_and_spoils_no_other(nvml):
+    gpu = nvml.gpus[0]
+    gpu.gpu_util.code = codes.NOT_SUPPORTED
+    gpu.power_limit.code = codes.NO_PERMISSION
+    gpu.field(83).code = codes.UNKNOWN
+    gpu.field(30).code = codes.NOT_SUPPORTED
+    gpu.field(82).value = 0
+    gpu.memory_total.value = 0
+    first, second, _ = await read()
+    absent = {"gpu_util_percent", "memory_util_percent", "power_limit_watts", "energy_joules"}
+    absent |= {"retired_pages", "retired_pages_uncorrectable", "memory_temperature_celsius"}
+    absent |= {"memory_used_bytes", "memory_free_bytes", "memory_total_bytes"}
+    assert first.values == {name: H100[name] for name in H100.keys() - absent}
+    assert second.values == H100
+
+
+async def test_an_unsupported_field_is_named_once_and_then_left_alone(nvml, caplog):
+    caplog.set_level(logging.INFO)
+    for gpu in nvml.gpus:
+        gpu.power_limit.code = codes.NOT_SUPPORTED
+    fields = ["power_watts", "power_limit_watts"]
+    async with gpustream.connect("nvml") as gpus, gpus.watch(fields, interval=0.01):
+        await until(lambda: nvml.gpus[0].power.calls > 20)
+    assert nvml.gpus[0].power_limit.calls == 3
+    assert [line for line in caplog.messages if "power_limit" in line] == [
+        "nvml: not supported on GPUs 0,1,2: power_limit_watts"
+    ]
+
+
+async def test_a_field_that_stops_is_reported_and_comes_back_at_once(nvml, caplog):
+    limit = nvml.gpus[1].power_limit
+    async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.01) as watch:
+        limit.code = codes.NOT_SUPPORTED
+        calls = limit.calls
+        await until(lambda: limit.calls > calls + 10)
+        assert "power_limit_watts" not in watch.latest()[1].values
+        limit.code = 0
+        await until(lambda: "power_limit_watts" in watch.latest()[1].values)
+    assert caplog.text.count("no longer reported by GPU 1: power_limit_watts") == 1
+
+
+@pytest.mark.parametrize("fields", ["default", "up", "pcie_link_width", "xgmi_correctable_errors"])
+@pytest.mark.parametrize("code", [codes.GPU_LOST, codes.UNKNOWN])
+async def test_a_lost_gpu_is_down_and_the_others_go_on(nvml, code, fields):
+    async with gpustream.connect("nvml") as gpus, gpus.watch(fields, interval=0.01) as watch:
+        before = watch.latest()
+        nvml.gpus[1].every_call.code = code
+        await until(lambda: watch.latest()[1].values == {"up": 0})
+        assert [sample.tags for sample in watch.latest()] == [sample.tags for sample in before]
+        assert watch.latest()[2].values == before[2].values
+        nvml.gpus[1].every_call.code = 0
+        await until(lambda: watch.latest()[1].values == before[1].values)
+
+
+async def test_lost_may_be_said_in_a_single_entry_of_the_batch(nvml):
+    nvml.gpus[0].field(83).code = codes.GPU_LOST
+    first, _, _ = await read()
+    assert first.values == {"up": 0}
+
+
+async def test_what_the_driver_remembers_does_not_make_a_dead_gpu_look_up(nvml):
+    gpu = nvml.gpus[0]
+    gpu.gpu_util.code = gpu.temperature.code = gpu.power.code = codes.UNKNOWN
+    first, _, _ = await read()
+    assert first.values == {"up": 0}
+
+
+async def test_a_gpu_dead_from_the_start_goes_by_its_address_or_index(nvml):
+    nvml.gpus[0].handle.code = codes.UNKNOWN
+    nvml.gpus[1].uuid.code = nvml.gpus[1].power.code = codes.GPU_LOST
+    samples = await read()
+    assert [(sample.tags["id"], sample.values["up"]) for sample in samples] == [
+        ("0", 0),
+        ("0000:1b:00.0", 0),
+        (codes.uuid(2), 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [(codes.NO_DRIVER, "driver is not loaded"), (codes.MISMATCH, "differ in version")],
+)
+async def test_a_driver_that_does_not_start_says_why(nvml, code, said):
+    nvml.node.init.code = code
+    with pytest.raises(gpustream.DriverUnavailable, match=said):
+        await read()
+
+
+async def test_a_library_that_prints_corrupts_nothing(nvml, capfd):
+    nvml.node.chatter.value = 1
+    first, _, _ = await read()
+    assert first.values == H100
+    assert capfd.readouterr() == ("", "a vendor library talks\n")

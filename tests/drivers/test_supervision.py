@@ -1,0 +1,125 @@
+"""Calls that block, and driver processes that crash or freeze."""
+
+import os
+import signal
+from itertools import pairwise
+
+import psutil
+import pytest
+
+import gpustream
+from gpustream.drivers import supervisor
+from tests.standins import nvml as codes
+from tests.support.waiting import eventually, until
+
+
+def driver_processes(parent=None):
+    children = psutil.Process(parent).children()
+    return [
+        child
+        for child in children
+        if child.status() != psutil.STATUS_ZOMBIE and "gpustream.drivers.child" in child.cmdline()
+    ]
+
+
+def ups(watch):
+    return [sample.values["up"] for sample in watch.latest()]
+
+
+def of_gpu(samples, index):
+    return [sample for sample in samples if sample.tags["index"] == str(index)]
+
+
+async def test_a_blocked_gpu_goes_down_while_the_others_keep_reporting(nvml):
+    async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.02) as watch:
+        [process] = driver_processes()
+        threads = process.num_threads()
+        nvml.gpus[1].blocked.value = 1
+        await until(lambda: ups(watch) == [1, 0, 1])
+        cursor = watch.since().cursor
+        await until(lambda: len(of_gpu(watch.since(cursor), 1)) >= 5)
+        assert {tuple(s.values.items()) for s in of_gpu(watch.since(cursor), 1)} == {(("up", 0),)}
+        assert len(of_gpu(watch.since(cursor), 2)) >= 4
+
+        nvml.gpus[1].blocked.value = 0
+        await until(lambda: ups(watch) == [1, 1, 1])
+        await until(lambda: process.num_threads() <= threads)
+        for index in range(3):
+            assert all(a.time_us < b.time_us for a, b in pairwise(of_gpu(watch.since(), index)))
+
+
+async def test_a_hang_shows_without_waiting_for_the_next_poll(nvml):
+    async with gpustream.connect("nvml") as gpus:
+        nvml.gpus[0].blocked.value = nvml.gpus[2].blocked.value = 1
+        async with gpus.watch(interval=3600) as watch:
+            assert ups(watch) == [0, 1, 0]
+
+
+async def test_a_slow_gpu_is_still_up_and_slows_no_other(nvml):
+    nvml.gpus[0].delay_ms.value = 900
+    async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.02) as watch:
+        await until(lambda: len(of_gpu(watch.since(), 0)) >= 3)
+        samples = watch.since()
+    assert all(sample.values["up"] for sample in samples)
+    assert len(of_gpu(samples, 1)) > 2 * len(of_gpu(samples, 0))
+
+
+async def test_a_crash_is_down_until_the_driver_is_back_with_the_same_ids(nvml, caplog):
+    async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.02) as watch:
+        ids = [sample.tags["id"] for sample in watch.latest()]
+        nvml.node.init.code = codes.NO_DRIVER
+        nvml.gpus[0].crash.value = 1
+        await until(lambda: sum(s.values == {"up": 0} for s in watch.since()) >= 9)
+        nvml.gpus[0].crash.value = 0
+        await until(lambda: "driver is not loaded" in caplog.text)
+
+        nvml.node.count.value, nvml.node.removed.value, nvml.node.init.code = 2, 1, 0
+        await until(lambda: sum(ups(watch)) == 2)
+        up = {sample.tags["id"]: sample.values["up"] for sample in watch.latest()}
+    assert up == dict(zip(ids, [0, 1, 1], strict=True))
+    assert "the driver process was killed (Aborted)" in caplog.text
+
+
+async def test_a_frozen_process_is_replaced(nvml, monkeypatch):
+    monkeypatch.setattr(supervisor, "SILENCE_SECONDS", 2.5)
+    async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.02) as watch:
+        [frozen] = driver_processes()
+        frozen.suspend()
+        await until(lambda: any(sample.values == {"up": 0} for sample in watch.since()))
+        await until(lambda: ups(watch) == [1, 1, 1])
+        assert not frozen.is_running()
+
+
+async def test_when_every_gpu_is_unreadable_the_driver_is_opened_again(nvml):
+    async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.1):
+        for gpu in nvml.gpus:
+            gpu.power.code = codes.MISMATCH
+        await until(lambda: nvml.node.init.calls == 2)
+
+
+async def test_a_driver_that_hangs_while_opening_is_given_up(nvml, monkeypatch):
+    monkeypatch.setattr(supervisor, "OPEN_SECONDS", 1.0)
+    nvml.node.blocked.value = 1
+    with pytest.raises(gpustream.DriverUnavailable, match="no answer for 1 s"):
+        async with gpustream.connect("nvml"):
+            pass
+    assert not driver_processes()
+
+
+async def test_nothing_is_left_behind(nvml):
+    descriptors = psutil.Process().num_fds()
+    async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.01):
+        calls = nvml.gpus[0].gpu_util.calls
+        nvml.gpus[0].delay_ms.value = 600_000
+        await until(lambda: nvml.gpus[0].gpu_util.calls > calls)
+    assert not driver_processes()
+    assert psutil.Process().num_fds() == descriptors
+
+
+def test_the_driver_process_dies_with_the_agent_even_in_a_call(nvml, start):
+    nvml.node.blocked.value = 1
+    agent = start(sources=[{"type": "nvml"}], sinks=[{"type": "stdout"}])
+    agent.wait_for(lambda: nvml.node.init.calls)
+    [child] = driver_processes(agent.process.pid)
+    os.kill(agent.process.pid, signal.SIGKILL)
+    eventually(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)

@@ -1,0 +1,75 @@
+/* A stand-in for libamd_smi.so.
+ *
+ * Struct layouts change with every ROCm, so none is written here: each answer is bytes that
+ * amdsmi.py made with the wrapper's own types, in the file $AMDSMI_STANDIN. Every other symbol
+ * that the wrapper resolves is a weak one that says "not supported".
+ */
+#include <fcntl.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "slots.h"
+
+typedef struct { volatile uint64_t code, size, calls; char bytes[SLOT_BYTES]; } Slot;
+typedef Slot *Gpu;
+
+/* Row 0 is the node, and each later row a processor handle. */
+static Slot *node;
+
+static int answer(Gpu gpu, int slot, void *out) {
+    gpu[slot].calls++;
+    while (gpu[BLOCKED].code) usleep(1000);
+    int code = gpu[EVERY_CALL].code ? gpu[EVERY_CALL].code : gpu[slot].code;
+    if (!code && out) memcpy(out, gpu[slot].bytes, gpu[slot].size);
+    return code;
+}
+
+int amdsmi_init(uint64_t flags) {
+    int file = open(getenv("AMDSMI_STANDIN"), O_RDWR);
+    node = mmap(NULL, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    close(file);
+    return answer(node, INIT, NULL);
+}
+
+int amdsmi_shut_down(void) { return answer(node, SHUT_DOWN, NULL); }
+
+int amdsmi_get_socket_handles(uint32_t *count, void **out) {
+    int code = answer(node, COUNT, count);
+    for (uint32_t index = 0; out && index < *count; index++) out[index] = node + (index + 1) * SLOTS;
+    return code;
+}
+
+int amdsmi_get_processor_handles(void *socket, uint32_t *count, void **out) {
+    *count = 1;
+    if (out) *out = socket;
+    return 0;
+}
+
+int amdsmi_get_gpu_device_uuid(Gpu gpu, unsigned *size, char *out) { return answer(gpu, UUID, out); }
+int amdsmi_get_gpu_device_bdf(Gpu gpu, void *out) { return answer(gpu, BDF, out); }
+int amdsmi_get_gpu_asic_info(Gpu gpu, void *out) { return answer(gpu, ASIC, out); }
+int amdsmi_get_gpu_kfd_info(Gpu gpu, void *out) { return answer(gpu, KFD, out); }
+int amdsmi_get_gpu_metrics_info(Gpu gpu, void *out) { return answer(gpu, METRICS, out); }
+int amdsmi_get_gpu_activity(Gpu gpu, void *out) { return answer(gpu, ACTIVITY, out); }
+int amdsmi_get_power_info(Gpu gpu, void *out) { return answer(gpu, POWER, out); }
+int amdsmi_get_power_info_v2(Gpu gpu, unsigned sensor, void *out) { return answer(gpu, POWER, out); }
+int amdsmi_get_power_cap_info(Gpu gpu, unsigned sensor, void *out) { return answer(gpu, CAP, out); }
+int amdsmi_get_pcie_info(Gpu gpu, void *out) { return answer(gpu, PCIE, out); }
+int amdsmi_get_gpu_total_ecc_count(Gpu gpu, void *out) { return answer(gpu, ECC, out); }
+int amdsmi_get_gpu_ecc_enabled(Gpu gpu, void *out) { return answer(gpu, ECC_BLOCKS, out); }
+int amdsmi_get_gpu_bad_page_info(Gpu gpu, uint32_t *count, void *out) { return answer(gpu, BAD_PAGES, count); }
+int amdsmi_get_gpu_memory_usage(Gpu gpu, int kind, void *out) { return kind ? 2 : answer(gpu, USED, out); }
+int amdsmi_get_gpu_memory_total(Gpu gpu, int kind, void *out) { return kind ? 2 : answer(gpu, TOTAL, out); }
+int amdsmi_get_gpu_ecc_count(Gpu gpu, uint64_t block, void *out) { return block == 0x80 ? answer(gpu, XGMI_ECC, out) : 2; }
+int amdsmi_gpu_xgmi_error_status(Gpu gpu, void *out) { return answer(gpu, XGMI_STATUS, out); }
+
+int amdsmi_get_temp_metric(Gpu gpu, int sensor, int metric, void *out) {
+    return metric || sensor > 2 ? 2 : answer(gpu, EDGE + sensor, out);
+}
+
+int amdsmi_get_clock_info(Gpu gpu, int kind, void *out) {
+    return kind == 0 ? answer(gpu, GFX_CLOCK, out) : kind == 4 ? answer(gpu, MEMORY_CLOCK, out) : 2;
+}

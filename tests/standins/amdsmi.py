@@ -1,0 +1,156 @@
+"""Builds amdsmi.c for the installed wrapper, and fills it with boards as their drivers do."""
+
+import ctypes
+import importlib.util
+import mmap
+import os
+import re
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+from tests.standins.build import compile_library
+
+NOT_SUPPORTED, NO_PERMISSION, FILE_ERROR, NO_DRIVER = 2, 10, 14, 34
+
+_NAMES = [
+    *("init", "shut_down", "count", "every_call", "blocked", "uuid", "bdf", "asic", "kfd"),
+    *("metrics", "activity", "power", "cap", "pcie", "ecc", "ecc_blocks", "bad_pages", "used"),
+    *("total", "xgmi_ecc", "xgmi_status", "edge", "hotspot", "vram", "gfx_clock", "memory_clock"),
+]
+_SLOT_BYTES = 8192
+
+
+class Slot(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_uint64) for name in ("code", "size", "calls")),
+        ("bytes", ctypes.c_ubyte * _SLOT_BYTES),
+    ]
+
+    def answer(self, value):
+        data = bytes(value)
+        ctypes.memmove(self.bytes, data, len(data))
+        self.size, self.code = len(data), 0
+
+
+def wrapper_folder():
+    return Path(importlib.util.find_spec("amdsmi").origin).parent
+
+
+def build(rocm):
+    """Makes `rocm` a ROCm folder, and returns the wrapper's structs."""
+    wrapper = wrapper_folder() / "amdsmi_wrapper.py"
+    library = rocm / "lib"
+    library.mkdir(parents=True)
+    names = ", ".join(name.upper() for name in _NAMES)
+    (library / "slots.h").write_text(f"enum {{ {names}, SLOTS, SLOT_BYTES = {_SLOT_BYTES} }};\n")
+    symbols = set(re.findall(r"_libraries\['libamd_smi.so'\]\.(\w+)", wrapper.read_text()))
+    (library / "weak.c").write_text(
+        "".join(f"__attribute__((weak)) int {name}() {{ return 2; }}\n" for name in symbols)
+    )
+    compile_library(library / "libamd_smi.so", "amdsmi.c", library / "weak.c")
+    with mock.patch.dict(os.environ, ROCM_HOME=str(rocm), ROCM_PATH=str(rocm)):
+        return SimpleNamespace(**runpy.run_path(str(wrapper)))
+
+
+def _filled(kind, fill=0, **members):
+    value = kind.from_buffer_copy(bytes([fill]) * ctypes.sizeof(kind))
+    for path, member in members.items():
+        *parents, name = path.split("__")
+        target = value
+        for parent in parents:
+            target = getattr(target, parent)
+        getattr(target, name)  # ctypes would take a misspelt name silently
+        setattr(target, name, member)
+    return value
+
+
+class Handle:
+    def __init__(self, slots, types):
+        self._slots, self._types = slots, types
+        self._table = {}
+        for name in _NAMES[_NAMES.index("uuid") :]:
+            getattr(self, name).code = NOT_SUPPORTED
+
+    def __getattr__(self, name):
+        return self._slots[_NAMES.index(name)]
+
+    def set(self, slot, struct, fill=0, **members):
+        getattr(self, slot).answer(_filled(getattr(self._types, struct), fill, **members))
+
+    def table(self, **members):
+        """Changes the metrics table. What a board does not fill is all ones."""
+        self._table |= members
+        self.set("metrics", "amdsmi_gpu_metrics_t", 0xFF, **self._table)
+
+    def board(self, name, device_id, bus, uuid, function=0):
+        self.uuid.answer(uuid.encode() + b"\0")
+        self.bdf.answer(ctypes.c_uint64(bus << 8 | function))
+        self.set("asic", "amdsmi_asic_info_t", market_name=name.encode(), device_id=device_id)
+        self.used.answer(ctypes.c_uint64(297_795_584))
+        self.total.answer(ctypes.c_uint64(206_141_652_992))
+        self.set("pcie", "amdsmi_pcie_info_t", 0xFF, pcie_static__max_pcie_width=16)
+        self.set("ecc", "amdsmi_error_count_t")
+        self.ecc_blocks.answer(ctypes.c_uint64(0))
+        self.table(
+            common_header__format_revision=1,
+            average_gfx_activity=88,
+            average_umc_activity=37,
+            temperature_hotspot=71,
+            temperature_mem=58,
+            current_gfxclk=2100,
+            current_uclk=1300,
+            pcie_link_width=8,
+        )
+        return self
+
+    def instinct(self, cap_watts):
+        self.set("cap", "amdsmi_power_cap_info_t", power_cap=cap_watts * 1_000_000)
+        self.set("ecc", "amdsmi_error_count_t", correctable_count=7, uncorrectable_count=2)
+        self.set("xgmi_ecc", "amdsmi_error_count_t", correctable_count=5, uncorrectable_count=1)
+        self.ecc_blocks.answer(ctypes.c_uint64(0x87))
+        self.bad_pages.answer(ctypes.c_uint32(3))
+        return self
+
+    def mi300(self, bus=0x1A, uuid="a1ff74a1-0000-1000-80e9-00000000001a", function=0):
+        self.board("AMD Instinct MI300X", 0x74A1, bus, uuid, function).instinct(750).table(
+            current_socket_power=717,
+            energy_accumulator=655_360_032_768,
+            pcie_replay_count_acc=9,
+            throttle_status=0,
+        )
+        return self
+
+    def mi250(self, bus, uuid, second_die=False):
+        watts, ticks, cap = (0, 0, 0) if second_die else (94, 65_536_000, 560)
+        self.board("AMD Instinct MI250X", 0x740C, bus, uuid).instinct(cap).table(
+            temperature_edge=45,
+            average_socket_power=watts,
+            energy_accumulator=ticks,
+            indep_throttle_status=0,
+        )
+        return self
+
+    def radeon(self):
+        self.board("Radeon RX 7900 XTX", 0x744C, 3, "00ff744c-0000-1000-8000-000000000003").table(
+            temperature_edge=39, average_socket_power=28, indep_throttle_status=1 << 36
+        )
+        return self
+
+
+class AmdSmiStandIn:
+    def __init__(self, rocm, types, state_file):
+        layout = (Slot * len(_NAMES)) * 9
+        state_file.write_bytes(bytes(ctypes.sizeof(layout)))
+        with state_file.open("r+b") as file:
+            rows = layout.from_buffer(mmap.mmap(file.fileno(), 0))
+        self.node, *self._handles = (Handle(row, types) for row in rows)
+        self._count = 0
+        self.node.count.answer(ctypes.c_uint32(0))
+        self.environment = {"ROCM_HOME": str(rocm), "AMDSMI_STANDIN": str(state_file)}
+
+    def add(self):
+        self._count += 1
+        self.node.count.answer(ctypes.c_uint32(self._count))
+        return self._handles[self._count - 1]

@@ -1,0 +1,134 @@
+"""Apache Kafka's own broker, single-node KRaft, read back through librdkafka."""
+
+import socket
+import subprocess
+
+import trustme
+from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
+from confluent_kafka.admin import AdminClient, NewTopic
+
+from tests.support import prerequisites
+from tests.support.servers import Server, free_port, unique_name
+
+USER, PASSWORD = "agent", "s3cret-word"
+_LISTENERS = {
+    "PLAIN": "PLAINTEXT",
+    "TLS": "SSL",
+    "MUTUAL": "SSL",
+    "SASL": "SASL_PLAINTEXT",
+    "SASLTLS": "SASL_SSL",
+}
+
+
+class KafkaBroker(Server):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self._java = [
+            *(prerequisites.java(), "-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"),
+            *("-cp", f"{prerequisites.kafka_jars()}/*"),
+        ]
+        ports = {name: free_port() for name in _LISTENERS} | {"PLAIN": self.port}
+        self.addresses = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
+        self.address = self.addresses["PLAIN"]
+        self._client_settings = {"bootstrap.servers": self.address, "log_level": 0}
+        self._make_certificates()
+        (folder / "server.properties").write_text(self._properties())
+        users = [
+            f"--add-scram=SCRAM-SHA-{bits}=[name={USER},password={PASSWORD}]" for bits in (256, 512)
+        ]
+        tool = ["kafka.tools.StorageTool", "format", "-t", "gpustreamTestCluster0A"]
+        subprocess.run(
+            [*self._java, *tool, "-c", "server.properties", *users],
+            cwd=folder,
+            check=True,
+            capture_output=True,
+        )
+
+    def _make_certificates(self):
+        authority = trustme.CA()
+        authority.cert_pem.write_to_path(self.folder / "ca.pem")
+        client = authority.issue_cert("agent.example")
+        client.cert_chain_pems[0].write_to_path(self.folder / "client.pem")
+        client.private_key_pem.write_to_path(self.folder / "client.key")
+        server = authority.issue_cert("127.0.0.1")
+        key = _as_pkcs8(server.private_key_pem.bytes())
+        (self.folder / "server.pem").write_bytes(key + server.cert_chain_pems[0].bytes())
+
+    def _properties(self):
+        controller = f"127.0.0.1:{free_port()}"
+        listeners = ",".join(f"{name}://{address}" for name, address in self.addresses.items())
+        protocols = ",".join(f"{name}:{protocol}" for name, protocol in _LISTENERS.items())
+        security = "org.apache.kafka.common.security"
+        logins = {
+            "plain": f'{security}.plain.PlainLoginModule required user_{USER}="{PASSWORD}";',
+            "scram-sha-256": f"{security}.scram.ScramLoginModule required;",
+            "scram-sha-512": f"{security}.scram.ScramLoginModule required;",
+        }
+        jaas = "\n".join(
+            f"listener.name.{listener}.{mechanism}.sasl.jaas.config={login}"
+            for listener in ("sasl", "sasltls")
+            for mechanism, login in logins.items()
+        )
+        return f"""
+            process.roles=broker,controller
+            node.id=1
+            controller.quorum.voters=1@{controller}
+            controller.listener.names=CONTROLLER
+            listeners={listeners},CONTROLLER://{controller}
+            advertised.listeners={listeners}
+            listener.security.protocol.map={protocols},CONTROLLER:PLAINTEXT
+            inter.broker.listener.name=PLAIN
+            log.dirs={self.folder}/data
+            log.cleaner.dedupe.buffer.size=2097152
+            auto.create.topics.enable=false
+            offsets.topic.replication.factor=1
+            offsets.topic.num.partitions=1
+            broker.session.timeout.ms=3000
+            broker.heartbeat.interval.ms=500
+            ssl.keystore.type=PEM
+            ssl.keystore.location={self.folder}/server.pem
+            ssl.truststore.type=PEM
+            ssl.truststore.location={self.folder}/ca.pem
+            listener.name.mutual.ssl.client.auth=required
+            sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512
+            {jaas}
+        """
+
+    def command(self):
+        return [*self._java, "kafka.Kafka", "server.properties"]
+
+    def answers(self):
+        socket.create_connection(("127.0.0.1", self.port), timeout=5).close()
+        return AdminClient(self._client_settings).list_topics(timeout=60).brokers
+
+    def create_topic(self, name=None, partitions=1, **config):
+        name = name or unique_name()
+        config = {key.replace("_", "."): str(value) for key, value in config.items()}
+        admin = AdminClient(self._client_settings)
+        admin.create_topics([NewTopic(name, partitions, 1, config=config)])[name].result(60)
+        return name
+
+    def messages(self, topic):
+        """All that the topic holds now, each partition's in order."""
+        settings = {"group.id": "unused", "enable.auto.commit": False, "enable.partition.eof": True}
+        consumer = Consumer(self._client_settings | settings | {"fetch.wait.max.ms": 10})
+        try:
+            unread = set(consumer.list_topics(topic, timeout=60).topics[topic].partitions)
+            consumer.assign([TopicPartition(topic, number, OFFSET_BEGINNING) for number in unread])
+            messages = []
+            while unread:
+                message = consumer.poll(60)
+                if not message.error():
+                    messages.append(message)
+                elif message.error().name() == "_PARTITION_EOF":
+                    unread.discard(message.partition())
+            return messages
+        finally:
+            consumer.close()
+
+
+def _as_pkcs8(pem):
+    from cryptography.hazmat.primitives import serialization as s
+
+    key = s.load_pem_private_key(pem, None)
+    return key.private_bytes(s.Encoding.PEM, s.PrivateFormat.PKCS8, s.NoEncryption())

@@ -1,0 +1,106 @@
+"""What the tests need besides Python packages.
+
+`python -m tests.support.prerequisites` unpacks the servers that are not installed into .servers/,
+without root. It never fails: a test whose prerequisite is missing says so itself.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+SERVERS = ROOT / ".servers"
+KAFKA_JARS = SERVERS / "kafka"
+
+_DEBIAN_PACKAGES = {"influxd": "influxdb", "victoria-metrics": "victoria-metrics"}
+
+
+class Missing(Exception):
+    pass
+
+
+def program(name):
+    folders = [os.environ.get("PATH", ""), str(SERVERS / "debian/usr/bin")]
+    if found := shutil.which(name, path=os.pathsep.join(folders)):
+        return found
+    what = {"cc": "a C compiler (cc)", "mvn": "Maven (mvn)"}.get(name, name)
+    package = f" (Debian's package {_DEBIAN_PACKAGES[name]})" if name in _DEBIAN_PACKAGES else ""
+    raise Missing(f"{what}{package} is not installed")
+
+
+@cache
+def java():
+    try:
+        path = program("java")
+    except Missing:
+        raise Missing("Java 17 or later, for the Kafka broker, is not installed") from None
+    said = subprocess.run([path, "-version"], capture_output=True, text=True).stderr
+    version = re.search(r'version "(\d+)', said)
+    if not version or int(version[1]) < 17:
+        raise Missing("the Kafka broker needs Java 17 or later")
+    return path
+
+
+def kafka_jars():
+    java()
+    if not KAFKA_JARS.is_dir():
+        program("mvn")
+        raise Missing("the Kafka broker's jars have not been downloaded; `make test` does that")
+    return KAFKA_JARS
+
+
+def _run(*command, cwd=None):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    if done.returncode:
+        raise Missing(f"{command[0]} failed: {(done.stderr + done.stdout).strip()[-800:]}")
+
+
+def _fetch_kafka():
+    java()
+    if KAFKA_JARS.is_dir():
+        return
+    print("downloading the Kafka broker")
+    with tempfile.TemporaryDirectory(dir=SERVERS) as scratch:
+        shutil.copy(Path(__file__).with_name("kafka-pom.xml"), Path(scratch, "pom.xml"))
+        goal = ["dependency:copy-dependencies", "-DoutputDirectory=jars", "-DincludeScope=runtime"]
+        _run(program("mvn"), "--quiet", "--batch-mode", *goal, cwd=scratch)
+        Path(scratch, "jars").rename(KAFKA_JARS)
+
+
+def _fetch_debian(name):
+    try:
+        program(name)
+        return
+    except Missing as missing:
+        if not shutil.which("apt-get"):
+            raise
+        print(f"{missing}; downloading it")
+    # With package lists of its own, since the system's may be empty and only root can fill them.
+    lists = SERVERS / "apt"
+    apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={lists}", "-o", f"Dir::Cache={lists}.cache"]
+    if not (lists / "updated").exists():
+        (lists / "partial").mkdir(parents=True, exist_ok=True)
+        # One unreachable source makes this fail, though the others have been read.
+        subprocess.run([*apt, "update"], capture_output=True)
+    with tempfile.TemporaryDirectory(dir=SERVERS) as scratch:
+        _run(*apt, "download", _DEBIAN_PACKAGES[name], cwd=scratch)
+        _run("dpkg-deb", "--extract", next(Path(scratch).glob("*.deb")), SERVERS / "debian")
+    (lists / "updated").touch()
+
+
+def main():
+    SERVERS.mkdir(exist_ok=True)
+    steps = [(_fetch_debian, name) for name in _DEBIAN_PACKAGES]
+    for step, *arguments in [*steps, (_fetch_kafka,), (program, "cc")]:
+        try:
+            step(*arguments)
+        except Missing as missing:
+            print(f"{missing}: the tests that need it cannot run")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""Real servers on free loopback ports."""
+
+import json
+import signal
+import socket
+import subprocess
+import urllib.parse
+import urllib.request
+import uuid
+
+from tests.support import prerequisites
+from tests.support.waiting import eventually
+
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def unique_name():
+    return "t" + uuid.uuid4().hex[:12]
+
+
+def fetch(url, data=None, headers=None):
+    with _DIRECT.open(urllib.request.Request(url, data, headers or {}), timeout=30) as response:
+        return response.read()
+
+
+class Server:
+    def __init__(self, folder):
+        self.folder = folder
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._process = None
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *exc_info):
+        self.stop()
+
+    def start(self):
+        log = self.folder / "server.log"
+        with log.open("ab") as output:
+            self._process = subprocess.Popen(
+                self.command(), cwd=self.folder, stdout=output, stderr=output
+            )
+
+        def ready():
+            assert self._process.poll() is None, log.read_text()[-3000:]
+            try:
+                return self.answers()
+            except OSError:
+                return False
+
+        eventually(ready, patience=120)
+
+    def stop(self):
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    def freeze(self):
+        self._process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self._process.send_signal(signal.SIGCONT)
+
+
+class Influxd(Server):
+    """InfluxDB 1.x."""
+
+    def __init__(self, folder, http_settings="", credentials=None):
+        super().__init__(folder)
+        self._http_settings = http_settings
+        self._credentials = credentials or {}
+
+    def command(self):
+        (self.folder / "influxdb.conf").write_text(f"""
+            reporting-disabled = true
+            reporting-enabled = false
+            bind-address = "127.0.0.1:{free_port()}"
+            [meta]
+            dir = "{self.folder}/meta"
+            [data]
+            dir = "{self.folder}/data"
+            wal-dir = "{self.folder}/wal"
+            [monitor]
+            store-enabled = false
+            [http]
+            bind-address = "127.0.0.1:{self.port}"
+            log-enabled = false
+            {self._http_settings}
+        """)
+        return [prerequisites.program("influxd"), "-config", "influxdb.conf"]
+
+    def answers(self):
+        return fetch(self.url + "/ping") == b""
+
+    def query(self, statement, database=""):
+        """Rows as dicts without their nulls, times in microseconds."""
+        form = {"q": statement, "db": database, "epoch": "u", **self._credentials}
+        url = f"{self.url}/query?{urllib.parse.urlencode(form)}"
+        [result] = json.loads(fetch(url, b""))["results"]
+        assert "error" not in result or "database not found" in result["error"], result
+        return [
+            {k: v for k, v in zip(series["columns"], row, strict=True) if v is not None}
+            for series in result.get("series", ())
+            for row in series.get("values", ())
+        ]
+
+
+class VictoriaMetrics(Server):
+    """Takes writes on InfluxDB 2's path."""
+
+    def command(self):
+        return [
+            prerequisites.program("victoria-metrics"),
+            f"-httpListenAddr=127.0.0.1:{self.port}",
+            f"-storageDataPath={self.folder}/data",
+            "-retentionPeriod=100y",
+            "-search.disableCache",
+        ]
+
+    def answers(self):
+        return fetch(self.url + "/health") == b"OK"
+
+    def export(self, selector):
+        fetch(self.url + "/internal/force_flush")
+        query = urllib.parse.urlencode({"match[]": selector, "start": 1})
+        return [
+            json.loads(line) for line in fetch(f"{self.url}/api/v1/export?{query}").splitlines()
+        ]

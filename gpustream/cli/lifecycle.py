@@ -13,7 +13,7 @@ from gpustream.cli.logs import logging_to_stderr
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.runner import Runner
 
-# The orderly way out takes 7 s at most. This is for a plugin or a DNS lookup that will not yield.
+# The orderly way out takes 8 s at most. This is for a plugin that will not yield.
 EXIT_SECONDS = 9.0
 
 
@@ -40,11 +40,14 @@ async def _run(pipeline: Pipeline, duration: float | None) -> None:
 
     _on_signals(interrupt)
     enforcing = loop.create_task(enforce_exit())
+    status = 1
     try:
         await runner.run(duration)
+        status = 0
     finally:
         enforcing.cancel()
-        _exit_after(EXIT_SECONDS)
+        # Python would wait for a thread that is stuck on a full pipe or a DNS lookup.
+        _exit_after(1.0, status)
 
 
 def _on_signals(action: Callable[[], None]) -> None:
@@ -53,7 +56,7 @@ def _on_signals(action: Callable[[], None]) -> None:
         signal.signal(number, lambda *_: action())
 
 
-def _exit_after(seconds: float) -> None:
-    timer = threading.Timer(seconds, os._exit, [1])
+def _exit_after(seconds: float, status: int = 1) -> None:
+    timer = threading.Timer(seconds, os._exit, [status])
     timer.daemon = True
     timer.start()

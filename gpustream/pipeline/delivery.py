@@ -3,7 +3,9 @@
 import logging
 import math
 import random
+import sys
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import anyio
 import anyio.lowlevel
@@ -21,6 +23,10 @@ FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 5.0
 LONGEST_RETRY_AFTER_SECONDS = 600.0
 CLOSE_SECONDS = 2.0
+
+
+class _TimedOut(Retry):
+    pass
 
 
 class Signal:
@@ -49,6 +55,7 @@ class Delivery:
         self._changed = Signal()
         self._waiting_until: float | None = None
         self._pause = anyio.CancelScope()
+        self._most_at_once = sys.maxsize
         self._failures = 0
         self._failure_log = Throttle()
         self._failure_logged = False
@@ -95,23 +102,28 @@ class Delivery:
             self._waiting_until = due
             with anyio.CancelScope(deadline=math.inf if due is None else due):
                 await self._changed.wait()
-        # A sink that never really waits must not keep the others from running.
-        await anyio.lowlevel.checkpoint()
 
     async def _write_batch(self) -> None:
-        parts = [self.queue.take()]
+        batch = self.queue.take()
         written = rejected = 0
         try:
-            while parts and (part := parts.pop()):
+            while length := min(self._most_at_once, len(batch) - written - rejected):
+                part = batch[written + rejected : written + rejected + length]
                 try:
-                    await self._within_deadline(lambda: self._sink.write(list(part)))
-                    written += len(part)
-                except Rejected as error:
-                    if middle := len(part) // 2:
-                        parts += part[middle:], part[:middle]
-                    else:
+                    await self._within_deadline(partial(self._sink.write, part))
+                except (Rejected, _TimedOut) as error:
+                    # Halving finds a rejected record, or a size that a slow link can carry.
+                    self._most_at_once = max(1, length // 2)
+                    if isinstance(error, _TimedOut):
+                        raise
+                    if length == 1:
                         rejected += 1
                         self._note_rejection(error, rejected)
+                else:
+                    written += length
+                    self._most_at_once = max(self._most_at_once, 2 * length)
+                # A sink that never really waits must not keep the others from running.
+                await anyio.lowlevel.checkpoint()
         finally:
             self.queue.settle(written, rejected)
             self._on_progress()
@@ -122,7 +134,7 @@ class Delivery:
         with anyio.move_on_after(timeout) as scope:
             await call()
         if scope.cancelled_caught:
-            raise Retry(f"no answer within {format_duration(timeout or 0)}")
+            raise _TimedOut(f"no answer within {format_duration(timeout or 0)}")
 
     async def _close(self) -> None:
         with anyio.move_on_after(CLOSE_SECONDS, shield=True):

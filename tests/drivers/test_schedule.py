@@ -19,8 +19,8 @@ def simulate(requests, until_ms, lateness=(0,)):
     schedule, now, polls = Schedule(), 0, defaultdict(list)
     schedule.replace(requests)
     for step in range(100_000):
-        for due in {r.id for due in schedule.take(now).values() for r in due}:
-            polls[due].append(now / MS)
+        for key in {r.id for due in schedule.take(now).values() for r in due}:
+            polls[key].append(now / MS)
         now += round(schedule.delay(now) * 1e9) + lateness[step % len(lateness)] * MS
         if now >= until_ms * MS:
             return polls

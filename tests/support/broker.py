@@ -6,6 +6,7 @@ import subprocess
 import trustme
 from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
+from cryptography.hazmat.primitives import serialization
 
 from tests.support import prerequisites
 from tests.support.servers import Server, free_port, unique_name
@@ -128,7 +129,6 @@ class KafkaBroker(Server):
 
 
 def _as_pkcs8(pem):
-    from cryptography.hazmat.primitives import serialization as s
-
-    key = s.load_pem_private_key(pem, None)
-    return key.private_bytes(s.Encoding.PEM, s.PrivateFormat.PKCS8, s.NoEncryption())
+    key = serialization.load_pem_private_key(pem, None)
+    form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    return key.private_bytes(*form, serialization.NoEncryption())

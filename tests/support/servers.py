@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+import ssl
 import subprocess
 import urllib.parse
 import urllib.request
@@ -10,8 +11,6 @@ import uuid
 
 from tests.support import prerequisites
 from tests.support.waiting import eventually
-
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_port():
@@ -24,9 +23,24 @@ def unique_name():
     return "t" + uuid.uuid4().hex[:12]
 
 
-def fetch(url, data=None, headers=None):
-    with _DIRECT.open(urllib.request.Request(url, data, headers or {}), timeout=30) as response:
+def fetch(url, data=None, headers=None, ca=None):
+    secure = (
+        [urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=ca))] if ca else []
+    )
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), *secure)
+    with opener.open(urllib.request.Request(url, data, headers or {}), timeout=30) as response:
         return response.read()
+
+
+def rows_of(answer):
+    """An InfluxQL answer as dicts without their nulls."""
+    [result] = json.loads(answer)["results"]
+    assert "error" not in result or "database not found" in result["error"], result
+    return [
+        {key: value for key, value in zip(series["columns"], row, strict=True) if value is not None}
+        for series in result.get("series", ())
+        for row in series.get("values", ())
+    ]
 
 
 class Server:
@@ -78,10 +92,13 @@ class Server:
 class Influxd(Server):
     """InfluxDB 1.x."""
 
-    def __init__(self, folder, http_settings="", credentials=None):
+    def __init__(self, folder, http_settings="", ca=None):
         super().__init__(folder)
         self._http_settings = http_settings
-        self._credentials = credentials or {}
+        self._ca = ca
+        self.credentials = {}
+        if ca:
+            self.url = self.url.replace("http", "https")
 
     def command(self):
         (self.folder / "influxdb.conf").write_text(f"""
@@ -103,19 +120,12 @@ class Influxd(Server):
         return [prerequisites.program("influxd"), "-config", "influxdb.conf"]
 
     def answers(self):
-        return fetch(self.url + "/ping") == b""
+        return fetch(self.url + "/ping", ca=self._ca) == b""
 
     def query(self, statement, database=""):
-        """Rows as dicts without their nulls, times in microseconds."""
-        form = {"q": statement, "db": database, "epoch": "u", **self._credentials}
+        form = {"q": statement, "db": database, "epoch": "u", **self.credentials}
         url = f"{self.url}/query?{urllib.parse.urlencode(form)}"
-        [result] = json.loads(fetch(url, b""))["results"]
-        assert "error" not in result or "database not found" in result["error"], result
-        return [
-            {k: v for k, v in zip(series["columns"], row, strict=True) if v is not None}
-            for series in result.get("series", ())
-            for row in series.get("values", ())
-        ]
+        return rows_of(fetch(url, b"", ca=self._ca))
 
 
 class VictoriaMetrics(Server):

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import anyio
-from aiokafka.errors import KafkaError, ProducerClosed
+from aiokafka.errors import KafkaError
 
 from gpustream.sinks.base import Retry
 
@@ -58,4 +58,3 @@ async def abandon(producer: Any) -> None:
                 await producer.client.close()
             if sender:
                 await asyncio.wait([sender], timeout=0.25)
-        producer._message_accumulator.fail_all(ProducerClosed())

@@ -1,6 +1,5 @@
 """One record a message, keyed by host so that each host's records stay in order."""
 
-import asyncio
 from collections import defaultdict
 from functools import lru_cache
 from typing import Any
@@ -91,8 +90,9 @@ class Kafka(Sink):
             for sent in pending:
                 await sent
         finally:
-            # So that asyncio does not log the failures that nobody waited for.
-            asyncio.gather(*pending, return_exceptions=True).cancel()
+            for sent in pending:
+                if not sent.cancel() and not sent.cancelled():
+                    sent.exception()  # or asyncio logs that nobody looked at it
 
     async def _partition_count(self, topic: str) -> int:
         try:

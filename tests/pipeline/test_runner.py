@@ -1,0 +1,231 @@
+"""The runner and the delivery layer, between scripted sources and sinks."""
+
+import math
+import time
+from contextlib import asynccontextmanager
+
+import anyio
+import pytest
+
+from gpustream import GpustreamError, plugin
+from gpustream.pipeline import delivery, runner
+from gpustream.pipeline.config import Branch, Pipeline
+from gpustream.pipeline.queue import Counts
+from gpustream.records import Record
+from gpustream.sinks.base import BufferOptions
+from tests.support.records import alert, event, sample, tags, transform
+from tests.support.waiting import until
+
+
+class Script(plugin.Source):
+    """Gives its batches, and then ends or stays silent."""
+
+    def __init__(self, *batches, live=True, ends=True):
+        super().__init__(plugin.SourceOptions(name="script"))
+        self.batches, self.live, self.ends, self.safe = list(batches), live, ends, []
+
+    async def read(self):
+        if not self.batches:
+            return None if self.ends else await anyio.sleep_forever()
+        if isinstance(batch := self.batches.pop(0), Exception):
+            raise batch
+        return plugin.Batch(batch, position=len(self.batches))
+
+    def acknowledge(self, position):
+        self.safe.append(position)
+
+
+class Recorder(plugin.Sink):
+    """`trouble` is given each batch first, and may raise or stall."""
+
+    def __init__(self, name="sink", trouble=None, transforms=(), **options):
+        super().__init__(plugin.SinkOptions(name=name, **options))
+        self.trouble, self.transforms = trouble, list(transforms)
+        self.records, self.calls = [], []
+
+    async def open(self):
+        self.calls.append("open")
+
+    async def write(self, records):
+        self.calls.append("write")
+        if self.trouble:
+            await self.trouble(records)
+        self.records += records
+
+    async def close(self):
+        self.calls.append("close")
+
+
+async def refuse(records):
+    raise ConnectionRefusedError("nobody there")
+
+
+async def stall(records):
+    await anyio.sleep_forever()
+
+
+def make(source, *sinks, transforms=(), tags=None):
+    branches = [Branch(sink, getattr(sink, "transforms", [])) for sink in sinks]
+    return runner.Runner(Pipeline("t", "n1", tags or {}, [source], list(transforms), branches, []))
+
+
+@asynccontextmanager
+async def running(agent):
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(agent.run)
+        yield agent
+        agent.stop()
+
+
+def batches(count, size=1):
+    return [[sample(n * size + i, up=1) for i in range(size)] for n in range(count)]
+
+
+@pytest.fixture(autouse=True)
+def _short_pauses(monkeypatch):
+    monkeypatch.setattr(delivery, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(delivery, "LONGEST_PAUSE_SECONDS", 0.01)
+
+
+@pytest.mark.parametrize("trouble", [refuse, stall])
+async def test_a_dead_sink_holds_up_nothing_and_catches_up(trouble, caplog):
+    source, healthy = Script(*batches(20), ends=False), Recorder(flush_interval=0)
+    dead = Recorder("dead", trouble, flush_interval=0, timeout=0.02)
+    async with running(make(source, dead, healthy)):
+        await until(lambda: len(healthy.records) == 20 and dead.calls.count("write") > 5)
+        assert source.safe == []
+        dead.trouble = None
+        await until(lambda: dead.records == healthy.records)
+    assert source.safe[-1] == 0
+    assert dead.calls[:4] == ["open", "write", "close", "open"]
+    assert caplog.text.count("will keep trying") == 1
+
+
+async def test_an_alert_does_not_wait_for_the_batch_and_a_stop_flushes_it():
+    sink = Recorder(flush_interval=3600)
+    async with running(make(Script([sample(0, up=1)], [alert(1)], ends=False), sink)):
+        await until(lambda: sink.records)
+        assert sink.records == [alert(1)]
+    assert sink.records == [alert(1), sample(0, up=1)]
+
+
+async def test_a_rejection_is_narrowed_to_its_records_even_through_an_outage():
+    [records] = batches(1, 300)
+    poison = [records[0], records[177]]
+
+    async def picky(batch):
+        if len(sink.calls) % 7 == 0:
+            raise plugin.Retry("busy")
+        if any(record in poison for record in batch):
+            raise plugin.Rejected("no")
+
+    agent = make(Script(records), sink := Recorder(trouble=picky))
+    await agent.run()
+    assert sink.records == [record for record in records if record not in poison]
+    assert agent.counts() == {"sink": Counts(received=300, written=298, rejected=2)}
+
+
+async def test_a_batch_too_large_for_the_deadline_is_split():
+    async def slow_link(batch):
+        if len(batch) > 100:
+            await anyio.sleep_forever()
+
+    [records] = batches(1, 300)
+    await make(Script(records), sink := Recorder(trouble=slow_link, timeout=0.01)).run()
+    assert sink.records == records
+
+
+async def test_a_live_source_never_waits_and_the_loss_is_counted(monkeypatch, caplog):
+    monkeypatch.setattr(runner, "DRAIN_SECONDS", 0.05)
+    source = Script([alert(0)], *batches(200), ends=False)
+    sink = Recorder(trouble=refuse, buffer=BufferOptions(max_size=4096))
+    async with running(make(source, sink)) as agent:
+        await until(lambda: agent.counts()["sink"].received == 201)
+    counts = agent.counts()["sink"]
+    assert counts.dropped > 150
+    assert counts.dropped + counts.queued == 201
+    assert caplog.text.count("is full") == 1
+    assert f"{counts.dropped} dropped, 0 rejected and {counts.queued} left unsent" in caplog.text
+
+
+async def test_a_recording_waits_rather_than_drops():
+    source = Script(*batches(50, 10), live=False)
+    sink = Recorder(trouble=refuse, buffer=BufferOptions(max_size=4096))
+    async with running(make(source, sink)):
+        await until(lambda: sink.calls.count("write") > 5)
+        assert len(source.batches) > 40
+        sink.trouble = None
+        await until(lambda: len(sink.records) == 500)
+    assert sink.records == batches(1, 500)[0]
+
+
+async def test_each_sink_gets_its_own_selection():
+    records = [sample(0, x=1.0), event(1, "info"), alert(2, "warning"), sample(3, x=3.0), alert(4)]
+    sinks = [
+        Recorder("all"),
+        Recorder("serious", min_severity="critical"),
+        Recorder("events", records=("event",)),
+        Recorder(
+            "means", records=("sample",), transforms=[transform("{type: aggregate, every: 1m}")]
+        ),
+    ]
+    await make(Script(records, live=False), *sinks).run()
+    assert [len(sink.records) for sink in sinks] == [5, 3, 1, 1]
+    assert sinks[3].records == [sample(60, x=2.0)]
+
+
+async def test_tags_are_added_where_they_are_lacking():
+    own = Record("sample", 1, tags(rack="own"), {"up": 1})
+    await make(Script([own]), sink := Recorder(), tags={"rack": "r1", "row": "b"}).run()
+    assert sink.records[0].tags == tags(rack="own", row="b")
+
+
+async def test_the_clock_moves_time_for_a_live_source_that_is_silent():
+    start = time.time_ns() // 1000 - 10**7
+    counts = [Record("sample", start + n, tags(), {"x": n}) for n in (0, 1)]
+    rule = transform("{type: threshold, rules: [{name: r, field: x, increase: 1, within: 2s}]}")
+    sink = Recorder(records=("alert",))
+    async with running(make(Script(counts, ends=False), sink, transforms=[rule])):
+        await until(lambda: len(sink.records) == 2)
+    assert sink.records[1].time_us == start + 2_000_001
+
+
+async def test_a_failed_source_ends_the_run_after_a_flush():
+    agent = make(Script([sample(0, up=1)], OSError("broken")), sink := Recorder())
+    with pytest.raises(GpustreamError, match="script: OSError: broken"):
+        await agent.run()
+    assert sink.records == [sample(0, up=1)]
+
+
+async def test_a_plugins_mistakes_do_not_spread(caplog):
+    class Faulty(plugin.Transform):
+        def process(self, records):
+            if records[0].values["up"] == 0:
+                raise ZeroDivisionError
+            return [records[0].with_values(records[0].values | {"x": math.nan}), object()]
+
+    source = Script([sample(0, up=1), sample(1, up=[1])], [sample(2, up=0)])
+    faulty = Faulty(plugin.TransformOptions(name="faulty"))
+    await make(source, sink := Recorder(), transforms=[faulty]).run()
+    assert sink.records == [sample(0, up=1), sample(2, up=0)]
+    assert "script: made a bad record" in caplog.text
+    assert "faulty: made a bad record" in caplog.text
+
+
+async def test_a_view_sees_the_present():
+    class Look(plugin.View):
+        current = None
+
+        async def serve(self, current):
+            self.current = current
+            await anyio.sleep_forever()
+
+    view, brief = Look(plugin.ViewOptions(name="a")), Look(plugin.ViewOptions(stale_after=1e-9))
+    source = Script(
+        [sample(0, up=1, x=1), sample(0, gpu=1, up=1, x=2), alert(0), alert(0, alert_id="a2")],
+        [sample(1, up=1, y=3), sample(1, gpu=1, up=0), alert(1, state="resolved")],
+    )
+    await make(source, view, brief).run()
+    assert view.current.samples() == [sample(1, up=1, x=1, y=3), sample(1, gpu=1, up=0)]
+    assert view.current.alerts() == [alert(0, alert_id="a2")]
+    assert brief.current.samples() == []

@@ -1,0 +1,8 @@
+FROM python:3.12-slim
+COPY . /src
+RUN pip install --no-cache-dir /src && rm -r /src
+# Asks NVIDIA's container runtime for NVML, and nothing else.
+ENV NVIDIA_DRIVER_CAPABILITIES=utility
+USER 65534:65534
+ENTRYPOINT ["gpustream"]
+CMD ["run"]

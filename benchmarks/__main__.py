@@ -1,0 +1,21 @@
+"""`python -m benchmarks [NAME...]`: prints each figure beside its target, and fails on a miss."""
+
+import sys
+
+from benchmarks import encoder, node, startup
+
+BENCHMARKS = {
+    "encoder": encoder.measure,
+    "startup": startup.measure,
+    "node": node.measure_cost,
+    "node-amd": node.measure_amd_cost,
+    "fast": node.measure_pace,
+}
+
+missed = False
+for name in sys.argv[1:] or BENCHMARKS:
+    for what, figure, met in BENCHMARKS[name]():
+        verdict = {True: "ok", False: "MISSED", None: ""}[met]
+        print(f"{name:9}{what:58}{figure:>24}  {verdict}", flush=True)
+        missed |= met is False
+sys.exit(missed)

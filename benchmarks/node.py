@@ -1,0 +1,127 @@
+"""The whole agent on 8 stand-in GPUs, writing to InfluxDB's v2 path and to Kafka."""
+
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import psutil
+
+from tests.standins import amdsmi, nvml
+from tests.support.agent import Agent, write_pipeline
+from tests.support.broker import KafkaBroker
+from tests.support.servers import VictoriaMetrics
+from tests.support.waiting import eventually
+
+GPUS = 8
+WARM_UP_SECONDS = 5
+SECONDS = 60
+RULES = [
+    {"name": "hot", "field": "temperature_celsius", "above": 85, "clear": 80, "for": "30s"},
+    {"name": "down", "field": "up", "below": 1},
+    {"name": "ecc", "field": "ecc_uncorrectable_errors", "increase": 1, "within": "10m"},
+]
+
+
+def _nvidia(folder):
+    standin = nvml.NvmlStandIn(nvml.build(folder / "nvml"), folder / "state", GPUS)
+    standin.node.vary.value = 1
+    return standin.environment
+
+
+def _amd(folder):
+    standin = amdsmi.AmdSmiStandIn(folder / "rocm", amdsmi.build(folder / "rocm"), folder / "state")
+    for number in range(GPUS):
+        standin.add().mi300(bus=0x1A + number, uuid=f"a1ff74a1-0000-1000-80e9-{number:012x}")
+    return standin.environment
+
+
+@contextmanager
+def _node(make_gpus):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for name in ("kafka", "victoria"):
+            (folder / name).mkdir()
+        with (
+            KafkaBroker(folder / "kafka") as kafka,
+            VictoriaMetrics(folder / "victoria") as victoria,
+            mock.patch.dict(os.environ, make_gpus(folder)),
+        ):
+            yield folder, kafka, victoria
+
+
+def _cpu_seconds(processes):
+    """Of every thread, to the nanosecond; /proc/PID/stat counts in steps of 10 ms."""
+    # The clock id that clock_getcpuclockid gives for a process.
+    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
+
+
+def _run(make_gpus, interval):
+    with _node(make_gpus) as (folder, kafka, victoria):
+        topic = kafka.create_topic()
+        pipeline = write_pipeline(
+            folder,
+            sources=[{"type": "auto", "interval": interval}],
+            transforms=[{"type": "rate"}, {"type": "threshold", "rules": RULES}],
+            sinks=[
+                {"type": "influxdb", "url": victoria.url, "org": "o", "bucket": "b", "token": "t"},
+                {"type": "kafka", "brokers": kafka.address, "topic": topic},
+            ],
+        )
+        agent = Agent(pipeline)
+        try:
+            time.sleep(WARM_UP_SECONDS)
+            main = psutil.Process(agent.process.pid)
+            processes = [main, *main.children(recursive=True)]
+            cpu, started, pss = _cpu_seconds(processes), time.monotonic(), 0
+            for _ in range(SECONDS // 5):
+                time.sleep(5)
+                pss = max(pss, sum(process.memory_full_info().pss for process in processes))
+            share = (_cpu_seconds(processes) - cpu) / (time.monotonic() - started)
+        finally:
+            status = agent.stop()
+        assert status == 0 and "WARNING" not in agent.log, agent.log
+
+        # The cost means nothing unless the work was done.
+        times = defaultdict(list)
+        for record in (json.loads(message.value()) for message in kafka.messages(topic)):
+            assert record["values"]["up"] == 1 and len(record["values"]) > 20
+            times[record["tags"]["id"]].append(record["time_us"])
+        assert len(times) == GPUS
+        total = sum(map(len, times.values()))
+        eventually(lambda: sum(len(s["values"]) for s in victoria.export("gpu_up")) == total)
+        return SimpleNamespace(percent=share * 100, mib=pss / 2**20, times=list(times.values()))
+
+
+def _cost(make_gpus):
+    run = _run(make_gpus, "1s")
+    assert all(len(times) >= SECONDS for times in run.times)
+    yield "CPU at 1 s, of one core (at most 1%)", f"{run.percent:.2f}%", run.percent <= 1
+    yield "peak PSS of all processes (at most 100 MiB)", f"{run.mib:.0f} MiB", run.mib <= 100
+
+
+def measure_cost():
+    return _cost(_nvidia)
+
+
+def measure_amd_cost():
+    return _cost(_amd)
+
+
+def measure_pace():
+    run = _run(_nvidia, "100ms")
+    times = run.times[0]
+    missed = sum(round((own[-1] - own[0]) / 100_000) + 1 - len(own) for own in run.times)
+    offsets = [(time - times[0] - number * 100_000) / 1000 for number, time in enumerate(times)]
+    drift = statistics.median(offsets[-50:]) - statistics.median(offsets[:50])
+    late = max(offsets) - statistics.median(offsets)
+    yield "polls missed at 100 ms (none)", f"{missed} of {len(times) * GPUS}", missed == 0
+    yield "drift from the first 5 s to the last (under 1 ms)", f"{drift:+.2f} ms", abs(drift) < 1
+    yield "the latest poll", f"{late:.1f} ms late", None
+    yield "CPU at 100 ms, of one core", f"{run.percent:.2f}%", None

@@ -1,0 +1,26 @@
+# A complete node agent: samples, rates and alerts into both InfluxDB and Kafka.
+#   INFLUX_TOKEN=... gpustream run node.yaml
+sources:
+  - type: ${GPU_SOURCE:-auto}
+    fields: [default]
+    interval: 1s
+
+transforms:
+  - {type: rate, fields: [energy_joules]}
+  - {type: derivative, fields: [temperature_celsius]}
+  - type: threshold
+    rules:
+      - {name: gpu_down, field: up, below: 1, for: 10s, severity: critical}
+      - {name: ecc, field: ecc_uncorrectable_errors, increase: 1, within: 10m, severity: critical}
+      - {name: slowdown, field: clock_event_reasons, bits: [hw_slowdown, sw_thermal], for: 1m}
+
+sinks:
+  - {type: stdout, records: [event, alert]}
+  - type: kafka
+    brokers: ${KAFKA_BROKERS:-localhost:9092}
+    topic: gpu.telemetry
+  - type: influxdb
+    url: ${INFLUX_URL:-http://localhost:8086}
+    org: ${INFLUX_ORG:-lab}
+    bucket: gpus
+    token: ${INFLUX_TOKEN}

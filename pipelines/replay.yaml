@@ -1,0 +1,14 @@
+# Tries a rule on a recording. The alerts are those that the live run would have given.
+#   RECORDING=$PWD/recording.jsonl gpustream run replay.yaml
+sources:
+  - type: replay
+    path: ${RECORDING}
+    records: [sample]   # leave out the alerts that were recorded
+
+transforms:
+  - type: threshold
+    rules:
+      - {name: hot, field: temperature_celsius, above: 85, clear: 80, for: 30s}
+
+sinks:
+  - {type: stdout, records: [alert]}

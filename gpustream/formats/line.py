@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 import msgspec
@@ -22,24 +22,27 @@ _STRING_ESCAPES = {code: "\\" + text for code, text in _CONTROLS.items() if text
 # Before a separator, servers disagree on whether backslashes escape each other or it.
 _AMBIGUOUS_BACKSLASHES = re.compile(r"(?<!\\)\\++(?=[, =]|\Z)")
 
+_PLAIN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.]*")
+_JSON_PUNCTUATION = b'{}":,'
+_JSON_TO_FIELDS = bytes.maketrans(b";", b",")
+
 _to_json = msgspec.json.Encoder().encode
 
 
 def encode_lines(records: Sequence[Record]) -> bytes:
-    return b"".join([line + b"\n" for record in records if (line := encode(record))])
+    return b"\n".join([*filter(None, map(encode, records)), b""])
 
 
 def encode(record: Record) -> bytes:
     """One point with a time in nanoseconds, or nothing if no value can be written."""
-    values = record.values
-    numbers = [*values.values()]
-    prefix = _prefix(record.kind, *record.tags.items())
-    template = _template(tuple(values), tuple(map(type, numbers)))
-    if template and max(numbers) < _INT64_END:  # type: ignore[operator]
-        # One native call formats every number, several times faster than repr.
-        texts = _to_json(numbers)
-        if b"n" not in texts:  # NaN and infinity come out as null
-            return prefix + template % (*texts[1:-1].split(b","), record.time_us * 1000)
+    tags, values = record.tags, record.values
+    prefix = _prefix(record.kind, *tags, *tags.values())
+    numbers = values.values()
+    shape = _shape(tuple(values), tuple(map(type, numbers)))
+    # One quick call rules out NaN, infinity and any integer past 63 bits.
+    if shape and math.hypot(*numbers) < _INT64_END / 2:  # type: ignore[arg-type]
+        as_json = _to_json(shape(*numbers, record.time_us * 1000))
+        return prefix + as_json.translate(_JSON_TO_FIELDS, _JSON_PUNCTUATION)
     fields = b",".join(
         [
             _name(name).encode() + b"=" + text
@@ -51,28 +54,32 @@ def encode(record: Record) -> bytes:
 
 
 @lru_cache(maxsize=4096)
-def _prefix(kind: str, *tag_items: tuple[str, str]) -> bytes:
-    tags = dict(tag_items)
+def _prefix(kind: str, *keys_then_values: str) -> bytes:
+    half = len(keys_then_values) // 2
+    tags = dict(zip(keys_then_values[:half], keys_then_values[half:], strict=True))
     subject = tags["entity"] if kind == "sample" else kind
     measurement = "gpu" if subject == "gpu" else "gpu_" + re.sub(r"\W", "_", subject)
-    pairs = {_name(key): _escape(value) for key, value in tag_items if key and value}
-    return f"{measurement},{_join(sorted(pairs.items()))} ".encode()
+    pairs = {_name(key): _escape(value) for key, value in tags.items() if key and value}
+    return f"{measurement}{''.join(f',{key}={pairs[key]}' for key in sorted(pairs))} ".encode()
 
 
 @lru_cache(maxsize=1024)
-def _template(names: tuple[str, ...], types: tuple[type, ...]) -> bytes | None:
-    """The fields and time of an all-number record, to be filled with `%`."""
-    if not names or "" in names or not {int, float}.issuperset(types):
+def _shape(names: tuple[str, ...], types: tuple[type, ...]) -> type[msgspec.Struct] | None:
+    """For a record of plainly named numbers, a struct whose JSON all but is its line protocol.
+
+    That leaves all the work to two native calls. Each key holds the text between two numbers,
+    and JSON's own punctuation is then deleted:
+
+        {"up=":1,"i;power_watts=":612.4," ":1000}  ->  up=1i,power_watts=612.4 1000
+    """
+    plain = all(_PLAIN_NAME.fullmatch(name) and name != "time" for name in names)
+    if not (names and plain and {int, float}.issuperset(types)):
         return None
-    slots = (
-        (_name(name).replace("%", "%%"), "%bi" if kind is int else "%b")
-        for name, kind in zip(names, types, strict=True)
-    )
-    return f"{_join(slots)} %d".encode()
-
-
-def _join(pairs: Iterable[tuple[str, str]]) -> str:
-    return ",".join(f"{key}={value}" for key, value in pairs)
+    suffixes = ["i" if kind is int else "" for kind in types]
+    between = [f"{suffix};{name}=" for suffix, name in zip(suffixes, names[1:], strict=False)]
+    keys = [f"{names[0]}=", *between, f"{suffixes[-1]} "]
+    slots = {f"slot{number}": key for number, key in enumerate(keys)}
+    return msgspec.defstruct("Shape", list(slots), rename=slots, gc=False)
 
 
 def _value(value: Value) -> bytes | None:

@@ -125,6 +125,18 @@ async def test_a_rejection_is_narrowed_to_its_records_even_through_an_outage():
     assert agent.counts() == {"sink": Counts(received=300, written=298, rejected=2)}
 
 
+async def test_a_server_that_asks_for_a_pause_gets_it_even_at_a_stop(monkeypatch):
+    monkeypatch.setattr(runner, "DRAIN_SECONDS", 0.3)
+
+    async def busy(records):
+        raise plugin.Retry("busy", after=3600)
+
+    patient, other = Recorder("patient", busy), Recorder("other", refuse)
+    async with running(make(Script([alert(0)], ends=False), patient, other)):
+        await until(lambda: other.calls.count("write") > 5)
+    assert patient.calls == ["open", "write", "close"]
+
+
 async def test_a_batch_too_large_for_the_deadline_is_split():
     async def slow_link(batch):
         if len(batch) > 100:

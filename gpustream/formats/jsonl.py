@@ -19,9 +19,9 @@ class BadRecord(ValueError):
 
 
 class _Envelope(msgspec.Struct, gc=False):
-    v: int
+    v: int | float
     kind: Kind
-    time_us: int
+    time_us: int | float
     tags: dict[str, str]
     values: dict[str, Value | None]
 
@@ -46,8 +46,8 @@ def decode(line: bytes) -> Record:
         raise BadRecord(_explain(error)) from None
     if raw.v != VERSION:
         raise BadRecord(f"the record has version {raw.v}, and this gpustream reads {VERSION}")
-    if not 0 <= raw.time_us <= _LAST_TIME_US:
-        raise BadRecord("time_us is not microseconds between the years 1970 and 2262")
+    if not 0 <= raw.time_us <= _LAST_TIME_US or raw.time_us % 1:
+        raise BadRecord("time_us is not whole microseconds between the years 1970 and 2262")
     for tag in SERIES_TAGS:
         if not raw.tags.get(tag):
             raise BadRecord(f"the tag {tag!r} is missing")
@@ -59,7 +59,7 @@ def decode(line: bytes) -> Record:
     }
     if not values:
         raise BadRecord("the record has no values")
-    return Record(raw.kind, raw.time_us, raw.tags, values)
+    return Record(raw.kind, int(raw.time_us), raw.tags, values)
 
 
 def checked(record: Record) -> Record:

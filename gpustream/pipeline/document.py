@@ -83,11 +83,15 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
     message = f"not valid YAML: {error.problem}"
     if context_mark and context_mark.line + 1 != line:
         message += f" ({error.context}, begun on line {context_mark.line + 1})"
-    source = "".join(text.splitlines()[max(0, line - 1) : line])
+    # A colon that ends no key is noticed only on the next line.
+    before, source = ["", "", *text.splitlines()[:line]][-2:]
     if re.match(r" *\t", source):
         message += "; indent with spaces, not tabs"
-    elif "\N{NO-BREAK SPACE}" in source:
-        message += "; the line has a no-break space, which YAML does not take for a space"
+    elif source.startswith("```"):
+        message += "; remove Markdown's ``` lines"
+    elif "\N{NO-BREAK SPACE}" in before + source:
+        where = "this line" if "\N{NO-BREAK SPACE}" in source else "the line before"
+        message += f"; {where} has a no-break space, which YAML does not take for a space"
     elif "${" in source and "flow" in (error.context or ""):
         message += '; inside { } or [ ], quote a variable: "${NAME}"'
     return Unreadable(line, message)

@@ -136,7 +136,10 @@ class ReplaySource(Source):
             lines = await anyio.to_thread.run_sync(recording.read, abandon_on_cancel=True)
             if not lines:
                 if recording.bad and not recording.good:
-                    raise GpustreamError(f"{recording.path} holds none of gpustream's JSON lines")
+                    raise GpustreamError(
+                        f"{recording.path} holds none of gpustream's JSON lines "
+                        "(one whole record on each, as `format: json` and `jq -c` write them)"
+                    )
                 return None
             pending.extend(line for line in lines if line[1].kind in self.options.records)
         await anyio.sleep(max(0, self._due(pending[0][1]) - anyio.current_time()))

@@ -43,6 +43,7 @@ def test_decoding_restores_the_types_that_jq_loses():
         {"power_watts": 85.0, "sm_clock_mhz": 1980, "pcie_replays_rate": 0.0, "own": 3}
     )
     assert repr(decode(kind="alert", values={"value": 85}).values) == "{'value': 85.0}"
+    assert jsonl.encode(decode(v=1.0, time_us=float(at(0)))) == jsonl.encode(sample(0, up=1))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,8 @@ def test_decoding_restores_the_types_that_jq_loses():
         ({"v": 2}, "version 2"),
         ({"v": "omit"}, "`v`"),
         ({"kind": "other"}, "kind"),
-        ({"time_us": 1766635200000000000}, "not microseconds"),
+        ({"time_us": 1766635200000000000}, "not whole microseconds"),
+        ({"time_us": 1766635200.5}, "not whole microseconds"),
         ({"tags": {"host": "n1"}}, "'entity' is missing"),
         ({"tags": tags(index=0)}, "tags"),
         ({"values": {}}, "no values"),

@@ -211,6 +211,8 @@ def test_bad_components(problems, role, component, said):
         ("tags:\n\ta: b\n", ":2: not valid YAML"),
         ("host: !!python/object/apply:os.system [id]\n", "!tags are not supported"),
         ("host: &a [*a]\n", "no finished &anchor"),
+        ("```yaml\n", "remove Markdown's"),
+        ("host:\xa0n1\n", "the line before has a no-break space"),
         ("host: a\n---\n", "second YAML document"),
         ("host: a\x07\n", ":1: YAML does not allow a control character"),
         ("transforms: {rate: {}}\n", "expected a list"),
@@ -218,7 +220,7 @@ def test_bad_components(problems, role, component, said):
         ("x-a: " + "[" * 40 + "]" * 40 + "\n", "nested more than 32 deep"),
         ("#" * 2**20 + "\n", "larger than 1 MiB"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_bad_files(problems, text, said):
     assert said in problems(text + MINIMAL)

@@ -25,6 +25,8 @@ class Check:
     fields: set[str] | None = None
     """The fields that samples can hold here; None if that cannot be known, as in a replay."""
     claimed: set[Hashable] = field(default_factory=set)
+    tags: frozenset[str] | None = None
+    """The tags that records can have here; None if that cannot be known, as after a plugin."""
     findings: list[Finding] = field(default_factory=list)
 
     def error(self, message: str, *place: str | int) -> None:

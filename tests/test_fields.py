@@ -31,6 +31,10 @@ def test_foreign_names(name):
     assert lookup.expand([name, "rdc_fi_power_usage"]) == ("power_watts",)
 
 
+def test_names_may_be_joined_by_commas():
+    assert lookup.expand(["up, 155"]) == ("up", "power_watts")
+
+
 def test_derived_fields_have_types_too():
     names = ("pcie_replays_rate", "sm_clock_mhz_max", "sm_clock_mhz_derivative_min", "odd_rate")
     assert [lookup.value_type(name) for name in names] == [float, int, float, None]

@@ -48,7 +48,7 @@ def canonical(name: str) -> str:
 def expand(selection: Iterable[str | int]) -> tuple[str, ...]:
     """The catalog names that fields and sets stand for, each once."""
     chosen: dict[str, None] = {}
-    for name in map(str, selection):
+    for name in (part for names in selection for part in str(names).split(",")):
         if members := SETS.get(name.strip().lower()):
             chosen.update(dict.fromkeys(members))
         elif found := find(name):
@@ -59,6 +59,8 @@ def expand(selection: Iterable[str | int]) -> tuple[str, ...]:
 
 
 def suggestion(name: str) -> str:
+    if name.lower().startswith(("dcgm_", "rdc_")) and not closest(name, names(), cutoff=0.9):
+        return f"gpustream has none by this name, and {SEE_CATALOG}"
     own = [*CATALOG, *SETS]
     return hint(name, own if closest(name, own, cutoff=0.75) else [*own, *names()], SEE_CATALOG)
 

@@ -13,8 +13,8 @@ from gpustream.transforms.base import Transform
 
 logger = logging.getLogger(__name__)
 
-Then = Callable[[Transform], list[Record]] | None
-"""What to ask of each transform after a batch: to advance, or to finish."""
+Then = Callable[[Transform, int], list[Record]] | None
+"""What to ask of each transform after a batch, given the lag before it: to advance, or finish."""
 
 
 class Guard:
@@ -45,14 +45,20 @@ class Guard:
 
 
 class Chain:
-    def __init__(self, transforms: list[Transform]) -> None:
-        self._stages = [(transform, Guard(transform)) for transform in transforms]
+    def __init__(self, transforms: list[Transform], lag_us: int = 0) -> None:
+        self.lag_us = lag_us
+        self._stages = []
+        for transform in transforms:
+            self._stages.append((transform, Guard(transform), self.lag_us))
+            self.lag_us += transform.lag_us
 
     def process(self, records: list[Record], then: Then = None) -> list[Record]:
-        for transform, guard in self._stages:
+        for transform, guard, lag_us in self._stages:
             try:
                 output = transform.process(records) if records else []
-                records = guard.admit(output + then(transform) if then else output, records)
+                if then:
+                    output = output + then(transform, lag_us)
+                records = guard.admit(output, records)
             except Exception as error:
                 guard.complain(f"failed, so a batch passes it by: {describe(error)}")
         return records

@@ -111,6 +111,7 @@ class _Builder:
         self._decoder = decoder
         self._root = root
         self._claimed: set[Hashable] = set()
+        self._tags: frozenset[str] | None = None
 
     def settings(self) -> Settings | None:
         keys = self._decoder.require(self._root, Mapping).items
@@ -120,6 +121,7 @@ class _Builder:
             settings = self._decoder.options(self._root, Settings, others)
         except Invalid:
             return None
+        self._tags = BUILT_IN_TAGS.union(settings.tags)
         for key, why in (("state_dir", "keeps all state in memory"), ("socket", "has no socket")):
             if getattr(settings, key):
                 self._decoder.report(self._root.at(key), f"unused: this version {why}", fatal=False)
@@ -204,10 +206,12 @@ class _Builder:
         return component
 
     def _check(self, spot: Spot, component: Any, fields: Fields) -> None:
-        check = Check(fields, self._claimed)
+        check = Check(fields, self._claimed, None if fields is None else self._tags)
         try:
             component.check(check)
         except Exception as error:
             check.error(describe(error))
+        if not registry.is_built_in(component):
+            self._tags = None
         for place, message, fatal in check.findings:
             self._decoder.report(spot.at(*place), message, fatal)

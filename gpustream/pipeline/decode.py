@@ -21,6 +21,7 @@ _Options = TypeVar("_Options", bound=Options)
 _SHAPES = {Scalar: "a single value", Sequence: "a list", Mapping: "a mapping of `key: value`"}
 # What could be one in any value: a URL's user part or query, or a key pasted in place of its path.
 _CREDENTIALS = re.compile(r"(?<=//).*(?=@)|^[^/]*:.*(?=@)|(?<=\?).*=.*|(?<=-BEGIN).*", re.DOTALL)
+_KEY = re.compile(r"\s*[^\s:=]*")
 
 
 class Invalid(Exception):
@@ -78,11 +79,11 @@ class Decoder:
             if key not in known:
                 advice = _advise_on_key(key, known)
                 misspelt += advice if advice.startswith("did") else ""
-                # Neither the value nor what follows a colon, which may be a password.
-                unknown = Spot(node, spot.label, node.key_lines[key])
-                self.report(
-                    unknown, f"unknown key {shorten(key.partition(':')[0], 60)!r}; {advice}"
-                )
+                # A password can pass for a key: after a mistyped colon, or a comma of its own.
+                message = f"unknown key {shorten(_KEY.findall(key)[0], 60)!r}; {advice}"
+                if _is_bare_word(node, key) and any(_has_secret(d[1]) for d in declared.values()):
+                    message = "a key with no value; inside { }, quote text that has a comma"
+                self.report(Spot(node, spot.label, node.key_lines[key]), message)
                 valid = False
         for key, (name, annotation, required) in declared.items():
             try:
@@ -206,7 +207,16 @@ class Decoder:
 def _advise_on_key(key: str, known: list[str]) -> str:
     if ":" in key or "\N{NO-BREAK SPACE}" in key:
         return "a key needs an ordinary space after its colon, and only ordinary ones before it"
-    return hint(key, known)
+    return "write `key: value`" if "=" in key else hint(key, known)
+
+
+def _is_bare_word(node: Mapping, key: str) -> bool:
+    value = node.items[key]
+    return isinstance(value, Scalar) and value.text is None and ":" not in key
+
+
+def _has_secret(annotation: Any) -> bool:
+    return annotation is Secret or any(map(_has_secret, get_args(annotation)))
 
 
 @cache

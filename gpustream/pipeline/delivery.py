@@ -13,7 +13,7 @@ import anyio.lowlevel
 from gpustream.errors import describe
 from gpustream.pipeline.queue import Queue
 from gpustream.pipeline.throttle import Throttle
-from gpustream.sinks.base import ReaderGone, Rejected, Retry, Sink
+from gpustream.sinks.base import Blocked, ReaderGone, Rejected, Retry, Sink
 from gpustream.units import format_duration, format_size
 from gpustream.wording import counted
 
@@ -59,6 +59,7 @@ class Delivery:
         self._failures = 0
         self._failure_log = Throttle()
         self._failure_logged = False
+        self._blockage_log = Throttle()
         self._rejection_log = Throttle()
         self._drop_log = Throttle()
 
@@ -104,8 +105,9 @@ class Delivery:
                 await self._changed.wait()
 
     async def _write_batch(self) -> None:
-        batch = self.queue.take()
+        batch = self.queue.take(anyio.current_time())
         written = rejected = 0
+        hold_until = -math.inf
         try:
             while length := min(self._most_at_once, len(batch) - written - rejected):
                 part = batch[written + rejected : written + rejected + length]
@@ -124,10 +126,16 @@ class Delivery:
                     self._most_at_once = max(self._most_at_once, 2 * length)
                 # A sink that never really waits must not keep the others from running.
                 await anyio.lowlevel.checkpoint()
+                if self.queue.is_overtaken(anyio.current_time()):
+                    break
+        except Blocked as error:
+            self._log_failure(error, self._blockage_log)
+            hold_until = anyio.current_time() + LONGEST_PAUSE_SECONDS
         finally:
-            self.queue.settle(written, rejected)
+            self.queue.settle(written, rejected, hold_until)
             self._on_progress()
-        self._note_success()
+        if written or rejected:
+            self._note_success()
 
     async def _within_deadline(self, call: Callable[[], Awaitable[None]]) -> None:
         timeout = self._sink.options.timeout
@@ -155,17 +163,22 @@ class Delivery:
 
     def _note_failure(self, error: Exception) -> None:
         self._failures += 1
-        if self._failure_log.allows():
-            self._failure_logged = True
+        self._failure_logged |= self._log_failure(error, self._failure_log)
+
+    def _log_failure(self, error: Exception, throttle: Throttle) -> bool:
+        if allowed := throttle.allows():
             queued = counted(self.queue.counts.queued, "record")
             logger.warning(
                 "%s: %s; will keep trying (%s queued)", self.name, describe(error), queued
             )
+        return allowed
 
     def _note_success(self) -> None:
         if self._failure_logged:
             queued = counted(self.queue.counts.queued, "record")
             logger.info("%s: writing again (%s still queued)", self.name, queued)
+            # The log must not end on good news while the sink is down again.
+            self._failure_log.reopen_within(LONGEST_PAUSE_SECONDS)
         self._failures, self._failure_logged = 0, False
 
     def _note_rejection(self, error: Rejected, in_this_batch: int) -> None:

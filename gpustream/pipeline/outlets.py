@@ -23,8 +23,8 @@ logger = logging.getLogger(__name__)
 class _Route:
     """Which records one sink gets."""
 
-    def __init__(self, branch: Branch) -> None:
-        self._chain = Chain(branch.transforms)
+    def __init__(self, branch: Branch, lag_us: int) -> None:
+        self._chain = Chain(branch.transforms, lag_us)
         self._kinds = branch.sink.kinds()
         self._too_mild = SEVERITIES[: SEVERITIES.index(branch.sink.options.min_severity)]
 
@@ -37,19 +37,21 @@ class _Route:
 
 
 class Outlets:
-    def __init__(self, branches: list[Branch], on_reader_gone: Callable[[], None]) -> None:
+    def __init__(
+        self, branches: list[Branch], lag_us: int, on_reader_gone: Callable[[], None]
+    ) -> None:
         self._on_reader_gone = on_reader_gone
         self._store = MemoryStore()
         self._progress = Signal()
         self._streams: dict[Delivery, _Route] = {}
         self._views: list[tuple[View, CurrentState, _Route]] = []
         for branch in branches:
-            sink = branch.sink
+            sink, route = branch.sink, _Route(branch, lag_us)
             if isinstance(sink, View):
-                self._views.append((sink, CurrentState(sink.options.stale_after), _Route(branch)))
+                self._views.append((sink, CurrentState(sink.options.stale_after), route))
             else:
                 queue = self._store.queue(sink.options.buffer.max_size)
-                self._streams[Delivery(sink, queue, self._on_progress)] = _Route(branch)
+                self._streams[Delivery(sink, queue, self._on_progress)] = route
 
     def start(self, tasks: TaskGroup) -> None:
         for delivery in self._streams:

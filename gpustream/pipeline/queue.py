@@ -1,5 +1,6 @@
 """One sink's bounded queue, and its books."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from itertools import groupby
@@ -48,6 +49,10 @@ class _Lane:
         self.taken = 0
         """How many chunks at the front are being written."""
         self.alerts = 0
+        self.held_until = -math.inf
+
+    def is_ready(self, now: float) -> bool:
+        return bool(self.chunks) and self.held_until <= now
 
 
 class Queue:
@@ -80,13 +85,17 @@ class Queue:
 
     def due(self, flush_interval: float) -> float | None:
         """When there is a batch to write; None if there is nothing."""
-        if self._urgent.chunks or self.size >= min(BATCH_BYTES, self.max_size // 2):
-            return float("-inf")
-        return self._samples.chunks[0].arrived + flush_interval if self._samples.chunks else None
+        samples, urgent = self._samples, self._urgent
+        times = [urgent.held_until] if urgent.chunks else []
+        if samples.chunks:
+            is_full = self.size >= min(BATCH_BYTES, self.max_size // 2)
+            gathered = -math.inf if is_full else samples.chunks[0].arrived + flush_interval
+            times.append(max(gathered, samples.held_until))
+        return min(times, default=None)
 
-    def take(self) -> list[Record]:
+    def take(self, now: float = math.inf) -> list[Record]:
         """The next batch. It stays queued until `settle`."""
-        lane = self._urgent if self._urgent.chunks else self._samples
+        lane = self._urgent if self._urgent.is_ready(now) else self._samples
         records: list[Record] = []
         size = 0
         for chunk in lane.chunks:
@@ -97,10 +106,14 @@ class Queue:
             lane.taken += 1
         return records
 
-    def settle(self, written: int, rejected: int) -> None:
+    def is_overtaken(self, now: float) -> bool:
+        """Whether the batch is of samples, and something more urgent has come since."""
+        return bool(self._samples.taken) and self._urgent.is_ready(now)
+
+    def settle(self, written: int, rejected: int, hold_until: float = -math.inf) -> None:
         """This many from the start of the batch are done with. The rest will be taken again."""
         lane = self._urgent if self._urgent.taken else self._samples
-        lane.taken = 0
+        lane.taken, lane.held_until = 0, hold_until
         self.counts.written += written
         self.counts.rejected += rejected
         done = written + rejected
@@ -121,13 +134,13 @@ class Queue:
         samples, urgent = self._samples, self._urgent
         if len(samples.chunks) > samples.taken:
             return samples, samples.taken
+        # While samples are being written they cannot go, and nothing else must go in their place.
+        if samples.taken and self.size <= self.max_size + BATCH_BYTES:
+            return None
         if len(urgent.chunks) > urgent.alerts:
             for position, chunk in enumerate(urgent.chunks):
                 if chunk.kind != "alert" and position >= urgent.taken:
                     return urgent, position
-        # While samples are being written they cannot go, and an alert must not go in their place.
-        if samples.taken and self.size <= self.max_size + BATCH_BYTES:
-            return None
         return (urgent, urgent.taken) if len(urgent.chunks) > urgent.taken else None
 
     def _remove(self, lane: _Lane, position: int) -> _Chunk:

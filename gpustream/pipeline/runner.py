@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from contextlib import AsyncExitStack
-from operator import methodcaller
 
 import anyio
 import anyio.lowlevel
@@ -25,8 +24,8 @@ logger = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 5.0
 _TICK_SECONDS = 1.0
-# Time is advanced to a little while ago, since samples read before now may be on their way.
-_CLOCK_LAG_US = 1_000_000
+# For the samples that were on their way when the clock was read.
+_CLOCK_LAG_US = 500_000
 
 
 class Runner:
@@ -34,7 +33,7 @@ class Runner:
         self.stopping = anyio.Event()
         self._pipeline = pipeline
         self._chain = Chain(pipeline.transforms)
-        self._outlets = Outlets(pipeline.branches, on_reader_gone=self.stop)
+        self._outlets = Outlets(pipeline.branches, self._chain.lag_us, on_reader_gone=self.stop)
         self._reading = anyio.CancelScope()
         self._draining = anyio.CancelScope()
         self._live_hosts: set[str] = set()
@@ -62,7 +61,7 @@ class Runner:
             except GpustreamError as error:
                 self._failure = error
             else:
-                self._commit([], methodcaller("finish"))
+                self._commit([], lambda transform, _: transform.finish())
                 with self._draining:
                     await self._outlets.drain()
             background.cancel_scope.cancel()
@@ -121,16 +120,16 @@ class Runner:
             self._failure = GpustreamError(f"{source.options.name}: {describe(error)}")
             if source.live:  # running on without it would look healthy
                 self.stop()
+            elif len(self._pipeline.sources) > 1:  # the exit, which says it too, may be far off
+                logger.error("%s", self._failure)
         self._commit([], _advance(reached))
 
     async def _follow_clock(self) -> None:
         while True:
-            slept_from = anyio.current_time()
+            # Read before the sleep: if the agent stalls in it, what piles up is from later.
+            time_us = time.time_ns() // 1000 - _CLOCK_LAG_US
             await anyio.sleep(_TICK_SECONDS)
-            # After a stall, the samples that piled up must be seen before time moves on.
-            if anyio.current_time() - slept_from < 1.5 * _TICK_SECONDS:
-                now_us = time.time_ns() // 1000 - _CLOCK_LAG_US
-                self._commit([], _advance(dict.fromkeys(self._live_hosts, now_us)))
+            self._commit([], _advance(dict.fromkeys(self._live_hosts, time_us)))
 
     async def _stop_after(self, seconds: float) -> None:
         await anyio.sleep(seconds)
@@ -165,8 +164,10 @@ class Runner:
 
 
 def _advance(times: dict[str, int]) -> Then:
-    return lambda transform: [
-        record for host, time_us in times.items() for record in transform.advance(time_us, host)
+    return lambda transform, lag_us: [
+        record
+        for host, time_us in times.items()
+        for record in transform.advance(time_us - lag_us, host)
     ]
 
 

@@ -14,3 +14,6 @@ class Throttle:
             return False
         self._next = now + self._seconds
         return True
+
+    def reopen_within(self, seconds: float) -> None:
+        self._next = min(self._next, time.monotonic() + seconds)

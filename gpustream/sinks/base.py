@@ -20,6 +20,10 @@ class Retry(GpustreamError):
         self.after = after
 
 
+class Blocked(Retry):
+    """The sink works, but not yet for these records, so the other lane need not wait."""
+
+
 class Rejected(GpustreamError):
     """These records will never be taken together. Halves are tried, down to single records."""
 

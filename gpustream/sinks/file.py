@@ -40,6 +40,8 @@ class File(Sink):
         path = self.options.path
         if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises without permission
             check.error("this is a folder; name a file in it", "path")
+        for folder in filter(os.path.isfile, path.parents):
+            check.error(f"{folder} is a file, not a folder", "path")
         check.claim(path.resolve(), "another component uses this file", "path")
 
     async def open(self) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import select
+import threading
 from functools import partial
 
 import anyio.to_thread
@@ -34,18 +35,33 @@ class Stdout(Sink):
             self._encode = partial(text.encode_lines, colour=True)
 
     async def write(self, records: list[Record]) -> None:
-        data, self._header = self._header + self._encode(records), b""
+        data = self._header + self._encode(records)
         try:
             # In a thread, since a pager or a stopped terminal can hold a write for ever.
-            await anyio.to_thread.run_sync(_write_all, data, abandon_on_cancel=True)
+            await anyio.to_thread.run_sync(_lines.write, data, abandon_on_cancel=True)
         except BrokenPipeError:
             raise ReaderGone from None
+        self._header = b""
 
 
-def _write_all(data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(_STDOUT, rest) :]
-        except BlockingIOError:  # whoever shares the terminal made it non-blocking
-            select.select([], [_STDOUT], [])
+class _Lines:
+    """Keeps lines whole, among several sinks and after a write that failed part of the way."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._in_mid_line = False
+
+    def write(self, data: bytes) -> None:
+        with self._lock:
+            rest = memoryview(b"\n" + data if self._in_mid_line else data)
+            while rest:
+                try:
+                    length = os.write(_STDOUT, rest)
+                except BlockingIOError:  # whoever shares the terminal made it non-blocking
+                    select.select([], [_STDOUT], [])
+                else:
+                    self._in_mid_line = rest[length - 1] != ord("\n")
+                    rest = rest[length:]
+
+
+_lines = _Lines()

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import logging
+import select
 import zlib
 from collections import deque
 from pathlib import Path
@@ -16,7 +17,7 @@ from gpustream.component import Check
 from gpustream.errors import GpustreamError, describe
 from gpustream.formats import jsonl
 from gpustream.options import FromText, not_empty
-from gpustream.records import KINDS, Kind, Record
+from gpustream.records import KINDS, Kind, Record, Series
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
 from gpustream.wording import counted
 
@@ -49,7 +50,8 @@ class _Recording:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.lines = self.good = self.bad = 0
+        self.lines = self.good = self.bad = self.backward = 0
+        self._newest: dict[Series, int] = {}
         self._file = path.open("rb")
         self._is_pipe = not self._file.seekable()
         self._text: io.TextIOWrapper | None = None
@@ -64,7 +66,7 @@ class _Recording:
                 characters += len(line)
                 if record := self._decode(line):
                     records.append((self.lines, record))
-                if records and (self._is_pipe or characters > _BATCH_CHARACTERS):
+                if records and (characters > _BATCH_CHARACTERS or self._may_wait()):
                     break
         except (OSError, EOFError, UnicodeError, zlib.error) as error:
             where = f"{self.path} cannot be read past line {self.lines}"
@@ -76,6 +78,9 @@ class _Recording:
     def close(self) -> None:
         if not self._is_pipe:  # closing one would wait for the thread that is blocked reading it
             self._file.close()
+
+    def _may_wait(self) -> bool:
+        return self._is_pipe and not select.select([self._file], [], [], 0)[0]
 
     def _next_line(self) -> str:
         if self._text is None:
@@ -104,7 +109,17 @@ class _Recording:
                 logger.warning("%s: line %d skipped: %s", self.path, self.lines, error)
             return None
         self.good += 1
+        if record.kind == "sample":
+            self._check_order(record.series, record.time_us)
         return record
+
+    def _check_order(self, series: Series, time_us: int) -> None:
+        if time_us >= self._newest.get(series, 0):
+            self._newest[series] = time_us
+            return
+        self.backward += 1
+        if self.backward == 1:
+            logger.warning("%s: line %d goes back in time", self.path, self.lines)
 
 
 class ReplaySource(Source):
@@ -140,6 +155,8 @@ class ReplaySource(Source):
                         f"{recording.path} holds none of gpustream's JSON lines "
                         "(one whole record on each, as `format: json` and `jq -c` write them)"
                     )
+                if not recording.good:
+                    logger.warning("%s is empty", recording.path)
                 return None
             pending.extend(line for line in lines if line[1].kind in self.options.records)
         await anyio.sleep(max(0, self._due(pending[0][1]) - anyio.current_time()))
@@ -154,6 +171,12 @@ class ReplaySource(Source):
         if recording.bad:
             skipped = counted(recording.bad, "bad line")
             logger.warning("%s: skipped %s of %s", recording.path, skipped, f"{recording.lines:,}")
+        if recording.backward:
+            logger.warning(
+                "%s: transforms ignore the %s that came after newer ones; join files oldest first",
+                recording.path,
+                counted(recording.backward, "sample"),
+            )
         recording.close()
 
     def _due(self, record: Record) -> float:

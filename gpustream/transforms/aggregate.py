@@ -1,5 +1,6 @@
 """The `aggregate` transform: one sample per series and window of time."""
 
+import logging
 from typing import Any
 
 import msgspec
@@ -8,9 +9,11 @@ from gpustream.component import Check
 from gpustream.fields.catalog import CATALOG
 from gpustream.options import Span
 from gpustream.records import Record, Series, Value
-from gpustream.transforms.base import FieldName, Transform, TransformOptions
+from gpustream.transforms.base import AGGREGATED, FieldName, Transform, TransformOptions
 from gpustream.transforms.state import Deadlines, SeriesStates
 from gpustream.units import microseconds
+
+logger = logging.getLogger(__name__)
 
 # How far another series may run ahead before a window that has gone quiet is closed.
 _GRACE_US = 5_000_000
@@ -38,14 +41,18 @@ class _Window(msgspec.Struct, array_like=True):
 
 class Aggregate(Transform):
     options: AggregateOptions
+    lag_us = _GRACE_US
 
     def __init__(self, options: AggregateOptions) -> None:
         super().__init__(options)
         self._every_us = microseconds(options.every)
         self._windows: SeriesStates[_Window] = SeriesStates(_Window, _Window)
         self._deadlines: Deadlines[Series] = Deadlines()
+        self._late = 0
 
     def check(self, check: Check) -> None:
+        # A window is stamped at its end, which the second would count to the next window.
+        check.claim(AGGREGATED, "these samples are aggregated already; give each sink its own")
         for number, name in enumerate(self.options.extremes):
             check.require_field(name, "extremes", number)
 
@@ -68,6 +75,7 @@ class Aggregate(Transform):
                 window.end_us = end_us
                 self._deadlines.add(series[0], end_us + _GRACE_US, series)
             elif end_us < window.end_us or not window.fields:
+                self._note_late(series)
                 continue
             window.tags = record.tags
             self._add(window, record)
@@ -81,6 +89,8 @@ class Aggregate(Transform):
         return output
 
     def finish(self) -> list[Record]:
+        if self._late > 1:
+            logger.warning("%s: %d late samples were left out", self.options.name, self._late)
         windows = sorted((window for _, window in self._windows.items()), key=lambda w: w.end_us)
         return [record for window in windows for record in self._close(window)]
 
@@ -91,6 +101,12 @@ class Aggregate(Transform):
         self._windows.restore(snapshot)
         for series, window in self._windows.items():
             self._deadlines.add(series[0], window.end_us + _GRACE_US, series)
+
+    def _note_late(self, series: Series) -> None:
+        self._late += 1
+        if self._late == 1:
+            message = "%s: leaving out samples whose window has closed, the first from %s"
+            logger.warning(message, self.options.name, " ".join(series))
 
     def _add(self, window: _Window, sample: Record) -> None:
         now = sample.time_us
@@ -112,14 +128,16 @@ class Aggregate(Transform):
         values = {name: summary.value for name, summary in fields.items()}
         for name in self.options.extremes:
             if name in fields:
-                values[name + "_min"] = fields[name].least
-                values[name + "_max"] = fields[name].most
+                values.setdefault(name + "_min", fields[name].least)
+                values.setdefault(name + "_max", fields[name].most)
         return [Record("sample", window.end_us, window.tags, values)] if values else []
 
 
 def _combine(name: str, so_far: float, value: float, count: int) -> float:
-    if name == "up":
+    if name == "up" or name.endswith("_min"):
         return min(so_far, value)
+    if name.endswith("_max"):
+        return max(so_far, value)
     nature = CATALOG[name].nature if name in CATALOG else "gauge"
     if nature == "mask":
         return int(so_far) | int(value)

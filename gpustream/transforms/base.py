@@ -11,6 +11,9 @@ from gpustream.records import Record
 FieldName = Annotated[str, canonical]
 """A field under any of its names, which becomes gpustream's own."""
 
+AGGREGATED = "aggregated"
+"""In `Check.claimed` once the samples stand for windows."""
+
 
 class TransformOptions(Options):
     name: str | None = None
@@ -20,6 +23,9 @@ class Transform(Component, ABC):
     """Synchronous, and a function of the records alone, so that a replay gives the same result."""
 
     options: TransformOptions
+
+    lag_us: int = 0
+    """How long after a record's time it may still give it out. Time after it runs that late."""
 
     def fields(self, incoming: set[str]) -> set[str]:
         """The fields that samples can hold after this transform, given those before it."""

@@ -11,6 +11,7 @@ from gpustream.fields.catalog import SETS
 from gpustream.options import OptionError, Options, not_empty
 from gpustream.records import Record
 from gpustream.transforms.base import FieldName, Transform, TransformOptions
+from gpustream.wording import hint
 
 
 class Match(Options):
@@ -42,6 +43,9 @@ class Filter(Transform):
 
     def check(self, check: Check) -> None:
         for side, match in (("keep", self.options.keep), ("drop", self.options.drop)):
+            for tag in match.tags if match else ():
+                if check.tags and tag not in check.tags:
+                    check.warn(f"no such tag; {hint(tag, sorted(check.tags))}", side, "tags", tag)
             for number, glob in enumerate(match.fields if match else ()):
                 if check.fields and any(_names_field((glob,), name) for name in check.fields):
                     continue

@@ -4,10 +4,10 @@ import math
 from typing import Annotated, Any, ClassVar
 
 from gpustream.component import Check
-from gpustream.fields.catalog import CATALOG, FIELDS, Nature
+from gpustream.fields.catalog import CATALOG, SETS, Nature
 from gpustream.options import not_empty
 from gpustream.records import Record, Value
-from gpustream.transforms.base import FieldName, Transform, TransformOptions
+from gpustream.transforms.base import AGGREGATED, FieldName, Transform, TransformOptions
 from gpustream.transforms.state import SeriesStates
 
 _Last = dict[str, tuple[int, int | float]]
@@ -25,15 +25,22 @@ class _Change(Transform):
 
     def __init__(self, options: ChangeOptions) -> None:
         super().__init__(options)
-        names = options.fields or [f.name for f in FIELDS if f.nature == self.default_nature]
+        names = (name for given in options.fields or ["all"] for name in self._members(given))
         self._outputs = {name: name + self.suffix for name in names}
         self._last: SeriesStates[_Last] = SeriesStates(_Last, dict)
 
+    def _members(self, name: str) -> list[str]:
+        if name not in SETS:
+            return [name]
+        return [member for member in SETS[name] if CATALOG[member].nature == self.default_nature]
+
     def check(self, check: Check) -> None:
+        if AGGREGATED in check.claimed:
+            check.warn("put this before `aggregate`: a window that is cut short would bend it")
         for number, name in enumerate(self.options.fields or ()):
             if not self.signed and name in CATALOG and CATALOG[name].nature != "counter":
                 check.error("not a counter; use `derivative` for this field", "fields", number)
-            else:
+            elif name not in SETS:
                 check.require_field(name, "fields", number)
 
     def fields(self, incoming: set[str]) -> set[str]:

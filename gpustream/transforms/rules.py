@@ -1,5 +1,6 @@
 """A threshold rule: how it is written, and what it says when it fires."""
 
+import math
 from fractions import Fraction
 from typing import Annotated
 
@@ -61,11 +62,12 @@ class Rule(Options):
             mask |= bits
         return mask
 
-    def firing_message(self, value: Number, growth: Number) -> str:
+    def firing_message(self, value: Number, growth: Number, gap: float) -> str:
+        """`gap` is the seconds since the value before, which is all that is known of when."""
         if self.message:
             return self.message
         if self.within:
-            span = format_duration(self.within)
+            span = format_duration(self.within if gap <= self.within else math.ceil(gap))
             return f"{self.own_field} rose by {_show(growth)} within {span}"
         held = f" for {format_duration(self.for_)}" if self.for_ else ""
         if self.bits:

@@ -48,14 +48,15 @@ class _Judge:
         self._within_us = microseconds(rule.within or 0)
 
     def observe(self, track: _Track, sample: Record, value: Number) -> Record | None:
-        now, before, is_first = sample.time_us, track.value, track.time_us < 0
-        track.time_us, track.value = now, value
+        then_us, before = track.time_us, track.value
+        track.time_us, track.value = sample.time_us, value
         if not self._within_us:
             return self._observe_level(track, sample, value)
-        if is_first or value == before:
+        if then_us < 0 or value == before:
             return None
         # A counter that fell was reset, and all that it holds is new.
-        return self._observe_growth(track, sample, value - before if value > before else value)
+        amount = value - before if value > before else value
+        return self._observe_growth(track, sample, amount, sample.time_us - then_us)
 
     def _observe_level(self, track: _Track, sample: Record, value: Number) -> Record | None:
         if track.firing:
@@ -79,7 +80,9 @@ class _Judge:
             return value < (rule.below if limit is None else limit)
         return bool(int(value) & self._mask)
 
-    def _observe_growth(self, track: _Track, sample: Record, amount: Number) -> Record | None:
+    def _observe_growth(
+        self, track: _Track, sample: Record, amount: Number, gap_us: int
+    ) -> Record | None:
         if amount <= 0:
             return None
         now = sample.time_us
@@ -96,11 +99,11 @@ class _Judge:
         if track.total < (self.rule.increase or 0):
             return None
         track.since_us, track.growth = growth[0][0], None
-        return self._fire(track, sample)
+        return self._fire(track, sample, gap_us)
 
-    def _fire(self, track: _Track, sample: Record) -> Record:
+    def _fire(self, track: _Track, sample: Record, gap_us: int = 0) -> Record:
         track.firing = sample.tags | {"rule": self.rule.name, "severity": self.rule.severity}
-        message = self.rule.firing_message(track.value, track.total)
+        message = self.rule.firing_message(track.value, track.total, gap_us / 1e6)
         return self._alert(track, sample.time_us, "firing", message, {})
 
     def resolve(self, track: _Track, time_us: int, reason: str) -> Record:

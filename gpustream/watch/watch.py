@@ -179,7 +179,7 @@ class Watch:
 
 
 def _check(interval: float, keep_age: float | None, keep_samples: int | None) -> None:
-    if not SHORTEST_INTERVAL <= interval <= LONGEST_INTERVAL:
+    if isinstance(interval, str) or not SHORTEST_INTERVAL <= interval <= LONGEST_INTERVAL:
         raise ValueError(
             f"interval is in seconds, from {SHORTEST_INTERVAL} to {LONGEST_INTERVAL:.0f}, "
             f"not {interval!r}"

@@ -157,12 +157,19 @@ def rule(text):
         ("sources", "{type: auto, gpus: [first]}", "GPU indexes, UUIDs and PCI"),
         ("sources", "{type: auto, fields: []}", "must not be empty"),
         ("sources", "{type: auto, fields: [energy_joules_rate]}", "a transform adds"),
+        ("sources", "{type: auto, fields: DCGM_FI_PROF_SM_ACTIVE}", "has none by this name"),
+        ("sources", "{type: auto, fields: DCGM_FI_DEV_GPU_TMP}", "mean 'DCGM_FI_DEV_GPU_TEMP'"),
         ("sources", "{type: auto, interval: [1s]}", "expected a single value"),
         ("sources", "{type: simulated, faults: [{gpu: 8, xid: 79}]}", "0 to 7"),
         ("sources", "{type: simulated, values: {sm_clock_mhz: 1.5}}", "whole number"),
         ("sources", "{type: replay, path: absent.jsonl}", "No such file"),
         ("transforms", "{type: rate, fields: [power_watts]}", "use `derivative`"),
         ("transforms", "{type: filter}", "needs `keep`"),
+        (
+            "sinks",
+            "{type: stdout, transforms: [&a {type: aggregate, every: 1s}, {<<: *a, name: b}]}",
+            "aggregated already",
+        ),
         ("transforms", "{type: aggregate}", "every: is required"),
         ("transforms", rule("field: power_instant_watts, above: 1"), "no source watches"),
         ("transforms", rule("field: energy_joules_rate, above: 1"), "no earlier transform"),
@@ -184,6 +191,8 @@ def rule(text):
         ("sinks", "{type: file, path: a, max_size: 100}", "size with a unit"),
         ("sinks", "{type: stdout, transforms: [{type: agregate}]}", "'aggregate'"),
         ("sinks", "{type: influxdb, url: 'influx:8086', bucket: b}", "expected a URL"),
+        ("sinks", "{type: influxdb, url: 'http://i/api/v2/write', bucket: b}", "the API's path"),
+        ("sinks", f"{{type: file, path: {__file__}/a/b}}", "is a file, not a folder"),
         ("sinks", "{type: influxdb, url: 'http://i'}", "either `bucket`"),
         ("sinks", "{type: influxdb, url: 'http://i', database: d, org: o}", "goes with `bucket`"),
         ("sinks", "{type: kafka, brokers: 'k:99999', topic: t}", "host:port"),
@@ -245,6 +254,9 @@ def test_an_alias_bomb(problems, shape):
         "{type: influxdb, url: '${SECRET}', bucket: b}",
         "{type: influxdb, url: 'http://i', bucket: b, tokn: hunter2}",
         "{type: influxdb, url: 'http://i', bucket: b, token:hunter2}",
+        "{type: influxdb, url: 'http://i', bucket: b, token=hunter2}",
+        "{type: influxdb, url: 'http://i', bucket: b, token hunter2}",
+        "{type: influxdb, url: 'http://i', bucket: b, token: a,hunter2}",
         "{type: influxdb, url: 'http://i', bucket: b, token: hunter2é}",
         "{type: influxdb, url: 'http://i', database: d, token: hunter2}",
         "{type: influxdb, url: 'http://i', bucket: b, token: *hunter2}",
@@ -264,6 +276,19 @@ def test_warnings_leave_a_pipeline_valid(load):
     first, second = load("state_dir: /var/lib/x\n" + with_one("sinks", sink)).warnings
     assert ":1: warning: state_dir" in first
     assert "alerts have no topic" in second
+
+
+@pytest.mark.parametrize(
+    ("transforms", "said"),
+    [
+        ("{type: aggregate, every: 1m}, {type: rate}", "put this before `aggregate`"),
+        ("{type: filter, keep: {tags: {vendr: amd}}}", "did you mean 'vendor'"),
+        ("{type: filter, drop: {tags: {clustr: a, cluster: b}}}", "did you mean 'cluster'"),
+    ],
+)
+def test_likely_mistakes_get_a_warning(load, transforms, said):
+    [warning] = load("tags: {cluster: a}\n" + with_one("transforms", transforms)).warnings
+    assert said in warning
 
 
 WHOLE = """\

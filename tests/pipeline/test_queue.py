@@ -42,12 +42,24 @@ def test_the_oldest_samples_go_first_and_alerts_last():
     assert (first, rest[-1]) == (alert(0), event(99))
 
 
-def test_an_alert_is_not_dropped_for_samples_that_are_being_written():
+def test_nothing_else_is_dropped_for_samples_that_are_being_written():
     queue = Queue(2048)
     queue.put([sample(time, up=1) for time in range(100)], 1, 0)
     queue.take()
-    queue.put([alert(0)], 2, 0)
+    queue.put([event(0), alert(0)], 2, 0)
     assert queue.shed() == 0
+
+
+def test_a_lane_that_is_held_lets_the_other_go():
+    queue = Queue(1 << 20)
+    queue.put([alert(0), sample(0, up=1)], 1, now=50.0)
+    assert queue.take(50.0) == [alert(0)]
+    queue.settle(0, 0, hold_until=55.0)
+    assert queue.due(1.0) == 51.0
+    assert queue.take(51.0) == [sample(0, up=1)]
+    assert not queue.is_overtaken(51.0)
+    queue.settle(1, 0)
+    assert queue.due(1.0) == 55.0
 
 
 @given(

@@ -13,7 +13,7 @@ from gpustream.pipeline.config import Branch, Pipeline
 from gpustream.pipeline.queue import Counts
 from gpustream.records import Record
 from gpustream.sinks.base import BufferOptions
-from tests.support.records import alert, event, sample, tags, transform
+from tests.support.records import alert, at, event, sample, tags, transform
 from tests.support.waiting import until
 
 
@@ -101,6 +101,18 @@ async def test_a_dead_sink_holds_up_nothing_and_catches_up(trouble, caplog):
     assert caplog.text.count("will keep trying") == 1
 
 
+async def test_a_second_outage_is_logged_too(caplog):
+    async def flapping(records):
+        if sink.calls.count("write") != 2:
+            await refuse(records)
+
+    sink = Recorder(trouble=flapping, flush_interval=0)
+    async with running(make(Script([alert(0), sample(0, up=1)], ends=False), sink)):
+        await until(lambda: sink.calls.count("write") > 20)
+        assert caplog.text.count("will keep trying") == 2
+        sink.trouble = None
+
+
 async def test_an_alert_does_not_wait_for_the_batch_and_a_stop_flushes_it():
     sink = Recorder(flush_interval=3600)
     async with running(make(Script([sample(0, up=1)], [alert(1)], ends=False), sink)):
@@ -123,6 +135,27 @@ async def test_a_rejection_is_narrowed_to_its_records_even_through_an_outage():
     await agent.run()
     assert sink.records == [record for record in records if record not in poison]
     assert agent.counts() == {"sink": Counts(received=300, written=298, rejected=2)}
+
+
+async def test_an_alert_does_not_wait_for_rejections_to_be_narrowed():
+    narrowing = anyio.Event()
+
+    class Late(Script):
+        async def read(self):
+            if len(self.batches) == 1:
+                await narrowing.wait()
+            return await super().read()
+
+    async def no_samples(records):
+        narrowing.set()
+        if records[0].kind == "sample":
+            raise plugin.Rejected("no")
+        writes_before_it.append(sink.calls.count("write"))
+
+    writes_before_it, sink = [], Recorder(trouble=no_samples, flush_interval=0)
+    await make(Late(*batches(1, 300), [alert(0)]), sink).run()
+    assert sink.records == [alert(0)]
+    assert writes_before_it[0] < 10 < 300 < sink.calls.count("write")
 
 
 async def test_a_server_that_asks_for_a_pause_gets_it_even_at_a_stop(monkeypatch):
@@ -200,6 +233,48 @@ async def test_the_clock_moves_time_for_a_live_source_that_is_silent():
     async with running(make(Script(counts, ends=False), sink, transforms=[rule])):
         await until(lambda: len(sink.records) == 2)
     assert sink.records[1].time_us == start + 2_000_001
+
+
+def quiet_rule(within):
+    rule = f"{{name: r, field: pcie_replays, increase: 1, within: {within}}}"
+    return transform(f"{{type: threshold, rules: [{rule}]}}")
+
+
+async def test_a_stall_does_not_resolve_what_the_backlog_keeps_firing():
+    class Stalled(Script):
+        async def read(self):
+            if len(self.batches) == 1:
+                time.sleep(1.4)  # noqa: ASYNC251
+                await anyio.sleep(0.05)  # the clock ticks before the backlog is read
+            return await super().read()
+
+    start = time.time_ns() // 1000
+    counts = [Record("sample", start + n * 50_000, tags(), {"pcie_replays": n}) for n in range(28)]
+    sink = Recorder(records=("alert",))
+    await make(Stalled(counts[:2], counts[2:]), sink, transforms=[quiet_rule("200ms")]).run()
+    assert [record.values["state"] for record in sink.records] == ["firing"]
+
+
+@pytest.mark.parametrize("place", ["in the trunk", "under the sink"])
+@pytest.mark.parametrize("size", [1, 7, 1000])
+async def test_a_rule_after_aggregate_waits_for_the_window(place, size):
+    # GPU 0 grows in each window, but GPU 1 has moved time past its end before it is given out.
+    records = [sample(t, 0, pcie_replays=t) for t in range(3, 63, 10)]
+    records += [sample(t, 1, up=1) for t in range(90)]
+    records.sort(key=lambda record: record.time_us)
+    means, rule = transform("{type: aggregate, every: 10s}"), quiet_rule("11s")
+    trunk, own = ([means, rule], []) if place == "in the trunk" else ([means], [rule])
+    source = Script(*(records[n : n + size] for n in range(0, len(records), size)), live=False)
+    await make(source, sink := Recorder(transforms=own, records=("alert",)), transforms=trunk).run()
+    assert [record.time_us for record in sink.records] == [at(20), at(71)]
+
+
+async def test_a_recording_moves_time_up_to_its_last_microsecond_only_at_its_end():
+    first = [sample(0, pcie_replays=0), sample(1, pcie_replays=1), sample(3, gpu=1, up=1)]
+    second = [sample(3, pcie_replays=2), sample(5, gpu=1, up=1)]
+    sink = Recorder(records=("alert",))
+    await make(Script(first, second, live=False), sink, transforms=[quiet_rule("2s")]).run()
+    assert [record.time_us for record in sink.records] == [at(1), at(5)]
 
 
 async def test_a_failed_source_ends_the_run_after_a_flush():

@@ -19,6 +19,7 @@ from gpustream.sinks.tls import TlsOptions
 from tests.support.agent import gpustream, write_pipeline
 from tests.support.broker import PASSWORD, USER
 from tests.support.records import alert, at, event, sample, tags, write_recording
+from tests.support.servers import unique_name
 from tests.support.strategies import AWKWARD
 from tests.support.waiting import until
 
@@ -120,6 +121,29 @@ async def test_a_failed_connection_says_why(kafka, listener, settings, said):
 async def test_a_missing_topic_is_named(kafka):
     with pytest.raises(Retry, match="'absent' does not exist"):
         await send(kafka, [alert(0)], topic="absent", timeout=2)
+
+
+@pytest.mark.parametrize(("missing", "other"), [("sample", "alert"), ("alert", "sample")])
+def test_a_missing_topic_holds_up_only_its_own_lane(kafka, start, missing, other):
+    topics = {missing: unique_name(), other: kafka.create_topic()}
+    agent = start(
+        sources=[{"type": "simulated", "count": 1, "faults": [{"at": "1s", "lost": True}]}],
+        transforms=[{"type": "threshold", "rules": [{"name": "r", "field": "up", "below": 1}]}],
+        sinks=[{"type": "kafka", "brokers": kafka.address, "topic": topics, "timeout": "5s"}],
+    )
+    agent.wait_for_log(f"{topics[missing]!r} does not exist; will keep trying")
+    before = len(values(kafka, topics[other])) if other == "sample" else 0
+    agent.wait_for(lambda: len(values(kafka, topics[other])) > before)
+    kafka.create_topic(topics[missing])
+    agent.wait_for(lambda: values(kafka, topics[missing]))
+    assert agent.stop() == 0
+    assert "left unsent" not in agent.log
+
+
+async def test_a_missing_topic_is_named_before_it_is_needed(kafka, caplog):
+    topics = {"sample": kafka.create_topic(), "alert": "absent"}
+    await send(kafka, [sample(0, up=1)], topic=topics, timeout=5)
+    assert "'absent' does not exist" in caplog.text
 
 
 @pytest.mark.parametrize("size", [2_000_000, 50_000], ids=["for the sink", "for the topic"])

@@ -61,6 +61,15 @@ def test_a_cut_archive_gives_what_it_has_and_fails(tmp_path):
     assert whole.decode().startswith(done.stdout)
 
 
+def test_a_recording_that_is_out_of_order_or_empty_gets_a_warning(tmp_path):
+    records = [sample(5, up=1), sample(0, gpu=1, up=1), sample(1, up=1), sample(2, up=1)]
+    done = replay(tmp_path, jsonl.encode_lines(records))
+    assert (done.returncode, len(json_lines(done.stdout))) == (0, 4)
+    assert "line 3 goes back in time" in done.stderr
+    assert "ignore the 2 samples" in done.stderr
+    assert "is empty" in replay(tmp_path, b"\n").stderr
+
+
 def test_standard_input_and_a_choice_of_kinds(tmp_path):
     sources = [{"type": "replay", "path": "/dev/stdin", "records": ["alert"]}]
     pipeline = write_pipeline(tmp_path, sources=sources, sinks=[{"type": "stdout"}])

@@ -36,13 +36,26 @@ def test_each_kind_of_field_has_its_own_summary():
     assert window.finish() == [sample(20, up=1)]
 
 
-def test_a_quiet_window_closes_with_time_and_stays_closed():
+def test_a_quiet_window_closes_with_time_and_stays_closed(caplog):
     window = aggregate()
     window.process([sample(3, x=1.0), sample(3, x=9.0), sample(3, host="n2", x=2.0)])
     assert window.advance(at(9), "n1") == []
     assert window.advance(at(77), "n1") == [sample(10, x=1.0)]
     assert window.process([sample(4, x=5.0)]) == []
+    assert "whose window has closed, the first from n1 gpu GPU-0" in caplog.text
     assert window.finish() == [sample(10, host="n2", x=2.0)]
+
+
+def test_a_gpu_that_is_a_little_late_still_makes_its_window():
+    window = aggregate()
+    window.process([sample(8, x=1.0), sample(14, gpu=1, x=0.0), sample(9, x=3.0)])
+    assert window.advance(at(15), "n1") == [sample(10, x=2.0)]
+
+
+def test_extremes_in_a_recording_stay_extremes():
+    window = aggregate("extremes: [x]")
+    window.process([sample(1, x=2.0, x_min=1.0, x_max=9.0), sample(2, x=4.0, x_min=3.0, x_max=5.0)])
+    assert window.finish() == [sample(10, x=3.0, x_min=1.0, x_max=9.0)]
 
 
 def test_a_steady_value_stays_exact():

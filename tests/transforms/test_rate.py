@@ -58,3 +58,10 @@ def test_rates_of_64_bit_counters_are_exact(count, steps):
         float(Fraction(growth * 10**6, b.time_us - a.time_us))
         for (a, b), (_, growth) in zip(pairwise(samples), steps, strict=True)
     ]
+
+
+def test_a_set_stands_for_its_counters():
+    values = {"pcie_replays": 1, "pcie_link_width": 16, "energy_joules": 1.0}
+    rate = transform("{type: rate, fields: [errors]}")
+    _, second = rate.process([sample(0, **values), sample(1, **values)])
+    assert second.values == values | {"pcie_replays_rate": 0.0}

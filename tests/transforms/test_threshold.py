@@ -85,6 +85,11 @@ def test_an_increase_resolves_at_its_deadline_with_the_final_count():
     assert resolved.values["reason"] == "quiet"
 
 
+def test_growth_across_a_gap_fires_and_says_how_long_the_gap_was():
+    out = threshold("increase: 32, within: 1m").process([sample(0, x=0), sample(3600, x=40)])
+    assert [alert.values["message"] for alert in alerts(out)] == ["x rose by 40 within 1h"]
+
+
 def test_old_and_repeated_samples_change_nothing():
     out = threshold("above: 1").process([sample(5, x=2), sample(5, x=0), sample(4, x=0)])
     assert len(alerts(out)) == 1

@@ -21,6 +21,8 @@ def _url(text: str) -> str:
         raise ValueError("expected a URL such as http://influx:8086")
     if parts.username or parts.password or parts.query or parts.fragment:
         raise ValueError("give only the server's address; credentials have options of their own")
+    if re.search(r"/(write|write_lp|api/v2)/*$", parts.path):
+        raise ValueError("leave out the API's path, which gpustream adds")
     return text.rstrip("/")
 
 

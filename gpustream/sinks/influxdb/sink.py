@@ -21,7 +21,9 @@ from gpustream.wording import shorten
 
 _ABOUT_THE_RECORDS = (400, 413, 422)
 # These 400s are about the set-up, which can be put right, and not about the records.
-_ABOUT_THE_SET_UP = re.compile(r"HTTPS (server|port)|provide either orgID|No required SSL")
+_ABOUT_THE_SET_UP = re.compile(
+    r"HTTPS (server|port)|provide either orgID|No required SSL|unsupported path"
+)
 _ADVICE = {
     401: "check the credentials",
     403: "the credentials may not write here",

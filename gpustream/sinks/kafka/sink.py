@@ -1,21 +1,27 @@
 """One record a message, keyed by host so that each host's records stay in order."""
 
+import logging
 from collections import defaultdict
 from functools import lru_cache
 from typing import Any
 
+import anyio
 from aiokafka import AIOKafkaProducer, errors
 from aiokafka.partitioner import murmur2
 
 from gpustream.component import Check
 from gpustream.formats import jsonl, line
 from gpustream.records import Kind, Record
-from gpustream.sinks.base import Rejected, Retry, Sink
+from gpustream.sinks.base import Blocked, Rejected, Retry, Sink
 from gpustream.sinks.kafka import producer
 from gpustream.sinks.kafka.options import KafkaOptions
 from gpustream.sinks.tls import TlsOptions
 
+logger = logging.getLogger(__name__)
+
 _BATCH_BYTES = 256 << 10
+# Time for a broker to create a topic that it is asked about.
+_TOPIC_SECONDS = 2.0
 _ABOUT_THE_RECORDS = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
 
 
@@ -27,6 +33,7 @@ class Kafka(Sink):
         self._topics = options.topics()
         self._encode = jsonl.encode if options.format == "json" else line.encode
         self._producer: Any = None
+        self._unchecked_topics = {self._topics[kind] for kind in self.kinds()}
 
     def kinds(self) -> tuple[Kind, ...]:
         return self.options.records or tuple(self._topics)
@@ -48,6 +55,12 @@ class Kafka(Sink):
             request_timeout_ms=max(1, round((options.timeout or 10) * 800)),
         )
         await producer.start(self._producer)
+        # Now, or a mistake in the alerts' topic would show only with the first alert.
+        while self._unchecked_topics:
+            try:
+                await self._partition_count(self._unchecked_topics.pop())
+            except Blocked as error:
+                logger.warning("%s: %s", options.name, error)
 
     async def write(self, records: list[Record]) -> None:
         # Nothing is sent before all are checked, or halving the batch would repeat messages.
@@ -95,10 +108,19 @@ class Kafka(Sink):
                     sent.exception()  # or asyncio logs that nobody looked at it
 
     async def _partition_count(self, topic: str) -> int:
-        try:
-            return len(await self._producer.partitions_for(topic))
-        except errors.UnknownTopicOrPartitionError:
-            raise Retry(f"the topic {topic!r} does not exist, or no broker answers") from None
+        client = self._producer.client
+        with anyio.move_on_after(min(_TOPIC_SECONDS, (self.options.timeout or 10) / 5)):
+            try:
+                return len(await self._producer.partitions_for(topic))
+            except errors.TopicAuthorizationFailedError:
+                raise Blocked(f"this user may not write to the topic {topic!r}") from None
+            except errors.UnknownTopicOrPartitionError:
+                pass
+        if not await client.force_metadata_update():
+            raise Retry("no broker answers")
+        if partitions := client.cluster.partitions_for_topic(topic):
+            return len(partitions)
+        raise Blocked(f"the topic {topic!r} does not exist")
 
     def _batches(self, pairs: list[tuple[bytes, bytes]]) -> list[Any]:
         """Built here: `send` costs several times as much per message."""

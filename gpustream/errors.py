@@ -9,6 +9,10 @@ class DriverUnavailable(GpustreamError):
     """No GPU can be read through the driver that was asked for."""
 
 
+class DriverAbsent(DriverUnavailable):
+    """The vendor's library is not installed, as on any node without its GPUs."""
+
+
 class UnknownName(GpustreamError, LookupError):
     """No field, group, GPU or driver goes by this name."""
 

@@ -46,12 +46,12 @@ async def _survey(driver: str) -> list[dict[str, Any]]:
                 "tags": tags,
                 "driver": engine.driver,
                 "versions": engine.versions,
-                "problem": engine.notices.problems.get(identity),
-                "values": samples[identity].values,
-                "fields": engine.notices.statuses[identity],
+                "problem": engine.notices.problems.get(tags["id"]),
+                "values": samples[tags["id"]].values,
+                "fields": engine.notices.statuses[tags["id"]],
             }
             for engine in gpus.engines
-            for identity, tags in engine.gpus.items()
+            for tags in engine.gpus
         ]
 
 

@@ -14,7 +14,15 @@ from gpustream.drivers.rocm import import_wrapper
 from gpustream.drivers.table import Call, Pick, Route, Table, celsius, percent, read_fields
 from gpustream.errors import DriverUnavailable
 
-_STATUSES = {2: Status.UNSUPPORTED, 3: Status.UNSUPPORTED, 10: Status.DENIED}
+_STATUSES = {
+    2: Status.UNSUPPORTED,
+    3: Status.UNSUPPORTED,
+    10: Status.DENIED,
+    40: Status.UNSUPPORTED,  # no data
+    43: Status.UNSUPPORTED,  # a metrics table of a version that the library does not know
+}
+_ECC_IS_OFF = 7
+_XGMI_BLOCK = 0x80
 _LOST = {32: "amdsmi is no longer initialised", 34: "the amdgpu driver is not loaded"}
 _ALL_ONES = (2**16 - 1, 2**32 - 1, 2**64 - 1)
 _APU_TABLE_FORMATS = ("2", "3")
@@ -37,27 +45,32 @@ class _Device:
         self.smi = smi
         self.handle = handle
         self.partitioned = False
-        self.tags = present(
+        self.tags = present(pci=lambda: smi.amdsmi_get_gpu_device_bdf(handle))
+        self.is_apu = self._is_mi200 = False
+        self._ecc_blocks: set[int] = set()
+        self._residencies: tuple[int, list[int]] | None = None
+
+    def attach(self) -> None:
+        smi, handle = self.smi, self.handle
+        named = present(
             id=lambda: smi.amdsmi_get_gpu_device_uuid(handle),
             model=lambda: smi.amdsmi_get_gpu_asic_info(handle)["market_name"],
-            pci=lambda: smi.amdsmi_get_gpu_device_bdf(handle),
         )
+        self.tags = named | self.tags
         facts = present(
             device=lambda: str(smi.amdsmi_get_gpu_asic_info(handle)["device_id"]),
-            partition=lambda: str(smi.amdsmi_get_gpu_kfd_info(handle)["current_partition_id"]),
             table_format=lambda: str(self.metrics()[0].common_header.format_revision),
         )
-        self._partition = int(facts.get("partition", "0"))
         self._is_mi200 = int(facts.get("device", "0"), 0) in _MI200_DEVICE_IDS
         self.is_apu = facts.get("table_format") in _APU_TABLE_FORMATS
-        self._residencies: tuple[int, list[int]] | None = None
 
     def is_partition_of(self, other: "_Device") -> bool:
         mine, theirs = self.tags.get("pci"), other.tags.get("pci")
-        if not mine or not theirs:
+        if not mine or not theirs or mine[:-1] != theirs[:-1]:
             return False
         # Some versions put the partition's number in the PCI function.
-        return mine == theirs or (self._partition > 0 and mine[:-1] == theirs[:-1])
+        layout = present(mode=lambda: self.smi.amdsmi_get_gpu_compute_partition(other.handle))
+        return mine == theirs or layout.get("mode", "SPX") != "SPX"
 
     def metrics(self) -> tuple[Any, "_Device"]:
         """The raw table: the wrapper's dict is slow to build and loses the throttle bits."""
@@ -76,12 +89,25 @@ class _Device:
         total = self.smi.amdsmi_get_gpu_memory_total(self.handle, vram)
         return (used, total) if used <= total and 0 < total < 2**63 else Status.UNSUPPORTED
 
-    def ecc(self) -> Any:
-        counts = self.smi.amdsmi_get_gpu_total_ecc_count(self.handle)
-        # The total is also zero when no block is checked at all.
-        if counts["correctable_count"] or counts["uncorrectable_count"]:
-            return counts
-        return counts if self.smi.amdsmi_get_gpu_ecc_enabled(self.handle) else Status.UNSUPPORTED
+    def ecc(self) -> dict[int, dict[str, int]] | Status:
+        """Counts by block. The library's own total passes over a block that fails, and so dips."""
+        smi = self.smi
+        try:
+            enabled = smi.amdsmi_get_gpu_ecc_enabled(self.handle)
+        except smi.AmdSmiLibraryException as error:
+            return Status.UNSUPPORTED if error.err_code == _ECC_IS_OFF else _classify(error)
+        counts = {}
+        for block in smi.AmdSmiGpuBlock:
+            if block & enabled:
+                try:
+                    counts[block] = smi.amdsmi_get_gpu_ecc_count(self.handle, block)
+                except smi.AmdSmiLibraryException as error:
+                    if (status := _classify(error)) is not Status.UNSUPPORTED:
+                        return status
+        if self._ecc_blocks - counts.keys():
+            return Status.FAILED
+        self._ecc_blocks.update(counts)
+        return counts or Status.UNSUPPORTED
 
     def reasons(self, table: Any) -> int | Status:
         clock = getattr(table, "accumulation_counter", 0)
@@ -143,7 +169,11 @@ def _sensor(place: str) -> Route:
 
 def _xgmi(key: str) -> tuple[Route, ...]:
     # Not xgmi_error_status: reading that clears it for every other tool.
-    return (_call("gpu_ecc_count", "AmdSmiGpuBlock.XGMI_WAFL", key=key),)
+    return (Route(_Device.ecc, lambda blocks: blocks[_XGMI_BLOCK][key]),)
+
+
+def _ecc(key: str) -> tuple[Route, ...]:
+    return (Route(_Device.ecc, lambda blocks: sum(counts[key] for counts in blocks.values())),)
 
 
 def _above_zero(to: Pick) -> Pick:
@@ -157,7 +187,8 @@ _MICROWATTS = _above_zero(lambda raw: raw / 1_000_000)
 _TICKS = _above_zero(lambda raw: raw / 65536)
 _LANES = _above_zero(int)
 
-# The metrics table holds most fields in one read. The single calls serve boards without one.
+# The metrics table holds most fields in one read. The single calls are for what it lacks,
+# though where the library cannot read the table at all, only its sensor calls still answer.
 TABLE: Table = {
     "gpu_util_percent": (
         _metric("average_gfx_activity", percent),
@@ -198,8 +229,8 @@ TABLE: Table = {
         _call("clock_info", "AmdSmiClkType.MEM", key="clk"),
     ),
     "clock_event_reasons": (Route(_Device.metrics, lambda answer: answer[1].reasons(answer[0])),),
-    "ecc_correctable_errors": (Route(_Device.ecc, itemgetter("correctable_count")),),
-    "ecc_uncorrectable_errors": (Route(_Device.ecc, itemgetter("uncorrectable_count")),),
+    "ecc_correctable_errors": _ecc("correctable_count"),
+    "ecc_uncorrectable_errors": _ecc("uncorrectable_count"),
     "pcie_replays": (
         _metric("pcie_replay_count_acc", int),
         _call("pcie_info", key="pcie_metric.pcie_replay_count"),
@@ -248,6 +279,9 @@ class AmdSmi(Driver):
 
     def entities(self) -> list[Tags]:
         return [device.tags for device in self._devices]
+
+    def attach(self, position: int) -> None:
+        self._devices[position].attach()
 
     def read(self, position: int, fields: tuple[str, ...]) -> Readout:
         device = self._devices[position]

@@ -10,13 +10,13 @@ import time
 from collections import deque
 from typing import Any
 
-from gpustream.drivers import inventory
+from gpustream.drivers.attachment import Attachments
 from gpustream.drivers.poller import Poller
-from gpustream.drivers.protocol import Driver, Tags, driver_class
+from gpustream.drivers.protocol import Driver, driver_class
 from gpustream.drivers.reader import Reader
 from gpustream.drivers.schedule import Request
 from gpustream.drivers.wire import Reading, Unframer, frame
-from gpustream.errors import DriverUnavailable, describe
+from gpustream.errors import DriverAbsent, DriverUnavailable, describe
 
 _PR_SET_PDEATHSIG = 1
 _WATCHDOG_SECONDS = 0.5
@@ -56,53 +56,70 @@ class _Agent:
 
 
 class _Session:
-    def __init__(self, agent: _Agent, driver: Driver, known: list[Tags]) -> None:
+    def __init__(self, agent: _Agent, driver: Driver) -> None:
         self._agent, self._driver = agent, driver
-        versions = driver.open()
-        found = inventory.identify(driver.entities(), driver.vendor)
-        if not found:
+        self._versions = driver.open()
+        self._count = len(driver.entities())
+        if not self._count:
             raise DriverUnavailable("the driver lists no GPU")
-        self._gpus = inventory.reconcile(known, found)
-        self._down_since: dict[str, float] = {}
-        readers = [
-            Reader(driver, tags["id"], position if position < len(found) else None)
-            for position, tags in enumerate(self._gpus)
-        ]
-        agent.send("opened", self._gpus, versions)
-        self._poller = Poller(readers, self._send_readings)
+        self._attachments = Attachments(driver, self._count)
+        self._unattached = self._attachments.problems()
+        self._announce()
+        self._watched: set[int] = set()
+        self._down: dict[int, tuple[float, float]] = {}  # when first and last found so
+        self._poller = Poller(lambda gpu: Reader(driver, gpu, self._obstacle), self._send_readings)
         self._events = threading.Thread(target=self._relay_events, daemon=True)
 
     def serve(self) -> None:
         try:
             while not self._all_down():
                 if (plan := self._agent.receive(_WATCHDOG_SECONDS)) is not None:
-                    self._poller.plan([Request(*request) for request in plan])
-                    if plan and self._events.ident is None:  # now somebody is listening
-                        self._events.start()
+                    self._follow([Request(*request) for request in plan])
                 self._poller.watch_over()
+                self._admit_latecomers()
                 if time.monotonic() - self._agent.last_sent > _HEARTBEAT_SECONDS:
                     self._agent.send("readings", [])
-            self._agent.send("failed", "every GPU is unreadable")
+            self._agent.send("failed", "every GPU that is watched is unreadable")
         finally:
-            if self._poller.stop(timeout=0.3):
+            if self._poller.stop(timeout=0.3) and not self._unattached:
                 self._driver.close()
 
+    def _follow(self, requests: list[Request]) -> None:
+        self._watched = {gpu for request in requests for gpu in request.gpus}
+        self._poller.plan(requests)
+        if requests and self._events.ident is None:  # now somebody is listening
+            self._events.start()
+
+    def _announce(self) -> None:
+        found = [{"vendor": self._driver.vendor} | tags for tags in self._driver.entities()]
+        self._agent.send("opened", found, self._versions)
+
+    def _admit_latecomers(self) -> None:
+        problems = self._attachments.problems()
+        if len(problems) < len(self._unattached):
+            self._announce()  # first, so that no value goes out under a makeshift id
+        self._unattached = problems
+
+    def _obstacle(self, gpu: int) -> str | None:
+        return "the driver no longer lists it" if gpu >= self._count else self._unattached.get(gpu)
+
     def _send_readings(self, readings: list[Reading]) -> None:
+        now = time.monotonic()
         for reading in readings:
             if reading.problem:
-                self._down_since.setdefault(reading.gpu, time.monotonic())
+                self._down[reading.gpu] = self._down.get(reading.gpu, (now,))[0], now
             elif reading.requests:
-                self._down_since.pop(reading.gpu, None)
+                self._down.pop(reading.gpu, None)
         self._agent.send("readings", [tuple(reading) for reading in readings])
 
     def _all_down(self) -> bool:
-        since = list(self._down_since.values())
-        return len(since) == len(self._gpus) and time.monotonic() - max(since) > _ALL_DOWN_SECONDS
+        spans = (self._down.get(gpu, (0, 0)) for gpu in self._watched)
+        return min((last - first for first, last in spans), default=0) > _ALL_DOWN_SECONDS
 
     def _relay_events(self) -> None:
         while events := self._driver.wait_events():
             for event in events:
-                self._agent.send("xid", self._gpus[event.position]["id"], event.time_us, event.xid)
+                self._agent.send("xid", *event)
 
 
 def _die_with(parent: int) -> None:
@@ -120,14 +137,15 @@ def main() -> None:
     agent = _Agent()
 
     def fail(error: BaseException | None) -> None:
-        agent.send("failed", describe(error or RuntimeError()))
+        word = "absent" if isinstance(error, DriverAbsent) else "failed"
+        agent.send(word, describe(error or RuntimeError()))
         os._exit(1)
 
     # Without this, a dead polling thread would leave a process that still looks alive.
     threading.excepthook = lambda failure: fail(failure.exc_value)
     try:
-        name, options, known = agent.receive(None)
-        _Session(agent, driver_class(name)(options), known).serve()
+        name, options = agent.receive(None)
+        _Session(agent, driver_class(name)(options)).serve()
     except EOFError:
         pass
     except Exception as error:

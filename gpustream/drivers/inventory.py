@@ -5,33 +5,49 @@ from collections import Counter
 from gpustream.drivers.protocol import Tags
 
 
-def identify(found: list[Tags], vendor: str) -> list[Tags]:
+class Inventory:
+    def __init__(self) -> None:
+        self.gpus: list[Tags] = []
+        """In the driver's order, then those that have gone, so that they report `up: 0`."""
+        self.predecessors: dict[str, list[Tags]] = {}
+        """By id: what stood in that GPU's place before, or it itself before its UUID was known."""
+
+    def update(self, found: list[Tags]) -> None:
+        gone = {tags["id"]: tags for tags in self.gpus}
+        gpus = _identify(found)
+        newcomers = [tags for tags in gpus if gone.pop(tags["id"], None) is None]
+        for tags in newcomers:
+            if old := next((old for old in gone.values() if _same_place(old, tags)), None):
+                del gone[old["id"]]
+                if has_uuid(old) and not has_uuid(tags):
+                    gpus[gpus.index(tags)] = old | {"index": tags["index"]}
+                else:
+                    self.predecessors[tags["id"]] = [*self.predecessors.pop(old["id"], ()), old]
+        self.gpus = gpus + list(gone.values())
+
+    def positions(self, ids: tuple[str, ...] | None) -> tuple[int, ...]:
+        """Where the GPUs that have or had these ids are; None is all."""
+        return tuple(
+            position
+            for position, gpu in enumerate(self.gpus)
+            if ids is None
+            or any(tags["id"] in ids for tags in (gpu, *self.predecessors.get(gpu["id"], ())))
+        )
+
+
+def has_uuid(tags: Tags) -> bool:
+    return tags["id"] not in (tags.get("pci"), tags["index"])
+
+
+def _identify(found: list[Tags]) -> list[Tags]:
     """Full tags. The id is the UUID; failing that, or if two share it, the address or index."""
     uses = Counter(tags.get("id") for tags in found)
     gpus = []
     for index, tags in enumerate(found):
         uuid = tags.get("id") if uses[tags.get("id")] == 1 else None
         identity = {"id": uuid or tags.get("pci") or str(index)}
-        gpus.append({"entity": "gpu", **identity, "index": str(index), "vendor": vendor})
-        gpus[-1] |= tags | identity
+        gpus.append({"entity": "gpu", **identity, "index": str(index)} | tags | identity)
     return gpus
-
-
-def reconcile(known: list[Tags], found: list[Tags]) -> list[Tags]:
-    """`found` in order, then the known GPUs that have gone, so that those report `up: 0`."""
-    gone = {tags["id"]: tags for tags in known}
-    newcomers = [tags for tags in found if gone.pop(tags["id"], None) is None]
-    gpus = list(found)
-    for tags in newcomers:
-        if old := next((old for old in gone.values() if _same_place(old, tags)), None):
-            del gone[old["id"]]
-            if _has_uuid(old) and not _has_uuid(tags):
-                gpus[gpus.index(tags)] = old | {"index": tags["index"]}
-    return gpus + list(gone.values())
-
-
-def _has_uuid(tags: Tags) -> bool:
-    return tags["id"] not in (tags.get("pci"), tags["index"])
 
 
 def _same_place(one: Tags, other: Tags) -> bool:

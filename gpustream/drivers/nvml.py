@@ -10,7 +10,7 @@ from typing import Any
 
 from gpustream.drivers.protocol import Driver, GpuLost, Readout, Status, Tags, present
 from gpustream.drivers.table import Call, Pick, Route, Table, celsius, percent, read_fields
-from gpustream.errors import DriverUnavailable
+from gpustream.errors import DriverAbsent, DriverUnavailable
 
 _STATUSES = {
     2: Status.UNSUPPORTED,  # invalid argument: a field id or scope that this driver lacks
@@ -27,10 +27,11 @@ _LOST = {
     18: "the NVIDIA driver and its library differ in version",
     28: "the driver no longer finds it",
 }
+_NO_LIBRARY = 12
 _WHY_NOT_OPEN = {
     4: "no permission to open /dev/nvidia*",
     9: _LOST[9],
-    12: "libnvidia-ml.so.1 was not found (it comes with the NVIDIA driver)",
+    _NO_LIBRARY: "libnvidia-ml.so.1 was not found (it comes with the NVIDIA driver)",
     18: _LOST[18] + "; reload the driver or reboot",
 }
 
@@ -49,15 +50,12 @@ _DECODERS: dict[int, Callable[[int], float]] = {
 
 
 class _Device:
-    def __init__(self, nvml: Any, index: int) -> None:
+    def __init__(self, nvml: Any) -> None:
         self.nvml = nvml
+        self.handle = None
+        self.tags: Tags = {}
         self.fields: tuple[str, ...] = ()
-        self.problem = ""
         self._batches: dict[tuple[str, ...], tuple[list[tuple[int, int]], Any]] = {}
-        try:
-            self.handle = nvml.nvmlDeviceGetHandleByIndex(index)
-        except nvml.NVMLError as error:
-            self.handle, self.problem = None, f"NVML cannot open it: {error}"
 
     def batch(self) -> dict[tuple[int, int], tuple[int, int, int]]:
         """Every wanted field id in one call. pynvml's own wrapper would rebuild the array."""
@@ -191,35 +189,37 @@ class Nvml(Driver):
         nvml = self._nvml = import_module("pynvml")
         try:
             nvml.nvmlInit()
-            self._devices = [_Device(nvml, index) for index in range(nvml.nvmlDeviceGetCount())]
+            self._devices = [_Device(nvml) for _ in range(nvml.nvmlDeviceGetCount())]
         except nvml.NVMLError as error:
             why = _WHY_NOT_OPEN.get(error.value, f"NVML did not start: {error}")
-            raise DriverUnavailable(why) from None
+            raise (DriverAbsent if error.value == _NO_LIBRARY else DriverUnavailable)(why) from None
         versions = present(
             driver=nvml.nvmlSystemGetDriverVersion, NVML=nvml.nvmlSystemGetNVMLVersion
         )
         return ", ".join(f"{part} {version}" for part, version in versions.items())
 
     def entities(self) -> list[Tags]:
-        return [self._identify(device.handle) if device.handle else {} for device in self._devices]
+        return [device.tags for device in self._devices]
 
-    def _identify(self, handle: object) -> Tags:
-        nvml = self._nvml
+    def attach(self, position: int) -> None:
+        nvml, device = self._nvml, self._devices[position]
+        try:
+            handle = device.handle = nvml.nvmlDeviceGetHandleByIndex(position)
+        except nvml.NVMLError as error:
+            raise GpuLost(f"NVML cannot open it: {error}") from None
 
         def pci() -> str:
             domain, _, rest = nvml.nvmlDeviceGetPciInfo(handle).busId.lower().partition(":")
             return f"{int(domain, 16):04x}:{rest}"
 
-        return present(
-            id=lambda: nvml.nvmlDeviceGetUUID(handle),
-            model=lambda: nvml.nvmlDeviceGetName(handle),
-            pci=pci,
-        )
+        device.tags = present(model=lambda: nvml.nvmlDeviceGetName(handle), pci=pci)
+        try:
+            device.tags = {"id": nvml.nvmlDeviceGetUUID(handle)} | device.tags
+        except nvml.NVMLError as error:
+            _classify(error)  # a GPU that merely has no UUID can still be read
 
     def read(self, position: int, fields: tuple[str, ...]) -> Readout:
         device = self._devices[position]
-        if device.problem:
-            raise GpuLost(device.problem)
         device.fields = fields
         return read_fields(TABLE, fields, device, _classify)
 

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import cache
 
 from gpustream.drivers.reader import Reader
 from gpustream.drivers.schedule import Request, Schedule
@@ -30,15 +31,18 @@ class _Aside:
 class Poller:
     """`send` is called with the lock held, which keeps each GPU's readings in order."""
 
-    def __init__(self, readers: list[Reader], send: Callable[[list[Reading]], None]) -> None:
-        self._readers = {reader.gpu: reader for reader in readers}
+    def __init__(
+        self, new_reader: Callable[[int], Reader], send: Callable[[list[Reading]], None]
+    ) -> None:
+        self._reader = cache(new_reader)
         self._send = send
         self._lock = threading.Condition(threading.Lock())
         self._schedule = Schedule()
         self._jobs: deque[_Job] = deque()
         self._readings: list[Reading] = []
         self._current: tuple[_Job, float] | None = None
-        self._aside: dict[str, _Aside] = {}
+        self._aside: dict[int, _Aside] = {}
+        self._watched_at = time.monotonic()
         self._stopping = False
         self._start_thread()
 
@@ -50,11 +54,10 @@ class Poller:
     def watch_over(self) -> None:
         """Look for stalled calls. To be called a few times a second, from another thread."""
         with self._lock:
-            if self._current and time.monotonic() - self._current[1] > SLOW_SECONDS:
-                (reader, requests), started = self._current
-                self._aside[reader.gpu] = _Aside(requests, started)
-                self._current = None
-                self._start_thread()
+            before, self._watched_at = self._watched_at, time.monotonic()
+            if self._watched_at - before > HUNG_SECONDS:
+                return  # the whole process stood still, which is no call's fault
+            self._set_aside_if_slow()
             if hung := self._report_hung():
                 self._send(hung)
 
@@ -66,6 +69,13 @@ class Poller:
         self._thread.join(timeout)
         return not self._thread.is_alive() and not self._aside
 
+    def _set_aside_if_slow(self) -> None:
+        if self._current and time.monotonic() - self._current[1] > SLOW_SECONDS:
+            (reader, requests), started = self._current
+            self._aside[reader.gpu] = _Aside(requests, started)
+            self._current = None
+            self._start_thread()
+
     def _start_thread(self) -> None:
         self._thread = threading.Thread(target=self._poll, daemon=True)
         self._thread.start()
@@ -76,6 +86,10 @@ class Poller:
                 reader, requests = job
                 self._current = job, time.monotonic()
                 reading = self._read_unlocked(reader, requests)
+                if self._thread is threading.current_thread():
+                    if reading.seconds > HUNG_SECONDS:  # unseen, so the process stood still
+                        self._current, reading = None, reading._replace(requests=[])
+                    self._set_aside_if_slow()
                 if self._thread is not threading.current_thread():
                     self._serve_aside(reader, reading)
                     return
@@ -103,7 +117,7 @@ class Poller:
             if (delay := self._schedule.delay(time.monotonic_ns())) != 0:
                 self._lock.wait(delay)
             due = self._schedule.take(time.monotonic_ns())
-            self._jobs.extend((self._readers[gpu], requests) for gpu, requests in due.items())
+            self._jobs.extend((self._reader(gpu), requests) for gpu, requests in due.items())
         return None
 
     def _report_hung(self) -> list[Reading]:

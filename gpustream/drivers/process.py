@@ -12,13 +12,10 @@ from typing import Any
 import anyio
 
 from gpustream.drivers.wire import Unframer, frame
+from gpustream.errors import DriverAbsent, DriverUnavailable
 
-# Room for half a minute of fast polling, should the agent be held up.
+# Room for about 2,000 readings of the default fields, should the agent be held up.
 _PIPE_BYTES = 1 << 20
-
-
-class ProcessEnded(Exception):
-    """The process has exited, given up or gone silent."""
 
 
 class DriverProcess:
@@ -48,6 +45,7 @@ class DriverProcess:
             fcntl.fcntl(self._output, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         self._unframer = Unframer()
         self._inbox: deque[Any] = deque()
+        self._stopped = False
 
     @property
     def running(self) -> bool:
@@ -62,24 +60,30 @@ class DriverProcess:
                     data = data[os.write(self._input, data) :]
 
     async def receive(self, timeout: float) -> Any:
+        """DriverUnavailable if the process has exited, given up or gone silent."""
         while not self._inbox:
-            with anyio.move_on_after(timeout):
-                await anyio.wait_readable(self._output)
-            # Even after a timeout: it may have been the agent that stood still.
+            # In halves, so that a pause of both processes, however long, uses up only one.
+            for _ in range(2):
+                with anyio.move_on_after(timeout / 2):
+                    await anyio.wait_readable(self._output)
+                    break
             try:
                 data = os.read(self._output, 65536)
             except BlockingIOError:
-                raise ProcessEnded(f"no answer for {timeout:g} s") from None
+                raise DriverUnavailable(f"no answer for {timeout:g} s") from None
             if not data:
-                raise ProcessEnded(await self._how_it_ended())
+                raise DriverUnavailable(await self._how_it_ended())
             self._inbox.extend(self._unframer.feed(data))
         message = self._inbox.popleft()
-        if message[0] == "failed":
-            raise ProcessEnded(message[1])
+        if message[0] in ("failed", "absent"):
+            raise (DriverAbsent if message[0] == "absent" else DriverUnavailable)(message[1])
         return message
 
     async def stop(self) -> None:
         """End the process, taking about a second at most. One stuck in the kernel lives on."""
+        if self._stopped:
+            return
+        self._stopped = True
         os.close(self._input)
         with anyio.CancelScope(shield=True):
             if not await self._exits_within(0.5):

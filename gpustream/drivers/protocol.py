@@ -6,6 +6,8 @@ from enum import Enum
 from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
+from gpustream.errors import GpustreamError
+
 DRIVERS = {
     "nvml": "gpustream.drivers.nvml:Nvml",
     "amdsmi": "gpustream.drivers.amdsmi:AmdSmi",
@@ -25,7 +27,7 @@ class Status(Enum):
     WAITING = "waiting"  # it is worked out from two readings
 
 
-class GpuLost(Exception):
+class GpuLost(GpustreamError):
     """The GPU as a whole cannot be read."""
 
 
@@ -42,9 +44,9 @@ class DriverEvent(NamedTuple):
 
 
 class Driver(ABC):
-    """Calls come in order: `open`, `entities`, then `read` and `wait_events`, then `close`.
+    """Calls come in order: `open`, `attach`, then `read` and `wait_events`, then `close`.
 
-    Two GPUs may be read at once, from two threads; one GPU never is.
+    Two GPUs may be attached or read at once, from two threads; one GPU never is.
     """
 
     vendor: ClassVar[str]
@@ -60,7 +62,10 @@ class Driver(ABC):
 
     @abstractmethod
     def entities(self) -> list[Tags]:
-        """The tags that are known of each GPU, `id` being its UUID."""
+        """The tags known so far of each GPU, `id` being its UUID. It asks no GPU anything."""
+
+    def attach(self, position: int) -> None:  # noqa: B027 - not every driver has to
+        """Ask a GPU who it is. After GpuLost it is called again, and the GPU is not read."""
 
     @abstractmethod
     def read(self, position: int, fields: tuple[str, ...]) -> Readout:

@@ -1,6 +1,7 @@
 """Reads one GPU: decides whether it is up, and stops asking for what it never gives."""
 
-import time
+from collections.abc import Callable
+from time import monotonic
 
 from gpustream.drivers.protocol import Driver, GpuLost, Readout, Status
 from gpustream.drivers.schedule import Request
@@ -13,31 +14,34 @@ _REFUSALS = (Status.UNSUPPORTED, Status.DENIED)
 # "Unsupported" is not always final: AMD's library says it during a reset.
 _REFUSALS_BEFORE_REST = 3
 _REST_SECONDS = 60.0
+# How long a GPU may go on giving only such values as the driver could have remembered.
+_TRUST_SECONDS = 2.0
 
 
 class Reader:
-    def __init__(self, driver: Driver, gpu: str, position: int | None) -> None:
+    def __init__(self, driver: Driver, gpu: int, obstacle: Callable[[int], str | None]) -> None:
         self.gpu = gpu
         self._driver = driver
-        self._position = position
+        self._obstacle = obstacle
+        self._trusted_until = 0.0
         self._has_vital_fields = False
         self._statuses: dict[str, str] = {}
         self._has_worked: set[str] = set()
         self._refusals: dict[str, int] = {}
         self._wanted: dict[tuple[int, ...], tuple[str, ...]] = {}
-        self._rest_ends = time.monotonic() + _REST_SECONDS
+        self._rest_ends = monotonic() + _REST_SECONDS
 
     def read(self, requests: list[Request]) -> Reading:
-        started = time.monotonic()
+        started = monotonic()
         ids = [request.id for request in requests]
         try:
-            readout = self._read(self._fields(tuple(ids), requests, started))
+            readout = self._read(self._fields(tuple(ids), requests, started), started)
         except Exception as error:
             self._ask_for_everything()
-            why = str(error) if isinstance(error, GpuLost) else describe(error)
-            return down(self.gpu, requests, why)
+            self._trusted_until = 0.0
+            return down(self.gpu, requests, describe(error))
         changes = self._note_statuses(readout)
-        took = time.monotonic() - started
+        took = monotonic() - started
         return Reading(self.gpu, ids, readout.time_ns // 1000, readout.values, "", changes, took)
 
     def _fields(self, ids: tuple[int, ...], requests: list[Request], now: float) -> tuple[str, ...]:
@@ -56,18 +60,24 @@ class Reader:
         self._refusals.clear()
         self._wanted.clear()
 
-    def _read(self, fields: tuple[str, ...]) -> Readout:
-        if self._position is None:
-            raise GpuLost("the driver no longer lists it")
-        readout = self._driver.read(self._position, fields)
-        if not self._shows_life(readout) and (readout.statuses or not readout.values):
-            # A lost GPU often gives "unknown error" or "unsupported" rather than saying so.
-            probe = self._driver.read(self._position, (*_VITAL, "memory_used_bytes"))
-            if not self._shows_life(probe):
-                failed = any(probe.statuses[name] is Status.FAILED for name in _VITAL)
-                if self._has_vital_fields or failed or not (probe.values or readout.values):
-                    raise GpuLost("it gives no readings")
+    def _read(self, fields: tuple[str, ...], now: float) -> Readout:
+        if obstacle := self._obstacle(self.gpu):
+            raise GpuLost(obstacle)
+        readout = self._driver.read(self.gpu, fields)
+        if not self._shows_life(readout):
+            if readout.values and not readout.statuses and now < self._trusted_until:
+                return readout
+            self._probe(readout)
+        self._trusted_until = now + _TRUST_SECONDS
         return readout
+
+    def _probe(self, readout: Readout) -> None:
+        """A lost GPU often gives "unknown error" or "unsupported" rather than saying so."""
+        probe = self._driver.read(self.gpu, (*_VITAL, "memory_used_bytes"))
+        if not self._shows_life(probe):
+            failed = any(probe.statuses[name] is Status.FAILED for name in _VITAL)
+            if self._has_vital_fields or failed or not (probe.values or readout.values):
+                raise GpuLost("it gives no readings")
 
     def _shows_life(self, readout: Readout) -> bool:
         alive = not readout.values.keys().isdisjoint(_VITAL)

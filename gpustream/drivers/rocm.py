@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from gpustream.errors import DriverUnavailable, describe
+from gpustream.errors import DriverAbsent, DriverUnavailable, describe
 
 # AMD's own wrapper carries the library's version (24 and up); the one on PyPI carries ROCm's.
 _FIRST_LIBRARY_VERSION = 20
@@ -26,21 +26,23 @@ def import_wrapper() -> Any:
         with contextlib.redirect_stdout(io.StringIO()):  # it prints when it finds no library
             wrapper = import_module("amdsmi")
     except Exception as error:
-        raise DriverUnavailable(_why_not_imported(error, root)) from None
+        raise _why_not_imported(error, root) from None
     if not is_own:
         _refuse_mismatch(str(getattr(wrapper, "__version__", "")), root)
     return wrapper
 
 
-def _why_not_imported(error: Exception, root: Path) -> str:
+def _why_not_imported(error: Exception, root: Path) -> DriverUnavailable:
     if isinstance(error, ModuleNotFoundError) and error.name == "amdsmi":
-        return (
+        return DriverAbsent(
             f"there is no amdsmi wrapper in {root}/share/amd_smi "
             "(it comes with ROCm's amd-smi-lib; ROCM_PATH names another ROCm)"
         )
     if isinstance(error, KeyError):
-        return f"libamd_smi.so was not found in {root}/lib (ROCM_PATH names another ROCm)"
-    return (
+        return DriverAbsent(
+            f"libamd_smi.so was not found in {root}/lib (ROCM_PATH names another ROCm)"
+        )
+    return DriverUnavailable(
         f"the amdsmi wrapper does not fit the library in {root}/lib ({describe(error)}); "
         "install ROCm's amd-smi-lib, which has the matching one"
     )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 class Request(NamedTuple):
     id: int
-    gpus: tuple[str, ...]
+    gpus: tuple[int, ...]
     fields: tuple[str, ...]
     interval_ns: int
 
@@ -43,9 +43,9 @@ class Schedule:
         ticks = [self._ticks[request.id] for request, leader in self._requests if not leader]
         return max(0, min(ticks) - now) / 1e9 if ticks else None
 
-    def take(self, now: int) -> dict[str, list[Request]]:
+    def take(self, now: int) -> dict[int, list[Request]]:
         """What is due, by GPU. Ticks that were missed are skipped, not made up."""
-        by_gpu: dict[str, list[Request]] = {}
+        by_gpu: dict[int, list[Request]] = {}
         taken = set()
         for request, leader in self._requests:
             interval, tick = request.interval_ns, self._ticks.get(request.id)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import anyio
 from anyio.abc import TaskStatus
 
-from gpustream.drivers.process import DriverProcess, ProcessEnded
+from gpustream.drivers.process import DriverProcess
 from gpustream.drivers.protocol import Tags
 from gpustream.drivers.schedule import Request, Schedule
 from gpustream.drivers.wire import Reading, down
@@ -25,9 +25,9 @@ _MOST_STUCK_PROCESSES = 2
 
 
 class Listener(Protocol):
-    def on_opened(self, gpus: list[Tags], versions: str) -> None: ...
+    def on_opened(self, found: list[Tags], versions: str) -> None: ...
     def on_readings(self, readings: list[Reading]) -> None: ...
-    def on_xid(self, gpu: str, time_us: int, code: int) -> None: ...
+    def on_xid(self, gpu: int, time_us: int, code: int) -> None: ...
 
 
 class Supervisor:
@@ -35,7 +35,7 @@ class Supervisor:
         self._name = name
         self._options = dict(options)
         self._listener = listener
-        self._gpus: list[Tags] = []
+        self._has_opened = False
         self._requests: list[Request] = []
         self._replanned = anyio.Event()
         self._stuck: list[DriverProcess] = []
@@ -49,19 +49,20 @@ class Supervisor:
     async def run(self, *, task_status: TaskStatus[None]) -> None:
         """Started once the driver is open, else DriverUnavailable. Runs until cancelled."""
         process = await self._open()
-        task_status.started()
-        while True:
-            started = time.monotonic()
-            try:
+        try:
+            task_status.started()
+            while True:
+                started = time.monotonic()
                 why = await self._relay(process)
-            finally:
                 await self._stop(process)
-            if time.monotonic() - started > 2 * _LONGEST_PAUSE_SECONDS:
-                self._pause, self._logged = _FIRST_PAUSE_SECONDS, ""
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._report_down, why)
-                process = await self._reopen(why)
-                tasks.cancel_scope.cancel()
+                if time.monotonic() - started > 2 * _LONGEST_PAUSE_SECONDS:
+                    self._pause, self._logged = _FIRST_PAUSE_SECONDS, ""
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._report_down, why)
+                    process = await self._reopen(why)
+                    tasks.cancel_scope.cancel()
+        finally:
+            await process.stop()
 
     async def _open(self) -> DriverProcess:
         try:
@@ -69,15 +70,13 @@ class Supervisor:
         except OSError as error:
             raise DriverUnavailable(f"no process could be started: {describe(error)}") from None
         try:
-            options = self._options | {"restarted": bool(self._gpus)}
-            await process.send((self._name, options, self._gpus))
-            _, self._gpus, versions = await process.receive(OPEN_SECONDS)
-        except BaseException as error:
+            await process.send((self._name, self._options | {"restarted": self._has_opened}))
+            _, found, versions = await process.receive(OPEN_SECONDS)
+            self._listener.on_opened(found, versions)
+        except BaseException:
             await self._stop(process)
-            if isinstance(error, ProcessEnded):
-                raise DriverUnavailable(str(error)) from None
             raise
-        self._listener.on_opened(self._gpus, versions)
+        self._has_opened = True
         return process
 
     async def _reopen(self, why: str) -> DriverProcess:
@@ -106,11 +105,13 @@ class Supervisor:
             try:
                 while True:
                     kind, *content = await process.receive(SILENCE_SECONDS)
-                    if kind == "xid":
+                    if kind == "opened":
+                        self._listener.on_opened(*content)
+                    elif kind == "xid":
                         self._listener.on_xid(*content)
                     elif content[0]:
                         self._listener.on_readings([Reading(*reading) for reading in content[0]])
-            except ProcessEnded as ended:
+            except DriverUnavailable as ended:
                 why = str(ended)
                 tasks.cancel_scope.cancel()
         return why

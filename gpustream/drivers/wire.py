@@ -1,9 +1,11 @@
 """Messages between the agent and a driver process: marshalled tuples behind a length.
 
-    to the child     (driver name, options, known GPUs), then each new list of Requests
-    from the child   ("opened", GPUs, versions) or ("failed", why), then ("readings", [Reading]),
-                     ("xid", GPU id, time, code) and ("failed", why)
+    to the child     (driver name, options), then each new list of Requests
+    from the child   ("opened", GPUs, versions), at first and when a GPU has been attached late;
+                     ("readings", [Reading]); ("xid", GPU, time, code); and, as its last word,
+                     ("failed", why) or ("absent", why)
 
+A GPU goes by its position in the driver's list; past the end are those that have gone.
 An empty list of readings is a sign of life. Both ends are the same program on the same
 interpreter, which is what makes marshal safe here.
 """
@@ -21,7 +23,7 @@ _LENGTH = struct.Struct("=I")
 
 
 class Reading(NamedTuple):
-    gpu: str
+    gpu: int
     requests: list[int]
     time_us: int
     values: Values
@@ -32,7 +34,7 @@ class Reading(NamedTuple):
     seconds: float = 0.0
 
 
-def down(gpu: str, requests: Iterable[Request], problem: str) -> Reading:
+def down(gpu: int, requests: Iterable[Request], problem: str) -> Reading:
     return Reading(gpu, [request.id for request in requests], time.time_ns() // 1000, {}, problem)
 
 

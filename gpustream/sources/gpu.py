@@ -1,8 +1,8 @@
 """The sources that watch real GPUs: `auto`, `nvml` and `amdsmi`."""
 
-from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar
 
+from gpustream.drivers.protocol import Tags
 from gpustream.errors import UnknownName
 from gpustream.fields import lookup
 from gpustream.options import Duration, Options, between, not_empty
@@ -10,7 +10,7 @@ from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
 from gpustream.units import format_duration
 from gpustream.watch.engine import LONGEST_INTERVAL, SHORTEST_INTERVAL, Want
 from gpustream.watch.feed import Feed
-from gpustream.watch.selectors import parse_selection
+from gpustream.watch.selectors import parse_selection, resolve
 
 
 def _field_or_set(name: str) -> str:
@@ -57,14 +57,15 @@ class GpuSource(Source):
     driver: ClassVar[str] = "auto"
 
     def fields(self) -> set[str]:
-        return {"up"}.union(*(want.fields for want in self._wants()))
+        return {"up"}.union(*(lookup.expand(watch.fields) for watch in self._watches()))
 
     def driver_options(self) -> dict[str, Any]:
         return {}
 
     async def open(self, context: SourceContext) -> None:
         engines = await context.engines.open(self.driver, self.driver_options())
-        self._feed = Feed(engines, list(self._wants()))
+        gpus = [gpu for engine in engines for gpu in engine.gpus]
+        self._feed = Feed(engines, [self._want(watch, gpus) for watch in self._watches()])
 
     async def read(self) -> Batch | None:
         return Batch(await self._feed.take())
@@ -72,11 +73,12 @@ class GpuSource(Source):
     async def close(self) -> None:
         self._feed.close()
 
-    def _wants(self) -> Iterable[Want]:
-        main = self.options
-        for watch in (WatchOptions(fields=main.fields), *main.watches):
-            gpus = parse_selection(watch.gpus or main.gpus)
-            yield Want(gpus, lookup.expand(watch.fields), watch.interval or main.interval)
+    def _watches(self) -> tuple[WatchOptions, ...]:
+        return WatchOptions(fields=self.options.fields), *self.options.watches
+
+    def _want(self, watch: WatchOptions, gpus: list[Tags]) -> Want:
+        ids = resolve(gpus, parse_selection(watch.gpus or self.options.gpus))
+        return Want(ids, lookup.expand(watch.fields), watch.interval or self.options.interval)
 
 
 class NvmlSource(GpuSource):

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from gpustream.drivers.inventory import Inventory, has_uuid
 from gpustream.drivers.protocol import Tags
 from gpustream.drivers.schedule import Request
 from gpustream.drivers.supervisor import Supervisor
@@ -12,7 +13,6 @@ from gpustream.drivers.wire import Reading
 from gpustream.health.xid import xid_event
 from gpustream.records import Record, Value
 from gpustream.watch.notices import Notices
-from gpustream.watch.selectors import Selection, select
 from gpustream.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,8 @@ MOST_WATCHES = 256
 
 
 class Want(NamedTuple):
-    gpus: Selection
+    gpus: tuple[str, ...] | None
+    """Ids, since indexes change when a GPU goes. None is all, with any that appear later."""
     fields: tuple[str, ...]
     interval: float
 
@@ -33,29 +34,27 @@ class Subscriber(Protocol):
 
     @property
     def feeds_pipeline(self) -> bool:
-        """Those that do are one stream: between them they get each value and event once."""
+        """Those that do are one stream: the first gets all that any of them wants, in order."""
 
     def deliver(self, records: list[Record], read_seconds: float) -> None: ...
 
 
-class _Share(NamedTuple):
-    subscriber: Subscriber
-    fields: tuple[str, ...]
-    offset_us: int
+_Shares = dict[Subscriber, dict[str, None]]
 
 
 class Engine:
     def __init__(self, driver: str, options: Mapping[str, Any], host: str) -> None:
         self.driver = driver
         self.versions = ""
-        self.gpus: dict[str, Tags] = {}
+        self.gpus: list[Tags] = []
         self.notices = Notices(driver)
         self.supervisor = Supervisor(driver, options, self)
         self._host = host
+        self._inventory = Inventory()
         self._ids = itertools.count()
         self._wants: dict[int, tuple[Subscriber, Want]] = {}
         self._requests: list[Request] = []
-        self._shares: dict[tuple[int, ...], list[_Share]] = {}
+        self._shares: dict[tuple[int, ...], _Shares] = {}
 
     def subscribe(self, subscriber: Subscriber, wants: Sequence[Want]) -> None:
         """Replace the subscriber's wants. New ones are polled at once."""
@@ -65,65 +64,73 @@ class Engine:
         self._wants = others | {next(self._ids): (subscriber, want) for want in wants}
         self._replan()
 
+    def ids(self, want: Want) -> list[str]:
+        """What the wanted GPUs of this driver are called now."""
+        return [self.gpus[position]["id"] for position in self._inventory.positions(want.gpus)]
+
     def _replan(self) -> None:
-        gpus = list(self.gpus.values())
         self._requests = [
-            Request(key, ids, _without_up(want.fields), round(want.interval * 1e9))
+            Request(key, positions, _without_up(want.fields), round(want.interval * 1e9))
             for key, (_, want) in self._wants.items()
-            if (ids := tuple(gpu["id"] for gpu in select(gpus, want.gpus)))
+            if (positions := self._inventory.positions(want.gpus))
         ]
         self._shares.clear()
         self.supervisor.plan(self._requests)
 
-    def on_opened(self, gpus: list[Tags], versions: str) -> None:
-        tagged = {gpu["id"]: {"host": self._host} | gpu for gpu in gpus}
-        if (tagged, versions) != (self.gpus, self.versions):
-            logger.info("%s: %s (%s)", self.driver, counted(len(gpus), "GPU"), versions)
-        self.gpus, self.versions = tagged, versions
+    def on_opened(self, found: list[Tags], versions: str) -> None:
+        self._inventory.update(found)
+        if (len(self._inventory.gpus), versions) != (len(self.gpus), self.versions):
+            logger.info("%s: %s (%s)", self.driver, counted(len(found), "GPU"), versions)
+        self.gpus = [{"host": self._host} | gpu for gpu in self._inventory.gpus]
+        self.versions = versions
         self._replan()
 
     def on_readings(self, readings: list[Reading]) -> None:
-        self.notices.note(readings, self.gpus)
+        # The list gets shorter when a GPU that was thought gone turns out to be a latecomer.
+        readings = [reading for reading in readings if reading.gpu < len(self.gpus)]
         deliveries: dict[Subscriber, list[Record]] = {}
         for reading in readings:
             tags, read = self.gpus[reading.gpu], reading.values
-            for subscriber, fields, offset_us in self._shares_of(tuple(reading.requests)):
-                if reading.problem and offset_us:
-                    continue
+            recovered = self._recovered(reading) if self.notices.problems else ()
+            for subscriber, fields in self._shares_of(tuple(reading.requests)).items():
+                records = deliveries.setdefault(subscriber, [])
+                records += (Record("sample", reading.time_us, old, {"up": 1}) for old in recovered)
                 values: dict[str, Value] = {"up": 0 if reading.problem else 1}
                 values.update({name: read[name] for name in fields if name in read})
-                record = Record("sample", reading.time_us + offset_us, tags, values)
-                deliveries.setdefault(subscriber, []).append(record)
+                records.append(Record("sample", reading.time_us, tags, values))
+        self.notices.note(readings, self.gpus)
         seconds = sum(reading.seconds for reading in readings)
         for subscriber, records in deliveries.items():
             subscriber.deliver(records, seconds)
 
-    def on_xid(self, gpu: str, time_us: int, code: int) -> None:
-        for request in self._requests:
-            subscriber = self._wants[request.id][0]
-            if subscriber.feeds_pipeline and gpu in request.gpus:
-                subscriber.deliver([xid_event(time_us, self.gpus[gpu], code)], 0.0)
-                return
+    def _recovered(self, reading: Reading) -> list[Tags]:
+        """Makeshift ids under which this GPU is still down. A last `up: 1` ends their alerts."""
+        if reading.problem or not reading.requests:
+            return []
+        earlier = self._inventory.predecessors.get(self.gpus[reading.gpu]["id"], ())
+        return [
+            {"host": self._host} | old
+            for old in earlier
+            if not has_uuid(old) and self.notices.note_recovery(old)
+        ]
 
-    def _shares_of(self, request_ids: tuple[int, ...]) -> list[_Share]:
+    def on_xid(self, gpu: int, time_us: int, code: int) -> None:
+        watching = tuple(request.id for request in self._requests if gpu in request.gpus)
+        for subscriber in self._shares_of(watching):
+            if subscriber.feeds_pipeline:
+                subscriber.deliver([xid_event(time_us, self.gpus[gpu], code)], 0.0)
+
+    def _shares_of(self, request_ids: tuple[int, ...]) -> _Shares:
         """Who gets which fields of a poll that answers these requests."""
         if (shares := self._shares.get(request_ids)) is not None:
             return shares
-        asked: dict[Subscriber, dict[str, None]] = {}
+        shares = {}
+        stream = None
         for key, (subscriber, want) in self._wants.items():
+            if subscriber.feeds_pipeline:
+                stream = subscriber = stream or subscriber
             if key in request_ids:
-                asked.setdefault(subscriber, {}).update(dict.fromkeys(want.fields))
-        shares = []
-        streamed: set[str] = set()
-        feeds = 0
-        for subscriber, fields in asked.items():
-            if not subscriber.feeds_pipeline:
-                shares.append(_Share(subscriber, tuple(fields), 0))
-            elif (rest := tuple(name for name in fields if name not in streamed)) or not feeds:
-                # A microsecond apart, since tags and time identify a record.
-                shares.append(_Share(subscriber, rest, offset_us=feeds))
-                streamed.update(rest)
-                feeds += 1
+                shares.setdefault(subscriber, {}).update(dict.fromkeys(want.fields))
         if len(self._shares) >= 4 * MOST_WATCHES:
             self._shares.clear()
         self._shares[request_ids] = shares

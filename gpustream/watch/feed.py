@@ -6,7 +6,6 @@ import anyio
 
 from gpustream.records import Record
 from gpustream.watch.engine import Engine, Want
-from gpustream.watch.selectors import require_all
 
 
 class Feed:
@@ -18,9 +17,6 @@ class Feed:
         self._engines = engines
         self._records: list[Record] = []
         self._arrived = anyio.Event()
-        gpus = [gpu for engine in engines for gpu in engine.gpus.values()]
-        for want in wants:
-            require_all(gpus, want.gpus)
         for engine in engines:
             engine.subscribe(self, wants)
 

@@ -10,7 +10,7 @@ from gpustream.fields.catalog import SETS
 from gpustream.watch.engine import Engine, Want
 from gpustream.watch.groups import Groups
 from gpustream.watch.pool import default_host, open_pool
-from gpustream.watch.selectors import Selection, parse_selection, require_all, select
+from gpustream.watch.selectors import parse_selection, resolve
 from gpustream.watch.watch import Names, Watch
 
 
@@ -26,7 +26,7 @@ class Gpus:
     @property
     def devices(self) -> list[Tags]:
         """The tags of each GPU, as its samples carry them."""
-        return [dict(gpu) for engine in self.engines for gpu in engine.gpus.values()]
+        return [dict(gpu) for engine in self.engines for gpu in engine.gpus]
 
     def watch(
         self,
@@ -49,18 +49,15 @@ class Gpus:
             raise ValueError("no field was named")
         return names
 
-    def resolve_gpus(self, gpus: Names) -> Selection:
+    def resolve_gpus(self, gpus: Names) -> tuple[str, ...] | None:
         try:
             selection = parse_selection(self.entity_groups.members(gpus))
         except ValueError as error:
             raise UnknownName(f"{gpus!r}: {error}") from None
-        require_all(self.devices, selection)
-        return selection
+        return resolve(self.devices, selection)
 
     def _ids(self, gpus: Iterable[str | int]) -> tuple[str, ...]:
-        selection = self.resolve_gpus(gpus)
-        each = [None] if selection is None else [(selector,) for selector in selection]
-        return tuple(dict.fromkeys(gpu["id"] for one in each for gpu in select(self.devices, one)))
+        return self.resolve_gpus(gpus) or tuple(gpu["id"] for gpu in self.devices)
 
 
 @asynccontextmanager

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpustream.drivers.protocol import Tags
 from gpustream.drivers.wire import Reading
@@ -26,24 +26,30 @@ class Notices:
         self.problems: dict[str, str] = {}
         """Why each GPU that is down is."""
 
-    def note(self, readings: list[Reading], gpus: Mapping[str, Tags]) -> None:
+    def note(self, readings: list[Reading], gpus: Sequence[Tags]) -> None:
         news: dict[tuple[int, str, str], list[str]] = defaultdict(list)
         for reading in readings:
-            index = gpus[reading.gpu]["index"]
+            gpu, index = gpus[reading.gpu]["id"], gpus[reading.gpu]["index"]
             if reading.statuses:
-                for status, fields in self._unsaid(reading.gpu, reading.statuses).items():
+                for status, fields in self._unsaid(gpu, reading.statuses).items():
                     level, phrase = _PHRASES[status]
                     news[level, f"{phrase} ", f": {', '.join(fields)}"].append(index)
             if not reading.requests:
                 continue
             if reading.problem:
-                if reading.gpu not in self.problems:
+                if gpu not in self.problems:
                     news[logging.WARNING, "", f" down: {reading.problem}"].append(index)
-                self.problems[reading.gpu] = reading.problem
-            elif self.problems.pop(reading.gpu, None):
+                self.problems[gpu] = reading.problem
+            elif self.problems.pop(gpu, None):
                 news[logging.INFO, "", " up again"].append(index)
         for (level, before, after), indexes in news.items():
             logger.log(level, "%s: %s%s%s", self._driver, before, _name(indexes), after)
+
+    def note_recovery(self, former: Tags) -> bool:
+        """Whether this is news: that a GPU which was down under these tags is up under others."""
+        if is_news := bool(self.problems.pop(former["id"], None)):
+            logger.info("%s: GPU %s up again, and goes by its UUID", self._driver, former["index"])
+        return is_news
 
     def _unsaid(self, gpu: str, changes: Mapping[str, str]) -> dict[str, list[str]]:
         unsaid = defaultdict(list)

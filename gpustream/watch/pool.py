@@ -12,7 +12,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from gpustream.drivers.protocol import DRIVERS
-from gpustream.errors import DriverUnavailable, UnknownName
+from gpustream.errors import DriverAbsent, DriverUnavailable, UnknownName
 from gpustream.watch.engine import Engine
 from gpustream.wording import hint, printable
 
@@ -44,27 +44,28 @@ class EnginePool:
         if driver not in (*HARDWARE_DRIVERS, "auto"):
             raise UnknownName(f"unknown driver {driver!r}; {hint(driver, ['auto', *DRIVERS])}")
         names = HARDWARE_DRIVERS if driver == "auto" else (driver,)
-        failures: dict[str, str] = {}
+        failures: dict[str, DriverUnavailable] = {}
 
         async def attempt(name: str) -> None:
             try:
                 await self._start(name, name, {})
             except DriverUnavailable as error:
-                failures[name] = f"{name}: {error}"
+                failures[name] = error
 
         async with anyio.create_task_group() as attempts:
             for name in names:
                 if name not in self._engines:
                     attempts.start_soon(attempt, name)
         if len(failures) == len(names):
-            tried = "".join(f"\n  {failures[name]}" for name in names)
+            tried = "".join(f"\n  {name}: {failures[name]}" for name in names)
             raise DriverUnavailable(
                 f"no GPU can be read. Tried:{tried}\n"
                 "To see gpustream work without one, run `gpustream demo`."
             )
         for name, failure in failures.items():
-            if await anyio.Path(_KERNEL_DRIVERS[name]).exists():
-                logger.warning("%s; its GPUs are not watched", failure)
+            is_installed = not isinstance(failure, DriverAbsent)
+            if is_installed or await anyio.Path(_KERNEL_DRIVERS[name]).exists():
+                logger.warning("%s: %s; its GPUs are not watched", name, failure)
         return [self._engines[name] for name in names if name not in failures]
 
     async def _start(self, key: str, driver: str, options: Mapping[str, Any]) -> Engine:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from gpustream.drivers.inventory import has_uuid
 from gpustream.drivers.protocol import Tags
 from gpustream.errors import UnknownName
 
@@ -25,18 +26,20 @@ def parse_selection(selectors: Iterable[str | int]) -> Selection:
     return tuple(dict.fromkeys(texts))
 
 
-def select(gpus: Sequence[Tags], selection: Selection) -> list[Tags]:
+def resolve(gpus: Sequence[Tags], selection: Selection) -> tuple[str, ...] | None:
+    """The ids of the GPUs named, in that order. UnknownName if one is not here."""
     if selection is None:
-        return list(gpus)
-    wanted = set(map(_normal_form, selection))
-    return [gpu for gpu in gpus if wanted & _names(gpu)]
-
-
-def require_all(gpus: Sequence[Tags], selection: Selection) -> None:
-    for selector in selection or ():
-        if not select(gpus, (selector,)):
-            here = ", ".join(f"{gpu['index']} ({gpu['id']})" for gpu in gpus)
+        return None
+    ids = []
+    for selector in selection:
+        if not (named := [gpu["id"] for gpu in gpus if _normal_form(selector) in _names(gpu)]):
+            here = ", ".join(
+                f"{gpu['index']} ({gpu['id'] if has_uuid(gpu) else 'no UUID; is it lost?'})"
+                for gpu in gpus
+            )
             raise UnknownName(f"there is no GPU {selector!r}; this node has {here}")
+        ids += named
+    return tuple(dict.fromkeys(ids))
 
 
 def _names(gpu: Tags) -> set[str]:

@@ -14,7 +14,6 @@ from gpustream.records import Record
 from gpustream.watch.engine import LONGEST_INTERVAL, SHORTEST_INTERVAL, Engine, Want
 from gpustream.watch.groups import Group
 from gpustream.watch.history import MOST_SAMPLES_PER_GPU, History, Samples
-from gpustream.watch.selectors import Selection, select
 
 Names = Group | str | int | Iterable[str | int]
 """A group, a group's name, one member or several."""
@@ -26,7 +25,7 @@ class Owner(Protocol):
     @property
     def watches(self) -> set["Watch"]: ...
     def resolve_fields(self, fields: Names) -> tuple[str, ...]: ...
-    def resolve_gpus(self, gpus: Names) -> Selection: ...
+    def resolve_gpus(self, gpus: Names) -> tuple[str, ...] | None: ...
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,8 @@ class Watch:
     ) -> None:
         _check(want.interval, keep_age, keep_samples)
         self._owner = owner
+        self._engines = owner.engines
+        self._entered = 0
         self._want = want
         self._history = History(keep_age, keep_samples)
         self._latest: dict[str, Record] = {}
@@ -64,9 +65,19 @@ class Watch:
         self._changed = anyio.Event()
 
     def __await__(self) -> Generator[Any, None, Self]:
-        return self.__aenter__().__await__()
+        return self._start().__await__()
 
     async def __aenter__(self) -> Self:
+        await self._start()
+        self._entered += 1
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._entered -= 1
+        if not self._entered:
+            self.unwatch()
+
+    async def _start(self) -> Self:
         if self not in self._owner.watches:
             self._owner.watches.add(self)
             try:
@@ -75,9 +86,6 @@ class Watch:
                 self.unwatch()
                 raise
         return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        self.unwatch()
 
     def unwatch(self) -> None:
         """Stop polling for this watch. What it has kept can still be read until it expires."""
@@ -96,7 +104,10 @@ class Watch:
         keep_age: float | EllipsisType | None = ...,
         keep_samples: int | EllipsisType | None = ...,
     ) -> None:
-        """Change the settings given, keeping the history and the cursor. All or nothing."""
+        """Change the settings given, keeping the history and the cursor.
+
+        A bad setting changes nothing. Cancelling only stops the wait for the first new samples.
+        """
         self._require_running()
         history, old = self._history, self._want
         want = Want(
@@ -153,8 +164,7 @@ class Watch:
         self._changed.set()
 
     def _gpu_ids(self) -> list[str]:
-        gpus = [gpu for engine in self._owner.engines for gpu in engine.gpus.values()]
-        return [gpu["id"] for gpu in select(gpus, self._want.gpus)]
+        return [gpu for engine in self._engines for gpu in engine.ids(self._want)]
 
     async def _subscribe(self, want: Want) -> None:
         if not self._owner.engines:

@@ -2,6 +2,7 @@
 
 import ctypes
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -77,16 +78,37 @@ async def test_mi250_counts_power_on_its_first_die_only(amd):
     }
 
 
-async def test_radeon_has_no_ecc_and_no_trustworthy_throttle_bits(amd):
+async def test_radeon_has_no_ecc_and_no_trustworthy_throttle_bits(amd, caplog):
     amd.add().radeon()
     [sample] = await read()
+    assert "could not be read" not in caplog.text
     assert sample.values == COMMON | {"temperature_celsius": 39.0, "power_watts": 28.0}
 
 
 async def test_zero_ecc_errors_count_where_ecc_is_on(amd):
-    amd.add().mi300().set("ecc", "amdsmi_error_count_t")
+    gpu = amd.add().mi300()
+    for block in ("memory_ecc", "xgmi_ecc"):
+        gpu.set(block, "amdsmi_error_count_t")
     [sample] = await read()
     assert sample.values["ecc_uncorrectable_errors"] == 0
+
+
+@pytest.mark.parametrize("code", [codes.NOT_SUPPORTED, codes.FILE_ERROR])
+async def test_an_ecc_block_that_fails_makes_the_total_absent_and_not_lower(amd, code):
+    gpu = amd.add().mi300()
+    async with gpustream.connect("amdsmi") as gpus, gpus.watch(interval=0.01) as watch:
+        gpu.memory_ecc.code = code
+        await until(lambda: watch.latest()[0].values.get("ecc_uncorrectable_errors") != 2)
+        gpu.memory_ecc.code = 0
+        await until(lambda: watch.latest()[0].values.get("ecc_uncorrectable_errors") == 2)
+    assert {s.values.get("ecc_uncorrectable_errors") for s in watch.since()} == {2, None}
+
+
+async def test_a_field_that_needs_permission_is_named(amd, caplog):
+    amd.add().mi300().bad_pages.code = codes.NO_PERMISSION
+    [sample] = await read()
+    assert sample.values.keys() == MI300.keys() - {"retired_pages"}
+    assert "permission denied on GPU 0: retired_pages" in caplog.text
 
 
 async def test_gpus_that_share_a_uuid_go_by_their_addresses(amd):
@@ -97,12 +119,18 @@ async def test_gpus_that_share_a_uuid_go_by_their_addresses(amd):
 
 @pytest.mark.parametrize("function", [0, 1])
 async def test_a_partitioned_mi300_is_one_gpu(amd, function):
-    amd.add().mi300()
-    amd.add().mi300(function=function).set("kfd", "amdsmi_kfd_info_t", current_partition_id=1)
+    amd.add().mi300().partition.answer(b"DPX\0")
+    amd.add().mi300(function=function)
     amd.add().mi300(bus=0x2A, uuid="another")
     partitioned, whole = await read()
     assert partitioned.values == {k: v for k, v in MI300.items() if not k.endswith("_bytes")}
     assert (whole.tags["index"], whole.values) == ("1", MI300)
+
+
+async def test_whole_gpus_on_two_functions_of_one_slot_stay_apart(amd):
+    for function in range(2):
+        amd.add().mi300(uuid=f"guest{function}", function=function)
+    assert [sample.values for sample in await read()] == [MI300, MI300]
 
 
 @pytest.mark.parametrize(
@@ -139,9 +167,10 @@ def single_calls(gpu):
     return {"up": 1, "pcie_link_max_width": 16} | memory | values
 
 
-async def test_a_board_without_a_metrics_table_is_read_call_by_call(amd):
+@pytest.mark.parametrize("code", [codes.NOT_SUPPORTED, codes.UNEXPECTED_DATA])
+async def test_a_board_without_a_metrics_table_is_read_call_by_call(amd, code):
     gpu = amd.add().radeon()
-    gpu.metrics.code = codes.NOT_SUPPORTED
+    gpu.metrics.code = code
     expected = single_calls(gpu) | {"power_watts": 1500.0}
     [sample] = await read()
     assert sample.values == expected
@@ -181,9 +210,16 @@ async def test_auto_finds_both_vendors(amd, nvml):
     assert [sample.tags["vendor"] for sample in await read("auto")] == ["nvidia"] * 3 + ["amd"]
 
 
-async def test_auto_carries_on_with_one_vendor(amd, nvml):
+async def test_auto_carries_on_with_one_vendor_and_says_so(amd, nvml, caplog):
     amd.node.init.code = codes.NO_DRIVER
     assert len(await read("auto")) == 3
+    assert "amdsmi: the amdgpu driver is not loaded; its GPUs are not watched" in caplog.text
+
+
+@pytest.mark.skipif(Path("/sys/module/amdgpu").exists(), reason="this node has an AMD GPU")
+async def test_auto_says_nothing_of_a_vendor_that_is_not_installed(nvml, caplog):
+    assert len(await read("auto")) == 3
+    assert "amdsmi" not in caplog.text
 
 
 @pytest.fixture

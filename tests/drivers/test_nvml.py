@@ -1,6 +1,8 @@
 """The real pynvml, in the real driver process, over the C stand-in."""
 
+import asyncio
 import logging
+import time
 
 import pytest
 
@@ -184,6 +186,24 @@ async def test_what_the_driver_remembers_does_not_make_a_dead_gpu_look_up(nvml):
     gpu.gpu_util.code = gpu.temperature.code = gpu.power.code = codes.UNKNOWN
     first, _, _ = await read()
     assert first.values == {"up": 0}
+
+
+async def test_nor_does_it_for_a_watch_of_nothing_else(nvml):
+    gpu = nvml.gpus[0]
+    async with gpustream.connect("nvml") as gpus, gpus.watch("errors", interval=0.02) as watch:
+        await until(lambda: len(watch.since()) > 15)
+        gpu.gpu_util.code = gpu.temperature.code = gpu.power.code = codes.UNKNOWN
+        await until(lambda: watch.latest()[0].values == {"up": 0})
+
+
+async def test_a_sample_has_the_time_of_its_energy_whatever_is_read_after(nvml):
+    gpu = nvml.gpus[0]
+    gpu.delay_ms.value = 1500
+    async with gpustream.connect("nvml") as gpus:
+        watching = asyncio.ensure_future(gpus.watch(["energy_joules", "power_watts"], interval=60))
+        await until(lambda: gpu.power.calls)
+        in_the_slow_call_us = time.time_ns() // 1000
+        assert (await watching).latest()[0].time_us < in_the_slow_call_us
 
 
 async def test_a_gpu_dead_from_the_start_goes_by_its_address_or_index(nvml):

@@ -4,7 +4,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpustream.drivers.inventory import identify, reconcile
+from gpustream.drivers.inventory import Inventory
 from gpustream.drivers.schedule import Request, Schedule
 
 MS = 1_000_000
@@ -77,7 +77,10 @@ def test_a_newcomer_is_polled_at_once_and_then_joins_the_grid():
 
 
 def ids(known, found):
-    return [gpu["id"] for gpu in reconcile(identify(known, "x"), identify(found, "x"))]
+    inventory = Inventory()
+    inventory.update(known)
+    inventory.update(found)
+    return [gpu["id"] for gpu in inventory.gpus]
 
 
 def test_ids_survive_reopening():

@@ -2,8 +2,10 @@
 
 import os
 import signal
+import time
 from itertools import pairwise
 
+import anyio
 import psutil
 import pytest
 
@@ -55,8 +57,19 @@ async def test_a_hang_shows_without_waiting_for_the_next_poll(nvml):
             assert ups(watch) == [0, 1, 0]
 
 
-async def test_a_slow_gpu_is_still_up_and_slows_no_other(nvml):
-    nvml.gpus[0].delay_ms.value = 900
+async def test_what_was_read_before_a_hang_is_not_reported_after_it(nvml):
+    gpu = nvml.gpus[0]
+    gpu.delay_ms.value = 4200
+    async with gpustream.connect("nvml") as gpus:
+        watch = await gpus.watch(["sm_clock_mhz", "power_watts"], gpus=0, interval=0.3)
+        gpu.delay_ms.value, gpu.sm_clock.value = 0, 345
+        await until(lambda: ups(watch) == [1])
+    assert {sample.values.get("sm_clock_mhz") for sample in watch.since()} == {None, 345}
+
+
+@pytest.mark.parametrize("delay_ms", [300, 900])
+async def test_a_slow_gpu_is_still_up_and_slows_no_other(nvml, delay_ms):
+    nvml.gpus[0].delay_ms.value = delay_ms
     async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.02) as watch:
         await until(lambda: len(of_gpu(watch.since(), 0)) >= 3)
         samples = watch.since()
@@ -80,6 +93,61 @@ async def test_a_crash_is_down_until_the_driver_is_back_with_the_same_ids(nvml, 
     assert "the driver process was killed (Aborted)" in caplog.text
 
 
+async def test_a_watch_stays_with_its_gpu_when_the_indexes_change(nvml):
+    async with gpustream.connect("nvml") as gpus, gpus.watch(gpus=[1], interval=0.02) as watch:
+        nvml.node.count.value, nvml.node.removed.value = 2, 1
+        driver_processes()[0].kill()
+        await until(lambda: watch.latest()[0].tags["index"] == "0")
+        await watch.update(interval=0.01)
+    assert {sample.tags["id"] for sample in watch.since()} == {codes.uuid(1)}
+
+
+async def test_a_gpu_that_fails_to_open_again_comes_back_under_its_id(nvml):
+    async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.02) as watch:
+        nvml.gpus[1].handle.code = codes.UNKNOWN
+        driver_processes()[0].kill()
+        await until(lambda: ups(watch) == [1, 0, 1])
+        nvml.gpus[1].handle.code = 0
+        await until(lambda: ups(watch) == [1, 1, 1])
+    assert {sample.tags["id"] for sample in of_gpu(watch.since(), 1)} == {codes.uuid(1)}
+
+
+def test_a_gpu_that_hangs_at_the_start_costs_no_other_and_its_alert_ends(nvml, start):
+    nvml.gpus[1].blocked.value = 1
+    agent = start(
+        sources=[{"type": "nvml", "interval": "50ms", "gpus": [1, 2]}],
+        transforms=[{"type": "threshold", "rules": [{"name": "down", "field": "up", "below": 1}]}],
+        sinks=[{"type": "stdout"}],
+    )
+    agent.wait_for(lambda: agent.records("alert"))
+    nvml.gpus[1].blocked.value = 0
+    agent.wait_for(lambda: any(r["tags"]["id"] == codes.uuid(1) for r in agent.records()))
+    assert agent.stop() == 0
+    assert [(a["tags"]["id"], a["values"]["state"]) for a in agent.records("alert")][:2] == [
+        ("1", "firing"),
+        ("1", "resolved"),
+    ]
+    samples = agent.records("sample")
+    assert all(r["values"]["up"] for r in samples if r["tags"]["index"] == "2")
+    assert {tuple(r["values"]) for r in samples if r["tags"]["id"] == "1"} == {("up",)}
+    assert nvml.node.init.calls == 1
+
+
+async def test_a_pause_of_both_processes_is_no_outage(nvml, monkeypatch):
+    monkeypatch.setattr(supervisor, "SILENCE_SECONDS", 4.0)
+    async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.02) as watch:
+        [process] = driver_processes()
+        process.suspend()
+        await anyio.sleep(0.1)
+        time.sleep(4.1)  # noqa: ASYNC251 - the agent's own pause
+        await anyio.sleep(0.1)
+        process.resume()
+        cursor = watch.since().cursor
+        await until(lambda: len(watch.since(cursor)) > 9)
+    assert all(sample.values["up"] for sample in watch.since())
+    assert nvml.node.init.calls == 1
+
+
 async def test_a_frozen_process_is_replaced(nvml, monkeypatch):
     monkeypatch.setattr(supervisor, "SILENCE_SECONDS", 2.5)
     async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.02) as watch:
@@ -90,8 +158,8 @@ async def test_a_frozen_process_is_replaced(nvml, monkeypatch):
         assert not frozen.is_running()
 
 
-async def test_when_every_gpu_is_unreadable_the_driver_is_opened_again(nvml):
-    async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.1):
+async def test_when_every_watched_gpu_is_unreadable_the_driver_is_opened_again(nvml):
+    async with gpustream.connect("nvml") as gpus, gpus.watch(gpus=[0, 1], interval=0.1):
         for gpu in nvml.gpus:
             gpu.power.code = codes.MISMATCH
         await until(lambda: nvml.node.init.calls == 2)
@@ -114,6 +182,15 @@ async def test_nothing_is_left_behind(nvml):
         await until(lambda: nvml.gpus[0].gpu_util.calls > calls)
     assert not driver_processes()
     assert psutil.Process().num_fds() == descriptors
+
+
+async def test_nor_when_the_stop_comes_as_the_driver_is_opened_again(nvml, monkeypatch):
+    with anyio.CancelScope() as scope:
+        async with gpustream.connect("nvml") as gpus:
+            monkeypatch.setattr(gpus.engines[0], "on_opened", lambda *_: scope.cancel())
+            driver_processes()[0].kill()
+            await anyio.sleep_forever()
+    assert not driver_processes()
 
 
 def test_the_driver_process_dies_with_the_agent_even_in_a_call(nvml, start):

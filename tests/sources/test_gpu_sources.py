@@ -1,7 +1,8 @@
-from collections import Counter
+from itertools import pairwise
 
 import pytest
 
+from tests.standins.nvml import UNKNOWN
 from tests.support.agent import gpustream, json_lines, write_pipeline
 
 STDOUT = [{"type": "stdout"}]
@@ -37,16 +38,18 @@ def test_sources_on_one_driver_share_it_and_repeat_nothing(nvml, start):
     agent.stop()
     records = agent.records()
     assert nvml.node.init.calls == 1
-    assert len({record["time_us"] for record in records}) == len(records)
-    fields = Counter(name for record in records for name in record["values"])
-    assert fields["power_watts"] <= nvml.gpus[0].power.calls < len(records)
+    assert all(a["time_us"] < b["time_us"] for a, b in pairwise(records))
+    assert list(records[-1]["values"]) == ["up", "power_watts", "sm_clock_mhz"]
+    assert len(records) <= nvml.gpus[0].power.calls < 1.5 * len(records)
 
 
 def test_a_gpu_that_is_not_there(nvml, tmp_path):
+    nvml.gpus[2].handle.code = UNKNOWN
     pipeline = write_pipeline(tmp_path, sources=[{"type": "nvml", "gpus": [0, 7]}], sinks=STDOUT)
     done = gpustream("run", pipeline)
     assert (done.returncode, done.stdout) == (1, "")
     assert "there is no GPU '7'; this node has 0 (GPU-" in done.stderr
+    assert "2 (no UUID; is it lost?)" in done.stderr
 
 
 @pytest.mark.parametrize("vendor", ["nvidia", "amd"])

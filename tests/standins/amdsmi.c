@@ -21,7 +21,8 @@ static Slot *node;
 
 static int answer(Gpu gpu, int slot, void *out) {
     gpu[slot].calls++;
-    while (gpu[BLOCKED].code) usleep(1000);
+    /* The library has these two without asking the GPU. */
+    while (gpu[BLOCKED].code && slot != BDF && slot != PARTITION) usleep(1000);
     int code = gpu[EVERY_CALL].code ? gpu[EVERY_CALL].code : gpu[slot].code;
     if (!code && out) memcpy(out, gpu[slot].bytes, gpu[slot].size);
     return code;
@@ -51,20 +52,22 @@ int amdsmi_get_processor_handles(void *socket, uint32_t *count, void **out) {
 int amdsmi_get_gpu_device_uuid(Gpu gpu, unsigned *size, char *out) { return answer(gpu, UUID, out); }
 int amdsmi_get_gpu_device_bdf(Gpu gpu, void *out) { return answer(gpu, BDF, out); }
 int amdsmi_get_gpu_asic_info(Gpu gpu, void *out) { return answer(gpu, ASIC, out); }
-int amdsmi_get_gpu_kfd_info(Gpu gpu, void *out) { return answer(gpu, KFD, out); }
+int amdsmi_get_gpu_compute_partition(Gpu gpu, char *out, unsigned size) { return answer(gpu, PARTITION, out); }
 int amdsmi_get_gpu_metrics_info(Gpu gpu, void *out) { return answer(gpu, METRICS, out); }
 int amdsmi_get_gpu_activity(Gpu gpu, void *out) { return answer(gpu, ACTIVITY, out); }
 int amdsmi_get_power_info(Gpu gpu, void *out) { return answer(gpu, POWER, out); }
 int amdsmi_get_power_info_v2(Gpu gpu, unsigned sensor, void *out) { return answer(gpu, POWER, out); }
 int amdsmi_get_power_cap_info(Gpu gpu, unsigned sensor, void *out) { return answer(gpu, CAP, out); }
 int amdsmi_get_pcie_info(Gpu gpu, void *out) { return answer(gpu, PCIE, out); }
-int amdsmi_get_gpu_total_ecc_count(Gpu gpu, void *out) { return answer(gpu, ECC, out); }
 int amdsmi_get_gpu_ecc_enabled(Gpu gpu, void *out) { return answer(gpu, ECC_BLOCKS, out); }
 int amdsmi_get_gpu_bad_page_info(Gpu gpu, uint32_t *count, void *out) { return answer(gpu, BAD_PAGES, count); }
 int amdsmi_get_gpu_memory_usage(Gpu gpu, int kind, void *out) { return kind ? 2 : answer(gpu, USED, out); }
 int amdsmi_get_gpu_memory_total(Gpu gpu, int kind, void *out) { return kind ? 2 : answer(gpu, TOTAL, out); }
-int amdsmi_get_gpu_ecc_count(Gpu gpu, uint64_t block, void *out) { return block == 0x80 ? answer(gpu, XGMI_ECC, out) : 2; }
 int amdsmi_gpu_xgmi_error_status(Gpu gpu, void *out) { return answer(gpu, XGMI_STATUS, out); }
+
+int amdsmi_get_gpu_ecc_count(Gpu gpu, uint64_t block, void *out) {
+    return block == 1 ? answer(gpu, MEMORY_ECC, out) : block == 0x80 ? answer(gpu, XGMI_ECC, out) : 2;
+}
 
 int amdsmi_get_temp_metric(Gpu gpu, int sensor, int metric, void *out) {
     return metric || sensor > 2 ? 2 : answer(gpu, EDGE + sensor, out);

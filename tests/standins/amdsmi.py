@@ -12,11 +12,13 @@ from unittest import mock
 
 from tests.standins.build import compile_library
 
-NOT_SUPPORTED, NO_PERMISSION, FILE_ERROR, NO_DRIVER = 2, 10, 14, 34
+NOT_SUPPORTED, API_FAILED, NO_PERMISSION, FILE_ERROR, NO_DRIVER = 2, 7, 10, 14, 34
+UNEXPECTED_DATA = 43
 
 _NAMES = [
-    *("init", "shut_down", "count", "every_call", "blocked", "uuid", "bdf", "asic", "kfd"),
-    *("metrics", "activity", "power", "cap", "pcie", "ecc", "ecc_blocks", "bad_pages", "used"),
+    *("init", "shut_down", "count", "every_call", "blocked", "uuid", "bdf", "asic"),
+    *("metrics", "activity", "power", "cap", "pcie", "memory_ecc", "ecc_blocks", "bad_pages"),
+    *("partition", "used"),
     *("total", "xgmi_ecc", "xgmi_status", "edge", "hotspot", "vram", "gfx_clock", "memory_clock"),
 ]
 _SLOT_BYTES = 8192
@@ -91,8 +93,7 @@ class Handle:
         self.used.answer(ctypes.c_uint64(297_795_584))
         self.total.answer(ctypes.c_uint64(206_141_652_992))
         self.set("pcie", "amdsmi_pcie_info_t", 0xFF, pcie_static__max_pcie_width=16)
-        self.set("ecc", "amdsmi_error_count_t")
-        self.ecc_blocks.answer(ctypes.c_uint64(0))
+        self.ecc_blocks.code = API_FAILED
         self.table(
             common_header__format_revision=1,
             average_gfx_activity=88,
@@ -107,7 +108,7 @@ class Handle:
 
     def instinct(self, cap_watts):
         self.set("cap", "amdsmi_power_cap_info_t", power_cap=cap_watts * 1_000_000)
-        self.set("ecc", "amdsmi_error_count_t", correctable_count=7, uncorrectable_count=2)
+        self.set("memory_ecc", "amdsmi_error_count_t", correctable_count=2, uncorrectable_count=1)
         self.set("xgmi_ecc", "amdsmi_error_count_t", correctable_count=5, uncorrectable_count=1)
         self.ecc_blocks.answer(ctypes.c_uint64(0x87))
         self.bad_pages.answer(ctypes.c_uint32(3))
@@ -120,6 +121,7 @@ class Handle:
             pcie_replay_count_acc=9,
             throttle_status=0,
         )
+        self.partition.answer(b"SPX\0")
         return self
 
     def mi250(self, bus, uuid, second_die=False):

@@ -146,6 +146,16 @@ async def test_latest_outlives_the_history():
         await until(lambda: watch.statistics().kept == 0)
         assert len(watch.latest()) == 8
     assert watch.latest() == []
+    assert len(watch.statistics().gpus) == 8
+
+
+async def test_a_watch_entered_twice_runs_until_the_outer_block_ends():
+    async with gpustream.connect("simulated") as gpus:
+        async with gpus.watch() as watch:
+            async with watch:
+                pass
+            assert len(watch.latest()) == 8
+        assert watch.latest() == []
 
 
 async def test_a_closed_watch_wakes_whoever_waits():

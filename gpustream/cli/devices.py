@@ -11,6 +11,7 @@ from gpustream.cli.logs import logging_to_stderr
 from gpustream.cli.output import print_json, print_table
 from gpustream.fields.catalog import SETS
 from gpustream.formats.text import format_value
+from gpustream.records import Record
 from gpustream.watch.gpus import connect
 from gpustream.wording import printable
 
@@ -38,9 +39,11 @@ def show(driver: str, as_json: bool) -> None:
 async def _survey(driver: str) -> list[dict[str, Any]]:
     async with connect(driver) as gpus, gpus.watch("all", interval=0.15) as watch:
         # Some fields are worked out from two readings.
-        watch.since_last_call()
-        await watch.wait_new()
-        samples = {sample.tags["id"]: sample for sample in watch.latest()}
+        samples: dict[str, Record] = {}
+        while not samples.keys() >= set(watch.statistics().gpus):  # a late GPU changes its id
+            watch.since_last_call()
+            await watch.wait_new()
+            samples = {sample.tags["id"]: sample for sample in watch.latest()}
         return [
             {
                 "tags": tags,

@@ -22,10 +22,13 @@ _STATUSES = {
     43: Status.UNSUPPORTED,  # a metrics table of a version that the library does not know
 }
 _ECC_IS_OFF = 7
+_MEMORY_BLOCK = 0x1
 _XGMI_BLOCK = 0x80
 _LOST = {32: "amdsmi is no longer initialised", 34: "the amdgpu driver is not loaded"}
 _ALL_ONES = (2**16 - 1, 2**32 - 1, 2**64 - 1)
-_APU_TABLE_FORMATS = ("2", "3")
+# An integrated Radeon's metrics table has other units, and its power leaks through in those.
+_APU_TABLE_FORMATS = (2, 3)
+_WRONG_ON_APU = ("power_info", "energy_count")
 _MI200_DEVICE_IDS = (0x7408, 0x740C, 0x740F, 0x7410)
 
 # What sets which bit of clock_event_reasons: MI300's counters of throttled time, and MI200's
@@ -57,12 +60,8 @@ class _Device:
             model=lambda: smi.amdsmi_get_gpu_asic_info(handle)["market_name"],
         )
         self.tags = named | self.tags
-        facts = present(
-            device=lambda: str(smi.amdsmi_get_gpu_asic_info(handle)["device_id"]),
-            table_format=lambda: str(self.metrics()[0].common_header.format_revision),
-        )
+        facts = present(device=lambda: str(smi.amdsmi_get_gpu_asic_info(handle)["device_id"]))
         self._is_mi200 = int(facts.get("device", "0"), 0) in _MI200_DEVICE_IDS
-        self.is_apu = facts.get("table_format") in _APU_TABLE_FORMATS
 
     def is_partition_of(self, other: "_Device") -> bool:
         mine, theirs = self.tags.get("pci"), other.tags.get("pci")
@@ -72,13 +71,14 @@ class _Device:
         layout = present(mode=lambda: self.smi.amdsmi_get_gpu_compute_partition(other.handle))
         return mine == theirs or layout.get("mode", "SPX") != "SPX"
 
-    def metrics(self) -> tuple[Any, "_Device"]:
+    def metrics(self) -> tuple[Any, "_Device"] | Status:
         """The raw table: the wrapper's dict is slow to build and loses the throttle bits."""
         raw = self.smi.amdsmi_wrapper
         table = raw.amdsmi_gpu_metrics_t()
         if code := raw.amdsmi_get_gpu_metrics_info(self.handle, ctypes.byref(table)):
             raise self.smi.AmdSmiLibraryException(code)
-        return table, self
+        self.is_apu = table.common_header.format_revision in _APU_TABLE_FORMATS
+        return Status.UNSUPPORTED if self.is_apu else (table, self)
 
     def memory(self) -> tuple[int, int] | Status:
         # Whether a partition's handle speaks for itself or for the GPU differs by version.
@@ -104,9 +104,14 @@ class _Device:
                 except smi.AmdSmiLibraryException as error:
                     if (status := _classify(error)) is not Status.UNSUPPORTED:
                         return status
-        if self._ecc_blocks - counts.keys():
+        # Some enabled blocks never have counts, but memory always has. A reset that ends during
+        # the walk leaves it out, since it comes first; one that begins then fails a second walk.
+        lacks_memory = counts and enabled & _MEMORY_BLOCK and _MEMORY_BLOCK not in counts
+        if lacks_memory or self._ecc_blocks - counts.keys():
             return Status.FAILED
-        self._ecc_blocks.update(counts)
+        if counts.keys() - self._ecc_blocks:
+            self._ecc_blocks.update(counts)
+            return self.ecc()
         return counts or Status.UNSUPPORTED
 
     def reasons(self, table: Any) -> int | Status:
@@ -147,6 +152,8 @@ def _metric(member: str, to: Pick) -> Route:
 @cache
 def _getter(name: str, *enum_members: str) -> Call:
     def call(device: _Device) -> Any:
+        if device.is_apu and name in _WRONG_ON_APU:
+            return Status.UNSUPPORTED
         arguments = (attrgetter(member)(device.smi) for member in enum_members)
         return getattr(device.smi, "amdsmi_get_" + name)(device.handle, *arguments)
 
@@ -244,12 +251,6 @@ TABLE: Table = {
     "xgmi_correctable_errors": _xgmi("correctable_count"),
     "xgmi_uncorrectable_errors": _xgmi("uncorrectable_count"),
 }
-# An integrated Radeon's metrics table has other units, and its power leaks through in those.
-_APU_TABLE: Table = {
-    name: tuple(route for route in routes if route.call is not _Device.metrics)
-    for name, routes in TABLE.items()
-    if name not in ("power_watts", "energy_joules")
-}
 
 
 class AmdSmi(Driver):
@@ -284,8 +285,7 @@ class AmdSmi(Driver):
         self._devices[position].attach()
 
     def read(self, position: int, fields: tuple[str, ...]) -> Readout:
-        device = self._devices[position]
-        return read_fields(_APU_TABLE if device.is_apu else TABLE, fields, device, _classify)
+        return read_fields(TABLE, fields, self._devices[position], _classify)
 
     def close(self) -> None:
         self._smi.amdsmi_shut_down()

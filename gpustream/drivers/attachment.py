@@ -4,6 +4,7 @@ import threading
 import time
 
 from gpustream.drivers.protocol import Driver
+from gpustream.drivers.reader import Reader
 from gpustream.errors import describe
 
 # Without persistence mode each GPU takes seconds, and they may take turns.
@@ -39,6 +40,9 @@ class Attachments:
     def _try(self, position: int) -> bool:
         try:
             self._driver.attach(position)
+            if "id" not in self._driver.entities()[position]:
+                # It may have no UUID, or be in no state to give it.
+                Reader(self._driver, position, lambda _: None).require_life()
         except Exception as error:
             self._problems[position] = describe(error)
             return False

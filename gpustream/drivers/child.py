@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 from gpustream.drivers.attachment import Attachments
@@ -64,7 +65,7 @@ class _Session:
             raise DriverUnavailable("the driver lists no GPU")
         self._attachments = Attachments(driver, self._count)
         self._unattached = self._attachments.problems()
-        self._announce()
+        self._announce(self._unattached)
         self._watched: set[int] = set()
         self._down: dict[int, tuple[float, float]] = {}  # when first and last found so
         self._poller = Poller(lambda gpu: Reader(driver, gpu, self._obstacle), self._send_readings)
@@ -90,14 +91,14 @@ class _Session:
         if requests and self._events.ident is None:  # now somebody is listening
             self._events.start()
 
-    def _announce(self) -> None:
+    def _announce(self, unattached: Iterable[int]) -> None:
         found = [{"vendor": self._driver.vendor} | tags for tags in self._driver.entities()]
-        self._agent.send("opened", found, self._versions)
+        self._agent.send("opened", found, list(unattached), self._versions)
 
     def _admit_latecomers(self) -> None:
         problems = self._attachments.problems()
         if len(problems) < len(self._unattached):
-            self._announce()  # first, so that no value goes out under a makeshift id
+            self._announce(problems)  # first, so that no value goes out under a makeshift id
         self._unattached = problems
 
     def _obstacle(self, gpu: int) -> str | None:

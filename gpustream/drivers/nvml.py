@@ -216,7 +216,8 @@ class Nvml(Driver):
         try:
             device.tags = {"id": nvml.nvmlDeviceGetUUID(handle)} | device.tags
         except nvml.NVMLError as error:
-            _classify(error)  # a GPU that merely has no UUID can still be read
+            if _classify(error) is Status.FAILED:  # one that merely has none can still be read
+                raise GpuLost(f"NVML cannot identify it: {error}") from None
 
     def read(self, position: int, fields: tuple[str, ...]) -> Readout:
         device = self._devices[position]

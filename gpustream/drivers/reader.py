@@ -44,6 +44,10 @@ class Reader:
         took = monotonic() - started
         return Reading(self.gpu, ids, readout.time_ns // 1000, readout.values, "", changes, took)
 
+    def require_life(self) -> None:
+        """GpuLost, unless the GPU gives readings."""
+        self._read((), monotonic())
+
     def _fields(self, ids: tuple[int, ...], requests: list[Request], now: float) -> tuple[str, ...]:
         if now >= self._rest_ends:
             self._rest_ends = now + _REST_SECONDS

@@ -25,7 +25,7 @@ _MOST_STUCK_PROCESSES = 2
 
 
 class Listener(Protocol):
-    def on_opened(self, found: list[Tags], versions: str) -> None: ...
+    def on_opened(self, found: list[Tags], unattached: list[int], versions: str) -> None: ...
     def on_readings(self, readings: list[Reading]) -> None: ...
     def on_xid(self, gpu: int, time_us: int, code: int) -> None: ...
 
@@ -71,8 +71,8 @@ class Supervisor:
             raise DriverUnavailable(f"no process could be started: {describe(error)}") from None
         try:
             await process.send((self._name, self._options | {"restarted": self._has_opened}))
-            _, found, versions = await process.receive(OPEN_SECONDS)
-            self._listener.on_opened(found, versions)
+            _, *opened = await process.receive(OPEN_SECONDS)
+            self._listener.on_opened(*opened)
         except BaseException:
             await self._stop(process)
             raise

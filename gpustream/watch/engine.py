@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from gpustream.drivers.inventory import Inventory, has_uuid
@@ -54,7 +54,7 @@ class Engine:
         self._ids = itertools.count()
         self._wants: dict[int, tuple[Subscriber, Want]] = {}
         self._requests: list[Request] = []
-        self._shares: dict[tuple[int, ...], _Shares] = {}
+        self._shares: dict[tuple[int, tuple[int, ...]], _Shares] = {}
 
     def subscribe(self, subscriber: Subscriber, wants: Sequence[Want]) -> None:
         """Replace the subscriber's wants. New ones are polled at once."""
@@ -66,7 +66,10 @@ class Engine:
 
     def ids(self, want: Want) -> list[str]:
         """What the wanted GPUs of this driver are called now."""
-        return [self.gpus[position]["id"] for position in self._inventory.positions(want.gpus)]
+        return list(self._places(want))
+
+    def _places(self, want: Want) -> dict[str, int]:
+        return {self.gpus[at]["id"]: at for at in self._inventory.positions(want.gpus)}
 
     def _replan(self) -> None:
         self._requests = [
@@ -77,12 +80,17 @@ class Engine:
         self._shares.clear()
         self.supervisor.plan(self._requests)
 
-    def on_opened(self, found: list[Tags], versions: str) -> None:
-        self._inventory.update(found)
+    def on_opened(self, found: list[Tags], unattached: list[int], versions: str) -> None:
+        before = {key: self._places(want) for key, (_, want) in self._wants.items()}
+        self._inventory.update(found, unattached)
         if (len(self._inventory.gpus), versions) != (len(self.gpus), self.versions):
             logger.info("%s: %s (%s)", self.driver, counted(len(found), "GPU"), versions)
         self.gpus = [{"host": self._host} | gpu for gpu in self._inventory.gpus]
         self.versions = versions
+        for key, (subscriber, want) in list(self._wants.items()):
+            # A watch owes its program a sample of each GPU, and a new key is polled at once.
+            if not subscriber.feeds_pipeline and self._places(want) != before[key]:
+                self._wants[next(self._ids)] = self._wants.pop(key)
         self._replan()
 
     def on_readings(self, readings: list[Reading]) -> None:
@@ -91,10 +99,12 @@ class Engine:
         deliveries: dict[Subscriber, list[Record]] = {}
         for reading in readings:
             tags, read = self.gpus[reading.gpu], reading.values
-            recovered = self._recovered(reading) if self.notices.problems else ()
-            for subscriber, fields in self._shares_of(tuple(reading.requests)).items():
+            for old in self._recovered(reading) if self.notices.problems else ():
+                last = Record("sample", reading.time_us, old, {"up": 1})
+                for subscriber in self._watchers(reading.gpu):
+                    deliveries.setdefault(subscriber, []).append(last)
+            for subscriber, fields in self._shares_of(reading.gpu, tuple(reading.requests)).items():
                 records = deliveries.setdefault(subscriber, [])
-                records += (Record("sample", reading.time_us, old, {"up": 1}) for old in recovered)
                 values: dict[str, Value] = {"up": 0 if reading.problem else 1}
                 values.update({name: read[name] for name in fields if name in read})
                 records.append(Record("sample", reading.time_us, tags, values))
@@ -115,25 +125,29 @@ class Engine:
         ]
 
     def on_xid(self, gpu: int, time_us: int, code: int) -> None:
-        watching = tuple(request.id for request in self._requests if gpu in request.gpus)
-        for subscriber in self._shares_of(watching):
+        for subscriber in self._watchers(gpu):
             if subscriber.feeds_pipeline:
                 subscriber.deliver([xid_event(time_us, self.gpus[gpu], code)], 0.0)
 
-    def _shares_of(self, request_ids: tuple[int, ...]) -> _Shares:
-        """Who gets which fields of a poll that answers these requests."""
-        if (shares := self._shares.get(request_ids)) is not None:
+    def _watchers(self, gpu: int) -> Iterable[Subscriber]:
+        return self._shares_of(gpu, tuple(self._wants))
+
+    def _shares_of(self, gpu: int, request_ids: tuple[int, ...]) -> _Shares:
+        """Who gets which fields of a GPU's poll that answers these requests."""
+        if (shares := self._shares.get((gpu, request_ids))) is not None:
             return shares
+        # When the GPUs change places, the child polls the old places until it has the new plan.
+        answered = {r.id for r in self._requests if r.id in request_ids and gpu in r.gpus}
         shares = {}
         stream = None
         for key, (subscriber, want) in self._wants.items():
             if subscriber.feeds_pipeline:
                 stream = subscriber = stream or subscriber
-            if key in request_ids:
+            if key in answered:
                 shares.setdefault(subscriber, {}).update(dict.fromkeys(want.fields))
         if len(self._shares) >= 4 * MOST_WATCHES:
             self._shares.clear()
-        self._shares[request_ids] = shares
+        self._shares[gpu, request_ids] = shares
         return shares
 
 

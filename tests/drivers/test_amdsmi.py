@@ -10,6 +10,7 @@ import gpustream
 from gpustream.drivers.amdsmi import TABLE
 from gpustream.fields.catalog import CATALOG
 from tests.standins import amdsmi as codes
+from tests.support.agent import driver_processes
 from tests.support.waiting import until
 
 # Worked out by hand from the stand-in's raw numbers and AMD's documented units.
@@ -61,7 +62,8 @@ async def test_mi300(amd):
         "model": "AMD Instinct MI300X",
         "pci": "0000:1a:00.0",
     }
-    assert gpu.metrics.calls == 2, "once to tell the board's kind, and once for the poll"
+    assert gpu.metrics.calls == 1
+    assert gpu.ecc_blocks.calls == 2, "the first walk over the blocks is confirmed by a second"
     assert gpu.xgmi_status.calls == 0, "reading it would clear it"
     assert amd.node.shut_down.calls == 1
 
@@ -102,6 +104,12 @@ async def test_an_ecc_block_that_fails_makes_the_total_absent_and_not_lower(amd,
         gpu.memory_ecc.code = 0
         await until(lambda: watch.latest()[0].values.get("ecc_uncorrectable_errors") == 2)
     assert {s.values.get("ecc_uncorrectable_errors") for s in watch.since()} == {2, None}
+
+
+async def test_nor_is_it_lower_when_the_memory_block_fails_from_the_start(amd):
+    amd.add().mi300().memory_ecc.code = codes.NOT_SUPPORTED
+    [sample] = await read()
+    assert sample.values["up"] and "ecc_uncorrectable_errors" not in sample.values
 
 
 async def test_a_field_that_needs_permission_is_named(amd, caplog):
@@ -182,6 +190,30 @@ async def test_an_integrated_radeon_gives_no_milliwatts_as_watts(amd):
     expected = single_calls(gpu)
     [sample] = await read()
     assert sample.values == expected
+
+
+@pytest.mark.parametrize("dead", [("metrics",), ("metrics", "uuid", "asic")])
+async def test_nor_when_it_was_dead_at_the_start(amd, dead):
+    gpu = amd.add().radeon()
+    gpu.table(common_header__format_revision=2, average_socket_power=1500)
+    for call in dead:
+        getattr(gpu, call).code = codes.API_FAILED
+    async with gpustream.connect("amdsmi") as gpus, gpus.watch("all", interval=0.01) as watch:
+        for call in dead:
+            getattr(gpu, call).code = 0
+        expected = single_calls(gpu)
+        await until(lambda: [sample.values for sample in watch.latest()] == [expected])
+        assert watch.latest()[0].tags["id"] == "00ff744c-0000-1000-8000-000000000003"
+
+
+async def test_a_gpu_that_is_read_without_a_uuid_keeps_its_address_as_its_id(amd):
+    gpu = amd.add().mi300()
+    gpu.uuid.code = codes.API_FAILED
+    async with gpustream.connect("amdsmi") as gpus, gpus.watch(interval=0.01) as watch:
+        gpu.uuid.code = 0
+        driver_processes()[0].kill()
+        await until(lambda: amd.node.init.calls == 2 and watch.latest()[0].values["up"])
+    assert {sample.tags["id"] for sample in watch.since()} == {"0000:1a:00.0"}
 
 
 @pytest.mark.parametrize("code", [codes.NOT_SUPPORTED, codes.FILE_ERROR, codes.NO_DRIVER])

@@ -78,8 +78,8 @@ def test_a_newcomer_is_polled_at_once_and_then_joins_the_grid():
 
 def ids(known, found):
     inventory = Inventory()
-    inventory.update(known)
-    inventory.update(found)
+    for gpus in (known, found):
+        inventory.update(gpus, unattached=[at for at, tags in enumerate(gpus) if not tags])
     return [gpu["id"] for gpu in inventory.gpus]
 
 
@@ -90,3 +90,5 @@ def test_ids_survive_reopening():
     assert ids([a, b], [{"pci": "2"}]) == ["B", "A"]
     assert ids([a, {}], [a, b]) == ["A", "B"], "one that can at last takes its place"
     assert ids([a, b], [a, {"id": "C", "pci": "2"}]) == ["A", "C"], "and so does a replacement"
+    assert ids([a, {"pci": "2"}], [a, b]) == ["A", "2"], "but not once it was read without"
+    assert ids([a, {"pci": "2"}], [a, {}]) == ["A", "2"]

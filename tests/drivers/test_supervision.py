@@ -11,17 +11,11 @@ import pytest
 
 import gpustream
 from gpustream.drivers import supervisor
+from gpustream.watch.engine import Want
+from gpustream.watch.feed import Feed
 from tests.standins import nvml as codes
+from tests.support.agent import driver_processes
 from tests.support.waiting import eventually, until
-
-
-def driver_processes(parent=None):
-    children = psutil.Process(parent).children()
-    return [
-        child
-        for child in children
-        if child.status() != psutil.STATUS_ZOMBIE and "gpustream.drivers.child" in child.cmdline()
-    ]
 
 
 def ups(watch):
@@ -110,6 +104,52 @@ async def test_a_gpu_that_fails_to_open_again_comes_back_under_its_id(nvml):
         nvml.gpus[1].handle.code = 0
         await until(lambda: ups(watch) == [1, 1, 1])
     assert {sample.tags["id"] for sample in of_gpu(watch.since(), 1)} == {codes.uuid(1)}
+
+
+async def test_a_gpu_that_cannot_say_who_it_is_gives_no_values_as_another(nvml):
+    gpu = nvml.gpus[1]
+    async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.02) as watch:
+        nvml.node.count.value, nvml.node.removed.value = 2, 1
+        gpu.sm_clock.value, gpu.uuid.code, gpu.pci.code = 345, codes.UNKNOWN, codes.UNKNOWN
+        driver_processes()[0].kill()
+        await until(lambda: nvml.node.init.calls == 2 and 0 < sum(ups(watch)) < 3)
+        gpu.uuid.code = gpu.pci.code = 0
+        await until(lambda: sum(ups(watch)) == 2)
+    its_own = [s for s in watch.since() if s.values.get("sm_clock_mhz") == 345]
+    assert {sample.tags["id"] for sample in its_own} == {codes.uuid(1)}
+
+
+async def test_a_watch_gets_no_other_gpu_while_a_change_of_places_is_on_its_way(nvml):
+    late = nvml.gpus[1]
+    async with (
+        gpustream.connect("nvml") as gpus,
+        gpus.watch(gpus=[0], interval=0.02) as watch,
+        gpus.watch(gpus=[2], interval=0.02) as last,
+    ):
+        feed = Feed(gpus.engines, [Want((codes.uuid(0),), ("up",), 0.02)])
+        nvml.node.count.value, nvml.node.removed.value, late.handle.code = 2, 1, codes.UNKNOWN
+        driver_processes()[0].kill()
+        await until(lambda: last.latest()[0].tags["index"] == "1" and ups(last) == [1])
+        await anyio.sleep(0.1)  # for the plan to reach the child
+        calls, late.handle.code = late.gpu_util.calls, 0
+        eventually(lambda: late.gpu_util.calls > calls + 3)  # holds up the event loop
+        await until(lambda: codes.uuid(1) in {gpu["id"] for gpu in gpus.engines[0].gpus[:1]})
+        cursor = watch.since().cursor
+        await until(lambda: len(watch.since(cursor)) > 5)
+        fed = await feed.take()
+    assert {sample.tags["id"] for sample in (*watch.since(), *fed)} == {codes.uuid(0)}
+
+
+async def test_a_slow_watch_gets_a_late_gpu_at_once_and_a_pipeline_its_last_word(nvml):
+    nvml.gpus[1].handle.code = codes.UNKNOWN
+    async with gpustream.connect("nvml") as gpus, gpus.watch(interval=3600) as watch:
+        feed = Feed(gpus.engines, [Want(("1",), ("up",), 3600)])
+        fed = await feed.take()
+        nvml.gpus[1].handle.code = 0
+        await until(lambda: ups(watch) == [1, 1, 1])
+        with anyio.fail_after(30):
+            fed += await feed.take()
+    assert [(sample.tags["id"], sample.values["up"]) for sample in fed] == [("1", 0), ("1", 1)]
 
 
 def test_a_gpu_that_hangs_at_the_start_costs_no_other_and_its_alert_ends(nvml, start):

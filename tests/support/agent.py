@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+
 from tests.support.waiting import PATIENCE, eventually
 
 GPUSTREAM = str(Path(sys.executable).with_name("gpustream"))
@@ -71,3 +73,12 @@ class Agent:
         status = self.process.wait(PATIENCE)
         assert "Traceback" not in self.log, self.log
         return status
+
+
+def driver_processes(parent=None):
+    children = psutil.Process(parent).children()
+    return [
+        child
+        for child in children
+        if child.status() != psutil.STATUS_ZOMBIE and "gpustream.drivers.child" in child.cmdline()
+    ]

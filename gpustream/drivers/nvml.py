@@ -31,7 +31,7 @@ _NO_LIBRARY = 12
 _WHY_NOT_OPEN = {
     4: "no permission to open /dev/nvidia*",
     9: _LOST[9],
-    _NO_LIBRARY: "libnvidia-ml.so.1 was not found (it comes with the NVIDIA driver)",
+    _NO_LIBRARY: "libnvidia-ml.so.1 was not found or would not load (it is in the NVIDIA driver)",
     18: _LOST[18] + "; reload the driver or reboot",
 }
 

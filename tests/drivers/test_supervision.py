@@ -133,7 +133,7 @@ async def test_a_watch_gets_no_other_gpu_while_a_change_of_places_is_on_its_way(
         await anyio.sleep(0.1)  # for the plan to reach the child
         calls, late.handle.code = late.gpu_util.calls, 0
         eventually(lambda: late.gpu_util.calls > calls + 3)  # holds up the event loop
-        await until(lambda: codes.uuid(1) in {gpu["id"] for gpu in gpus.engines[0].gpus[:1]})
+        await until(lambda: gpus.engines[0].gpus[0]["id"] == codes.uuid(1))
         cursor = watch.since().cursor
         await until(lambda: len(watch.since(cursor)) > 5)
         fed = await feed.take()

@@ -7,6 +7,7 @@ services:
     command: [run, /etc/gpustream/node.yaml]
     volumes:
       - ./pipelines:/etc/gpustream:ro
+      - gpustream-state:/var/lib/gpustream
     environment:
       GPU_SOURCE: ${GPU_SOURCE:-simulated}
       NODE_NAME: ${NODE_NAME:-compose}
@@ -14,6 +15,10 @@ services:
       INFLUX_TOKEN: &token ${INFLUX_TOKEN:-gpustream-demo-token}
       KAFKA_BROKERS: kafka:19092
     # gpus: all
+    # Without these three it cannot read the kernel log, and raises a `source_down` warning.
+    # devices: ["/dev/kmsg:/dev/kmsg:r"]
+    # cap_add: [SYSLOG]
+    # user: root
     depends_on: [influxdb, kafka]
     restart: unless-stopped
 
@@ -48,5 +53,6 @@ services:
       KAFKA_TRANSACTION_STATE_LOG_MIN_ISR: 1
 
 volumes:
+  gpustream-state:
   influxdb-data:
   influxdb-config:

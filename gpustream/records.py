@@ -16,13 +16,15 @@ SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 
 SERIES_TAGS = ("host", "entity", "id")
 BUILT_IN_TAGS = frozenset(
-    {*SERIES_TAGS, "index", "vendor", "model", "pci", "parent", "simulated"}
+    {*SERIES_TAGS, "index", "vendor", "model", "pci", "serial", "parent", "simulated"}
     | {"event", "code", "severity", "rule", "user", "scheduler", "job_id"}
 )
 # The values of events, alerts and jobs. Those of samples are in the field catalog.
 VALUE_TYPES: dict[str, type[Value]] = {
     **dict.fromkeys(("message", "action", "process", "alert_id", "state", "field", "reason"), str),
-    **dict.fromkeys(("count", "pid", "since_us", "start_us"), int),
+    **dict.fromkeys(("count", "earlier", "pid", "since_us", "start_us"), int),
+    **dict.fromkeys(("link", "gpu_instance", "compute_instance"), int),
+    "detail": str,
     "value": float,
 }
 
@@ -43,3 +45,7 @@ class Record(msgspec.Struct, frozen=True, gc=False, tag_field="v", tag=VERSION):
 
     def with_values(self, values: dict[str, Value]) -> "Record":
         return Record(self.kind, self.time_us, self.tags, values)
+
+    def with_tags(self, tags: dict[str, str]) -> "Record":
+        """Adds those that it lacks."""
+        return Record(self.kind, self.time_us, self.tags | tags | self.tags, self.values)

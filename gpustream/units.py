@@ -1,10 +1,12 @@
-"""Durations and sizes as people write them.
+"""Durations, sizes and times as people write them.
 
 Error texts leave the value out: it may have come from a secret, and the caller knows.
 """
 
 import re
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
+from zoneinfo import ZoneInfo
 
 _NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 _TERM = re.compile(rf"({_NUMBER})\s*([^\W\d]+)\s*")
@@ -26,6 +28,7 @@ _BYTES = {"b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024))
 }
 _LONGEST = 3650 * 86400
+_OFFSET = re.compile(r"(?:UTC|GMT)?([+-])(\d\d?)(?::?([0-5]\d))?", re.ASCII)
 
 
 def parse_duration(text: str) -> float:
@@ -53,6 +56,33 @@ def parse_size(text: str) -> int:
     if not term or term[2].lower() not in _BYTES:
         raise ValueError("expected a size with a unit, such as 500kB, 64MiB or 1GiB")
     return int(Decimal(term[1]) * _BYTES[term[2].lower()])
+
+
+def parse_zone(text: str) -> tzinfo:
+    if text.upper() in ("UTC", "GMT", "Z"):
+        return UTC
+    try:
+        if offset := _OFFSET.fullmatch(text):
+            east = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
+            return timezone(east if offset[1] == "+" else -east)
+        return ZoneInfo(text)
+    except (ValueError, LookupError, OSError):
+        raise ValueError("expected a time zone such as UTC, Europe/Oslo or +02:00") from None
+
+
+def parse_moment(text: str) -> datetime:
+    """It has no zone if the text has none."""
+    text = text.strip().removeprefix("@")
+    try:
+        if re.fullmatch(r"[0-9]{9,10}(\.[0-9]*)?|0", text):
+            moment = datetime.fromtimestamp(float(text), UTC)
+        else:
+            moment = datetime.fromisoformat(text.replace(" UTC", "Z"))
+        if 1970 <= moment.year < 2200:
+            return moment
+    except ValueError:
+        pass
+    raise ValueError("expected a time such as '2025-03-28 15:02:27', or seconds since 1970")
 
 
 def format_duration(seconds: float) -> str:

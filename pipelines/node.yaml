@@ -4,15 +4,12 @@ sources:
   - type: ${GPU_SOURCE:-auto}
     fields: [default]
     interval: 1s
+  - type: kernel_log
 
 transforms:
   - {type: rate, fields: [energy_joules]}
   - {type: derivative, fields: [temperature_celsius]}
-  - type: threshold
-    rules:
-      - {name: gpu_down, field: up, below: 1, for: 10s, severity: critical}
-      - {name: ecc, field: ecc_uncorrectable_errors, increase: 1, within: 10m, severity: critical}
-      - {name: slowdown, field: clock_event_reasons, bits: [hw_slowdown, sw_thermal], for: 1m}
+  - type: health
 
 sinks:
   - {type: stdout, records: [event, alert]}

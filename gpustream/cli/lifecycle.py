@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import anyio
 
+from gpustream.api import control
 from gpustream.cli.logs import logging_to_stderr
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.runner import Runner
@@ -42,7 +43,7 @@ async def _run(pipeline: Pipeline, duration: float | None) -> None:
     enforcing = loop.create_task(enforce_exit())
     status = 1
     try:
-        await runner.run(duration)
+        await runner.run(duration, control.serving)
         status = 0
     finally:
         enforcing.cancel()

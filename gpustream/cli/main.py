@@ -13,9 +13,19 @@ if TYPE_CHECKING:
     from gpustream.pipeline.config import Pipeline
 
 _DEMO = Path(__file__).with_name("demo.yaml")
-_DEFAULT_PIPELINE = b"{sources: [{type: auto}], sinks: [{type: stdout}]}"
+_DEFAULT_PIPELINE = b"""
+    sources: [{type: auto, required: true}, {type: kernel_log}]
+    transforms: [{type: health}]
+    sinks: [{type: stdout}]
+"""
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON lines.")
+_socket_option = click.option(
+    "--socket",
+    type=click.Path(path_type=Path, readable=False),
+    envvar="GPUSTREAM_SOCKET",
+    help="The agent's socket. Found unaided if only one agent runs.",
+)
 
 
 class _Commands(click.Group):
@@ -33,13 +43,16 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
-def _duration(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
-    from gpustream.units import parse_duration
+def _parsed_by(parser: str) -> Callable[[click.Context, click.Parameter, str | None], Any]:
+    def parse(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+        from pkgutil import resolve_name
 
-    try:
-        return None if text is None else parse_duration(text)
-    except ValueError as error:
-        raise click.BadParameter(f"{text!r}: {error}") from None
+        try:
+            return None if text is None else resolve_name(f"gpustream.units:{parser}")(text)
+        except ValueError as error:
+            raise click.BadParameter(f"{text!r}: {error}") from None
+
+    return parse
 
 
 def _run_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -51,16 +64,37 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
         help="The least that is logged, on stderr.",
     )(command)
     return click.option(
-        "--for", "duration", metavar="DURATION", callback=_duration, help="Stop after, say, 30s."
+        "--for",
+        "duration",
+        metavar="DURATION",
+        callback=_parsed_by("parse_duration"),
+        help="Stop after, say, 30s.",
     )(command)
 
 
+def _selection_options(command: Callable[..., None]) -> Callable[..., None]:
+    for flag, what in (
+        ("--code", "with this code, such as 79"),
+        ("--rule", "of this rule"),
+        ("--gpu", "on this GPU: an index, a UUID or a PCI address"),
+    ):
+        command = click.option(flag, f"{flag[2:]}s", multiple=True, help=f"Only those {what}.")(
+            command
+        )
+    return _socket_option(_json_option(command))
+
+
 def _load(path: Path | None) -> "Pipeline":
+    from dataclasses import replace
+
     from gpustream.pipeline import config
     from gpustream.pipeline.problems import BadPipeline
 
     try:
-        pipeline = config.load(path) if path else config.parse(_DEFAULT_PIPELINE, Path("default"))
+        if path:
+            pipeline = config.load(path)
+        else:
+            pipeline = replace(config.parse(_DEFAULT_PIPELINE, Path("default")), state_dir=None)
     except BadPipeline as error:
         _fail(str(error), 2)
     for warning in pipeline.warnings:
@@ -73,7 +107,8 @@ def _load(path: Path | None) -> "Pipeline":
 def main() -> None:
     """Stream NVIDIA and AMD GPU telemetry through rates and alerts into InfluxDB and Kafka.
 
-    Exit status: 0; 1 for a failure at run time; 2 for bad usage or a bad pipeline.
+    Exit status: 0; 1 for a failure at run time; 2 for bad usage or a bad pipeline; 3 when
+    `alerts --check` finds an alert firing.
     """
 
 
@@ -83,7 +118,7 @@ def main() -> None:
 def run(pipeline: Path | None, duration: float | None, log_level: str) -> None:
     """Run a pipeline until it is stopped.
 
-    With no PIPELINE file, print the default fields of every GPU once a second.
+    With no PIPELINE file, print every GPU once a second, with events and alerts.
     """
     from gpustream.cli import lifecycle
 
@@ -145,3 +180,111 @@ def fields(names: tuple[str, ...], as_json: bool) -> None:
         fields.show(names, as_json)
     except UnknownName as error:
         _fail(f"gpustream: {error}", 2)
+
+
+@main.command()
+@click.argument("file", type=click.Path(path_type=Path, readable=False, allow_dash=True))
+@click.option("--host", help="The node's name, if the log has none.  [default: this machine's]")
+@click.option(
+    "--timezone",
+    metavar="ZONE",
+    callback=_parsed_by("parse_zone"),
+    help="For times that have none: UTC, Europe/Oslo, +02:00.  [default: this machine's]",
+)
+@click.option(
+    "--boot-time",
+    metavar="TIME",
+    callback=_parsed_by("parse_moment"),
+    help="For times since the boot: as `uptime -s` prints it, or seconds since 1970.",
+)
+@click.option(
+    "--year",
+    type=click.IntRange(1970, 2261),
+    help="For dates that have none.  [default: the latest that the file's age allows]",
+)
+@click.option("--user-lines", is_flag=True, help="Take lines that programs wrote to /dev/kmsg too.")
+@_json_option
+def scan(file: Path, host: str | None, user_lines: bool, as_json: bool, **given: Any) -> None:
+    """List the GPU and NvSwitch faults in a saved kernel log.
+
+    FILE is from dmesg, journalctl, syslog or /dev/kmsg, and may be compressed; - is stdin.
+    """
+    from gpustream import node
+    from gpustream.cli import scan
+    from gpustream.wording import printable
+
+    host = printable(host or node.default_host())
+    missing = scan.Missing(host, given["timezone"], given["boot_time"], given["year"])
+    scan.show(file, missing, user_lines, as_json)
+
+
+@main.command()
+@click.option("-f", "--follow", is_flag=True, help="Go on printing alerts as they fire and end.")
+@click.option("--history", is_flag=True, help="List past alerts too.")
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Print one line. Exit 3 if an alert is firing, and 1 if the agent is dead or blind.",
+)
+@click.option(
+    "--severity",
+    type=click.Choice(["info", "warning", "critical"], case_sensitive=False),
+    help="The least that counts.  [default: info; warning for --check]",
+)
+@_selection_options
+def alerts(
+    follow: bool,
+    history: bool,
+    check: bool,
+    severity: str | None,
+    socket: Path | None,
+    as_json: bool,
+    **chosen: tuple[str, ...],
+) -> None:
+    """List the running agent's alerts."""
+    from gpustream.cli import alerts
+
+    if check and (follow or history):
+        raise click.UsageError("--check does not go with --follow or --history")
+    selection = alerts.Selection(severity or ("warning" if check else "info"), **chosen)
+    if check:
+        sys.exit(alerts.check(socket, selection, as_json))
+    if follow:
+        alerts.follow(socket, selection, history, as_json)
+    else:
+        (alerts.show_history if history else alerts.show)(socket, selection, as_json)
+
+
+@main.command()
+@click.argument("names", metavar="[ALERT_ID|GPU]...", nargs=-1)
+@_selection_options
+def clear(
+    names: tuple[str, ...], socket: Path | None, as_json: bool, **chosen: tuple[str, ...]
+) -> None:
+    """Resolve alerts that have been dealt with: all of them, or those chosen.
+
+    An alert whose condition still holds is refused, and the exit status is then 1.
+    """
+    from gpustream.cli import alerts
+
+    sys.exit(alerts.clear(socket, names, alerts.Selection("info", **chosen), as_json))
+
+
+@main.command()
+@click.argument(
+    "files",
+    metavar="FILE...",
+    nargs=-1,
+    required=True,
+    type=click.Path(path_type=Path, readable=False),
+)
+@_json_option
+def test(files: tuple[Path, ...], as_json: bool) -> None:
+    """Run rule tests: records go through a pipeline's transforms, and the alerts are compared."""
+    from gpustream.cli import rule_tests
+    from gpustream.pipeline.problems import BadPipeline
+
+    try:
+        sys.exit(rule_tests.run(files, as_json))
+    except BadPipeline as error:
+        _fail(str(error), 2)

@@ -5,11 +5,12 @@ the wrapper's version and the board.
 """
 
 import ctypes
+import time
 from functools import cache
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from gpustream.drivers.protocol import Driver, GpuLost, Readout, Status, Tags, present
+from gpustream.drivers.protocol import Driver, DriverEvent, GpuLost, Readout, Status, Tags, present
 from gpustream.drivers.rocm import import_wrapper
 from gpustream.drivers.table import Call, Pick, Route, Table, celsius, percent, read_fields
 from gpustream.errors import DriverUnavailable
@@ -30,6 +31,14 @@ _ALL_ONES = (2**16 - 1, 2**32 - 1, 2**64 - 1)
 _APU_TABLE_FORMATS = (2, 3)
 _WRONG_ON_APU = ("power_info", "energy_count")
 _MI200_DEVICE_IDS = (0x7408, 0x740C, 0x740F, 0x7410)
+
+# The kernel tells of a page fault only the process that caused it, so the log has to do for those.
+_EVENTS = {
+    "VMFAULT": ("page_fault", "memory"),
+    "THERMAL_THROTTLE": ("throttle", "thermal"),
+    "GPU_PRE_RESET": ("gpu_reset", "begun"),
+    "GPU_POST_RESET": ("gpu_reset", "ended"),  # after one that failed too
+}
 
 # What sets which bit of clock_event_reasons: MI300's counters of throttled time, and MI200's
 # bits (the kernel's SMU_THROTTLER_*).
@@ -58,6 +67,7 @@ class _Device:
         named = present(
             id=lambda: smi.amdsmi_get_gpu_device_uuid(handle),
             model=lambda: smi.amdsmi_get_gpu_asic_info(handle)["market_name"],
+            serial=lambda: _serial(smi.amdsmi_get_gpu_board_info(handle)["product_serial"]),
         )
         self.tags = named | self.tags
         facts = present(device=lambda: str(smi.amdsmi_get_gpu_asic_info(handle)["device_id"]))
@@ -128,6 +138,10 @@ class _Device:
         if not self._is_mi200 or bits == 2**64 - 1:
             return Status.UNSUPPORTED
         return sum(bit for mask, bit in _THROTTLERS.items() if bits & mask)
+
+
+def _serial(text: str) -> str | None:
+    return text.strip() if text.strip(" 0") else None
 
 
 def _classify(error: Exception) -> Status:
@@ -286,6 +300,32 @@ class AmdSmi(Driver):
 
     def read(self, position: int, fields: tuple[str, ...]) -> Readout:
         return read_fields(TABLE, fields, self._devices[position], _classify)
+
+    def listen(self, position: int) -> Status | None:
+        smi = self._smi
+        kinds = [smi.AmdSmiEvtNotificationType[name] for name in _EVENTS]
+        try:
+            self._event_reader = smi.AmdSmiEventReader(self._devices[position].handle, kinds)
+        except smi.AmdSmiException as error:
+            return _STATUSES.get(getattr(error, "err_code", -1), Status.FAILED)
+        return None
+
+    def wait_events(self, seconds: float) -> list[DriverEvent]:
+        try:
+            items = self._event_reader.read(round(seconds * 1000))  # any reader drains every GPU
+        except (self._smi.AmdSmiException, UnicodeDecodeError):
+            return []
+        time_us = time.time_ns() // 1000
+        positions = {device.handle.value: at for at, device in enumerate(self._devices)}
+        events = []
+        for item in items:
+            handle = getattr(item["processor_handle"], "value", item["processor_handle"])
+            if handle in positions and item["event"] in _EVENTS:
+                detail = {"detail": text} if (text := item["message"].strip()) else {}
+                events.append(
+                    DriverEvent(positions[handle], time_us, *_EVENTS[item["event"]], detail)
+                )
+        return events
 
     def close(self) -> None:
         self._smi.amdsmi_shut_down()

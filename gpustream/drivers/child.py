@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpustream.drivers.attachment import Attachments
+from gpustream.drivers.listener import Listener
 from gpustream.drivers.poller import Poller
 from gpustream.drivers.protocol import Driver, driver_class
 from gpustream.drivers.reader import Reader
@@ -69,27 +70,34 @@ class _Session:
         self._watched: set[int] = set()
         self._down: dict[int, tuple[float, float]] = {}  # when first and last found so
         self._poller = Poller(lambda gpu: Reader(driver, gpu, self._obstacle), self._send_readings)
-        self._events = threading.Thread(target=self._relay_events, daemon=True)
+        self._listened: set[int] = set()
+        self._listener = Listener(driver, lambda event: agent.send("event", *event))
 
     def serve(self) -> None:
         try:
             while not self._all_down():
                 if (plan := self._agent.receive(_WATCHDOG_SECONDS)) is not None:
-                    self._follow([Request(*request) for request in plan])
+                    self._follow([Request(*request) for request in plan[0]], plan[1])
                 self._poller.watch_over()
                 self._admit_latecomers()
+                if refusals := self._listener.news().items():
+                    news = (Reading(gpu, [], 0, {}, "", {"events": why}) for gpu, why in refusals)
+                    self._agent.send("readings", [tuple(reading) for reading in news])
                 if time.monotonic() - self._agent.last_sent > _HEARTBEAT_SECONDS:
                     self._agent.send("readings", [])
             self._agent.send("failed", "every GPU that is watched is unreadable")
         finally:
-            if self._poller.stop(timeout=0.3) and not self._unattached:
+            if self._poller.stop(timeout=0.3) and self._listener.stop() and not self._unattached:
                 self._driver.close()
 
-    def _follow(self, requests: list[Request]) -> None:
+    def _follow(self, requests: list[Request], listened: Iterable[int]) -> None:
         self._watched = {gpu for request in requests for gpu in request.gpus}
+        self._listened = set(listened)
+        self._listen()
         self._poller.plan(requests)
-        if requests and self._events.ident is None:  # now somebody is listening
-            self._events.start()
+
+    def _listen(self) -> None:
+        self._listener.listen_to(gpu for gpu in self._listened if not self._obstacle(gpu))
 
     def _announce(self, unattached: Iterable[int]) -> None:
         found = [{"vendor": self._driver.vendor} | tags for tags in self._driver.entities()]
@@ -99,6 +107,8 @@ class _Session:
         problems = self._attachments.problems()
         if len(problems) < len(self._unattached):
             self._announce(problems)  # first, so that no value goes out under a makeshift id
+            self._unattached = problems
+            self._listen()
         self._unattached = problems
 
     def _obstacle(self, gpu: int) -> str | None:
@@ -116,11 +126,6 @@ class _Session:
     def _all_down(self) -> bool:
         spans = (self._down.get(gpu, (0, 0)) for gpu in self._watched)
         return min((last - first for first, last in spans), default=0) > _ALL_DOWN_SECONDS
-
-    def _relay_events(self) -> None:
-        while events := self._driver.wait_events():
-            for event in events:
-                self._agent.send("xid", *event)
 
 
 def _die_with(parent: int) -> None:

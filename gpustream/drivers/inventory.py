@@ -1,13 +1,15 @@
 """Gives each GPU an id, and keeps it when the driver is opened again."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from gpustream.drivers.protocol import Tags
 
 
 class Inventory:
-    def __init__(self) -> None:
+    def __init__(self, remembered: Sequence[Tags] = ()) -> None:
+        self._remembered = remembered
+        """The GPUs of an earlier run, by which to name one that is dead at this run's start."""
         self.gpus: list[Tags] = []
         """In the driver's order, then those that have gone, so that they report `up: 0`."""
         self.predecessors: dict[str, list[Tags]] = {}
@@ -18,6 +20,8 @@ class Inventory:
     def update(self, found: list[Tags], unattached: Collection[int]) -> None:
         gone = {tags["id"]: tags for tags in self.gpus}
         gpus = _identify(found)
+        for position in unattached if not self.gpus else ():
+            gpus[position] = self._recognise(gpus[position], gpus)
         newcomers = [tags for tags in gpus if gone.pop(tags["id"], None) is None]
         for tags in newcomers:
             if old := next((old for old in gone.values() if _same_place(old, tags)), None):
@@ -31,6 +35,18 @@ class Inventory:
         self._settled.update(
             tags["id"] for at, tags in enumerate(gpus) if has_uuid(tags) or at not in unattached
         )
+
+    def _recognise(self, tags: Tags, gpus: list[Tags]) -> Tags:
+        here = {gpu["id"] for gpu in gpus}
+        # An index alone tells which it is only if no other GPU has come, gone or moved.
+        unmoved = len(gpus) == len(self._remembered) and all(
+            gpu["id"] == old["id"] or not has_uuid(gpu)
+            for gpu, old in zip(gpus, self._remembered, strict=True)
+        )
+        for old in self._remembered if not has_uuid(tags) and ("pci" in tags or unmoved) else ():
+            if has_uuid(old) and old["id"] not in here and _same_place(old, tags):
+                return old | {"index": tags["index"]}
+        return tags
 
     def positions(self, ids: tuple[str, ...] | None) -> tuple[int, ...]:
         """Where the GPUs that have or had these ids are; None is all."""

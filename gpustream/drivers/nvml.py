@@ -2,13 +2,24 @@
 
 import ctypes
 import struct
+import threading
+import time
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
-from gpustream.drivers.protocol import Driver, GpuLost, Readout, Status, Tags, present
+from gpustream.drivers.protocol import (
+    Driver,
+    DriverEvent,
+    GpuLost,
+    Readout,
+    Status,
+    Tags,
+    Values,
+    present,
+)
 from gpustream.drivers.table import Call, Pick, Route, Table, celsius, percent, read_fields
 from gpustream.errors import DriverAbsent, DriverUnavailable
 
@@ -34,6 +45,16 @@ _WHY_NOT_OPEN = {
     _NO_LIBRARY: "libnvidia-ml.so.1 was not found or would not load (it is in the NVIDIA driver)",
     18: _LOST[18] + "; reload the driver or reboot",
 }
+
+_XID, _UNAVAILABLE = 0x8, 0x4000
+_EVENTS = {
+    0x1: ("ecc", "correctable"),
+    0x2: ("ecc", "uncorrectable"),
+    _XID: ("xid", ""),
+    _UNAVAILABLE: ("gpu_unavailable", "driver"),
+}
+_OFF_THE_BUS = 79
+_NO_INSTANCE = 0xFFFFFFFF
 
 _ALL_LINKS = 0xFFFFFFFF
 # nvmlFieldValue_t, skipping to valueType, nvmlReturn and the value's eight bytes.
@@ -187,6 +208,7 @@ class Nvml(Driver):
 
     def open(self) -> str:
         nvml = self._nvml = import_module("pynvml")
+        self._event_set, self._event_set_lock = None, threading.Lock()
         try:
             nvml.nvmlInit()
             self._devices = [_Device(nvml) for _ in range(nvml.nvmlDeviceGetCount())]
@@ -212,7 +234,11 @@ class Nvml(Driver):
             domain, _, rest = nvml.nvmlDeviceGetPciInfo(handle).busId.lower().partition(":")
             return f"{int(domain, 16):04x}:{rest}"
 
-        device.tags = present(model=lambda: nvml.nvmlDeviceGetName(handle), pci=pci)
+        device.tags = present(
+            model=lambda: nvml.nvmlDeviceGetName(handle),
+            pci=pci,
+            serial=lambda: nvml.nvmlDeviceGetSerial(handle),
+        )
         try:
             device.tags = {"id": nvml.nvmlDeviceGetUUID(handle)} | device.tags
         except nvml.NVMLError as error:
@@ -224,5 +250,43 @@ class Nvml(Driver):
         device.fields = fields
         return read_fields(TABLE, fields, device, _classify)
 
+    def listen(self, position: int) -> Status | None:
+        nvml, handle = self._nvml, self._devices[position].handle
+        try:
+            with self._event_set_lock:
+                self._event_set = self._event_set or nvml.nvmlEventSetCreate()
+            # One type that the GPU lacks would fail the whole registration.
+            if not (mask := nvml.nvmlDeviceGetSupportedEventTypes(handle) & sum(_EVENTS)):
+                return Status.UNSUPPORTED
+            nvml.nvmlDeviceRegisterEvents(handle, mask, self._event_set)
+        except nvml.NVMLError as error:
+            return _STATUSES.get(error.value, Status.FAILED)
+        return None
+
+    def wait_events(self, seconds: float) -> list[DriverEvent]:
+        try:
+            data = self._nvml.nvmlEventSetWait(self._event_set, round(seconds * 1000))
+        except self._nvml.NVMLError:
+            return []
+        time_us = time.time_ns() // 1000
+        handles = [_address(device.handle) for device in self._devices]
+        if not data.device or _address(data.device) not in handles or data.eventType not in _EVENTS:
+            return []
+        event, code = _EVENTS[data.eventType]
+        if data.eventType == _XID or (data.eventType, data.eventData) == (
+            _UNAVAILABLE,
+            _OFF_THE_BUS,
+        ):
+            event, code = "xid", str(data.eventData)
+        instances = {"gpu_instance": data.gpuInstanceId, "compute_instance": data.computeInstanceId}
+        values: Values = {name: id_ for name, id_ in instances.items() if id_ != _NO_INSTANCE}
+        position = handles.index(_address(data.device))
+        return [DriverEvent(position, time_us, event, code, values if event == "xid" else {})]
+
     def close(self) -> None:
         self._nvml.nvmlShutdown()
+
+
+def _address(handle: Any) -> int | None:
+    """Two handles for one GPU compare unequal."""
+    return ctypes.cast(handle, ctypes.c_void_p).value

@@ -86,9 +86,9 @@ class DriverProcess:
         self._stopped = True
         os.close(self._input)
         with anyio.CancelScope(shield=True):
-            if not await self._exits_within(0.5):
+            if not await self._exits_within(0.6):
                 self._popen.kill()
-                await self._exits_within(0.5)
+                await self._exits_within(0.4)
         os.close(self._output)
 
     async def _exits_within(self, seconds: float) -> bool:

@@ -40,13 +40,17 @@ class Readout(NamedTuple):
 class DriverEvent(NamedTuple):
     position: int
     time_us: int
-    xid: int
+    event: str
+    code: str
+    """With `event`, a row of the tables in gpustream/health."""
+    values: Values
 
 
 class Driver(ABC):
-    """Calls come in order: `open`, `attach`, then `read` and `wait_events`, then `close`.
+    """Calls come in order: `open`, `attach`, then `read` and `listen`, `wait_events`, `close`.
 
-    Two GPUs may be attached or read at once, from two threads; one GPU never is.
+    Two GPUs may be attached or read at once, from two threads; one GPU never is. The calls for
+    events come from threads of their own.
     """
 
     vendor: ClassVar[str]
@@ -71,9 +75,13 @@ class Driver(ABC):
     def read(self, position: int, fields: tuple[str, ...]) -> Readout:
         """A value or a status for each field of one of the entities. May raise GpuLost."""
 
-    def wait_events(self) -> list[DriverEvent]:
-        """Block until there are events. An empty list says that there will be no more."""
-        return []
+    @abstractmethod
+    def listen(self, position: int) -> Status | None:
+        """Have a GPU's events reported from now on, or say why they cannot be."""
+
+    @abstractmethod
+    def wait_events(self, seconds: float) -> list[DriverEvent]:
+        """The next events of any GPU; none after that long, or if the wait fails."""
 
     @abstractmethod
     def close(self) -> None:

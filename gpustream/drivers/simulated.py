@@ -129,6 +129,7 @@ class Simulated(Driver):
             "vendor": options["vendor"],
             "model": self._model.name,
             "pci": f"{index // 8:04x}:{0x1A + 0x10 * (index % 8):02x}:00.0",
+            "serial": str(dice.randrange(10**12, 2 * 10**12)),
             "simulated": "true",
         }
 
@@ -153,12 +154,16 @@ class Simulated(Driver):
             {name: Status.UNSUPPORTED for name in fields if name not in supported},
         )
 
-    def wait_events(self) -> list[DriverEvent]:
-        if not self._xids_to_come:
+    def listen(self, position: int) -> None:
+        return None
+
+    def wait_events(self, seconds: float) -> list[DriverEvent]:
+        delay = self._xids_to_come[0][0] - self._elapsed() if self._xids_to_come else math.inf
+        time.sleep(max(0, min(delay, seconds)))
+        if delay > seconds:
             return []
-        at, gpu, xid = self._xids_to_come.pop(0)
-        time.sleep(max(0, at - self._elapsed()))
-        return [DriverEvent(gpu, time.time_ns() // 1000, xid)]
+        _, gpu, xid = self._xids_to_come.pop(0)
+        return [DriverEvent(gpu, time.time_ns() // 1000, "xid", str(xid), {})]
 
     def close(self) -> None:
         self._gpus.clear()

@@ -9,7 +9,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from gpustream.drivers.process import DriverProcess
-from gpustream.drivers.protocol import Tags
+from gpustream.drivers.protocol import DriverEvent, Tags
 from gpustream.drivers.schedule import Request, Schedule
 from gpustream.drivers.wire import Reading, down
 from gpustream.errors import DriverUnavailable, describe
@@ -27,7 +27,7 @@ _MOST_STUCK_PROCESSES = 2
 class Listener(Protocol):
     def on_opened(self, found: list[Tags], unattached: list[int], versions: str) -> None: ...
     def on_readings(self, readings: list[Reading]) -> None: ...
-    def on_xid(self, gpu: int, time_us: int, code: int) -> None: ...
+    def on_event(self, event: DriverEvent) -> None: ...
 
 
 class Supervisor:
@@ -37,13 +37,14 @@ class Supervisor:
         self._listener = listener
         self._has_opened = False
         self._requests: list[Request] = []
+        self._listened: tuple[int, ...] = ()
         self._replanned = anyio.Event()
         self._stuck: list[DriverProcess] = []
         self._pause = _FIRST_PAUSE_SECONDS
         self._logged = ""
 
-    def plan(self, requests: list[Request]) -> None:
-        self._requests = requests
+    def plan(self, requests: list[Request], listened: tuple[int, ...]) -> None:
+        self._requests, self._listened = requests, listened
         self._replanned.set()
 
     async def run(self, *, task_status: TaskStatus[None]) -> None:
@@ -107,8 +108,8 @@ class Supervisor:
                     kind, *content = await process.receive(SILENCE_SECONDS)
                     if kind == "opened":
                         self._listener.on_opened(*content)
-                    elif kind == "xid":
-                        self._listener.on_xid(*content)
+                    elif kind == "event":
+                        self._listener.on_event(DriverEvent(*content))
                     elif content[0]:
                         self._listener.on_readings([Reading(*reading) for reading in content[0]])
             except DriverUnavailable as ended:
@@ -119,7 +120,7 @@ class Supervisor:
     async def _send_plans(self, process: DriverProcess) -> None:
         while True:
             self._replanned = replanned = anyio.Event()
-            await process.send([tuple(request) for request in self._requests])
+            await process.send(([tuple(request) for request in self._requests], self._listened))
             await replanned.wait()
 
     async def _report_down(self, why: str) -> None:

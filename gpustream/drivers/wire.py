@@ -1,9 +1,9 @@
 """Messages between the agent and a driver process: marshalled tuples behind a length.
 
-    to the child     (driver name, options), then each new list of Requests
-    from the child   ("opened", GPUs, versions), at first and when a GPU has been attached late;
-                     ("readings", [Reading]); ("xid", GPU, time, code); and, as its last word,
-                     ("failed", why) or ("absent", why)
+    to the child     (driver name, options), then each new plan: (Requests, GPUs to listen to)
+    from the child   ("opened", GPUs, those unattached, versions), at first and when a GPU has been
+                     attached late; ("readings", [Reading]); ("event", *DriverEvent); and, as its
+                     last word, ("failed", why) or ("absent", why)
 
 A GPU goes by its position in the driver's list; past the end are those that have gone.
 An empty list of readings is a sign of life. Both ends are the same program on the same

@@ -1,1 +1,1 @@
-"""Records to bytes and back, with no I/O."""
+"""Records to bytes and back. Nothing here opens a file or a socket."""

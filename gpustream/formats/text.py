@@ -14,7 +14,7 @@ _COLOURS = {"critical": "\x1b[1;31m", "warning": "\x1b[1;33m", "resolved": "\x1b
 def encode_lines(records: Sequence[Record], colour: bool = False) -> bytes:
     lines = []
     for record in records:
-        line = printable(f"{_clock(record.time_us)} {_subject(record.tags)}  {_content(record)}")
+        line = printable(f"{_clock(record.time_us)} {subject(record.tags)}  {content(record)}")
         if colour and (code := _colour(record)):
             line = code + line + _RESET
         lines.append(line + "\n")
@@ -36,12 +36,13 @@ def _clock(time_us: int) -> str:
     return f"{time.strftime('%H:%M:%S', time.localtime(seconds))}.{fraction // 1000:03}"
 
 
-def _subject(tags: dict[str, str]) -> str:
+def subject(tags: dict[str, str]) -> str:
     simulated = "[simulated] " if tags.get("simulated") == "true" else ""
-    return f"{simulated}{tags['host']} {tags['entity']} {tags.get('index', tags['id'])}"
+    name = "" if tags["entity"] == "node" else f" {tags.get('index', tags['id'])}"
+    return f"{simulated}{tags['host']} {tags['entity']}{name}"
 
 
-def _content(record: Record) -> str:
+def content(record: Record) -> str:
     tags, values = record.tags, record.values
     if record.kind == "alert":
         words = ["ALERT", values.get("state"), tags.get("severity"), tags.get("rule")]
@@ -52,7 +53,7 @@ def _content(record: Record) -> str:
         if values.get("up") == 0:
             pairs.insert(0, "DOWN")
         return " ".join(pairs)
-    action = values.get("action", "none")
+    action = "none" if values.get("state") == "resolved" else values.get("action", "none")
     advice = "" if action == "none" else f" (action: {action})"
     return f"{' '.join(str(word) for word in words if word)}: {values.get('message', '')}{advice}"
 

@@ -2,6 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
 
 from gpustream.errors import describe
 from gpustream.formats import jsonl
@@ -15,6 +18,15 @@ logger = logging.getLogger(__name__)
 
 Then = Callable[[Transform, int], list[Record]] | None
 """What to ask of each transform after a batch, given the lag before it: to advance, or finish."""
+
+
+def advance_to(times: dict[str, int]) -> Then:
+    """Each host's time has come this far."""
+    return lambda transform, lag_us: [
+        record
+        for host, time_us in times.items()
+        for record in transform.advance(time_us - lag_us, host)
+    ]
 
 
 class Guard:
@@ -45,8 +57,11 @@ class Guard:
 
 
 class Chain:
-    def __init__(self, transforms: list[Transform], lag_us: int = 0) -> None:
+    def __init__(self, transforms: list[Transform], key: str = "", lag_us: int = 0) -> None:
+        """`key` begins the keys that its transforms' state is stored under."""
+        self.transforms = transforms
         self.lag_us = lag_us
+        self._key = key
         self._stages = []
         for transform in transforms:
             self._stages.append((transform, Guard(transform), self.lag_us))
@@ -62,3 +77,35 @@ class Chain:
             except Exception as error:
                 guard.complain(f"failed, so a batch passes it by: {describe(error)}")
         return records
+
+    def alerts(self) -> list[Record]:
+        alerts = []
+        for transform, guard, _ in self._stages:
+            try:
+                alerts += [a for a in guard.admit(transform.alerts()) if "alert_id" in a.values]
+            except Exception as error:
+                guard.complain(f"failed to list its alerts: {describe(error)}")
+        return alerts
+
+    def state(self) -> dict[str, Any]:
+        state = {}
+        for transform, guard, _ in self._stages:
+            try:
+                if (snapshot := transform.snapshot()) is not None:
+                    saved = {"type": type(transform).__name__, "state": snapshot}
+                    state[self._key_of(transform)] = msgspec.Raw(msgspec.json.encode(saved))
+            except Exception as error:
+                guard.complain(f"its state cannot be saved: {describe(error)}")
+        return state
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for transform, guard, _ in self._stages:
+            saved = state.get(self._key_of(transform))
+            try:
+                if saved and saved["type"] == type(transform).__name__:
+                    transform.restore(saved["state"])
+            except Exception as error:
+                guard.complain(f"starts afresh, as its saved state is of no use: {describe(error)}")
+
+    def _key_of(self, transform: Transform) -> str:
+        return f"{self._key}{transform.options.name}"

@@ -1,14 +1,17 @@
 """Reads a pipeline file into components that are ready to run, or says all that is wrong."""
 
 import dataclasses
+import os
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
+from gpustream import places
 from gpustream.component import Check
 from gpustream.errors import describe
 from gpustream.fields.lookup import value_type
+from gpustream.node import default_host
 from gpustream.options import Options
 from gpustream.pipeline import document, registry
 from gpustream.pipeline.decode import Decoder, Invalid, Spot
@@ -18,7 +21,6 @@ from gpustream.records import BUILT_IN_TAGS, VALUE_TYPES
 from gpustream.sinks.base import Sink, View
 from gpustream.sources.base import Source
 from gpustream.transforms.base import Transform
-from gpustream.watch.pool import default_host
 
 MOST_COMPONENTS = 256
 LONGEST_TAG = 1024
@@ -67,37 +69,52 @@ class Pipeline:
     transforms: list[Transform]
     branches: list[Branch]
     warnings: list[str]
+    state_dir: Path | None = None
+    """None if it keeps no state."""
+    socket: Path | None = None
+    """None if the file names none."""
 
 
-def load(path: Path) -> Pipeline:
+def load(path: Path, with_sinks: bool = True) -> Pipeline:
     """Raises BadPipeline. Touches neither the network nor a GPU."""
+    return parse(read(path), path, with_sinks)
+
+
+def read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(document.LARGEST_FILE + 1)
+            return file.read(document.LARGEST_FILE + 1)
     except OSError as error:
         raise BadPipeline(str(path), [Problem(0, error.strerror or describe(error))]) from None
-    return parse(data, path)
 
 
-def parse(data: bytes, path: Path) -> Pipeline:
-    problems: list[Problem] = []
+def mapping(data: bytes, path: Path, problems: list[Problem], keys: str) -> Mapping:
     try:
         root = document.parse(data, problems)
     except document.Unreadable as error:
         raise BadPipeline(str(path), [*problems, error.problem]) from None
     if not isinstance(root, Mapping):
-        message = "expected a mapping with `sources` and `sinks`"
-        raise BadPipeline(str(path), [Problem(root.line, message)])
+        raise BadPipeline(str(path), [Problem(root.line, f"expected a mapping with {keys}")])
+    return root
+
+
+def parse(data: bytes, path: Path, with_sinks: bool = True) -> Pipeline:
+    problems: list[Problem] = []
+    root = mapping(data, path, problems, "`sources` and `sinks`")
     builder = _Builder(Decoder(path.absolute().parent, problems), Spot(root))
     settings = builder.settings()
     sources, fields = builder.sources()
     transforms, fields = builder.transforms(Spot(root), fields)
-    branches = builder.branches(fields)
+    branches = builder.branches(fields) if with_sinks else []
     if settings is None or any(problem.fatal for problem in problems):
         raise BadPipeline(str(path), problems)
     warnings = [problem.format(str(path)) for problem in problems]
     name = settings.name or path.stem
-    return Pipeline(name, settings.host, settings.tags, sources, transforms, branches, warnings)
+    host, state_dir = settings.host, settings.state_dir
+    if not state_dir and any(source.is_endless() for source in sources):
+        state_dir = places.state_folder(name, host)
+    parts = sources, transforms, branches
+    return Pipeline(name, host, settings.tags, *parts, warnings, state_dir, settings.socket)
 
 
 Fields = set[str] | None
@@ -122,9 +139,13 @@ class _Builder:
         except Invalid:
             return None
         self._tags = BUILT_IN_TAGS.union(settings.tags)
-        for key, why in (("state_dir", "keeps all state in memory"), ("socket", "has no socket")):
-            if getattr(settings, key):
-                self._decoder.report(self._root.at(key), f"unused: this version {why}", fatal=False)
+        for folder in (
+            (settings.state_dir, *settings.state_dir.parents) if settings.state_dir else ()
+        ):
+            if os.path.isfile(folder):  # noqa: PTH113 - Path.is_file raises without permission
+                self._decoder.report(
+                    self._root.at("state_dir"), f"{folder} is a file, not a folder"
+                )
         return settings
 
     def sources(self) -> tuple[list[Source], Fields]:

@@ -15,6 +15,7 @@ from gpustream.pipeline.queue import Queue
 from gpustream.pipeline.throttle import Throttle
 from gpustream.sinks.base import Blocked, ReaderGone, Rejected, Retry, Sink
 from gpustream.units import format_duration, format_size
+from gpustream.wakeup import Signal
 from gpustream.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -29,22 +30,6 @@ class _TimedOut(Retry):
     pass
 
 
-class Signal:
-    """Wakes whoever waits. They look again at what they were waiting for."""
-
-    def __init__(self) -> None:
-        self._event: anyio.Event | None = None
-
-    def notify(self) -> None:
-        if event := self._event:
-            self._event = None
-            event.set()
-
-    async def wait(self) -> None:
-        self._event = self._event or anyio.Event()
-        await self._event.wait()
-
-
 class Delivery:
     def __init__(self, sink: Sink, queue: Queue, on_progress: Callable[[], None]) -> None:
         self.name = sink.options.name
@@ -55,7 +40,7 @@ class Delivery:
         self._changed = Signal()
         self._waiting_until: float | None = None
         self._pause = anyio.CancelScope()
-        self._most_at_once = sys.maxsize
+        self._most_at_once = self._limit = sink.most_at_once or sys.maxsize
         self._failures = 0
         self._failure_log = Throttle()
         self._failure_logged = False
@@ -71,6 +56,9 @@ class Delivery:
                 format_size(self.queue.max_size),
                 counted(self.queue.counts.dropped, "record"),
             )
+        self.look_again()
+
+    def look_again(self) -> None:
         if self.queue.due(self._flush_interval) != self._waiting_until:
             self._changed.notify()
 
@@ -123,7 +111,7 @@ class Delivery:
                         self._note_rejection(error, rejected)
                 else:
                     written += length
-                    self._most_at_once = max(self._most_at_once, 2 * length)
+                    self._most_at_once = min(max(self._most_at_once, 2 * length), self._limit)
                 # A sink that never really waits must not keep the others from running.
                 await anyio.lowlevel.checkpoint()
                 if self.queue.is_overtaken(anyio.current_time()):

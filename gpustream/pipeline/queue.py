@@ -2,13 +2,15 @@
 
 import math
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple
+from typing import cast
 
 import msgspec
 
+from gpustream.pipeline.database import Changes, Row
 from gpustream.records import Kind, Record
 
 BATCH_BYTES = 1 << 20
@@ -31,12 +33,17 @@ class Counts:
     rejected: int = 0
 
 
-class _Chunk(NamedTuple):
+@dataclass(slots=True)
+class _Chunk:
     commit: int
     arrived: float
     kind: Kind
     length: int
     packed: bytes
+    row: int = 0
+    """Its id on disk, if it is to be there."""
+    is_offered: bool = False
+    """It may be there already."""
 
     @property
     def size(self) -> int:
@@ -51,30 +58,61 @@ class _Lane:
         self.alerts = 0
         self.held_until = -math.inf
 
-    def is_ready(self, now: float) -> bool:
-        return bool(self.chunks) and self.held_until <= now
-
 
 class Queue:
     """Two lanes, each in order: samples, and everything else, which goes first."""
 
-    def __init__(self, max_size: int) -> None:
+    def __init__(self, max_size: int, is_durable: bool = False) -> None:
+        self.released: float = math.inf
+        """The last commit whose urgent records may go out."""
+        self._is_durable = is_durable
+        self._rows: Iterator[int] | None = None
+        self._unstored: dict[int, _Chunk] = {}
+        self._removed: set[int] = set()
         self.counts = Counts()
         self.size = 0
         self.max_size = max_size
         self._samples = _Lane()
         self._urgent = _Lane()
 
-    def put(self, records: list[Record], commit: int, now: float) -> None:
+    def put(self, records: list[Record], commit: int, now: float) -> bool:
+        """Whether any of them is urgent."""
+        is_urgent = False
         for kind, run in groupby(records, attrgetter("kind")):
-            lane, same = self._samples if kind == "sample" else self._urgent, list(run)
+            same = list(run)
             for start in range(0, len(same), _CHUNK_RECORDS):
                 part = same[start : start + _CHUNK_RECORDS]
-                lane.chunks.append(chunk := _Chunk(commit, now, kind, len(part), _pack(part)))
-                lane.alerts += kind == "alert"
-                self.size += chunk.size
-        self.counts.received += len(records)
-        self.counts.queued += len(records)
+                self._add(chunk := _Chunk(commit, now, kind, len(part), _pack(part)))
+                if kind != "sample" and self._rows:
+                    chunk.row = next(self._rows)
+                    self._unstored[chunk.row] = chunk
+            is_urgent |= kind != "sample"
+        return is_urgent
+
+    def resume(self, rows: list[Row], ids: Iterator[int]) -> None:
+        """Take up what an earlier run left on disk, and keep what is urgent there from now on."""
+        self._rows = ids if self._is_durable else None
+        for row in rows:
+            self._add(
+                _Chunk(0, -math.inf, cast(Kind, row.kind), row.length, row.data, row.id, True)
+            )
+
+    @property
+    def has_removals(self) -> bool:
+        return bool(self._removed)
+
+    def add_changes(self, sink: str, changes: Changes) -> None:
+        changes.removed += self._removed
+        for chunk in self._unstored.values():
+            chunk.is_offered = True
+            changes.added.append(Row(chunk.row, sink, chunk.kind, chunk.length, chunk.packed))
+
+    def confirm(self, changes: Changes) -> None:
+        """They are on disk."""
+        self._removed.difference_update(changes.removed)
+        for row in changes.added:
+            if (chunk := self._unstored.get(row.id)) and chunk.packed is row.data:
+                del self._unstored[row.id]
 
     def shed(self) -> int:
         """Drop what does not fit, oldest first: samples, then events and jobs, alerts last."""
@@ -86,7 +124,7 @@ class Queue:
     def due(self, flush_interval: float) -> float | None:
         """When there is a batch to write; None if there is nothing."""
         samples, urgent = self._samples, self._urgent
-        times = [urgent.held_until] if urgent.chunks else []
+        times = [urgent.held_until] if self._has_urgent(math.inf) else []
         if samples.chunks:
             is_full = self.size >= min(BATCH_BYTES, self.max_size // 2)
             gathered = -math.inf if is_full else samples.chunks[0].arrived + flush_interval
@@ -95,11 +133,12 @@ class Queue:
 
     def take(self, now: float = math.inf) -> list[Record]:
         """The next batch. It stays queued until `settle`."""
-        lane = self._urgent if self._urgent.is_ready(now) else self._samples
+        lane = self._urgent if self._has_urgent(now) else self._samples
         records: list[Record] = []
         size = 0
         for chunk in lane.chunks:
-            if records and size + chunk.size > BATCH_BYTES:
+            is_early = lane is self._urgent and chunk.commit > self.released
+            if is_early or (records and size + chunk.size > BATCH_BYTES):
                 break
             records += _unpack(chunk.packed)
             size += chunk.size
@@ -108,7 +147,7 @@ class Queue:
 
     def is_overtaken(self, now: float) -> bool:
         """Whether the batch is of samples, and something more urgent has come since."""
-        return bool(self._samples.taken) and self._urgent.is_ready(now)
+        return bool(self._samples.taken) and self._has_urgent(now)
 
     def settle(self, written: int, rejected: int, hold_until: float = -math.inf) -> None:
         """This many from the start of the batch are done with. The rest will be taken again."""
@@ -120,15 +159,31 @@ class Queue:
         while done and done >= lane.chunks[0].length:
             done -= self._remove(lane, 0).length
         if done:
-            old = lane.chunks[0]
-            rest = _unpack(old.packed)[done:]
-            lane.chunks[0] = old._replace(length=len(rest), packed=_pack(rest))
-            self.size += lane.chunks[0].size - old.size
+            chunk = lane.chunks[0]
+            self.size -= chunk.size
+            chunk.length, chunk.packed = chunk.length - done, _pack(_unpack(chunk.packed)[done:])
+            self.size += chunk.size
             self.counts.queued -= done
+            if chunk.row:
+                self._unstored[chunk.row] = chunk
 
-    def oldest_commit(self) -> int | None:
+    def oldest_commit(self) -> float:
         lanes = (self._samples, self._urgent)
-        return min((lane.chunks[0].commit for lane in lanes if lane.chunks), default=None)
+        return min((lane.chunks[0].commit for lane in lanes if lane.chunks), default=math.inf)
+
+    def _has_urgent(self, now: float) -> bool:
+        lane = self._urgent
+        return (
+            bool(lane.chunks) and lane.chunks[0].commit <= self.released and lane.held_until <= now
+        )
+
+    def _add(self, chunk: _Chunk) -> None:
+        lane = self._samples if chunk.kind == "sample" else self._urgent
+        lane.chunks.append(chunk)
+        lane.alerts += chunk.kind == "alert"
+        self.size += chunk.size
+        self.counts.received += chunk.length
+        self.counts.queued += chunk.length
 
     def _victim(self) -> tuple[_Lane, int] | None:
         samples, urgent = self._samples, self._urgent
@@ -149,4 +204,7 @@ class Queue:
         lane.alerts -= chunk.kind == "alert"
         self.size -= chunk.size
         self.counts.queued -= chunk.length
+        self._unstored.pop(chunk.row, None)
+        if chunk.is_offered:
+            self._removed.add(chunk.row)
         return chunk

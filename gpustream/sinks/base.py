@@ -33,7 +33,8 @@ class ReaderGone(GpustreamError):
 
 
 class BufferOptions(Options):
-    type: Literal["memory"] = "memory"
+    type: Literal["memory"] | None = None
+    """None keeps events, alerts and jobs on disk too, where the pipeline keeps state."""
     max_size: Size = 64 << 20
 
 
@@ -69,6 +70,13 @@ class Sink(Output, ABC):
     """
 
     options: SinkOptions
+
+    most_at_once: int | None = None
+    """The most records that one `write` is given."""
+
+    def view(self) -> "View | None":
+        """A companion that sees the present of the same records, as for resending them."""
+        return None
 
     async def open(self) -> None:
         """Connect, if there is anything to connect to."""

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from gpustream.component import Component
+from gpustream.health.twins import Twins
 from gpustream.options import Options
 from gpustream.records import Record
 from gpustream.watch.pool import EnginePool
@@ -12,6 +13,8 @@ from gpustream.watch.pool import EnginePool
 
 class SourceOptions(Options):
     name: str | None = None
+    required: bool | None = None
+    """Whether its failure ends the run. None: only if no other source is running."""
 
 
 class Batch(NamedTuple):
@@ -24,10 +27,16 @@ class Batch(NamedTuple):
 class SourceContext:
     host: str
     engines: EnginePool
+    twins: Twins
+    position: Any = None
+    """That of the last batch which an earlier run, or an earlier `open`, committed."""
 
 
 class Source(Component, ABC):
-    """Calls come in order: `open`, `read` until it ends or the run stops, `close`."""
+    """Calls come in order: `open`, `read` until it ends or the run stops, `close`.
+
+    After a failure, a live source is opened again.
+    """
 
     options: SourceOptions
 
@@ -37,16 +46,28 @@ class Source(Component, ABC):
     Any other waits while a sink's queue is full, and time moves with its records.
     """
 
+    def is_endless(self) -> bool:
+        """Whether it runs until it is stopped. A pipeline with no such source keeps no state."""
+        return self.live
+
     def fields(self) -> set[str] | None:
         """The fields that its samples can hold, or None if it cannot tell."""
         return None
 
     async def open(self, context: SourceContext) -> None:
-        """An exception here stops the agent before anything is read."""
+        """Get ready to read. The first call comes before any source is read."""
 
     @abstractmethod
     async def read(self) -> Batch | None:
         """Wait for the next records; None when there will be no more. Cancelled at a stop."""
+
+    def remaining(self) -> Batch:
+        """Reading is over: whatever it was still holding back."""
+        return Batch([])
+
+    def blind_spot(self) -> str | None:
+        """Why a fault could go unseen just now, though the source has not failed."""
+        return None
 
     def acknowledge(self, position: object) -> None:
         """No record up to this position is waiting for a sink any more."""

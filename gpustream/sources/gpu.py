@@ -2,9 +2,12 @@
 
 from typing import Annotated, Any, ClassVar
 
+import anyio
+
 from gpustream.drivers.protocol import Tags
 from gpustream.errors import UnknownName
 from gpustream.fields import lookup
+from gpustream.health.gate import EventGate
 from gpustream.options import Duration, Options, between, not_empty
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
 from gpustream.units import format_duration
@@ -50,6 +53,7 @@ class GpuOptions(SourceOptions):
     fields: Fields = ("default",)
     interval: Interval = 1.0
     watches: Annotated[tuple[WatchOptions, ...], _few] = ()
+    events: bool = True
 
 
 class GpuSource(Source):
@@ -66,9 +70,21 @@ class GpuSource(Source):
         engines = await context.engines.open(self.driver, self.driver_options())
         gpus = [gpu for engine in engines for gpu in engine.gpus]
         self._feed = Feed(engines, [self._want(watch, gpus) for watch in self._watches()])
+        self._events = EventGate(context.twins)
 
     async def read(self) -> Batch | None:
-        return Batch(await self._feed.take())
+        while True:
+            records = []
+            with anyio.CancelScope(deadline=self._events.due()):
+                records = await self._feed.take()
+            if records := self._events.sift(records, anyio.current_time()):
+                return Batch(records)
+
+    def remaining(self) -> Batch:
+        return Batch(self._events.flush(anyio.current_time()))
+
+    def blind_spot(self) -> str | None:
+        return self._feed.blind_spot()
 
     async def close(self) -> None:
         self._feed.close()
@@ -78,7 +94,8 @@ class GpuSource(Source):
 
     def _want(self, watch: WatchOptions, gpus: list[Tags]) -> Want:
         ids = resolve(gpus, parse_selection(watch.gpus or self.options.gpus))
-        return Want(ids, lookup.expand(watch.fields), watch.interval or self.options.interval)
+        interval = watch.interval or self.options.interval
+        return Want(ids, lookup.expand(watch.fields), interval, self.options.events)
 
 
 class NvmlSource(GpuSource):

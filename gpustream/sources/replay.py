@@ -45,7 +45,7 @@ class ReplayOptions(SourceOptions):
     records: Annotated[tuple[Kind, ...], not_empty] = KINDS
 
 
-class _Recording:
+class Recording:
     """Blocking. Reads a file however it was saved: gzipped, with a BOM, in UTF-16, with CRLF."""
 
     def __init__(self, path: Path) -> None:
@@ -139,7 +139,7 @@ class ReplaySource(Source):
 
     async def open(self, context: SourceContext) -> None:
         self._recording = await anyio.to_thread.run_sync(
-            _Recording, self.options.path, abandon_on_cancel=True
+            Recording, self.options.path, abandon_on_cancel=True
         )
         self._pending: deque[tuple[int, Record]] = deque()
         self._origin: tuple[int, float] | None = None

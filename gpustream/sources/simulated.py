@@ -75,6 +75,9 @@ class SimulatedSource(GpuSource):
             "faults": faults,
         }
 
+    def is_endless(self) -> bool:
+        return not self.options.duration
+
     async def open(self, context: SourceContext) -> None:
         await super().open(context)
         self._ends = anyio.current_time() + (self.options.duration or math.inf)

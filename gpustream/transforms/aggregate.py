@@ -92,6 +92,8 @@ class Aggregate(Transform):
         if self._late > 1:
             logger.warning("%s: %d late samples were left out", self.options.name, self._late)
         windows = sorted((window for _, window in self._windows.items()), key=lambda w: w.end_us)
+        # A later run opens them again rather than leave out the rest of their samples.
+        self._windows, self._deadlines = SeriesStates(_Window, _Window), Deadlines()
         return [record for window in windows for record in self._close(window)]
 
     def snapshot(self) -> Any:

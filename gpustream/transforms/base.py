@@ -43,9 +43,13 @@ class Transform(Component, ABC):
         """The run is ending: whatever is still held back."""
         return []
 
+    def alerts(self) -> list[Record]:
+        """The firing record of each alert of its own that has not resolved, as it stands now."""
+        return []
+
     def snapshot(self) -> Any:
         """The state, as JSON can hold it."""
         return None
 
     def restore(self, snapshot: Any) -> None:
-        """On a new instance with the same options: carry on from `snapshot`."""
+        """On a new instance of the same type and name: carry on from `snapshot`."""

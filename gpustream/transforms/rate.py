@@ -47,7 +47,15 @@ class _Change(Transform):
         return incoming | {output for name, output in self._outputs.items() if name in incoming}
 
     def process(self, records: list[Record]) -> list[Record]:
-        return [self._extend(record) if record.kind == "sample" else record for record in records]
+        return [self._extend(r) if r.kind == "sample" else self._note(r) for r in records]
+
+    def _note(self, record: Record) -> Record:
+        if (
+            record.tags.get("event") == "boot"
+        ):  # a counter may have started again, and passed itself
+            for last in self._last.of(record.tags["host"]):
+                last.clear()
+        return record
 
     def _extend(self, sample: Record) -> Record:
         last, now, values = self._last[sample.series], sample.time_us, sample.values

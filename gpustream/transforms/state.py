@@ -27,6 +27,9 @@ class SeriesStates(Generic[State]):
             state = states[key] = self._new()
         return state
 
+    def of(self, host: str) -> list[State]:
+        return list(self._hosts[host].values())
+
     def items(self) -> Iterator[tuple[Series, State]]:
         for host, states in self._hosts.items():
             for key, state in states.items():

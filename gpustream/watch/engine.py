@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from gpustream.drivers.inventory import Inventory, has_uuid
-from gpustream.drivers.protocol import Tags
+from gpustream.drivers.protocol import DriverEvent, Tags
 from gpustream.drivers.schedule import Request
 from gpustream.drivers.supervisor import Supervisor
 from gpustream.drivers.wire import Reading
-from gpustream.health.xid import xid_event
+from gpustream.health.meanings import fault_event
 from gpustream.records import Record, Value
 from gpustream.watch.notices import Notices
 from gpustream.wording import counted
@@ -27,6 +27,7 @@ class Want(NamedTuple):
     """Ids, since indexes change when a GPU goes. None is all, with any that appear later."""
     fields: tuple[str, ...]
     interval: float
+    events: bool = False
 
 
 class Subscriber(Protocol):
@@ -43,17 +44,20 @@ _Shares = dict[Subscriber, dict[str, None]]
 
 
 class Engine:
-    def __init__(self, driver: str, options: Mapping[str, Any], host: str) -> None:
+    def __init__(
+        self, driver: str, options: Mapping[str, Any], host: str, remembered: Sequence[Tags] = ()
+    ) -> None:
         self.driver = driver
         self.versions = ""
         self.gpus: list[Tags] = []
         self.notices = Notices(driver)
         self.supervisor = Supervisor(driver, options, self)
         self._host = host
-        self._inventory = Inventory()
+        self.inventory = Inventory(remembered)
         self._ids = itertools.count()
         self._wants: dict[int, tuple[Subscriber, Want]] = {}
         self._requests: list[Request] = []
+        self._event_keys: tuple[int, ...] = ()
         self._shares: dict[tuple[int, tuple[int, ...]], _Shares] = {}
 
     def subscribe(self, subscriber: Subscriber, wants: Sequence[Want]) -> None:
@@ -69,23 +73,25 @@ class Engine:
         return list(self._places(want))
 
     def _places(self, want: Want) -> dict[str, int]:
-        return {self.gpus[at]["id"]: at for at in self._inventory.positions(want.gpus)}
+        return {self.gpus[at]["id"]: at for at in self.inventory.positions(want.gpus)}
 
     def _replan(self) -> None:
         self._requests = [
             Request(key, positions, _without_up(want.fields), round(want.interval * 1e9))
             for key, (_, want) in self._wants.items()
-            if (positions := self._inventory.positions(want.gpus))
+            if (positions := self.inventory.positions(want.gpus))
         ]
         self._shares.clear()
-        self.supervisor.plan(self._requests)
+        self._event_keys = tuple(key for key, (_, want) in self._wants.items() if want.events)
+        listened = {gpu for r in self._requests if r.id in self._event_keys for gpu in r.gpus}
+        self.supervisor.plan(self._requests, tuple(listened))
 
     def on_opened(self, found: list[Tags], unattached: list[int], versions: str) -> None:
         before = {key: self._places(want) for key, (_, want) in self._wants.items()}
-        self._inventory.update(found, unattached)
-        if (len(self._inventory.gpus), versions) != (len(self.gpus), self.versions):
+        self.inventory.update(found, unattached)
+        if (len(self.inventory.gpus), versions) != (len(self.gpus), self.versions):
             logger.info("%s: %s (%s)", self.driver, counted(len(found), "GPU"), versions)
-        self.gpus = [{"host": self._host} | gpu for gpu in self._inventory.gpus]
+        self.gpus = [{"host": self._host} | gpu for gpu in self.inventory.gpus]
         self.versions = versions
         for key, (subscriber, want) in list(self._wants.items()):
             # A watch owes its program a sample of each GPU, and a new key is polled at once.
@@ -117,17 +123,17 @@ class Engine:
         """Makeshift ids under which this GPU is still down. A last `up: 1` ends their alerts."""
         if reading.problem or not reading.requests:
             return []
-        earlier = self._inventory.predecessors.get(self.gpus[reading.gpu]["id"], ())
+        earlier = self.inventory.predecessors.get(self.gpus[reading.gpu]["id"], ())
         return [
             {"host": self._host} | old
             for old in earlier
             if not has_uuid(old) and self.notices.note_recovery(old)
         ]
 
-    def on_xid(self, gpu: int, time_us: int, code: int) -> None:
-        for subscriber in self._watchers(gpu):
-            if subscriber.feeds_pipeline:
-                subscriber.deliver([xid_event(time_us, self.gpus[gpu], code)], 0.0)
+    def on_event(self, event: DriverEvent) -> None:
+        gpu, time_us, name, code, values = event
+        for subscriber in self._shares_of(gpu, self._event_keys):
+            subscriber.deliver([fault_event(time_us, self.gpus[gpu], name, code, values)], 0.0)
 
     def _watchers(self, gpu: int) -> Iterable[Subscriber]:
         return self._shares_of(gpu, tuple(self._wants))

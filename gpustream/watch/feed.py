@@ -14,7 +14,7 @@ class Feed:
     feeds_pipeline = True
 
     def __init__(self, engines: Sequence[Engine], wants: Sequence[Want]) -> None:
-        self._engines = engines
+        self._engines, self._wants = engines, wants
         self._records: list[Record] = []
         self._arrived = anyio.Event()
         for engine in engines:
@@ -31,6 +31,16 @@ class Feed:
             await self._arrived.wait()
         records, self._records = self._records, []
         return records
+
+    def blind_spot(self) -> str | None:
+        for engine in self._engines:
+            watched = {gpu for want in self._wants for gpu in engine.ids(want)}
+            for gpu in (gpu for gpu in engine.gpus if gpu["id"] in watched):
+                if problem := engine.notices.problems.get(gpu["id"]):
+                    return f"GPU {gpu['index']} is down: {problem}"
+                if gpu["id"] not in engine.notices.heard:
+                    return f"GPU {gpu['index']} has given no sample yet"
+        return None
 
     def close(self) -> None:
         for engine in self._engines:

@@ -7,9 +7,10 @@ from gpustream.drivers.protocol import Tags
 from gpustream.errors import UnknownName
 from gpustream.fields import lookup
 from gpustream.fields.catalog import SETS
+from gpustream.node import default_host
 from gpustream.watch.engine import Engine, Want
 from gpustream.watch.groups import Groups
-from gpustream.watch.pool import default_host, open_pool
+from gpustream.watch.pool import open_pool
 from gpustream.watch.selectors import parse_selection, resolve
 from gpustream.watch.watch import Names, Watch
 

@@ -25,6 +25,8 @@ class Notices:
         """By GPU and field: ok, unsupported, denied or failed."""
         self.problems: dict[str, str] = {}
         """Why each GPU that is down is."""
+        self.heard: set[str] = set()
+        """The GPUs that have been polled."""
 
     def note(self, readings: list[Reading], gpus: Sequence[Tags]) -> None:
         news: dict[tuple[int, str, str], list[str]] = defaultdict(list)
@@ -36,6 +38,7 @@ class Notices:
                     news[level, f"{phrase} ", f": {', '.join(fields)}"].append(index)
             if not reading.requests:
                 continue
+            self.heard.add(gpu)
             if reading.problem:
                 if gpu not in self.problems:
                     news[logging.WARNING, "", f" down: {reading.problem}"].append(index)

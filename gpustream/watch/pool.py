@@ -1,8 +1,7 @@
 """Opens each driver once, however many sources and watches use it."""
 
+import itertools
 import logging
-import os
-import socket
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -11,10 +10,10 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from gpustream.drivers.protocol import DRIVERS
+from gpustream.drivers.protocol import DRIVERS, Tags
 from gpustream.errors import DriverAbsent, DriverUnavailable, UnknownName
 from gpustream.watch.engine import Engine
-from gpustream.wording import hint, printable
+from gpustream.wording import hint
 
 logger = logging.getLogger(__name__)
 
@@ -23,13 +22,13 @@ HARDWARE_DRIVERS = ("nvml", "amdsmi")
 _KERNEL_DRIVERS = {"nvml": "/sys/module/nvidia", "amdsmi": "/sys/module/amdgpu"}
 _SIMULATION = {"count": 8, "vendor": "nvidia", "seed": 0, "values": {}, "faults": []}
 
-
-def default_host() -> str:
-    return printable(os.environ.get("NODE_NAME") or socket.gethostname().partition(".")[0])
+Inventories = dict[str, list[Tags]]
+"""Each driver's GPUs."""
 
 
 class EnginePool:
-    def __init__(self, tasks: TaskGroup, host: str) -> None:
+    def __init__(self, tasks: TaskGroup, host: str, remembered: Inventories) -> None:
+        self._remembered = remembered
         self._tasks = tasks
         self._host = host
         self._engines: dict[str, Engine] = {}
@@ -68,19 +67,39 @@ class EnginePool:
                 logger.warning("%s: %s; its GPUs are not watched", name, failure)
         return [self._engines[name] for name in names if name not in failures]
 
+    def inventories(self) -> Inventories:
+        """What a later run should remember: a GPU that has gone too, till another has its place."""
+        inventories = dict(self._remembered)
+        for name in self._engines.keys() & HARDWARE_DRIVERS:
+            gpus = self._engines[name].inventory.gpus
+            here = {gpu.get(tag) for gpu in gpus for tag in ("id", "pci")} - {None}
+            earlier = self._remembered.get(name, ())
+            gone = [old for old in earlier if old.get("pci", old["id"]) not in here]
+            inventories[name] = gpus + [old for old in gone if old["id"] not in here]
+        return inventories
+
+    def gpu_at(self, address: str) -> Tags | None:
+        """The tags of the GPU that is or was at a PCI address, whatever the function."""
+        live = (gpu for engine in self._engines.values() for gpu in engine.gpus)
+        earlier = (gpu for gpus in self._remembered.values() for gpu in gpus)
+        for gpu in itertools.chain(live, earlier):
+            if gpu.get("pci", "")[:-1] == address[:-1]:
+                return {"host": self._host} | gpu
+        return None
+
     async def _start(self, key: str, driver: str, options: Mapping[str, Any]) -> Engine:
-        engine = Engine(driver, options, self._host)
+        engine = Engine(driver, options, self._host, self._remembered.get(driver, ()))
         await self._tasks.start(engine.supervisor.run)
         self._engines[key] = engine
         return engine
 
 
 @asynccontextmanager
-async def open_pool(host: str) -> AsyncIterator[EnginePool]:
+async def open_pool(host: str, remembered: Inventories | None = None) -> AsyncIterator[EnginePool]:
     """Leaving the block ends every driver process."""
     try:
         async with anyio.create_task_group() as tasks:
-            yield EnginePool(tasks, host)
+            yield EnginePool(tasks, host, remembered or {})
             tasks.cancel_scope.cancel()
     except BaseExceptionGroup as group:
         # The caller's own exception should come back as it was raised.

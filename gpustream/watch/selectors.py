@@ -32,7 +32,7 @@ def resolve(gpus: Sequence[Tags], selection: Selection) -> tuple[str, ...] | Non
         return None
     ids = []
     for selector in selection:
-        if not (named := [gpu["id"] for gpu in gpus if _normal_form(selector) in _names(gpu)]):
+        if not (named := [gpu["id"] for gpu in gpus if names_gpu(selector, gpu)]):
             here = ", ".join(
                 f"{gpu['index']} ({gpu['id'] if has_uuid(gpu) else 'no UUID; is it lost?'})"
                 for gpu in gpus
@@ -42,8 +42,9 @@ def resolve(gpus: Sequence[Tags], selection: Selection) -> tuple[str, ...] | Non
     return tuple(dict.fromkeys(ids))
 
 
-def _names(gpu: Tags) -> set[str]:
-    return {_normal_form(gpu.get(tag, "")) for tag in ("index", "id", "pci")} - {""}
+def names_gpu(selector: str, gpu: Tags) -> bool:
+    names = {_normal_form(gpu.get(tag, "")) for tag in ("index", "id", "pci")} - {""}
+    return _normal_form(selector) in names
 
 
 def _normal_form(text: str) -> str:

@@ -76,6 +76,7 @@ async def test_tags(nvml, monkeypatch):
         "vendor": "nvidia",
         "model": "NVIDIA H100 80GB HBM3",
         "pci": "0000:1b:00.0",
+        "serial": "1650124000001",
     }
     assert third.tags["pci"] == "0019:1c:00.0"
 

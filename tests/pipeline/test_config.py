@@ -78,7 +78,10 @@ def test_anchors_and_merge_keys(load):
         sinks: [{type: stdout}]
     """)
     rules = pipeline.transforms[0].options.rules
-    assert [(r.above, r.for_, r.severity) for r in rules] == [(90, 0, "info"), (85, 60, "critical")]
+    assert [(r.above, r.for_, r.severity) for r in rules] == [
+        (90, None, "info"),
+        (85, 60, "critical"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -273,9 +276,8 @@ def test_no_secret_is_printed(problems, monkeypatch, sink):
 
 def test_warnings_leave_a_pipeline_valid(load):
     sink = "{type: kafka, brokers: k, topic: {sample: s}}"
-    first, second = load("state_dir: /var/lib/x\n" + with_one("sinks", sink)).warnings
-    assert ":1: warning: state_dir" in first
-    assert "alerts have no topic" in second
+    [warning] = load(with_one("sinks", sink)).warnings
+    assert "warning: sinks[0].topic: alerts have no topic" in warning
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpustream.pipeline.queue import Queue
-from gpustream.pipeline.store import MemoryStore, Position
+from gpustream.pipeline.store import Position, Store
 from tests.support.records import alert, event, sample
 
 MAKERS = {"sample": lambda time: sample(time, up=1), "event": event, "alert": alert}
@@ -91,14 +91,15 @@ def test_the_books_balance_and_order_holds(steps):
 
 
 def test_a_position_is_safe_once_every_sink_is_past_it():
-    store, safe = MemoryStore(), []
-    fast, slow = store.queue(1 << 20), store.queue(1 << 20)
+    store, safe = Store(None), []
+    fast, slow = Queue(1 << 20), Queue(1 << 20)
+    store.attach({"fast": fast, "slow": slow})
     for position, records in enumerate([[sample(0, up=1)], [alert(1)], []]):
         store.commit([(fast, records), (slow, records)], Position(position, safe.append), 0)
     drain(fast)
     slow.settle(len(slow.take()), 0)
-    store.acknowledge()
+    store.on_progress()
     assert safe == [], "the alert has overtaken the sample"
     drain(slow)
-    store.acknowledge()
+    store.on_progress()
     assert safe == [0, 1, 2]

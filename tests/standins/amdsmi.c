@@ -65,6 +65,29 @@ int amdsmi_get_gpu_memory_usage(Gpu gpu, int kind, void *out) { return kind ? 2 
 int amdsmi_get_gpu_memory_total(Gpu gpu, int kind, void *out) { return kind ? 2 : answer(gpu, TOTAL, out); }
 int amdsmi_gpu_xgmi_error_status(Gpu gpu, void *out) { return answer(gpu, XGMI_STATUS, out); }
 
+int amdsmi_get_gpu_board_info(Gpu gpu, void *out) { return answer(gpu, BOARD_INFO, out); }
+int amdsmi_init_gpu_event_notification(Gpu gpu) { return answer(gpu, LISTEN, NULL); }
+
+int amdsmi_set_gpu_event_notification_mask(Gpu gpu, uint64_t mask) {
+    gpu[LISTEN].size = mask;
+    return 0;
+}
+
+/* A handle's EVENT slot has an answer while an event waits. Its first member is the handle. */
+int amdsmi_get_gpu_event_notification(int milliseconds, uint32_t *count, Gpu *out) {
+    uint32_t handles = *(uint32_t *)node[COUNT].bytes;
+    for (int round = 0; round < 2; round++) {
+        for (Gpu gpu = node + SLOTS; gpu <= node + handles * SLOTS; gpu += SLOTS) {
+            if (gpu[EVENT].code) continue;
+            memcpy(out, gpu[EVENT].bytes, gpu[EVENT].size);
+            *out = gpu, *count = 1, gpu[EVENT].code = 2;
+            return 0;
+        }
+        if (!round) usleep(1000 * milliseconds);
+    }
+    return 40;
+}
+
 int amdsmi_get_gpu_ecc_count(Gpu gpu, uint64_t block, void *out) {
     return block == 1 ? answer(gpu, MEMORY_ECC, out) : block == 0x80 ? answer(gpu, XGMI_ECC, out) : 2;
 }

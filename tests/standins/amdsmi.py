@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from tests.standins.build import compile_library
+from tests.support.waiting import eventually
 
 NOT_SUPPORTED, API_FAILED, NO_PERMISSION, FILE_ERROR, NO_DRIVER = 2, 7, 10, 14, 34
 UNEXPECTED_DATA = 43
@@ -18,7 +19,7 @@ UNEXPECTED_DATA = 43
 _NAMES = [
     *("init", "shut_down", "count", "every_call", "blocked", "uuid", "bdf", "asic"),
     *("metrics", "activity", "power", "cap", "pcie", "memory_ecc", "ecc_blocks", "bad_pages"),
-    *("partition", "used"),
+    *("partition", "used", "board_info", "listen", "event"),
     *("total", "xgmi_ecc", "xgmi_status", "edge", "hotspot", "vram", "gfx_clock", "memory_clock"),
 ]
 _SLOT_BYTES = 8192
@@ -86,7 +87,14 @@ class Handle:
         self._table |= members
         self.set("metrics", "amdsmi_gpu_metrics_t", 0xFF, **self._table)
 
+    def raise_event(self, number, message=b""):
+        """Once the GPU is listened to for it, and the last event has been taken."""
+        eventually(lambda: self.listen.size & 1 << number - 1 and self.event.code)
+        self.set("event", "amdsmi_evt_notification_data_t", event=number, message=message)
+
     def board(self, name, device_id, bus, uuid, function=0):
+        self.listen.code = 0
+        self.set("board_info", "amdsmi_board_info_t", product_serial=b"6923%08d" % bus)
         self.uuid.answer(uuid.encode() + b"\0")
         self.bdf.answer(ctypes.c_uint64(bus << 8 | function))
         self.set("asic", "amdsmi_asic_info_t", market_name=name.encode(), device_id=device_id)

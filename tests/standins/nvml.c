@@ -22,6 +22,7 @@ typedef struct { unsigned gpu, memory; } Utilization;
 typedef struct { uint64_t total, free, used; } Memory;
 typedef struct { unsigned version; uint64_t total, reserved, free, used; } MemoryV2;
 typedef struct { unsigned version, sensor; int celsius; } Temperature;
+typedef struct { Gpu gpu; uint64_t type, data; unsigned gpu_instance, compute_instance; } EventData;
 typedef struct {
     unsigned id, scope;
     int64_t timestamp, latency;
@@ -90,6 +91,40 @@ int nvmlDeviceGetUUID(Gpu gpu, char *out, unsigned size) {
 int nvmlDeviceGetName(Gpu gpu, char *out, unsigned size) {
     CHECK(gpu, NAME);
     return !snprintf(out, size, "NVIDIA H100 80GB HBM3");
+}
+
+int nvmlDeviceGetSerial(Gpu gpu, char *out, unsigned size) {
+    CHECK(gpu, SERIAL);
+    return !snprintf(out, size, "165012400000%u", index_of(gpu));
+}
+
+int nvmlEventSetCreate(void **out) { return !(*out = node); }
+int nvmlDeviceGetSupportedEventTypes(Gpu gpu, uint64_t *out) { return wide_number(gpu, EVENT_TYPES, out); }
+
+int nvmlDeviceRegisterEvents(Gpu gpu, uint64_t types, void *set) {
+    CHECK(gpu, REGISTERED);
+    if (set != node) return 2;
+    if (types & ~gpu[EVENT_TYPES].value) return 3;
+    gpu[REGISTERED].value = types;
+    return 0;
+}
+
+/* A GPU's EVENT slot holds the event, and in `calls` how often it is still to come. */
+int nvmlEventSetWait_v2(void *set, EventData *out, unsigned milliseconds) {
+    CHECK(node, EVENT_WAIT);
+    /* A benchmark's wait is one sleep, as a real driver's is. */
+    unsigned step = node[VARY].value ? milliseconds : 5;
+    for (unsigned waited = 0; waited < milliseconds; waited += step) {
+        for (Gpu gpu = node + SLOTS; index_of(gpu) < node[COUNT].value; gpu += SLOTS) {
+            Slot *event = &gpu[EVENT];
+            if (!event->calls) continue;
+            *out = (EventData){gpu, event->type, event->value, event->code, 0xFFFFFFFF};
+            event->calls--;
+            if (out->type & gpu[REGISTERED].value) return 0;
+        }
+        usleep(1000 * step);
+    }
+    return 10;
 }
 
 int nvmlDeviceGetPciInfo_v3(Gpu gpu, Pci *out) {

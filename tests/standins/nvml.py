@@ -4,9 +4,11 @@ import ctypes
 import mmap
 
 from tests.standins.build import compile_library
+from tests.support.waiting import eventually
 
 NOT_SUPPORTED, NO_PERMISSION, NO_DRIVER, GPU_LOST, MISMATCH, UNKNOWN = 3, 4, 9, 15, 18, 999
 DOUBLE, UINT32, UINT64 = 0, 1, 3
+ECC_CORRECTED, ECC_UNCORRECTED, XID, CLOCK, UNAVAILABLE = 0x1, 0x2, 0x8, 0x10, 0x4000
 
 # An H100's raw answers, in NVML's units.
 _CALLS = {
@@ -54,6 +56,7 @@ _FIELDS = {
 _NAMES = [
     *("init", "shutdown", "count", "removed", "vary", "chatter"),
     *("every_call", "crash", "blocked", "delay_ms", "handle", "uuid", "name", "pci", "batch"),
+    *("serial", "event_types", "registered", "event", "event_wait"),
     *_CALLS,
     "field_0",
 ]
@@ -72,6 +75,12 @@ class Row:
 
     def __getattr__(self, name):
         return self._slots[_NAMES.index(name)]
+
+    def raise_event(self, kind, data=0, gpu_instance=0xFFFFFFFF, times=1):
+        """Once the GPU is listened to, and the last event has been taken."""
+        eventually(lambda: self.registered.value and not self.event.calls)
+        self.event.type, self.event.value, self.event.code = kind, data, gpu_instance
+        self.event.calls = times
 
     def field(self, field_id):
         return self._slots[_NAMES.index("field_0") + field_id]
@@ -94,6 +103,7 @@ class NvmlStandIn:
         self.environment = {"LD_LIBRARY_PATH": str(library_folder), "NVML_STANDIN": str(state_file)}
         self.node.count.value = count
         for gpu in self.gpus:
+            gpu.event_types.value = XID | ECC_CORRECTED | ECC_UNCORRECTED | UNAVAILABLE | CLOCK
             for name, value in _CALLS.items():
                 getattr(gpu, name).value = value
             for field_id in range(256):

@@ -16,7 +16,11 @@ ROOT = Path(__file__).resolve().parents[2]
 SERVERS = ROOT / ".servers"
 KAFKA_JARS = SERVERS / "kafka"
 
-_DEBIAN_PACKAGES = {"influxd": "influxdb", "victoria-metrics": "victoria-metrics"}
+_DEBIAN_PACKAGES = {
+    "influxd": "influxdb",
+    "victoria-metrics": "victoria-metrics",
+    "prometheus-alertmanager": "prometheus-alertmanager",
+}
 
 
 class Missing(Exception):

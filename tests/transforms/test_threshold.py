@@ -98,8 +98,8 @@ def test_old_and_repeated_samples_change_nothing():
 def test_the_window_stays_small_under_steady_growth():
     judge = threshold("increase: 1000000, within: 10s")
     judge.process([sample(step / 1000, x=step) for step in range(3000)])
-    [(_, tracks)] = judge.snapshot()["series"]
-    assert len(tracks["r"]["growth"]) <= 300
+    [(_, subject)] = judge.snapshot()["series"]
+    assert len(subject["tracks"]["r"]["growth"]) <= 300
 
 
 @given(

@@ -3,20 +3,14 @@
 import logging
 import re
 import ssl
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import aiohttp
 
+from gpustream.sinks.http import Answer
 from gpustream.sinks.influxdb.options import InfluxOptions
 
 logger = logging.getLogger(__name__)
-
-
-class Answer(NamedTuple):
-    status: int
-    headers: Mapping[str, str]
-    body: bytes
 
 
 class Api(Protocol):

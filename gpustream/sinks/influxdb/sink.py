@@ -2,28 +2,20 @@
 
 import gzip
 import re
-import time
-from email.utils import parsedate_to_datetime
 from importlib import import_module
 
 import aiohttp
-import msgspec
 
 from gpustream.component import Check
-from gpustream.errors import describe
 from gpustream.formats import line
 from gpustream.records import Record
 from gpustream.sinks.base import Rejected, Retry, Sink
-from gpustream.sinks.influxdb.api import Answer, Api, Version1, Version2
+from gpustream.sinks.http import ABOUT_THE_RECORDS, ABOUT_TLS, Answer, cause, is_https
+from gpustream.sinks.influxdb.api import Api, Version1, Version2
 from gpustream.sinks.influxdb.options import InfluxOptions
-from gpustream.sinks.tls import TlsOptions
 from gpustream.wording import shorten
 
-_ABOUT_THE_RECORDS = (400, 413, 422)
-# These 400s are about the set-up, which can be put right, and not about the records.
-_ABOUT_THE_SET_UP = re.compile(
-    r"HTTPS (server|port)|provide either orgID|No required SSL|unsupported path"
-)
+_ABOUT_THE_SET_UP = re.compile(f"{ABOUT_TLS}|provide either orgID|unsupported path")
 _ADVICE = {
     401: "check the credentials",
     403: "the credentials may not write here",
@@ -41,12 +33,11 @@ class InfluxDb(Sink):
             import_module("influxdb_client.client.influxdb_client_async")
 
     def check(self, check: Check) -> None:
-        if self.options.tls != TlsOptions():
-            self.options.tls.check(check)
+        self.options.check_tls(check)
 
     async def open(self) -> None:
         options = self.options
-        tls = options.tls.context() if options.is_https else None
+        tls = options.tls.context() if is_https(options.url) else None
         self._api = Version2(options, tls) if options.bucket else Version1(options, tls)
 
     async def write(self, records: list[Record]) -> None:
@@ -61,7 +52,7 @@ class InfluxDb(Sink):
         try:
             answer = await self._api.post(body, encoding)
         except (aiohttp.ClientError, OSError) as error:
-            raise Retry(self._redact(f"{self.options.url}: {_cause(error)}")) from None
+            raise Retry(self.options.redact(f"{self.options.url}: {cause(error)}")) from None
         if answer.status != 204:
             raise self._refusal(answer)
 
@@ -71,42 +62,11 @@ class InfluxDb(Sink):
             await api.close()
 
     def _refusal(self, answer: Answer) -> Exception:
-        said = shorten(self._redact(_server_message(answer.body)), 300)
+        said = shorten(self.options.redact(answer.message()), 300)
         message = f"HTTP {answer.status}: {said}".removesuffix(": ")
-        if answer.status in _ABOUT_THE_RECORDS and not _ABOUT_THE_SET_UP.search(said):
+        if answer.status in ABOUT_THE_RECORDS and not _ABOUT_THE_SET_UP.search(said):
             return Rejected(message)
         advice = _ADVICE.get(answer.status)
         if answer.status < 400:
             advice = "InfluxDB confirms a write with 204; is the url that of a proxy or login page?"
-        after = _retry_after(answer.headers.get("Retry-After", ""))
-        return Retry(f"{message} ({advice})" if advice else message, after)
-
-    def _redact(self, text: str) -> str:
-        """A server or proxy may quote the request."""
-        options = self.options
-        for secret in filter(None, (options.token, options.password)):
-            text = text.replace(secret.reveal(), "<secret>")
-        return text.replace(options.basic_credentials(), "<secret>") if options.password else text
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, aiohttp.ClientConnectorError):
-        return describe(error.os_error)
-    return describe(error)
-
-
-def _server_message(body: bytes) -> str:
-    try:
-        content = msgspec.json.decode(body)
-        return str(content.get("message") or content["error"])
-    except (msgspec.DecodeError, AttributeError, KeyError, UnicodeDecodeError, RecursionError):
-        return " ".join(body.decode(errors="replace").split())
-
-
-def _retry_after(header: str) -> float:
-    try:
-        if header.strip().isdecimal():
-            return float(header)
-        return parsedate_to_datetime(header).timestamp() - time.time()
-    except ValueError:
-        return 0.0
+        return Retry(f"{message} ({advice})" if advice else message, answer.retry_after())

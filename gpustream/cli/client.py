@@ -1,0 +1,78 @@
+"""Talks to a running agent over its control socket."""
+
+import contextlib
+import http.client
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gpustream import places
+from gpustream.errors import GpustreamError, describe
+
+PATIENCE_SECONDS = 4.0
+_FAILURES = (OSError, http.client.HTTPException, msgspec.MsgspecError)
+
+
+class Client:
+    def __init__(self, path: Path | None) -> None:
+        self._path = path or _find()
+
+    def ask(self, route: str, body: object = None) -> Any:
+        with self._response(route, body) as response:
+            return msgspec.json.decode(response.read())
+
+    def lines(self, route: str) -> Iterator[bytes]:
+        """Never ends but with GpustreamError."""
+        with self._response(route, None) as response:
+            while line := response.readline():
+                if line.strip():
+                    yield line
+        raise GpustreamError(f"the agent at {self._path} has stopped, or this fell too far behind")
+
+    @contextlib.contextmanager
+    def _response(self, route: str, body: object) -> Iterator[http.client.HTTPResponse]:
+        with contextlib.closing(http.client.HTTPConnection("gpustream")) as connection:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.settimeout(PATIENCE_SECONDS)
+            try:
+                with places.socket_address(self._path) as address:
+                    connection.sock.connect(address)
+                if body is None:
+                    connection.request("GET", route)
+                else:
+                    connection.request("POST", route, msgspec.json.encode(body))
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        raise http.client.HTTPException(f"HTTP {response.status} for {route}")
+                    yield response
+            except _FAILURES as error:
+                raise GpustreamError(self._explain(error)) from None
+
+    def _explain(self, error: Exception) -> str:
+        path = self._path
+        if isinstance(error, PermissionError):
+            return f"no permission to use {path}; it is for the agent's user and group"
+        if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+            return f"no agent is listening on {path}"
+        if isinstance(error, TimeoutError | BlockingIOError):
+            return f"the agent at {path} does not answer"
+        if isinstance(error, http.client.IncompleteRead | ConnectionError):
+            return f"the agent at {path} has stopped"
+        return f"{path} does not answer as an agent does: {describe(error)}"
+
+
+def _find() -> Path:
+    for folder in places.runtime_folders():
+        try:
+            sockets = [path for path in sorted(folder.glob("*.sock")) if places.is_listening(path)]
+        except OSError:
+            continue
+        if len(sockets) > 1:
+            names = ", ".join(map(str, sockets))
+            raise GpustreamError(f"several agents are running; choose with --socket: {names}")
+        if sockets:
+            return sockets[0]
+    raise GpustreamError("no running agent was found; if there is one, name its --socket")

@@ -1,0 +1,183 @@
+"""`gpustream scan`."""
+
+import contextlib
+import io
+import os
+import stat
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, tzinfo
+from pathlib import Path
+from typing import NamedTuple, cast, get_args
+
+import click
+
+from gpustream.errors import GpustreamError, describe
+from gpustream.formats import jsonl
+from gpustream.formats.kernel_log.saved import Found, SavedLog
+from gpustream.formats.kernel_log.times import Calendar
+from gpustream.formats.saved_files import chunks
+from gpustream.health.meanings import meaning
+from gpustream.records import SEVERITIES, Action
+from gpustream.wording import counted, printable
+
+MOST_ROWS = 100_000
+
+
+class Missing(NamedTuple):
+    """What the user supplies, for a log that lacks it."""
+
+    host: str
+    zone: tzinfo | None
+    boot_time: datetime | None
+    year: int | None
+
+
+@dataclass
+class _Row:
+    first: Found
+    last: Found
+    count: int = 0
+
+
+_Device = tuple[str, str, str]
+_Rows = dict[tuple[str, ...], _Row]
+
+
+def show(path: Path, missing: Missing, user_lines: bool, as_json: bool) -> None:
+    with _opened(path) as (file, name):
+        log = SavedLog(missing.host, _calendar(file, missing), user_lines)
+        found = log.events(chunks(file, name))
+        summary = _Summary(missing.zone)
+        try:
+            for one in found:
+                if as_json:
+                    sys.stdout.buffer.write(jsonl.encode(one.event) + b"\n")
+                summary.add(one, tabulate=not as_json)
+        except GpustreamError:
+            summary.print_tables()
+            raise
+    sys.stdout.flush()
+    summary.print_tables()
+    if not as_json and not summary.events:
+        click.echo(printable(f"No GPU or NvSwitch fault in {name}."))
+    notes = {
+        "lines hold an Xid but are a program's, or quote one, and are left out": log.parser.refused,
+        "lines are too long to be the kernel's, and are left out": log.finder.skipped,
+        "events have no date, so their times count from 1970; see --boot-time": as_json
+        and summary.undated,
+    }
+    for note, count in notes.items():
+        if count:
+            click.echo(f"gpustream: {count:,} of the {note}", err=True)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[io.BufferedReader, str]]:
+    if str(path) == "-":
+        yield cast(io.BufferedReader, sys.stdin.buffer), "the standard input"
+        return
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise GpustreamError(describe(error)) from None
+    with file:
+        if stat.S_ISCHR(os.fstat(file.fileno()).st_mode) and path.name != "null":
+            raise GpustreamError(f"{path} has no end; try `dmesg | gpustream scan -`")
+        yield file, str(path)
+
+
+def _calendar(file: io.BufferedReader, missing: Missing) -> Calendar:
+    status, now = os.fstat(file.fileno()), time.time()
+    # A file unpacked from some archives claims to be from 1970 or 1980.
+    is_plausible = stat.S_ISREG(status.st_mode) and 10**9 < status.st_mtime < now
+    written, boot_us = status.st_mtime if is_plausible else now, None
+    if boot := missing.boot_time:
+        boot = boot if boot.tzinfo else boot.replace(tzinfo=missing.zone)
+        boot_us = round(boot.timestamp() * 1e6)
+        written = min(now, boot.timestamp() + 360 * 86400)
+    return Calendar(round(written * 1e6), missing.zone, boot_us, missing.year)
+
+
+class _Summary:
+    def __init__(self, zone: tzinfo | None) -> None:
+        self.events = self.undated = 0
+        self._zone = zone
+        self._devices: dict[_Device, _Rows] = {}
+        self._rows = 0
+
+    def add(self, found: Found, tabulate: bool) -> None:
+        event = found.event
+        self.events += 1
+        self.undated += not found.is_dated
+        if not tabulate:
+            return
+        rows = self._devices.setdefault(event.series, {})
+        key = *(event.tags.get(tag, "") for tag in ("event", "code", "severity")), _action(found)
+        if key not in rows:
+            if (count := self._rows + 1) > MOST_ROWS:
+                raise GpustreamError(f"over {MOST_ROWS:,} different faults; use --json")
+            self._rows, rows[key] = count, _Row(found, found)
+        rows[key].last = found
+        rows[key].count += int(event.values["count"])
+
+    def print_tables(self) -> None:
+        if not self._devices:
+            return
+        from gpustream.cli.output import print_table  # rich is slow to load
+
+        headings = ("EVENT", "CODE", "SEVERITY", "COUNT", "FIRST", "LAST", "ACTION", "MEANING")
+        tables = (sorted(rows.values(), key=_order) for rows in self._devices.values() if rows)
+        for number, rows in enumerate(sorted(tables, key=lambda rows: _order(rows[0]))):
+            click.echo("\n" * bool(number) + printable(_title(rows)))
+            print_table(headings, map(self._cells, rows))
+
+    def _cells(self, row: _Row) -> list[str]:
+        tags, values = row.last.event.tags, row.last.event.values
+        summary = str(values["message"]).partition(f"Xid {tags.get('code')}: ")[2]
+        if _is_the_applications(row):
+            summary = f"{summary or values['message']}; usually the application's fault"
+        return [
+            *(tags.get(tag, "-") for tag in ("event", "code", "severity")),
+            f"{row.count:,}",
+            *map(self._when, (row.first, row.last)),
+            _action(row.last),
+            summary or str(values["message"]),
+        ]
+
+    def _when(self, found: Found) -> str:
+        seconds = found.event.time_us // 1_000_000
+        if not found.is_dated:
+            return f"boot+{seconds}s" if seconds else "-"
+        return datetime.fromtimestamp(seconds, self._zone).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def _action(found: Found) -> str:
+    return str(found.event.values["action"])
+
+
+def _is_the_applications(row: _Row) -> bool:
+    tags = row.last.event.tags
+    return meaning(tags["event"], tags.get("code", "")).cause == "app"
+
+
+def _order(row: _Row) -> tuple[int, int]:
+    """The worst first."""
+    severity = cast(list[str], SEVERITIES).index(row.last.event.tags["severity"])
+    return -severity, -get_args(Action).index(_action(row.last))
+
+
+def _title(rows: list[_Row]) -> str:
+    tags = {tag: text for row in rows for tag, text in row.last.event.tags.items()}
+    known = [
+        f"{tag} {tags[tag]}" for tag in ("pci", "serial") if tags.get(tag, tags["id"]) != tags["id"]
+    ]
+    name = f"{tags['host']} {tags['entity']} {tags['id']}"
+    if tags["entity"] == "node":
+        name = f"{tags['host']}, no device named"
+    elif known:
+        name += f" ({', '.join(known)})"
+    events = counted(sum(row.count for row in rows), "event")
+    return f"{name}: {events}; action: {_action(rows[0].last)}"

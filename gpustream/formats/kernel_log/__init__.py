@@ -1,0 +1,1 @@
+"""The faults of GPUs and NvSwitches in a kernel log, in any form that it is kept in."""

@@ -1,0 +1,69 @@
+"""From the lines of a log to faults."""
+
+import re
+
+from gpustream.formats.kernel_log import prefix
+from gpustream.formats.kernel_log.amd import AmdMessages
+from gpustream.formats.kernel_log.fault import Fault
+from gpustream.formats.kernel_log.nvidia import NvidiaMessages
+from gpustream.health.meanings import Meaning
+
+FAULT_MARKERS = (b"NVRM: ", b"SXid (", b"amdgpu")
+"""Every line that bears on a fault holds one of these."""
+BOOT_MARKER = b"Linux version "
+
+_MESSAGE = re.compile(
+    r"NVRM: |(?:nvidia-nvswitch\d+: )?SXid \(|amdgpu[ :]|\[drm:[\w.]+ \[amdgpu|Linux version \d"
+)
+_BOOT = Meaning("the node has booted", "info", "info", "none")
+_MOST_HOSTS = 10_000
+
+Names = dict[str, dict[str, dict[str, str]]]
+
+
+class Parser:
+    """A later line can add to a fault, so make records of faults once a whole batch is read."""
+
+    def __init__(self, user_lines: bool = False) -> None:
+        self._user_lines = user_lines
+        self._hosts: dict[str, tuple[NvidiaMessages, AmdMessages]] = {}
+        self._host = ""
+        self.refused = 0
+        """Lines that hold an Xid but are not the kernel's report of one."""
+
+    def read(self, line: bytes) -> Fault | None:
+        text = prefix.plain(line)
+        if not (marker := _MESSAGE.search(text)):
+            return None
+        before, message = prefix.split(text, marker.start())
+        if not _MESSAGE.match(message) or (before.from_user and not self._user_lines):
+            self.refused += "Xid (" in message
+            return None
+        if not text[0].isspace() or before != prefix.Prefix():  # else it continues the last line
+            self._host = before.host or ""
+        if message.startswith("Linux version"):
+            if before.uptime_us:  # some other message's start
+                return None
+            self._hosts.pop(self._host, None)
+            return Fault("boot", "", {"entity": "node"}, meaning=_BOOT, prefix=before)
+        nvidia, amd = self._messages(self._host)
+        return (amd if message[0] in "a[" else nvidia).read(message, before)
+
+    def names(self) -> Names:
+        """What the log has said of which GPU is where. It says that only once in each boot."""
+        return {
+            host: {address: dict(tags) for address, tags in nvidia.gpus.items()}
+            for host, (nvidia, _) in self._hosts.items()
+            if nvidia.gpus
+        }
+
+    def restore(self, names: Names) -> None:
+        for host, gpus in names.items():
+            self._messages(host)[0].gpus.update(gpus)
+
+    def _messages(self, host: str) -> tuple[NvidiaMessages, AmdMessages]:
+        if host not in self._hosts:
+            if len(self._hosts) >= _MOST_HOSTS:
+                del self._hosts[next(iter(self._hosts))]
+            self._hosts[host] = NvidiaMessages(), AmdMessages()
+        return self._hosts[host]

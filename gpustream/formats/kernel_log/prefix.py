@@ -1,0 +1,134 @@
+"""Splits what dmesg, journalctl or syslog put before a kernel message from the message itself.
+
+A fault counts only where the message begins with it. Anywhere else it may be text that a process
+chose, such as a path in an audit record.
+"""
+
+import re
+from typing import NamedTuple
+
+_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
+_MONTH = rf"(?P<month>{'|'.join(map(str.title, _MONTHS))})"
+_TIME = r"(?P<hour>\d\d):(?P<minute>\d\d):(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,9}))?"
+_ZONE = r"(?P<zone>Z|[+-]\d\d(?::?\d\d)?)"
+_UPTIME = r"\[ *(?P<up>\d{1,10}\.\d{1,9})(?: *< *[\d.]+>)?\]"
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.ASCII)
+
+
+_KMSG = _compile(r"(?P<priority>\d{1,4}),\d{1,20},(?P<us>\d{1,16}),[^;\s]{1,100};")
+_STAMPS = tuple(
+    map(
+        _compile,
+        (
+            _UPTIME,
+            rf"{_MONTH} +(?P<day>\d\d?) (?:(?P<year>\d{{4}}) )?{_TIME}",
+            rf"\[(?:\w{{3}} )?{_MONTH} +(?P<day>\d\d?) {_TIME} (?P<year>\d{{4}})(?: *<[^>]*>)?\]",
+            rf"\[?(?:\w{{3}} )?(?P<year>\d{{4}})-(?P<month>\d\d)-(?P<day>\d\d)[T ]{_TIME}"
+            rf"(?: ?{_ZONE}| (?P<zone_name>[A-Z]{{3,5}})(?= \S+ kernel:))?\]?",
+            r"(?P<epoch>1\d{9}\.\d{1,9})(?= )",
+            # dmesg -H, and dates in other languages: a prefix all the same, if not a time.
+            r"\[[^][]{0,40}\d[^][]{0,40}\]",
+        ),
+    )
+)
+_SENDER = _compile(r" +(?:(?P<host>[\w.-]{1,255}) +)?(?:kern\.\w+ +)?kernel(?::| - - -)")
+# After the kernel's own stamp, some builds name the calling thread.
+_KERNELS_OWN = _compile(rf" *(?:{_UPTIME})? *(?:\[ *[TC]\d+\])? *")
+# Anything may come first, such as grep's file name, pdsh's node or the level that dmesg -x adds,
+# but for what shows that the line is a message already, and is quoting.
+_QUOTING = _compile(r"""[="']|\w\[\d+\]""")
+_COLOUR = _compile(r"\x1b\[[\d;]*[mK]")
+_KMSG_ESCAPES = _compile(r"(?:\\x[0-9a-f]{2})+")
+
+
+class Date(NamedTuple):
+    year: int | None
+    month: int
+    day: int
+    hour: int
+    minute: int
+    second: int
+    microsecond: int
+    offset: int | None
+    """Seconds east of UTC."""
+
+
+class Prefix(NamedTuple):
+    host: str | None = None
+    date: Date | None = None
+    epoch_us: int | None = None
+    uptime_us: int | None = None
+    from_user: bool = False
+    """A program wrote it into the kernel's log."""
+
+
+def split(line: str, marker_at: int) -> tuple[Prefix, str]:
+    """`marker_at` is where the first sign of a GPU's driver is. No prefix goes past that."""
+    stamp = _first_stamp(line, marker_at)
+    if stamp is None:
+        return Prefix(), line[marker_at:] if _is_lead(line[:marker_at]) else line.lstrip()
+    if stamp.re is _KMSG:
+        prefix = Prefix(uptime_us=int(stamp["us"]), from_user=int(stamp["priority"]) >= 8)
+        return prefix, _KMSG_ESCAPES.sub(_unescape, line[stamp.end() :])
+    sender = _SENDER.match(line, stamp.end())
+    own = _KERNELS_OWN.match(line, (sender or stamp).end())
+    assert own
+    parts = stamp.groupdict()
+    prefix = Prefix(
+        sender["host"] if sender else None,
+        _date(parts) if "month" in parts else None,
+        _microseconds(parts.get("epoch")),
+        _microseconds(parts.get("up") or own["up"]),
+    )
+    return prefix, line[own.end() :]
+
+
+def plain(line: bytes) -> str:
+    """A process can put any bytes in its name, and must not hide its fault by that."""
+    text = line.decode("utf-8", "backslashreplace").rstrip().lstrip("\ufeff")
+    return _COLOUR.sub("", text) if "\x1b" in text else text
+
+
+def _first_stamp(line: str, end: int) -> re.Match[str] | None:
+    for pattern in (_KMSG, *_STAMPS):
+        if stamp := pattern.match(line, 0, end):
+            return stamp
+    found = (pattern.search(line, 0, min(end, 600)) for pattern in (_KMSG, *_STAMPS))
+    stamp = min(filter(None, found), key=re.Match.start, default=None)
+    return stamp if stamp and _is_lead(line[: stamp.start()]) else None
+
+
+def _is_lead(text: str) -> bool:
+    return not _QUOTING.search(text)
+
+
+def _date(parts: dict[str, str]) -> Date:
+    month, zone = parts["month"], parts.get("zone")
+    offset = 0 if zone == "Z" or parts.get("zone_name") in ("UTC", "GMT") else None
+    if zone and zone != "Z":
+        minutes = int(zone[1:3]) * 60 + int(zone[3:].lstrip(":") or 0)
+        offset = minutes * (60 if zone[0] == "+" else -60)
+    return Date(
+        int(parts["year"]) if parts["year"] else None,
+        int(month) if month.isdigit() else _MONTHS.index(month.lower()) + 1,
+        int(parts["day"]),
+        int(parts["hour"]),
+        int(parts["minute"]),
+        int(parts["second"]),
+        int((parts["fraction"] or "").ljust(6, "0")[:6]),
+        offset,
+    )
+
+
+def _microseconds(seconds: str | None) -> int | None:
+    if seconds is None:
+        return None
+    whole, _, fraction = seconds.partition(".")
+    return int(whole + fraction.ljust(6, "0")[:6])
+
+
+def _unescape(match: re.Match[str]) -> str:
+    return bytes.fromhex(match[0].replace("\\x", "")).decode("utf-8", "backslashreplace")

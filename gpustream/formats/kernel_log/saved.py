@@ -1,0 +1,60 @@
+"""A saved log's bytes as events."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from gpustream.formats.kernel_log.fault import Fault
+from gpustream.formats.kernel_log.lines import LineFinder
+from gpustream.formats.kernel_log.parser import FAULT_MARKERS, Parser
+from gpustream.formats.kernel_log.times import Calendar
+from gpustream.health.repeats import Spacing
+from gpustream.records import Record
+
+
+class Found(NamedTuple):
+    event: Record
+    is_dated: bool
+    """Else its time is that since the boot, or 0, counted from 1970."""
+
+
+class SavedLog:
+    def __init__(self, host: str, calendar: Calendar, user_lines: bool = False) -> None:
+        self.parser = Parser(user_lines)
+        self.finder = LineFinder(FAULT_MARKERS)
+        self._host, self._calendar = host, calendar
+        self._spacing = Spacing()
+
+    def events(self, chunks: Iterable[bytes]) -> Iterator[Found]:
+        """If `chunks` raises, all that came before is given first."""
+        held: list[Fault] = []
+        try:
+            for chunk in _as_utf8(chunks):
+                lines = self.finder.feed(chunk)
+                held += [fault for line in lines if (fault := self.parser.read(line))]
+                # The next chunk may name the process behind the last fault.
+                yield from map(self._found, held[:-1])
+                del held[:-1]
+        except Exception:
+            yield from map(self._found, held)
+            raise
+        held += [fault for line in self.finder.feed(b"\n") if (fault := self.parser.read(line))]
+        yield from map(self._found, held)
+
+    def _found(self, fault: Fault) -> Found:
+        time_us = self._calendar.time_us(fault.prefix)
+        is_dated = time_us is not None
+        if time_us is None:
+            time_us = min(fault.prefix.uptime_us or 0, 10**15)
+        event = fault.record(time_us, fault.prefix.host or self._host)
+        return Found(self._spacing.apart(event), is_dated)
+
+
+def _as_utf8(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """PowerShell saves in UTF-16."""
+    decoder, is_first = None, True
+    for chunk in chunks:
+        if is_first and chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            decoder = codecs.getincrementaldecoder("utf-16")("replace")
+        is_first = False
+        yield decoder.decode(chunk).encode() if decoder else chunk

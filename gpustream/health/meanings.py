@@ -1,0 +1,59 @@
+"""What each fault means: how bad it is, whose doing, and what to do next.
+
+The codes and actions in xid.csv follow NVIDIA's Xid catalog, and those in sxid.csv its Fabric
+Manager guide. Causes, severities and all of others.csv are model-labelled.
+"""
+
+import csv
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpustream.records import Action, Record, Severity, Value
+
+_TITLES = {"xid": "Xid", "sxid": "SXid"}
+
+
+class Meaning(NamedTuple):
+    summary: str
+    cause: str
+    """hardware, driver, app or info."""
+    severity: Severity
+    action: Action
+
+
+UNKNOWN = Meaning("unknown code", "driver", "warning", "none")
+
+
+@cache
+def table() -> dict[str, dict[str, Meaning]]:
+    """By event and code."""
+    events: dict[str, dict[str, Meaning]] = {}
+    for name in ("xid", "sxid", "others"):
+        with Path(__file__).with_name(f"{name}.csv").open(encoding="utf-8", newline="") as file:
+            rows: list[Any] = list(csv.DictReader(file))
+        for row in rows:
+            events.setdefault(row.get("event", name), {})[row["code"]] = Meaning(
+                row["short_name"], row["cause_class"], row["severity"], row["action"]
+            )
+    return events
+
+
+def meaning(event: str, code: str) -> Meaning:
+    return table().get(event, {}).get(code, UNKNOWN)
+
+
+def fault_event(
+    time_us: int,
+    tags: dict[str, str],
+    event: str,
+    code: str,
+    values: dict[str, Value],
+    stated: Meaning | None = None,
+) -> Record:
+    """`stated` is for a fault whose own text says more than its code does."""
+    summary, _, severity, action = stated or meaning(event, code)
+    message = f"{_TITLES[event]} {code}: {summary}" if event in _TITLES else summary
+    kind = {"event": event, "code": code} if code else {"event": event}
+    usual: dict[str, Value] = {"message": message, "action": action, "count": 1}
+    return Record("event", time_us, tags | kind | {"severity": severity}, usual | values)

@@ -1,0 +1,53 @@
+"""What an operator can ask of a running agent."""
+
+from typing import NamedTuple
+
+from gpustream.pipeline.flow import own_event
+from gpustream.pipeline.registry import is_built_in
+from gpustream.pipeline.runner import Runner
+from gpustream.records import Record
+from gpustream.transforms.alerting.transform import RuleTransform
+
+_OF_THE_ALERT = ("rule", "severity", "code")
+
+
+class Outcome(NamedTuple):
+    alert: Record
+    """Its resolution, unless that was refused."""
+    refused: str | None
+
+
+def blind_spots(runner: Runner) -> list[str]:
+    """Why a fault could be going unnoticed."""
+    spots = [f"{i.name}: {spot}" for i in runner.intakes if (spot := i.blind_spot())]
+    if runner.stopping.is_set():
+        spots = ["the agent is stopping"]
+    transforms = runner.flow.transforms()
+    if not any(isinstance(one, RuleTransform) or not is_built_in(one) for one in transforms):
+        spots.append("the pipeline has no rules; add `health` to its transforms")
+    return [" ".join(spot.split()) for spot in spots]
+
+
+async def clear(runner: Runner, alert_ids: set[str], user: str) -> list[Outcome]:
+    """One outcome for each of these alerts that was firing."""
+    flow, outcomes = runner.flow, []
+    rule_transforms = [one for one in flow.transforms() if isinstance(one, RuleTransform)]
+    owners = {alert.values["alert_id"]: one for one in rule_transforms for alert in one.alerts()}
+    last_us = 0
+    for alert in [alert for alert in flow.alerts() if alert.values["alert_id"] in alert_ids]:
+        alert_id = alert.values["alert_id"]
+        tags = {tag: text for tag, text in alert.tags.items() if tag not in _OF_THE_ALERT}
+        event = own_event("clear", tags, f"cleared by {user}", {"alert_id": alert_id})
+        last_us = max(event.time_us, last_us + 1)
+        if alert_id not in owners:
+            obstacle: str | None = "it ends by itself, once its cause has gone"
+        elif holding := owners[alert_id].obstacle(alert, last_us):
+            obstacle = f"this still holds: {holding}"
+        else:
+            flow.inject([Record("event", last_us, event.tags, event.values)])
+            is_firing = any(other.values["alert_id"] == alert_id for other in flow.alerts())
+            obstacle = "a transform kept the `clear` event from its rule" if is_firing else None
+        past = (r for r in reversed(flow.ledger.history()) if r.values["alert_id"] == alert_id)
+        outcomes.append(Outcome(alert if obstacle else next(past, alert), obstacle))
+    await runner.store.flush()
+    return outcomes

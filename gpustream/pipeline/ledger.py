@@ -1,0 +1,101 @@
+"""The alerts that the agent has given out: those that are firing, and each device's past ones."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import anyio
+import msgspec
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+
+from gpustream.pipeline.store import State
+from gpustream.records import Record, Series, Value
+
+MOST_PER_DEVICE = 200
+_MOST_DEVICES = 2048
+_MOST_UNREAD = 10_000
+_HISTORY = "history/"
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._active: dict[Value, tuple[str, Record]] = {}
+        """By id, each with the sink whose own transforms raised it, if it is such a one."""
+        self._history: OrderedDict[Series, list[Record]] = OrderedDict()
+        self._changed: set[Series] = set()
+        self._followers: set[MemoryObjectSendStream[Record]] = set()
+
+    def note(self, records: list[Record], sink: str = "") -> None:
+        for record in records:
+            if record.kind != "alert" or (alert_id := record.values.get("alert_id")) is None:
+                continue
+            if (record.values.get("state") == "firing") == (alert_id in self._active):
+                continue  # a sink's transforms pass on the pipeline's alerts too
+            if self._active.pop(alert_id, None) is None:
+                self._active[alert_id] = sink, record
+            self._remember(record)
+            for follower in list(self._followers):
+                try:
+                    follower.send_nowait(record)
+                except anyio.WouldBlock:
+                    self._followers.remove(follower)
+                    follower.close()
+
+    def active(self, current: Iterable[Record] = ()) -> list[Record]:
+        """`current` has the counts and values of now, as the transforms hold them."""
+        now = {alert.values["alert_id"]: alert.values for alert in current}
+        return [
+            alert.with_values(alert.values | now.get(alert_id, {}))
+            for alert_id, (_, alert) in self._active.items()
+        ]
+
+    def origin(self, alert: Record) -> str:
+        return self._active[alert.values["alert_id"]][0]
+
+    def history(self) -> list[Record]:
+        records = (record for records in self._history.values() for record in records)
+        return sorted(records, key=lambda record: record.time_us)
+
+    @contextlib.contextmanager
+    def follow(self) -> Iterator[MemoryObjectReceiveStream[Record]]:
+        """Each firing and resolution from now on. It ends if its reader falls far behind."""
+        send, receive = anyio.create_memory_object_stream[Record](_MOST_UNREAD)
+        self._followers.add(send)
+        with send, receive:
+            try:
+                yield receive
+            finally:
+                self._followers.discard(send)
+
+    def state(self, current: list[Record]) -> State:
+        """Only the alerts in `current` are the agent's to resolve after a restart."""
+        own = {alert.values["alert_id"] for alert in current}
+        alerts = (alert for alert in self.active(current) if alert.values["alert_id"] in own)
+        state: State = {"alerts": [(self.origin(alert), alert) for alert in alerts]}
+        while self._changed:
+            series = self._changed.pop()
+            state[_HISTORY + "/".join(series)] = self._history.get(series)
+        return state
+
+    def restore(self, state: State) -> None:
+        saved: Any = state.get("alerts", ())
+        for sink, alert in msgspec.convert(saved, list[tuple[str, Record]]):
+            self._active[alert.values["alert_id"]] = sink, alert
+        for key, saved in state.items():
+            if key.startswith(_HISTORY) and (records := msgspec.convert(saved, list[Record])):
+                self._history[records[0].series] = records
+
+    def _remember(self, record: Record) -> None:
+        series = record.series
+        records = self._history.setdefault(series, [])
+        records.append(record)
+        self._history.move_to_end(series)
+        self._changed.add(series)
+        if len(records) > MOST_PER_DEVICE:
+            # A warning that comes and goes must not push out the one time that it mattered.
+            older = records[: -MOST_PER_DEVICE // 2]
+            victim = next((r for r in older if r.tags.get("severity") != "critical"), records[0])
+            records[:] = [r for r in records if r.values["alert_id"] != victim.values["alert_id"]]
+        if len(self._history) > _MOST_DEVICES:
+            self._changed.add(self._history.popitem(last=False)[0])

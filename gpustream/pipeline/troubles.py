@@ -1,0 +1,50 @@
+"""The alerts that the agent raises about itself, such as `source_down`."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterable
+
+from gpustream.records import Record, Value
+
+SOURCE_DOWN, STORAGE_DOWN = "source_down", "storage_down"
+
+
+class Troubles:
+    def __init__(self, host: str, emit: Callable[[list[Record]], None]) -> None:
+        self._host, self._emit = host, emit
+        self._firing: dict[tuple[str, str], Record] = {}
+        self._last_us = 0
+
+    def restore(self, alerts: Iterable[Record], sources: set[str]) -> None:
+        for alert in alerts:
+            rule, component = alert.tags.get("rule", ""), alert.tags["id"]
+            is_ours = rule == STORAGE_DOWN or (rule == SOURCE_DOWN and component in sources)
+            if is_ours and alert.tags["entity"] == "component":
+                self._firing[rule, component] = alert
+
+    def alerts(self) -> list[Record]:
+        return list(self._firing.values())
+
+    def report(self, rule: str, component: str, problem: str | None) -> None:
+        """Fires or resolves, if that is a change."""
+        alert = self._firing.get((rule, component))
+        if bool(alert) == bool(problem):
+            return
+        now = self._last_us = max(time.time_ns() // 1000, self._last_us + 1)
+        if alert:
+            del self._firing[rule, component]
+            self._emit([resolution(alert, now, "recovered", "it works again")])
+            return
+        tags = {"host": self._host, "entity": "component", "id": component, "rule": rule}
+        digest = hashlib.blake2b(repr((tags, now)).encode(), digest_size=8).hexdigest()
+        values: dict[str, Value] = {"alert_id": digest, "state": "firing", "since_us": now}
+        values["message"] = problem or ""
+        alert = Record("alert", now, tags | {"severity": "warning"}, values)
+        self._firing[rule, component] = alert
+        self._emit([alert])
+
+
+def resolution(alert: Record, time_us: int, reason: str, how: str) -> Record:
+    message = f"{alert.values.get('message', '')}; {how}"
+    values = alert.values | {"state": "resolved", "message": message, "reason": reason}
+    return Record("alert", max(time_us, alert.time_us + 1), alert.tags, values)

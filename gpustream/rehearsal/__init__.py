@@ -1,0 +1,1 @@
+"""Rule tests: what `gpustream test` reads and runs."""

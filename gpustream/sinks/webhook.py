@@ -1,0 +1,53 @@
+"""The `webhook` sink: one POST a record."""
+
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from gpustream.component import Check
+from gpustream.formats import jsonl, slack
+from gpustream.options import Secret
+from gpustream.records import Kind, Record
+from gpustream.sinks.base import Sink
+from gpustream.sinks.http import Poster, PostOptions, split_url
+
+
+def _url(url: Secret) -> Secret:
+    split_url(text := url.reveal().strip(), "https://hooks.example.com/gpus")
+    return Secret(text)
+
+
+class WebhookOptions(PostOptions):
+    # A chat service's URL is its password.
+    url: Annotated[Secret, _url]
+    format: Literal["json", "slack"] = "json"
+
+    def __post_init__(self) -> None:
+        self.check_against([self.url.reveal()])
+
+    def secrets(self) -> list[str]:
+        parts = urlsplit(self.url.reveal())
+        pieces = parts.path, parts.query, *parts.path.split("/")
+        return [*super().secrets(), *(piece for piece in pieces if len(piece) >= 8)]
+
+
+class Webhook(Sink):
+    options: WebhookOptions
+    most_at_once = 1
+
+    def __init__(self, options: WebhookOptions) -> None:
+        super().__init__(options)
+        self._poster = Poster(options.url.reveal(), options)
+        self._encode = slack.encode if options.format == "slack" else jsonl.encode
+
+    def kinds(self) -> tuple[Kind, ...]:
+        return self.options.records or ("alert",)
+
+    def check(self, check: Check) -> None:
+        self.options.check_tls(check)
+
+    async def write(self, records: list[Record]) -> None:
+        for record in records:
+            await self._poster.post(self._encode(record))
+
+    async def close(self) -> None:
+        await self._poster.close()

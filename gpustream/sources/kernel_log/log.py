@@ -1,0 +1,37 @@
+"""What the source needs of a log, whether that is the kernel's own, a file or a pipe."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from gpustream.formats.kernel_log.parser import BOOT_MARKER, FAULT_MARKERS
+
+MARKERS = (*FAULT_MARKERS, BOOT_MARKER)
+
+
+class Reading(NamedTuple):
+    lines: list[bytes]
+    """Only those that hold one of MARKERS."""
+    may_be_old: bool = False
+    """Else they were written a moment ago."""
+    lost: int = 0
+    """How many messages were overwritten before they could be read."""
+
+
+class Log(ABC):
+    is_caught_up = False
+    has_ended = False
+
+    @abstractmethod
+    async def read(self) -> Reading:
+        """The next lines, without waiting for any. Once there are none, `is_caught_up`."""
+
+    @abstractmethod
+    async def wait(self) -> None:
+        """Until there may be more."""
+
+    @abstractmethod
+    def cursor(self) -> Any:
+        """Where a later run should go on from, as JSON can hold it."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,39 @@
+"""A pipe, as from `journalctl -kf` or a syslog daemon. It has no past and no cursor."""
+
+import os
+from pathlib import Path
+
+import anyio
+
+from gpustream.formats.kernel_log.lines import LineFinder
+from gpustream.sources.kernel_log.log import MARKERS, Log, Reading
+
+
+class Pipe(Log):
+    def __init__(self, path: Path) -> None:
+        # Held open for writing too, a named pipe outlasts any one writer.
+        outlasts = path.resolve().exists() and os.access(path, os.W_OK)
+        self._descriptor = os.open(path, (os.O_RDWR if outlasts else os.O_RDONLY) | os.O_NONBLOCK)
+        self._finder = LineFinder(MARKERS)
+        self._has_waited = False
+
+    async def read(self) -> Reading:
+        try:
+            data = os.read(self._descriptor, 1 << 16)
+        except BlockingIOError:
+            self.is_caught_up = True
+            return Reading([])
+        self.is_caught_up = not data
+        # A named pipe reads as ended before its first writer too, but is not readable then.
+        self.has_ended = not data and self._has_waited
+        return Reading(self._finder.feed(b"\n" if self.has_ended else data), may_be_old=True)
+
+    async def wait(self) -> None:
+        await anyio.wait_readable(self._descriptor)
+        self._has_waited = True
+
+    def cursor(self) -> None:
+        return None
+
+    def close(self) -> None:
+        os.close(self._descriptor)

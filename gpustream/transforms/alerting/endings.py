@@ -1,0 +1,74 @@
+"""What ends alerts from outside their rules: a reboot, a reset, a `clear`, a new GPU."""
+
+from gpustream.records import Record
+from gpustream.transforms.alerting.life import Life
+from gpustream.transforms.alerting.subjects import Subject
+
+# More than any GPU draws, and more than its driver takes to start.
+_MOST_WATTS = 3000
+_START_SECONDS = 30
+
+
+def on_sample(life: Life, subject: Subject, sample: Record) -> None:
+    values = sample.values
+    if not subject.is_sampled:
+        subject.is_sampled = True
+        if values.get("up") != 0:
+            _end_predecessors(life, subject, sample.time_us)
+    # NVIDIA's driver logs no reset, but its energy counter starts again. AMD's can wrap.
+    joules = values.get("energy_joules")
+    if isinstance(joules, float) and sample.tags.get("vendor") != "amd":
+        then_us, before = subject.energy or (-1, 0.0)
+        if sample.time_us > then_us:
+            subject.energy = sample.time_us, joules
+            seconds = (sample.time_us - then_us) / 1e6 + _START_SECONDS
+            if joules < before and joules <= seconds * _MOST_WATTS:
+                # The latest that the counter can have started. A later fault is a new one.
+                latest_us = max(then_us, sample.time_us - round(joules / _MOST_WATTS * 1e6))
+                _reset(life, [subject], latest_us, sample.time_us, "the GPU was reset")
+
+
+def on_event(life: Life, subject: Subject, event: Record) -> None:
+    name, now = event.tags.get("event"), event.time_us
+    subjects = life.subjects.of(event.tags["host"]) if event.tags["entity"] == "node" else [subject]
+    if name == "boot":
+        booted_us = since if isinstance(since := event.values.get("since_us"), int) else now
+        _reset(life, subjects, booted_us, now, "the node has rebooted")
+    elif name == "gpu_reset" and event.tags.get("code") in (None, "succeeded", "ended"):
+        if _reset(life, [subject], now, now, "the GPU was reset"):
+            subject.reset_us = now
+    elif name == "clear":
+        wanted, how = event.values.get("alert_id"), str(event.values.get("message", "cleared"))
+        for own in subjects:
+            keys = [
+                key
+                for key, alert in own.alerts.items()
+                if alert.fired_us is not None
+                and wanted in (None, alert.values["alert_id"])
+                and not life.obstacle(own, alert, now)
+            ]
+            life.end_all(own, keys, now, "cleared", how)
+
+
+def _reset(life: Life, subjects: list[Subject], reset_us: int, now: int, how: str) -> bool:
+    """Whether there was anything to end."""
+    ending = [
+        (subject, key, alert)
+        for subject in subjects
+        for key, alert in subject.alerts.items()
+        if alert.until == "reset" and alert.last_us <= reset_us
+    ]
+    # The silent first, or they would fire as those that speak for them end.
+    for subject, key, _ in sorted(ending, key=lambda entry: entry[2].fired_us is not None):
+        life.end_all(subject, [key], now, "reset", how)
+    return bool(ending)
+
+
+def _end_predecessors(life: Life, subject: Subject, time_us: int) -> None:
+    tags = subject.tags
+    place = tags["entity"], tags.get("pci", "nowhere")
+    for other in life.subjects.of(tags["host"]):
+        is_here = (other.tags.get("entity"), other.tags.get("pci")) == place
+        if is_here and other.is_sampled and other is not subject and tags["entity"] == "gpu":
+            how = f"{tags['id']} has taken its place"
+            life.end_all(other, list(other.alerts), time_us, "removed", how)

@@ -1,0 +1,208 @@
+"""Each kind of rule, applied to the records of any series."""
+
+import math
+from abc import ABC, abstractmethod
+
+from gpustream.fields import lookup
+from gpustream.fields.catalog import CLOCK_EVENT_BITS
+from gpustream.records import SEVERITIES, Record, Value
+from gpustream.transforms.alerting.life import Life
+from gpustream.transforms.alerting.rules import Number, Rule, show
+from gpustream.transforms.alerting.subjects import Alert, Subject, Track
+from gpustream.units import format_duration, microseconds
+
+QUIET_SECONDS = 900.0
+# Growth closer together than this share of `within` is stored as one entry.
+_MOST_GROWTH_ENTRIES = 1000
+_FROM_THE_EVENT = ("action", "detail", "pid", "process", "link", "gpu_instance", "compute_instance")
+
+
+class FieldJudge(ABC):
+    def __init__(self, rule: Rule, life: Life) -> None:
+        self.rule = rule
+        self.field = rule.own_field
+        self._life = life
+
+    @abstractmethod
+    def observe(self, subject: Subject, track: Track, sample: Record, value: Number) -> None:
+        """`track` still holds the value before."""
+
+    def _tags(self, subject: Subject) -> dict[str, str]:
+        return subject.tags | {"rule": self.rule.name, "severity": self.rule.severity or "warning"}
+
+    def _values(self, since_us: int, message: str, value: Number) -> dict[str, Value]:
+        rule = self.rule
+        values: dict[str, Value] = {"since_us": since_us, "message": rule.message or message}
+        values |= {"field": self.field, "value": float(value)}
+        return values | {"action": rule.action} if rule.action else values
+
+
+class LevelJudge(FieldJudge):
+    """`above`, `below`, `bits` and `unchanged`."""
+
+    def __init__(self, rule: Rule, life: Life) -> None:
+        super().__init__(rule, life)
+        self._mask = rule.mask
+        self._limit = rule.limit
+        self._hold_us = microseconds(rule.for_ or 0)
+        self._when_field = lookup.canonical(rule.when.field) if rule.when else None
+
+    def observe(self, subject: Subject, track: Track, sample: Record, value: Number) -> None:
+        rule, now = self.rule, sample.time_us
+        if rule.when and isinstance(other := sample.values.get(self._when_field or ""), Number):
+            above, below = rule.when.above, rule.when.below
+            track.applies = other < (below or 0) if above is None else other > above
+        alert = subject.alerts.get(rule.name)
+        holds = self._holds(track, sample, value, rule.clear if alert else None)
+        if alert:
+            alert.values["value"] = float(value)
+            if holds:
+                self._life.renew(subject, rule.name, now)
+            elif holds is not None:
+                shown = hex(int(value)) if rule.bits else show(value)
+                self._life.end(subject, rule.name, now, "recovered", f"is back at {shown}")
+        elif not holds or (rule.when and not track.applies):
+            track.since_us, track.repeats = None, 0
+        else:
+            since_us = track.since_us = now if track.since_us is None else track.since_us
+            track.repeats += 1
+            # Only a sample can show that it held that long: one spike and then silence has not.
+            if now - since_us >= self._hold_us and track.repeats + 1 >= (rule.unchanged or 0):
+                values = self._values(since_us, self._message(track, value), value)
+                gap_us = now - track.time_us if track.time_us >= 0 else 0
+                alert = Alert(self._tags(subject), values, "recovered", now, gap_us=gap_us)
+                track.since_us, track.repeats = None, 0
+                self._life.begin(subject, rule.name, alert, rule.unless)
+
+    def _holds(
+        self, track: Track, sample: Record, value: Number, clear: Number | None
+    ) -> bool | None:
+        limit = self._limit if clear is None else clear
+        if isinstance(limit, str):
+            if isinstance(other := sample.values.get(limit), Number):
+                track.limit = other
+            if (limit := track.limit) is None:
+                return None
+        if limit is not None:
+            return value < limit if self.rule.above is None else value > limit
+        if self._mask:
+            return bool(int(value) & self._mask)
+        return track.time_us >= 0 and value == track.value
+
+    def _message(self, track: Track, value: Number) -> str:
+        rule, limit = self.rule, self._limit
+        held = f" for {format_duration(rule.for_)}" if rule.for_ else ""
+        if rule.bits:
+            return f"{self.field} has {self._name_bits(int(value) & self._mask)} set{held}"
+        if limit is None:
+            return f"{self.field} has stayed at {show(value)} for {track.repeats + 1} samples"
+        shown = f"{limit} ({show(track.limit or 0)})" if isinstance(limit, str) else show(limit)
+        return f"{self.field} is {show(value)}, {rule.condition} {shown}{held}"
+
+    def _name_bits(self, bits: int) -> str:
+        if self.field != "clock_event_reasons":
+            return hex(bits)
+        return ", ".join(name for name, bit in CLOCK_EVENT_BITS.items() if bits & bit) or hex(bits)
+
+
+class GrowthJudge(FieldJudge):
+    """`increase`."""
+
+    def observe(self, subject: Subject, track: Track, sample: Record, value: Number) -> None:
+        rule, now = self.rule, sample.time_us
+        if track.time_us < 0 or value == track.value:
+            return
+        amount, alert = value - track.value, subject.alerts.get(rule.name)
+        if alert:
+            alert.values["value"] = float(value)
+        if amount < 0:  # it was reset, and all that it holds is new
+            amount = value
+            if alert and alert.until == "reset":
+                alert = None
+                self._life.end(subject, rule.name, now, "reset", "has started again")
+        elif rule.until == "reset" and track.time_us < subject.reset_us:
+            return  # from before the reset that has dealt with it
+        if amount <= 0:
+            return
+        if alert:
+            self._life.renew(subject, rule.name, now, amount, _quiet_us(rule))
+        elif reached := _gather(track, now, amount, rule, rule.increase or 0):
+            since_us, total = reached
+            # The time since the value before is all that is known of when.
+            gap, within = (now - track.time_us) / 1e6, rule.within or 0
+            span = format_duration(within if gap <= within else math.ceil(gap))
+            message = f"{self.field} rose by {show(total)} within {span}"
+            values = self._values(since_us, message, value)
+            alert = Alert(self._tags(subject), values, rule.until or "quiet", now, count=total)
+            self._life.begin(subject, rule.name, alert, rule.unless, _quiet_us(rule))
+
+
+class EventJudge:
+    def __init__(self, rule: Rule, life: Life) -> None:
+        self.rule = rule
+        self._life = life
+        self._own_rules = {code: rule.for_code(code) for code in rule.per_code or ()}
+
+    def rule_for(self, code: str) -> Rule | None:
+        return self._own_rules[code] if code in self._own_rules else self.rule.for_code(code)
+
+    def observe(self, subject: Subject, event: Record) -> None:
+        code, now = event.tags.get("code", ""), event.time_us
+        stated = event.tags.get("severity", "")
+        stated = stated if stated in SEVERITIES else "warning"
+        rule = self.rule_for(code)
+        if not rule or stated in SEVERITIES[: SEVERITIES.index(rule.min_severity or "info")]:
+            return
+        amount = count if isinstance(count := event.values.get("count"), int) and count > 0 else 1
+        # One code can be mild and then fatal, and an alert's tags never change.
+        severity = rule.severity or stated
+        key = f"{rule.name}/{code}/{severity}"
+        self._life.end_if_quiet(subject, key, now - 1)
+        if key in subject.alerts:
+            self._life.renew(subject, key, now, amount, _quiet_us(rule))
+            return
+        track = subject.tracks.setdefault(key, Track())
+        if not (reached := _gather(track, now, amount, rule, rule.count or 1)):
+            return
+        del subject.tracks[key]
+        since_us, total = reached
+        message = str(event.values.get("message", f"{rule.event} {code}".strip()))
+        if (rule.count or 1) > 1:
+            message += f" ({total} times within {format_duration(rule.within or 0)})"
+        values: dict[str, Value] = {"since_us": since_us, "message": rule.message or message}
+        values |= {name: event.values[name] for name in _FROM_THE_EVENT if name in event.values}
+        if rule.action:
+            values["action"] = rule.action
+        tags = event.tags | _whereabouts(subject) | {"rule": rule.name, "severity": severity}
+        del tags["event"]
+        until = rule.until or ("reset" if severity == "critical" else "quiet")
+        alert = Alert(tags, values, until, now, count=total)
+        self._life.begin(subject, key, alert, rule.unless, _quiet_us(rule))
+
+
+def note_tags(subject: Subject, tags: dict[str, str]) -> None:
+    """A GPU that is lost cannot say where it is, and that is when people need to know."""
+    subject.tags = tags | _whereabouts(subject) | tags
+
+
+def _whereabouts(subject: Subject) -> dict[str, str]:
+    return {tag: subject.tags[tag] for tag in ("pci", "serial") if tag in subject.tags}
+
+
+def _quiet_us(rule: Rule) -> int:
+    return microseconds(rule.quiet or rule.within or QUIET_SECONDS)
+
+
+def _gather(
+    track: Track, now: int, amount: Number, rule: Rule, enough: Number
+) -> tuple[int, Number] | None:
+    """Once the rule's span holds enough: when that began, and how much it is."""
+    within_us = microseconds(rule.within or 0)
+    growth = [entry for entry in track.growth or () if entry[0] > now - within_us]
+    if growth and now - growth[-1][0] < within_us // _MOST_GROWTH_ENTRIES:
+        growth[-1] = growth[-1][0], growth[-1][1] + amount
+    else:
+        growth.append((now, amount))
+    total = sum(amount for _, amount in growth)
+    track.growth = growth if total < enough else None
+    return None if track.growth else (growth[0][0], total)

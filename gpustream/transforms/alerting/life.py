@@ -1,0 +1,199 @@
+"""The life of an alert: it fires once, or stays silent behind another, and it resolves once."""
+
+import hashlib
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import get_args
+
+import msgspec
+
+from gpustream.records import SEVERITIES, Action, Record, Series, Value
+from gpustream.transforms.alerting.subjects import Alert, Subject
+from gpustream.transforms.state import Deadlines, SeriesStates
+from gpustream.units import format_duration
+
+ON_THE_NODE = "node:"
+# How long a silent condition waits for a sample to end it, once nothing speaks for it any more.
+_LAST_CHANCE_US = 120_000_000
+_ACTIONS = get_args(Action)
+
+
+class Life:
+    """Records are appended to `output`, which the caller takes."""
+
+    def __init__(self) -> None:
+        self.subjects: SeriesStates[Subject] = SeriesStates(Subject, Subject)
+        self.output: list[Record] = []
+        self._deadlines: Deadlines[tuple[Series, str]] = Deadlines()
+
+    def begin(
+        self,
+        subject: Subject,
+        key: str,
+        alert: Alert,
+        unless: tuple[str, ...] | None,
+        quiet_us: int = 0,
+    ) -> None:
+        alert.unless = unless or ()
+        subject.alerts[key] = alert
+        if alert.until == "quiet":
+            alert.due_us = alert.last_us + quiet_us
+            self.await_due(key, alert)
+        self._fire_unless_covered(subject, key, alert.last_us)
+
+    def renew(
+        self, subject: Subject, key: str, time_us: int, amount: float = 0, quiet_us: int = 0
+    ) -> None:
+        """It has happened again, or is seen to hold still."""
+        alert = subject.alerts[key]
+        if time_us > alert.last_us:
+            alert.gap_us, alert.last_us = time_us - alert.last_us, time_us
+        if alert.count is not None:
+            alert.count += amount
+        alert.due_us = alert.last_us + quiet_us if alert.until == "quiet" else 0
+        if alert.fired_us is None:
+            self._fire_unless_covered(subject, key, time_us)
+
+    def end(self, subject: Subject, key: str, time_us: int, reason: str, how: str) -> None:
+        """`how` follows the field's name where the rule's own condition has ended it."""
+        alert = subject.alerts[key]
+        by_itself = "field" in alert.values
+        self.end_all(subject, [key], time_us, reason, how, by_itself)
+
+    def end_all(
+        self,
+        subject: Subject,
+        keys: list[str],
+        time_us: int,
+        reason: str,
+        how: str,
+        by_itself: bool = False,
+    ) -> None:
+        ended = [(key, subject.alerts.pop(key)) for key in keys]
+        for key, alert in ended:
+            if alert.fired_us is not None:
+                values = alert.values
+                message = f"{values['field']} {how}" if by_itself else f"{values['message']}; {how}"
+                more: dict[str, Value] = {"state": "resolved", "message": message, "reason": reason}
+                time_us = self._take_time(subject, key, time_us, fires=False)
+                self.output.append(Record("alert", time_us, alert.tags, _values(alert) | more))
+        if fired := [alert for _, alert in ended if alert.fired_us is not None]:
+            self._uncover(fired[0].tags["host"], time_us, reason == "cleared")
+
+    def end_if_quiet(self, subject: Subject, key: str, time_us: int) -> None:
+        alert = subject.alerts.get(key)
+        if alert and alert.until == "quiet" and alert.due_us <= time_us:
+            span = format_duration((alert.due_us - alert.last_us) / 1e6)
+            how = f"has not risen for {span}" if "field" in alert.values else f"none for {span}"
+            self.end(subject, key, alert.due_us, "quiet", how)
+
+    def advance(self, time_us: int, host: str) -> None:
+        for due_us, (series, key) in self._deadlines.take(host, time_us):
+            subject = self.subjects[series]
+            if not (alert := subject.alerts.get(key)) or alert.queued_us != due_us:
+                continue
+            alert.queued_us = 0
+            if alert.due_us > due_us:
+                self.await_due(key, alert)
+            elif alert.until == "quiet":
+                self.end_if_quiet(subject, key, due_us)
+            elif alert.due_us and time_us - due_us > _LAST_CHANCE_US / 2:
+                alert.due_us = time_us + _LAST_CHANCE_US  # nothing was being sampled meanwhile
+                self.await_due(key, alert)
+            elif alert.due_us:
+                alert.due_us = 0
+                self._fire_unless_covered(subject, key, due_us)
+
+    def await_due(self, key: str, alert: Alert) -> None:
+        """One entry an alert, however often its time is put off."""
+        if alert.due_us:
+            tags, alert.queued_us = alert.tags, alert.due_us
+            series = tags["host"], tags["entity"], tags["id"]
+            self._deadlines.add(tags["host"], alert.due_us, (series, key))
+
+    def firing(self) -> Iterator[Record]:
+        """With their counts and values as they stand."""
+        for _, subject in self.subjects.items():
+            for alert in subject.alerts.values():
+                if alert.fired_us is not None:
+                    yield Record("alert", alert.fired_us, alert.tags, _values(alert))
+
+    def obstacle(self, subject: Subject, alert: Alert, time_us: int) -> str | None:
+        """Why the alert cannot be cleared: its condition holds, or that of one it speaks for."""
+        for other in subject.alerts.values():
+            is_fresh = time_us - other.last_us <= 3 * other.gap_us + 10_000_000
+            as_bad = other.tags["severity"] == alert.tags["severity"]
+            hides = other.fired_us is None and as_bad and _covers(alert, other, same_series=True)
+            if other.until == "recovered" and is_fresh and (other is alert or hides):
+                return str(other.values["message"])
+        return None
+
+    def _fire_unless_covered(self, subject: Subject, key: str, time_us: int) -> None:
+        alert = subject.alerts[key]
+        if self._is_covered(subject, alert):
+            return
+        earlier = subject.past.get(key, (0, 0))[0]
+        alert.fired_us = self._take_time(subject, key, time_us, fires=True)
+        identity = [*(alert.tags[tag] for tag in ("host", "entity", "id")), key, alert.fired_us]
+        digest = hashlib.blake2b(msgspec.json.encode(identity), digest_size=8)
+        alert.values = {"alert_id": digest.hexdigest(), "state": "firing"} | alert.values
+        if earlier:
+            alert.values["earlier"] = earlier
+        self.output.append(Record("alert", alert.fired_us, alert.tags, _values(alert)))
+
+    def _is_covered(self, subject: Subject, alert: Alert) -> bool:
+        return bool(alert.unless) and any(
+            other.fired_us is not None and _covers(other, alert, neighbour is subject)
+            for neighbour in self.subjects.of(alert.tags["host"])
+            for other in neighbour.alerts.values()
+        )
+
+    def _uncover(self, host: str, time_us: int, is_cleared: bool) -> None:
+        """What was silent behind an alert that has ended. That which goes quiet needs a repeat."""
+        for subject in self.subjects.of(host):
+            for key, alert in list(subject.alerts.items()):
+                if alert.fired_us is not None or self._is_covered(subject, alert):
+                    continue
+                if alert.until == "recovered":
+                    alert.due_us = time_us + _LAST_CHANCE_US
+                    self.await_due(key, alert)
+                elif is_cleared:
+                    del subject.alerts[key]
+                elif alert.until == "reset":
+                    self._fire_unless_covered(subject, key, time_us)
+
+    @staticmethod
+    def _take_time(subject: Subject, key: str, time_us: int, fires: bool) -> int:
+        """Tags and time identify a record, and one alert may end as the next begins."""
+        times, last_us = subject.past.get(key, (0, -1))
+        subject.past[key] = times + fires, max(time_us, last_us + 1)
+        return subject.past[key][1]
+
+
+def _values(alert: Alert) -> dict[str, Value]:
+    if alert.count is None:
+        return dict(alert.values)
+    return alert.values | {"count": round(min(alert.count, 2**63 - 1))}
+
+
+def _covers(speaker: Alert, alert: Alert, same_series: bool) -> bool:
+    ranks = [SEVERITIES.index(one.tags["severity"]) for one in (speaker, alert)]
+    if speaker is alert or ranks[0] < ranks[1]:
+        return False
+    # An event's action is the driver's own word, and must not hide behind a milder one.
+    if "field" not in alert.values and _force(speaker) < _force(alert):
+        return False
+    rule = speaker.tags["rule"]
+    names = rule, f"{rule}/{speaker.tags.get('code', '')}"
+    reaches = speaker.values.get("action") == "reboot_node"
+    return any(
+        fnmatchcase(name, pattern.removeprefix(ON_THE_NODE))
+        for pattern in alert.unless
+        if (reaches if pattern.startswith(ON_THE_NODE) else same_series)
+        for name in names
+    )
+
+
+def _force(alert: Alert) -> int:
+    action = alert.values.get("action")
+    return _ACTIONS.index(action) if action in _ACTIONS else 0

@@ -1,0 +1,228 @@
+"""A rule, as it is written."""
+
+import dataclasses
+from fractions import Fraction
+from typing import Annotated, Any, Literal
+
+from gpustream.fields import lookup
+from gpustream.fields.catalog import CATALOG, CLOCK_EVENT_BITS
+from gpustream.options import Duration, FromText, OptionError, Options, Span, between, not_empty
+from gpustream.records import Action, Severity
+from gpustream.wording import hint
+
+Number = int | float
+
+# Each condition, and the options that go with it alone.
+_OF_A_LEVEL = ("for_", "when")
+_OF_A_COUNT = ("within", "quiet", "until")
+_CONDITIONS = {
+    "above": (*_OF_A_LEVEL, "clear"),
+    "below": (*_OF_A_LEVEL, "clear"),
+    "bits": _OF_A_LEVEL,
+    "unchanged": _OF_A_LEVEL,
+    "increase": _OF_A_COUNT,
+    "event": (*_OF_A_COUNT, "codes", "min_severity", "count", "per_code"),
+}
+
+
+def _bits(text: str) -> int:
+    if text.lower() in CLOCK_EVENT_BITS:
+        return CLOCK_EVENT_BITS[text.lower()]
+    try:
+        bits = int(text, 10 if text.isdecimal() else 0)
+    except ValueError:
+        raise ValueError(f"not a number or a bit's name; {hint(text, CLOCK_EVENT_BITS)}") from None
+    if not 0 < bits < 2**64:
+        raise ValueError("a mask is from 1 to 2^64-1")
+    return bits
+
+
+def _limit_field(name: str) -> str:
+    if not lookup.value_type(own := lookup.canonical(name)):
+        raise ValueError("expected a number without a unit, such as 85 or 0.5, or another field")
+    return own
+
+
+def _code(text: str) -> str:
+    if any(mark in text for mark in ", "):
+        raise ValueError("expected one code; write several as a list, such as [48, 79]")
+    return str(int(text)) if text.isascii() and text.isdigit() and len(text) < 10 else text.lower()
+
+
+Limit = Number | Annotated[str, _limit_field]
+Code = Annotated[str, _code]
+
+
+class When(Options):
+    field: str
+    above: Number | None = None
+    below: Number | None = None
+
+    def __post_init__(self) -> None:
+        if (self.above is None) == (self.below is None):
+            raise OptionError("needs exactly one of above and below")
+        _check_unit(self, "above", "below")
+
+
+class Response(Options):
+    """What can be set for a rule on events, and for each of its codes."""
+
+    severity: Severity | None = None
+    action: Action | None = None
+    message: str | None = None
+    count: Annotated[int, between(1)] | None = None
+    within: Span | None = None
+    quiet: Span | None = None
+    until: Literal["quiet", "reset"] | None = None
+    unless: tuple[str, ...] | None = None
+    min_severity: Severity | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+PerCode = dict[Code, Response | bool | Severity]
+
+
+class RuleSettings(Response):
+    above: Limit | None = None
+    below: Limit | None = None
+    clear: Number | None = None
+    bits: Annotated[tuple[Annotated[int, FromText(_bits)], ...], not_empty] | None = None
+    unchanged: Annotated[int, between(2)] | None = None
+    for_: Duration | None = None
+    when: When | None = None
+    increase: Number | None = None
+    codes: Annotated[tuple[Code, ...], not_empty] | None = None
+    per_code: PerCode | None = None
+
+
+class Rule(RuleSettings):
+    name: str
+    field: str | None = None
+    event: Annotated[str, str.lower] | None = None
+
+    def __post_init__(self) -> None:
+        conditions = [key for key in _CONDITIONS if getattr(self, key) is not None]
+        if len(conditions) != 1:
+            raise OptionError(f"a rule needs exactly one of {_listed(list(_CONDITIONS), 'and')}")
+        if bool(self.event) == bool(self.field):
+            problem = "does not go with `event`" if self.event else "is required"
+            raise OptionError(problem, "field")
+        self._check_companions(conditions[0])
+        if self.event:
+            self._check_event()
+            return
+        _check_unit(self, "above", "below", "increase", "clear")
+        self._check_level()
+        self._check_increase()
+        if self.bits and lookup.value_type(self.own_field) in (float, str):
+            raise OptionError("`bits` needs a field that holds a mask", "field")
+
+    @property
+    def condition(self) -> str:
+        return next(key for key in _CONDITIONS if getattr(self, key) is not None)
+
+    @property
+    def own_field(self) -> str:
+        return lookup.canonical(self.field or "")
+
+    @property
+    def limit(self) -> Limit | None:
+        return self.below if self.above is None else self.above
+
+    @property
+    def mask(self) -> int:
+        mask = 0
+        for bits in self.bits or ():
+            mask |= bits
+        return mask
+
+    def fields(self) -> dict[tuple[str, ...], str]:
+        """The fields that it reads, by where the rule names them."""
+        named: dict[tuple[str, ...], object] = {
+            ("field",): self.own_field,
+            (self.condition,): self.limit,
+            ("when", "field"): self.when and lookup.canonical(self.when.field),
+        }
+        return {place: name for place, name in named.items() if name and isinstance(name, str)}
+
+    def for_code(self, code: str) -> "Rule | None":
+        """The rule as it applies to one code; None if it does not."""
+        own = (self.per_code or {}).get(code)
+        if own is None:
+            return self if self.codes is None or code in self.codes else None
+        if own is False:
+            return None
+        unfiltered: dict[str, Any] = dict.fromkeys(("codes", "min_severity", "per_code"))
+        return dataclasses.replace(self, **unfiltered | response(own).given())
+
+    def _check_companions(self, condition: str) -> None:
+        for key in self.given():
+            homes = [f"`{other}`" for other, keys in _CONDITIONS.items() if key in keys]
+            if homes and key not in _CONDITIONS[condition]:
+                key = key.removesuffix("_")
+                other = {"within": "for", "for": "within"}.get(key)
+                advice = f"; did you mean `{other}`?" if other else ""
+                raise OptionError(f"`{key}` goes with {_listed(homes, 'or')}{advice}", key)
+
+    def _check_event(self) -> None:
+        if (self.count or 1) > 1 and not self.within:
+            raise OptionError("`count` needs `within`, such as 10m", "count")
+        for code in self.per_code or ():
+            try:
+                self.for_code(code)
+            except OptionError as error:
+                raise OptionError(str(error), "per_code", code, *error.place) from None
+
+    def _check_level(self) -> None:
+        if self.clear is None or (limit := self.limit) is None:
+            return
+        if isinstance(limit, str):
+            raise OptionError("`clear` needs a limit that is a number", "clear")
+        if self.above is not None and self.clear > limit:
+            raise OptionError("must not be higher than `above`", "clear")
+        if self.below is not None and self.clear < limit:
+            raise OptionError("must not be lower than `below`", "clear")
+
+    def _check_increase(self) -> None:
+        if self.increase is None:
+            return
+        if self.increase <= 0:
+            raise OptionError("must be more than 0", "increase")
+        if not self.within:
+            raise OptionError("`increase` needs `within`, such as 10m", "increase")
+        if self.own_field in CATALOG and CATALOG[self.own_field].nature != "counter":
+            raise OptionError("`increase` needs a counter, and this field is not one", "field")
+
+
+def response(setting: Response | bool | Severity) -> Response:
+    """The long form of `on` or of a bare severity."""
+    if isinstance(setting, Response):
+        return setting
+    return Response() if isinstance(setting, bool) else Response(severity=setting)
+
+
+def _check_unit(options: Rule | When, *keys: str) -> None:
+    found = lookup.find(options.field or "")
+    if not found or not found[1] or not (unit := found[1].unit):
+        return
+    converted = "".join(
+        f", {key}: {show(Fraction(str(number)) * unit.size)}"
+        for key in keys
+        if isinstance(number := getattr(options, key), Number)
+    )
+    raise OptionError(
+        f"{found[1].program} counts this in {unit.name}, but records hold gpustream's unit; "
+        f"write field: {found[0].name}{converted}",
+        "field",
+    )
+
+
+def _listed(words: list[str], last: str) -> str:
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else words[0]
+
+
+def show(number: Number | Fraction) -> str:
+    whole = number == int(number) and abs(int(number)) < 2**64
+    return str(int(number)) if whole else f"{float(number):.10g}"

@@ -1,0 +1,52 @@
+"""What is remembered of one series. All of it is stored, so a name here is part of the format."""
+
+from typing import Literal
+
+import msgspec
+
+from gpustream.records import Value
+
+
+class Track(msgspec.Struct, omit_defaults=True, gc=False):
+    """What one rule has seen of a field, or of one code."""
+
+    time_us: int = -1
+    value: int | float = 0
+    since_us: int | None = None
+    """When the condition began to hold."""
+    limit: int | float | None = None
+    """The last value of a limit that is a field."""
+    applies: bool = False
+    """Whether the rule's `when` held, the last time that could be told."""
+    repeats: int = 0
+    growth: list[tuple[int, int | float]] | None = None
+
+
+class Alert(msgspec.Struct, omit_defaults=True, gc=False):
+    tags: dict[str, str]
+    values: dict[str, Value]
+    until: Literal["recovered", "quiet", "reset"]
+    last_us: int
+    """When it last happened, or was last seen to hold."""
+    unless: tuple[str, ...] = ()
+    fired_us: int | None = None
+    """None while another alert speaks for it."""
+    count: int | float | None = None
+    due_us: int = 0
+    """When it goes quiet, or stops waiting for a sample before it fires."""
+    queued_us: int = 0
+    """The time of its entry among the deadlines."""
+    gap_us: int = 0
+    """Between the last two samples that showed it."""
+
+
+class Subject(msgspec.Struct, omit_defaults=True):
+    tags: dict[str, str] = {}
+    is_sampled: bool = False
+    tracks: dict[str, Track] = {}
+    alerts: dict[str, Alert] = {}
+    past: dict[str, tuple[int, int]] = {}
+    """By alert: how often it has fired, and the time of its last record."""
+    energy: tuple[int, float] | None = None
+    reset_us: int = 0
+    """When the driver last reset it."""

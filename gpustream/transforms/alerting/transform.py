@@ -1,0 +1,152 @@
+"""Applies a list of rules to a stream."""
+
+from collections import defaultdict
+from fnmatch import fnmatchcase
+from typing import Any
+
+from gpustream.component import Check
+from gpustream.health.meanings import table
+from gpustream.records import Record
+from gpustream.transforms.alerting import endings
+from gpustream.transforms.alerting.judges import (
+    EventJudge,
+    FieldJudge,
+    GrowthJudge,
+    LevelJudge,
+    note_tags,
+)
+from gpustream.transforms.alerting.life import ON_THE_NODE, Life
+from gpustream.transforms.alerting.rules import Rule
+from gpustream.transforms.alerting.subjects import Alert, Subject, Track
+from gpustream.transforms.base import Transform, TransformOptions
+from gpustream.wording import closest, hint
+
+_OWN_EVENTS = ("boot", "clear", "log_overrun")
+
+
+class RuleTransform(Transform):
+    def __init__(self, options: TransformOptions, rules: tuple[Rule, ...]) -> None:
+        super().__init__(options)
+        self.rules = rules
+        self._life = life = Life()
+        self._field_judges: list[FieldJudge] = []
+        self._event_judges: dict[str | None, list[EventJudge]] = defaultdict(list)
+        for rule in rules:
+            if rule.event:
+                self._event_judges[rule.event].append(EventJudge(rule, life))
+            else:
+                judge = GrowthJudge if rule.increase else LevelJudge
+                self._field_judges.append(judge(rule, life))
+
+    def process(self, records: list[Record]) -> list[Record]:
+        for record in records:
+            if record.kind == "sample":
+                self._on_sample(record)
+            elif record.kind == "event":
+                self._on_event(record)
+            else:
+                self._life.output.append(record)
+        return self._take()
+
+    def advance(self, time_us: int, host: str) -> list[Record]:
+        self._life.advance(time_us, host)
+        return self._take()
+
+    def alerts(self) -> list[Record]:
+        return list(self._life.firing())
+
+    def obstacle(self, alert: Record, time_us: int) -> str | None:
+        """Why one of its alerts cannot be cleared."""
+        subject = self._life.subjects[alert.series]
+        for own in subject.alerts.values():
+            if own.values.get("alert_id") == alert.values["alert_id"]:
+                return self._life.obstacle(subject, own, time_us)
+        return None
+
+    def snapshot(self) -> Any:
+        return self._life.subjects.snapshot() | {"rules": self._signatures()}
+
+    def restore(self, snapshot: Any) -> None:
+        """What belongs to a rule that has gone, or is about something else now, is dropped."""
+        self._life.subjects.restore(snapshot)
+        kept = {
+            name for name, now in self._signatures().items() if snapshot["rules"].get(name) == now
+        }
+        for _, subject in self._life.subjects.items():
+            tracks, alerts = subject.tracks.items(), subject.alerts.items()
+            subject.tracks = {k: t for k, t in tracks if {k, k.rsplit("/", 2)[0]} & kept}
+            subject.alerts = {k: a for k, a in alerts if a.tags["rule"] in kept and self._wants(a)}
+            for key, alert in subject.alerts.items():
+                self._life.await_due(key, alert)
+
+    def _signatures(self) -> dict[str, str]:
+        return {
+            rule.name: f"{rule.condition} {rule.event or rule.own_field}" for rule in self.rules
+        }
+
+    def _wants(self, alert: Alert) -> bool:
+        rule = next(rule for rule in self.rules if rule.name == alert.tags["rule"])
+        return not rule.event or rule.for_code(alert.tags.get("code", "")) is not None
+
+    def _take(self) -> list[Record]:
+        output, self._life.output = self._life.output, []
+        return output
+
+    def _on_sample(self, sample: Record) -> None:
+        life, series = self._life, sample.series
+        # Up to just before it: growth at the very deadline keeps its alert firing.
+        life.advance(sample.time_us - 1, series[0])
+        life.output.append(sample)
+        subject = life.subjects[series]
+        if sample.tags != subject.tags:
+            note_tags(subject, sample.tags)
+        endings.on_sample(life, subject, sample)
+        self._judge(subject, sample, self._field_judges)
+
+    @staticmethod
+    def _judge(subject: Subject, sample: Record, judges: list[FieldJudge]) -> None:
+        tracks, now, values = subject.tracks, sample.time_us, sample.values
+        for judge in judges:
+            value = values.get(judge.field)
+            if value is None or isinstance(value, str):
+                continue
+            name = judge.rule.name
+            track = tracks.get(name) or tracks.setdefault(name, Track())
+            if now > track.time_us:
+                judge.observe(subject, track, sample, value)
+                track.time_us, track.value = now, value
+
+    def _on_event(self, event: Record) -> None:
+        # Time does not move with events: they overtake samples, and a log's can be of any age.
+        life = self._life
+        life.output.append(event)
+        subject = life.subjects[event.series]
+        subject.tags |= {tag: event.tags[tag] for tag in ("pci", "serial") if tag in event.tags}
+        for judge in self._event_judges.get(event.tags.get("event"), ()):
+            judge.observe(subject, event)
+        endings.on_event(life, subject, event)
+
+    def _check_references(self, check: Check, rule: Rule, *place: str | int) -> None:
+        """Warns of names that are probably mistyped. A plugin may make any event."""
+        events = [*table(), *_OWN_EVENTS]
+        if rule.event and rule.event not in events and (match := closest(rule.event, events)):
+            check.warn(f"not an event of gpustream's; did you mean {match!r}?", *place, "event")
+        check_codes(check, rule.event, rule.codes or (), *place, "codes")
+        check_codes(check, rule.event, rule.per_code or (), *place, "per_code")
+        names = [other.name for other in self.rules]
+        for number, pattern in enumerate(rule.unless or ()):
+            pattern = pattern.removeprefix(ON_THE_NODE)
+            if not any(fnmatchcase(n, p) for n in names for p in (pattern, pattern.split("/")[0])):
+                message = f"no rule of this transform has this name; {hint(pattern, names)}"
+                check.error(message, *place, "unless", number)
+
+
+def check_codes(check: Check, event: str | None, codes: Any, *place: str | int) -> None:
+    known = table().get(event or "", {})
+    for number, code in enumerate(codes if known else ()):
+        spot = code if isinstance(codes, dict) else number
+        if event in ("xid", "sxid"):
+            if not code.isdigit():
+                check.error(f"{code!r} is not a number, as the codes of {event} are", *place, spot)
+        elif code not in known:
+            check.error(f"{event} has no code {code!r}; {hint(code, known)}", *place, spot)

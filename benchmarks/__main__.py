@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import encoder, node, startup
+from benchmarks import encoder, faults, node, startup
 
 BENCHMARKS = {
     "encoder": encoder.measure,
@@ -10,6 +10,9 @@ BENCHMARKS = {
     "node": node.measure_cost,
     "node-amd": node.measure_amd_cost,
     "fast": node.measure_pace,
+    "latency": faults.measure_latency,
+    "storm": faults.measure_storm,
+    "scan": faults.measure_scan,
 }
 
 missed = False

@@ -22,23 +22,21 @@ from tests.support.waiting import eventually
 GPUS = 8
 WARM_UP_SECONDS = 5
 SECONDS = 60
-RULES = [
-    {"name": "hot", "field": "temperature_celsius", "above": 85, "clear": 80, "for": "30s"},
-    {"name": "down", "field": "up", "below": 1},
-    {"name": "ecc", "field": "ecc_uncorrectable_errors", "increase": 1, "within": "10m"},
-]
 
 
 def _nvidia(folder):
     standin = nvml.NvmlStandIn(nvml.build(folder / "nvml"), folder / "state", GPUS)
     standin.node.vary.value = 1
+    for gpu in standin.gpus:  # healthy, where the tests' are not
+        gpu.field(144).value, gpu.reasons.value, gpu.width.value = 0, 0x4, 16
     return standin.environment
 
 
 def _amd(folder):
     standin = amdsmi.AmdSmiStandIn(folder / "rocm", amdsmi.build(folder / "rocm"), folder / "state")
     for number in range(GPUS):
-        standin.add().mi300(bus=0x1A + number, uuid=f"a1ff74a1-0000-1000-80e9-{number:012x}")
+        gpu = standin.add().mi300(bus=0x1A + number, uuid=f"a1ff74a1-0000-1000-80e9-{number:012x}")
+        gpu.table(pcie_link_width=16)
     return standin.environment
 
 
@@ -65,10 +63,13 @@ def _cpu_seconds(processes):
 def _run(make_gpus, interval):
     with _node(make_gpus) as (folder, kafka, victoria):
         topic = kafka.create_topic()
+        (log := folder / "kern.log").touch()
         pipeline = write_pipeline(
             folder,
-            sources=[{"type": "auto", "interval": interval}],
-            transforms=[{"type": "rate"}, {"type": "threshold", "rules": RULES}],
+            state_dir="state",
+            socket="agent.sock",
+            sources=[{"type": "auto", "interval": interval}, {"type": "kernel_log", "path": log}],
+            transforms=[{"type": "rate"}, {"type": "health", "expect_gpus": GPUS}],
             sinks=[
                 {"type": "influxdb", "url": victoria.url, "org": "o", "bucket": "b", "token": "t"},
                 {"type": "kafka", "brokers": kafka.address, "topic": topic},

@@ -8,6 +8,7 @@ from tests.standins import nvml as nvml_standin
 from tests.support import prerequisites
 from tests.support.agent import Agent, write_pipeline
 from tests.support.broker import KafkaBroker
+from tests.support.receiver import Receiver
 from tests.support.servers import Influxd, VictoriaMetrics
 
 settings.register_profile(
@@ -87,6 +88,12 @@ def amd(_libraries, tmp_path, monkeypatch):
     folder, types = _libraries
     standin = amdsmi_standin.AmdSmiStandIn(folder / "rocm", types, tmp_path / "amdsmi.state")
     return _use(standin, monkeypatch)
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as server:
+        yield server
 
 
 @pytest.fixture

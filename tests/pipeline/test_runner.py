@@ -2,79 +2,18 @@
 
 import math
 import time
-from contextlib import asynccontextmanager
 
 import anyio
 import pytest
 
 from gpustream import GpustreamError, plugin
 from gpustream.pipeline import delivery, runner
-from gpustream.pipeline.config import Branch, Pipeline
 from gpustream.pipeline.queue import Counts
 from gpustream.records import Record
 from gpustream.sinks.base import BufferOptions
 from tests.support.records import alert, at, event, sample, tags, transform
+from tests.support.scripted import Recorder, Script, make, refuse, running, stall
 from tests.support.waiting import until
-
-
-class Script(plugin.Source):
-    """Gives its batches, and then ends or stays silent."""
-
-    def __init__(self, *batches, live=True, ends=True):
-        super().__init__(plugin.SourceOptions(name="script"))
-        self.batches, self.live, self.ends, self.safe = list(batches), live, ends, []
-
-    async def read(self):
-        if not self.batches:
-            return None if self.ends else await anyio.sleep_forever()
-        if isinstance(batch := self.batches.pop(0), Exception):
-            raise batch
-        return plugin.Batch(batch, position=len(self.batches))
-
-    def acknowledge(self, position):
-        self.safe.append(position)
-
-
-class Recorder(plugin.Sink):
-    """`trouble` is given each batch first, and may raise or stall."""
-
-    def __init__(self, name="sink", trouble=None, transforms=(), **options):
-        super().__init__(plugin.SinkOptions(name=name, **options))
-        self.trouble, self.transforms = trouble, list(transforms)
-        self.records, self.calls = [], []
-
-    async def open(self):
-        self.calls.append("open")
-
-    async def write(self, records):
-        self.calls.append("write")
-        if self.trouble:
-            await self.trouble(records)
-        self.records += records
-
-    async def close(self):
-        self.calls.append("close")
-
-
-async def refuse(records):
-    raise ConnectionRefusedError("nobody there")
-
-
-async def stall(records):
-    await anyio.sleep_forever()
-
-
-def make(source, *sinks, transforms=(), tags=None):
-    branches = [Branch(sink, getattr(sink, "transforms", [])) for sink in sinks]
-    return runner.Runner(Pipeline("t", "n1", tags or {}, [source], list(transforms), branches, []))
-
-
-@asynccontextmanager
-async def running(agent):
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(agent.run)
-        yield agent
-        agent.stop()
 
 
 def batches(count, size=1):

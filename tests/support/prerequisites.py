@@ -96,6 +96,20 @@ def _fetch_debian(name):
     (lists / "updated").touch()
 
 
+@cache
+def alertmanager():
+    """The program, and any folder that it must find as ./usr."""
+    path = Path(program("prometheus-alertmanager"))
+    if not path.is_relative_to(SERVERS):
+        return path, None
+    # Debian's build has the path of its templates compiled in, and only root could put them there.
+    templates = b"/usr/share/prometheus/alertmanager"
+    if not (moved := path.with_name("alertmanager-unpacked")).exists():
+        moved.write_bytes(path.read_bytes().replace(templates, templates[1:] + b"/"))
+        moved.chmod(0o755)
+    return moved, SERVERS / "debian/usr"
+
+
 def main():
     SERVERS.mkdir(exist_ok=True)
     steps = [(_fetch_debian, name) for name in _DEBIAN_PACKAGES]

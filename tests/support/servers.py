@@ -149,3 +149,33 @@ class VictoriaMetrics(Server):
         return [
             json.loads(line) for line in fetch(f"{self.url}/api/v1/export?{query}").splitlines()
         ]
+
+
+class Alertmanager(Server):
+    """It notifies `receiver_url` of each alert at once, and remembers nothing over a restart."""
+
+    def __init__(self, folder, receiver_url):
+        super().__init__(folder)
+        route = {"receiver": "r", "group_by": ["..."], "group_wait": "0s", "group_interval": "1s"}
+        receivers = [{"name": "r", "webhook_configs": [{"url": receiver_url}]}]
+        (folder / "alertmanager.yml").write_text(
+            json.dumps({"route": route, "receivers": receivers})
+        )
+
+    def command(self):
+        program, usr = prerequisites.alertmanager()
+        if usr and not (self.folder / "usr").exists():
+            (self.folder / "usr").symlink_to(usr)
+        return [
+            program,
+            "--config.file=alertmanager.yml",
+            f"--storage.path={self.folder}/data",
+            f"--web.listen-address=127.0.0.1:{self.port}",
+            "--cluster.listen-address=",
+        ]
+
+    def answers(self):
+        return fetch(self.url + "/-/ready") == b"OK"
+
+    def alerts(self):
+        return json.loads(fetch(self.url + "/api/v2/alerts"))

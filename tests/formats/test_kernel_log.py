@@ -1,0 +1,309 @@
+import csv
+from datetime import UTC, datetime
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpustream.formats import jsonl
+from gpustream.formats.kernel_log.lines import LONGEST_LINE, LineFinder
+from gpustream.formats.kernel_log.saved import SavedLog
+from gpustream.formats.kernel_log.times import Calendar
+from gpustream.health import meanings
+from tests.support.logs import UUID, xid
+
+
+def us(*date, tzinfo=UTC):
+    return round(datetime(*date, tzinfo=tzinfo).timestamp() * 1e6)
+
+
+CALENDAR = Calendar(us(2025, 6, 1), UTC, boot_us=us(2025, 1, 1))
+
+
+def events(*lines, calendar=CALENDAR):
+    data = b"\n".join(line if isinstance(line, bytes) else line.encode() for line in lines)
+    return [found.event for found in SavedLog("here", calendar).events([data])]
+
+
+def brief(event):
+    return tuple(event.tags.get(tag) for tag in ("event", "code", "severity", "id"))
+
+
+PREFIXES = [
+    ("", "here", 0),
+    ("4,1093,7000250,-;", "here", us(2025, 1, 1, 0, 0, 7, 250)),
+    ("3,1093,7000250,c,caller=T12;", "here", us(2025, 1, 1, 0, 0, 7, 250)),
+    ("[    7.000250] ", "here", us(2025, 1, 1, 0, 0, 7, 250)),
+    ("<4>[    7.000250][ T1234] ", "here", us(2025, 1, 1, 0, 0, 7, 250)),
+    ("[    7.000250 <    0.000012>] ", "here", us(2025, 1, 1, 0, 0, 7, 250)),
+    ("\x1b[32m[    7.000250] \x1b[0m\x1b[33m", "here", us(2025, 1, 1, 0, 0, 7, 250)),
+    ("[Sun Feb  2 16:24:18 2025] ", "here", us(2025, 2, 2, 16, 24, 18)),
+    ("[  +0.000012] ", "here", 0),
+    ("[So Mär  2 16:24:18 2025] ", "here", 0),
+    (
+        "kern  :warn  : 2025-01-21T04:41:44,283302+01:00 ",
+        "here",
+        us(2025, 1, 21, 3, 41, 44, 283302),
+    ),
+    ("Mar 28 15:02:27 n7 kernel: ", "n7", us(2025, 3, 28, 15, 2, 27)),
+    ("Dec  8 15:02:27 n7.lab kernel: [ 1843.308145] ", "n7.lab", us(2024, 12, 8, 15, 2, 27)),
+    ("Feb 29 15:02:27.5 n7 kernel: ", "n7", us(2024, 2, 29, 15, 2, 27, 500000)),
+    ("2025-01-21T04:41:44-0530 n7 kernel: ", "n7", us(2025, 1, 21, 10, 11, 44)),
+    ("2025-01-21T04:41:44.1Z n7 kernel: ", "n7", us(2025, 1, 21, 4, 41, 44, 100000)),
+    ("Tue 2025-01-21 04:41:44 UTC n7 kernel: ", "n7", us(2025, 1, 21, 4, 41, 44)),
+    ("1737434504.000001 n7 kernel: ", "n7", 1737434504000001),
+    ("[    7.000250] n7 kernel: ", "n7", us(2025, 1, 1, 0, 0, 7, 250)),
+    ("/var/log/kern.log.1:12:Mar 28 15:02:27 n7 kernel: ", "n7", us(2025, 3, 28, 15, 2, 27)),
+    ("node7: [    7.000250] ", "here", us(2025, 1, 1, 0, 0, 7, 250)),
+    ("\0\0\0Mar 28 15:02:27 n7 kernel: ", "n7", us(2025, 3, 28, 15, 2, 27)),
+    ("Mar 99 15:02:27 n7 kernel: ", "n7", 0),
+]
+
+
+@pytest.mark.parametrize(("prefix", "host", "time_us"), PREFIXES)
+def test_prefixes(prefix, host, time_us):
+    [event] = events(prefix + xid(79) + "\r")
+    assert (event.tags["host"], event.time_us) == (host, time_us)
+    assert (event.tags["code"], event.values["detail"]) == ("79", "Ch 00000008")
+
+
+def test_what_a_log_lacks_can_be_supplied():
+    calendar = Calendar(us(2025, 6, 1), ZoneInfo("Europe/Oslo"), year=2019)
+    [event] = events("Jul  1 12:00:00 n7 kernel: " + xid(79), calendar=calendar)
+    assert event.time_us == us(2019, 7, 1, 10)
+
+
+@pytest.mark.parametrize(
+    ("line", "address", "values"),
+    [
+        ("NVRM: Xid (0000:03:00): 13, Channel 01", "0000:03:00.0", {"detail": "Channel 01"}),
+        (xid(13, "0019:0A:00", "pid=7062, SM"), "0019:0a:00.0", {"pid": 7062, "detail": "SM"}),
+        (xid(13, text="pid='<unknown>', name=<unknown>, SM"), "0000:1a:00.0", {"detail": "SM"}),
+        (
+            xid(13, "0000:1a:00 GPU-I:05 GPU-CI:00", "pid=9, name=a b, c, Graphics Exception"),
+            "0000:1a:00.0",
+            {"pid": 9, "process": "a b, c", "gpu_instance": 5, "compute_instance": 0}
+            | {"detail": "Graphics Exception"},
+        ),
+        (
+            xid(13, text="pid=9, name=\udcff, SM").encode(errors="surrogateescape"),
+            "0000:1a:00.0",
+            {"pid": 9, "process": "\\xff", "detail": "SM"},
+        ),
+        (
+            "4,1,1,-;" + xid(13, text=r"pid=9, name=caf\xc3\xa9, SM"),
+            "0000:1a:00.0",
+            {"pid": 9, "process": "café", "detail": "SM"},
+        ),
+    ],
+)
+def test_the_forms_of_an_xid(line, address, values):
+    [event] = events(line)
+    assert brief(event) == ("xid", "13", "warning", address)
+    usual = {"message": event.values["message"], "action": "restart_app", "count": 1}
+    assert event.values == usual | values
+
+
+@pytest.mark.parametrize("event", ["xid", "sxid"])
+def test_every_code_of_the_tables_has_its_severity_and_action(event):
+    with Path(meanings.__file__).with_name(f"{event}.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) > 90
+    form = (
+        "NVRM: Xid (PCI:0000:01:00)"
+        if event == "xid"
+        else "nvidia-nvswitch0: SXid (PCI:0000:05:00.0)"
+    )
+    found = events(*(f"{form}: {row['code']}, text" for row in rows), f"{form}: 99999, text")
+    expected = [(row["code"], row["severity"], row["action"]) for row in rows]
+    assert [(e.tags["code"], e.tags["severity"], e.values["action"]) for e in found] == [
+        *expected,
+        ("99999", "warning", "none"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("code", "text", "severity", "action"),
+    [
+        (145, "RLW_RXPIPE  Fatal   XC0 i0 Link 07 (0x0406 0x08)", "critical", "reset_gpu"),
+        (149, "pid=1, name=a, NETIR_INT Nonfatal XC1 i0 Link -1 (0x01 0x0)", "warning", "none"),
+        (
+            145,
+            "pid=1, name=a Fatal XC0 i0 Link 1, RLW Nonfatal XC0 i0 Link 02 (0x1)",
+            "warning",
+            "none",
+        ),
+        (154, "changed from 0x0 (None) to 0x2 (Node Reboot Required)", "critical", "reboot_node"),
+        (154, "changed from 0x0 (None) to 0x4 (Drain and Reset)", "critical", "reset_gpu"),
+        (154, "changed from 0x1 (GPU Reset Required) to 0x0 (None)", "info", "none"),
+        (154, "changed from 0x0 (None) to 0x7 (Something New)", "warning", "none"),
+    ],
+)
+def test_a_line_can_say_more_than_its_code(code, text, severity, action):
+    [event] = events(xid(code, text=text))
+    assert (event.tags["severity"], event.values["action"]) == (severity, action)
+
+
+def test_the_log_names_the_gpu():
+    first, other = events(
+        f"Mar 28 15:02:27 a kernel: NVRM: GPU at PCI:0000:1a:00: {UUID}",
+        "Mar 28 15:02:27 a kernel: NVRM: GPU Board Serial Number: 1650001",
+        "Mar 28 15:02:27 a kernel: " + xid(48),
+        "Mar 28 15:02:27 b kernel: " + xid(48),
+    )
+    assert (first.tags["id"], first.tags["serial"]) == (UUID, "1650001")
+    assert other.tags["id"] == "0000:1a:00.0"
+
+
+PROBE = (
+    "NVRM: The NVIDIA GPU 0000:1a:00.0",
+    "NVRM: (PCI ID: 10de:2330) installed in this system has",
+    "NVRM: fallen off the bus and is not responding to commands.",
+)
+FALLEN = "NVRM: GPU 0000:1a:00.0: GPU has fallen off the bus."
+SYSLOG = "Mar 28 15:02:27 here kernel: "
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [FALLEN],
+        [xid(79), FALLEN],
+        ["4,1,1,-;" + r"\x0a".join(PROBE)],
+        [SYSLOG + "#012".join(PROBE)],
+        [SYSLOG + line for line in PROBE],
+        [SYSLOG + PROBE[0], *(" " * 29 + line for line in PROBE[1:])],
+        ["[ 1.5] " + PROBE[0], *(" " * 7 + line for line in PROBE[1:])],
+    ],
+)
+def test_off_the_bus_is_one_event(lines):
+    assert [brief(event) for event in events(*lines)] == [("xid", "79", "critical", "0000:1a:00.0")]
+
+
+def test_sxids():
+    start = "nvidia-nvswitch3: SXid (PCI:0000:c5:00.0): "
+    fatal, mild = events(
+        start + "19999, Fatal, Link 30 a new fault (First)",
+        start + "19999, Severity 1 Engine instance 30 Sub-engine instance 00",
+        start + "19999, Data {0x10000000, 0x00000000}",
+        start + "12028, Non-fatal, Link 32 egress non-posted PRIV error",
+    )
+    assert brief(fatal) == ("sxid", "19999", "critical", "0000:c5:00.0")
+    assert (fatal.tags["entity"], fatal.tags["index"], fatal.values["link"]) == (
+        "nvswitch",
+        "3",
+        30,
+    )
+    assert (mild.tags["severity"], mild.values["action"]) == ("warning", "restart_app")
+
+
+@pytest.mark.parametrize("sender", ["amdgpu 0000:1a:00.0: amdgpu: ", "amdgpu 0000:1a:00.0: "])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("ring comp_1.0.1 timeout, signaled seq=4, emitted seq=6", "ring_timeout hung warning"),
+        ("ring gfx_0.0.0 timeout, but soft recovered", "ring_timeout recovered info"),
+        ("Starting gfx_0.0.0 ring reset", None),
+        ("Ring gfx_0.0.0 reset failed", "ring_reset failed warning"),
+        ("GPU reset begin!. Source:  1", "gpu_reset begun info"),
+        ("GPU reset succeeded, trying to resume", None),
+        ("GPU reset(3) succeeded!", "gpu_reset succeeded warning"),
+        ("GPU reset(3) failed", "gpu_reset failed critical"),
+        ("device lost from bus!", "gpu_unavailable bus critical"),
+        ("[mmhub0] no-retry page fault (src_id:0 ring:8 vmid:3", "page_fault memory warning"),
+        ("  in page starting at address 0x0000000000001000", None),
+        ("{7}socket: 1, die: 2, 3 new deferred hardware errors detected in umc block",
+         "ras deferred warning"),
+        ("socket: 1, die: 2 3 uncorrectable hardware errors detected in total in umc block", None),
+        ("0 uncorrectable hardware errors detected in gfx block", None),
+        ("2 uncorrectable hardware errors detected in UMC block", "ras uncorrectable critical"),
+        ("2 correctable hardware errors detected in xgmi_wafl block", "ras correctable info"),
+        ("uncorrectable hardware error(ERREVENT_ATHUB_INTERRUPT) detected!",
+         "ras uncorrectable critical"),
+        ("Poison is created", "ras poison_created info"),
+        ("poison is consumed by client 9, kick off gpu reset flow", "ras poison_consumed warning"),
+        ("RAS records:92 exceeds 90% of threshold:100", "bad_pages near_limit warning"),
+        ("RAS records:101 exceed threshold:100", "bad_pages over_limit critical"),
+        ("MES failed to respond to msg=REMOVE_QUEUE", "compute_hang scheduler warning"),
+        ("WARN: GPU is throttled, expect performance decrease. PPT.", "throttle thermal info"),
+        ("ERROR: GPU over temperature range(SW CTF) detected!", "overheat shutdown critical"),
+        ("SMU is resumed successfully!", None),
+    ],
+)  # fmt: skip
+def test_amdgpu(sender, text, expected):
+    found = [brief(event) for event in events(f"[ 1.5] {sender}{text}")]
+    assert found == ([(*expected.split(), "0000:1a:00.0")] if expected else [])
+
+
+def test_amdgpu_names_the_process_later_and_sometimes_no_device():
+    fault, timeout = events(
+        "amdgpu 0000:1a:00.0: amdgpu: [gfxhub] page fault (src_id:0 ring:8 vmid:3 pasid:9)",
+        "amdgpu 0000:2a:00.0: amdgpu:  in process other pid 1 thread other pid 1",
+        "amdgpu 0000:1a:00.0: amdgpu:  in process my job pid 77 thread t pid 78",
+        "[drm:amdgpu_job_timedout [amdgpu]] *ERROR* ring sdma0 timeout, signaled seq=1",
+    )
+    assert (fault.values["process"], fault.values["pid"]) == ("my job", 77)
+    assert timeout.series == ("here", "node", "here")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "12,1,1,-;" + xid(79),
+        "Mar 28 15:02:27 n7 mallory[99]: " + xid(79),
+        "Mar 28 15:02:27 n7 mallory: Mar 28 15:02:27 n7 kernel: " + xid(79),
+        f'[ 1.5] audit: type=1400 name="/tmp/{xid(79)}"',
+        f'audit: type=1400 name="/tmp/[ 1.5] {xid(79)}"',
+        "[ 1.5] amdgpu 0000:1a:00.0: amdgpu:  in process GPU reset(1) failed pid 7 thread t",
+        "NVRM: The NVIDIA GPU 0000:1a:00.0\nNVRM: (PCI ID: 10de:2330) is not supported",
+        "[ 1.5] " + xid(79, text="x" * LONGEST_LINE),
+    ],
+)
+def test_what_is_not_the_kernels_report_of_a_fault(line):
+    assert events(line) == []
+
+
+POSES = st.sampled_from(
+    [xid(79, "0000:ff:00"), "): 79, ", "SXid (PCI:0000:05:00.0): 20034, Fatal, ", "GPU-I:01", ", "]
+)
+
+
+@given(
+    st.sampled_from(PREFIXES),
+    st.lists(POSES | st.text(st.characters(codec="utf-8", exclude_characters="\n\0")), max_size=3),
+)
+def test_a_name_cannot_pose_as_another_code_or_gpu(prefix, parts):
+    found = events(prefix[0] + xid(13, text=f"pid=7, name={''.join(parts)}, Graphics Exception"))
+    assert [(*brief(e), e.tags["host"], e.values["pid"]) for e in found] == [
+        ("xid", "13", "warning", "0000:1a:00.0", prefix[1], 7)
+    ]
+
+
+PIECES = st.sampled_from(
+    [
+        *(prefix.encode() for prefix, _, _ in PREFIXES),
+        *(text.encode() for text in (*PROBE, FALLEN, xid(154), xid(149), "amdgpu: ", "SXid (")),
+        *(b"\n", b"\0", b"\xff", b"9" * 30, b"9999-99-99T99:99:99+99:99 ", b"[9999999999.9] "),
+    ]
+)
+
+
+@given(st.lists(PIECES | st.binary(max_size=8), max_size=25), st.integers(1, 60))
+def test_junk_gives_only_sound_records_however_it_is_cut(pieces, size):
+    data = b"-\n" + b"".join(pieces)
+    cut = [data[start : start + size] for start in range(0, len(data), size)]
+    found = [one.event for one in SavedLog("here", CALENDAR).events(cut)]
+    assert found == events(data)
+    assert [jsonl.checked(event) for event in found] == found
+    assert len({(event.time_us, *event.tags.items()) for event in found}) == len(found)
+
+
+def test_a_line_without_an_end_takes_bounded_memory():
+    finder = LineFinder([b"NVRM"])
+    for _ in range(50):
+        assert finder.feed(b"NVRM" * 5000) == []
+        assert len(finder.unfinished) <= LONGEST_LINE
+    assert finder.feed(b" its end\nNVRM next\n") == [b"NVRM next"]
+    assert finder.skipped == 1

@@ -1,0 +1,133 @@
+"""The commit point with a disk behind it, and sources that fail."""
+
+import sqlite3
+import threading
+import time
+
+import pytest
+
+from gpustream import node
+from gpustream.health.meanings import fault_event
+from gpustream.pipeline import intake, runner, store
+from gpustream.pipeline.database import Database
+from gpustream.pipeline.ledger import MOST_PER_DEVICE, Ledger
+from tests.support.records import alert, sample, tags, transform
+from tests.support.scripted import Recorder, Script, make, refuse, running
+from tests.support.waiting import until
+
+
+@pytest.fixture(autouse=True)
+def _short_pauses(monkeypatch):
+    monkeypatch.setattr(runner, "_TICK_SECONDS", 0.01)
+    monkeypatch.setattr(store, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(intake, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(intake, "PROBATION_SECONDS", 0.05)
+
+
+def xid(code):
+    return fault_event(time.time_ns() // 1000, tags(), "xid", str(code), {})
+
+
+def monitor(folder, *batches, ends=True, **options):
+    sink = Recorder(records=("alert",), **options)
+    health = [transform("{type: health}")]
+    return make(Script(*batches, ends=ends), sink, transforms=health, state_dir=folder), sink
+
+
+def story(sink):
+    return [(r.tags["rule"], r.values.get("reason", "firing")) for r in sink.records]
+
+
+async def test_a_reboot_resolves_what_fired_before_it(tmp_path, monkeypatch):
+    agent, before = monitor(tmp_path, [xid(79)])
+    await agent.run()
+    monkeypatch.setattr(node, "boot_id", lambda: "another")
+    monkeypatch.setattr(node, "boot_time_us", lambda: time.time_ns() // 1000)
+    agent, after = monitor(tmp_path)
+    await agent.run()
+    assert story(before) + story(after) == [("xid", "firing"), ("xid", "reset")]
+    assert agent.flow.ledger.history() == before.records + after.records
+
+
+async def test_no_sink_sees_an_alert_before_the_disk_has_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_PATIENCE_SECONDS", 60)
+    written, write = [], Database.write
+
+    def slowly(self, changes):
+        time.sleep(0.05)
+        write(self, changes)
+        written.append(changes)
+
+    async def look(records):
+        assert b"xid/48" in written[-1].state["transform/health"]
+        assert [row.kind for row in written[-1].added] == ["alert"]
+
+    monkeypatch.setattr(Database, "write", slowly)
+    agent, sink = monitor(tmp_path, [xid(48)], trouble=look)
+    await agent.run()
+    assert sink.calls == ["open", "write", "close"]
+
+
+async def test_a_disk_that_hangs_holds_up_no_alert(tmp_path, monkeypatch):
+    freed = threading.Event()
+    monkeypatch.setattr(Database, "write", lambda self, changes: freed.wait())
+    agent, sink = monitor(tmp_path, [xid(48)], ends=False)
+    async with running(agent):
+        await until(lambda: sink.records)
+        freed.set()
+
+
+async def test_a_full_disk_is_a_warning_and_is_caught_up_with(tmp_path, monkeypatch):
+    def full(self, changes):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    agent, sink = monitor(tmp_path, [xid(48)], ends=False)
+    async with running(agent):
+        with monkeypatch.context() as patch:
+            patch.setattr(Database, "write", full)
+            await until(lambda: len(sink.records) == 2)
+        await until(lambda: len(sink.records) == 3)
+    assert story(sink)[1:] == [("storage_down", "firing"), ("storage_down", "recovered")]
+    agent, sink = monitor(tmp_path, [xid(48)])
+    await agent.run()
+    assert (sink.records, agent.flow.alerts()[0].values["count"]) == ([], 2)
+
+
+async def test_what_a_sink_took_of_a_batch_is_not_sent_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "DRAIN_SECONDS", 0.01)
+    alerts = [alert(n, alert_id=f"a{n}") for n in range(3)]
+
+    async def only_one(records):
+        if first.records:
+            await refuse(records)
+
+    first, second = Recorder(trouble=only_one), Recorder()
+    first.most_at_once = 1
+    async with running(make(Script(alerts, ends=False), first, state_dir=tmp_path)):
+        await until(lambda: first.calls.count("write") > 1)
+    await make(Script(), second, state_dir=tmp_path).run()
+    assert first.records + second.records == alerts
+
+
+async def test_a_source_that_fails_is_opened_again_where_it_was():
+    class Flaky(Script):
+        async def open(self, context):
+            positions.append(context.position)
+
+    positions, sink = [], Recorder(flush_interval=0)
+    flaky = Flaky([sample(0, up=1)], OSError("once"), OSError("twice"), ends=False, name="flaky")
+    async with running(make([flaky, Script(ends=False)], sink)):
+        await until(lambda: len(sink.records) == 3)
+    assert positions == [None, 2, 2]
+    firing, resolved = (record for record in sink.records if record.kind == "alert")
+    assert firing.values["message"] == "flaky: OSError: once"
+    assert (firing.tags["id"], resolved.values["reason"]) == ("flaky", "recovered")
+
+
+def test_warnings_do_not_push_a_critical_alert_out_of_the_history():
+    ledger = Ledger()
+    ledger.note([alert(0), alert(1, state="resolved")])
+    for n in range(2, 400):
+        ledger.note([alert(n, "warning", s, alert_id=f"w{n}") for s in ("firing", "resolved")])
+    assert len(ledger.history()) == MOST_PER_DEVICE
+    assert ledger.history()[:2] == [alert(0), alert(1, state="resolved")]

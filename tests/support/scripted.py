@@ -1,0 +1,71 @@
+"""Scripted sources and sinks, and a runner between them."""
+
+from contextlib import asynccontextmanager
+
+import anyio
+
+from gpustream import plugin
+from gpustream.pipeline import runner
+from gpustream.pipeline.config import Branch, Pipeline
+
+
+class Script(plugin.Source):
+    """Gives its batches, and then ends or stays silent."""
+
+    def __init__(self, *batches, live=True, ends=True, name="script"):
+        super().__init__(plugin.SourceOptions(name=name))
+        self.batches, self.live, self.ends, self.safe = list(batches), live, ends, []
+
+    async def read(self):
+        if not self.batches:
+            return None if self.ends else await anyio.sleep_forever()
+        if isinstance(batch := self.batches.pop(0), Exception):
+            raise batch
+        return plugin.Batch(batch, position=len(self.batches))
+
+    def acknowledge(self, position):
+        self.safe.append(position)
+
+
+class Recorder(plugin.Sink):
+    """`trouble` is given each batch first, and may raise or stall."""
+
+    def __init__(self, name="sink", trouble=None, transforms=(), **options):
+        super().__init__(plugin.SinkOptions(name=name, **options))
+        self.trouble, self.transforms = trouble, list(transforms)
+        self.records, self.calls = [], []
+
+    async def open(self):
+        self.calls.append("open")
+
+    async def write(self, records):
+        self.calls.append("write")
+        if self.trouble:
+            await self.trouble(records)
+        self.records += records
+
+    async def close(self):
+        self.calls.append("close")
+
+
+async def refuse(records):
+    raise ConnectionRefusedError("nobody there")
+
+
+async def stall(records):
+    await anyio.sleep_forever()
+
+
+def make(source, *sinks, transforms=(), tags=None, state_dir=None):
+    branches = [Branch(sink, getattr(sink, "transforms", [])) for sink in sinks]
+    sources = source if isinstance(source, list) else [source]
+    parts = sources, list(transforms), branches
+    return runner.Runner(Pipeline("t", "n1", tags or {}, *parts, [], state_dir))
+
+
+@asynccontextmanager
+async def running(agent):
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(agent.run)
+        yield agent
+        agent.stop()

@@ -1,0 +1,243 @@
+"""What pipelines/tests/health.yaml does not show: tuning, counting GPUs, and the invariants."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpustream.health.meanings import fault_event, table
+from gpustream.pipeline.problems import BadPipeline
+from gpustream.records import Record
+from tests.support.records import at, sample, tags, transform
+
+NODE = {"host": "n1", "entity": "node", "id": "n1"}
+
+
+def health(options=""):
+    return transform(f"{{type: health, {options}}}")
+
+
+def fault(seconds, code, gpu=0, event="xid", **values):
+    return fault_event(at(seconds), tags(gpu), event, str(code), values)
+
+
+def control(seconds, name, **values):
+    return Record("event", at(seconds), NODE | {"event": name}, {"count": 1} | values)
+
+
+def alerts(judge, *records):
+    return [record for record in judge.process(list(records)) if record.kind == "alert"]
+
+
+def story(records):
+    return [(r.tags["rule"], r.values.get("reason", "firing")) for r in records]
+
+
+@pytest.mark.parametrize("event", table())
+def test_every_code_alerts_as_its_table_says_but_for_users_bugs(event):
+    for code, meaning in table()[event].items():
+        raised = alerts(health(), fault(0, code, event=event))
+        is_fault = meaning.cause != "app" and meaning.severity != "info"
+        expected = [(code, meaning.severity, meaning.action)] * is_fault
+        assert [
+            (a.tags["code"], a.tags["severity"], a.values["action"]) for a in raised
+        ] == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "codes", "severities"),
+    [
+        ("xids: {79: off}", [79, 48], ["critical"]),
+        ("xids: {079: warning}", [79], ["warning"]),
+        ("xids: {13: on, 43: critical}", [13, 43, 31], ["warning", "critical"]),
+        ("xids: {13: {count: 3, within: 1m}}", [13, 13], []),
+        ("xids: {13: {count: 3, within: 1m}}", [13, 13, 13, 13], ["warning"]),
+        ("xids: {171: critical}", [48, 171], ["critical"]),
+        ("rules: {xid: off}", [79], []),
+        ("rules: {xid: {min_severity: critical}}", [92, 95], ["critical"]),
+    ],
+)
+def test_codes_can_be_tuned(options, codes, severities):
+    raised = alerts(health(options), *(fault(n, code) for n, code in enumerate(codes)))
+    assert [alert.tags["severity"] for alert in raised] == severities
+
+
+def test_a_rule_can_be_tuned():
+    judge = health("rules: {pcie_replays: {increase: 2, severity: critical}, gpu_lost: {for: 0}}")
+    raised = alerts(judge, sample(0, pcie_replays=0), sample(1, pcie_replays=2), sample(2, up=0))
+    assert [(a.tags["rule"], a.tags["severity"]) for a in raised] == [
+        ("pcie_replays", "critical"),
+        ("gpu_lost", "critical"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("yaml", "said"),
+    [
+        ("{type: health, rules: {pcie_narow: off}}", "did you mean 'pcie_narrow'"),
+        (
+            "{type: health, rules: {gpu_lost: {within: 1m}}}",
+            "gpu_lost.within: .* did you mean `for`",
+        ),
+        ("{type: health, xids: {13: {count: 5}}}", "xids.13.count: .* needs `within`"),
+        ("{type: health, xids: {x79: off}}", "not a number"),
+        (
+            "{type: threshold, rules: [{name: r, event: ras, codes: [fatal]}]}",
+            "has no code 'fatal'",
+        ),
+        (
+            "{type: threshold, rules: [{name: r, event: xid, field: up}]}",
+            "does not go with `event`",
+        ),
+        ("{type: threshold, rules: [{name: r, event: xid, unless: [q]}]}", "no rule of this"),
+        (
+            "{type: threshold, rules: [{name: r, field: up, below: 1, count: 2}]}",
+            "goes with `event`",
+        ),
+        ("{type: threshold, rules: [{name: r, field: up, below: 1C}]}", "without a unit"),
+    ],
+)
+def test_mistakes_are_named(yaml, said):
+    with pytest.raises(BadPipeline, match=said):
+        transform(yaml)
+
+
+def test_a_rule_on_events_counts_folded_ones_per_gpu_and_code_within_its_span():
+    rule = "{name: r, event: xid, codes: [13, 31], count: 10, within: 1m}"
+    judge = transform(f"{{type: threshold, rules: [{rule}]}}")
+    spread = [fault(0, 13, count=6), fault(1, 31, count=6), fault(2, 13, gpu=1, count=6)]
+    assert alerts(judge, *spread, fault(3, 43, count=99), fault(61, 13, count=6)) == []
+    [firing] = alerts(judge, fault(62, 13, count=4), fault(70, 13, count=5))
+    assert (firing.values["since_us"], firing.values["count"]) == (at(61), 10)
+    [resolved] = judge.advance(at(999), "n1")
+    assert (resolved.time_us, resolved.values["count"]) == (at(130), 15)
+
+
+def test_a_mild_fault_does_not_hide_a_fatal_one_of_its_code():
+    mild = fault(0, 145)
+    fatal = Record("event", at(1), mild.tags | {"severity": "critical"}, mild.values)
+    assert [a.tags["severity"] for a in alerts(health(), mild, fatal)] == ["warning", "critical"]
+
+
+def test_a_lost_gpu_keeps_its_address_and_serial_and_its_xid_is_no_second_page():
+    known = Record("sample", at(0), tags(pci="0000:1a:00.0", serial="165"), {"up": 1})
+    [alert] = alerts(health(), known, sample(1, up=0), sample(4, up=0), fault(5, 79))
+    assert (alert.tags["pci"], alert.tags["serial"]) == ("0000:1a:00.0", "165")
+
+
+def test_what_was_silent_fires_when_the_alert_before_it_recovers():
+    lost = [sample(0, up=0), sample(3, up=0), fault(4, 79), sample(5, up=1)]
+    assert story(alerts(health(), *lost)) == [
+        ("gpu_lost", "firing"),
+        ("gpu_lost", "recovered"),
+        ("xid", "firing"),
+    ]
+
+
+def test_a_gpu_that_the_reboot_brings_back_pages_no_more_however_late_the_agent_starts():
+    judge = health()
+    alerts(judge, fault(0, 79), sample(1, up=0), sample(4, up=0))
+    after = alerts(judge, control(100, "boot"), sample(900, up=1), sample(2000, up=1))
+    assert story(after) == [("xid", "reset")]
+
+
+def test_a_reboot_does_not_end_a_fault_that_came_after_it():
+    raised = alerts(health(), fault(10, 48), control(20, "boot", since_us=at(5)))
+    assert story(raised) == [("xid", "firing")]
+
+
+@pytest.mark.parametrize(
+    ("vendor", "joules", "is_reset"),
+    [("nvidia", 500.0, True), ("nvidia", 8e6, False), ("amd", 500.0, False)],
+)
+def test_an_energy_counter_that_starts_again_is_a_reset(vendor, joules, is_reset):
+    def energy(seconds, value):
+        return Record("sample", at(seconds), tags(vendor=vendor), {"energy_joules": value})
+
+    raised = alerts(health(), energy(0, 9e6), fault(1, 95), energy(60, joules), fault(70, 95))
+    assert story(raised)[1:] == [("xid", "reset"), ("xid", "firing")] * is_reset
+    assert raised[-1].values.get("earlier") == (1 if is_reset else None)
+
+
+def test_a_new_gpu_at_the_address_ends_the_old_ones_alerts():
+    def gpu(seconds, number, up):
+        return Record("sample", at(seconds), tags(number, pci="0000:1a:00.0"), {"up": up})
+
+    raised = alerts(health(), gpu(0, 0, 0), gpu(3, 0, 0), gpu(60, 1, 1))
+    assert story(raised) == [("gpu_lost", "firing"), ("gpu_lost", "removed")]
+
+
+def polls(seconds, gpus, **values):
+    return [sample(t, gpu, **(values or {"up": 1})) for t in seconds for gpu in gpus]
+
+
+def test_expected_gpus():
+    judge = health("expect_gpus: 3")
+    assert (
+        alerts(judge, *polls(range(20), [0, 1, 2]), *polls(range(3600, 3900, 30), [0, 1, 2])) == []
+    )
+    [firing] = alerts(judge, *polls(range(3900, 4100), [0, 1]))
+    assert (firing.series, firing.values["value"]) == (("n1", "node", "n1"), 2.0)
+    assert story(alerts(judge, *polls(range(4100, 4103), [0, 1, 2]))) == [
+        ("gpu_missing", "recovered")
+    ]
+
+
+def test_a_gpu_that_has_paged_is_not_missing_too():
+    raised = alerts(health("expect_gpus: 2"), fault(0, 79, gpu=1), *polls(range(20), [0]))
+    assert story(raised) == [("xid", "firing")]
+
+
+def test_all_gpus_are_missing_while_no_source_gives_any():
+    judge = health("expect_gpus: 2")
+    down = NODE | {"entity": "component", "id": "auto", "rule": "source_down"}
+    judge.process([Record("alert", at(0), down, {"state": "firing"})])
+    assert story(judge.advance(at(1), "n1") + judge.advance(at(9), "n1")) == [
+        ("gpu_missing", "firing")
+    ]
+
+
+def test_a_restart_keeps_only_what_its_rules_still_want():
+    before, after = health(), health("xids: {48: off}, rules: {row_remap_failed: off}")
+    alerts(before, fault(0, 48), fault(0, 119), sample(0, row_remap_failed=1))
+    after.restore(json.loads(json.dumps(before.snapshot())))
+    assert [alert.tags["code"] for alert in after.alerts()] == ["119"]
+
+
+STEPS = st.lists(
+    st.tuples(
+        st.sampled_from([0.001, 1, 3, 200, 1000]),
+        st.integers(0, 1),
+        st.sampled_from([79, 48, 63, 92, 119, 154, 171, "up", "down", "ecc", "boot", "clear"]),
+        st.booleans(),
+    ),
+    max_size=40,
+)
+
+
+@given(STEPS)
+def test_each_firing_has_one_resolution_whenever_the_agent_restarts(steps):
+    judge, whole, records, out, now, errors = health(), health(), [], [], 0, 0
+    for pause, gpu, what, restarts in [*steps, (1, 0, "up", 0), (1, 1, "up", 0), (1, 0, "boot", 0)]:
+        now, errors = now + pause, errors + (what == "ecc")
+        if what in ("boot", "clear"):
+            records.append(control(now, what))
+        elif isinstance(what, int):
+            records.append(fault(now, what, gpu))
+        else:
+            values = {"up": 0} if what == "down" else {"up": 1, "ecc_uncorrectable_errors": errors}
+            records.append(sample(now, gpu, **values))
+        if restarts:
+            saved, judge = json.dumps(judge.snapshot()), health()
+            judge.restore(json.loads(saved))
+        out += alerts(judge, records[-1])
+    out += judge.advance(at(now + 9999), "n1")
+    assert out == alerts(whole, *records) + whole.advance(at(now + 9999), "n1")
+    lives = {}
+    for alert in out:
+        lives.setdefault(alert.values["alert_id"], []).append(alert)
+    for firing, resolved in lives.values():
+        assert (firing.values["state"], resolved.values["state"]) == ("firing", "resolved")
+        assert firing.tags == resolved.tags
+        assert firing.time_us < resolved.time_us

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
@@ -75,13 +76,11 @@ def measure_latency():
 
 
 def measure_storm():
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         # Stdout shows when a sample came out; its own time shows only when it was read.
         log, agent = _monitor(Path(scratch), "100ms", {"type": "stdout"})
-        output, status = (
-            Path(scratch, "stdout").open("rb"),
-            Path(f"/proc/{agent.process.pid}/status"),
-        )
+        output = stack.enter_context(Path(scratch, "stdout").open("rb"))
+        status = Path(f"/proc/{agent.process.pid}/status")
         times, lags, counted, rest = [], [], 0, b""
 
         def read_on():
@@ -107,7 +106,6 @@ def measure_storm():
             grown = _peak_mib(status.read_text()) - before
         finally:
             agent.stop()
-            output.close()
     assert counted == STORM_LINES
     missed = sum(round((b - a) / 100_000) - 1 for a, b in pairwise(times))
     yield "100,000 lines of Xid 13: growth of peak memory (10 MiB)", f"{grown:.1f} MiB", grown <= 10

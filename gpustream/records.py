@@ -22,9 +22,9 @@ BUILT_IN_TAGS = frozenset(
 # The values of events, alerts and jobs. Those of samples are in the field catalog.
 VALUE_TYPES: dict[str, type[Value]] = {
     **dict.fromkeys(("message", "action", "process", "alert_id", "state", "field", "reason"), str),
-    **dict.fromkeys(("count", "earlier", "pid", "since_us", "start_us"), int),
+    **dict.fromkeys(("count", "earlier", "pid", "since_us", "start_us", "step_us"), int),
     **dict.fromkeys(("link", "gpu_instance", "compute_instance"), int),
-    "detail": str,
+    **dict.fromkeys(("detail", "boot_id"), str),
     "value": float,
 }
 

@@ -47,7 +47,9 @@ def _application(runner: Runner) -> web.Application:
     flow = runner.flow
 
     async def alerts(request: web.Request) -> web.Response:
-        return _json({"alerts": flow.alerts(), "blind": control.blind_spots(runner)})
+        gpus = runner.engines.gpus() if runner.engines else []
+        watched = {"gpus": gpus, "rules": control.rule_names(runner)}
+        return _json({"alerts": flow.alerts(), "blind": control.blind_spots(runner), **watched})
 
     async def history(request: web.Request) -> web.Response:
         return _json({"alerts": flow.ledger.history()})

@@ -28,6 +28,14 @@ class Selection(NamedTuple):
     def among(self, items: Any) -> list[Record]:
         return [alert for alert in _records(items) if self.holds(alert)]
 
+    def unwatched(self, gpus: list[dict[str, str]], rules: list[str] | None) -> list[str]:
+        """A check on a mistyped name would pass for ever."""
+        unknown = [
+            f"GPU {name!r}" for name in self.gpus if not any(names_gpu(name, g) for g in gpus)
+        ]
+        unknown += [f"rule {name!r}" for name in self.rules if rules and name not in rules]
+        return [f"the agent has no {what}" for what in unknown]
+
     def holds(self, alert: Record) -> bool:
         tags = alert.tags
         return (
@@ -89,6 +97,7 @@ def check(socket: Path | None, selection: Selection, as_json: bool) -> int:
     try:
         answer = Client(socket).ask("/v1/alerts")
         alerts, blind = _worst_first(selection.among(answer["alerts"])), answer["blind"]
+        blind += selection.unwatched(answer["gpus"], answer["rules"])
     except GpustreamError as error:
         alerts, blind = [], [str(error)]
     if alerts:

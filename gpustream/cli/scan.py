@@ -16,6 +16,7 @@ import click
 
 from gpustream.errors import GpustreamError, describe
 from gpustream.formats import jsonl
+from gpustream.formats.kernel_log.parser import WHY_REFUSED
 from gpustream.formats.kernel_log.saved import Found, SavedLog
 from gpustream.formats.kernel_log.times import Calendar
 from gpustream.formats.saved_files import chunks
@@ -63,15 +64,18 @@ def show(path: Path, missing: Missing, user_lines: bool, as_json: bool) -> None:
     summary.print_tables()
     if not as_json and not summary.events:
         click.echo(printable(f"No GPU or NvSwitch fault in {name}."))
-    notes = {
-        "lines hold an Xid but are a program's, or quote one, and are left out": log.parser.refused,
-        "lines are too long to be the kernel's, and are left out": log.finder.skipped,
-        "events have no date, so their times count from 1970; see --boot-time": as_json
-        and summary.undated,
-    }
-    for note, count in notes.items():
-        if count:
-            click.echo(f"gpustream: {count:,} of the {note}", err=True)
+    notes = []
+    if count := log.parser.refused:
+        notes.append(
+            f"left out {counted(count, 'line')} that {WHY_REFUSED}: {log.parser.first_refused}"
+        )
+    if count := log.finder.skipped:
+        notes.append(f"left out {counted(count, 'line')} too long to be the kernel's")
+    if as_json and (count := summary.undated):
+        advice = "" if missing.boot_time else "; for times since the boot, give --boot-time"
+        notes.append(f"no date was found for {counted(count, 'event')}, so it is 1970{advice}")
+    for note in notes:
+        click.echo(printable(f"gpustream: {note}"), err=True)
 
 
 @contextlib.contextmanager
@@ -120,8 +124,12 @@ class _Summary:
             if (count := self._rows + 1) > MOST_ROWS:
                 raise GpustreamError(f"over {MOST_ROWS:,} different faults; use --json")
             self._rows, rows[key] = count, _Row(found, found)
-        rows[key].last = found
-        rows[key].count += int(event.values["count"])
+        row = rows[key]
+        row.count += int(event.values["count"])
+        if event.time_us < row.first.event.time_us:
+            row.first = found
+        elif event.time_us > row.last.event.time_us:
+            row.last = found
 
     def print_tables(self) -> None:
         if not self._devices:

@@ -15,11 +15,12 @@ from gpustream.drivers.rocm import import_wrapper
 from gpustream.drivers.table import Call, Pick, Route, Table, celsius, percent, read_fields
 from gpustream.errors import DriverUnavailable
 
+_NO_DATA = 40
 _STATUSES = {
     2: Status.UNSUPPORTED,
     3: Status.UNSUPPORTED,
     10: Status.DENIED,
-    40: Status.UNSUPPORTED,  # no data
+    _NO_DATA: Status.UNSUPPORTED,
     43: Status.UNSUPPORTED,  # a metrics table of a version that the library does not know
 }
 _ECC_IS_OFF = 7
@@ -313,8 +314,10 @@ class AmdSmi(Driver):
     def wait_events(self, seconds: float) -> list[DriverEvent]:
         try:
             items = self._event_reader.read(round(seconds * 1000))  # any reader drains every GPU
-        except (self._smi.AmdSmiException, UnicodeDecodeError):
-            return []
+        except self._smi.AmdSmiLibraryException as error:
+            if error.err_code == _NO_DATA:
+                return []
+            raise
         time_us = time.time_ns() // 1000
         positions = {device.handle.value: at for at, device in enumerate(self._devices)}
         events = []

@@ -1,5 +1,6 @@
 """NVIDIA GPUs, through nvidia-ml-py."""
 
+import contextlib
 import ctypes
 import struct
 import threading
@@ -75,6 +76,8 @@ class _Device:
         self.nvml = nvml
         self.handle = None
         self.tags: Tags = {}
+        self.fell_as = 0
+        """The type of the last event that said it had fallen off the bus."""
         self.fields: tuple[str, ...] = ()
         self._batches: dict[tuple[str, ...], tuple[list[tuple[int, int]], Any]] = {}
 
@@ -266,22 +269,31 @@ class Nvml(Driver):
     def wait_events(self, seconds: float) -> list[DriverEvent]:
         try:
             data = self._nvml.nvmlEventSetWait(self._event_set, round(seconds * 1000))
-        except self._nvml.NVMLError:
+        except self._nvml.NVMLError_Timeout:
             return []
-        time_us = time.time_ns() // 1000
+        time_us, kind = time.time_ns() // 1000, data.eventType
         handles = [_address(device.handle) for device in self._devices]
-        if not data.device or _address(data.device) not in handles or data.eventType not in _EVENTS:
+        if not data.device or _address(data.device) not in handles or kind not in _EVENTS:
             return []
-        event, code = _EVENTS[data.eventType]
-        if data.eventType == _XID or (data.eventType, data.eventData) == (
-            _UNAVAILABLE,
-            _OFF_THE_BUS,
-        ):
-            event, code = "xid", str(data.eventData)
+        position = handles.index(_address(data.device))
+        if kind in (_XID, _UNAVAILABLE) and data.eventData == _OFF_THE_BUS:
+            device = self._devices[position]
+            told_as, device.fell_as = device.fell_as, kind
+            if told_as not in (0, kind):  # one fall, told in both ways
+                return []
+        elif kind != _XID:
+            return [DriverEvent(position, time_us, *_EVENTS[kind], {})]
         instances = {"gpu_instance": data.gpuInstanceId, "compute_instance": data.computeInstanceId}
         values: Values = {name: id_ for name, id_ in instances.items() if id_ != _NO_INSTANCE}
-        position = handles.index(_address(data.device))
-        return [DriverEvent(position, time_us, event, code, values if event == "xid" else {})]
+        return [DriverEvent(position, time_us, "xid", str(data.eventData), values)]
+
+    def forget_events(self) -> None:
+        """One lost GPU fails the wait for its whole set, and is left out of a new one."""
+        with self._event_set_lock:
+            old, self._event_set = self._event_set, None
+        with contextlib.suppress(self._nvml.NVMLError):
+            if old:
+                self._nvml.nvmlEventSetFree(old)
 
     def close(self) -> None:
         self._nvml.nvmlShutdown()

@@ -81,7 +81,10 @@ class Driver(ABC):
 
     @abstractmethod
     def wait_events(self, seconds: float) -> list[DriverEvent]:
-        """The next events of any GPU; none after that long, or if the wait fails."""
+        """The next events of any GPU; none after that long. Raises if the wait fails."""
+
+    def forget_events(self) -> None:  # noqa: B027 - not every driver has to
+        """The wait keeps failing. Each GPU is about to be listened to afresh."""
 
     @abstractmethod
     def close(self) -> None:

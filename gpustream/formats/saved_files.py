@@ -10,6 +10,7 @@ from typing import Any
 
 from gpustream.errors import GpustreamError, describe
 
+UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 # Small enough to stay in the processor's cache while it is searched.
 _CHUNK_BYTES = 256 << 10
 _ARCHIVES: dict[bytes, Callable[[Any], Any]] = {
@@ -24,15 +25,20 @@ _NOT_TEXT = {
 }
 
 
+def unpacked(file: Any, start: bytes) -> Any:
+    """`file` itself, unless its first bytes show it to be compressed."""
+    opener = next((opener for magic, opener in _ARCHIVES.items() if start.startswith(magic)), None)
+    return opener(file) if opener else file
+
+
 def chunks(file: io.BufferedReader, name: str) -> Iterator[bytes]:
     start = file.peek(8)
     for magic, what in _NOT_TEXT.items():
         if start.startswith(magic):
             raise GpustreamError(f"{name} is {what}")
-    opener = next((opener for magic, opener in _ARCHIVES.items() if start.startswith(magic)), None)
-    stream = opener(file) if opener else file
+    stream = unpacked(file, start)
     try:
         while chunk := stream.read1(_CHUNK_BYTES):
             yield chunk
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except UNREADABLE as error:
         raise GpustreamError(f"{name} cannot be read to its end: {describe(error)}") from None

@@ -39,6 +39,10 @@ def table() -> dict[str, dict[str, Meaning]]:
     return events
 
 
+def event_names() -> list[str]:
+    return [*table(), "boot", "clear", "clock_step", "log_overrun"]
+
+
 def meaning(event: str, code: str) -> Meaning:
     return table().get(event, {}).get(code, UNKNOWN)
 

@@ -1,6 +1,8 @@
 """Repeated events: keeping their identities apart, and folding a storm of them."""
 
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
 from gpustream.records import Record
 
@@ -19,6 +21,13 @@ class Spacing:
 
     def __init__(self) -> None:
         self._spans: dict[_Key, tuple[int, int]] = {}
+
+    def recent(self) -> list[Any]:
+        """For `restore` in a later run, whose first lines may be of the same second."""
+        return list(islice(reversed(self._spans.items()), 32))
+
+    def restore(self, recent: list[Any]) -> None:
+        self._spans = {tuple(key): (span[0], span[1]) for key, span in reversed(recent)}
 
     def apart(self, event: Record) -> Record:
         key, time_us = _key(event), event.time_us
@@ -55,10 +64,10 @@ class Folding:
 
     def __init__(self) -> None:
         self._seconds: dict[_Key, _Second] = {}
-        self._spacing = Spacing()
+        self.spacing = Spacing()
 
     def add(self, event: Record, now: float) -> list[Record]:
-        event, key, output = self._spacing.apart(event), _key(event), []
+        event, key, output = self.spacing.apart(event), _key(event), []
         second = self._seconds.get(key)
         if second and abs(event.time_us - second.begins_us) >= 1_000_000:
             output, second = self._seconds.pop(key).folded(), None

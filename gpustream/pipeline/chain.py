@@ -12,6 +12,7 @@ from gpustream.pipeline.registry import is_built_in
 from gpustream.pipeline.throttle import Throttle
 from gpustream.records import Record
 from gpustream.sources.base import Source
+from gpustream.transforms.alerting.transform import RuleTransform
 from gpustream.transforms.base import Transform
 
 logger = logging.getLogger(__name__)
@@ -98,8 +99,11 @@ class Chain:
                 guard.complain(f"its state cannot be saved: {describe(error)}")
         return state
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any], only_alerts: bool = False) -> None:
+        """Only the built-in rules can add an old state to one that they have gone on with."""
         for transform, guard, _ in self._stages:
+            if only_alerts and not isinstance(transform, RuleTransform):
+                continue
             saved = state.get(self._key_of(transform))
             try:
                 if saved and saved["type"] == type(transform).__name__:

@@ -113,6 +113,8 @@ def parse(data: bytes, path: Path, with_sinks: bool = True) -> Pipeline:
     host, state_dir = settings.host, settings.state_dir
     if not state_dir and any(source.is_endless() for source in sources):
         state_dir = places.state_folder(name, host)
+        if any(source.is_made_up for source in sources):
+            state_dir /= "simulated"  # a rehearsal's alerts must not outlive it as real ones
     parts = sources, transforms, branches
     return Pipeline(name, host, settings.tags, *parts, warnings, state_dir, settings.socket)
 

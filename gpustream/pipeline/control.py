@@ -5,6 +5,7 @@ from typing import NamedTuple
 from gpustream.pipeline.flow import own_event
 from gpustream.pipeline.registry import is_built_in
 from gpustream.pipeline.runner import Runner
+from gpustream.pipeline.troubles import SOURCE_DOWN, STORAGE_DOWN
 from gpustream.records import Record
 from gpustream.transforms.alerting.transform import RuleTransform
 
@@ -25,7 +26,19 @@ def blind_spots(runner: Runner) -> list[str]:
     transforms = runner.flow.transforms()
     if not any(isinstance(one, RuleTransform) or not is_built_in(one) for one in transforms):
         spots.append("the pipeline has no rules; add `health` to its transforms")
+    spots += (s for one in transforms if isinstance(one, RuleTransform) for s in one.blind_spots())
+    if runner.store.is_unread:
+        spots.append(f"what was firing before the start is unknown, as {runner.store.problem}")
     return [" ".join(spot.split()) for spot in spots]
+
+
+def rule_names(runner: Runner) -> list[str] | None:
+    """None if a plugin may have more."""
+    transforms = runner.flow.transforms()
+    if not all(map(is_built_in, transforms)):
+        return None
+    own = (one.rules for one in transforms if isinstance(one, RuleTransform))
+    return [SOURCE_DOWN, STORAGE_DOWN, *(rule.name for rules in own for rule in rules)]
 
 
 async def clear(runner: Runner, alert_ids: set[str], user: str) -> list[Outcome]:

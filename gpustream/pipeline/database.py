@@ -78,6 +78,13 @@ class Database:
     def is_open(self) -> bool:
         return self._connection is not None
 
+    def may_exist(self) -> bool:
+        try:
+            self.path.stat()
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError | NotADirectoryError)
+        return True
+
     def open(self) -> Contents:
         """Raises Refused, or one of FAILURES."""
         self._take_lock()

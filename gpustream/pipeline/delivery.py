@@ -93,7 +93,7 @@ class Delivery:
                 await self._changed.wait()
 
     async def _write_batch(self) -> None:
-        batch = self.queue.take(anyio.current_time())
+        batch = self.queue.take(anyio.current_time(), self._limit)[: self._limit]
         written = rejected = 0
         hold_until = -math.inf
         try:

@@ -1,11 +1,11 @@
 """The way from a source to the commit point, and all the state along it."""
 
 import logging
-import time
 from collections.abc import Callable
 
 from gpustream import node
 from gpustream.pipeline.chain import Chain, Then, advance_to
+from gpustream.pipeline.clock import WallClock, now_us
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.ledger import Ledger
 from gpustream.pipeline.outlets import Outlets
@@ -14,6 +14,7 @@ from gpustream.pipeline.troubles import Troubles, resolution
 from gpustream.records import Record, Value
 from gpustream.sources.base import Source
 from gpustream.transforms.base import Transform
+from gpustream.units import format_duration, microseconds
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Flow:
         self._pipeline, self._store = pipeline, store
         self._chain = Chain(pipeline.transforms, "transform/")
         self.ledger = Ledger()
-        self.troubles = Troubles(pipeline.host, self.inject)
+        self.troubles = Troubles(pipeline.host, pipeline.tags, self.inject)
         self.outlets = Outlets(
             pipeline.branches, self._chain.lag_us, store, self.ledger, on_reader_gone
         )
@@ -35,35 +36,48 @@ class Flow:
         self._sampled_hosts: set[str] = set()
         self._reached: dict[str, int] = {}
         self._boot_id: str | None = None
+        self._has_begun = False
+        self._clock = WallClock()
+        self._sampled_us = 0
+        self.node_tags = {"host": pipeline.host, "entity": "node", "id": pipeline.host}
 
     def restore(self) -> None:
+        """From what the store has read: at the start, or later if the disk failed then."""
         saved = self._store.saved
         for chain in self._chains():
-            chain.restore(saved)
+            chain.restore(saved, only_alerts=self._has_begun)
         self.ledger.restore(saved)
         sources = {str(source.options.name) for source in self._pipeline.sources}
         self.troubles.restore(self.ledger.active(), sources)
         self._boot_id = saved.get("boot_id")
         self.outlets.restore()
+        if self._has_begun:
+            self.begin()
 
     def begin(self) -> None:
         """Accounts for what has changed since the last run, before any source is read."""
-        now, held = _now_us(), {alert.values["alert_id"] for alert in self._own_alerts()}
+        is_late, self._has_begun = self._has_begun, True
+        now, held = now_us(), {alert.values["alert_id"] for alert in self._own_alerts()}
         for alert in self.ledger.active():
             if alert.values["alert_id"] not in held:
-                ended = resolution(alert, now, "removed", "its rule or its source has gone")
+                ended = resolution(alert, now, "removed", "the pipeline no longer keeps it")
                 self.outlets.commit([ended], None, None, only=self.ledger.origin(alert))
-        if any(source.live for source in self._pipeline.sources):
-            self._live_hosts.update(alert.tags["host"] for alert in self.ledger.active())
-            before, self._boot_id = self._boot_id, node.boot_id()
-            if before and self._boot_id and before != self._boot_id:
-                host = self._pipeline.host
-                since: dict[str, Value] = {"since_us": node.boot_time_us()}
-                tags = {"host": host, "entity": "node", "id": host}
-                self.inject([own_event("boot", tags, "the node has booted", since)])
+        if not any(source.live for source in self._pipeline.sources):
+            return
+        self._live_hosts.update(alert.tags["host"] for alert in self.ledger.active())
+        if not is_late and (ahead_us := self._store.saved.get("time_us", 0) - now) > 0:
+            self._note_step(-ahead_us)
+            self._sampled_us = now
+        before, self._boot_id = self._boot_id, node.boot_id()
+        if before and self._boot_id and before != self._boot_id:
+            values: dict[str, Value] = {"since_us": node.boot_time_us()}
+            if not is_late:  # else some alerts are this boot's, and times must tell which
+                values["boot_id"] = self._boot_id
+            self.inject([own_event("boot", self.node_tags, "the node has booted", values)])
 
     def state(self) -> State:
         state = self.ledger.state(self._own_alerts()) | {"boot_id": self._boot_id}
+        state["time_us"] = self._sampled_us or self._store.saved.get("time_us")
         # What no transform of this pipeline owns would only mislead a later one of its name.
         state |= {key: None for key in self._store.saved if key.startswith(("transform/", "sink/"))}
         for chain in self._chains():
@@ -78,6 +92,11 @@ class Flow:
 
     def take(self, source: Source, records: list[Record], position: Position | None) -> None:
         records = self._tag(records)
+        if source.live:
+            self._note_step(self._clock.step_us())
+            records = self._clock.adjust(records)
+        if records and records[-1].kind == "sample":
+            self._sampled_us = records[-1].time_us
         if source.live:
             self._live_hosts.update(record.tags["host"] for record in records)
             self._commit(records, None, position, may_drop=True)
@@ -96,10 +115,17 @@ class Flow:
     def inject(self, records: list[Record]) -> None:
         """The agent's own records, which take the same way as a source's."""
         self._live_hosts.update(r.tags["host"] for r in records if r.tags["entity"] == "component")
-        self._commit(self._tag(records), None)
+        self._commit(
+            [r if r.kind == "alert" else r.with_tags(self._pipeline.tags) for r in records], None
+        )
 
-    def tick(self, time_us: int) -> None:
-        self._commit([], advance_to(dict.fromkeys(self._live_hosts, time_us)))
+    def tick(self, seconds_ago: float) -> None:
+        """Every live sample from before then has been taken."""
+        if self._live_hosts:
+            self._note_step(self._clock.step_us())
+            time_us = now_us() - microseconds(seconds_ago)
+            self._commit([], advance_to(dict.fromkeys(self._live_hosts, time_us)))
+        self.outlets.refresh(self.alerts)
 
     def catch_up(self) -> None:
         """A recording has ended, so its last microsecond is over too."""
@@ -107,6 +133,13 @@ class Flow:
 
     def finish(self) -> None:
         self._commit([], lambda transform, _: transform.finish())
+
+    def _note_step(self, step_us: int) -> None:
+        if step_us:
+            way = "forward" if step_us > 0 else "back"
+            message = f"the clock was set {way} by {format_duration(round(abs(step_us) / 1e6, 3))}"
+            logger.info("%s", message)
+            self.inject([own_event("clock_step", self.node_tags, message, {"step_us": step_us})])
 
     def _chains(self) -> list[Chain]:
         return [self._chain, *self.outlets.chains()]
@@ -131,8 +164,4 @@ class Flow:
 
 def own_event(name: str, tags: dict[str, str], message: str, more: dict[str, Value]) -> Record:
     values: dict[str, Value] = {"message": message, "action": "none", "count": 1}
-    return Record("event", _now_us(), tags | {"event": name, "severity": "info"}, values | more)
-
-
-def _now_us() -> int:
-    return time.time_ns() // 1000
+    return Record("event", now_us(), tags | {"event": name, "severity": "info"}, values | more)

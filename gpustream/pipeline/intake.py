@@ -50,7 +50,12 @@ class Intake:
     def blind_spot(self) -> str | None:
         if self.is_open:
             return self.source.blind_spot()
-        return self.problem or (None if self.has_ended else "it is starting")
+        return self.summary() or (None if self.has_ended else "it is starting")
+
+    def summary(self) -> str:
+        """The problem on one line: its indented details, but no advice that follows them."""
+        first, *rest = (self.problem or "").split("\n")
+        return f"{first} {'; '.join(line.strip() for line in rest if line[:1] == ' ')}".strip()
 
     async def open(self, context: SourceContext) -> None:
         try:

@@ -84,7 +84,8 @@ class Ledger:
             self._active[alert.values["alert_id"]] = sink, alert
         for key, saved in state.items():
             if key.startswith(_HISTORY) and (records := msgspec.convert(saved, list[Record])):
-                self._history[records[0].series] = records
+                self._history.setdefault(records[0].series, [])[:0] = records
+                self._changed.add(records[0].series)
 
     def _remember(self, record: Record) -> None:
         series = record.series

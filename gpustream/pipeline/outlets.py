@@ -85,6 +85,13 @@ class Outlets:
                 alerts = [alert for alert in active if origin(alert) in ("", route.name)]
                 route.current.update(route.apply(alerts, None))
 
+    def refresh(self, alerts: Callable[[], list[Record]]) -> None:
+        """Counts grow with no record to say so."""
+        if any(current.alerts() for _, current in self._views):
+            now = alerts()
+            for _, current in self._views:
+                current.refresh(now)
+
     def start(self, tasks: TaskGroup) -> None:
         for delivery in self._streams:
             tasks.start_soon(self._deliver, delivery)

@@ -131,14 +131,14 @@ class Queue:
             times.append(max(gathered, samples.held_until))
         return min(times, default=None)
 
-    def take(self, now: float = math.inf) -> list[Record]:
+    def take(self, now: float = math.inf, enough: float = math.inf) -> list[Record]:
         """The next batch. It stays queued until `settle`."""
         lane = self._urgent if self._has_urgent(now) else self._samples
         records: list[Record] = []
         size = 0
         for chunk in lane.chunks:
             is_early = lane is self._urgent and chunk.commit > self.released
-            if is_early or (records and size + chunk.size > BATCH_BYTES):
+            if is_early or len(records) >= enough or (records and size + chunk.size > BATCH_BYTES):
                 break
             records += _unpack(chunk.packed)
             size += chunk.size

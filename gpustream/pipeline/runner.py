@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 
@@ -26,7 +25,7 @@ DRAIN_SECONDS = 5.0
 _LAST_SAVE_SECONDS = 1.0
 _TICK_SECONDS = 1.0
 # For the samples that were on their way when the clock was read.
-_CLOCK_LAG_US = 500_000
+_CLOCK_LAG_SECONDS = 0.5
 
 Service = Callable[["Runner"], AbstractAsyncContextManager[object]]
 
@@ -37,8 +36,9 @@ class Runner:
         self.pipeline = pipeline
         self.store = Store(pipeline.state_dir)
         self.flow = Flow(pipeline, self.store, on_reader_gone=self.stop)
+        self.store.on_late_state = self.flow.restore
         self.intakes: list[Intake] = []
-        self._engines: EnginePool | None = None
+        self.engines: EnginePool | None = None
         self._reading = anyio.CancelScope()
         self._draining = anyio.CancelScope()
         self._has_begun = False
@@ -82,7 +82,7 @@ class Runner:
 
     def _state(self) -> State:
         state = self.flow.state() | {f"source/{i.name}": i.position for i in self.intakes}
-        return state | {"gpus": self._engines.inventories()} if self._engines else state
+        return state | {"gpus": self.engines.inventories()} if self.engines else state
 
     async def _run_parts(self, saving: TaskGroup, duration: float | None) -> None:
         async with anyio.create_task_group() as background:
@@ -102,7 +102,7 @@ class Runner:
             open_pool(host, self.store.saved.get("gpus")) as engines,
             AsyncExitStack() as opened,
         ):
-            self._engines, context = engines, SourceContext(host, engines, Twins())
+            self.engines, context = engines, SourceContext(host, engines, Twins())
             for intake in self.intakes:
                 opened.push_async_callback(intake.close)
                 await intake.open(context)
@@ -158,7 +158,7 @@ class Runner:
         )
 
     def _report_down(self, intake: Intake, prospect: str) -> None:
-        problem = f"{intake.name}: {' '.join(str(intake.problem).split())}"
+        problem = f"{intake.name}: {intake.summary()}"
         if intake.is_news(problem):
             logger.warning("%s%s", problem, prospect)
         self.flow.troubles.report(SOURCE_DOWN, intake.name, problem)
@@ -167,9 +167,9 @@ class Runner:
         troubles = self.flow.troubles
         while True:
             # Read before the sleep: if the agent stalls in it, what piles up is from later.
-            time_us = time.time_ns() // 1000 - _CLOCK_LAG_US
+            before = anyio.current_time()
             await anyio.sleep(_TICK_SECONDS)
-            self.flow.tick(time_us)
+            self.flow.tick(anyio.current_time() - before + _CLOCK_LAG_SECONDS)
             troubles.report(STORAGE_DOWN, "state", self.store.problem)
             for intake in self.intakes:
                 if intake.has_recovered:

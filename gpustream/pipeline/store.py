@@ -48,7 +48,10 @@ class Store:
         """What the last run left."""
         self.problem: str | None = None
         """Why nothing can be saved just now."""
+        self.is_unread = False
+        """An earlier run has left a state that cannot be read yet."""
         self.on_release: Callable[[], None] = lambda: None
+        self.on_late_state: Callable[[], None] = lambda: None
         self._database = Database(folder) if folder else None
         self._contents = Contents()
         self._queues: dict[str, Queue] = {}
@@ -62,14 +65,15 @@ class Store:
 
     async def open(self) -> None:
         """Raises Refused. Any other failure leaves the state in memory until the disk works."""
-        if not self._database:
+        if not (database := self._database):
             return
         try:
-            contents = await anyio.to_thread.run_sync(self._database.open, abandon_on_cancel=True)
+            contents = await anyio.to_thread.run_sync(database.open, abandon_on_cancel=True)
         except FAILURES as error:
             self._note_problem(error)
+            self.is_unread = await anyio.to_thread.run_sync(database.may_exist)
             return
-        self._contents, self._written = contents, dict(contents.state)
+        self._contents, self._written, self.is_unread = contents, dict(contents.state), False
         self.saved = {key: msgspec.json.decode(data) for key, data in contents.state.items()}
 
     def attach(self, queues: dict[str, Queue]) -> None:
@@ -79,7 +83,7 @@ class Store:
         # From the clock, to stay clear of rows that are on a disk which cannot be read yet.
         ids = itertools.count(max(time.time_ns() // 1000, rows[-1].id + 1 if rows else 0))
         for name, queue in queues.items():
-            queue.released = 0
+            queue.released = self._released
             if self._database:
                 queue.resume([row for row in rows if row.sink == name], ids)
         for name in {row.sink for row in rows} - queues.keys():
@@ -125,7 +129,10 @@ class Store:
                 while not self._is_closing and (self.problem or not self._is_wanted):
                     await self._wanted.wait()
             is_last = self._is_closing
-            await self._save(self._database, collect())
+            if not self._database.is_open:
+                await self._open_late(self._database)
+            if self._database.is_open:
+                await self._save(self._database, collect())
             if is_last:
                 await anyio.to_thread.run_sync(self._database.close, abandon_on_cancel=True)
                 return
@@ -139,6 +146,14 @@ class Store:
         """For a run that ends before `run` has begun."""
         if self._database and not self._is_running:
             self._database.close()
+
+    async def _open_late(self, database: Database) -> None:
+        try:
+            await self.open()
+        except Refused as error:
+            self._note_problem(error)
+        if database.is_open:
+            self.on_late_state()
 
     async def _save(self, database: Database, state: State) -> None:
         for key, value in state.items():
@@ -213,11 +228,9 @@ class Store:
 
 def _write(database: Database, changes: Changes, sync: bool) -> Exception | None:
     try:
-        if not database.is_open:
-            database.open()
         database.write(changes)
         if sync:
             database.sync()
-    except (*FAILURES, Refused) as error:
+    except FAILURES as error:
         return error
     return None

@@ -10,8 +10,10 @@ SOURCE_DOWN, STORAGE_DOWN = "source_down", "storage_down"
 
 
 class Troubles:
-    def __init__(self, host: str, emit: Callable[[list[Record]], None]) -> None:
-        self._host, self._emit = host, emit
+    def __init__(
+        self, host: str, tags: dict[str, str], emit: Callable[[list[Record]], None]
+    ) -> None:
+        self._host, self.tags, self._emit = host, tags, emit
         self._firing: dict[tuple[str, str], Record] = {}
         self._last_us = 0
 
@@ -20,7 +22,7 @@ class Troubles:
             rule, component = alert.tags.get("rule", ""), alert.tags["id"]
             is_ours = rule == STORAGE_DOWN or (rule == SOURCE_DOWN and component in sources)
             if is_ours and alert.tags["entity"] == "component":
-                self._firing[rule, component] = alert
+                self._firing.setdefault((rule, component), alert)
 
     def alerts(self) -> list[Record]:
         return list(self._firing.values())
@@ -39,7 +41,7 @@ class Troubles:
         digest = hashlib.blake2b(repr((tags, now)).encode(), digest_size=8).hexdigest()
         values: dict[str, Value] = {"alert_id": digest, "state": "firing", "since_us": now}
         values["message"] = problem or ""
-        alert = Record("alert", now, tags | {"severity": "warning"}, values)
+        alert = Record("alert", now, tags | {"severity": "warning"}, values).with_tags(self.tags)
         self._firing[rule, component] = alert
         self._emit([alert])
 

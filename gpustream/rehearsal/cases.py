@@ -6,12 +6,14 @@ from typing import Annotated, Literal
 
 from gpustream.errors import describe
 from gpustream.fields import lookup
+from gpustream.health.meanings import event_names
 from gpustream.options import Duration, OptionError, Options, Span, not_empty
 from gpustream.pipeline import config
 from gpustream.pipeline.decode import Decoder, Invalid, Spot
 from gpustream.pipeline.problems import BadPipeline, Problem
 from gpustream.records import Action, Severity, Value
 from gpustream.transforms.alerting.rules import Code
+from gpustream.wording import closest
 
 MOST_SAMPLES = 1_000_000
 _KINDS = ("values", "log", "event", "log_file", "recording")
@@ -54,6 +56,9 @@ class Input(Options):
             raise OptionError("must not be before `at`", "to")
         if self.to is not None and (self.log_file or self.recording):
             raise OptionError("a file is read once; leave out `to`", "to")
+        events = event_names()
+        if self.event not in (None, *events) and (match := closest(self.event or "", events)):
+            raise OptionError(f"unknown event; did you mean {match!r}?", "event")
         if self.code and not self.event:
             raise OptionError("`code` goes with `event`", "code")
         if (self.gpu or self.tags) and not (self.values or self.event):

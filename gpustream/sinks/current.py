@@ -26,6 +26,13 @@ class CurrentState:
         """The firing record of each alert that has not resolved."""
         return list(self._alerts.values())
 
+    def refresh(self, alerts: list[Record]) -> None:
+        """Called by the pipeline."""
+        for alert in alerts:
+            if own := self._alerts.get(alert_id := alert.values["alert_id"]):
+                figures = {k: v for k, v in alert.values.items() if k in ("count", "value")}
+                self._alerts[alert_id] = own.with_values(own.values | figures)
+
     def update(self, records: list[Record]) -> None:
         """Called by the pipeline."""
         now = time.monotonic()

@@ -46,6 +46,8 @@ class Source(Component, ABC):
     Any other waits while a sink's queue is full, and time moves with its records.
     """
 
+    is_made_up: ClassVar[bool] = False
+
     def is_endless(self) -> bool:
         """Whether it runs until it is stopped. A pipeline with no such source keeps no state."""
         return self.live

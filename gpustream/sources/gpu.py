@@ -70,7 +70,7 @@ class GpuSource(Source):
         engines = await context.engines.open(self.driver, self.driver_options())
         gpus = [gpu for engine in engines for gpu in engine.gpus]
         self._feed = Feed(engines, [self._want(watch, gpus) for watch in self._watches()])
-        self._events = EventGate(context.twins)
+        self._twins, self._events = context.twins, EventGate(context.twins)
 
     async def read(self) -> Batch | None:
         while True:
@@ -84,7 +84,11 @@ class GpuSource(Source):
         return Batch(self._events.flush(anyio.current_time()))
 
     def blind_spot(self) -> str | None:
-        return self._feed.blind_spot()
+        if spot := self._feed.blind_spot():
+            return spot
+        if not self._twins.logs and (deaf := self._feed.deaf_gpus()):
+            return f"the driver gives no events for GPU {','.join(deaf)}, and no log is followed"
+        return None
 
     async def close(self) -> None:
         self._feed.close()

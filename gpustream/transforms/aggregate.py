@@ -64,6 +64,9 @@ class Aggregate(Transform):
         output = []
         for record in records:
             if record.kind != "sample":
+                if record.tags.get("event") == "clock_step":
+                    output += self._close_all(self._windows.of(record.tags["host"]))
+                    self._windows.forget(record.tags["host"])
                 output.append(record)
                 continue
             series = record.series
@@ -91,10 +94,10 @@ class Aggregate(Transform):
     def finish(self) -> list[Record]:
         if self._late > 1:
             logger.warning("%s: %d late samples were left out", self.options.name, self._late)
-        windows = sorted((window for _, window in self._windows.items()), key=lambda w: w.end_us)
+        windows = [window for _, window in self._windows.items()]
         # A later run opens them again rather than leave out the rest of their samples.
         self._windows, self._deadlines = SeriesStates(_Window, _Window), Deadlines()
-        return [record for window in windows for record in self._close(window)]
+        return self._close_all(windows)
 
     def snapshot(self) -> Any:
         return self._windows.snapshot()
@@ -124,6 +127,11 @@ class Aggregate(Transform):
                 if name in self.options.extremes:
                     summary.least = min(summary.least, value)
                     summary.most = max(summary.most, value)
+
+    def _close_all(self, windows: list[_Window]) -> list[Record]:
+        return [
+            r for window in sorted(windows, key=lambda w: w.end_us) for r in self._close(window)
+        ]
 
     def _close(self, window: _Window) -> list[Record]:
         fields, window.fields = window.fields, {}

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections import defaultdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from gpustream.component import Check
 from gpustream.options import OptionError, between
 from gpustream.records import Record, Severity
 from gpustream.transforms.alerting.defaults import DEFAULT_RULES, MISSING
+from gpustream.transforms.alerting.judges import GPU_COUNT
 from gpustream.transforms.alerting.rules import PerCode, Rule, RuleSettings, response
 from gpustream.transforms.alerting.transform import RuleTransform, check_codes
 from gpustream.transforms.base import TransformOptions
@@ -31,6 +32,10 @@ class HealthOptions(TransformOptions):
     def tuned(self) -> tuple[Rule, ...]:
         rules = {rule.name: rule for rule in (*DEFAULT_RULES, MISSING)}
         for name, setting in self.rules.items():
+            if name in ("source_down", "storage_down"):
+                raise OptionError("the agent raises this itself; see `required`", "rules", name)
+            if name == MISSING.name and getattr(setting, "below", None) is not None:
+                raise OptionError("its limit is `expect_gpus`", "rules", name, "below")
             if name not in rules:
                 raise OptionError(f"unknown rule {name!r}; {hint(name, rules)}", "rules", name)
             rules[name] = _tune(rules[name], response(setting).given(), "rules", name)
@@ -97,11 +102,9 @@ class Health(RuleTransform):
                 f"or write `rules: {{{rule.name}: off}}` here"
             )
             check.claim(("rule", rule.name), message, "type")
-        for name, setting in self.options.rules.items():
-            if isinstance(setting, RuleSettings):
-                rule = next(rule for rule in self.rules if rule.name == name)
+            if isinstance(setting := self.options.rules.get(rule.name), RuleSettings):
                 given = dataclasses.replace(rule, unless=setting.unless)
-                self._check_references(check, given, "rules", name)
+                self._check_references(check, given, "rules", rule.name)
         for name in ("xid", "sxid"):
             check_codes(check, name, getattr(self.options, name + "s"), name + "s")
         if check.fields is not None:
@@ -122,6 +125,21 @@ class Health(RuleTransform):
             if record.kind == "alert" and record.tags.get("rule") == "source_down":
                 self._enrol(record)
         return super().process(records)
+
+    def blind_spots(self) -> list[str]:
+        expected = self.options.expect_gpus or 0
+        counts = (len(census.present()) for census in self._censuses.values())
+        return [f"only {n} of {expected} GPUs give samples" for n in counts if n < expected]
+
+    def restore(self, snapshot: Any) -> None:
+        super().restore(snapshot)
+        for _, subject in self._life.subjects.items():
+            subject.tracks.pop(MISSING.name, None)  # the GPUs are counted afresh
+
+    def _on_event(self, event: Record) -> None:
+        if event.tags.get("event") == "clock_step":
+            self._censuses.pop(event.tags["host"], None)
+        super()._on_event(event)
 
     def advance(self, time_us: int, host: str) -> list[Record]:
         if host in self._censuses:
@@ -153,8 +171,8 @@ class Health(RuleTransform):
             for alert in subject.alerts.values()
             if alert.tags["entity"] == "gpu" and alert.tags["severity"] == "critical"
         }
-        count = len(census.present() | paged)
-        sample = Record("sample", time_us, census.tags, {"gpus": count})
-        subject = self._life.subjects[sample.series]
+        subject = self._life.subjects[host, "node", host]
+        count = len(census.present() | (set() if MISSING.name in subject.alerts else paged))
+        sample = Record("sample", time_us, census.tags, {GPU_COUNT: count})
         subject.tags = census.tags
         self._judge(subject, sample, self._counting)

@@ -50,11 +50,9 @@ class _Change(Transform):
         return [self._extend(r) if r.kind == "sample" else self._note(r) for r in records]
 
     def _note(self, record: Record) -> Record:
-        if (
-            record.tags.get("event") == "boot"
-        ):  # a counter may have started again, and passed itself
-            for last in self._last.of(record.tags["host"]):
-                last.clear()
+        # A counter may have started again and passed itself, or the span is not what it seems.
+        if record.tags.get("event") in ("boot", "clock_step"):
+            self._last.forget(record.tags["host"])
         return record
 
     def _extend(self, sample: Record) -> Record:

@@ -27,6 +27,12 @@ class SeriesStates(Generic[State]):
             state = states[key] = self._new()
         return state
 
+    def setdefault(self, series: Series, state: State) -> State:
+        return self._hosts[series[0]].setdefault(series[1:], state)
+
+    def forget(self, host: str) -> None:
+        self._hosts.pop(host, None)
+
     def of(self, host: str) -> list[State]:
         return list(self._hosts[host].values())
 

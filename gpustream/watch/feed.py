@@ -42,6 +42,15 @@ class Feed:
                     return f"GPU {gpu['index']} has given no sample yet"
         return None
 
+    def deaf_gpus(self) -> list[str]:
+        """The indexes of those whose events are wanted and should work, but do not."""
+        return [
+            gpu["index"]
+            for engine in self._engines
+            for gpu in engine.gpus
+            if engine.notices.statuses[gpu["id"]].get("events") in ("denied", "failed")
+        ]
+
     def close(self) -> None:
         for engine in self._engines:
             engine.subscribe(self, ())

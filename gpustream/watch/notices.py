@@ -15,6 +15,7 @@ _PHRASES = {
     "denied": (logging.WARNING, "permission denied on"),
     "failed": (logging.WARNING, "could not be read from"),
 }
+_NAMES = {"events": "events (Xids, resets)"}
 
 
 class Notices:
@@ -60,7 +61,7 @@ class Notices:
             stopped = status == "unsupported" and self.statuses[gpu].get(field) == "ok"
             if status != "ok" and (gpu, field, status) not in self._said:
                 self._said.add((gpu, field, status))
-                unsaid["stopped" if stopped else status].append(field)
+                unsaid["stopped" if stopped else status].append(_NAMES.get(field, field))
         self.statuses[gpu].update(changes)
         return unsaid
 

@@ -78,11 +78,13 @@ class EnginePool:
             inventories[name] = gpus + [old for old in gone if old["id"] not in here]
         return inventories
 
+    def gpus(self) -> list[Tags]:
+        return [gpu for engine in self._engines.values() for gpu in engine.gpus]
+
     def gpu_at(self, address: str) -> Tags | None:
         """The tags of the GPU that is or was at a PCI address, whatever the function."""
-        live = (gpu for engine in self._engines.values() for gpu in engine.gpus)
         earlier = (gpu for gpus in self._remembered.values() for gpu in gpus)
-        for gpu in itertools.chain(live, earlier):
+        for gpu in itertools.chain(self.gpus(), earlier):
             if gpu.get("pci", "")[:-1] == address[:-1]:
                 return {"host": self._host} | gpu
         return None

@@ -63,6 +63,8 @@ def set_state(tmp_path, statement, *parameters):
 def test_listing_checking_following_and_clearing(monitor, log):
     agent = monitor()
     assert (ask().stdout, ask("--check").returncode) == ("No alert is firing.\n", 0)
+    assert [ask("--check", "--gpu", gpu).returncode for gpu in "19"] == [0, 1]
+    assert [ask("--check", "--rule", rule).returncode for rule in ("xid", "xdi")] == [0, 1]
     append(log, xid(92, "0000:2a:00"))
     story(agent, 1)
     assert [ask("--check", "--severity", s).returncode for s in ("warning", "critical")] == [3, 0]

@@ -1,6 +1,7 @@
 """Events through the real bindings, in the whole agent."""
 
 from tests.standins import nvml as codes
+from tests.support.agent import gpustream
 from tests.support.logs import append, xid
 
 STDOUT = [{"type": "stdout"}]
@@ -21,6 +22,7 @@ def test_nvml(nvml, start):
     gpu.raise_event(codes.XID, 94, gpu_instance=5)
     gpu.raise_event(codes.ECC_UNCORRECTED)
     gpu.raise_event(codes.UNAVAILABLE, 79)
+    gpu.raise_event(codes.XID, 79)
     gpu.raise_event(codes.UNAVAILABLE)
     assert events(agent, 4) == [
         ("1", "xid", "94"),
@@ -34,6 +36,19 @@ def test_nvml(nvml, start):
     assert events(agent, 5)[-1] == ("0", "xid", "999")
     agent.wait_for_log("permission denied on GPU 2: events")
     assert not gpu.registered.value & codes.CLOCK
+
+
+def test_a_wait_that_fails_is_blindness_and_a_lost_gpu_deafens_no_other(nvml, start):
+    rules = [{"type": "threshold", "rules": [{"name": "r", "event": "sxid"}]}]
+    agent = start(sources=[{"type": "nvml"}], transforms=rules, sinks=STDOUT)
+    agent.wait_for(lambda: gpustream("alerts", "--check").returncode == 0)
+    nvml.node.event_wait.code = codes.UNKNOWN
+    agent.wait_for(lambda: "gives no events" in gpustream("alerts", "--check").stdout)
+    nvml.node.event_wait.code = 0
+    agent.wait_for(lambda: gpustream("alerts", "--check").returncode == 0)
+    nvml.gpus[0].every_call.code = codes.GPU_LOST
+    nvml.gpus[1].raise_event(codes.XID, 48)
+    assert events(agent, 1) == [("1", "xid", "48")]
 
 
 def test_events_can_be_turned_off_or_left_to_some_gpus(nvml, start):

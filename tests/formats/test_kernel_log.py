@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from gpustream.formats import jsonl
 from gpustream.formats.kernel_log.lines import LONGEST_LINE, LineFinder
+from gpustream.formats.kernel_log.parser import Parser
 from gpustream.formats.kernel_log.saved import SavedLog
 from gpustream.formats.kernel_log.times import Calendar
 from gpustream.health import meanings
@@ -56,7 +57,13 @@ PREFIXES = [
     ("1737434504.000001 n7 kernel: ", "n7", 1737434504000001),
     ("[    7.000250] n7 kernel: ", "n7", us(2025, 1, 1, 0, 0, 7, 250)),
     ("/var/log/kern.log.1:12:Mar 28 15:02:27 n7 kernel: ", "n7", us(2025, 3, 28, 15, 2, 27)),
-    ("node7: [    7.000250] ", "here", us(2025, 1, 1, 0, 0, 7, 250)),
+    ("n7: [    7.000250] ", "n7", us(2025, 1, 1, 0, 0, 7, 250)),
+    ("a=b/kern.log:Mar 28 15:02:27 n7 kernel: <4>[ 1.5] ", "n7", us(2025, 3, 28, 15, 2, 27)),
+    ("Mar 28 15:02:27 src@n7/10.0.0.1 warning kernel: ", "n7", us(2025, 3, 28, 15, 2, 27)),
+    ("<4>Mar 28 15:02:27 fd00::7 kernel: ", "fd00::7", us(2025, 3, 28, 15, 2, 27)),
+    ("10.0.0.2: kern: warning: [2025-01-21T04:41:44Z]: ", "10.0.0.2", us(2025, 1, 21, 4, 41, 44)),
+    ("2025-05-05T00:00:00.1Z [Sun Feb  2 16:24:18 2025] ", "here", us(2025, 2, 2, 16, 24, 18)),
+    ("Okt 21 04:41:44 n7 kernel: ", "n7", 0),
     ("\0\0\0Mar 28 15:02:27 n7 kernel: ", "n7", us(2025, 3, 28, 15, 2, 27)),
     ("Mar 99 15:02:27 n7 kernel: ", "n7", 0),
 ]
@@ -157,6 +164,38 @@ def test_the_log_names_the_gpu():
     assert other.tags["id"] == "0000:1a:00.0"
 
 
+@pytest.mark.parametrize("lead", ["n{}: ", "logs/n{}.log:"])
+def test_nodes_that_share_an_address_are_kept_apart(lead):
+    first, second = lead.format(1), lead.format(2)
+    [event] = events(
+        f"{first}[ 1.5] NVRM: GPU at PCI:0000:1a:00: {UUID}",
+        f"{second}[ 1.5] NVRM: GPU at PCI:0000:1a:00: {UUID[:-1]}f",
+        f"{first}[ 2.5] {xid(79)}",
+    )
+    assert event.tags["id"] == UUID
+
+
+def test_a_message_that_syslog_says_was_repeated():
+    [event] = events(f"Mar 28 15:02:27 n7 kernel: message repeated 5 times: [ {xid(31)}]")
+    assert (event.values["count"], event.values["detail"]) == (5, "Ch 00000008")
+
+
+def test_only_the_whole_banner_is_a_boot():
+    lines = [b"Linux version 6[42]: segfault at 0", b"Linux version 6.1.0-9 (a@b) (gcc 12) #1 SMP"]
+    assert [fault and fault.event for fault in map(Parser().read, lines)] == [None, "boot"]
+
+
+def test_a_failed_reset_is_one_event():
+    found = events(
+        "amdgpu 0000:1a:00.0: amdgpu: GPU reset(2) failed",
+        "amdgpu 0000:1a:00.0: amdgpu: GPU reset end with ret = -110",
+        "[drm:amdgpu_job_timedout [amdgpu]] *ERROR* GPU Recovery Failed: -110",
+        "amdgpu 0000:1a:00.0: amdgpu: GPU reset begin!",
+        "amdgpu 0000:1a:00.0: amdgpu: GPU reset end with ret = -22",
+    )
+    assert [event.tags["code"] for event in found] == ["failed", "begun", "failed"]
+
+
 PROBE = (
     "NVRM: The NVIDIA GPU 0000:1a:00.0",
     "NVRM: (PCI ID: 10de:2330) installed in this system has",
@@ -252,6 +291,9 @@ def test_amdgpu_names_the_process_later_and_sometimes_no_device():
     "line",
     [
         "12,1,1,-;" + xid(79),
+        "<12>[ 1.5] " + xid(79),
+        "user  :warn  : [ 1.5] " + xid(79),
+        "Okt 21 04:41:44 n7 mallory: " + xid(79),
         "Mar 28 15:02:27 n7 mallory[99]: " + xid(79),
         "Mar 28 15:02:27 n7 mallory: Mar 28 15:02:27 n7 kernel: " + xid(79),
         f'[ 1.5] audit: type=1400 name="/tmp/{xid(79)}"',

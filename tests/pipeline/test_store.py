@@ -8,9 +8,10 @@ import pytest
 
 from gpustream import node
 from gpustream.health.meanings import fault_event
-from gpustream.pipeline import intake, runner, store
+from gpustream.pipeline import control, intake, runner, store
 from gpustream.pipeline.database import Database
 from gpustream.pipeline.ledger import MOST_PER_DEVICE, Ledger
+from gpustream.records import Record
 from tests.support.records import alert, sample, tags, transform
 from tests.support.scripted import Recorder, Script, make, refuse, running
 from tests.support.waiting import until
@@ -91,6 +92,38 @@ async def test_a_full_disk_is_a_warning_and_is_caught_up_with(tmp_path, monkeypa
     agent, sink = monitor(tmp_path, [xid(48)])
     await agent.run()
     assert (sink.records, agent.flow.alerts()[0].values["count"]) == ([], 2)
+
+
+async def test_a_state_that_can_only_be_read_late_is_not_lost(tmp_path):
+    await monitor(tmp_path, [xid(79)])[0].run()
+    (lock := tmp_path / "lock").unlink()
+    lock.mkdir()
+    agent, sink = monitor(tmp_path, [xid(48)], ends=False)
+    async with running(agent):
+        await until(lambda: len(sink.records) == 2)
+        assert "before the start is unknown" in control.blind_spots(agent)[0]
+        lock.rmdir()
+        await until(lambda: len(sink.records) == 3)
+    agent, sink = monitor(tmp_path)
+    await agent.run()
+    assert (sink.records, {a.tags["code"] for a in agent.flow.alerts()}) == ([], {"48", "79"})
+
+
+async def test_a_state_from_the_future_blinds_no_rule(tmp_path):
+    def failed(hours, flag):
+        return Record(
+            "sample",
+            time.time_ns() // 1000 + hours * 3600 * 10**6,
+            tags(),
+            {"row_remap_failed": flag},
+        )
+
+    await monitor(tmp_path, [failed(8, 0)])[0].run()
+    agent, sink = monitor(tmp_path, ends=False)
+    async with running(agent):
+        await until(lambda: sink.calls)
+        agent.flow.take(agent.pipeline.sources[0], [failed(0, 1)], None)
+    assert story(sink) == [("row_remap_failed", "firing")]
 
 
 async def test_what_a_sink_took_of_a_batch_is_not_sent_again(tmp_path, monkeypatch):

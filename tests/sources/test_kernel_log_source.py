@@ -106,6 +106,34 @@ async def test_rotation_neither_repeats_nor_misses(log, rotate, is_running):
         assert await follower.codes_through(4) == [3, 4]
 
 
+@pytest.mark.parametrize("rotate", [by_renaming, by_copying, by_compressing])
+async def test_a_log_that_was_empty_at_the_stop_is_rotated(log, rotate):
+    log.rename(older := log.with_name("kern.log.2"))
+    os.utime(older, (1, 1))
+    log.touch()
+    follower = Follower(log)
+    async with follower.running():
+        await anyio.sleep(0.02)  # a file's time moves in ticks
+    append(log, xid(3))
+    rotate(log)
+    append(log, xid(4))
+    async with follower.running():
+        assert await follower.codes_through(4) == [3, 4]
+
+
+async def test_two_rotations_between_reads_and_a_copy_put_in_its_place(log):
+    async with Follower(log).running() as follower:
+        append(log, xid(2))
+        log.rename(first := log.with_name("kern.log.2"))
+        os.utime(first, (1, 1))
+        append(log.with_name("kern.log.1"), xid(3))
+        append(log, xid(4))
+        assert await follower.codes_through(4) == [2, 3, 4]
+        append(copy := shutil.copy(log, log.with_name("copy")), xid(5))
+        copy.replace(log)
+        assert await follower.codes_through(5) == [5]
+
+
 async def test_a_writer_may_keep_the_old_file_for_a_while(log):
     async with Follower(log).running() as follower:
         by_renaming(log)
@@ -114,6 +142,8 @@ async def test_a_writer_may_keep_the_old_file_for_a_while(log):
         append(log.with_name("kern.log.1"), xid(3))
         append(log, xid(4))
         assert await follower.codes_through(4) == [3, 4]
+        append(log.with_name("kern.log.1"), xid(5))
+        assert await follower.codes_through(5) == [5]
 
 
 async def test_half_a_line_waits_for_the_rest_through_a_restart_too(log):

@@ -99,6 +99,12 @@ int nvmlDeviceGetSerial(Gpu gpu, char *out, unsigned size) {
 }
 
 int nvmlEventSetCreate(void **out) { return !(*out = node); }
+
+int nvmlEventSetFree(void *set) {
+    for (unsigned row = 1; row <= node[COUNT].value; row++) node[row * SLOTS + REGISTERED].value = 0;
+    return 0;
+}
+
 int nvmlDeviceGetSupportedEventTypes(Gpu gpu, uint64_t *out) { return wide_number(gpu, EVENT_TYPES, out); }
 
 int nvmlDeviceRegisterEvents(Gpu gpu, uint64_t types, void *set) {
@@ -117,6 +123,7 @@ int nvmlEventSetWait_v2(void *set, EventData *out, unsigned milliseconds) {
     for (unsigned waited = 0; waited < milliseconds; waited += step) {
         for (Gpu gpu = node + SLOTS; index_of(gpu) < node[COUNT].value; gpu += SLOTS) {
             Slot *event = &gpu[EVENT];
+            if (gpu[REGISTERED].value && gpu[EVERY_CALL].code) return gpu[EVERY_CALL].code;
             if (!event->calls) continue;
             *out = (EventData){gpu, event->type, event->value, event->code, 0xFFFFFFFF};
             event->calls--;

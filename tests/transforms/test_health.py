@@ -55,6 +55,7 @@ def test_every_code_alerts_as_its_table_says_but_for_users_bugs(event):
         ("xids: {13: {count: 3, within: 1m}}", [13, 13, 13, 13], ["warning"]),
         ("xids: {171: critical}", [48, 171], ["critical"]),
         ("rules: {xid: off}", [79], []),
+        ("rules: {xid: {codes: [79]}, gpu_missing: {for: 1m}}", [48, 63, 79], ["critical"]),
         ("rules: {xid: {min_severity: critical}}", [92, 95], ["critical"]),
     ],
 )
@@ -158,6 +159,36 @@ def test_an_energy_counter_that_starts_again_is_a_reset(vendor, joules, is_reset
     raised = alerts(health(), energy(0, 9e6), fault(1, 95), energy(60, joules), fault(70, 95))
     assert story(raised)[1:] == [("xid", "reset"), ("xid", "firing")] * is_reset
     assert raised[-1].values.get("earlier") == (1 if is_reset else None)
+
+
+def test_what_an_amd_reset_does_not_end():
+    failed = [fault(0, "failed", event="gpu_reset"), fault(9, "ended", event="gpu_reset")]
+    worn = [fault(0, "over_limit", 1, "bad_pages"), fault(9, "succeeded", 1, "gpu_reset")]
+    assert {reason for _, reason in story(alerts(health(), *failed, *worn))} == {"firing"}
+
+
+def test_a_new_boot_id_ends_alerts_whatever_the_clock_says():
+    raised = alerts(health(), fault(900, 48), control(20, "boot", since_us=at(5), boot_id="b"))
+    assert story(raised) == [("xid", "firing"), ("xid", "reset")]
+
+
+@pytest.mark.parametrize("step", [-3600, 3600])
+def test_spans_keep_their_length_when_the_clock_is_set(step):
+    judge = health()
+    alerts(judge, fault(0, 92), sample(0, clock_event_reasons=8), sample(50, clock_event_reasons=8))
+    later = [sample(step + t, clock_event_reasons=8) for t in (51, 60, 901)]
+    raised = alerts(judge, control(step + 50, "clock_step", step_us=step * 10**6), *later)
+    assert [(alert.tags["rule"], alert.time_us) for alert in raised] == [
+        ("slowdown", at(step + 60)),
+        ("xid", at(step + 900)),
+    ]
+
+
+def test_a_short_run_leaves_no_gpu_missing():
+    before, after = health("expect_gpus: 2"), health("expect_gpus: 2")
+    alerts(before, *polls([0], [0, 1]))
+    after.restore(json.loads(json.dumps(before.snapshot())))
+    assert alerts(after, *polls(range(9, 20), [0, 1])) == []
 
 
 def test_a_new_gpu_at_the_address_ends_the_old_ones_alerts():

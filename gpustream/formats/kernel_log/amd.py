@@ -20,6 +20,7 @@ _PROCESS = re.compile(
     r"(?:Process information: +process|(?:for|in) process|Process) (.*?) pid (\d{1,10}) thread ",
     _FLAGS,
 )
+_ALSO_FAILED = r"GPU Recovery Failed|GPU reset end with ret = -[1-9]"
 _TEXTS = tuple(
     (re.compile(pattern, _FLAGS), event, code)
     for pattern, event, code in (
@@ -29,7 +30,7 @@ _TEXTS = tuple(
         (r"Ring \S+ reset fail", "ring_reset", "failed"),
         (r"GPU reset begin!", "gpu_reset", "begun"),
         (r"GPU reset ?\(\d+\) succeeded", "gpu_reset", "succeeded"),
-        (r"GPU reset ?\(\d+\) failed|GPU Recovery Failed", "gpu_reset", "failed"),
+        (r"GPU reset ?\(\d+\) failed|" + _ALSO_FAILED, "gpu_reset", "failed"),
         (r"device lost from bus", "gpu_unavailable", "bus"),
         (r"\[\w+\] (?:(?:no-)?retry )?page fault \(src_id", "page_fault", "memory"),
         (r"uncorrectable hardware error ?\(ERREVENT_ATHUB", "ras", "uncorrectable"),
@@ -50,6 +51,7 @@ class AmdMessages:
 
     def __init__(self) -> None:
         self._blameless: Fault | None = None
+        self._reset_has_failed = False
 
     def read(self, message: str, prefix: Prefix) -> Fault | None:
         if not (sender := _SENDER.match(message)):
@@ -63,6 +65,10 @@ class AmdMessages:
                 count = int(ras[1]) if ras[2] else 1
                 fault = Fault("ras", ras[3], tags, {"count": count, "detail": text}, prefix=prefix)
         elif found := next((entry for entry in _TEXTS if entry[0].match(text)), None):
+            if found[1] == "gpu_reset":
+                had_failed, self._reset_has_failed = self._reset_has_failed, found[2] == "failed"
+                if had_failed and re.match(_ALSO_FAILED, text):  # one failure, told again
+                    return None
             fault = Fault(found[1], found[2], tags, {"detail": text}, prefix=prefix)
             self._blameless = fault if fault.event in ("page_fault", "ring_timeout") else None
             self._blame(_PROCESS.search(text), address)

@@ -27,7 +27,8 @@ class Fault:
         tags = known or identity | own
         if known and "serial" in own:
             tags = known | {"serial": own["serial"]} | known
-        return fault_event(time_us, tags, self.event, self.code, self.values, self.meaning)
+        values = self.values | {"count": int(self.values.get("count", 1)) * self.prefix.repeats}
+        return fault_event(time_us, tags, self.event, self.code, values, self.meaning)
 
 
 def pci(address: str) -> str:

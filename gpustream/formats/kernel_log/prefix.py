@@ -31,15 +31,26 @@ _STAMPS = tuple(
             r"(?P<epoch>1\d{9}\.\d{1,9})(?= )",
             # dmesg -H, and dates in other languages: a prefix all the same, if not a time.
             r"\[[^][]{0,40}\d[^][]{0,40}\]",
+            r"(?<![\d:])\d\d:\d\d:\d\d(?:[.,]\d+)?(?= )",
         ),
     )
 )
-_SENDER = _compile(r" +(?:(?P<host>[\w.-]{1,255}) +)?(?:kern\.\w+ +)?kernel(?::| - - -)")
+# Syslog daemons put a level or a facility beside the host. A word with a colon is a program's name.
+_SENDER = _compile(
+    r" +(?:(?:\w+@)?(?P<host>[\w.:-]{0,254}\w)(?:/\S+)? +(?:[\w.<>-]+ +){0,2})?kernel(?::| - - -)"
+)
 # After the kernel's own stamp, some builds name the calling thread.
-_KERNELS_OWN = _compile(rf" *(?:{_UPTIME})? *(?:\[ *[TC]\d+\])? *")
+_KERNELS_OWN = _compile(
+    r":? *(?:message repeated (?P<repeats>\d{1,9}) times: \[)? *(?:<[0-7]>)?"
+    rf"(?:{_UPTIME})? *(?:\[ *[TC]\d+\])? *"
+)
+_CONTAINER_LOG = _compile(r"\d{4}-[\d-]+T[\d:.]+(?:Z|[+-][\d:]+) (?:std(?:out|err) F )?(?=\[)")
 # Anything may come first, such as grep's file name, pdsh's node or the level that dmesg -x adds,
 # but for what shows that the line is a message already, and is quoting.
 _QUOTING = _compile(r"""[="']|\w\[\d+\]""")
+_FILE = _compile(r"[^\s:]*[/.][^\s:]*:(?=\S)")
+_NODE = _compile(r"(?!(?:kern|kernel|user|daemon|syslog):)([A-Za-z0-9][\w.-]{0,254})(?: kernel)?: ")
+_NOT_THE_KERNELS = _compile(r"\b(?:user|daemon|syslog) *: ?\w+ *: $|<(?:[89]|\d\d\d?)>$")
 _COLOUR = _compile(r"\x1b\[[\d;]*[mK]")
 _KMSG_ESCAPES = _compile(r"(?:\\x[0-9a-f]{2})+")
 
@@ -63,27 +74,42 @@ class Prefix(NamedTuple):
     uptime_us: int | None = None
     from_user: bool = False
     """A program wrote it into the kernel's log."""
+    file: str = ""
+    """As grep names it. Each may be another node's."""
+    repeats: int = 1
 
 
 def split(line: str, marker_at: int) -> tuple[Prefix, str]:
     """`marker_at` is where the first sign of a GPU's driver is. No prefix goes past that."""
+    file = ""
+    if outer := _CONTAINER_LOG.match(line) or _FILE.match(line, 0, marker_at + 1):
+        file = outer[0] if outer.re is _FILE else ""
+        line, marker_at = line[outer.end() :], marker_at - outer.end()
     stamp = _first_stamp(line, marker_at)
+    lead = line[: stamp.start() if stamp else marker_at]
+    if _QUOTING.search(lead):
+        return Prefix(), line.lstrip()
+    host = node[1] if lead and (node := _NODE.match(lead)) else None
+    from_user = bool(lead and _NOT_THE_KERNELS.search(lead))
     if stamp is None:
-        return Prefix(), line[marker_at:] if _is_lead(line[:marker_at]) else line.lstrip()
+        return Prefix(host, from_user=from_user, file=file), line[marker_at:]
     if stamp.re is _KMSG:
-        prefix = Prefix(uptime_us=int(stamp["us"]), from_user=int(stamp["priority"]) >= 8)
+        prefix = Prefix(host, None, None, int(stamp["us"]), int(stamp["priority"]) >= 8, file)
         return prefix, _KMSG_ESCAPES.sub(_unescape, line[stamp.end() :])
-    sender = _SENDER.match(line, stamp.end())
+    sender = _SENDER.match(line, stamp.end(), marker_at)
     own = _KERNELS_OWN.match(line, (sender or stamp).end())
     assert own
-    parts = stamp.groupdict()
+    parts, message = stamp.groupdict(), line[own.end() :]
     prefix = Prefix(
-        sender["host"] if sender else None,
+        (sender and sender["host"]) or host,
         _date(parts) if "month" in parts else None,
         _microseconds(parts.get("epoch")),
         _microseconds(parts.get("up") or own["up"]),
+        from_user,
+        file,
+        max(1, int(own["repeats"] or 1)),
     )
-    return prefix, line[own.end() :]
+    return prefix, message.removesuffix("]") if own["repeats"] else message
 
 
 def plain(line: bytes) -> str:
@@ -97,12 +123,7 @@ def _first_stamp(line: str, end: int) -> re.Match[str] | None:
         if stamp := pattern.match(line, 0, end):
             return stamp
     found = (pattern.search(line, 0, min(end, 600)) for pattern in (_KMSG, *_STAMPS))
-    stamp = min(filter(None, found), key=re.Match.start, default=None)
-    return stamp if stamp and _is_lead(line[: stamp.start()]) else None
-
-
-def _is_lead(text: str) -> bool:
-    return not _QUOTING.search(text)
+    return min(filter(None, found), key=re.Match.start, default=None)
 
 
 def _date(parts: dict[str, str]) -> Date:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpustream.formats.kernel_log.fault import Fault
 from gpustream.formats.kernel_log.lines import LineFinder
-from gpustream.formats.kernel_log.parser import FAULT_MARKERS, Parser
+from gpustream.formats.kernel_log.parser import MARKERS, Parser
 from gpustream.formats.kernel_log.times import Calendar
 from gpustream.health.repeats import Spacing
 from gpustream.records import Record
@@ -21,7 +21,7 @@ class Found(NamedTuple):
 class SavedLog:
     def __init__(self, host: str, calendar: Calendar, user_lines: bool = False) -> None:
         self.parser = Parser(user_lines)
-        self.finder = LineFinder(FAULT_MARKERS)
+        self.finder = LineFinder(MARKERS)
         self._host, self._calendar = host, calendar
         self._spacing = Spacing()
 
@@ -30,16 +30,18 @@ class SavedLog:
         held: list[Fault] = []
         try:
             for chunk in _as_utf8(chunks):
-                lines = self.finder.feed(chunk)
-                held += [fault for line in lines if (fault := self.parser.read(line))]
+                held += self._faults(chunk)
                 # The next chunk may name the process behind the last fault.
                 yield from map(self._found, held[:-1])
                 del held[:-1]
         except Exception:
             yield from map(self._found, held)
             raise
-        held += [fault for line in self.finder.feed(b"\n") if (fault := self.parser.read(line))]
-        yield from map(self._found, held)
+        yield from map(self._found, held + self._faults(b"\n"))
+
+    def _faults(self, data: bytes) -> list[Fault]:
+        faults = map(self.parser.read, self.finder.feed(data))
+        return [fault for fault in faults if fault and fault.event != "boot"]
 
     def _found(self, fault: Fault) -> Found:
         time_us = self._calendar.time_us(fault.prefix)

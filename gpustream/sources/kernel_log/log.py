@@ -3,14 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from gpustream.formats.kernel_log.parser import BOOT_MARKER, FAULT_MARKERS
-
-MARKERS = (*FAULT_MARKERS, BOOT_MARKER)
-
 
 class Reading(NamedTuple):
     lines: list[bytes]
-    """Only those that hold one of MARKERS."""
+    """Only those that hold one of the parser's markers."""
     may_be_old: bool = False
     """Else they were written a moment ago."""
     lost: int = 0

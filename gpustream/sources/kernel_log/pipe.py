@@ -1,12 +1,17 @@
-"""A pipe, as from `journalctl -kf` or a syslog daemon. It has no past and no cursor."""
+"""A pipe, as from `journalctl -kf` or a syslog daemon. It has no cursor."""
 
 import os
+import time
 from pathlib import Path
 
 import anyio
 
 from gpustream.formats.kernel_log.lines import LineFinder
-from gpustream.sources.kernel_log.log import MARKERS, Log, Reading
+from gpustream.formats.kernel_log.parser import MARKERS
+from gpustream.sources.kernel_log.log import Log, Reading
+
+# `dmesg -w` and its likes begin with what was logged before.
+_BACKLOG_SECONDS = 2.0
 
 
 class Pipe(Log):
@@ -16,6 +21,7 @@ class Pipe(Log):
         self._descriptor = os.open(path, (os.O_RDWR if outlasts else os.O_RDONLY) | os.O_NONBLOCK)
         self._finder = LineFinder(MARKERS)
         self._has_waited = False
+        self._first_read = 0.0
 
     async def read(self) -> Reading:
         try:
@@ -26,7 +32,10 @@ class Pipe(Log):
         self.is_caught_up = not data
         # A named pipe reads as ended before its first writer too, but is not readable then.
         self.has_ended = not data and self._has_waited
-        return Reading(self._finder.feed(b"\n" if self.has_ended else data), may_be_old=True)
+        if data and not self._first_read:
+            self._first_read = time.monotonic()
+        may_be_old = time.monotonic() - self._first_read < _BACKLOG_SECONDS
+        return Reading(self._finder.feed(b"\n" if self.has_ended else data), may_be_old)
 
     async def wait(self) -> None:
         await anyio.wait_readable(self._descriptor)

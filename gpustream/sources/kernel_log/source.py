@@ -19,7 +19,7 @@ from gpustream.component import Check
 from gpustream.drivers.inventory import has_uuid
 from gpustream.errors import GpustreamError, describe
 from gpustream.formats.kernel_log.fault import Fault
-from gpustream.formats.kernel_log.parser import Parser
+from gpustream.formats.kernel_log.parser import WHY_REFUSED, Parser
 from gpustream.formats.kernel_log.times import Calendar
 from gpustream.health.repeats import Folding
 from gpustream.options import FromText
@@ -75,6 +75,7 @@ class KernelLogSource(Source):
         self._own_names = {None, "localhost", context.host.lower(), node.short_name().lower()}
         self._parser = Parser(self.options.user_lines)
         self._folding = Folding()
+        self._folding.spacing.restore(saved.get("times", []))
         if isinstance(self._log, Tail) or saved.get("boot_id") == node.boot_id():
             self._parser.restore(saved.get("gpus", {}))
         self._events = msgspec.convert(saved.get("folded", []), list[Record])
@@ -135,6 +136,7 @@ class KernelLogSource(Source):
             "cursor": self._told,
             "boot_id": node.boot_id(),
             "gpus": self._parser.names(),
+            "times": self._folding.spacing.recent(),
             "folded": msgspec.to_builtins(self._events + self._folding.held()),
         }
 
@@ -146,10 +148,11 @@ class KernelLogSource(Source):
         refused = self._parser.refused
         faults = [fault for line in reading.lines if (fault := self._parser.read(line))]
         if self._parser.refused and not refused:
-            logger.info(
-                "%s: ignoring lines with an Xid that a program wrote, or that are only quoting one "
-                "(`user_lines: true` takes those written to /dev/kmsg)",
+            logger.warning(
+                "%s: leaving out lines that %s: %s",
                 self.options.name,
+                WHY_REFUSED,
+                self._parser.first_refused,
             )
         events = self._folding.add(self._overrun(reading.lost, now_us), now) if reading.lost else []
         for fault in faults:

@@ -1,17 +1,8 @@
-"""Follows a text log through rotation: by renaming or by copying, while running or not.
+"""Follows a text log through rotation: by renaming or by copying, while running or not."""
 
-A place in a log is known by the bytes just before it, since inodes are reused and copies have
-new ones.
-"""
-
-import contextlib
-import gzip
 import logging
-import os
 import time
-import zlib
 from collections import deque
-from io import BufferedIOBase, RawIOBase
 from pathlib import Path
 from typing import Any
 
@@ -19,58 +10,17 @@ import anyio.to_thread
 
 from gpustream.errors import GpustreamError, describe
 from gpustream.formats.kernel_log.lines import LineFinder
+from gpustream.formats.kernel_log.parser import MARKERS
+from gpustream.formats.saved_files import UNREADABLE
 from gpustream.sources.kernel_log.changes import Changes
-from gpustream.sources.kernel_log.log import MARKERS, Log, Reading
+from gpustream.sources.kernel_log.log import Log, Reading
+from gpustream.sources.kernel_log.log_file import LogFile, Place, rotated
 
 logger = logging.getLogger(__name__)
 
-_CHUNK_BYTES = 64 << 10
-_MARK_BYTES = 1024
-_MOST_ROTATED = 20
 _MISSING_SECONDS = 30.0
-_UNREADABLE = (OSError, EOFError, zlib.error)
-
-
-class _File:
-    """Blocking."""
-
-    def __init__(self, path: Path) -> None:
-        self._file: RawIOBase | BufferedIOBase = path.open("rb", buffering=0)
-        self._raw = self._file
-        status = os.fstat(self._file.fileno())
-        self.inode, self.first_size = status.st_ino, status.st_size
-        self.is_archive = os.pread(self._file.fileno(), 2, 0) == b"\x1f\x8b"
-        if self.is_archive:
-            self._file = gzip.GzipFile(fileobj=self._raw)
-        self.offset, self.mark = 0, b""
-
-    def go_to(self, offset: int) -> None:
-        self._file.seek(start := max(0, offset - _MARK_BYTES))
-        self.mark = self._file.read(offset - start) or b""
-        self.offset = start + len(self.mark)
-
-    def read(self) -> bytes:
-        data = self._file.read(_CHUNK_BYTES) or b""
-        self.offset += len(data)
-        self.mark = (self.mark + data)[-_MARK_BYTES:]
-        return data
-
-    def is_intact(self) -> bool:
-        start = self.offset - len(self.mark)
-        return self.is_archive or os.pread(self._raw.fileno(), len(self.mark), start) == self.mark
-
-    def place(self) -> dict[str, int]:
-        return {"inode": self.inode, "offset": self.offset, "check": zlib.crc32(self.mark)}
-
-    def holds(self, place: dict[str, int]) -> bool:
-        """If it does, reading goes on from there."""
-        self.go_to(place["offset"])
-        if not place["offset"]:
-            return self.inode == place["inode"]
-        return (self.offset, zlib.crc32(self.mark)) == (place["offset"], place["check"])
-
-    def close(self) -> None:
-        self._raw.close()
+# For a second writer that has not moved to the new file yet.
+_AFTERMATH_SECONDS = 30.0
 
 
 class Tail(Log):
@@ -78,21 +28,23 @@ class Tail(Log):
         """Blocking."""
         self._path = path
         self._finder = LineFinder(MARKERS)
-        self._files = deque([_File(path)])
+        self._files = deque([live := LogFile(path)])
         """The one being read, then any newer. The last is, or was, at `path`."""
+        self._retired: tuple[LogFile, LineFinder, float] | None = None
         self._missing_since: float | None = None
         self._is_backlog = True
-        if isinstance(cursor, dict) and "offset" in cursor:
-            self._resume(cursor)
+        self._cursor = cursor
+        if isinstance(cursor, dict) and "place" in cursor:
             self._finder.unfinished = bytes.fromhex(cursor["unfinished"])
+            self._resume(cursor["place"])
         elif not from_start:
-            self._files[0].go_to(self._files[0].first_size)
-        self._cursor = self._place()
+            live.go_to(live.status().st_size)
+        self._note_cursor()
         self._changes = Changes(path)
 
     async def read(self) -> Reading:
         reading = await anyio.to_thread.run_sync(self._read, abandon_on_cancel=True)
-        self._cursor = self._place()
+        self._note_cursor()
         return reading
 
     async def wait(self) -> None:
@@ -103,28 +55,31 @@ class Tail(Log):
 
     def close(self) -> None:
         self._changes.close()
+        self._retire(None)
         for file in self._files:
             file.close()
 
-    def _place(self) -> dict[str, Any]:
-        return self._files[0].place() | {"unfinished": self._finder.unfinished.hex()}
+    def _note_cursor(self) -> None:
+        file = self._files[0]
+        # The start of a rotated file cannot be found again, so the place before it stands.
+        if file.offset or len(self._files) == 1:
+            self._cursor = {"place": file.place(), "unfinished": self._finder.unfinished.hex()}
 
     def _read(self) -> Reading:
         files, self.is_caught_up = self._files, False
-        # Before the read: once the writer has moved on, the old file has all it will ever have.
+        if self._retired:
+            file, finder, until = self._retired
+            if data := self._read_rotated(file):
+                return Reading(finder.feed(data))
+            if time.monotonic() > until:
+                self._retire(None)
+        # Before the read: once the writer has moved on, the old file has all that it wrote there.
         if len(files) == 1:
             self._look_for_rotation()
-        try:
-            data = files[0].read()
-        except _UNREADABLE as error:
-            if len(files) == 1:
-                raise
-            logger.warning("%s: a rotated file is damaged: %s", self._path, describe(error))
-            data = b""
-        if data:
+        if data := files[0].read() if len(files) == 1 else self._read_rotated(files[0]):
             return Reading(self._finder.feed(data), self._is_backlog)
         if len(files) > 1:
-            files.popleft().close()
+            self._retire(files.popleft())
             return Reading(self._finder.feed(b"\n"), self._is_backlog)
         self.is_caught_up = True
         was_backlog, self._is_backlog = self._is_backlog, False
@@ -133,10 +88,26 @@ class Tail(Log):
             return Reading(self._finder.feed(b"\n"), True)
         return Reading([])
 
+    def _read_rotated(self, file: LogFile) -> bytes:
+        try:
+            return file.read()
+        except UNREADABLE as error:
+            logger.warning("%s: a rotated file is damaged: %s", self._path, describe(error))
+            return b""
+
+    def _retire(self, file: LogFile | None) -> None:
+        if self._retired:
+            self._retired[0].close()
+        self._retired = None
+        if file and file.is_archive:
+            file.close()
+        elif file:
+            self._retired = file, LineFinder(MARKERS), time.monotonic() + _AFTERMATH_SECONDS
+
     def _is_at_rest(self) -> bool:
-        size = self._files[0].offset
+        file = self._files[0]
         time.sleep(0.2)
-        return self._files[0].is_archive or self._path.stat().st_size == size
+        return file.is_archive or file.status().st_size == file.offset
 
     def _look_for_rotation(self) -> None:
         current = self._files[0]
@@ -151,37 +122,47 @@ class Tail(Log):
         if status.st_ino != current.inode:
             self._changes.renew()
             if status.st_size:  # until then, the writer may still have the old one open
-                self._files.append(_File(self._path))
+                self._move_on(current, LogFile(self._path))
         elif not current.is_intact():
-            place = current.place()
-            self._files.append(_File(self._path))
-            self._files.popleft().close()
-            self._resume(place)
+            self._files[0] = LogFile(self._path)
+            current.close()
+            self._resume(current.place())
 
-    def _resume(self, place: dict[str, int]) -> None:
-        """From `place`, in whichever file has it now."""
-        live = self._files[0]
-        if live.holds(place):
+    def _move_on(self, old: LogFile, live: LogFile) -> None:
+        place, written_ns = old.place(), old.status().st_mtime_ns
+        if live.holds(place):  # a copy has been put in its place, as rsync and editors do
+            self._files[0] = live
+            old.close()
             return
-        live.go_to(0)
-        newer: list[_File] = []
-        for path in self._rotated():
-            with contextlib.suppress(*_UNREADABLE):
-                newer.append(file := _File(path))
-                if file.holds(place):
-                    self._files.extendleft(newer)
-                    return
-                file.go_to(0)
+        between: list[LogFile] = []
+        for file in rotated(self._path):
+            is_later = file.status().st_mtime_ns > written_ns and file.inode != old.inode
+            if not is_later or file.holds(place) or not old.status().st_nlink:
+                file.close()
+                break
+            between.insert(0, file)
+        self._files += [*between, live]
+
+    def _resume(self, place: Place) -> None:
+        """From `place`, in whichever file has it now."""
+        if self._files[0].holds(place):
+            return
+        newer: list[LogFile] = []
+        for file in rotated(self._path):
+            if file.status().st_mtime_ns <= place.get("time_ns", -1):
+                file.close()
+                break
+            newer.append(file)
+            if file.holds(place):
+                break
+        if not place["offset"] or (newer and newer[-1].offset):
+            self._files.extendleft(newer)
+            return
         for file in newer:
             file.close()
         self._finder.unfinished = b""
-        logger.info("%s has been replaced, and is read from its start", self._path)
-
-    def _rotated(self) -> list[Path]:
-        """Such as kern.log.1, kern.log.2.gz and messages-20250301; the newest first."""
-        name, times = self._path.name, {}
-        with contextlib.suppress(OSError):
-            for path in self._path.parent.iterdir():
-                if path.name.startswith((f"{name}.", f"{name}-")) and path.is_file():
-                    times[path] = path.stat().st_mtime_ns
-        return sorted(times, key=lambda path: (-times[path], path.name))[:_MOST_ROTATED]
+        logger.warning(
+            "%s has been emptied or replaced, and is read from its start; no rotated file has its "
+            "old end, so any line that was added there is missed",
+            self._path,
+        )

@@ -4,7 +4,7 @@ from typing import Any
 
 from gpustream.fields.catalog import CLOCK_EVENT_BITS
 from gpustream.health.meanings import table
-from gpustream.transforms.alerting.judges import QUIET_SECONDS
+from gpustream.transforms.alerting.judges import GPU_COUNT, QUIET_SECONDS
 from gpustream.transforms.alerting.rules import PerCode, Response, Rule, When
 
 _UNDER_LOAD = When(field="gpu_util_percent", above=10)
@@ -39,9 +39,14 @@ def _growth(field: str, increase: int = 1, unless: tuple[str, ...] | None = None
 DEFAULT_RULES = (
     _events("xid", per_code={
         "48": Response(unless=("ecc_uncorrectable", "ecc_event", "xid/171", "xid/172")),
+        "62": Response(unless=("gpu_lost",)),
         "63": Response(unless=_RETIRING),
+        "64": Response(unless=("row_remap_failed",)),
         "79": Response(unless=_LOST),
-        "154": Response(min_severity="warning", unless=("xid", "node:xid", *_LOST, *_BAD_MEMORY)),
+        "95": Response(unless=("ecc_uncorrectable", "ecc_event")),
+        "119": Response(unless=("gpu_lost",)),
+        "120": Response(unless=("gpu_lost",)),
+        "154": Response(unless=("xid", "node:xid", *_LOST, *_BAD_MEMORY)),
         "171": Response(unless=_BAD_MEMORY),
         "172": Response(unless=_BAD_MEMORY),
     }),
@@ -52,7 +57,7 @@ DEFAULT_RULES = (
     _events("ring_timeout", unless=_AMD_HANG),
     _events("ring_reset", unless=_AMD_HANG),
     _events("compute_hang", unless=_AMD_HANG),
-    _events("gpu_reset", unless=_AMD_HANG),
+    _events("gpu_reset", unless=(*_AMD_HANG, "gpu_lost")),
     _events("bad_pages"),
     _events("overheat"),
     _events("log_overrun"),
@@ -92,6 +97,6 @@ DEFAULT_RULES = (
 # fmt: on
 
 MISSING = Rule(
-    name="gpu_missing", field="gpus", below=1, for_=5, severity="critical", action="reboot_node"
+    name="gpu_missing", field=GPU_COUNT, below=1, for_=5, severity="critical", action="reboot_node"
 )
 """With `expect_gpus` as its limit. `health` counts the GPUs, as no sample does."""

@@ -1,4 +1,6 @@
-"""What ends alerts from outside their rules: a reboot, a reset, a `clear`, a new GPU."""
+"""What acts on alerts from outside their rules: a reboot, a reset, a `clear`, a new GPU."""
+
+import math
 
 from gpustream.records import Record
 from gpustream.transforms.alerting.life import Life
@@ -25,17 +27,21 @@ def on_sample(life: Life, subject: Subject, sample: Record) -> None:
             if joules < before and joules <= seconds * _MOST_WATTS:
                 # The latest that the counter can have started. A later fault is a new one.
                 latest_us = max(then_us, sample.time_us - round(joules / _MOST_WATTS * 1e6))
-                _reset(life, [subject], latest_us, sample.time_us, "the GPU was reset")
+                _reset(life, [subject], latest_us, sample.time_us)
 
 
 def on_event(life: Life, subject: Subject, event: Record) -> None:
     name, now = event.tags.get("event"), event.time_us
     subjects = life.subjects.of(event.tags["host"]) if event.tags["entity"] == "node" else [subject]
     if name == "boot":
+        # A new boot id is proof, whatever the clock says. A log's banner may be an old one.
         booted_us = since if isinstance(since := event.values.get("since_us"), int) else now
-        _reset(life, subjects, booted_us, now, "the node has rebooted")
-    elif name == "gpu_reset" and event.tags.get("code") in (None, "succeeded", "ended"):
-        if _reset(life, [subject], now, now, "the GPU was reset"):
+        before_us = math.inf if "boot_id" in event.values else booted_us
+        _reset(life, subjects, before_us, now, is_reboot=True)
+    elif name == "clock_step" and isinstance(step_us := event.values.get("step_us"), int):
+        life.shift(event.tags["host"], step_us)
+    elif name == "gpu_reset" and _is_a_success(subject, event.tags.get("code")):
+        if _reset(life, [subject], now, now):
             subject.reset_us = now
     elif name == "clear":
         wanted, how = event.values.get("alert_id"), str(event.values.get("message", "cleared"))
@@ -50,14 +56,24 @@ def on_event(life: Life, subject: Subject, event: Record) -> None:
             life.end_all(own, keys, now, "cleared", how)
 
 
-def _reset(life: Life, subjects: list[Subject], reset_us: int, now: int, how: str) -> bool:
-    """Whether there was anything to end."""
+def _is_a_success(subject: Subject, code: str | None) -> bool:
+    if code == "ended":  # which the driver says of a failed one too
+        return not any(alert.tags.get("code") == "failed" for alert in subject.alerts.values())
+    return code in (None, "succeeded")
+
+
+def _reset(
+    life: Life, subjects: list[Subject], before_us: float, now: int, is_reboot: bool = False
+) -> bool:
+    """Whether there was anything to end. A reset mends nothing that calls for a repair."""
     ending = [
         (subject, key, alert)
         for subject in subjects
         for key, alert in subject.alerts.items()
-        if alert.until == "reset" and alert.last_us <= reset_us
+        if alert.until == "reset" and alert.last_us <= before_us
+        if is_reboot or alert.values.get("action") != "contact_support"
     ]
+    how = "the node has rebooted" if is_reboot else "the GPU was reset"
     # The silent first, or they would fire as those that speak for them end.
     for subject, key, _ in sorted(ending, key=lambda entry: entry[2].fired_us is not None):
         life.end_all(subject, [key], now, "reset", how)

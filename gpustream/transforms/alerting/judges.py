@@ -12,6 +12,8 @@ from gpustream.transforms.alerting.subjects import Alert, Subject, Track
 from gpustream.units import format_duration, microseconds
 
 QUIET_SECONDS = 900.0
+GPU_COUNT = "gpus"
+"""A field of the node that `health` works out for itself."""
 # Growth closer together than this share of `within` is stored as one entry.
 _MOST_GROWTH_ENTRIES = 1000
 _FROM_THE_EVENT = ("action", "detail", "pid", "process", "link", "gpu_instance", "compute_instance")
@@ -96,6 +98,8 @@ class LevelJudge(FieldJudge):
             return f"{self.field} has {self._name_bits(int(value) & self._mask)} set{held}"
         if limit is None:
             return f"{self.field} has stayed at {show(value)} for {track.repeats + 1} samples"
+        if self.field == GPU_COUNT:
+            return f"only {show(value)} of {limit} GPUs are present"
         shown = f"{limit} ({show(track.limit or 0)})" if isinstance(limit, str) else show(limit)
         return f"{self.field} is {show(value)}, {rule.condition} {shown}{held}"
 

@@ -111,6 +111,13 @@ class Life:
             series = tags["host"], tags["entity"], tags["id"]
             self._deadlines.add(tags["host"], alert.due_us, (series, key))
 
+    def shift(self, host: str, step_us: int) -> None:
+        """The clock has been set. Spans that are running keep the length they have so far."""
+        for subject in self.subjects.of(host):
+            subject.shift(step_us)
+            for key, alert in subject.alerts.items():
+                self.await_due(key, alert)
+
     def firing(self) -> Iterator[Record]:
         """With their counts and values as they stand."""
         for _, subject in self.subjects.items():

@@ -110,6 +110,8 @@ class Rule(RuleSettings):
             problem = "does not go with `event`" if self.event else "is required"
             raise OptionError(problem, "field")
         self._check_companions(conditions[0])
+        if self.quiet and self.until == "reset":
+            raise OptionError("`quiet` needs `until: quiet`; this waits for a reset", "quiet")
         if self.event:
             self._check_event()
             return
@@ -150,12 +152,15 @@ class Rule(RuleSettings):
     def for_code(self, code: str) -> "Rule | None":
         """The rule as it applies to one code; None if it does not."""
         own = (self.per_code or {}).get(code)
-        if own is None:
-            return self if self.codes is None or code in self.codes else None
-        if own is False:
+        changes = response(own or False).given()
+        # To name a code is to want it, unless that is only to say when it is not wanted.
+        is_wanted = bool(own) and changes.keys() != {"unless"}
+        if own is False or not (is_wanted or self.codes is None or code in self.codes):
             return None
-        unfiltered: dict[str, Any] = dict.fromkeys(("codes", "min_severity", "per_code"))
-        return dataclasses.replace(self, **unfiltered | response(own).given())
+        implied: dict[str, Any] = dict.fromkeys(("codes", "min_severity") * is_wanted)
+        if "quiet" in changes:
+            implied["until"] = "quiet"
+        return dataclasses.replace(self, per_code=None, **implied | changes) if own else self
 
     def _check_companions(self, condition: str) -> None:
         for key in self.given():

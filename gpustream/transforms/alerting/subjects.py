@@ -50,3 +50,17 @@ class Subject(msgspec.Struct, omit_defaults=True):
     energy: tuple[int, float] | None = None
     reset_us: int = 0
     """When the driver last reset it."""
+
+    def shift(self, step_us: int) -> None:
+        for track in self.tracks.values():
+            if track.time_us >= 0:
+                track.time_us = max(0, track.time_us + step_us)
+            if track.since_us is not None:
+                track.since_us += step_us
+            track.growth = [(at + step_us, amount) for at, amount in track.growth or ()] or None
+        for alert in self.alerts.values():
+            alert.last_us += step_us
+            alert.due_us += step_us if alert.due_us else 0
+        self.past = {key: (times, at + step_us) for key, (times, at) in self.past.items()}
+        self.energy = self.energy and (self.energy[0] + step_us, self.energy[1])
+        self.reset_us += step_us if self.reset_us else 0

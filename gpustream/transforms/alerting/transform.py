@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from gpustream.component import Check
-from gpustream.health.meanings import table
+from gpustream.health.meanings import event_names, table
 from gpustream.records import Record
 from gpustream.transforms.alerting import endings
 from gpustream.transforms.alerting.judges import (
@@ -19,9 +19,8 @@ from gpustream.transforms.alerting.life import ON_THE_NODE, Life
 from gpustream.transforms.alerting.rules import Rule
 from gpustream.transforms.alerting.subjects import Alert, Subject, Track
 from gpustream.transforms.base import Transform, TransformOptions
+from gpustream.transforms.state import SeriesStates
 from gpustream.wording import closest, hint
-
-_OWN_EVENTS = ("boot", "clear", "log_overrun")
 
 
 class RuleTransform(Transform):
@@ -63,20 +62,27 @@ class RuleTransform(Transform):
                 return self._life.obstacle(subject, own, time_us)
         return None
 
+    def blind_spots(self) -> list[str]:
+        return []
+
     def snapshot(self) -> Any:
         return self._life.subjects.snapshot() | {"rules": self._signatures()}
 
     def restore(self, snapshot: Any) -> None:
         """What belongs to a rule that has gone, or is about something else now, is dropped."""
-        self._life.subjects.restore(snapshot)
+        saved: SeriesStates[Subject] = SeriesStates(Subject, Subject)
+        saved.restore(snapshot)
         kept = {
             name for name, now in self._signatures().items() if snapshot["rules"].get(name) == now
         }
-        for _, subject in self._life.subjects.items():
+        for series, subject in saved.items():
             tracks, alerts = subject.tracks.items(), subject.alerts.items()
             subject.tracks = {k: t for k, t in tracks if {k, k.rsplit("/", 2)[0]} & kept}
             subject.alerts = {k: a for k, a in alerts if a.tags["rule"] in kept and self._wants(a)}
-            for key, alert in subject.alerts.items():
+            # A state that could only be read late adds to what has happened since.
+            own = self._life.subjects.setdefault(series, subject)
+            own.alerts, own.past = subject.alerts | own.alerts, subject.past | own.past
+            for key, alert in own.alerts.items():
                 self._life.await_due(key, alert)
 
     def _signatures(self) -> dict[str, str]:
@@ -128,7 +134,7 @@ class RuleTransform(Transform):
 
     def _check_references(self, check: Check, rule: Rule, *place: str | int) -> None:
         """Warns of names that are probably mistyped. A plugin may make any event."""
-        events = [*table(), *_OWN_EVENTS]
+        events = event_names()
         if rule.event and rule.event not in events and (match := closest(rule.event, events)):
             check.warn(f"not an event of gpustream's; did you mean {match!r}?", *place, "event")
         check_codes(check, rule.event, rule.codes or (), *place, "codes")

@@ -1,0 +1,78 @@
+"""One file of a text log, and the rotated ones beside it. Every call here blocks.
+
+A place in a log is known by the bytes just before it, since inodes are reused and copies have
+new ones.
+"""
+
+import contextlib
+import os
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpustream.formats.saved_files import UNREADABLE, unpacked
+
+_CHUNK_BYTES = 64 << 10
+_MARK_BYTES = 1024
+_MOST_ROTATED = 20
+
+Place = dict[str, int]
+
+
+class LogFile:
+    def __init__(self, path: Path) -> None:
+        self._raw = path.open("rb", buffering=0)
+        self._file = unpacked(self._raw, os.pread(self._raw.fileno(), 8, 0))
+        self.is_archive = self._file is not self._raw
+        self.inode, self.offset, self.mark = self.status().st_ino, 0, b""
+        self._opened_ns = time.time_ns()
+
+    def status(self) -> os.stat_result:
+        return os.fstat(self._raw.fileno())
+
+    def go_to(self, offset: int) -> None:
+        self._file.seek(start := max(0, offset - _MARK_BYTES))
+        self.mark = self._file.read(offset - start) or b""
+        self.offset = start + len(self.mark)
+
+    def read(self) -> bytes:
+        data = self._file.read(_CHUNK_BYTES) or b""
+        self.offset += len(data)
+        self.mark = (self.mark + data)[-_MARK_BYTES:]
+        return data
+
+    def is_intact(self) -> bool:
+        start = self.offset - len(self.mark)
+        return self.is_archive or os.pread(self._raw.fileno(), len(self.mark), start) == self.mark
+
+    def place(self) -> Place:
+        if (
+            not self.offset
+        ):  # no bytes tell this place, but whatever is written later comes after it
+            return {"offset": 0, "time_ns": self._opened_ns}
+        return {"offset": self.offset, "check": zlib.crc32(self.mark)}
+
+    def holds(self, place: Place) -> bool:
+        """If it does, reading goes on from there; else from the start."""
+        with contextlib.suppress(*UNREADABLE):
+            self.go_to(place["offset"])
+            if self.offset and self.place() == place:
+                return True
+            self.go_to(0)
+        return False
+
+    def close(self) -> None:
+        self._raw.close()
+
+
+def rotated(path: Path) -> Iterator[LogFile]:
+    """Such as kern.log.1, kern.log.2.gz and messages-20250301; the newest first."""
+    times = {}
+    with contextlib.suppress(OSError):
+        for other in path.parent.iterdir():
+            if other.name.startswith((f"{path.name}.", f"{path.name}-")) and other.is_file():
+                times[other] = other.stat().st_mtime_ns
+    for other in sorted(times, key=lambda other: (-times[other], other.name))[:_MOST_ROTATED]:
+        with contextlib.suppress(OSError):
+            yield LogFile(other)

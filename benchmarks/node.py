@@ -66,7 +66,7 @@ def _run(make_gpus, interval):
         (log := folder / "kern.log").touch()
         pipeline = write_pipeline(
             folder,
-            state_dir="state",
+            state_dir="agent",
             socket="agent.sock",
             sources=[{"type": "auto", "interval": interval}, {"type": "kernel_log", "path": log}],
             transforms=[{"type": "rate"}, {"type": "health", "expect_gpus": GPUS}],

@@ -37,6 +37,8 @@ def test_the_table():
         gzip.compress,
         bz2.compress,
         lzma.compress,
+        lambda data: data.replace(b"\n", b"\r"),
+        lambda data: data.replace(b" ", "\N{NO-BREAK SPACE}".encode()).replace(b"\n", b"\0\n"),
         lambda data: data.decode().encode("utf-16"),
     ],
 )

@@ -23,6 +23,10 @@ class LineFinder:
 
     def feed(self, data: bytes) -> list[bytes]:
         """The lines that `data` completes and that hold a marker."""
+        if (
+            b"\0" in data
+        ):  # a crash or a truncation leaves these, and the next line follows directly
+            data = data.replace(b"\0", b"\n")
         first, last = data.find(b"\n"), data.rfind(b"\n")
         if first < 0:
             self._hold(data)
@@ -31,7 +35,7 @@ class LineFinder:
         lines = [self.unfinished] if self.is_marked(self.unfinished) else []
         self.unfinished, self._is_overlong = b"", False
         for start, end in sorted(self._spans(data, first, last)):
-            line = _after_nuls(data[start:end])
+            line = data[start:end]
             if len(line) <= LONGEST_LINE:
                 lines.append(line)
             else:
@@ -43,8 +47,6 @@ class LineFinder:
         return any(marker in line for marker in self._markers)
 
     def _hold(self, data: bytes) -> None:
-        if b"\0" in data:
-            self.unfinished, self._is_overlong, data = b"", False, _after_nuls(data)
         if self._is_overlong:
             return
         self.unfinished += data
@@ -61,8 +63,3 @@ class LineFinder:
                 end = data.find(b"\n", found - base)
                 spans.add((data.rfind(b"\n", 0, found - base) + 1, end))
         return spans
-
-
-def _after_nuls(line: bytes) -> bytes:
-    """A crash or a truncation leaves NULs in a log, and the next line follows them directly."""
-    return line.rpartition(b"\0")[2]

@@ -10,7 +10,7 @@ from gpustream.records import Action, Severity, Value
 _FLAGS = re.ASCII | re.DOTALL
 _XID = re.compile(
     rf"NVRM: Xid \((?:PCI:)?({ADDRESS})(?: GPU-I:(\d{{1,5}}))?(?: GPU-CI:(\d{{1,5}}))?\): "
-    r"(\d{1,6})(?:, *| +|$)(?:pid=(?:(\d{1,10})|'?<unknown>'?)(?:, |$)(name=)?)?(.*)",
+    r"(\d{1,6})(?:, *| +)(?:pid=(?:(\d{1,10})|'?<unknown>'?)(?:, |$)(name=)?)?(.*)",
     _FLAGS,
 )
 _SXID = re.compile(

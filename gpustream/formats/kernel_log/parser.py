@@ -10,7 +10,7 @@ from gpustream.formats.kernel_log.nvidia import NvidiaMessages
 from gpustream.health.meanings import Meaning
 from gpustream.wording import shorten
 
-FAULT_MARKERS = (b"NVRM: ", b"SXid (", b"amdgpu")
+FAULT_MARKERS = (b"NVRM:", b"SXid", b"amdgpu")
 """Every line that bears on a fault holds one of these."""
 MARKERS = (*FAULT_MARKERS, b"Linux version ")
 WHY_REFUSED = "a program wrote, that only quote a fault, or whose prefix is unknown, such as"

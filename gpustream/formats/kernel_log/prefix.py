@@ -115,6 +115,7 @@ def split(line: str, marker_at: int) -> tuple[Prefix, str]:
 def plain(line: bytes) -> str:
     """A process can put any bytes in its name, and must not hide its fault by that."""
     text = line.decode("utf-8", "backslashreplace").rstrip().lstrip("\ufeff")
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as copied from a web page
     return _COLOUR.sub("", text) if "\x1b" in text else text
 
 

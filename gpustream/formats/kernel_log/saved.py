@@ -53,10 +53,12 @@ class SavedLog:
 
 
 def _as_utf8(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """PowerShell saves in UTF-16."""
-    decoder, is_first = None, True
+    """With newlines too. PowerShell saves in UTF-16, and some consoles end lines with CR."""
+    decoder, is_first, has_newlines = None, True, False
     for chunk in chunks:
         if is_first and chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             decoder = codecs.getincrementaldecoder("utf-16")("replace")
         is_first = False
-        yield decoder.decode(chunk).encode() if decoder else chunk
+        chunk = decoder.decode(chunk).encode() if decoder else chunk
+        has_newlines = has_newlines or b"\n" in chunk
+        yield chunk if has_newlines else chunk.replace(b"\r", b"\n")

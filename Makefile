@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-system chaos lint bench clean
 
 demo: $(VENV)/.runtime
 	@$(BIN)/gpustream run pipelines/demo.yaml
@@ -10,6 +10,16 @@ demo: $(VENV)/.runtime
 test: $(VENV)/.dev
 	$(BIN)/python -m tests.support.prerequisites
 	$(BIN)/pytest
+
+test-system: $(VENV)/.dev
+	$(BIN)/python -m tests.support.prerequisites
+	$(BIN)/pytest tests/system
+
+FAULTS ?= 210
+SEED ?= 1
+chaos: $(VENV)/.dev
+	$(BIN)/python -m tests.support.prerequisites
+	$(BIN)/python -m tests.system.chaos --faults $(FAULTS) --seed $(SEED)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

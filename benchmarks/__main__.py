@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import encoder, faults, node, startup
+from benchmarks import encoder, faults, node, soak, startup
 
 BENCHMARKS = {
     "encoder": encoder.measure,
@@ -13,6 +13,7 @@ BENCHMARKS = {
     "latency": faults.measure_latency,
     "storm": faults.measure_storm,
     "scan": faults.measure_scan,
+    "soak": soak.measure,
 }
 
 missed = False

@@ -26,10 +26,7 @@ SECONDS = 60
 
 def _nvidia(folder):
     standin = nvml.NvmlStandIn(nvml.build(folder / "nvml"), folder / "state", GPUS)
-    standin.node.vary.value = 1
-    for gpu in standin.gpus:  # healthy, where the tests' are not
-        gpu.field(144).value, gpu.reasons.value, gpu.width.value = 0, 0x4, 16
-    return standin.environment
+    return standin.healthy().environment
 
 
 def _amd(folder):

@@ -42,6 +42,12 @@ class Secret:
     def __repr__(self) -> str:
         return "<secret>"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Secret) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
 
 @dataclasses.dataclass(frozen=True)
 class FromText:

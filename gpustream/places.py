@@ -5,7 +5,9 @@ import os
 import re
 import socket
 import stat
+import zlib
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 _SYSTEM_FOLDER = Path("/run/gpustream")
@@ -15,6 +17,13 @@ _LONGEST_SOCKET_PATH = 107
 def file_name(text: str) -> str:
     """Any name as one harmless part of a path."""
     return re.sub(r"[^\w.-]|^\.", "_", text, flags=re.ASCII)[:64]
+
+
+@lru_cache(maxsize=1024)
+def distinct_name(text: str) -> str:
+    """As `file_name`, but no two names give the same."""
+    name = file_name(text)
+    return name if name == text else f"{name[:50]}-{zlib.crc32(text.encode()):08x}"
 
 
 def state_folder(name: str, host: str) -> Path:

@@ -17,7 +17,7 @@ SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 SERIES_TAGS = ("host", "entity", "id")
 BUILT_IN_TAGS = frozenset(
     {*SERIES_TAGS, "index", "vendor", "model", "pci", "serial", "parent", "simulated"}
-    | {"event", "code", "severity", "rule", "user", "scheduler", "job_id"}
+    | {"event", "code", "severity", "rule", "role", "user", "scheduler", "job_id"}
 )
 # The values of events, alerts and jobs. Those of samples are in the field catalog.
 VALUE_TYPES: dict[str, type[Value]] = {

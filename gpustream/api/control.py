@@ -1,16 +1,19 @@
-"""The control socket: HTTP and JSON. docs/alerts.md lists its routes."""
+"""The control socket: HTTP and JSON. docs/running.md lists its routes."""
 
 import contextlib
 import pwd
 import socket
 import struct
 from collections.abc import AsyncIterator
+from typing import Annotated, TypeVar
 
 import anyio
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from gpustream.api.socket_file import listening
+from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl
 from gpustream.pipeline import control
 from gpustream.pipeline.runner import Runner
@@ -18,9 +21,15 @@ from gpustream.pipeline.runner import Runner
 # So that a follower can tell a quiet agent from one that has stalled.
 _HEARTBEAT_SECONDS = 2.0
 
+_Body = TypeVar("_Body")
+
 
 class _Clear(msgspec.Struct):
     alert_ids: list[str]
+
+
+class _Release(msgspec.Struct):
+    seconds: Annotated[float, msgspec.Meta(gt=0, le=3650 * 86400)]
 
 
 @contextlib.asynccontextmanager
@@ -68,24 +77,53 @@ def _application(runner: Runner) -> web.Application:
         return response
 
     async def clear(request: web.Request) -> web.Response:
-        try:
-            wanted = msgspec.json.decode(await request.read(), type=_Clear)
-        except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
-            return _json({"error": str(error)}, status=400)
+        wanted = await _body(request, _Clear)
         outcomes = await control.clear(runner, set(wanted.alert_ids), _peer(request))
         return _json({"outcomes": [outcome._asdict() for outcome in outcomes]})
 
-    application = web.Application()
+    async def status(request: web.Request) -> web.Response:
+        return _json({"samples": runner.figures.samples()})
+
+    async def reload(request: web.Request) -> web.Response:
+        return _json({"error": await runner.reloader.reload()})
+
+    async def release(request: web.Request) -> web.Response:
+        await runner.release.release((await _body(request, _Release)).seconds, _peer(request))
+        return _json({"error": None})
+
+    async def resume(request: web.Request) -> web.Response:
+        return _json({"error": None, "open": await runner.release.resume(_peer(request))})
+
+    application = web.Application(middlewares=[_explaining])
     application.router.add_get("/v1/alerts", alerts)
     application.router.add_get("/v1/alerts/history", history)
     application.router.add_get("/v1/alerts/follow", follow)
     application.router.add_post("/v1/clear", clear)
+    application.router.add_get("/v1/status", status)
+    application.router.add_post("/v1/reload", reload)
+    application.router.add_post("/v1/release", release)
+    application.router.add_post("/v1/resume", resume)
     return application
 
 
-def _json(content: object, status: int = 200) -> web.Response:
-    body = msgspec.json.encode(content)
-    return web.Response(body=body, status=status, content_type="application/json")
+@web.middleware
+async def _explaining(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except GpustreamError as error:
+        return _json({"error": str(error)})
+
+
+async def _body(request: web.Request, kind: type[_Body]) -> _Body:
+    try:
+        return msgspec.json.decode(await request.read(), type=kind)
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        text = msgspec.json.encode({"error": str(error)}).decode()
+        raise web.HTTPBadRequest(text=text, content_type="application/json") from None
+
+
+def _json(content: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(content), content_type="application/json")
 
 
 def _peer(request: web.Request) -> str:

@@ -20,6 +20,7 @@ EXIT_SECONDS = 9.0
 
 def run(load: Callable[[], Pipeline], duration: float | None, log_level: str) -> None:
     _on_signals(lambda: os._exit(0))  # until something runs, there is nothing to flush
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the file is about to be read anyway
     pipeline = load()
     gc.freeze()  # the modules are here to stay, and need not be scanned again
     with logging_to_stderr(log_level):
@@ -39,7 +40,14 @@ async def _run(pipeline: Pipeline, duration: float | None) -> None:
         await runner.stopping.wait()
         _exit_after(EXIT_SECONDS)
 
+    def hang_up(*_: object) -> None:
+        if not runner.pipeline.path:  # then it means what it used to: the terminal has gone
+            interrupt()
+        elif not loop.is_closed():
+            loop.call_soon_threadsafe(runner.reloader.ask)
+
     _on_signals(interrupt)
+    signal.signal(signal.SIGHUP, hang_up)
     enforcing = loop.create_task(enforce_exit())
     status = 1
     try:

@@ -288,3 +288,53 @@ def test(files: tuple[Path, ...], as_json: bool) -> None:
         sys.exit(rule_tests.run(files, as_json))
     except BadPipeline as error:
         _fail(str(error), 2)
+
+
+@main.command()
+@click.option("--fields", "with_fields", is_flag=True, help="List each field too.")
+@_socket_option
+@_json_option
+def status(with_fields: bool, socket: Path | None, as_json: bool) -> None:
+    """Show the running agent's sources, queues and costs."""
+    from gpustream.cli import status
+
+    status.show(socket, with_fields, as_json)
+
+
+@main.command()
+@_socket_option
+def reload(socket: Path | None) -> None:
+    """Have the running agent read its pipeline file again, as SIGHUP does."""
+    from gpustream.cli import status
+
+    if error := status.reload(socket):
+        _fail(f"{error}\ngpustream: not reloaded; the old pipeline runs on", 2)
+
+
+@main.command()
+@click.option(
+    "--for",
+    "seconds",
+    metavar="DURATION",
+    default="1h",
+    show_default=True,
+    callback=_parsed_by("parse_duration"),
+    help="Take the GPUs back after this long, if nobody has said `resume`.",
+)
+@_socket_option
+def release(seconds: float, socket: Path | None) -> None:
+    """Have the running agent let go of the GPUs, so that they can be reset."""
+    from gpustream.cli import status
+
+    if not seconds:
+        raise click.BadParameter("must be more than 0", param_hint="--for")
+    status.release(socket, seconds)
+
+
+@main.command()
+@_socket_option
+def resume(socket: Path | None) -> None:
+    """Have the running agent take the GPUs back."""
+    from gpustream.cli import status
+
+    status.resume(socket)

@@ -11,12 +11,13 @@ from gpustream.errors import describe
 _PATIENCE_SECONDS = 10.0
 # A failing try can hold the driver's lock for seconds, and write to the kernel log.
 _LONGEST_PAUSE_SECONDS = 60.0
+_SILENT = "it has not answered since it was opened"
 
 
 class Attachments:
     def __init__(self, driver: Driver, count: int) -> None:
         self._driver = driver
-        self._problems = dict.fromkeys(range(count), "it has not answered since it was opened")
+        self._problems = dict.fromkeys(range(count), _SILENT)
         self._tried = threading.Semaphore(0)
         for position in range(count):
             threading.Thread(target=self._attach, args=(position,), daemon=True).start()
@@ -27,6 +28,10 @@ class Attachments:
     def problems(self) -> dict[int, str]:
         """Why each GPU that is not attached yet is not."""
         return self._problems.copy()
+
+    def pending(self) -> set[int]:
+        """Those whose first try has not returned."""
+        return {gpu for gpu, problem in self.problems().items() if problem is _SILENT}
 
     def _attach(self, position: int) -> None:
         is_attached = self._try(position)
@@ -40,7 +45,7 @@ class Attachments:
     def _try(self, position: int) -> bool:
         try:
             self._driver.attach(position)
-            if "id" not in self._driver.entities()[position]:
+            if self._driver.options.get("verify") or "id" not in self._driver.entities()[position]:
                 # It may have no UUID, or be in no state to give it.
                 Reader(self._driver, position, lambda _: None).require_life()
         except Exception as error:

@@ -15,14 +15,17 @@ from gpustream.drivers.attachment import Attachments
 from gpustream.drivers.listener import Listener
 from gpustream.drivers.poller import Poller
 from gpustream.drivers.protocol import Driver, driver_class
+from gpustream.drivers.read_times import ReadTimer
 from gpustream.drivers.reader import Reader
 from gpustream.drivers.schedule import Request
+from gpustream.drivers.suspects import Traced
 from gpustream.drivers.wire import Reading, Unframer, frame
 from gpustream.errors import DriverAbsent, DriverUnavailable, describe
 
 _PR_SET_PDEATHSIG = 1
 _WATCHDOG_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 1.5
+_TIMES_SECONDS = 1.9
 # After a driver reload every handle is dead, and only a new process gets new ones.
 _ALL_DOWN_SECONDS = 10.0
 
@@ -40,9 +43,12 @@ class _Agent:
         self.last_sent = time.monotonic()
 
     def send(self, *message: object) -> None:
+        self.send_all(message)
+
+    def send_all(self, *messages: object) -> None:
         with self._lock:
             try:
-                self._output.write(frame(message))
+                self._output.write(b"".join(map(frame, messages)))
                 self._output.flush()
             except BrokenPipeError:
                 os._exit(0)
@@ -69,7 +75,11 @@ class _Session:
         self._announce(self._unattached)
         self._watched: set[int] = set()
         self._down: dict[int, tuple[float, float]] = {}  # when first and last found so
-        self._poller = Poller(lambda gpu: Reader(driver, gpu, self._obstacle), self._send_readings)
+        self._lost: set[int] = set()
+        self._timer, self._timed = ReadTimer(), 0.0
+        self._poller = Poller(
+            lambda gpu: Reader(driver, gpu, self._obstacle, self._timer), self._send_readings
+        )
         self._listened: set[int] = set()
         self._listener = Listener(driver, lambda event: agent.send("event", *event))
 
@@ -80,6 +90,7 @@ class _Session:
                     self._follow([Request(*request) for request in plan[0]], plan[1])
                 self._poller.watch_over()
                 self._admit_latecomers()
+                self._tell_of_lost()
                 if refusals := self._listener.news().items():
                     news = (Reading(gpu, [], 0, {}, "", {"events": why}) for gpu, why in refusals)
                     self._agent.send("readings", [tuple(reading) for reading in news])
@@ -111,6 +122,14 @@ class _Session:
             self._listen()
         self._unattached = problems
 
+    def _tell_of_lost(self) -> None:
+        """Not of those that hang: another process that asked them would hang as well."""
+        down = self._watched.intersection(self._down.copy())
+        lost = {gpu for gpu in down if not self._poller.is_aside(gpu)} - self._attachments.pending()
+        if lost != self._lost:
+            self._lost = lost
+            self._agent.send("lost", list(lost), max(self._count - 1, 0, *self._watched) + 1)
+
     def _obstacle(self, gpu: int) -> str | None:
         return "the driver no longer lists it" if gpu >= self._count else self._unattached.get(gpu)
 
@@ -121,7 +140,12 @@ class _Session:
                 self._down[reading.gpu] = self._down.get(reading.gpu, (now,))[0], now
             elif reading.requests:
                 self._down.pop(reading.gpu, None)
-        self._agent.send("readings", [tuple(reading) for reading in readings])
+        message = "readings", [tuple(reading) for reading in readings]
+        if now - self._timed < _TIMES_SECONDS:
+            self._agent.send(*message)
+        else:  # in the same write, which spares the agent a wake-up
+            self._timed = now
+            self._agent.send_all(message, ("times", self._timer.take()))
 
     def _all_down(self) -> bool:
         spans = (self._down.get(gpu, (0, 0)) for gpu in self._watched)
@@ -151,7 +175,10 @@ def main() -> None:
     threading.excepthook = lambda failure: fail(failure.exc_value)
     try:
         name, options = agent.receive(None)
-        _Session(agent, driver_class(name)(options)).serve()
+        driver = driver_class(name)(options)
+        if "banned" in options:
+            driver = Traced(driver, lambda gpu, begins: agent.send("call", gpu, begins))
+        _Session(agent, driver).serve()
     except EOFError:
         pass
     except Exception as error:

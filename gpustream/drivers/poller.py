@@ -61,6 +61,9 @@ class Poller:
             if hung := self._report_hung():
                 self._send(hung)
 
+    def is_aside(self, gpu: int) -> bool:
+        return gpu in self._aside
+
     def stop(self, timeout: float) -> bool:
         """Whether every call has returned, so that the library may be shut down."""
         with self._lock:

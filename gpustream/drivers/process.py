@@ -18,6 +18,10 @@ from gpustream.errors import DriverAbsent, DriverUnavailable
 _PIPE_BYTES = 1 << 20
 
 
+class Crashed(DriverUnavailable):
+    """The process ended without saying why."""
+
+
 class DriverProcess:
     """Not anyio's Process, which waits for an exit that a call stuck in the kernel never makes."""
 
@@ -48,6 +52,10 @@ class DriverProcess:
         self._stopped = False
 
     @property
+    def pid(self) -> int:
+        return self._popen.pid
+
+    @property
     def running(self) -> bool:
         return self._popen.poll() is None
 
@@ -72,7 +80,7 @@ class DriverProcess:
             except BlockingIOError:
                 raise DriverUnavailable(f"no answer for {timeout:g} s") from None
             if not data:
-                raise DriverUnavailable(await self._how_it_ended())
+                raise Crashed(await self._how_it_ended())
             self._inbox.extend(self._unframer.feed(data))
         message = self._inbox.popleft()
         if message[0] in ("failed", "absent"):

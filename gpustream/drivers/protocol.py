@@ -1,7 +1,7 @@
 """What a driver does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum
 from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
@@ -35,6 +35,8 @@ class Readout(NamedTuple):
     time_ns: int
     values: Values
     statuses: dict[str, Status]
+    calls: Sequence[tuple[tuple[str, ...], int]] = ()
+    """Each call's fields and nanoseconds."""
 
 
 class DriverEvent(NamedTuple):

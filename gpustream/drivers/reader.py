@@ -4,6 +4,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from gpustream.drivers.protocol import Driver, GpuLost, Readout, Status
+from gpustream.drivers.read_times import ReadTimer
 from gpustream.drivers.schedule import Request
 from gpustream.drivers.wire import Reading, down
 from gpustream.errors import describe
@@ -19,7 +20,14 @@ _TRUST_SECONDS = 2.0
 
 
 class Reader:
-    def __init__(self, driver: Driver, gpu: int, obstacle: Callable[[int], str | None]) -> None:
+    def __init__(
+        self,
+        driver: Driver,
+        gpu: int,
+        obstacle: Callable[[int], str | None],
+        timer: ReadTimer | None = None,
+    ) -> None:
+        self._timer = timer
         self.gpu = gpu
         self._driver = driver
         self._obstacle = obstacle
@@ -40,6 +48,8 @@ class Reader:
             self._ask_for_everything()
             self._trusted_until = 0.0
             return down(self.gpu, requests, describe(error))
+        if self._timer:
+            self._timer.note(self.gpu, readout)
         changes = self._note_statuses(readout)
         took = monotonic() - started
         return Reading(self.gpu, ids, readout.time_ns // 1000, readout.values, "", changes, took)

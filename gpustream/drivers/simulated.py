@@ -135,6 +135,7 @@ class Simulated(Driver):
 
     def read(self, position: int, fields: tuple[str, ...]) -> Readout:
         time_ns, elapsed = time.time_ns(), self._elapsed()
+        began_ns = time.perf_counter_ns()
         everything = self._gpus[position].values(elapsed)
         for fault in self._faults:
             if fault.gpu != position or elapsed < fault.at:
@@ -152,6 +153,7 @@ class Simulated(Driver):
             time_ns,
             {name: everything.get(name, 0) for name in fields if name in supported},
             {name: Status.UNSUPPORTED for name in fields if name not in supported},
+            [(fields, time.perf_counter_ns() - began_ns)] if fields else [],
         )
 
     def listen(self, position: int) -> None:

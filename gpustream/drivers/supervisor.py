@@ -1,37 +1,53 @@
 """Keeps one driver running in a child process, and answers for it while it is not."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import anyio
 from anyio.abc import TaskStatus
 
-from gpustream.drivers.process import DriverProcess
+from gpustream.drivers.process import Crashed, DriverProcess
 from gpustream.drivers.protocol import DriverEvent, Tags
 from gpustream.drivers.schedule import Request, Schedule
-from gpustream.drivers.wire import Reading, down
+from gpustream.drivers.suspects import Suspects
+from gpustream.drivers.wire import Reading, ReadTimes, down
 from gpustream.errors import DriverUnavailable, describe
+from gpustream.wakeup import Signal
 
 logger = logging.getLogger(__name__)
 
 # Without persistence mode, attaching takes seconds per GPU.
 OPEN_SECONDS = 60.0
 SILENCE_SECONDS = 5.0
+SECOND_OPINION_SECONDS = 15.0
+_LONGEST_OPINION_SECONDS = 600.0
 _FIRST_PAUSE_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 30.0
+_LONGEST_PAUSE_SECONDS = 10.0
+_SETTLED_SECONDS = 60.0
 _MOST_STUCK_PROCESSES = 2
 
 
 class Listener(Protocol):
     def on_opened(self, found: list[Tags], unattached: list[int], versions: str) -> None: ...
     def on_readings(self, readings: list[Reading]) -> None: ...
+    def on_read_times(self, times: ReadTimes) -> None: ...
     def on_event(self, event: DriverEvent) -> None: ...
+    def on_crash(self, how: str) -> None: ...
+
+
+class _Opened(NamedTuple):
+    process: DriverProcess
+    found: list[Tags]
+    unattached: list[int]
+    versions: str
 
 
 class Supervisor:
     def __init__(self, name: str, options: Mapping[str, Any], listener: Listener) -> None:
+        self.is_open = self.is_released = False
         self._name = name
         self._options = dict(options)
         self._listener = listener
@@ -39,83 +55,172 @@ class Supervisor:
         self._requests: list[Request] = []
         self._listened: tuple[int, ...] = ()
         self._replanned = anyio.Event()
-        self._stuck: list[DriverProcess] = []
+        self._processes: list[DriverProcess] = []
+        self._suspects = Suspects()
+        self._down: set[int] = set()
+        """Those that the process lists but cannot read, or no longer lists."""
+        self._count = 0
         self._pause = _FIRST_PAUSE_SECONDS
         self._logged = ""
+        self._holding, self._lifetime = anyio.CancelScope(), anyio.CancelScope()
+        self._changed = Signal()
 
     def plan(self, requests: list[Request], listened: tuple[int, ...]) -> None:
         self._requests, self._listened = requests, listened
         self._replanned.set()
 
+    def pids(self) -> list[int]:
+        """With those that could not be killed."""
+        self._processes = [process for process in self._processes if process.running]
+        return [process.pid for process in self._processes]
+
+    def set_released(self, is_released: bool) -> None:
+        """While released there is no process, and no reading."""
+        self.is_released = is_released
+        if is_released:
+            self._holding.cancel()
+        self._changed.notify()
+
+    def close(self) -> None:
+        self._lifetime.cancel()
+
     async def run(self, *, task_status: TaskStatus[None]) -> None:
-        """Started once the driver is open, else DriverUnavailable. Runs until cancelled."""
-        process = await self._open()
-        try:
+        """Started once the driver is open, else DriverUnavailable. Runs until closed."""
+        opened: _Opened | None = await self._open_first()
+        with self._lifetime:
+            assert opened
+            self._listener.on_opened(*opened[1:])
             task_status.started()
             while True:
-                started = time.monotonic()
-                why = await self._relay(process)
-                await self._stop(process)
-                if time.monotonic() - started > 2 * _LONGEST_PAUSE_SECONDS:
-                    self._pause, self._logged = _FIRST_PAUSE_SECONDS, ""
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(self._report_down, why)
-                    process = await self._reopen(why)
-                    tasks.cancel_scope.cancel()
-        finally:
-            await process.stop()
+                try:
+                    with self._holding:
+                        await self._hold(opened.process if opened else await self._resume())
+                finally:
+                    for process in list(self._processes):  # one that was about to take over
+                        await process.stop()
+                while self.is_released:
+                    await self._changed.wait()
+                opened, self._holding = None, anyio.CancelScope()
 
-    async def _open(self) -> DriverProcess:
+    async def _open_first(self) -> _Opened:
+        # One crash shows that a GPU may be at fault, and a second which.
+        for _ in range(2):
+            with contextlib.suppress(Crashed):
+                return await self._open()
+        return await self._open()
+
+    async def _resume(self) -> DriverProcess:
+        self._pause = _FIRST_PAUSE_SECONDS
         try:
-            process = DriverProcess()
+            return self._adopt(await self._open())
+        except DriverUnavailable as error:
+            return await self._reopen(str(error))
+
+    async def _hold(self, process: DriverProcess) -> None:
+        while True:
+            better: list[_Opened] = []
+            started, self.is_open = time.monotonic(), True
+            try:
+                why = await self._relay(process, better)
+            finally:
+                self.is_open = False
+                await process.stop()
+            if time.monotonic() - started > _SETTLED_SECONDS:
+                self._pause, self._logged = _FIRST_PAUSE_SECONDS, ""
+            process = self._adopt(better[0]) if better else await self._reopen(why)
+
+    async def _open(self, **more: object) -> _Opened:
+        try:
+            self._processes.append(process := DriverProcess())
         except OSError as error:
             raise DriverUnavailable(f"no process could be started: {describe(error)}") from None
+        options = self._options | {"restarted": self._has_opened} | self._suspects.options() | more
         try:
-            await process.send((self._name, self._options | {"restarted": self._has_opened}))
-            _, *opened = await process.receive(OPEN_SECONDS)
-            self._listener.on_opened(*opened)
-        except BaseException:
-            await self._stop(process)
+            await process.send((self._name, options))
+            while (message := await process.receive(OPEN_SECONDS))[0] == "call":
+                self._suspects.note_call(*message[1:])
+        except BaseException as error:
+            if isinstance(error, Crashed):
+                self._suspects.note_crash()
+            await process.stop()
             raise
         self._has_opened = True
-        return process
+        return _Opened(process, *message[1:])
+
+    def _adopt(self, opened: _Opened) -> DriverProcess:
+        self._down = set()
+        self._listener.on_opened(*opened[1:])
+        return opened.process
 
     async def _reopen(self, why: str) -> DriverProcess:
-        while True:
-            if why != self._logged:
-                self._logged = why
-                logger.warning("%s: %s; opening the driver again", self._name, why)
-            await anyio.sleep(self._pause)
-            self._pause = min(self._pause * 2, _LONGEST_PAUSE_SECONDS)
-            self._stuck = [process for process in self._stuck if process.running]
-            if len(self._stuck) < _MOST_STUCK_PROCESSES:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._report_down, why)
+            opened = None
+            while not opened:
+                if why != self._logged:
+                    self._logged = why
+                    logger.warning("%s: %s; opening the driver again", self._name, why)
+                await anyio.sleep(self._pause)
+                self._pause = min(self._pause * 2, _LONGEST_PAUSE_SECONDS)
                 try:
-                    return await self._open()
+                    if len(self.pids()) >= _MOST_STUCK_PROCESSES:
+                        raise DriverUnavailable("waiting for processes that cannot be killed")
+                    opened = await self._open()
                 except DriverUnavailable as error:
                     why = str(error)
+            tasks.cancel_scope.cancel()
+        assert opened
+        return self._adopt(opened)
 
-    async def _stop(self, process: DriverProcess) -> None:
-        await process.stop()
-        if process.running:
-            self._stuck.append(process)
-
-    async def _relay(self, process: DriverProcess) -> str:
-        """Pass messages both ways until the process ends, and say why it did."""
+    async def _relay(self, process: DriverProcess, better: list[_Opened]) -> str:
+        """Passes messages both ways until the process ends, and says why; or `better` has one."""
+        why = ""
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._send_plans, process)
+            tasks.start_soon(self._seek_second_opinion, better, tasks.cancel_scope)
             try:
                 while True:
-                    kind, *content = await process.receive(SILENCE_SECONDS)
-                    if kind == "opened":
-                        self._listener.on_opened(*content)
-                    elif kind == "event":
-                        self._listener.on_event(DriverEvent(*content))
-                    elif content[0]:
-                        self._listener.on_readings([Reading(*reading) for reading in content[0]])
+                    self._dispatch(*await process.receive(SILENCE_SECONDS))
             except DriverUnavailable as ended:
                 why = str(ended)
+                if isinstance(ended, Crashed):
+                    self._suspects.note_crash()
+                    self._listener.on_crash(why)
                 tasks.cancel_scope.cancel()
         return why
+
+    def _dispatch(self, kind: str, *content: Any) -> None:
+        if kind == "opened":
+            self._listener.on_opened(*content)
+        elif kind == "event":
+            self._listener.on_event(DriverEvent(*content))
+        elif kind == "call":
+            self._suspects.note_call(*content)
+        elif kind == "times":
+            self._listener.on_read_times(content[0])
+        elif kind == "lost":
+            self._down, self._count = set(content[0]), content[1]
+        elif content[0]:
+            self._listener.on_readings([Reading(*reading) for reading in content[0]])
+
+    async def _seek_second_opinion(self, better: list[_Opened], relay: anyio.CancelScope) -> None:
+        """A GPU that has been reset may answer only a new process. The old one polls meanwhile."""
+        pause = SECOND_OPINION_SECONDS
+        while True:
+            lost = self._down
+            await anyio.sleep(pause if lost else SECOND_OPINION_SECONDS / 3)
+            if not lost or not self._down:
+                pause = SECOND_OPINION_SECONDS
+                continue
+            pause = min(2 * pause, _LONGEST_OPINION_SECONDS)
+            with contextlib.suppress(DriverUnavailable):
+                if len(self.pids()) == 1:
+                    opened = await self._open(verify=True)
+                    if len(opened.found) - len(opened.unattached) > self._count - len(self._down):
+                        better.append(opened)
+                        relay.cancel()
+                        return
+                    await opened.process.stop()
 
     async def _send_plans(self, process: DriverProcess) -> None:
         while True:

@@ -33,18 +33,20 @@ def read_fields(
 ) -> Readout:
     values: Values = {}
     statuses: dict[str, Status] = {}
-    answers: dict[Call, tuple[Any, int]] = {}
+    answers: dict[Call, tuple[Any, int, int, list[str]]] = {}
     energy_time_ns = 0
     for name in fields:
         value: Any = Status.UNSUPPORTED
         for call, pick, _ in table.get(name, ()):
             if call not in answers:
+                began_ns = time.perf_counter_ns()
                 try:
                     answer = call(device)
                 except Exception as error:
                     answer = classify(error)
-                answers[call] = answer, time.time_ns()
-            answer, time_ns = answers[call]
+                answers[call] = answer, time.time_ns(), time.perf_counter_ns() - began_ns, []
+            answer, time_ns, _, users = answers[call]
+            users.append(name)
             try:
                 value = answer if type(answer) is Status else pick(answer)
             except Exception as error:
@@ -57,9 +59,10 @@ def read_fields(
             values[name] = value
             if name == "energy_joules":
                 energy_time_ns = time_ns
+    calls = [(tuple(users), took_ns) for _, _, took_ns, users in answers.values()]
     # One time stands for all the calls. It is the energy's, so that a slow call beside that
     # one cannot bend its rate.
-    return Readout(energy_time_ns or time.time_ns(), values, statuses)
+    return Readout(energy_time_ns or time.time_ns(), values, statuses, calls)
 
 
 def celsius(raw: int) -> float | Status:

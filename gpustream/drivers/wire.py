@@ -2,7 +2,9 @@
 
     to the child     (driver name, options), then each new plan: (Requests, GPUs to listen to)
     from the child   ("opened", GPUs, those unattached, versions), at first and when a GPU has been
-                     attached late; ("readings", [Reading]); ("event", *DriverEvent); and, as its
+                     attached late; ("readings", [Reading]); ("event", *DriverEvent);
+                     ("times", ReadTimes); ("lost", GPUs, how many there should be), when that
+                     changes; ("call", GPU, whether it begins), after a crash; and, as its
                      last word, ("failed", why) or ("absent", why)
 
 A GPU goes by its position in the driver's list; past the end are those that have gone.
@@ -20,6 +22,9 @@ from gpustream.drivers.protocol import Values
 from gpustream.drivers.schedule import Request
 
 _LENGTH = struct.Struct("=I")
+
+ReadTimes = dict[str, tuple[float, float]]
+"""By field: the seconds spent reading it, and those of its latest read of every GPU."""
 
 
 class Reading(NamedTuple):

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from gpustream.errors import UnknownName
 from gpustream.fields.catalog import CATALOG, FIELDS, SETS, Alias, Field
+from gpustream.fields.internal import INTERNAL_FIELDS
 from gpustream.records import Value
 from gpustream.wording import closest, hint
 
@@ -70,6 +71,8 @@ def value_type(name: str) -> type[Value] | None:
     """The type of a catalog field or of one derived from it; None for any other name."""
     if name in CATALOG:
         return CATALOG[name].type
+    if name in INTERNAL_FIELDS:
+        return INTERNAL_FIELDS[name]
     if len(name) > _LONGEST_DERIVED_NAME:
         return None
     base, _, suffix = name.rpartition("_")

@@ -40,7 +40,7 @@ def table() -> dict[str, dict[str, Meaning]]:
 
 
 def event_names() -> list[str]:
-    return [*table(), "boot", "clear", "clock_step", "log_overrun"]
+    return [*table(), "boot", "clear", "clock_step", "release", "resume", "log_overrun"]
 
 
 def meaning(event: str, code: str) -> Meaning:

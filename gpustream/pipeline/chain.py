@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
+from gpustream.component import Component
 from gpustream.errors import describe
 from gpustream.formats import jsonl
 from gpustream.pipeline.registry import is_built_in
 from gpustream.pipeline.throttle import Throttle
 from gpustream.records import Record
 from gpustream.sources.base import Source
-from gpustream.transforms.alerting.transform import RuleTransform
 from gpustream.transforms.base import Transform
 
 logger = logging.getLogger(__name__)
@@ -28,6 +28,10 @@ def advance_to(times: dict[str, int]) -> Then:
         for host, time_us in times.items()
         for record in transform.advance(time_us - lag_us, host)
     ]
+
+
+def is_same(old: Component, new: Component) -> bool:
+    return type(old) is type(new) and old.options == new.options
 
 
 class Guard:
@@ -62,7 +66,7 @@ class Chain:
         """`key` begins the keys that its transforms' state is stored under."""
         self.transforms = transforms
         self.lag_us = lag_us
-        self._key = key
+        self.key = key
         self._stages = []
         for transform in transforms:
             self._stages.append((transform, Guard(transform), self.lag_us))
@@ -99,10 +103,9 @@ class Chain:
                 guard.complain(f"its state cannot be saved: {describe(error)}")
         return state
 
-    def restore(self, state: dict[str, Any], only_alerts: bool = False) -> None:
-        """Only the built-in rules can add an old state to one that they have gone on with."""
+    def restore(self, state: dict[str, Any], wanted: Callable[[Transform], bool]) -> None:
         for transform, guard, _ in self._stages:
-            if only_alerts and not isinstance(transform, RuleTransform):
+            if not wanted(transform):
                 continue
             saved = state.get(self._key_of(transform))
             try:
@@ -111,5 +114,15 @@ class Chain:
             except Exception as error:
                 guard.complain(f"starts afresh, as its saved state is of no use: {describe(error)}")
 
+    def carry_over(self, old: "Chain") -> list[Transform]:
+        """Takes those of `old` that have not changed in place of its own, and returns them."""
+        kept = []
+        for number, (transform, _, lag_us) in enumerate(self._stages):
+            if same := next((s for s in old._stages if is_same(s[0], transform)), None):
+                self._stages[number] = same[0], same[1], lag_us
+                kept.append(same[0])
+        self.transforms = [stage[0] for stage in self._stages]
+        return kept
+
     def _key_of(self, transform: Transform) -> str:
-        return f"{self._key}{transform.options.name}"
+        return f"{self.key}{transform.options.name}"

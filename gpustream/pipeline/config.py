@@ -73,11 +73,15 @@ class Pipeline:
     """None if it keeps no state."""
     socket: Path | None = None
     """None if the file names none."""
+    path: Path | None = None
+    """Where to read it again."""
 
 
 def load(path: Path, with_sinks: bool = True) -> Pipeline:
     """Raises BadPipeline. Touches neither the network nor a GPU."""
-    return parse(read(path), path, with_sinks)
+    pipeline = parse(read(path), path, with_sinks)
+    # A pipe cannot be read twice.
+    return dataclasses.replace(pipeline, path=path.absolute() if path.is_file() else None)
 
 
 def read(path: Path) -> bytes:
@@ -115,6 +119,10 @@ def parse(data: bytes, path: Path, with_sinks: bool = True) -> Pipeline:
         state_dir = places.state_folder(name, host)
         if any(source.is_made_up for source in sources):
             state_dir /= "simulated"  # a rehearsal's alerts must not outlive it as real ones
+    for sink in (branch.sink for branch in branches if not state_dir):
+        if isinstance(sink, Sink) and sink.options.buffer.type == "disk":
+            problem = f"{sink.options.name}: its buffer is in memory, as this run keeps no state"
+            warnings.append(Problem(0, f"{problem}; set `state_dir`", False).format(str(path)))
     parts = sources, transforms, branches
     return Pipeline(name, host, settings.tags, *parts, warnings, state_dir, settings.socket)
 
@@ -177,6 +185,12 @@ class _Builder:
             trunk, self._claimed = self._claimed, set(self._claimed)
             transforms, own_fields = self.transforms(spot, fields)
             self._claimed = trunk
+            if isinstance(sink, Sink) and (letters := sink.options.dead_letter.path):
+                if letters.resolve() in self._claimed:
+                    self._decoder.report(
+                        spot.at("dead_letter", "path"), "another component uses this file"
+                    )
+                self._claimed.add(letters.resolve())
             if sink:
                 self._check(spot, sink, own_fields)
                 branches.append(Branch(sink, transforms))

@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
 
 def blind_spots(runner: Runner) -> list[str]:
     """Why a fault could be going unnoticed."""
-    spots = [f"{i.name}: {spot}" for i in runner.intakes if (spot := i.blind_spot())]
+    spots = [f"{i.name}: {spot}" for i in runner.inlets.intakes if (spot := i.blind_spot())]
     if runner.stopping.is_set():
         spots = ["the agent is stopping"]
     transforms = runner.flow.transforms()

@@ -5,9 +5,8 @@ import logging
 import os
 import sqlite3
 import zlib
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from gpustream.errors import GpustreamError
 from gpustream.wording import counted
@@ -21,14 +20,10 @@ FAILURES = (sqlite3.Error, OSError)
 _SCHEMA = f"""
     BEGIN;
     CREATE TABLE state (key TEXT PRIMARY KEY, crc INTEGER, data BLOB);
-    CREATE TABLE spool (
-        id INTEGER PRIMARY KEY, sink TEXT, kind TEXT, length INTEGER, crc INTEGER, data BLOB
-    );
     PRAGMA user_version = {FORMAT_VERSION};
     COMMIT;
 """
 _SETTINGS = """
-    PRAGMA auto_vacuum = INCREMENTAL;
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
     PRAGMA secure_delete = OFF;
@@ -42,41 +37,15 @@ class Refused(GpustreamError):
     """The folder is not this agent's to use."""
 
 
-class Row(NamedTuple):
-    """Records that wait for a sink."""
-
-    id: int
-    sink: str
-    kind: str
-    length: int
-    data: bytes
-
-
-@dataclass
-class Contents:
-    state: dict[str, bytes] = field(default_factory=dict)
-    rows: list[Row] = field(default_factory=list)
-
-
-@dataclass
-class Changes:
-    state: dict[str, bytes | None] = field(default_factory=dict)
-    added: list[Row] = field(default_factory=list)
-    removed: list[int] = field(default_factory=list)
-
-    def __bool__(self) -> bool:
-        return bool(self.state or self.added or self.removed)
-
-
 class Database:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "state.db"
         self._lock: int | None = None
         self._connection: sqlite3.Connection | None = None
-
-    @property
-    def is_open(self) -> bool:
-        return self._connection is not None
+        self.is_open = False
+        self._held: dict[str, bytes | None] = {}
+        """All that is in the file, with which to fill a new one if it turns out to be damaged."""
+        self._is_blank = False
 
     def may_exist(self) -> bool:
         try:
@@ -85,8 +54,8 @@ class Database:
             return not isinstance(error, FileNotFoundError | NotADirectoryError)
         return True
 
-    def open(self) -> Contents:
-        """Raises Refused, or one of FAILURES."""
+    def open(self) -> tuple[dict[str, bytes], bool]:
+        """The state, and whether it is whole. Raises Refused, or one of FAILURES."""
         self._take_lock()
         try:
             return self._connect()
@@ -96,23 +65,34 @@ class Database:
             self._set_aside(error)
             return self._connect()
 
-    def write(self, changes: Changes) -> None:
-        """All of it or none."""
+    def write(self, changes: Mapping[str, bytes | None]) -> None:
+        """All of them or none. None removes a key."""
+        try:
+            self._write({**self._held, **changes} if self._is_blank else changes)
+        except sqlite3.DatabaseError as error:
+            if not _is_damage(error):
+                raise
+            self._disconnect()
+            self._set_aside(error)
+            self._is_blank = True
+            self._write({**self._held, **changes})
+        self._is_blank = False
+        for key, data in changes.items():
+            self._held[key] = data
+            if data is None:
+                del self._held[key]
+
+    def _write(self, changes: Mapping[str, bytes | None]) -> None:
+        if not self._connection:
+            self._connect()
         assert self._connection
-        state = changes.state.items()
         with self._connection as connection:
-            connection.executemany("DELETE FROM spool WHERE id = ?", zip(changes.removed))
-            connection.executemany(
-                "REPLACE INTO spool VALUES (?, ?, ?, ?, ?, ?)",
-                ((*row[:-1], zlib.crc32(row.data), row.data) for row in changes.added),
-            )
-            connection.executemany(
-                "DELETE FROM state WHERE key = ?", ((key,) for key, data in state if data is None)
-            )
+            gone = [(key,) for key, data in changes.items() if data is None]
+            connection.executemany("DELETE FROM state WHERE key = ?", gone)
             connection.executemany(
                 "INSERT INTO state VALUES (?1, ?2, ?3) "
                 "ON CONFLICT (key) DO UPDATE SET crc = ?2, data = ?3",
-                ((key, zlib.crc32(data), data) for key, data in state if data is not None),
+                ((key, _crc(key, data), data) for key, data in changes.items() if data is not None),
             )
 
     def sync(self) -> None:
@@ -122,6 +102,7 @@ class Database:
 
     def close(self) -> None:
         self._disconnect()
+        self.is_open = False
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
@@ -144,7 +125,7 @@ class Database:
             logger.debug("%s cannot be locked: %s", folder, error)
         self._lock = lock
 
-    def _connect(self) -> Contents:
+    def _connect(self) -> tuple[dict[str, bytes], bool]:
         self._refuse_newer(self._version_in_header())
         # The folder's lock stands for SQLite's own, which need shared memory that NFS lacks.
         uri = f"{self.path.absolute().as_uri()}?vfs=unix-none"
@@ -153,6 +134,8 @@ class Database:
             connection.execute("PRAGMA locking_mode = EXCLUSIVE").fetchall()
             [(version,)] = connection.execute("PRAGMA user_version")
             self._refuse_newer(version)
+            if version < 0:
+                raise sqlite3.DatabaseError("its version is not one")
             connection.executescript(_SETTINGS + ("" if version else _SCHEMA))
             return self._read(connection)
         except BaseException:
@@ -166,7 +149,11 @@ class Database:
                 header = file.read(64)
         except FileNotFoundError:
             return 0
-        return int.from_bytes(header[60:]) if header.startswith(b"SQLite format 3\0") else 0
+        return (
+            int.from_bytes(header[60:], signed=True)
+            if header.startswith(b"SQLite format 3\0")
+            else 0
+        )
 
     def _refuse_newer(self, version: int) -> None:
         if version > FORMAT_VERSION:
@@ -175,22 +162,15 @@ class Database:
                 f"{FORMAT_VERSION}; upgrade gpustream, or choose another `state_dir`"
             )
 
-    def _read(self, connection: sqlite3.Connection) -> Contents:
-        contents, damaged = Contents(), 0
-        for key, crc, data in connection.execute("SELECT * FROM state").fetchall():
-            if _is_sound(crc, data):
-                contents.state[key] = data
-            else:
-                damaged += 1
-        for *row, crc, data in connection.execute("SELECT * FROM spool ORDER BY id").fetchall():
-            if _is_sound(crc, data):
-                contents.rows.append(Row(*row, data))  # type: ignore[call-arg]
-            else:
-                damaged += 1
-                self.write(Changes(removed=[row[0]]))
-        if damaged:
+    def _read(self, connection: sqlite3.Connection) -> tuple[dict[str, bytes], bool]:
+        connection.text_factory = lambda text: text.decode(errors="replace")
+        rows = connection.execute("SELECT key, crc, data FROM state").fetchall()
+        state = {key: data for key, crc, data in rows if _is_sound(key, crc, data)}
+        if damaged := len(rows) - len(state):
             logger.error("%s: skipping %s", self.path, counted(damaged, "damaged item"))
-        return contents
+        if not self.is_open:
+            self._held, self.is_open = dict(state), True
+        return state, bool(state) and not damaged
 
     def _set_aside(self, error: Exception) -> None:
         kept = self.path.with_suffix(".damaged")
@@ -206,8 +186,12 @@ class Database:
             connection.close()
 
 
-def _is_sound(crc: object, data: object) -> bool:
-    return isinstance(data, bytes) and zlib.crc32(data) == crc
+def _crc(key: str, data: bytes) -> int:
+    return zlib.crc32(data, zlib.crc32(key.encode()))
+
+
+def _is_sound(key: object, crc: object, data: object) -> bool:
+    return isinstance(key, str) and isinstance(data, bytes) and _crc(key, data) == crc
 
 
 def _is_damage(error: sqlite3.DatabaseError) -> bool:

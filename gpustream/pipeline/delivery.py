@@ -4,6 +4,7 @@ import logging
 import math
 import random
 import sys
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -11,8 +12,10 @@ import anyio
 import anyio.lowlevel
 
 from gpustream.errors import describe
+from gpustream.pipeline.dead_letters import DeadLetters
 from gpustream.pipeline.queue import Queue
 from gpustream.pipeline.throttle import Throttle
+from gpustream.records import Record
 from gpustream.sinks.base import Blocked, ReaderGone, Rejected, Retry, Sink
 from gpustream.units import format_duration, format_size
 from gpustream.wakeup import Signal
@@ -31,8 +34,16 @@ class _TimedOut(Retry):
 
 
 class Delivery:
-    def __init__(self, sink: Sink, queue: Queue, on_progress: Callable[[], None]) -> None:
-        self.name = sink.options.name
+    def __init__(
+        self, sink: Sink, queue: Queue, on_progress: Callable[[], None], letters: DeadLetters | None
+    ) -> None:
+        self.name = str(sink.options.name)
+        self.last_error: tuple[str, float] | None = None
+        """With its monotonic time."""
+        self.is_failing = False
+        self._letters = letters
+        self._running = anyio.CancelScope()
+        self._is_writing = self._is_retired = False
         self.queue = queue
         self._sink = sink
         self._on_progress = on_progress
@@ -53,7 +64,7 @@ class Delivery:
             logger.warning(
                 "%s: its queue of %s is full; %s dropped so far, the oldest samples first",
                 self.name,
-                format_size(self.queue.max_size),
+                format_size(self.queue.size),
                 counted(self.queue.counts.dropped, "record"),
             )
         self.look_again()
@@ -69,14 +80,27 @@ class Delivery:
         self._changed.notify()
         self._pause.cancel()
 
+    def retire(self) -> None:
+        """Another takes over the queue. A write is left to finish, or it would be repeated."""
+        self._is_retired = True
+        if self._is_writing:  # one with no deadline cannot be withdrawn
+            self._running.deadline = anyio.current_time() + (self._sink.options.timeout or math.inf)
+        else:
+            self._running.cancel()
+
     async def run(self) -> None:
-        """Until cancelled, or until the sink raises ReaderGone."""
-        while True:
+        """Until retired or cancelled, or until the sink raises ReaderGone."""
+        with self._running:
+            await self._deliver()
+
+    async def _deliver(self) -> None:
+        while not self._is_retired:
             try:
                 await self._within_deadline(self._sink.open)
-                while True:
+                while not self._is_retired:
                     await self._wait_until_due()
                     await self._write_batch()
+                return
             except ReaderGone:
                 raise
             except Exception as error:
@@ -84,7 +108,8 @@ class Delivery:
                 asked = error.after if isinstance(error, Retry) else 0.0
             finally:
                 await self._close()
-            await self._back_off(asked)
+            if not self._is_retired:
+                await self._back_off(asked)
 
     async def _wait_until_due(self) -> None:
         while (due := self.queue.due(self._flush_interval)) is None or due > anyio.current_time():
@@ -94,11 +119,12 @@ class Delivery:
 
     async def _write_batch(self) -> None:
         batch = self.queue.take(anyio.current_time(), self._limit)[: self._limit]
-        written = rejected = 0
+        self._is_writing, written = True, 0
+        rejected: list[Record] = []
         hold_until = -math.inf
         try:
-            while length := min(self._most_at_once, len(batch) - written - rejected):
-                part = batch[written + rejected : written + rejected + length]
+            while length := min(self._most_at_once, len(batch) - written - len(rejected)):
+                part = batch[(done := written + len(rejected)) : done + length]
                 try:
                     await self._within_deadline(partial(self._sink.write, part))
                 except (Rejected, _TimedOut) as error:
@@ -107,20 +133,23 @@ class Delivery:
                     if isinstance(error, _TimedOut):
                         raise
                     if length == 1:
-                        rejected += 1
-                        self._note_rejection(error, rejected)
+                        rejected += part
+                        self._note_rejection(error, len(rejected))
                 else:
                     written += length
                     self._most_at_once = min(max(self._most_at_once, 2 * length), self._limit)
                 # A sink that never really waits must not keep the others from running.
                 await anyio.lowlevel.checkpoint()
-                if self.queue.is_overtaken(anyio.current_time()):
+                if self._is_retired or self.queue.is_overtaken(anyio.current_time()):
                     break
         except Blocked as error:
             self._log_failure(error, self._blockage_log)
             hold_until = anyio.current_time() + LONGEST_PAUSE_SECONDS
         finally:
-            self.queue.settle(written, rejected, hold_until)
+            if rejected and self._letters:
+                await self._letters.keep(rejected)
+            self._is_writing = False
+            self.queue.settle(written, len(rejected), hold_until)
             self._on_progress()
         if written or rejected:
             self._note_success()
@@ -154,6 +183,7 @@ class Delivery:
         self._failure_logged |= self._log_failure(error, self._failure_log)
 
     def _log_failure(self, error: Exception, throttle: Throttle) -> bool:
+        self.last_error, self.is_failing = (describe(error), time.monotonic()), True
         if allowed := throttle.allows():
             queued = counted(self.queue.counts.queued, "record")
             logger.warning(
@@ -167,9 +197,13 @@ class Delivery:
             logger.info("%s: writing again (%s still queued)", self.name, queued)
             # The log must not end on good news while the sink is down again.
             self._failure_log.reopen_within(LONGEST_PAUSE_SECONDS)
-        self._failures, self._failure_logged = 0, False
+        self._failures, self._failure_logged, self.is_failing = 0, False, False
 
     def _note_rejection(self, error: Rejected, in_this_batch: int) -> None:
+        self.last_error = f"a record was rejected: {error}", time.monotonic()
         if self._rejection_log.allows():
             total = self.queue.counts.rejected + in_this_batch
-            logger.warning("%s: a record was rejected (%d so far): %s", self.name, total, error)
+            kept = f"; it is kept in {self._letters.path}" if self._letters else ""
+            logger.warning(
+                "%s: a record was rejected (%d so far): %s%s", self.name, total, error, kept
+            )

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable
 
+import msgspec
+
 from gpustream import node
 from gpustream.pipeline.chain import Chain, Then, advance_to
 from gpustream.pipeline.clock import WallClock, now_us
@@ -13,6 +15,7 @@ from gpustream.pipeline.store import Position, State, Store
 from gpustream.pipeline.troubles import Troubles, resolution
 from gpustream.records import Record, Value
 from gpustream.sources.base import Source
+from gpustream.transforms.alerting.transform import RuleTransform
 from gpustream.transforms.base import Transform
 from gpustream.units import format_duration, microseconds
 
@@ -25,13 +28,13 @@ class Flow:
     def __init__(
         self, pipeline: Pipeline, store: Store, on_reader_gone: Callable[[], None]
     ) -> None:
-        self._pipeline, self._store = pipeline, store
-        self._chain = Chain(pipeline.transforms, "transform/")
+        self.pipeline, self._store = pipeline, store
         self.ledger = Ledger()
         self.troubles = Troubles(pipeline.host, pipeline.tags, self.inject)
-        self.outlets = Outlets(
-            pipeline.branches, self._chain.lag_us, store, self.ledger, on_reader_gone
-        )
+        self.outlets = Outlets(store, self.ledger, on_reader_gone)
+        self._chain, *self._branch_chains = _chains_of(pipeline)
+        self.outlets.configure(pipeline.branches, self._branch_chains)
+        self._stale_keys: set[str] = set()
         self._live_hosts: set[str] = set()
         self._sampled_hosts: set[str] = set()
         self._reached: dict[str, int] = {}
@@ -45,24 +48,22 @@ class Flow:
         """From what the store has read: at the start, or later if the disk failed then."""
         saved = self._store.saved
         for chain in self._chains():
-            chain.restore(saved, only_alerts=self._has_begun)
+            # Only the built-in rules can add an old state to one that they have gone on with.
+            chain.restore(saved, lambda one: not self._has_begun or isinstance(one, RuleTransform))
+        self._stale_keys.update(key for key in saved if key.startswith(("transform/", "sink/")))
         self.ledger.restore(saved)
-        sources = {str(source.options.name) for source in self._pipeline.sources}
-        self.troubles.restore(self.ledger.active(), sources)
+        self.troubles.restore(self.ledger.active())
         self._boot_id = saved.get("boot_id")
-        self.outlets.restore()
+        self.outlets.review()
         if self._has_begun:
             self.begin()
 
     def begin(self) -> None:
         """Accounts for what has changed since the last run, before any source is read."""
         is_late, self._has_begun = self._has_begun, True
-        now, held = now_us(), {alert.values["alert_id"] for alert in self._own_alerts()}
-        for alert in self.ledger.active():
-            if alert.values["alert_id"] not in held:
-                ended = resolution(alert, now, "removed", "the pipeline no longer keeps it")
-                self.outlets.commit([ended], None, None, only=self.ledger.origin(alert))
-        if not any(source.live for source in self._pipeline.sources):
+        now = now_us()
+        self.end_orphans()
+        if not any(source.live for source in self.pipeline.sources):
             return
         self._live_hosts.update(alert.tags["host"] for alert in self.ledger.active())
         if not is_late and (ahead_us := self._store.saved.get("time_us", 0) - now) > 0:
@@ -75,11 +76,34 @@ class Flow:
                 values["boot_id"] = self._boot_id
             self.inject([own_event("boot", self.node_tags, "the node has booted", values)])
 
+    def reconfigure(self, pipeline: Pipeline) -> None:
+        """Transforms that have not changed carry on; others take up the state of their name."""
+        self.ledger.adopt(self._own_alerts())
+        chains, old = _chains_of(pipeline), {chain.key: chain for chain in self._chains()}
+        kept = [one for c in chains if c.key in old for one in c.carry_over(old[c.key])]
+        self._commit([], lambda transform, _: [] if transform in kept else transform.finish())
+        state = {key: value for chain in self._chains() for key, value in chain.state().items()}
+        self._stale_keys.update(state)
+        state = msgspec.json.decode(msgspec.json.encode(state))
+        for chain in chains:
+            chain.restore(state, lambda transform: transform not in kept)
+        self.pipeline, self.troubles.tags = pipeline, pipeline.tags
+        self._chain, *self._branch_chains = chains
+        self.outlets.configure(pipeline.branches, self._branch_chains)
+        self.end_orphans()
+
+    def end_orphans(self) -> None:
+        """Resolves the agent's alerts that nothing in the pipeline would."""
+        self.troubles.keep_sources({str(source.options.name) for source in self.pipeline.sources})
+        for alert in self.ledger.orphans(self._own_alerts()):
+            ended = resolution(alert, now_us(), "removed", "the pipeline no longer keeps it")
+            self.outlets.commit([ended], None, None, only=self.ledger.origin(alert))
+
     def state(self) -> State:
         state = self.ledger.state(self._own_alerts()) | {"boot_id": self._boot_id}
         state["time_us"] = self._sampled_us or self._store.saved.get("time_us")
         # What no transform of this pipeline owns would only mislead a later one of its name.
-        state |= {key: None for key in self._store.saved if key.startswith(("transform/", "sink/"))}
+        state |= dict.fromkeys(self._stale_keys)
         for chain in self._chains():
             state |= chain.state()
         return state
@@ -116,7 +140,7 @@ class Flow:
         """The agent's own records, which take the same way as a source's."""
         self._live_hosts.update(r.tags["host"] for r in records if r.tags["entity"] == "component")
         self._commit(
-            [r if r.kind == "alert" else r.with_tags(self._pipeline.tags) for r in records], None
+            [r if r.kind == "alert" else r.with_tags(self.pipeline.tags) for r in records], None
         )
 
     def tick(self, seconds_ago: float) -> None:
@@ -142,14 +166,14 @@ class Flow:
             self.inject([own_event("clock_step", self.node_tags, message, {"step_us": step_us})])
 
     def _chains(self) -> list[Chain]:
-        return [self._chain, *self.outlets.chains()]
+        return [self._chain, *self._branch_chains]
 
     def _own_alerts(self) -> list[Record]:
         raised = (alert for chain in self._chains() for alert in chain.alerts())
         return [*self.troubles.alerts(), *raised]
 
     def _tag(self, records: list[Record]) -> list[Record]:
-        tags = self._pipeline.tags
+        tags = self.pipeline.tags
         return [record.with_tags(tags) for record in records] if tags else records
 
     def _commit(
@@ -160,6 +184,16 @@ class Flow:
         may_drop: bool = False,
     ) -> None:
         self.outlets.commit(self._chain.process(records, then), then, position, may_drop)
+
+
+def _chains_of(pipeline: Pipeline) -> list[Chain]:
+    """The pipeline's own, then each sink's."""
+    trunk = Chain(pipeline.transforms, "transform/")
+    branches = pipeline.branches
+    return [
+        trunk,
+        *(Chain(b.transforms, f"sink/{b.sink.options.name}/", trunk.lag_us) for b in branches),
+    ]
 
 
 def own_event(name: str, tags: dict[str, str], message: str, more: dict[str, Value]) -> Record:

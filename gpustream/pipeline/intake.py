@@ -33,7 +33,8 @@ class Intake:
         self.name = str(source.options.name)
         self.position = position
         self.problem: str | None = None
-        self.is_open = self.has_ended = False
+        self.records = 0
+        self.is_open = self.has_ended = self.is_dispensable = False
         self._guard = Guard(source)
         self._opened_at = math.inf
         self._pause = FIRST_PAUSE_SECONDS
@@ -101,6 +102,7 @@ class Intake:
                 logger.warning("%s: closing failed: %s", self.name, describe(error))
 
     def _commit(self, batch: Batch, commit: Commit) -> None:
+        self.records += len(batch.records)
         position = None
         if batch.position is not None:
             self.position, position = batch.position, Position(batch.position, self._acknowledge)

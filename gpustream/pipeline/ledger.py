@@ -22,6 +22,7 @@ class Ledger:
     def __init__(self) -> None:
         self._active: dict[Value, tuple[str, Record]] = {}
         """By id, each with the sink whose own transforms raised it, if it is such a one."""
+        self._own: set[Value] = set()
         self._history: OrderedDict[Series, list[Record]] = OrderedDict()
         self._changed: set[Series] = set()
         self._followers: set[MemoryObjectSendStream[Record]] = set()
@@ -49,6 +50,17 @@ class Ledger:
             alert.with_values(alert.values | now.get(alert_id, {}))
             for alert_id, (_, alert) in self._active.items()
         ]
+
+    def adopt(self, current: list[Record]) -> None:
+        """These are the agent's own, as they stand, and so must be resolved if their rules go."""
+        self._own = {alert.values["alert_id"] for alert in current}
+        for alert in self.active(current):
+            self._active[alert.values["alert_id"]] = self.origin(alert), alert
+
+    def orphans(self, current: list[Record]) -> list[Record]:
+        gone = self._own.difference(alert.values["alert_id"] for alert in current)
+        self._own -= gone
+        return [alert for alert_id, (_, alert) in self._active.items() if alert_id in gone]
 
     def origin(self, alert: Record) -> str:
         return self._active[alert.values["alert_id"]][0]
@@ -82,6 +94,7 @@ class Ledger:
         saved: Any = state.get("alerts", ())
         for sink, alert in msgspec.convert(saved, list[tuple[str, Record]]):
             self._active[alert.values["alert_id"]] = sink, alert
+            self._own.add(alert.values["alert_id"])
         for key, saved in state.items():
             if key.startswith(_HISTORY) and (records := msgspec.convert(saved, list[Record])):
                 self._history.setdefault(records[0].series, [])[:0] = records

@@ -20,6 +20,7 @@ BUILT_IN: dict[Role, dict[str, str]] = {
         "amdsmi": "gpu:AmdSmiSource",
         "simulated": "simulated:SimulatedSource",
         "kernel_log": "kernel_log.source:KernelLogSource",
+        "internal": "internal:InternalSource",
         "replay": "replay:ReplaySource",
     },
     "transforms": {

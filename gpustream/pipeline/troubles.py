@@ -17,12 +17,14 @@ class Troubles:
         self._firing: dict[tuple[str, str], Record] = {}
         self._last_us = 0
 
-    def restore(self, alerts: Iterable[Record], sources: set[str]) -> None:
+    def restore(self, alerts: Iterable[Record]) -> None:
         for alert in alerts:
-            rule, component = alert.tags.get("rule", ""), alert.tags["id"]
-            is_ours = rule == STORAGE_DOWN or (rule == SOURCE_DOWN and component in sources)
-            if is_ours and alert.tags["entity"] == "component":
-                self._firing.setdefault((rule, component), alert)
+            if (rule := alert.tags.get("rule", "")) in (SOURCE_DOWN, STORAGE_DOWN):
+                self._firing.setdefault((rule, alert.tags["id"]), alert)
+
+    def keep_sources(self, names: set[str]) -> None:
+        firing = self._firing.items()
+        self._firing = {key: a for key, a in firing if key[0] != SOURCE_DOWN or key[1] in names}
 
     def alerts(self) -> list[Record]:
         return list(self._firing.values())

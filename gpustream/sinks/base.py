@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import field
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
 
 from gpustream.component import Component
 from gpustream.errors import GpustreamError
 from gpustream.options import Duration, Options, Size, Span, between, not_empty
 from gpustream.records import KINDS, Kind, Record, Severity
 from gpustream.sinks.current import CurrentState
-from gpustream.units import format_duration
+from gpustream.units import format_duration, format_size
 
 
 class Retry(GpustreamError):
@@ -33,9 +34,14 @@ class ReaderGone(GpustreamError):
 
 
 class BufferOptions(Options):
-    type: Literal["memory"] | None = None
-    """None keeps events, alerts and jobs on disk too, where the pipeline keeps state."""
-    max_size: Size = 64 << 20
+    type: Literal["disk", "memory"] | None = None
+    """None is `disk` for a remote sink, and for any other keeps only its samples in memory."""
+    max_size: Size | None = None
+
+
+class DeadLetterOptions(Options):
+    path: Path | None = None
+    max_size: Annotated[Size, between(2048, show=format_size)] = 16 << 20
 
 
 class OutputOptions(Options):
@@ -48,6 +54,7 @@ class SinkOptions(OutputOptions):
     flush_interval: Annotated[Duration, between(0, 3600, format_duration)] = 1.0
     timeout: Span | None = 10.0
     buffer: BufferOptions = field(default_factory=BufferOptions)
+    dead_letter: DeadLetterOptions = field(default_factory=DeadLetterOptions)
 
 
 class ViewOptions(OutputOptions):
@@ -70,6 +77,9 @@ class Sink(Output, ABC):
     """
 
     options: SinkOptions
+
+    is_remote: ClassVar[bool] = True
+    """Whether it can be away for long, so that its samples wait on disk."""
 
     most_at_once: int | None = None
     """The most records that one `write` is given."""

@@ -35,6 +35,7 @@ class File(Sink):
     """Opens the file for each write, so it follows logrotate and outlives a deletion."""
 
     options: FileOptions
+    is_remote = False
 
     def check(self, check: Check) -> None:
         path = self.options.path

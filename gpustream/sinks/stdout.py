@@ -25,6 +25,7 @@ class StdoutOptions(SinkOptions):
 
 class Stdout(Sink):
     options: StdoutOptions
+    is_remote = False
 
     def __init__(self, options: StdoutOptions) -> None:
         super().__init__(options)

@@ -1,6 +1,7 @@
 """What a source does."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -28,6 +29,8 @@ class SourceContext:
     host: str
     engines: EnginePool
     twins: Twins
+    figures: Callable[[], list[Record]] = list
+    """The agent's samples of itself."""
     position: Any = None
     """That of the last batch which an earlier run, or an earlier `open`, committed."""
 
@@ -47,6 +50,8 @@ class Source(Component, ABC):
     """
 
     is_made_up: ClassVar[bool] = False
+    is_auxiliary: ClassVar[bool] = False
+    """It keeps no run going whose other sources have ended or failed."""
 
     def is_endless(self) -> bool:
         """Whether it runs until it is stopped. A pipeline with no such source keeps no state."""

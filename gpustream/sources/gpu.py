@@ -21,7 +21,7 @@ def _field_or_set(name: str) -> str:
         lookup.expand([name])
     except UnknownName:
         if lookup.value_type(name):
-            raise ValueError("a transform adds this field, so it cannot be watched") from None
+            raise ValueError("no GPU has this field; a transform or `internal` adds it") from None
         raise ValueError(f"unknown field; {lookup.suggestion(name)}") from None
     return name
 
@@ -69,7 +69,7 @@ class GpuSource(Source):
     async def open(self, context: SourceContext) -> None:
         engines = await context.engines.open(self.driver, self.driver_options())
         gpus = [gpu for engine in engines for gpu in engine.gpus]
-        self._feed = Feed(engines, [self._want(watch, gpus) for watch in self._watches()])
+        self._feed = Feed(engines, [self._want(*pair, gpus) for pair in enumerate(self._watches())])
         self._twins, self._events = context.twins, EventGate(context.twins)
 
     async def read(self) -> Batch | None:
@@ -81,7 +81,8 @@ class GpuSource(Source):
                 return Batch(records)
 
     def remaining(self) -> Batch:
-        return Batch(self._events.flush(anyio.current_time()))
+        now = anyio.current_time()
+        return Batch(self._events.sift(self._feed.take_nowait(), now) + self._events.flush(now))
 
     def blind_spot(self) -> str | None:
         if spot := self._feed.blind_spot():
@@ -96,10 +97,11 @@ class GpuSource(Source):
     def _watches(self) -> tuple[WatchOptions, ...]:
         return WatchOptions(fields=self.options.fields), *self.options.watches
 
-    def _want(self, watch: WatchOptions, gpus: list[Tags]) -> Want:
+    def _want(self, number: int, watch: WatchOptions, gpus: list[Tags]) -> Want:
         ids = resolve(gpus, parse_selection(watch.gpus or self.options.gpus))
         interval = watch.interval or self.options.interval
-        return Want(ids, lookup.expand(watch.fields), interval, self.options.events)
+        name = f"{self.options.name}/{number}" if number else str(self.options.name)
+        return Want(ids, lookup.expand(watch.fields), interval, self.options.events, name)
 
 
 class NvmlSource(GpuSource):

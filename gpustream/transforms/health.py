@@ -1,22 +1,21 @@
 """The `health` transform: the rules that every GPU node should have."""
 
 import dataclasses
-from collections import defaultdict
 from typing import Annotated, Any
 
 from gpustream.component import Check
 from gpustream.options import OptionError, between
 from gpustream.records import Record, Severity
-from gpustream.transforms.alerting.defaults import DEFAULT_RULES, MISSING
-from gpustream.transforms.alerting.judges import GPU_COUNT
+from gpustream.transforms.alerting.census import SECOND_US, Census
+from gpustream.transforms.alerting.defaults import DEFAULT_RULES, HUNG, MISSING
+from gpustream.transforms.alerting.judges import FieldJudge
 from gpustream.transforms.alerting.rules import PerCode, Rule, RuleSettings, response
+from gpustream.transforms.alerting.subjects import Subject
 from gpustream.transforms.alerting.transform import RuleTransform, check_codes
 from gpustream.transforms.base import TransformOptions
+from gpustream.units import microseconds
 from gpustream.wording import hint
 
-_SECOND_US = 1_000_000
-# Until a GPU's second sample, its interval is not known.
-_FIRST_GAP_US = 100 * _SECOND_US
 _NOT_THE_NODES = ("index", "vendor", "model", "pci", "serial", "rule", "severity")
 
 
@@ -30,7 +29,7 @@ class HealthOptions(TransformOptions):
         self.tuned()
 
     def tuned(self) -> tuple[Rule, ...]:
-        rules = {rule.name: rule for rule in (*DEFAULT_RULES, MISSING)}
+        rules = {rule.name: rule for rule in (*DEFAULT_RULES, HUNG, MISSING)}
         for name, setting in self.rules.items():
             if name in ("source_down", "storage_down"):
                 raise OptionError("the agent raises this itself; see `required`", "rules", name)
@@ -63,37 +62,17 @@ def _tune(rule: Rule, changes: dict[str, object], *place: str) -> Rule:
         raise OptionError(str(error), *place, *within) from None
 
 
-class _Census:
-    """Which GPUs of one host are giving samples. It is not stored: a restart counts afresh."""
-
-    def __init__(self) -> None:
-        self.tags: dict[str, str] = {}
-        self.counted_us = 0
-        self._seen: dict[str, tuple[int, int]] = {}
-
-    def note(self, sample: Record) -> None:
-        now, gpu = sample.time_us, sample.tags["id"]
-        then_us = self._seen.get(gpu, (now - _FIRST_GAP_US,))[0]
-        if now > then_us:
-            self._seen[gpu] = now, now - then_us
-
-    def present(self) -> set[str]:
-        """By the newest sample and not the clock, so that a pause of the agent loses none."""
-        newest_us = max((seen_us for seen_us, _ in self._seen.values()), default=0)
-        return {
-            gpu
-            for gpu, (seen_us, gap_us) in self._seen.items()
-            if newest_us - seen_us <= 3 * gap_us + 10 * _SECOND_US
-        }
-
-
 class Health(RuleTransform):
     options: HealthOptions
 
     def __init__(self, options: HealthOptions) -> None:
         super().__init__(options, options.tuned())
         self._counting = [j for j in self._field_judges if j.rule.name == MISSING.name]
-        self._censuses: dict[str, _Census] = defaultdict(_Census)
+        self._stalling = [j for j in self._field_judges if j.rule.name == HUNG.name]
+        # A stall is judged just before `gpu_lost` would fire, so that it speaks for all.
+        lost = next(rule for rule in (*self.rules, *DEFAULT_RULES) if rule.name == "gpu_lost")
+        self._lost_after_us = microseconds(lost.for_ or 0)
+        self._censuses: dict[str, Census] = {}
 
     def check(self, check: Check) -> None:
         for rule in self.rules:
@@ -113,7 +92,7 @@ class Health(RuleTransform):
     def _check_fields(self, check: Check, fields: set[str]) -> None:
         if self._counting:
             check.require_field("up", "expect_gpus")
-        rules = (rule for rule in self.rules if rule.name != MISSING.name)
+        rules = (rule for rule in self.rules if rule.name not in (HUNG.name, MISSING.name))
         idle = [rule.name for rule in rules if not fields.issuperset(rule.fields().values())]
         if idle:
             message = f"these rules lack fields, so they cannot fire: {', '.join(idle)}"
@@ -136,43 +115,71 @@ class Health(RuleTransform):
         for _, subject in self._life.subjects.items():
             subject.tracks.pop(MISSING.name, None)  # the GPUs are counted afresh
 
-    def _on_event(self, event: Record) -> None:
-        if event.tags.get("event") == "clock_step":
-            self._censuses.pop(event.tags["host"], None)
-        super()._on_event(event)
-
     def advance(self, time_us: int, host: str) -> list[Record]:
-        if host in self._censuses:
-            self._count(host, time_us)
+        if self._counting and host in self._censuses:
+            self._count(self._censuses[host], time_us)
         return super().advance(time_us, host)
 
+    def _on_event(self, event: Record) -> None:
+        if event.tags.get("event") in ("clock_step", "release", "resume"):
+            self._censuses.pop(host := event.tags["host"], None)
+            self._life.subjects[host, "node", host].tracks.pop(MISSING.name, None)
+        super()._on_event(event)
+
     def _on_sample(self, sample: Record) -> None:
-        if self._counting and sample.tags["entity"] == "gpu":
-            self._enrol(sample).note(sample)
-            self._count(sample.tags["host"], sample.time_us)
+        if sample.tags["entity"] == "gpu":
+            census = self._enrol(sample)
+            census.note(sample)
+            if self._counting:
+                self._count(census, sample.time_us)
+            if self._stalling:
+                self._look_for_stall(census, sample)
         super()._on_sample(sample)
 
-    def _enrol(self, record: Record) -> _Census:
-        census = self._censuses[host := record.tags["host"]]
-        if not census.tags:
+    def _enrol(self, record: Record) -> Census:
+        if (host := record.tags["host"]) not in self._censuses:
             shared = {tag: text for tag, text in record.tags.items() if tag not in _NOT_THE_NODES}
-            census.tags = shared | {"entity": "node", "id": host}
-        return census
+            self._censuses[host] = Census(shared | {"entity": "node", "id": host})
+        return self._censuses[host]
 
-    def _count(self, host: str, time_us: int) -> None:
-        census, time_us = self._censuses[host], time_us // _SECOND_US * _SECOND_US
-        if time_us <= census.counted_us:
-            return
-        census.counted_us = time_us
-        # A GPU that has paged already is accounted for, though it gives no samples.
-        paged = {
+    def _count(self, census: Census, time_us: int) -> None:
+        if (time_us := time_us // SECOND_US * SECOND_US) > census.counted_us:
+            census.counted_us = time_us
+            # A GPU that has paged already is accounted for, though it gives no samples.
+            paged = set() if MISSING.name in self._node(census).alerts else self._paged(census)
+            self._judge_node(census, time_us, self._counting, len(census.present() | paged))
+
+    def _look_for_stall(self, census: Census, sample: Record) -> None:
+        gpu, judges = sample.tags["id"], self._stalling
+        if HUNG.name in self._node(census).alerts:
+            if census.has_returned(gpu, self._paged(census)):
+                self._judge_node(census, sample.time_us, judges, 1)
+            elif sample.values.get("up") == 0:
+                self._judge_node(census, sample.time_us, judges, 0)
+        elif sample.values.get("up") == 0:
+            if census.has_stalled(gpu, self._lost_after_us, self._paged(census)):
+                self._judge_node(census, sample.time_us, judges, 0)
+        else:
+            self._node(census).tracks.pop(HUNG.name, None)
+
+    def _node(self, census: Census) -> Subject:
+        host = census.tags["host"]
+        return self._life.subjects[host, "node", host]
+
+    def _paged(self, census: Census) -> set[str]:
+        return {
             alert.tags["id"]
-            for subject in self._life.subjects.of(host)
+            for subject in self._life.subjects.of(census.tags["host"])
             for alert in subject.alerts.values()
             if alert.tags["entity"] == "gpu" and alert.tags["severity"] == "critical"
+            if alert.fired_us is not None
         }
-        subject = self._life.subjects[host, "node", host]
-        count = len(census.present() | (set() if MISSING.name in subject.alerts else paged))
-        sample = Record("sample", time_us, census.tags, {GPU_COUNT: count})
+
+    def _judge_node(
+        self, census: Census, time_us: int, judges: list[FieldJudge], value: int
+    ) -> None:
+        subject = self._node(census)
         subject.tags = census.tags
-        self._judge(subject, sample, self._counting)
+        self._judge(
+            subject, Record("sample", time_us, census.tags, {judges[0].field: value}), judges
+        )

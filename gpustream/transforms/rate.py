@@ -51,7 +51,7 @@ class _Change(Transform):
 
     def _note(self, record: Record) -> Record:
         # A counter may have started again and passed itself, or the span is not what it seems.
-        if record.tags.get("event") in ("boot", "clock_step"):
+        if record.tags.get("event") in ("boot", "clock_step", "resume"):
             self._last.forget(record.tags["host"])
         return record
 

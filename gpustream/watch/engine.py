@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -9,7 +10,7 @@ from gpustream.drivers.inventory import Inventory, has_uuid
 from gpustream.drivers.protocol import DriverEvent, Tags
 from gpustream.drivers.schedule import Request
 from gpustream.drivers.supervisor import Supervisor
-from gpustream.drivers.wire import Reading
+from gpustream.drivers.wire import Reading, ReadTimes
 from gpustream.health.meanings import fault_event
 from gpustream.records import Record, Value
 from gpustream.watch.notices import Notices
@@ -28,6 +29,7 @@ class Want(NamedTuple):
     fields: tuple[str, ...]
     interval: float
     events: bool = False
+    name: str = ""
 
 
 class Subscriber(Protocol):
@@ -38,6 +40,9 @@ class Subscriber(Protocol):
         """Those that do are one stream: the first gets all that any of them wants, in order."""
 
     def deliver(self, records: list[Record], read_seconds: float) -> None: ...
+
+    def kept(self) -> int:
+        """How many samples it holds."""
 
 
 _Shares = dict[Subscriber, dict[str, None]]
@@ -52,6 +57,7 @@ class Engine:
         self.gpus: list[Tags] = []
         self.notices = Notices(driver)
         self.supervisor = Supervisor(driver, options, self)
+        self.read_times: ReadTimes = {}
         self._host = host
         self.inventory = Inventory(remembered)
         self._ids = itertools.count()
@@ -67,6 +73,9 @@ class Engine:
             raise ValueError(f"there can be at most {MOST_WATCHES} watches on one driver")
         self._wants = others | {next(self._ids): (subscriber, want) for want in wants}
         self._replan()
+
+    def wants(self) -> list[tuple[Subscriber, Want]]:
+        return list(self._wants.values())
 
     def ids(self, want: Want) -> list[str]:
         """What the wanted GPUs of this driver are called now."""
@@ -134,6 +143,23 @@ class Engine:
         gpu, time_us, name, code, values = event
         for subscriber in self._shares_of(gpu, self._event_keys):
             subscriber.deliver([fault_event(time_us, self.gpus[gpu], name, code, values)], 0.0)
+
+    def on_read_times(self, times: ReadTimes) -> None:
+        for name, (seconds, latest) in times.items():
+            self.read_times[name] = self.read_times.get(name, (0.0,))[0] + seconds, latest
+
+    def on_crash(self, how: str) -> None:
+        tags = {"host": self._host, "entity": "node", "id": self._host}
+        tags |= {"simulated": "true"} if self.driver == "simulated" else {}
+        event = fault_event(
+            time.time_ns() // 1000,
+            tags,
+            "driver_crash",
+            "process",
+            {"detail": f"{self.driver}: {how}"},
+        )
+        if stream := next((one for one, _ in self.wants() if one.feeds_pipeline), None):
+            stream.deliver([event], 0.0)
 
     def _watchers(self, gpu: int) -> Iterable[Subscriber]:
         return self._shares_of(gpu, tuple(self._wants))

@@ -29,11 +29,21 @@ class Feed:
         if not self._records:
             self._arrived = anyio.Event()
             await self._arrived.wait()
+        return self.take_nowait()
+
+    def take_nowait(self) -> list[Record]:
         records, self._records = self._records, []
         return records
 
+    def kept(self) -> int:
+        return len(self._records)
+
     def blind_spot(self) -> str | None:
         for engine in self._engines:
+            if engine.supervisor.is_released:
+                return "the GPUs are released; `gpustream resume` takes them back"
+            if not engine.supervisor.is_open and not engine.notices.problems:
+                return "the driver is being opened"
             watched = {gpu for want in self._wants for gpu in engine.ids(want)}
             for gpu in (gpu for gpu in engine.gpus if gpu["id"] in watched):
                 if problem := engine.notices.problems.get(gpu["id"]):

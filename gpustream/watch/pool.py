@@ -29,6 +29,8 @@ Inventories = dict[str, list[Tags]]
 class EnginePool:
     def __init__(self, tasks: TaskGroup, host: str, remembered: Inventories) -> None:
         self._remembered = remembered
+        self.is_released = False
+        self._closed: list[Engine] = []
         self._tasks = tasks
         self._host = host
         self._engines: dict[str, Engine] = {}
@@ -37,7 +39,8 @@ class EnginePool:
         """The engine of a driver or, for `auto`, of each vendor that has GPUs here."""
         if driver == "simulated":
             # Each simulation is its own set of GPUs.
-            identity = f"{self._host}/{len(self._engines)}"
+            identities = (f"{self._host}/{number}" for number in itertools.count())
+            identity = next(one for one in identities if one not in self._engines)
             own = {**_SIMULATION, **(options or {}), "identity": identity}
             return [await self._start(identity, driver, own | {"origin": time.monotonic()})]
         if driver not in (*HARDWARE_DRIVERS, "auto"):
@@ -67,6 +70,28 @@ class EnginePool:
                 logger.warning("%s: %s; its GPUs are not watched", name, failure)
         return [self._engines[name] for name in names if name not in failures]
 
+    def engines(self) -> list[Engine]:
+        return list(self._engines.values())
+
+    def set_released(self, is_released: bool) -> None:
+        self.is_released = is_released
+        for engine in self.engines():
+            engine.supervisor.set_released(is_released)
+
+    def holds_gpus(self) -> bool:
+        self._closed = [engine for engine in self._closed if engine.supervisor.pids()]
+        return bool(self._closed) or any(engine.supervisor.pids() for engine in self.engines())
+
+    def are_open(self) -> bool:
+        return all(engine.supervisor.is_open for engine in self.engines())
+
+    def close_unused(self, only_simulated: bool = False) -> None:
+        self._remembered = self.inventories()
+        for key, engine in list(self._engines.items()):
+            if not engine.wants() and (engine.driver == "simulated" or not only_simulated):
+                engine.supervisor.close()
+                self._closed.append(self._engines.pop(key))
+
     def inventories(self) -> Inventories:
         """What a later run should remember: a GPU that has gone too, till another has its place."""
         inventories = dict(self._remembered)
@@ -90,9 +115,12 @@ class EnginePool:
         return None
 
     async def _start(self, key: str, driver: str, options: Mapping[str, Any]) -> Engine:
+        if self.is_released:
+            raise DriverAbsent("the GPUs are released; `gpustream resume` takes them back")
         engine = Engine(driver, options, self._host, self._remembered.get(driver, ()))
         await self._tasks.start(engine.supervisor.run)
         self._engines[key] = engine
+        engine.supervisor.set_released(self.is_released)
         return engine
 
 

@@ -163,6 +163,10 @@ class Watch:
         self._read_seconds += read_seconds
         self._changed.set()
 
+    def kept(self) -> int:
+        """Called by the engine."""
+        return len(self._history)
+
     def _gpu_ids(self) -> list[str]:
         return [gpu for engine in self._engines for gpu in engine.ids(self._want)]
 

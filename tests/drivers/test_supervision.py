@@ -136,7 +136,7 @@ async def test_a_watch_gets_no_other_gpu_while_a_change_of_places_is_on_its_way(
         await until(lambda: gpus.engines[0].gpus[0]["id"] == codes.uuid(1))
         cursor = watch.since().cursor
         await until(lambda: len(watch.since(cursor)) > 5)
-        fed = await feed.take()
+        fed = [record for record in await feed.take() if record.kind == "sample"]
     assert {sample.tags["id"] for sample in (*watch.since(), *fed)} == {codes.uuid(0)}
 
 

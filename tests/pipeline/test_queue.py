@@ -93,7 +93,7 @@ def test_the_books_balance_and_order_holds(steps):
 def test_a_position_is_safe_once_every_sink_is_past_it():
     store, safe = Store(None), []
     fast, slow = Queue(1 << 20), Queue(1 << 20)
-    store.attach({"fast": fast, "slow": slow})
+    store.use([fast, slow])
     for position, records in enumerate([[sample(0, up=1)], [alert(1)], []]):
         store.commit([(fast, records), (slow, records)], Position(position, safe.append), 0)
     drain(fast)

@@ -20,7 +20,7 @@ from tests.support.waiting import until
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
     monkeypatch.setattr(runner, "_TICK_SECONDS", 0.01)
-    monkeypatch.setattr(store, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(store, "SAVE_SECONDS", 0.02)
     monkeypatch.setattr(intake, "FIRST_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(intake, "PROBATION_SECONDS", 0.05)
 
@@ -52,16 +52,18 @@ async def test_a_reboot_resolves_what_fired_before_it(tmp_path, monkeypatch):
 
 async def test_no_sink_sees_an_alert_before_the_disk_has_it(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "_PATIENCE_SECONDS", 60)
-    written, write = [], Database.write
+    written, write = {}, Database.write
 
     def slowly(self, changes):
         time.sleep(0.05)
         write(self, changes)
-        written.append(changes)
+        written.update(changes)
 
     async def look(records):
-        assert b"xid/48" in written[-1].state["transform/health"]
-        assert [row.kind for row in written[-1].added] == ["alert"]
+        assert b"xid/48" in written["transform/health"]
+        [file] = (tmp_path / "spool/sink").iterdir()
+        assert written[f"spool/sink/{file.name}"]
+        assert b"firing" in file.read_bytes()
 
     monkeypatch.setattr(Database, "write", slowly)
     agent, sink = monitor(tmp_path, [xid(48)], trouble=look)

@@ -32,7 +32,7 @@ class Follower:
     async def running(self):
         self.source = KernelLogSource(self.options)
         async with open_pool("n1", {"nvml": [KNOWN]}) as engines:
-            await self.source.open(SourceContext("n1", engines, Twins(), self.position))
+            await self.source.open(SourceContext("n1", engines, Twins(), position=self.position))
             try:
                 while self.source.blind_spot() and not self.options.from_ and not self.position:
                     assert await self._next() == []

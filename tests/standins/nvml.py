@@ -111,6 +111,13 @@ class NvmlStandIn:
                 slot.value, slot.type = _FIELDS.get(field_id, (0, 0))
                 slot.code = 0 if field_id in _FIELDS else NOT_SUPPORTED
 
+    def healthy(self):
+        """By default each answer is one that a test can tell from any other, and some are faults."""
+        self.node.vary.value = 1
+        for gpu in self.gpus:
+            gpu.field(144).value, gpu.reasons.value, gpu.width.value = 0, 0x4, 16
+        return self
+
 
 def uuid(index):
     return f"GPU-5b4e0000-1111-2222-3333-{index:012x}"

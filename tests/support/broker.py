@@ -14,6 +14,7 @@ from tests.support.servers import Server, free_port, unique_name
 USER, PASSWORD = "agent", "s3cret-word"
 _LISTENERS = {
     "PLAIN": "PLAINTEXT",
+    "PROXIED": "PLAINTEXT",
     "TLS": "SSL",
     "MUTUAL": "SSL",
     "SASL": "SASL_PLAINTEXT",
@@ -22,14 +23,17 @@ _LISTENERS = {
 
 
 class KafkaBroker(Server):
-    def __init__(self, folder):
+    def __init__(self, folder, advertised_port=None):
+        """A proxy at `advertised_port` must pass its connections on to `proxied_port`."""
         super().__init__(folder)
+        self._advertised_port = advertised_port
         self._java = [
             *(prerequisites.java(), "-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"),
             *("-cp", f"{prerequisites.kafka_jars()}/*"),
         ]
         ports = {name: free_port() for name in _LISTENERS} | {"PLAIN": self.port}
         self.addresses = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
+        self.proxied_port = ports["PROXIED"]
         self.address = self.addresses["PLAIN"]
         self._client_settings = {"bootstrap.servers": self.address, "log_level": 0}
         self._make_certificates()
@@ -58,6 +62,8 @@ class KafkaBroker(Server):
     def _properties(self):
         controller = f"127.0.0.1:{free_port()}"
         listeners = ",".join(f"{name}://{address}" for name, address in self.addresses.items())
+        proxy = self._advertised_port or self.proxied_port
+        advertised = listeners.replace(f":{self.proxied_port},", f":{proxy},")
         protocols = ",".join(f"{name}:{protocol}" for name, protocol in _LISTENERS.items())
         security = "org.apache.kafka.common.security"
         logins = {
@@ -76,7 +82,7 @@ class KafkaBroker(Server):
             controller.quorum.voters=1@{controller}
             controller.listener.names=CONTROLLER
             listeners={listeners},CONTROLLER://{controller}
-            advertised.listeners={listeners}
+            advertised.listeners={advertised}
             listener.security.protocol.map={protocols},CONTROLLER:PLAINTEXT
             inter.broker.listener.name=PLAIN
             log.dirs={self.folder}/data

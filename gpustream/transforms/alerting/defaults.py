@@ -61,10 +61,12 @@ DEFAULT_RULES = (
     _events("bad_pages"),
     _events("overheat"),
     _events("log_overrun"),
+    _events("driver_crash", unless=("driver_hung",)),
 
     # The wait lets an Xid, which says more, come first, and a driver process be started again.
     Rule(name="gpu_lost", field="up", below=1, for_=2, severity="critical", action="reboot_node",
-         message="the GPU is lost, hung or unreadable", unless=_NOT_ANSWERING),
+         message="the GPU is lost, hung or unreadable",
+         unless=(*_NOT_ANSWERING, "node:driver_hung")),
     Rule(name="ecc_uncorrectable", field="ecc_uncorrectable_errors", increase=1, within=600,
          until="reset", severity="critical", action="reset_gpu", unless=_BAD_MEMORY),
     Rule(name="row_remap_failed", field="row_remap_failed", above=0, severity="critical",
@@ -94,6 +96,10 @@ DEFAULT_RULES = (
     Rule(name="energy_frozen", field="energy_joules", unchanged=10, for_=120, when=_UNDER_LOAD,
          unless=("power_frozen",)),
 )
+
+HUNG = Rule(name="driver_hung", field="driver_up", below=1, severity="critical",
+            action="reboot_node", message="all the GPUs of a driver have stopped answering")
+"""`health` works this field out from the samples of all a host's GPUs."""
 # fmt: on
 
 MISSING = Rule(

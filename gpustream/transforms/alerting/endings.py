@@ -40,6 +40,9 @@ def on_event(life: Life, subject: Subject, event: Record) -> None:
         _reset(life, subjects, before_us, now, is_reboot=True)
     elif name == "clock_step" and isinstance(step_us := event.values.get("step_us"), int):
         life.shift(event.tags["host"], step_us)
+    elif name == "resume":  # nothing was watched meanwhile, so nothing has held that long
+        for track in (track for own in subjects for track in own.tracks.values()):
+            track.since_us, track.repeats = None, 0
     elif name == "gpu_reset" and _is_a_success(subject, event.tags.get("code")):
         if _reset(life, [subject], now, now):
             subject.reset_us = now

@@ -192,7 +192,7 @@ def _covers(speaker: Alert, alert: Alert, same_series: bool) -> bool:
         return False
     rule = speaker.tags["rule"]
     names = rule, f"{rule}/{speaker.tags.get('code', '')}"
-    reaches = speaker.values.get("action") == "reboot_node"
+    reaches = speaker.values.get("action") == "reboot_node" or speaker.tags["entity"] == "node"
     return any(
         fnmatchcase(name, pattern.removeprefix(ON_THE_NODE))
         for pattern in alert.unless

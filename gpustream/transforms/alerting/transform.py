@@ -28,6 +28,8 @@ class RuleTransform(Transform):
         super().__init__(options)
         self.rules = rules
         self._life = life = Life()
+        self._released: set[str] = set()
+        """Hosts whose GPUs an operator has taken, to reset them. A restart takes them back."""
         self._field_judges: list[FieldJudge] = []
         self._event_judges: dict[str | None, list[EventJudge]] = defaultdict(list)
         for rule in rules:
@@ -128,8 +130,15 @@ class RuleTransform(Transform):
         life.output.append(event)
         subject = life.subjects[event.series]
         subject.tags |= {tag: event.tags[tag] for tag in ("pci", "serial") if tag in event.tags}
-        for judge in self._event_judges.get(event.tags.get("event"), ()):
-            judge.observe(subject, event)
+        name, host = event.tags.get("event"), event.tags["host"]
+        if name == "release":
+            self._released.add(host)
+        elif name == "resume":
+            self._released.discard(host)
+        is_intended = host in self._released and name == "gpu_reset"
+        if not is_intended or event.tags.get("severity") == "critical":
+            for judge in self._event_judges.get(name, ()):
+                judge.observe(subject, event)
         endings.on_event(life, subject, event)
 
     def _check_references(self, check: Check, rule: Rule, *place: str | int) -> None:

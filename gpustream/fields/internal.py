@@ -1,0 +1,20 @@
+"""The fields of gpustream's samples about itself, on the entity `component`."""
+
+from gpustream.records import Value
+
+_INTEGERS = (
+    *("records_in", "records_written", "records_queued", "records_dropped", "records_rejected"),
+    *("records_damaged", "queue_bytes", "failing", "watchers", "cache_bytes", "resident_bytes"),
+    *("alerts_firing", "released", "reloads"),
+)
+_FLOATS = (
+    *("oldest_age_seconds", "last_error_age_seconds", "interval_seconds", "read_seconds"),
+    *("latest_read_seconds", "uptime_seconds", "cpu_seconds"),
+)
+_TEXTS = ("last_error", "problem", "reload_error", "storage_error")
+
+INTERNAL_FIELDS: dict[str, type[Value]] = {
+    **dict.fromkeys(_INTEGERS, int),
+    **dict.fromkeys(_FLOATS, float),
+    **dict.fromkeys(_TEXTS, str),
+}

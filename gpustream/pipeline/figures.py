@@ -1,0 +1,103 @@
+"""The agent's samples of itself, for `gpustream status` and the `internal` source."""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpustream.pipeline.clock import now_us
+from gpustream.pipeline.flow import Flow
+from gpustream.pipeline.inlets import Inlets
+from gpustream.pipeline.queue import Queue
+from gpustream.pipeline.reload import Reloader
+from gpustream.pipeline.store import Store
+from gpustream.records import Record, Value
+from gpustream.watch import costs
+from gpustream.watch.pool import EnginePool
+
+_Part = tuple[str, str, dict[str, Value | None]]
+"""Its role, its name and its values."""
+
+
+class Figures:
+    def __init__(self, flow: Flow, store: Store, inlets: Inlets, reloader: Reloader) -> None:
+        self.engines: EnginePool | None = None
+        self._flow, self._store, self._inlets, self._reloader = flow, store, inlets, reloader
+        self._started = time.monotonic()
+
+    def samples(self) -> list[Record]:
+        now, host = now_us(), self._flow.pipeline.host
+        engines = self.engines.engines() if self.engines else []
+        parts = [self._agent(), *self._sources(), *self._sinks(now), *costs.parts(engines)]
+        return [
+            Record(
+                "sample",
+                now,
+                # A sink goes by its name. The rest could have the same one.
+                {
+                    "host": host,
+                    "entity": "component",
+                    "id": name if role == "sink" else f"{role}/{name}",
+                }
+                | {"role": role},
+                {key: value for key, value in values.items() if value is not None},
+            )
+            for role, name, values in parts
+        ]
+
+    def _agent(self) -> _Part:
+        engines = self.engines.engines() if self.engines else []
+        pids = [os.getpid(), *(pid for engine in engines for pid in engine.supervisor.pids())]
+        usage = [_usage(pid) for pid in pids[1:]]
+        times = os.times()
+        ended = times.children_user + times.children_system
+        return "agent", self._flow.pipeline.name, {
+            "uptime_seconds": round(time.monotonic() - self._started, 3),
+            "cpu_seconds": round(time.process_time() + ended + sum(cpu for cpu, _ in usage), 3),
+            "resident_bytes": _usage(pids[0])[1] + sum(memory for _, memory in usage) or None,
+            "alerts_firing": len(self._flow.ledger.active()),
+            "released": int(bool(self.engines and self.engines.is_released)),
+            "reloads": self._reloader.count,
+            "reload_error": self._reloader.error,
+            "storage_error": self._store.problem,
+        }  # fmt: skip
+
+    def _sources(self) -> Iterator[_Part]:
+        for intake in self._inlets.intakes:
+            values: dict[str, Value | None] = {"records_in": intake.records}
+            yield "source", intake.name, values | {"problem": intake.blind_spot()}
+
+    def _sinks(self, now: int) -> Iterator[_Part]:
+        for delivery in self._flow.outlets.deliveries:
+            values = _of_queue(delivery.queue, now) | {"failing": int(delivery.is_failing)}
+            if last := delivery.last_error:
+                age = round(time.monotonic() - last[1], 3)
+                values |= {"last_error": last[0], "last_error_age_seconds": age}
+            yield "sink", delivery.name, values
+        for name, queue in self._store.queues.orphans().items():
+            yield "sink", name, _of_queue(queue, now) | {"problem": "not in the pipeline any more"}
+
+
+def _of_queue(queue: Queue, now: int) -> dict[str, Value | None]:
+    counts, oldest_us = queue.counts, queue.oldest_time_us()
+    return {
+        "records_in": counts.received,
+        "records_written": counts.written,
+        "records_queued": counts.queued,
+        "records_dropped": counts.dropped,
+        "records_rejected": counts.rejected,
+        "records_damaged": counts.damaged,
+        "queue_bytes": queue.size,
+        "oldest_age_seconds": 0.0 if oldest_us is None else max(0.0, (now - oldest_us) / 1e6),
+    }
+
+
+def _usage(pid: int) -> tuple[float, int]:
+    """CPU seconds and resident bytes. Neither file waits for a process that is stuck."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    except (OSError, IndexError):
+        return 0.0, 0
+    ticks = int(fields[11]) + int(fields[12])
+    return ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE")

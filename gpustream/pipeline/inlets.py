@@ -1,0 +1,166 @@
+"""The sources of a running pipeline: which are read, and what a failure of one means."""
+
+import logging
+
+import anyio
+from anyio.abc import TaskGroup
+
+from gpustream.errors import GpustreamError
+from gpustream.pipeline.chain import is_same
+from gpustream.pipeline.flow import Flow
+from gpustream.pipeline.intake import Intake
+from gpustream.pipeline.store import State
+from gpustream.pipeline.troubles import SOURCE_DOWN
+from gpustream.sources.base import Source, SourceContext
+from gpustream.wakeup import Signal
+
+logger = logging.getLogger(__name__)
+
+
+class Inlets:
+    def __init__(self, flow: Flow) -> None:
+        self.intakes: list[Intake] = []
+        self.failure: GpustreamError | None = None
+        self._flow = flow
+        self._readers: dict[Intake, anyio.CancelScope] = {}
+        self._changed = Signal()
+        self._positions: State = {}
+        self._is_replacing = self._must_stop = False
+        self._running: tuple[TaskGroup, SourceContext] | None = None
+
+    def restore(self, sources: list[Source], saved: State) -> None:
+        self._positions = {key: value for key, value in saved.items() if key.startswith("source/")}
+        self.intakes = [self._intake(source) for source in sources]
+
+    def state(self) -> State:
+        return {f"source/{intake.name}": intake.position for intake in self.intakes}
+
+    async def open(self, context: SourceContext) -> bool:
+        """Whether the run can begin. If not, `failure` says why."""
+        for intake in self.intakes:
+            await intake.open(context)
+            if intake.problem and (intake.source.options.required or not intake.source.live):
+                break
+        if failed := next(filter(self._is_fatal, self.intakes), None):
+            self._fail(failed)
+        return not failed
+
+    async def read(self, context: SourceContext) -> bool:
+        """Until all have ended, or one has failed that the run cannot do without; then False."""
+        async with anyio.create_task_group() as tasks:
+            self._running = tasks, context
+            for intake in self.intakes:
+                self._start(intake)
+            while self._has_work() and not self._must_stop:
+                await self._changed.wait()
+            tasks.cancel_scope.cancel()
+        return not self._must_stop
+
+    async def replace(self, sources: list[Source]) -> None:
+        """Those that have not changed read on undisturbed."""
+        assert self._running
+        context, old = self._running[1], {intake.name: intake for intake in self.intakes}
+        kept = [
+            old[n] for s in sources if (n := s.options.name) in old and is_same(old[n].source, s)
+        ]
+        going = set(self.intakes).difference(kept)
+        self._is_replacing = True
+        try:
+            for intake in going & self._readers.keys():
+                self._readers[intake].cancel()
+            while going & self._readers.keys():
+                await self._changed.wait()
+            for name in old.keys() - {source.options.name for source in sources}:
+                self._flow.troubles.report(SOURCE_DOWN, name, None)  # if it failed meanwhile
+            self._positions |= self.state()
+            context.engines.close_unused(only_simulated=True)
+            by_name = {intake.name: intake for intake in kept}
+            self.intakes = [by_name.get(str(s.options.name)) or self._intake(s) for s in sources]
+            new = [intake for intake in self.intakes if intake not in kept]
+            for intake in new:
+                await intake.open(context)
+                # The old file has gone, and to end the run would be worse than any alert.
+                intake.is_dispensable = bool(intake.problem)
+                self._start(intake)
+            context.engines.close_unused()
+        finally:
+            self._is_replacing = False
+            self._changed.notify()
+
+    def note_recoveries(self) -> None:
+        for intake in self.intakes:
+            if intake.has_recovered:
+                if intake.is_news(""):
+                    logger.info("%s: working again", intake.name)
+                self._flow.troubles.report(SOURCE_DOWN, intake.name, None)
+
+    async def close(self) -> None:
+        for intake in reversed(self.intakes):
+            await intake.close()
+
+    def _has_work(self) -> bool:
+        needed = [one for one in self.intakes if not one.source.is_auxiliary] or self.intakes
+        return self._is_replacing or any(intake in self._readers for intake in needed)
+
+    def _is_any_open(self) -> bool:
+        return any(intake.is_open and not intake.source.is_auxiliary for intake in self.intakes)
+
+    def _intake(self, source: Source) -> Intake:
+        return Intake(source, self._positions.get(f"source/{source.options.name}"))
+
+    def _start(self, intake: Intake) -> None:
+        assert self._running
+        tasks, context = self._running
+        scope = self._readers[intake] = anyio.CancelScope()
+
+        async def read() -> None:
+            try:
+                with scope:
+                    await self._read(intake, context)
+            finally:
+                del self._readers[intake]
+                self._changed.notify()
+
+        tasks.start_soon(read)
+
+    async def _read(self, intake: Intake, context: SourceContext) -> None:
+        flow, source = self._flow, intake.source
+        while True:
+            if intake.is_open:
+                await intake.read(flow.take, flow.outlets.wait_for_room)
+            if not source.live:
+                flow.catch_up()
+            if intake.has_ended:
+                if source.is_endless() and self._is_any_open():
+                    intake.problem = "its input has ended"
+                    self._report_down(intake, "")
+                return
+            if self._is_fatal(intake):
+                self._fail(intake)
+                self._must_stop |= source.live
+                if not source.live and len(self.intakes) > 1:  # the exit may be far off
+                    logger.error("%s", self.failure)
+                return
+            self._report_down(intake, "; will keep trying")
+            await intake.reopen(context)
+
+    def _is_fatal(self, intake: Intake) -> bool:
+        if not intake.problem or not intake.source.live:
+            return bool(intake.problem)
+        if intake.is_dispensable:
+            return False
+        if (required := intake.source.options.required) is None:
+            return not self._is_any_open()
+        return required
+
+    def _fail(self, intake: Intake) -> None:
+        is_a_page = "\n" in str(intake.problem)  # and so names what it is about
+        self.failure = GpustreamError(
+            intake.problem if is_a_page else f"{intake.name}: {intake.problem}"
+        )
+
+    def _report_down(self, intake: Intake, prospect: str) -> None:
+        problem = f"{intake.name}: {intake.summary()}"
+        if intake.is_news(problem):
+            logger.warning("%s%s", problem, prospect)
+        self._flow.troubles.report(SOURCE_DOWN, intake.name, problem)

@@ -1,0 +1,99 @@
+"""One sink of a running pipeline: which records it gets, and the tasks that serve it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+import anyio
+
+from gpustream import places
+from gpustream.errors import describe
+from gpustream.pipeline.chain import Chain, Then
+from gpustream.pipeline.config import Branch
+from gpustream.pipeline.dead_letters import DeadLetters
+from gpustream.pipeline.delivery import LONGEST_PAUSE_SECONDS, Delivery
+from gpustream.pipeline.ledger import Ledger
+from gpustream.pipeline.queue import DISK_BYTES, MEMORY_BYTES
+from gpustream.pipeline.store import Store
+from gpustream.pipeline.throttle import Throttle
+from gpustream.records import SEVERITIES, Record
+from gpustream.sinks.base import Sink, View
+from gpustream.sinks.current import CurrentState
+
+logger = logging.getLogger(__name__)
+
+
+class Route:
+    def __init__(self, branch: Branch, chain: Chain, ledger: Ledger) -> None:
+        self.sink, self.chain = branch.sink, chain
+        self.name = str(self.sink.options.name)
+        self.delivery: Delivery | None = None
+        self._view = self.sink if isinstance(self.sink, View) else self.sink.view()
+        self.current = CurrentState(self._view.options.stale_after) if self._view else None
+        self._ledger = ledger
+        self._kinds = self.sink.kinds()
+        self._too_mild = SEVERITIES[: SEVERITIES.index(self.sink.options.min_severity)]
+        self._viewing = anyio.CancelScope()
+        self._ended = anyio.Event()
+
+    def connect(self, store: Store, on_progress: Callable[[], None]) -> None:
+        """To the queue of its name, with whatever that holds."""
+        if not isinstance(sink := self.sink, Sink):
+            return
+        buffer, letters, folder = sink.options.buffer, sink.options.dead_letter, store.folder
+        is_spooled = bool(folder) and (buffer.type == "disk" if buffer.type else sink.is_remote)
+        queue = store.queues.get(self.name)
+        max_size = buffer.max_size or (DISK_BYTES if is_spooled else MEMORY_BYTES)
+        queue.configure(max_size, is_spooled, bool(folder) and buffer.type != "memory")
+        if folder and not letters.path:
+            letters = replace(
+                letters, path=folder / f"rejected/{places.distinct_name(self.name)}.jsonl"
+            )
+        kept = DeadLetters(letters.path, letters.max_size) if letters.path else None
+        self.delivery = Delivery(sink, queue, on_progress, kept)
+
+    def apply(self, records: list[Record], then: Then) -> list[Record]:
+        if self.chain.transforms:
+            records = self.chain.process(records, then)
+            self._ledger.note(records, self.name)
+        return [
+            record
+            for record in records
+            if record.kind in self._kinds and record.tags.get("severity") not in self._too_mild
+        ]
+
+    def show_active_alerts(self) -> None:
+        if self.current:
+            ledger = self._ledger
+            alerts = [alert for alert in ledger.active() if ledger.origin(alert) in ("", self.name)]
+            self.current.update(self.apply(alerts, None))
+
+    async def run(self, predecessor: "Route | None") -> None:
+        """Until it is retired. Raises ReaderGone, in a group."""
+        try:
+            if predecessor:  # it may be in the middle of a write, or hold a port
+                await predecessor._ended.wait()
+            del predecessor
+            async with anyio.create_task_group() as tasks:
+                if self._view and self.current:
+                    tasks.start_soon(self._serve, self._view, self.current)
+                if self.delivery:
+                    await self.delivery.run()
+        finally:
+            self._ended.set()
+
+    def retire(self) -> None:
+        self._viewing.cancel()
+        if self.delivery:
+            self.delivery.retire()
+
+    async def _serve(self, view: View, current: CurrentState) -> None:
+        throttle = Throttle()
+        with self._viewing:
+            while True:
+                try:
+                    await view.serve(current)
+                except Exception as error:
+                    if throttle.allows():
+                        logger.warning("%s: %s; will keep trying", self.name, describe(error))
+                await anyio.sleep(LONGEST_PAUSE_SECONDS)

@@ -1,0 +1,97 @@
+"""Every sink's queue, and what a save has to do for them."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from gpustream import places
+from gpustream.pipeline.disk import Outcome, Work
+from gpustream.pipeline.queue import Counts, Queue
+from gpustream.pipeline.spool.files import BOOKS, KEY, Backlogs, Filing
+from gpustream.pipeline.spool.lane import Lane
+from gpustream.pipeline.spool.segment import Segment
+from gpustream.pipeline.throttle import Throttle
+from gpustream.wording import counted
+
+logger = logging.getLogger(__name__)
+
+
+class Queues:
+    def __init__(self) -> None:
+        self.by_name: dict[str, Queue] = {}
+        """With those of sinks that have gone, which wait for a sink of their name."""
+        self.in_use: list[Queue] = []
+        self._filings: list[tuple[Lane, Segment, Filing]] = []
+        self._wanted: list[tuple[str, Queue, Lane, Segment]] = []
+        self._damage_log = Throttle()
+
+    def get(self, name: str) -> Queue:
+        if name not in self.by_name:
+            self.by_name[name] = Queue(0)
+        return self.by_name[name]
+
+    def resume(self, saved: dict[str, Any], backlogs: Backlogs) -> None:
+        names = {places.distinct_name(name): name for name in self.by_name}
+        books = {
+            key.split("/")[1]: value
+            for key, value in saved.items()
+            if key.startswith(KEY) and key.endswith(f"/{BOOKS}")
+        }
+        for folder in books.keys() | backlogs.keys():
+            own = books.get(folder, {"sink": names.get(folder, folder)})
+            self.get(own["sink"]).resume(msgspec.convert(own, Counts), backlogs.get(folder, {}))
+
+    def orphans(self) -> dict[str, Queue]:
+        unused = ((name, queue) for name, queue in self.by_name.items() if queue not in self.in_use)
+        return {name: queue for name, queue in unused if queue.counts.queued}
+
+    def books(self) -> dict[str, Any]:
+        """Those of a sink that has gone are kept while it has a backlog."""
+        return {
+            f"{KEY}{places.distinct_name(name)}/{BOOKS}": {"sink": name, **vars(queue.counts)}
+            if queue in self.in_use or queue.counts.queued
+            else None
+            for name, queue in self.by_name.items()
+        }
+
+    def needs_the_disk(self) -> bool:
+        """At once: to read a backlog on, or so that a kill does not repeat an alert."""
+        return any(lane.wanted() for queue in self.in_use for lane in queue.lanes) or any(
+            queue.urgent.has_given_up_filed for queue in self.in_use
+        )
+
+    def plan(self, work: Work) -> None:
+        self._filings, self._wanted = [], []
+        for folder, queue, lane in self._lanes():
+            self._filings += ((lane, *pair) for pair in lane.filings(folder))
+            work.removed += (f"{folder}/{name}" for name in lane.removed)
+            if queue in self.in_use:
+                self._wanted += ((f"{folder}/{s.name}", queue, lane, s) for s in lane.wanted())
+        work.filings = [filing for _, _, filing in self._filings]
+        work.wanted = [entry[0] for entry in self._wanted]
+
+    def conclude(self, work: Work, outcome: Outcome) -> None:
+        if outcome.is_committed:
+            removed = {name.partition("/")[2] for name in work.removed}
+            for _, _, lane in self._lanes() if removed else ():
+                lane.removed = [name for name in lane.removed if name not in removed]
+            for lane, segment, filing in self._filings:
+                if filing.name in outcome.filed:
+                    lane.confirm(segment, filing, outcome.filed[filing.name])
+        for name, queue, lane, segment in self._wanted:
+            if name in outcome.read and (missing := lane.fill(segment, outcome.read[name])):
+                queue.lose(missing)
+                queue.counts.damaged += max(missing, 0)
+                if missing > 0 and self._damage_log.allows():
+                    skipped = counted(missing, "record")
+                    logger.error(
+                        "the spool file %s is damaged; %s skipped and counted", name, skipped
+                    )
+        self._filings, self._wanted = [], []
+
+    def _lanes(self) -> Iterator[tuple[str, Queue, Lane]]:
+        for name, queue in self.by_name.items():
+            for lane in queue.lanes:
+                yield places.distinct_name(name), queue, lane

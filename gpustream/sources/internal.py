@@ -1,0 +1,34 @@
+"""The `internal` source: the figures of `gpustream status`, as samples."""
+
+from typing import Annotated
+
+import anyio
+
+from gpustream.fields.internal import INTERNAL_FIELDS
+from gpustream.options import Duration, between
+from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
+from gpustream.units import format_duration
+
+
+class InternalOptions(SourceOptions):
+    interval: Annotated[Duration, between(0.1, 86400, format_duration)] = 10.0
+
+
+class InternalSource(Source):
+    options: InternalOptions
+    is_auxiliary = True
+
+    def fields(self) -> set[str]:
+        return set(INTERNAL_FIELDS)
+
+    def is_endless(self) -> bool:
+        return False
+
+    async def open(self, context: SourceContext) -> None:
+        self._figures, self._due = context.figures, anyio.current_time()
+
+    async def read(self) -> Batch:
+        await anyio.sleep_until(self._due)
+        interval = self.options.interval
+        self._due += interval * (1 + (anyio.current_time() - self._due) // interval)
+        return Batch(self._figures())

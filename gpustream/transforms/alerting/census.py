@@ -1,0 +1,79 @@
+"""What the samples of one host say of its GPUs together. A restart counts anew."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from gpustream.records import Record
+
+SECOND_US = 1_000_000
+# Until a GPU's second sample, its interval is not known.
+_FIRST_GAP_US = 100 * SECOND_US
+# GPUs that come back from one stall need not do so in the same poll.
+_RETURN_US = 5 * SECOND_US
+
+
+@dataclass(slots=True)
+class _Gpu:
+    vendor: str | None
+    seen_us: int
+    gap_us: int = _FIRST_GAP_US
+    is_up: bool = True
+    since_us: int = 0
+    """When it became as it is."""
+    up_us: int = 0
+    """When it was last up."""
+
+
+class Census:
+    def __init__(self, tags: dict[str, str]) -> None:
+        self.tags = tags
+        """Those of the node."""
+        self.counted_us = 0
+        self._gpus: dict[str, _Gpu] = {}
+
+    def note(self, sample: Record) -> None:
+        now, is_up = sample.time_us, sample.values.get("up") != 0
+        if (gpu := self._gpus.get(sample.tags["id"])) is None:
+            gpu = self._gpus[sample.tags["id"]] = _Gpu(sample.tags.get("vendor"), now, since_us=now)
+            self._gpus = {name: self._gpus[name] for name in self.present()}
+        elif now > gpu.seen_us:
+            gpu.seen_us, gpu.gap_us = now, now - gpu.seen_us
+        if is_up != gpu.is_up:
+            gpu.is_up, gpu.since_us = is_up, now
+        if is_up:
+            gpu.up_us = now
+
+    def present(self) -> set[str]:
+        """By the newest sample and not the clock, so that a pause of the agent loses none."""
+        newest_us = max((gpu.seen_us for gpu in self._gpus.values()), default=0)
+        return {
+            name
+            for name, gpu in self._gpus.items()
+            if newest_us - gpu.seen_us <= 3 * gpu.gap_us + 10 * SECOND_US
+        }
+
+    def has_stalled(self, name: str, hold_us: int, paged: Collection[str]) -> bool:
+        """Whether this GPU has been down that long, and none of its vendor's has answered since.
+
+        Those that wait behind it are found to be hung one by one, so being overdue is enough.
+        """
+        own = self._gpus[name]
+        if own.is_up or name in paged or own.seen_us - own.since_us < hold_us:
+            return False
+        peers = self.present().difference(paged, [name])
+        others = [gpu for peer in peers if (gpu := self._gpus[peer]).vendor == own.vendor]
+        return bool(others) and all(
+            gpu.up_us < own.since_us
+            and (not gpu.is_up or own.seen_us - gpu.seen_us > min(1.5 * gpu.gap_us, 3 * own.gap_us))
+            for gpu in others
+        )
+
+    def has_returned(self, name: str, paged: Collection[str]) -> bool:
+        """Whether this GPU shows that no vendor's GPUs are all stalled any more."""
+        now, gpus = self._gpus[name].seen_us, [self._gpus[one] for one in self.present() - {*paged}]
+        for vendor in {gpu.vendor for gpu in gpus}:
+            own = [gpu for gpu in gpus if gpu.vendor == vendor]
+            is_back = any(gpu.is_up and now - gpu.since_us >= _RETURN_US for gpu in own)
+            if not (is_back or all(gpu.is_up for gpu in own)):
+                return False
+        return self._gpus[name].is_up

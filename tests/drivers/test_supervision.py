@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 from itertools import pairwise
 
@@ -240,3 +241,36 @@ def test_the_driver_process_dies_with_the_agent_even_in_a_call(nvml, start):
     [child] = driver_processes(agent.process.pid)
     os.kill(agent.process.pid, signal.SIGKILL)
     eventually(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+
+
+async def test_a_gpu_that_answers_only_a_new_process_comes_back_with_no_gap_for_others(
+    nvml, monkeypatch
+):
+    monkeypatch.setattr(supervisor, "SECOND_OPINION_SECONDS", 0.3)
+    async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.05) as watch:
+        [old] = driver_processes()
+        nvml.gpus[1].dead_for.value = old.pid
+        await until(lambda: ups(watch) == [1, 0, 1])
+        await until(lambda: ups(watch) == [1, 1, 1])
+        assert old not in driver_processes()
+        assert {sample.tags["index"] for sample in watch.since() if not sample.values["up"]} == {
+            "1"
+        }
+
+
+async def test_processes_that_cannot_be_killed_do_not_pile_up(nvml, monkeypatch, caplog):
+    monkeypatch.setattr(supervisor, "SILENCE_SECONDS", 2.0)
+    monkeypatch.setattr(supervisor, "_LONGEST_PAUSE_SECONDS", 0.1)
+    with monkeypatch.context() as patch:
+        async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.05) as watch:
+            patch.setattr(supervisor, "OPEN_SECONDS", 1.0)
+            patch.setattr(subprocess.Popen, "kill", lambda self: None)
+            nvml.node.blocked.value = 1
+            driver_processes()[0].suspend()
+            await until(lambda: "cannot be killed" in caplog.text)
+            stuck = driver_processes()
+            assert (len(stuck), ups(watch)) == (2, [0, 0, 0])
+            patch.undo()
+            nvml.node.blocked.value = 0
+            stuck[0].kill()
+            await until(lambda: ups(watch) == [1, 1, 1])

@@ -38,6 +38,7 @@ static Slot *node;
 static int enter(Gpu gpu, int slot) {
     gpu[slot].calls++;
     if (gpu[CRASH].value) abort();
+    if (gpu[DEAD_FOR].value == getpid()) return 15;
     while (gpu[BLOCKED].value) usleep(1000);
     if (slot == POWER && gpu[DELAY_MS].value) usleep(1000 * gpu[DELAY_MS].value);
     return gpu[EVERY_CALL].code ? gpu[EVERY_CALL].code : gpu[slot].code;

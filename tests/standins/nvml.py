@@ -56,7 +56,7 @@ _FIELDS = {
 _NAMES = [
     *("init", "shutdown", "count", "removed", "vary", "chatter"),
     *("every_call", "crash", "blocked", "delay_ms", "handle", "uuid", "name", "pci", "batch"),
-    *("serial", "event_types", "registered", "event", "event_wait"),
+    *("serial", "event_types", "registered", "event", "event_wait", "dead_for"),
     *_CALLS,
     "field_0",
 ]
@@ -112,7 +112,7 @@ class NvmlStandIn:
                 slot.code = 0 if field_id in _FIELDS else NOT_SUPPORTED
 
     def healthy(self):
-        """By default each answer is one that a test can tell from any other, and some are faults."""
+        """The default answers are chosen to be told apart, and some of them are faults."""
         self.node.vary.value = 1
         for gpu in self.gpus:
             gpu.field(144).value, gpu.reasons.value, gpu.width.value = 0, 0x4, 16

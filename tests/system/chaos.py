@@ -71,7 +71,8 @@ def audit(rig, faults, books, say):
             f"second before one of {len(rig.kills_us)} kills, and {len(destroyed):,} in damaged "
             f"files ({figures['records_dropped']:,} counted); {len(held[name]) - len(own):,} twice"
         )
-        assert not (unexplained := missing - late - destroyed), (
+        unexplained = missing - late - destroyed
+        assert not unexplained, (
             name,
             sorted(unexplained, key=str)[:9],
         )
@@ -95,9 +96,7 @@ def audit(rig, faults, books, say):
     for fact in (fact for fact in facts if "rule" in fact):
         lives[fact["alert_id"]].append(fact["state"])
     assert {tuple(sorted(life)) for life in lives.values()} == {("firing", "resolved")}
-    say(
-        f"{faults.logged} log lines gave one event each; {len(lives)} alerts fired and resolved once"
-    )
+    say(f"{faults.logged} log lines gave one event each; {len(lives)} alerts fired and ended once")
 
 
 if __name__ == "__main__":

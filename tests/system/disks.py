@@ -6,7 +6,7 @@ import subprocess
 
 
 class SmallDisk:
-    """A tmpfs for root. For anyone else, the agent is forbidden to write past a file's first byte."""
+    """A tmpfs for root. For anyone else, the agent may not write past a file's first byte."""
 
     def __init__(self, folder, megabytes):
         folder.mkdir()

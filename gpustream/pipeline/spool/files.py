@@ -17,8 +17,7 @@ KEY = "spool/"
 BOOKS = "books"
 SAMPLES, URGENT = ".samples", ".urgent"
 # Samples leave this much of a disk to the alerts, and to the node.
-_RESERVE_BYTES, _RESERVE_SHARE = 256 << 20, 0.05
-_LEAST_RESERVE_BYTES = 256 << 10
+_MOST_RESERVE_BYTES, _RESERVE_SHARE, _LEAST_RESERVE_BYTES = 256 << 20, 0.05, 4 << 20
 
 Backlogs = dict[str, dict[str, Manifest]]
 """By a sink's folder and a file's name."""
@@ -72,8 +71,10 @@ class Files:
 
     def require_room(self) -> None:
         disk = os.statvfs(self.folder.parent)
-        reserve = min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize * _RESERVE_SHARE)
-        if disk.f_blocks and disk.f_bavail * disk.f_frsize < max(reserve, _LEAST_RESERVE_BYTES):
+        total = disk.f_blocks * disk.f_frsize
+        least = min(_LEAST_RESERVE_BYTES, total / 2)
+        reserve = min(max(total * _RESERVE_SHARE, least), _MOST_RESERVE_BYTES)
+        if disk.f_bavail * disk.f_frsize < reserve:
             raise OSError(errno.ENOSPC, "the disk is nearly full", str(self.folder))
 
     def write(self, filing: Filing) -> int:

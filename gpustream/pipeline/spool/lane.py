@@ -73,9 +73,12 @@ class Lane:
             count -= length
 
     def drop_oldest(self, in_memory: bool = False) -> int:
-        """Not what is being written. A file goes whole, which is what frees the disk."""
+        """Not what is being written. A file goes whole, which is what frees the disk.
+
+        `in_memory` spares what is safe on disk.
+        """
         for segment in self._segments:
-            if segment.chunks is None and in_memory:
+            if in_memory and segment.is_filed:
                 continue
             length = segment.length
             if segment.chunks is None or (segment.has_file and not segment.chunks[0].is_taken):
@@ -90,7 +93,8 @@ class Lane:
 
     def drop_oldest_but_alerts(self, in_memory: bool = False) -> int:
         for segment in self._segments:
-            is_spare = not segment.chunks[0].is_taken if segment.chunks else not in_memory
+            is_taken = segment.chunks and segment.chunks[0].is_taken
+            is_spare = not is_taken and not (in_memory and segment.is_filed)
             if is_spare and (length := segment.length - segment.alerts):
                 with self._changing(segment):
                     segment.keep_only_alerts()

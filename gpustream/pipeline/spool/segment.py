@@ -62,6 +62,10 @@ class Segment:
     def of_file(cls, name: str, manifest: Manifest) -> "Segment":
         return cls(name, None, 0, *manifest, is_sealed=True, has_file=True, filed_end=manifest.end)
 
+    @property
+    def is_filed(self) -> bool:
+        return self.filed_end >= self.end
+
     def manifest(self) -> Manifest:
         totals = self.length, self.size, self.alerts, self.alerts_size
         return Manifest(self.start, self.end, *totals, self.time_us)

@@ -161,8 +161,8 @@ def test_while_the_disk_fails_memory_is_bounded_and_nothing_on_disk_goes(tmp_pat
     def full(self):
         raise OSError("full")
 
-    monkeypatch.setattr(queue_module, "MEMORY_BYTES", 1 << 14)
     records = backlog(tmp_path)
+    monkeypatch.setattr(queue_module, "MEMORY_BYTES", 1 << 14)
     run = Run(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(Files, "require_room", full)

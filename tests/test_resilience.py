@@ -180,7 +180,7 @@ def test_rejected_records_are_kept_capped_and_can_be_replayed(start, tmp_path, r
     agent = start(state_dir="state", sources=[{"type": "replay", "path": path}], sinks=[hook])
     assert agent.finish() == 0
     kept = tmp_path / "state/rejected/webhook.jsonl"
-    assert f"it is kept in {kept}" in agent.log
+    assert f"such records go to {kept}" in agent.log
     assert 2048 < sum(path.stat().st_size for path in kept.parent.iterdir()) <= 4096
     assert start(sources=[{"type": "replay", "path": kept}], sinks=[hook]).finish() == 0
     assert [body["values"]["alert_id"] for body in receiver.bodies][::-1][:2] == ["a38", "a37"]

@@ -1,6 +1,7 @@
 """Runs a pipeline as a process: signals, and an exit that comes on time."""
 
 import asyncio
+import ctypes
 import gc
 import os
 import signal
@@ -16,11 +17,13 @@ from gpustream.pipeline.runner import Runner
 
 # The orderly way out takes 8 s at most. This is for a plugin that will not yield.
 EXIT_SECONDS = 9.0
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 
 def run(load: Callable[[], Pipeline], duration: float | None, log_level: str) -> None:
     _on_signals(lambda: os._exit(0))  # until something runs, there is nothing to flush
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the file is about to be read anyway
+    _keep_memory_flat()
     pipeline = load()
     gc.freeze()  # the modules are here to stay, and need not be scanned again
     with logging_to_stderr(log_level):
@@ -57,6 +60,13 @@ async def _run(pipeline: Pipeline, duration: float | None) -> None:
         enforcing.cancel()
         # Python would wait for a thread that is stuck on a full pipe or a DNS lookup.
         _exit_after(1.0, status)
+
+
+def _keep_memory_flat() -> None:
+    """Left alone, glibc keeps a heap for each thread, and keeps the buffers of a backlog there."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
 def _on_signals(action: Callable[[], None]) -> None:

@@ -15,6 +15,10 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 FAILURES = (sqlite3.Error, OSError)
+# SQLite's complaint about a damaged schema quotes it, and may not be UTF-8.
+_DAMAGE = (sqlite3.DatabaseError, UnicodeDecodeError)
+# Rows can vanish with no error.
+_COUNT = "rows"
 
 # SQLite does not notice a flipped bit inside a value, so each has a checksum.
 _SCHEMA = f"""
@@ -46,6 +50,7 @@ class Database:
         self._held: dict[str, bytes | None] = {}
         """All that is in the file, with which to fill a new one if it turns out to be damaged."""
         self._is_blank = False
+        self._inode: int | None = None
 
     def may_exist(self) -> bool:
         try:
@@ -59,7 +64,7 @@ class Database:
         self._take_lock()
         try:
             return self._connect()
-        except sqlite3.DatabaseError as error:
+        except _DAMAGE as error:
             if not _is_damage(error):
                 raise
             self._set_aside(error)
@@ -67,9 +72,15 @@ class Database:
 
     def write(self, changes: Mapping[str, bytes | None]) -> None:
         """All of them or none. None removes a key."""
+        if self._inode != _inode(self.path):
+            self._start_again()
+        keys = self._held.keys() | changes.keys() | {_COUNT}
+        count = b"%d" % (len(keys) - sum(data is None for data in changes.values()))
+        if count != self._held.get(_COUNT):
+            changes = {**changes, _COUNT: count}
         try:
             self._write({**self._held, **changes} if self._is_blank else changes)
-        except sqlite3.DatabaseError as error:
+        except _DAMAGE as error:
             if not _is_damage(error):
                 raise
             self._disconnect()
@@ -81,6 +92,19 @@ class Database:
             self._held[key] = data
             if data is None:
                 del self._held[key]
+
+    def _start_again(self) -> None:
+        """The file has been deleted or replaced, so what is written to it would be lost."""
+        if self._connection:
+            logger.error("%s has gone; writing it again", self.path)
+        self._disconnect()
+        if self._lock is not None:
+            os.close(self._lock)
+        self._lock, self._is_blank = None, True
+        try:
+            self._take_lock()
+        except Refused as error:
+            raise OSError(str(error)) from None
 
     def _write(self, changes: Mapping[str, bytes | None]) -> None:
         if not self._connection:
@@ -134,9 +158,8 @@ class Database:
             connection.execute("PRAGMA locking_mode = EXCLUSIVE").fetchall()
             [(version,)] = connection.execute("PRAGMA user_version")
             self._refuse_newer(version)
-            if version < 0:
-                raise sqlite3.DatabaseError("its version is not one")
             connection.executescript(_SETTINGS + ("" if version else _SCHEMA))
+            self._inode = _inode(self.path)
             return self._read(connection)
         except BaseException:
             self._disconnect()
@@ -149,6 +172,8 @@ class Database:
                 header = file.read(64)
         except FileNotFoundError:
             return 0
+        if header.startswith(b"SQLite format 3\0") and not set(header[18:20]) <= {1, 2}:
+            raise sqlite3.DatabaseError("its header says that it cannot be written to")
         return (
             int.from_bytes(header[60:], signed=True)
             if header.startswith(b"SQLite format 3\0")
@@ -156,6 +181,9 @@ class Database:
         )
 
     def _refuse_newer(self, version: int) -> None:
+        flipped = version ^ FORMAT_VERSION
+        if version < 0 or (flipped >= 256 and flipped.bit_count() == 1):
+            raise sqlite3.DatabaseError("a bit of its version is flipped")
         if version > FORMAT_VERSION:
             raise Refused(
                 f"{self.path} has format {version}, and this gpustream reads up to "
@@ -170,7 +198,7 @@ class Database:
             logger.error("%s: skipping %s", self.path, counted(damaged, "damaged item"))
         if not self.is_open:
             self._held, self.is_open = dict(state), True
-        return state, bool(state) and not damaged
+        return state, state.pop(_COUNT, None) == b"%d" % len(rows) and not damaged
 
     def _set_aside(self, error: Exception) -> None:
         kept = self.path.with_suffix(".damaged")
@@ -186,6 +214,13 @@ class Database:
             connection.close()
 
 
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except FileNotFoundError:
+        return None
+
+
 def _crc(key: str, data: bytes) -> int:
     return zlib.crc32(data, zlib.crc32(key.encode()))
 
@@ -194,7 +229,7 @@ def _is_sound(key: object, crc: object, data: object) -> bool:
     return isinstance(key, str) and isinstance(data, bytes) and _crc(key, data) == crc
 
 
-def _is_damage(error: sqlite3.DatabaseError) -> bool:
+def _is_damage(error: Exception) -> bool:
     # A plain "error" is a table or a column that is not as it was made.
     codes = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
     return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF in codes

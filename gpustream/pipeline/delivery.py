@@ -62,9 +62,9 @@ class Delivery:
     def on_commit(self, may_drop: bool) -> None:
         if may_drop and self.queue.shed() and self._drop_log.allows():
             logger.warning(
-                "%s: its queue of %s is full; %s dropped so far, the oldest samples first",
+                "%s: its queue is full at %s; %s dropped in all, the oldest samples first",
                 self.name,
-                format_size(self.queue.size),
+                format_size(self.queue.limit_reached),
                 counted(self.queue.counts.dropped, "record"),
             )
         self.look_again()
@@ -153,6 +153,7 @@ class Delivery:
             self._on_progress()
         if written or rejected:
             self._note_success()
+            self.is_failing = not written
 
     async def _within_deadline(self, call: Callable[[], Awaitable[None]]) -> None:
         timeout = self._sink.options.timeout
@@ -196,14 +197,14 @@ class Delivery:
             queued = counted(self.queue.counts.queued, "record")
             logger.info("%s: writing again (%s still queued)", self.name, queued)
             # The log must not end on good news while the sink is down again.
-            self._failure_log.reopen_within(LONGEST_PAUSE_SECONDS)
-        self._failures, self._failure_logged, self.is_failing = 0, False, False
+            self._failure_log.note_recovery(LONGEST_PAUSE_SECONDS)
+        self._failures, self._failure_logged = 0, False
 
     def _note_rejection(self, error: Rejected, in_this_batch: int) -> None:
         self.last_error = f"a record was rejected: {error}", time.monotonic()
         if self._rejection_log.allows():
             total = self.queue.counts.rejected + in_this_batch
-            kept = f"; it is kept in {self._letters.path}" if self._letters else ""
+            kept = f"; such records go to {self._letters.path}" if self._letters else ""
             logger.warning(
-                "%s: a record was rejected (%d so far): %s%s", self.name, total, error, kept
+                "%s: a record was rejected (%d in all): %s%s", self.name, total, error, kept
             )

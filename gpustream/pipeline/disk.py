@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from gpustream.pipeline.database import FAILURES, Database
-from gpustream.pipeline.spool.files import KEY, URGENT, Backlogs, Files, Filing
+from gpustream.pipeline.spool.files import KEY, URGENT, Files, Filing, Survey
 from gpustream.pipeline.spool.frames import Frame
 
 
@@ -17,6 +17,8 @@ class Work:
     removed: list[str] = field(default_factory=list)
     wanted: list[str] = field(default_factory=list)
     sync: bool = False
+    probe: bool = False
+    """Whether samples would fit, though there may be none just now."""
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -37,37 +39,42 @@ class Disk:
         self.folder = folder
         self.database = Database(folder)
         self._files = Files(folder / "spool")
+        self._missing: list[str] = []
 
-    def open(self) -> tuple[dict[str, bytes], Backlogs]:
+    def open(self) -> tuple[dict[str, bytes], Survey]:
         state, is_whole = self.database.open()
         try:
-            return state, self._files.survey(state, is_whole)
+            survey = self._files.survey(state, is_whole)
         except OSError:
             self.database.close()
             raise
+        self._missing = list(survey.missing)
+        return state, survey
 
     def do(self, work: Work) -> Outcome:
         outcome = Outcome()
-        state = work.state | {KEY + name: None for name in work.removed}
+        state = work.state | {KEY + name: None for name in (*work.removed, *self._missing)}
         try:
             for filing in sorted(work.filings, key=lambda one: not one.name.endswith(URGENT)):
                 if self._file(filing, outcome):
                     state[KEY + filing.name] = msgspec.json.encode(filing.manifest)
             self.database.write(state)
-            outcome.is_committed = True
+            outcome.is_committed, self._missing = True, []
             if work.sync:
                 self._files.sync()
                 self.database.sync()
+            if work.probe:  # with a margin, or a disk at the very limit would come and go
+                self._files.require_room(margin=1.1)
         except FAILURES as error:
             outcome.error = error
         # Whether or not it was committed, or a spool that has filled the disk could never drain.
         for name in work.removed:
             self._files.remove(name)
-        try:
-            for name in work.wanted:
+        for name in work.wanted:
+            try:
                 outcome.read[name] = self._files.read(name)
-        except OSError as error:
-            outcome.error = outcome.error or error
+            except OSError as error:
+                outcome.error = outcome.error or error
         return outcome
 
     def _file(self, filing: Filing, outcome: Outcome) -> bool:

@@ -11,6 +11,7 @@ from gpustream.pipeline.clock import WallClock, now_us
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.ledger import Ledger
 from gpustream.pipeline.outlets import Outlets
+from gpustream.pipeline.registry import is_built_in
 from gpustream.pipeline.store import Position, State, Store
 from gpustream.pipeline.troubles import Troubles, resolution
 from gpustream.records import Record, Value
@@ -39,7 +40,7 @@ class Flow:
         self._sampled_hosts: set[str] = set()
         self._reached: dict[str, int] = {}
         self._boot_id: str | None = None
-        self._has_begun = False
+        self._has_begun = self._is_settled = False
         self._clock = WallClock()
         self._sampled_us = 0
         self.node_tags = {"host": pipeline.host, "entity": "node", "id": pipeline.host}
@@ -107,6 +108,11 @@ class Flow:
         for chain in self._chains():
             state |= chain.state()
         return state
+
+    def can_lag(self) -> bool:
+        """Whether the state may be saved less often than the queues, as it holds no records."""
+        is_settled, self._is_settled = self._is_settled, True
+        return is_settled and all(is_built_in(one) and not one.lag_us for one in self.transforms())
 
     def alerts(self) -> list[Record]:
         return self.ledger.active(self._own_alerts())
@@ -183,7 +189,10 @@ class Flow:
         position: Position | None = None,
         may_drop: bool = False,
     ) -> None:
-        self.outlets.commit(self._chain.process(records, then), then, position, may_drop)
+        output = self._chain.process(records, then)
+        # An event changes the state though no sink wants it.
+        self._is_settled &= len(output) == len(records) and all(r.kind == "sample" for r in records)
+        self.outlets.commit(output, then, position, may_drop)
 
 
 def _chains_of(pipeline: Pipeline) -> list[Chain]:

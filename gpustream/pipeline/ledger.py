@@ -3,7 +3,7 @@
 import contextlib
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 import msgspec
@@ -13,9 +13,24 @@ from gpustream.pipeline.store import State
 from gpustream.records import Record, Series, Value
 
 MOST_PER_DEVICE = 200
-_MOST_DEVICES = 2048
+_MOST_IN_ALL = 10_000
 _MOST_UNREAD = 10_000
 _HISTORY = "history/"
+
+_decode = msgspec.json.Decoder(Record).decode
+
+
+class _Past(NamedTuple):
+    """A record as JSON, which takes a quarter of the memory and is what is stored."""
+
+    alert_id: Value
+    is_critical: bool
+    data: msgspec.Raw
+
+    @classmethod
+    def of(cls, record: Record) -> "_Past":
+        data = msgspec.Raw(msgspec.json.encode(record))
+        return cls(record.values["alert_id"], record.tags.get("severity") == "critical", data)
 
 
 class Ledger:
@@ -23,7 +38,7 @@ class Ledger:
         self._active: dict[Value, tuple[str, Record]] = {}
         """By id, each with the sink whose own transforms raised it, if it is such a one."""
         self._own: set[Value] = set()
-        self._history: OrderedDict[Series, list[Record]] = OrderedDict()
+        self._history: OrderedDict[Series, list[_Past]] = OrderedDict()
         self._changed: set[Series] = set()
         self._followers: set[MemoryObjectSendStream[Record]] = set()
 
@@ -66,7 +81,7 @@ class Ledger:
         return self._active[alert.values["alert_id"]][0]
 
     def history(self) -> list[Record]:
-        records = (record for records in self._history.values() for record in records)
+        records = (_decode(past.data) for own in self._history.values() for past in own)
         return sorted(records, key=lambda record: record.time_us)
 
     @contextlib.contextmanager
@@ -87,7 +102,9 @@ class Ledger:
         state: State = {"alerts": [(self.origin(alert), alert) for alert in alerts]}
         while self._changed:
             series = self._changed.pop()
-            state[_HISTORY + "/".join(series)] = self._history.get(series)
+            state[_HISTORY + "/".join(series)] = [
+                past.data for past in self._history.get(series, ())
+            ] or None
         return state
 
     def restore(self, state: State) -> None:
@@ -97,19 +114,19 @@ class Ledger:
             self._own.add(alert.values["alert_id"])
         for key, saved in state.items():
             if key.startswith(_HISTORY) and (records := msgspec.convert(saved, list[Record])):
-                self._history.setdefault(records[0].series, [])[:0] = records
+                self._history.setdefault(records[0].series, [])[:0] = map(_Past.of, records)
                 self._changed.add(records[0].series)
 
     def _remember(self, record: Record) -> None:
         series = record.series
-        records = self._history.setdefault(series, [])
-        records.append(record)
+        own = self._history.setdefault(series, [])
+        own.append(_Past.of(record))
         self._history.move_to_end(series)
         self._changed.add(series)
-        if len(records) > MOST_PER_DEVICE:
+        if len(own) > MOST_PER_DEVICE:
             # A warning that comes and goes must not push out the one time that it mattered.
-            older = records[: -MOST_PER_DEVICE // 2]
-            victim = next((r for r in older if r.tags.get("severity") != "critical"), records[0])
-            records[:] = [r for r in records if r.values["alert_id"] != victim.values["alert_id"]]
-        if len(self._history) > _MOST_DEVICES:
+            older = own[: -MOST_PER_DEVICE // 2]
+            victim = next((past for past in older if not past.is_critical), own[0])
+            own[:] = [past for past in own if past.alert_id != victim.alert_id]
+        while sum(map(len, self._history.values())) > _MOST_IN_ALL:
             self._changed.add(self._history.popitem(last=False)[0])

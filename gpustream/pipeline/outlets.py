@@ -54,7 +54,11 @@ class Outlets:
             route.show_active_alerts()
         for name, queue in self._store.queues.orphans().items():
             folder = self._store.folder
-            place = folder / "spool" / places.distinct_name(name) if folder else "memory"
+            place = (
+                folder / "spool" / places.distinct_name(name)
+                if folder and queue.is_on_disk
+                else "memory, until the agent stops"
+            )
             logger.warning(
                 "the pipeline has no sink called %r, for which %s wait in %s; "
                 "give a sink that name to send them",

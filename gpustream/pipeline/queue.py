@@ -41,6 +41,8 @@ class Queue:
         self.released: float = math.inf
         """The last commit whose urgent records may go out."""
         self.samples, self.urgent = self.lanes = Lane(SAMPLES), Lane(URGENT)
+        self.limit_reached = 0
+        """The size at which it last dropped records."""
         self._taken: list[Chunk] = []
         self._taken_from = self.samples
         self._backlog: dict[str, Manifest] = {}
@@ -66,6 +68,11 @@ class Queue:
     @property
     def has_much_unfiled(self) -> bool:
         return self.samples.is_durable and self._memory() > 4 * BATCH_BYTES
+
+    @property
+    def is_on_disk(self) -> bool:
+        """All that it holds, or will be at the next save."""
+        return all(lane.is_durable or lane.is_filed for lane in self.lanes)
 
     def put(self, records: list[Record], commit: int, now: float) -> bool:
         """Whether any of them is urgent."""
@@ -100,6 +107,7 @@ class Queue:
         before = self.counts.dropped
         while excess := max(0, self.size - self.max_size, self._memory() - self._most_memory):
             in_memory = self.size <= self.max_size
+            self.limit_reached = self._most_memory if in_memory else self.max_size
             count = self.samples.drop_oldest(in_memory)
             # While samples are being written they cannot go, and nothing else must in their place.
             if not count and not (self._taken and self.samples.size >= excess):

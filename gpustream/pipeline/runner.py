@@ -20,12 +20,14 @@ from gpustream.pipeline.store import State, Store
 from gpustream.pipeline.troubles import STORAGE_DOWN
 from gpustream.sources.base import SourceContext
 from gpustream.watch.pool import EnginePool, open_pool
+from gpustream.wording import counted
 
 logger = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 5.0
 _LAST_SAVE_SECONDS = 1.0
 _TICK_SECONDS = 1.0
+_STATE_SECONDS = 10.0
 # For the samples that were on their way when the clock was read.
 _CLOCK_LAG_SECONDS = 0.5
 
@@ -45,6 +47,7 @@ class Runner:
         self.engines: EnginePool | None = None
         self._reading = anyio.CancelScope()
         self._draining = anyio.CancelScope()
+        self._state_times: tuple[float, float] | None = None
         self._counts_before: dict[str, Counts] | None = None
 
     @property
@@ -81,7 +84,13 @@ class Runner:
         if self.inlets.failure:
             raise self.inlets.failure
 
-    def _state(self) -> State:
+    def _state(self, is_routine: bool) -> State:
+        """Nothing while only samples have changed it, and not for long. It is most of a save."""
+        now = anyio.current_time()
+        first, last = self._state_times or (now, -math.inf)
+        if self.flow.can_lag() and is_routine and now - last < min(_STATE_SECONDS, last - first):
+            return {}
+        self._state_times = first, now
         state = self.flow.state() | self.inlets.state()
         return state | {"gpus": self.engines.inventories()} if self.engines else state
 
@@ -134,20 +143,23 @@ class Runner:
     def _log_counts(self) -> None:
         if self._counts_before is None:
             return
-        for delivery in self.flow.outlets.deliveries:
-            now, before = delivery.queue.counts, self._counts_before.get(delivery.name, Counts())
+        for name, queue in self.store.queues.by_name.items():
+            now, before = queue.counts, self._counts_before.get(name, Counts())
             own = Counts(
-                **{name: count - getattr(before, name) for name, count in vars(now).items()}
+                **{book: count - getattr(before, book) for book, count in vars(now).items()}
             )
-            is_kept = delivery.queue.samples.is_durable and not self.store.problem
+            is_kept = all(lane.is_filed for lane in queue.lanes)
+            if is_kept and queue not in self.store.queues.in_use:
+                continue
+            fate = " (in the spool)" if is_kept else " (those in memory are lost)"
             logger.log(
                 logging.WARNING if own.dropped or own.rejected or now.queued else logging.DEBUG,
-                "%s: of %d records, %d were written, %d dropped, %d rejected and %d left unsent%s",
-                delivery.name,
-                own.received + before.queued,
+                "%s: of %s, %d written, %d dropped, %d rejected and %d left unsent%s",
+                name,
+                counted(own.received + before.queued, "record"),
                 own.written,
                 own.dropped,
                 own.rejected,
                 now.queued,
-                ", in the spool" * (is_kept and now.queued > 0),
+                fate * bool(now.queued),
             )

@@ -9,13 +9,18 @@ import msgspec
 from gpustream import places
 from gpustream.pipeline.disk import Outcome, Work
 from gpustream.pipeline.queue import Counts, Queue
-from gpustream.pipeline.spool.files import BOOKS, KEY, Backlogs, Filing
+from gpustream.pipeline.spool.files import BOOKS, KEY, Filing, Survey
 from gpustream.pipeline.spool.lane import Lane
-from gpustream.pipeline.spool.segment import Segment
+from gpustream.pipeline.spool.segment import Manifest, Segment
 from gpustream.pipeline.throttle import Throttle
 from gpustream.wording import counted
 
 logger = logging.getLogger(__name__)
+
+
+def _within(folder: str, files: dict[str, Manifest]) -> dict[str, Manifest]:
+    start = f"{folder}/"
+    return {name.removeprefix(start): one for name, one in files.items() if name.startswith(start)}
 
 
 class Queues:
@@ -32,16 +37,23 @@ class Queues:
             self.by_name[name] = Queue(0)
         return self.by_name[name]
 
-    def resume(self, saved: dict[str, Any], backlogs: Backlogs) -> None:
+    def resume(self, saved: dict[str, Any], survey: Survey) -> None:
         names = {places.distinct_name(name): name for name in self.by_name}
         books = {
             key.split("/")[1]: value
             for key, value in saved.items()
             if key.startswith(KEY) and key.endswith(f"/{BOOKS}")
         }
-        for folder in books.keys() | backlogs.keys():
+        for folder in books.keys() | {name.partition("/")[0] for name in survey.files}:
             own = books.get(folder, {"sink": names.get(folder, folder)})
-            self.get(own["sink"]).resume(msgspec.convert(own, Counts), backlogs.get(folder, {}))
+            queue = self.get(own["sink"])
+            queue.resume(msgspec.convert(own, Counts), _within(folder, survey.files))
+            gone = sum(manifest.length for manifest in _within(folder, survey.missing).values())
+            if gone := min(gone, queue.counts.dropped - queue.counts.damaged):
+                queue.counts.damaged += gone
+                logger.error(
+                    "%s: spool files with %s have gone", own["sink"], counted(gone, "record")
+                )
 
     def orphans(self) -> dict[str, Queue]:
         unused = ((name, queue) for name, queue in self.by_name.items() if queue not in self.in_use)

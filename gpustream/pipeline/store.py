@@ -8,7 +8,7 @@ import asyncio
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,6 @@ import anyio
 import anyio.to_thread
 import msgspec
 
-from gpustream.errors import describe
 from gpustream.pipeline.database import FAILURES, Refused
 from gpustream.pipeline.disk import Disk, Outcome, Work
 from gpustream.pipeline.queue import Queue
@@ -28,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 # With time for the save itself, so that a kill loses less than a second.
 SAVE_SECONDS = 0.9
+_IDLE_SECONDS = 5.0
+RECOVERY_SECONDS = 3.0
 # An alert waits no longer than this for the disk.
 _PATIENCE_SECONDS = 0.5
 _STALL_SECONDS = 10.0
@@ -60,7 +61,9 @@ class Store:
         self._written: dict[str, bytes | None] = {}
         self._unwritten: dict[str, bytes | None] = {}
         self._wanted, self._progress = Signal(), Signal()
-        self._busy_since = math.inf
+        self._busy_since = self._due = math.inf
+        self._began = self._failed_at = -math.inf
+        self._waiting = anyio.CancelScope()
         self._is_wanted = self._is_urgent = self._needs_sync = False
         self._is_running = self._is_closing = self._is_bypassed = False
 
@@ -69,14 +72,14 @@ class Store:
         """Why something cannot be saved just now."""
         is_stalled = anyio.current_time() - self._busy_since > _STALL_SECONDS
         cause = "the disk does not answer" if is_stalled else self._failure
-        return cause and f"{self.folder} cannot be written to, so queues are in memory: {cause}"
+        return cause and f"{self.folder} cannot be used, so queues are in memory: {cause}"
 
     async def open(self) -> None:
         """Raises Refused. Any other failure leaves the state in memory until the disk works."""
         if not (disk := self._disk):
             return
         try:
-            state, backlogs = await anyio.to_thread.run_sync(disk.open, abandon_on_cancel=True)
+            state, survey = await anyio.to_thread.run_sync(disk.open, abandon_on_cancel=True)
         except FAILURES as error:
             self._note(error)
             self._is_bypassed = True
@@ -84,7 +87,7 @@ class Store:
             return
         self.is_unread = False
         saved = {key: msgspec.json.decode(data) for key, data in state.items()}
-        self.queues.resume(saved, backlogs)
+        self.queues.resume(saved, survey)
         self.saved = {key: value for key, value in saved.items() if not key.startswith("spool/")}
         self._written = {key: state[key] for key in self.saved}
 
@@ -96,7 +99,7 @@ class Store:
         self.on_progress()
 
     def commit(
-        self, entries: Iterable[tuple[Queue, list[Record]]], position: Position | None, now: float
+        self, entries: list[tuple[Queue, list[Record]]], position: Position | None, now: float
     ) -> None:
         self._commits += 1
         for queue, records in entries:
@@ -110,12 +113,22 @@ class Store:
             self._release(self._commits)
         elif self._is_urgent:
             self.hurry()
+        if any(records for _, records in entries) or position:
+            self._note_change(now)
 
     def on_progress(self) -> None:
         """A sink has taken records."""
         self._acknowledge()
         if self.queues.needs_the_disk():
             self.hurry()
+
+    def _note_change(self, now: float) -> None:
+        # Right after a poll is the cheapest time, as the process is awake anyway.
+        if now >= self._began + SAVE_SECONDS:
+            self.hurry()
+        elif self._due == math.inf:
+            self._due = now + SAVE_SECONDS
+            self._waiting.deadline = min(self._waiting.deadline, self._due)
 
     def hurry(self) -> None:
         self._is_wanted = True
@@ -128,18 +141,23 @@ class Store:
         while self._released < commit and self._is_running:
             await self._progress.wait()
 
-    async def run(self, collect: Callable[[], State]) -> None:
-        """Saves until `close`."""
-        self._is_running, is_last, began = True, False, -math.inf
+    async def run(self, collect: Callable[[bool], State]) -> None:
+        """Saves until `close`. `collect` is told whether only samples have come since the last."""
+        self._is_running, is_last = True, False
         while (disk := self._disk) and not is_last:
-            with anyio.CancelScope(deadline=began + SAVE_SECONDS):
+            is_restless = self._failure or self._needs_sync
+            due = min(self._due, self._began + (SAVE_SECONDS if is_restless else _IDLE_SECONDS))
+            with anyio.CancelScope(deadline=due) as self._waiting:
                 while not (self._is_closing or self._is_wanted):
                     await self._wanted.wait()
-            is_last, self._is_wanted, began = self._is_closing, False, anyio.current_time()
+            is_last, self._is_wanted = self._is_closing, False
+            self._began, self._due = anyio.current_time(), math.inf
             if not disk.database.is_open:
                 await self._open_late()
             if disk.database.is_open:
-                await self._save(disk, collect() | self.queues.books(), is_last)
+                await self._save(
+                    disk, collect(not (self._is_urgent or is_last)) | self.queues.books(), is_last
+                )
         if disk:
             await anyio.to_thread.run_sync(disk.database.close, abandon_on_cancel=True)
 
@@ -170,6 +188,7 @@ class Store:
         commit, is_urgent, self._is_urgent = self._commits, self._is_urgent, False
         # An alert is synced by the save after its own, which nothing waits for.
         work = Work(dict(self._unwritten), sync=is_last or (self._needs_sync and not is_urgent))
+        work.probe = bool(self._failure) and any(q.samples.is_durable for q in self.queues.in_use)
         self.queues.plan(work)
         outcome = await self._do(disk, work) if work else Outcome(is_committed=True)
         if outcome.is_committed:
@@ -177,9 +196,7 @@ class Store:
             self._unwritten.clear()
             self._needs_sync = is_urgent or (self._needs_sync and not work.sync)
         self.queues.conclude(work, outcome)
-        # A save with no samples to write shows nothing about whether they fit again.
-        if outcome.error or work.filings or not any(q.samples.size for q in self.queues.in_use):
-            self._note(outcome.error)
+        self._note(outcome.error)
         self._is_bypassed = not outcome.is_committed
         self._release(commit if outcome.is_committed else self._commits)
         if outcome.read and not outcome.error:
@@ -199,10 +216,14 @@ class Store:
         self._release(self._commits)
 
     def _note(self, error: Exception | None) -> None:
-        was_failing, self._failure = self._failure, describe(error) if error else None
-        if error and not was_failing:
-            logger.error("%s; a restart would lose what is there", self.problem)
-        elif was_failing and not error:
+        now, was_failing = anyio.current_time(), bool(self._failure)
+        if error:
+            self._failed_at = now
+            self._failure = str(getattr(error, "strerror", None) or error)
+            if not was_failing:
+                logger.error("%s; a restart would lose what is there", self.problem)
+        elif was_failing and now - self._failed_at >= RECOVERY_SECONDS:
+            self._failure = None
             logger.info("%s is being written to again", self.folder)
 
     def _release(self, commit: int) -> None:

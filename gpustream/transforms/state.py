@@ -30,6 +30,12 @@ class SeriesStates(Generic[State]):
     def setdefault(self, series: Series, state: State) -> State:
         return self._hosts[series[0]].setdefault(series[1:], state)
 
+    def get(self, series: Series) -> State | None:
+        return self._hosts[series[0]].get(series[1:])
+
+    def remove(self, series: Series) -> None:
+        self._hosts[series[0]].pop(series[1:], None)
+
     def forget(self, host: str) -> None:
         self._hosts.pop(host, None)
 

@@ -90,7 +90,7 @@ def test_the_books_balance_and_order_holds(steps):
         assert times == sorted(set(times))
 
 
-def test_a_position_is_safe_once_every_sink_is_past_it():
+async def test_a_position_is_safe_once_every_sink_is_past_it():
     store, safe = Store(None), []
     fast, slow = Queue(1 << 20), Queue(1 << 20)
     store.use([fast, slow])

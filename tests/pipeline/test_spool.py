@@ -1,5 +1,6 @@
 """Queues on disk: the same work that a save does, without the runner around it."""
 
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpustream.pipeline import queue as queue_module
+from gpustream.pipeline.database import Database, Refused
 from gpustream.pipeline.disk import Disk, Work
 from gpustream.pipeline.spool import frames
 from gpustream.pipeline.spool.files import Files
@@ -124,11 +126,52 @@ def test_damage_is_skipped_and_counted(tmp_path, damage):
     run.kill()
 
 
-def test_the_backlog_outlives_its_database(tmp_path):
-    records = backlog(tmp_path)
-    (tmp_path / "state.db").write_bytes(b"junk" * 999)
-    run = Run(tmp_path)
+def test_the_backlog_outlives_any_flipped_bit_of_its_database(tmp_path):
+    records = backlog(tmp_path / "sound", count=20)
+    data = (tmp_path / "sound/state.db").read_bytes()
+    schema = data.index(b"CREATE TABLE")
+    for place in (0, 16, 18, 28, 61, 100, 104, schema - 12, schema + 14, schema + 25, 4100, 8190):
+        folder = shutil.copytree(tmp_path / "sound", tmp_path / str(place))
+        (folder / "state.db").write_bytes(
+            data[:place] + bytes([data[place] ^ 128]) + data[place + 1 :]
+        )
+        run = Run(folder)
+        assert (run.drain(), run.balances(), run.save().error) == (records, True, None), place
+        run.kill()
+
+
+def test_the_backlog_outlives_commits_that_the_database_has_lost(tmp_path):
+    run, records = Run(tmp_path / "a"), [sample(t, up=1) for t in range(60)]
+    for record in records:
+        run.put(record)
+        run.save()
+        if record is records[2]:
+            run.disk.database.sync()
+    shutil.copytree(tmp_path / "a", tmp_path / "b", ignore=shutil.ignore_patterns("*-wal"))
+    run.kill()
+    run = Run(tmp_path / "b")
     assert (run.drain(), run.balances()) == (records, True)
+    run.kill()
+
+
+def test_a_folder_that_is_deleted_while_in_use_is_made_and_locked_again(tmp_path):
+    run = Run(folder := tmp_path / "state")
+    run.disk.database.write({"kept": b"1"})
+    shutil.rmtree(folder)
+    assert not run.save().error
+    with pytest.raises(Refused):
+        Run(folder)
+    run.kill()
+    again = Database(folder)
+    assert again.open()[0]["kept"] == b"1"
+    again.close()
+
+
+def test_deleting_the_folder_of_a_sink_that_has_gone_ends_its_backlog(tmp_path):
+    backlog(tmp_path)
+    shutil.rmtree(tmp_path / "spool")
+    run = Run(tmp_path, name="another")
+    assert run.queues.orphans() == {}
     run.kill()
 
 
@@ -144,7 +187,7 @@ def test_a_database_that_is_damaged_while_in_use_is_made_again(tmp_path):
     run.kill()
 
 
-def test_what_was_written_but_not_committed_does_not_count(tmp_path, monkeypatch):
+def test_an_alert_that_was_written_but_not_committed_does_not_count(tmp_path, monkeypatch):
     run = Run(tmp_path)
     run.put(alert(0))
     run.save()
@@ -153,12 +196,12 @@ def test_what_was_written_but_not_committed_does_not_count(tmp_path, monkeypatch
     run.save()
     run.kill()
     run = Run(tmp_path)
-    assert (run.drain(), files(tmp_path)) == ([alert(0)], [])
+    assert (run.drain(), files(tmp_path)) == ([alert(0), sample(1, up=1)], [])
     run.kill()
 
 
 def test_while_the_disk_fails_memory_is_bounded_and_nothing_on_disk_goes(tmp_path, monkeypatch):
-    def full(self):
+    def full(self, margin=1.0):
         raise OSError("full")
 
     records = backlog(tmp_path)

@@ -11,6 +11,7 @@ from gpustream.health.meanings import fault_event
 from gpustream.pipeline import control, intake, runner, store
 from gpustream.pipeline.database import Database
 from gpustream.pipeline.ledger import MOST_PER_DEVICE, Ledger
+from gpustream.pipeline.spool.files import Files
 from gpustream.records import Record
 from tests.support.records import alert, sample, tags, transform
 from tests.support.scripted import Recorder, Script, make, refuse, running
@@ -21,6 +22,7 @@ from tests.support.waiting import until
 def _short_pauses(monkeypatch):
     monkeypatch.setattr(runner, "_TICK_SECONDS", 0.01)
     monkeypatch.setattr(store, "SAVE_SECONDS", 0.02)
+    monkeypatch.setattr(store, "RECOVERY_SECONDS", 0.1)
     monkeypatch.setattr(intake, "FIRST_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(intake, "PROBATION_SECONDS", 0.05)
 
@@ -94,6 +96,23 @@ async def test_a_full_disk_is_a_warning_and_is_caught_up_with(tmp_path, monkeypa
     agent, sink = monitor(tmp_path, [xid(48)])
     await agent.run()
     assert (sink.records, agent.flow.alerts()[0].values["count"]) == ([], 2)
+
+
+async def test_a_nearly_full_disk_is_one_warning_though_the_sink_keeps_up(tmp_path, monkeypatch):
+    def nearly_full(self, margin=1.0):
+        looks.append(margin)
+        raise OSError("nearly full")
+
+    looks = []
+    monkeypatch.setattr(Files, "require_room", nearly_full)
+    agent = make(
+        Script([sample(0, up=1)], ends=False),
+        sink := Recorder(flush_interval=0.1),
+        state_dir=tmp_path,
+    )
+    async with running(agent):
+        await until(lambda: len(sink.records) >= 2 and len(looks) > 30)
+    assert [r.values["state"] for r in sink.records if r.kind == "alert"] == ["firing"]
 
 
 async def test_a_state_that_can_only_be_read_late_is_not_lost(tmp_path):

@@ -6,11 +6,15 @@ import signal
 import tempfile
 import time
 from collections import Counter, defaultdict
+from itertools import pairwise
 from pathlib import Path
 
 from tests.standins.nvml import uuid
 from tests.system.faults import Faults
 from tests.system.rig import GPUS, SINKS, Rig
+
+# A stop waits 5 s for a sink that is down, and a start and a hung GPU take seconds too.
+_LONGEST_GAP_US = 20 * 10**6
 
 
 def identity(record):
@@ -54,17 +58,34 @@ def _settle(rig, faults):
     return books
 
 
+def _is_late(key, rig):
+    """Whether it is of the last second before a kill."""
+    return any(0 <= kill - key[1] <= 10**6 for kill in rig.kills_us)
+
+
+def _times_of(gpu, produced):
+    return sorted(key[1] for key in produced if key[0] == "sample" and key[2] == gpu)
+
+
+def _compare_values(held, shown, rig):
+    for record in held:
+        if (original := shown.get(key := identity(record))) is None:
+            # Stdout's own queue is in memory, and a kill can come before it has printed.
+            assert _is_late(key, rig), f"the agent never printed {record}"
+        elif "values" in record:
+            assert record == original
+        else:
+            assert record["tags"].items() >= (original["tags"] | original["values"]).items()
+
+
 def audit(rig, faults, books, say):
     held = {name: rig.held_by(name) for name in SINKS}
     produced = {identity(r): r for r in (*held["influxdb"], *held["kafka"], *rig.shown)}
+    shown = {identity(record): record for record in rig.shown}
     for name in SINKS:
         own, figures = set(map(identity, held[name])), books[name]
         missing = produced.keys() - own
-        late = {
-            key
-            for key in missing
-            if key[0] == "sample" and any(0 <= kill - key[1] <= 10**6 for kill in rig.kills_us)
-        }
+        late = {key for key in missing if key[0] == "sample" and _is_late(key, rig)}
         destroyed = (missing - late) & set(map(identity, faults.destroyed[name]))
         say(
             f"{name}: holds {len(own):,} of {len(produced):,} records; {len(late):,} were of the "
@@ -79,12 +100,27 @@ def audit(rig, faults, books, say):
         assert len(destroyed) <= figures["records_damaged"] <= figures["records_dropped"]
         assert figures["records_dropped"] <= len(faults.destroyed[name]), figures
         assert figures["records_rejected"] == 0
-        assert figures["records_written"] <= len(own)
+        # What was written in the last moments before a kill is not in the books.
+        unsaved = sum(_is_late(key, rig) for key in produced)
+        assert len(own) - unsaved <= figures["records_written"] <= len(own) + len(late) + unsaved
+        assert abs(figures["records_in"] - len(produced)) <= unsaved, figures
+        assert len(held[name]) <= 1.5 * len(own), "too many repeats"
+        _compare_values(held[name], shown, rig)
 
     times = defaultdict(list)
     for key in dict.fromkeys(map(identity, held["kafka"])):
         times[key[2] if key[0] == "sample" else None].append(key[1])
     assert all(own == sorted(own) for gpu, own in times.items() if gpu), "out of order"
+
+    gaps = (b - a for gpu in range(GPUS) for a, b in pairwise(_times_of(uuid(gpu), produced)))
+    assert max(gaps) < _LONGEST_GAP_US, "sampling stood still"
+    states = [
+        (r["values"]["alert_id"], r["values"]["state"])
+        for r in held["kafka"]
+        if r["kind"] == "alert"
+    ]
+    first = {pair: at for at, pair in reversed(list(enumerate(states)))}
+    assert all(first.get((key, "firing"), -1) <= at for (key, _), at in first.items())
 
     # InfluxDB's rows have their values among the tags.
     facts = [

@@ -149,8 +149,9 @@ class Faults:
         paths = sorted(p for p in rig.disk.folder.glob(f"spool/{name}/*") if p.stat().st_size)
         before = (path := self.dice.choice(paths)).read_bytes()
         path.write_bytes(after := bytes(change(bytearray(before))))
-        for frame in set(frames.decode(before)) - set(frames.decode(after)):
-            self.destroyed[name] += msgspec.to_builtins(frames.unpack(frame.packed))
+        for frame in frames.decode(before):
+            if frames.encode(frame) not in after:  # and not by asking the reader that is on trial
+                self.destroyed[name] += msgspec.to_builtins(frames.unpack(frame.packed))
         rig.start()
 
     def _log_a_fault(self):

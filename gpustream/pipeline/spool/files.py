@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,14 +14,20 @@ from gpustream.pipeline.spool import frames
 from gpustream.pipeline.spool.frames import Frame
 from gpustream.pipeline.spool.segment import Chunk, Manifest, Segment
 
+logger = logging.getLogger(__name__)
+
 KEY = "spool/"
 BOOKS = "books"
 SAMPLES, URGENT = ".samples", ".urgent"
 # Samples leave this much of a disk to the alerts, and to the node.
 _MOST_RESERVE_BYTES, _RESERVE_SHARE, _LEAST_RESERVE_BYTES = 256 << 20, 0.05, 4 << 20
 
-Backlogs = dict[str, dict[str, Manifest]]
-"""By a sink's folder and a file's name."""
+
+class Survey(NamedTuple):
+    """By name within the spool, which is a sink's folder and a file's name."""
+
+    files: dict[str, Manifest]
+    missing: dict[str, Manifest]
 
 
 class Filing(NamedTuple):
@@ -39,42 +46,63 @@ class Files:
         self.folder = folder
         self._unsynced: set[str] = set()
 
-    def survey(self, state: Mapping[str, bytes], is_whole: bool) -> Backlogs:
-        """A file with no manifest is uncommitted or done with, unless manifests were lost."""
-        backlogs: Backlogs = {}
+    def survey(self, state: Mapping[str, bytes], is_whole: bool) -> Survey:
+        """Frames that no manifest covers were never committed, or their commit has been lost.
+
+        Samples are taken up all the same, as a repeat does no harm. An alert would fire twice.
+        """
+        paths = {f"{path.parent.name}/{path.name}": path for path in self.folder.glob("*/*")}
+        survey = Survey({}, {})
         for key, data in state.items():
             if key.startswith(KEY) and not key.endswith(f"/{BOOKS}"):
-                _, sink, name = key.split("/")
-                backlogs.setdefault(sink, {})[name] = msgspec.json.decode(data, type=Manifest)
-        for path in self.folder.glob("*/*"):
-            sink, name = path.parent.name, path.name
-            if name in backlogs.get(sink, ()) or path.suffix not in (SAMPLES, URGENT, ".new"):
+                name, manifest = key.removeprefix(KEY), msgspec.json.decode(data, type=Manifest)
+                (survey.files if name in paths else survey.missing)[name] = manifest
+        newest = {
+            name.partition("/")[0]: name for name in sorted(survey.files) if name.endswith(SAMPLES)
+        }
+        for name, path in paths.items():
+            known = survey.files.get(name)
+            if (known and name not in newest.values()) or path.suffix not in (
+                SAMPLES,
+                URGENT,
+                ".new",
+            ):
                 continue
-            found = Segment(name)
-            if not is_whole and path.suffix != ".new":
-                for frame in self.read(f"{sink}/{name}"):
-                    found.append(Chunk(frame))
-            if found.length:
-                backlogs.setdefault(sink, {})[name] = found.manifest()
-            else:
-                self.remove(f"{sink}/{name}")
-        return backlogs
+            found = Segment(path.name)
+            if path.suffix == SAMPLES or (path.suffix == URGENT and not is_whole):
+                for frame in self.read(name):
+                    if not known or frame.start >= known.end:
+                        found.append(Chunk(frame))
+            if known and found.length:
+                more = {"length": known.length + found.length, "size": known.size + found.size}
+                survey.files[name] = known._replace(end=found.end, **more)
+            elif found.length:
+                survey.files[name] = found.manifest()
+            elif not known:
+                self.remove(name)
+        return survey
 
     def read(self, name: str) -> list[Frame]:
         """Raises OSError only for what may pass."""
+        path = self.folder / name
         try:
-            return list(frames.decode((self.folder / name).read_bytes()))
+            return list(frames.decode(path.read_bytes()))
+        except PermissionError:  # as after a run under sudo
+            with contextlib.suppress(OSError):
+                path.replace(kept := path.with_suffix(".unreadable"))
+                logger.error("no permission to read %s; keeping it as %s", path, kept.name)
+            return []
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.EBADMSG):
                 return []
             raise
 
-    def require_room(self) -> None:
+    def require_room(self, margin: float = 1.0) -> None:
         disk = os.statvfs(self.folder.parent)
         total = disk.f_blocks * disk.f_frsize
         least = min(_LEAST_RESERVE_BYTES, total / 2)
         reserve = min(max(total * _RESERVE_SHARE, least), _MOST_RESERVE_BYTES)
-        if disk.f_bavail * disk.f_frsize < reserve:
+        if disk.f_bavail * disk.f_frsize < reserve * margin:
             raise OSError(errno.ENOSPC, "the disk is nearly full", str(self.folder))
 
     def write(self, filing: Filing) -> int:

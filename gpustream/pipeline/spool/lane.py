@@ -44,6 +44,10 @@ class Lane:
     def oldest(self) -> Segment | None:
         return self._segments[0] if self._segments else None
 
+    @property
+    def is_filed(self) -> bool:
+        return all(segment.is_filed for segment in self._segments)
+
     def chunks(self) -> Iterator[Chunk]:
         for segment in self._segments:
             if segment.chunks is None:

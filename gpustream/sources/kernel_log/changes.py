@@ -9,7 +9,7 @@ import anyio
 
 _MODIFY, _MOVED_TO, _CREATE = 0x2, 0x80, 0x100
 # inotify hears nothing of what other machines write to a shared folder.
-_LOOK_SECONDS = 1.0
+_LOOK_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 # Spares a busy syslog one wake-up for each line.
 _GATHER_SECONDS = 0.01

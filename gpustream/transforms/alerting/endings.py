@@ -91,3 +91,4 @@ def _end_predecessors(life: Life, subject: Subject, time_us: int) -> None:
         if is_here and other.is_sampled and other is not subject and tags["entity"] == "gpu":
             how = f"{tags['id']} has taken its place"
             life.end_all(other, list(other.alerts), time_us, "removed", how)
+            life.subjects.remove((tags["host"], "gpu", other.tags["id"]))

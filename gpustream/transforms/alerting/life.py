@@ -89,8 +89,8 @@ class Life:
 
     def advance(self, time_us: int, host: str) -> None:
         for due_us, (series, key) in self._deadlines.take(host, time_us):
-            subject = self.subjects[series]
-            if not (alert := subject.alerts.get(key)) or alert.queued_us != due_us:
+            subject = self.subjects.get(series)
+            if not subject or not (alert := subject.alerts.get(key)) or alert.queued_us != due_us:
                 continue
             alert.queued_us = 0
             if alert.due_us > due_us:

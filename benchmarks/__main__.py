@@ -1,6 +1,8 @@
 """`python -m benchmarks [NAME...]`: prints each figure beside its target, and fails on a miss."""
 
+import os
 import sys
+import tempfile
 
 from benchmarks import encoder, faults, node, soak, startup
 
@@ -16,10 +18,14 @@ BENCHMARKS = {
     "soak": soak.measure,
 }
 
+# So that no agent of a benchmark is taken for this node's own.
+runtime = tempfile.TemporaryDirectory()
+os.environ["GPUSTREAM_RUNTIME_DIR"] = runtime.name
 missed = False
 for name in sys.argv[1:] or BENCHMARKS:
     for what, figure, met in BENCHMARKS[name]():
         verdict = {True: "ok", False: "MISSED", None: ""}[met]
         print(f"{name:9}{what:58}{figure:>24}  {verdict}", flush=True)
         missed |= met is False
+runtime.cleanup()
 sys.exit(missed)

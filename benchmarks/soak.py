@@ -72,7 +72,6 @@ def measure():
                 agent.kill()
         [row] = influxd.query("SELECT count(up) FROM gpu", "soak")
     assert (row["count"], books["records_dropped"]) == (GPUS * 86400, 0)
-    print([round(m, 1) for m in memory])
     growth = 100 * (memory[-1] / memory[SETTLED - 1] - 1)
     yield "samples stored, of as many produced", f"{row['count']:,}", None
     yield "the largest backlog on disk", f"{backlog / 2**20:.0f} MiB", None

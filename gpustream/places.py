@@ -36,6 +36,8 @@ def state_folder(name: str, host: str) -> Path:
 
 def runtime_folders() -> list[Path]:
     """An agent takes the first that it can write to. A command takes the first that has one."""
+    if only := _from_environment("GPUSTREAM_RUNTIME_DIR"):
+        return [only]
     own = _from_environment("XDG_RUNTIME_DIR")
     folders = [
         _from_environment("RUNTIME_DIRECTORY"),

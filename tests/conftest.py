@@ -37,8 +37,8 @@ def _own_folders(tmp_path_factory, monkeypatch):
     """No test sees another's state or socket, nor those of an agent that runs on this machine."""
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
-    monkeypatch.setenv("XDG_RUNTIME_DIR", str(folder))
-    for name in ("STATE_DIRECTORY", "RUNTIME_DIRECTORY", "GPUSTREAM_SOCKET"):
+    monkeypatch.setenv("GPUSTREAM_RUNTIME_DIR", str(folder))
+    for name in ("STATE_DIRECTORY", "GPUSTREAM_SOCKET"):
         monkeypatch.delenv(name, raising=False)
 
 

@@ -82,6 +82,27 @@ def test_a_release_frees_the_gpus_and_raises_nothing(nvml, monitor):
     assert (story(monitor), {r["values"]["up"] for r in monitor.records("sample")}) == ([], {1})
 
 
+def test_a_driver_that_hangs_as_it_opens_holds_up_no_reload_and_no_release(nvml, start, tmp_path):
+    (log := tmp_path / "kern.log").touch()
+    source = {"type": "kernel_log", "path": log, "from": "start"}
+    agent = start(sources=[source], sinks=[STDOUT])
+    agent.wait_for(figures)
+    nvml.node.blocked.value = 1
+    write_pipeline(tmp_path, sources=[FAST, source | {"user_lines": True}], sinks=[STDOUT])
+    assert gpustream("reload").returncode == 0
+    append(log, xid(79))
+    agent.wait_for(lambda: agent.records("event"))
+    assert gpustream("release").returncode == 0
+    assert driver_processes(agent.process.pid) == []
+    nvml.node.blocked.value = 0
+    gpustream("resume")
+    agent.wait_for_samples(3)
+    assert story(agent) == []
+    write_pipeline(tmp_path, sources=[FAST | {"gpus": [9]}, source], sinks=[STDOUT])
+    failed = gpustream("reload")
+    assert (failed.returncode, "there is no GPU '9'" in failed.stderr) == (1, True)
+
+
 @pytest.mark.parametrize("step", [-3600, 3600])
 def test_a_step_of_the_clock_breaks_neither_polls_nor_rates(start, tmp_path, monkeypatch, step):
     prerequisites.program("cc")

@@ -55,6 +55,10 @@ async def serving(runner: Runner) -> AsyncIterator[None]:
 def _application(runner: Runner) -> web.Application:
     flow = runner.flow
 
+    def require_running() -> None:
+        if runner.stopping.is_set():
+            raise GpustreamError("the agent is stopping")
+
     async def alerts(request: web.Request) -> web.Response:
         gpus = runner.engines.gpus() if runner.engines else []
         watched = {"gpus": gpus, "rules": control.rule_names(runner)}
@@ -85,13 +89,17 @@ def _application(runner: Runner) -> web.Application:
         return _json({"samples": runner.figures.samples()})
 
     async def reload(request: web.Request) -> web.Response:
-        return _json({"error": await runner.reloader.reload()})
+        require_running()
+        error = await runner.reloader.reload()
+        return _json({"error": error, "problems": [] if error else runner.reloader.problems})
 
     async def release(request: web.Request) -> web.Response:
+        require_running()
         await runner.release.release((await _body(request, _Release)).seconds, _peer(request))
         return _json({"error": None})
 
     async def resume(request: web.Request) -> web.Response:
+        require_running()
         return _json({"error": None, "open": await runner.release.resume(_peer(request))})
 
     application = web.Application(middlewares=[_explaining])

@@ -20,17 +20,19 @@ EXIT_SECONDS = 9.0
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 
-def run(load: Callable[[], Pipeline], duration: float | None, log_level: str) -> None:
+def run(
+    load: Callable[[], Pipeline], duration: float | None, log_level: str, hang_ups: list[int]
+) -> None:
+    """`hang_ups` collects SIGHUPs until the pipeline runs."""
     _on_signals(lambda: os._exit(0))  # until something runs, there is nothing to flush
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the file is about to be read anyway
     _keep_memory_flat()
     pipeline = load()
     gc.freeze()  # the modules are here to stay, and need not be scanned again
     with logging_to_stderr(log_level):
-        anyio.run(_run, pipeline, duration)
+        anyio.run(_run, pipeline, duration, hang_ups)
 
 
-async def _run(pipeline: Pipeline, duration: float | None) -> None:
+async def _run(pipeline: Pipeline, duration: float | None, hang_ups: list[int]) -> None:
     runner = Runner(pipeline)
     loop = asyncio.get_running_loop()
 
@@ -44,13 +46,16 @@ async def _run(pipeline: Pipeline, duration: float | None) -> None:
         _exit_after(EXIT_SECONDS)
 
     def hang_up(*_: object) -> None:
-        if not runner.pipeline.path:  # then it means what it used to: the terminal has gone
-            interrupt()
-        elif not loop.is_closed():
+        if not loop.is_closed():
             loop.call_soon_threadsafe(runner.reloader.ask)
 
     _on_signals(interrupt)
-    signal.signal(signal.SIGHUP, hang_up)
+    if pipeline.path:
+        signal.signal(signal.SIGHUP, hang_up)
+        if hang_ups:
+            hang_up()
+    elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, lambda *_: interrupt())
     enforcing = loop.create_task(enforce_exit())
     status = 1
     try:

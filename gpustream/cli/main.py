@@ -120,9 +120,14 @@ def run(pipeline: Path | None, duration: float | None, log_level: str) -> None:
 
     With no PIPELINE file, print every GPU once a second, with events and alerts.
     """
+    import signal
+
+    hang_ups: list[int] = []
+    if pipeline:  # before the slow imports, or an early reload would end the process
+        signal.signal(signal.SIGHUP, lambda number, _: hang_ups.append(number))
     from gpustream.cli import lifecycle
 
-    lifecycle.run(lambda: _load(pipeline), duration, log_level)
+    lifecycle.run(lambda: _load(pipeline), duration, log_level, hang_ups)
 
 
 @main.command()

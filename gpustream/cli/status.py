@@ -39,9 +39,12 @@ def show(socket: Path | None, with_fields: bool, as_json: bool) -> None:
 
 def reload(socket: Path | None) -> str | None:
     """Returns what is wrong with the file."""
-    error: str | None = Client(socket).ask("/v1/reload", {})["error"]
-    if not error:
+    answer = Client(socket).ask("/v1/reload", {})
+    if problems := answer.get("problems"):
+        raise GpustreamError("\n  ".join(["reloaded, but these sources are down:", *problems]))
+    if not answer["error"]:
         click.echo("Reloaded.")
+    error: str | None = answer["error"]
     return error
 
 

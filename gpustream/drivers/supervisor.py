@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 # Without persistence mode, attaching takes seconds per GPU.
 OPEN_SECONDS = 60.0
 SILENCE_SECONDS = 5.0
+RESUME_SECONDS = 20.0
 SECOND_OPINION_SECONDS = 15.0
 _LONGEST_OPINION_SECONDS = 600.0
 _FIRST_PAUSE_SECONDS = 0.25
@@ -110,11 +111,20 @@ class Supervisor:
         return await self._open()
 
     async def _resume(self) -> DriverProcess:
-        self._pause = _FIRST_PAUSE_SECONDS
-        try:
-            return self._adopt(await self._open())
-        except DriverUnavailable as error:
-            return await self._reopen(str(error))
+        self._pause, opened, why = _FIRST_PAUSE_SECONDS, None, "the driver has not opened yet"
+
+        async def lose_patience() -> None:
+            await anyio.sleep(RESUME_SECONDS)
+            await self._report_down(why)
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(lose_patience)
+            try:
+                opened = await self._open()
+            except DriverUnavailable as error:
+                why = str(error)
+            tasks.cancel_scope.cancel()
+        return self._adopt(opened) if opened else await self._reopen(why)
 
     async def _hold(self, process: DriverProcess) -> None:
         while True:

@@ -36,7 +36,10 @@ def encode_lines(records: Sequence[Record]) -> bytes:
 def encode(record: Record) -> bytes:
     """One point with a time in nanoseconds, or nothing if no value can be written."""
     tags, values = record.tags, record.values
-    prefix = _prefix(record.kind, *tags, *tags.values())
+    # Only samples repeat their tags often enough to be worth the memory.
+    prefix = (_cached_prefix if record.kind == "sample" else _prefix)(
+        record.kind, *tags, *tags.values()
+    )
     numbers = values.values()
     shape = _shape(tuple(values), tuple(map(type, numbers)))
     # One quick call rules out NaN, infinity and any integer past 63 bits.
@@ -53,7 +56,6 @@ def encode(record: Record) -> bytes:
     return b"%b%b %d" % (prefix, fields, record.time_us * 1000) if fields else b""
 
 
-@lru_cache(maxsize=4096)
 def _prefix(kind: str, *keys_then_values: str) -> bytes:
     half = len(keys_then_values) // 2
     tags = dict(zip(keys_then_values[:half], keys_then_values[half:], strict=True))
@@ -61,6 +63,9 @@ def _prefix(kind: str, *keys_then_values: str) -> bytes:
     measurement = "gpu" if subject == "gpu" else "gpu_" + re.sub(r"\W", "_", subject)
     pairs = {_name(key): _escape(value) for key, value in tags.items() if key and value}
     return f"{measurement}{''.join(f',{key}={pairs[key]}' for key in sorted(pairs))} ".encode()
+
+
+_cached_prefix = lru_cache(maxsize=4096)(_prefix)
 
 
 @lru_cache(maxsize=1024)

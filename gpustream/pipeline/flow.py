@@ -82,6 +82,12 @@ class Flow:
         self.ledger.adopt(self._own_alerts())
         chains, old = _chains_of(pipeline), {chain.key: chain for chain in self._chains()}
         kept = [one for c in chains if c.key in old for one in c.carry_over(old[c.key])]
+        for chain in (chain for chain in chains if chain.key in old):
+            before = {one.options.name: one for one in old[chain.key].transforms}
+            for one in chain.transforms:
+                elder = before.get(one.options.name)
+                if isinstance(one, RuleTransform) and isinstance(elder, RuleTransform):
+                    one.inherit(elder)
         self._commit([], lambda transform, _: [] if transform in kept else transform.finish())
         state = {key: value for chain in self._chains() for key, value in chain.state().items()}
         self._stale_keys.update(state)

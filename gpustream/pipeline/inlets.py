@@ -16,6 +16,9 @@ from gpustream.wakeup import Signal
 
 logger = logging.getLogger(__name__)
 
+# Within the time that `gpustream reload` waits for its answer.
+_OPEN_PATIENCE_SECONDS = 2.0
+
 
 class Inlets:
     def __init__(self, flow: Flow) -> None:
@@ -25,7 +28,7 @@ class Inlets:
         self._readers: dict[Intake, anyio.CancelScope] = {}
         self._changed = Signal()
         self._positions: State = {}
-        self._is_replacing = self._must_stop = False
+        self._is_replacing = self._must_stop = self._has_unused_engines = False
         self._running: tuple[TaskGroup, SourceContext] | None = None
 
     def restore(self, sources: list[Source], saved: State) -> None:
@@ -56,8 +59,8 @@ class Inlets:
             tasks.cancel_scope.cancel()
         return not self._must_stop
 
-    async def replace(self, sources: list[Source]) -> None:
-        """Those that have not changed read on undisturbed."""
+    async def replace(self, sources: list[Source]) -> list[str]:
+        """Those that have not changed read on undisturbed. Returns why others could not open."""
         assert self._running
         context, old = self._running[1], {intake.name: intake for intake in self.intakes}
         kept = [
@@ -77,17 +80,27 @@ class Inlets:
             by_name = {intake.name: intake for intake in kept}
             self.intakes = [by_name.get(str(s.options.name)) or self._intake(s) for s in sources]
             new = [intake for intake in self.intakes if intake not in kept]
+            self._has_unused_engines = True
             for intake in new:
-                await intake.open(context)
-                # The old file has gone, and to end the run would be worse than any alert.
-                intake.is_dispensable = bool(intake.problem)
-                self._start(intake)
-            context.engines.close_unused()
+                self._start(intake, is_new=True)
+            with anyio.move_on_after(_OPEN_PATIENCE_SECONDS):
+                while any(intake.is_starting for intake in new):
+                    await self._changed.wait()
+            self._close_unused_engines()
+            return [f"{intake.name}: {intake.summary()}" for intake in new if intake.problem]
         finally:
             self._is_replacing = False
             self._changed.notify()
 
+    def _close_unused_engines(self) -> None:
+        """Not while a source is opening, which may be about to use one."""
+        is_starting = any(intake.is_starting for intake in self.intakes)
+        if self._running and self._has_unused_engines and not is_starting:
+            self._has_unused_engines = False
+            self._running[1].engines.close_unused()
+
     def note_recoveries(self) -> None:
+        self._close_unused_engines()
         for intake in self.intakes:
             if intake.has_recovered:
                 if intake.is_news(""):
@@ -108,7 +121,7 @@ class Inlets:
     def _intake(self, source: Source) -> Intake:
         return Intake(source, self._positions.get(f"source/{source.options.name}"))
 
-    def _start(self, intake: Intake) -> None:
+    def _start(self, intake: Intake, is_new: bool = False) -> None:
         assert self._running
         tasks, context = self._running
         scope = self._readers[intake] = anyio.CancelScope()
@@ -116,6 +129,11 @@ class Inlets:
         async def read() -> None:
             try:
                 with scope:
+                    if is_new:
+                        await intake.open(context)
+                        # The old file has gone, and to end the run would be worse than any alert.
+                        intake.is_dispensable = bool(intake.problem)
+                        self._changed.notify()
                     await self._read(intake, context)
             finally:
                 del self._readers[intake]
@@ -135,6 +153,11 @@ class Inlets:
                     intake.problem = "its input has ended"
                     self._report_down(intake, "")
                 return
+            if context.engines.is_released and not intake.is_open:  # which may be all that is wrong
+                while context.engines.is_released:  # noqa: ASYNC110
+                    await anyio.sleep(0.2)
+                await intake.open(context)
+                continue
             if self._is_fatal(intake):
                 self._fail(intake)
                 self._must_stop |= source.live
@@ -145,10 +168,10 @@ class Inlets:
             await intake.reopen(context)
 
     def _is_fatal(self, intake: Intake) -> bool:
-        if not intake.problem or not intake.source.live:
-            return bool(intake.problem)
-        if intake.is_dispensable:
+        if not intake.problem or intake.is_dispensable:
             return False
+        if not intake.source.live:
+            return True
         if (required := intake.source.options.required) is None:
             return not self._is_any_open()
         return required

@@ -44,6 +44,10 @@ class Intake:
     def has_recovered(self) -> bool:
         return self.is_open and anyio.current_time() - self._opened_at >= PROBATION_SECONDS
 
+    @property
+    def is_starting(self) -> bool:
+        return self._opened_at == math.inf and not self.problem
+
     def is_news(self, problem: str) -> bool:
         logged, self._logged = self._logged, problem
         return problem != logged

@@ -13,24 +13,18 @@ from gpustream.pipeline.store import State
 from gpustream.records import Record, Series, Value
 
 MOST_PER_DEVICE = 200
-_MOST_IN_ALL = 10_000
+_MOST_IN_ALL = 4000
 _MOST_UNREAD = 10_000
 _HISTORY = "history/"
 
-_decode = msgspec.json.Decoder(Record).decode
+_decode = msgspec.json.Decoder(list[Record]).decode
 
 
 class _Past(NamedTuple):
-    """A record as JSON, which takes a quarter of the memory and is what is stored."""
+    """One device's records, as the very bytes that are stored, which takes the least memory."""
 
-    alert_id: Value
-    is_critical: bool
-    data: msgspec.Raw
-
-    @classmethod
-    def of(cls, record: Record) -> "_Past":
-        data = msgspec.Raw(msgspec.json.encode(record))
-        return cls(record.values["alert_id"], record.tags.get("severity") == "critical", data)
+    length: int = 0
+    data: bytes = b"[]"
 
 
 class Ledger:
@@ -38,7 +32,8 @@ class Ledger:
         self._active: dict[Value, tuple[str, Record]] = {}
         """By id, each with the sink whose own transforms raised it, if it is such a one."""
         self._own: set[Value] = set()
-        self._history: OrderedDict[Series, list[_Past]] = OrderedDict()
+        self._history: OrderedDict[Series, _Past] = OrderedDict()
+        self._length = 0
         self._changed: set[Series] = set()
         self._followers: set[MemoryObjectSendStream[Record]] = set()
 
@@ -81,7 +76,7 @@ class Ledger:
         return self._active[alert.values["alert_id"]][0]
 
     def history(self) -> list[Record]:
-        records = (_decode(past.data) for own in self._history.values() for past in own)
+        records = (record for past in self._history.values() for record in _decode(past.data))
         return sorted(records, key=lambda record: record.time_us)
 
     @contextlib.contextmanager
@@ -101,10 +96,8 @@ class Ledger:
         alerts = (alert for alert in self.active(current) if alert.values["alert_id"] in own)
         state: State = {"alerts": [(self.origin(alert), alert) for alert in alerts]}
         while self._changed:
-            series = self._changed.pop()
-            state[_HISTORY + "/".join(series)] = [
-                past.data for past in self._history.get(series, ())
-            ] or None
+            past = self._history.get(series := self._changed.pop())
+            state[_HISTORY + "/".join(series)] = past and past.data
         return state
 
     def restore(self, state: State) -> None:
@@ -114,19 +107,25 @@ class Ledger:
             self._own.add(alert.values["alert_id"])
         for key, saved in state.items():
             if key.startswith(_HISTORY) and (records := msgspec.convert(saved, list[Record])):
-                self._history.setdefault(records[0].series, [])[:0] = map(_Past.of, records)
-                self._changed.add(records[0].series)
+                self._keep(series := records[0].series, records + self._past(series))
 
     def _remember(self, record: Record) -> None:
-        series = record.series
-        own = self._history.setdefault(series, [])
-        own.append(_Past.of(record))
-        self._history.move_to_end(series)
-        self._changed.add(series)
+        own = [*self._past(record.series), record]
         if len(own) > MOST_PER_DEVICE:
             # A warning that comes and goes must not push out the one time that it mattered.
             older = own[: -MOST_PER_DEVICE // 2]
-            victim = next((past for past in older if not past.is_critical), own[0])
-            own[:] = [past for past in own if past.alert_id != victim.alert_id]
-        while sum(map(len, self._history.values())) > _MOST_IN_ALL:
-            self._changed.add(self._history.popitem(last=False)[0])
+            victim = next((r for r in older if r.tags.get("severity") != "critical"), own[0])
+            own = [r for r in own if r.values["alert_id"] != victim.values["alert_id"]]
+        self._keep(record.series, own)
+
+    def _past(self, series: Series) -> list[Record]:
+        return _decode(self._history.get(series, _Past()).data)
+
+    def _keep(self, series: Series, records: list[Record]) -> None:
+        self._length += len(records) - self._history.pop(series, _Past()).length
+        self._history[series] = _Past(len(records), msgspec.json.encode(records))
+        self._changed.add(series)
+        while self._length > _MOST_IN_ALL:
+            series, past = self._history.popitem(last=False)
+            self._length -= past.length
+            self._changed.add(series)

@@ -20,6 +20,8 @@ class Reloader:
         self.count = 0
         self.error: str | None = None
         """Why the file that was last read is not the one that runs."""
+        self.problems: list[str] = []
+        """The sources that the last reload could not open."""
         self._flow, self._inlets = flow, inlets
         self._asked = self._answered = 0
         self._changed = Signal()
@@ -65,6 +67,6 @@ class Reloader:
         for warning in pipeline.warnings:
             logger.warning("%s", warning)
         self._flow.reconfigure(pipeline)
-        await self._inlets.replace(pipeline.sources)
+        self.problems = await self._inlets.replace(pipeline.sources)
         self.count, self.error = self.count + 1, None
         logger.info("reloaded %s", pipeline.path)

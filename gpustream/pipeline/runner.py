@@ -149,7 +149,7 @@ class Runner:
                 **{book: count - getattr(before, book) for book, count in vars(now).items()}
             )
             is_kept = all(lane.is_filed for lane in queue.lanes)
-            if is_kept and queue not in self.store.queues.in_use:
+            if name not in self.counts() and (is_kept or queue in self.store.queues.in_use):
                 continue
             fate = " (in the spool)" if is_kept else " (those in memory are lost)"
             logger.log(

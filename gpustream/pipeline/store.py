@@ -36,7 +36,7 @@ _STALL_SECONDS = 10.0
 _MOST_POSITIONS = 10_000
 
 State = dict[str, Any]
-"""By key, as JSON can hold it. None removes a key, and a key that is left out stays as it is."""
+"""By key, as JSON can hold it, or JSON's bytes. None removes a key, and one left out stays."""
 
 
 class Position(NamedTuple):
@@ -182,7 +182,9 @@ class Store:
 
     async def _save(self, disk: Disk, state: State, is_last: bool) -> None:
         for key, value in state.items():
-            self._unwritten[key] = data = None if value is None else msgspec.json.encode(value)
+            self._unwritten[key] = data = (
+                value if isinstance(value, bytes | None) else msgspec.json.encode(value)
+            )
             if data == self._written.get(key):
                 del self._unwritten[key]
         commit, is_urgent, self._is_urgent = self._commits, self._is_urgent, False
@@ -192,7 +194,8 @@ class Store:
         self.queues.plan(work)
         outcome = await self._do(disk, work) if work else Outcome(is_committed=True)
         if outcome.is_committed:
-            self._written |= work.state
+            written = (self._written | work.state).items()
+            self._written = {key: data for key, data in written if data is not None}
             self._unwritten.clear()
             self._needs_sync = is_urgent or (self._needs_sync and not work.sync)
         self.queues.conclude(work, outcome)

@@ -7,7 +7,7 @@ from gpustream.component import Check
 from gpustream.options import OptionError, between
 from gpustream.records import Record, Severity
 from gpustream.transforms.alerting.census import SECOND_US, Census
-from gpustream.transforms.alerting.defaults import DEFAULT_RULES, HUNG, MISSING
+from gpustream.transforms.alerting.defaults import DEFAULT_RULES, HUNG, MISSING, NOT_ANSWERING
 from gpustream.transforms.alerting.judges import FieldJudge
 from gpustream.transforms.alerting.rules import PerCode, Rule, RuleSettings, response
 from gpustream.transforms.alerting.subjects import Subject
@@ -120,10 +120,22 @@ class Health(RuleTransform):
             self._count(self._censuses[host], time_us)
         return super().advance(time_us, host)
 
+    def inherit(self, old: RuleTransform) -> None:
+        super().inherit(old)
+        if isinstance(old, Health):
+            self._censuses = old._censuses
+
     def _on_event(self, event: Record) -> None:
-        if event.tags.get("event") in ("clock_step", "release", "resume"):
-            self._censuses.pop(host := event.tags["host"], None)
+        name, host = event.tags.get("event"), event.tags["host"]
+        if name in ("release", "resume"):
+            self._censuses.pop(host, None)
             self._life.subjects[host, "node", host].tracks.pop(MISSING.name, None)
+        elif (census := self._censuses.get(host)) and name == "driver_crash":
+            census.note_crash(event.time_us)
+        elif (
+            census and name == "clock_step" and isinstance(step := event.values.get("step_us"), int)
+        ):
+            census.shift(step)
         super()._on_event(event)
 
     def _on_sample(self, sample: Record) -> None:
@@ -132,8 +144,9 @@ class Health(RuleTransform):
             census.note(sample)
             if self._counting:
                 self._count(census, sample.time_us)
-            if self._stalling:
-                self._look_for_stall(census, sample)
+            if self._stalling and not self._look_for_stall(census, sample):
+                self._life.output.append(sample)
+                return
         super()._on_sample(sample)
 
     def _enrol(self, record: Record) -> Census:
@@ -149,30 +162,38 @@ class Health(RuleTransform):
             paged = set() if MISSING.name in self._node(census).alerts else self._paged(census)
             self._judge_node(census, time_us, self._counting, len(census.present() | paged))
 
-    def _look_for_stall(self, census: Census, sample: Record) -> None:
-        gpu, judges = sample.tags["id"], self._stalling
-        if HUNG.name in self._node(census).alerts:
-            if census.has_returned(gpu, self._paged(census)):
-                self._judge_node(census, sample.time_us, judges, 1)
-            elif sample.values.get("up") == 0:
-                self._judge_node(census, sample.time_us, judges, 0)
-        elif sample.values.get("up") == 0:
-            if census.has_stalled(gpu, self._lost_after_us, self._paged(census)):
-                self._judge_node(census, sample.time_us, judges, 0)
-        else:
-            self._node(census).tracks.pop(HUNG.name, None)
+    def _look_for_stall(self, census: Census, sample: Record) -> bool:
+        """Whether the GPU can be judged by this sample. Until then, it may be one of many."""
+        gpu, is_down, node = sample.tags["id"], sample.values.get("up") == 0, self._node(census)
+        if HUNG.name in node.alerts:
+            has_returned = census.has_returned(gpu, self._paged(census, NOT_ANSWERING))
+            if has_returned or is_down:
+                self._judge_node(census, sample.time_us, self._stalling, int(has_returned))
+            return True
+        if not is_down:
+            node.tracks.pop(HUNG.name, None)
+            return True
+        track = self._life.subjects[sample.series].tracks.get("gpu_lost")
+        if gpu in (lost := self._paged(census, NOT_ANSWERING)):
+            return True
+        verdict = census.verdict(gpu, self._lost_after_us, lost)
+        if verdict == "together":
+            self._judge_node(census, sample.time_us, self._stalling, 0)
+        # The first such sample only starts the wait of `gpu_lost`.
+        return verdict != "too soon" or not track or track.since_us is None
 
     def _node(self, census: Census) -> Subject:
         host = census.tags["host"]
         return self._life.subjects[host, "node", host]
 
-    def _paged(self, census: Census) -> set[str]:
+    def _paged(self, census: Census, only: tuple[str, ...] = ()) -> set[str]:
         return {
             alert.tags["id"]
             for subject in self._life.subjects.of(census.tags["host"])
             for alert in subject.alerts.values()
             if alert.tags["entity"] == "gpu" and alert.tags["severity"] == "critical"
             if alert.fired_us is not None
+            if not only or not alert.names().isdisjoint(only)
         }
 
     def _judge_node(

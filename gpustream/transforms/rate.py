@@ -11,6 +11,11 @@ from gpustream.transforms.base import AGGREGATED, FieldName, Transform, Transfor
 from gpustream.transforms.state import SeriesStates
 
 _Last = dict[str, tuple[int, int | float]]
+_KEPT_US = 3_600_000_000
+
+
+def _is_old(last: _Last, before_us: int) -> bool:
+    return bool(last) and all(time_us < before_us for time_us, _ in last.values())
 
 
 class ChangeOptions(TransformOptions):
@@ -56,7 +61,11 @@ class _Change(Transform):
         return record
 
     def _extend(self, sample: Record) -> Record:
-        last, now, values = self._last[sample.series], sample.time_us, sample.values
+        now, values = sample.time_us, sample.values
+        if (last := self._last.get(series := sample.series)) is None:
+            # A new series is often an old one's successor.
+            self._last.prune(series[0], lambda own: _is_old(own, now - _KEPT_US))
+            last = self._last[series]
         added: dict[str, Value] = {}
         for name, output in self._outputs.items():
             value = values.get(name)

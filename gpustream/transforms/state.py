@@ -36,6 +36,11 @@ class SeriesStates(Generic[State]):
     def remove(self, series: Series) -> None:
         self._hosts[series[0]].pop(series[1:], None)
 
+    def prune(self, host: str, is_unwanted: Callable[[State], bool]) -> None:
+        states = self._hosts[host]
+        for key in [key for key, state in states.items() if is_unwanted(state)]:
+            del states[key]
+
     def forget(self, host: str) -> None:
         self._hosts.pop(host, None)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import anyio
 
+from gpustream.drivers.protocol import Tags
 from gpustream.records import Record
 from gpustream.watch.engine import Engine, Want
 
@@ -44,20 +45,24 @@ class Feed:
                 return "the GPUs are released; `gpustream resume` takes them back"
             if not engine.supervisor.is_open and not engine.notices.problems:
                 return "the driver is being opened"
-            watched = {gpu for want in self._wants for gpu in engine.ids(want)}
-            for gpu in (gpu for gpu in engine.gpus if gpu["id"] in watched):
-                if problem := engine.notices.problems.get(gpu["id"]):
-                    return f"GPU {gpu['index']} is down: {problem}"
-                if gpu["id"] not in engine.notices.heard:
-                    return f"GPU {gpu['index']} has given no sample yet"
+            gpus, problems = self._watched(engine), engine.notices.problems
+            if down := [gpu for gpu in gpus if gpu["id"] in problems]:
+                indexes = ",".join(gpu["index"] for gpu in down)
+                return f"GPU {indexes} down: {problems[down[0]['id']]}"
+            if unheard := [gpu["index"] for gpu in gpus if gpu["id"] not in engine.notices.heard]:
+                return f"no sample yet from GPU {','.join(unheard)}"
         return None
+
+    def _watched(self, engine: Engine) -> list[Tags]:
+        ids = {gpu for want in self._wants for gpu in engine.ids(want)}
+        return [gpu for gpu in engine.gpus if gpu["id"] in ids]
 
     def deaf_gpus(self) -> list[str]:
         """The indexes of those whose events are wanted and should work, but do not."""
         return [
             gpu["index"]
             for engine in self._engines
-            for gpu in engine.gpus
+            for gpu in self._watched(engine)
             if engine.notices.statuses[gpu["id"]].get("events") in ("denied", "failed")
         ]
 

@@ -30,7 +30,9 @@ class EnginePool:
     def __init__(self, tasks: TaskGroup, host: str, remembered: Inventories) -> None:
         self._remembered = remembered
         self.is_released = False
-        self._closed: list[Engine] = []
+        self._others: list[Engine] = []
+        """Those that are opening, or have been closed, and may have a process."""
+        self._openings: set[anyio.CancelScope] = set()
         self._tasks = tasks
         self._host = host
         self._engines: dict[str, Engine] = {}
@@ -75,12 +77,13 @@ class EnginePool:
 
     def set_released(self, is_released: bool) -> None:
         self.is_released = is_released
+        for scope in self._openings if is_released else ():
+            scope.cancel()
         for engine in self.engines():
             engine.supervisor.set_released(is_released)
 
     def holds_gpus(self) -> bool:
-        self._closed = [engine for engine in self._closed if engine.supervisor.pids()]
-        return bool(self._closed) or any(engine.supervisor.pids() for engine in self.engines())
+        return any(engine.supervisor.pids() for engine in (*self._others, *self.engines()))
 
     def are_open(self) -> bool:
         return all(engine.supervisor.is_open for engine in self.engines())
@@ -90,7 +93,7 @@ class EnginePool:
         for key, engine in list(self._engines.items()):
             if not engine.wants() and (engine.driver == "simulated" or not only_simulated):
                 engine.supervisor.close()
-                self._closed.append(self._engines.pop(key))
+                self._others.append(self._engines.pop(key))
 
     def inventories(self) -> Inventories:
         """What a later run should remember: a GPU that has gone too, till another has its place."""
@@ -115,13 +118,22 @@ class EnginePool:
         return None
 
     async def _start(self, key: str, driver: str, options: Mapping[str, Any]) -> Engine:
-        if self.is_released:
-            raise DriverAbsent("the GPUs are released; `gpustream resume` takes them back")
         engine = Engine(driver, options, self._host, self._remembered.get(driver, ()))
-        await self._tasks.start(engine.supervisor.run)
-        self._engines[key] = engine
-        engine.supervisor.set_released(self.is_released)
-        return engine
+        self._others.append(engine)
+        with anyio.CancelScope() as scope:
+            self._openings.add(scope)
+            try:
+                if not self.is_released:
+                    await self._tasks.start(engine.supervisor.run)
+                    self._engines[key] = engine
+                    engine.supervisor.set_released(self.is_released)
+                    return engine
+            finally:
+                self._openings.remove(scope)
+                self._others = [
+                    one for one in self._others if one is not engine or one.supervisor.pids()
+                ]
+        raise DriverAbsent("the GPUs are released; `gpustream resume` takes them back")
 
 
 @asynccontextmanager

@@ -9,6 +9,7 @@ from contextlib import closing
 
 import pytest
 
+from gpustream import places
 from tests.support.agent import GPUSTREAM, gpustream, json_lines
 from tests.support.logs import append, xid
 from tests.support.prerequisites import ROOT
@@ -249,3 +250,11 @@ def test_the_shipped_error_monitor(nvml, log, monkeypatch, tmp_path):
         finally:
             agent.terminate()
     assert (alert["tags"]["rule"], alert["tags"]["index"]) == ("ecc_uncorrectable", "2")
+
+
+def test_the_usual_runtime_folders_come_in_order(monkeypatch):
+    monkeypatch.delenv("GPUSTREAM_RUNTIME_DIR")
+    monkeypatch.setenv("RUNTIME_DIRECTORY", "/run/a:/run/b")
+    monkeypatch.setenv("XDG_RUNTIME_DIR", "/run/c")
+    first = list(map(str, places.runtime_folders()[:3]))
+    assert first == ["/run/a", "/run/c/gpustream", "/run/gpustream"]

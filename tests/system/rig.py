@@ -77,7 +77,7 @@ class Rig(ExitStack):
     def start(self):
         self.process = subprocess.Popen(
             [GPUSTREAM, "run", self.pipeline],
-            env={"PATH": "", "XDG_RUNTIME_DIR": str(self.folder), **self.nvml.environment},
+            env={"PATH": "", "GPUSTREAM_RUNTIME_DIR": str(self.folder), **self.nvml.environment},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
         )

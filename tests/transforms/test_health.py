@@ -184,6 +184,40 @@ def test_spans_keep_their_length_when_the_clock_is_set(step):
     ]
 
 
+def polls(seconds, gpus, **values):
+    return [sample(t, gpu, **(values or {"up": 1})) for t in seconds for gpu in gpus]
+
+
+def down(seconds, gpus):
+    return polls(seconds, gpus, up=0)
+
+
+CRASH = Record(
+    "event", at(2.5), NODE | {"event": "driver_crash", "severity": "warning"}, {"count": 1}
+)
+
+
+@pytest.mark.parametrize(
+    ("records", "rules"),
+    [
+        # A hang in the middle of a slow poll, found GPU by GPU.
+        (polls([10], [0, 1]) + down([13, 20], [2, 3]) + down([23], [0, 1]) + down([30], range(4)),
+         ["driver_hung"]),
+        # One that is polled faster than the others hangs alone.
+        (polls([15], [1, 2, 3]) + down(range(18, 30), [0]) + polls([30], [1]) + down([31], [0]),
+         ["gpu_lost"]),
+        # A new driver process is slow to start; or never does.
+        ([CRASH, *down(range(3, 20), range(4)), *polls([20], range(4))], ["driver_crash"]),
+        ([CRASH, *down(range(3, 40), range(4))], ["driver_crash", "driver_hung"]),
+        ([sample(1, row_remap_failed=1), *down(range(3, 9), range(4))],
+         ["row_remap_failed", "driver_hung"]),
+    ],
+)  # fmt: skip
+def test_whether_it_is_one_gpu_or_the_driver(records, rules):
+    raised = alerts(health(), *polls([0], range(4)), *records)
+    assert story(raised) == [(rule, "firing") for rule in rules]
+
+
 def test_a_short_run_leaves_no_gpu_missing():
     before, after = health("expect_gpus: 2"), health("expect_gpus: 2")
     alerts(before, *polls([0], [0, 1]))
@@ -197,10 +231,6 @@ def test_a_new_gpu_at_the_address_ends_the_old_ones_alerts():
 
     raised = alerts(health(), gpu(0, 0, 0), gpu(3, 0, 0), gpu(60, 1, 1))
     assert story(raised) == [("gpu_lost", "firing"), ("gpu_lost", "removed")]
-
-
-def polls(seconds, gpus, **values):
-    return [sample(t, gpu, **(values or {"up": 1})) for t in seconds for gpu in gpus]
 
 
 def test_expected_gpus():
@@ -247,10 +277,18 @@ STEPS = st.lists(
 )
 
 
-@given(STEPS)
-def test_each_firing_has_one_resolution_whenever_the_agent_restarts(steps):
-    judge, whole, records, out, now, errors = health(), health(), [], [], 0, 0
-    for pause, gpu, what, restarts in [*steps, (1, 0, "up", 0), (1, 1, "up", 0), (1, 0, "boot", 0)]:
+# After a restart, `gpu_lost` waits anew to hear from the other GPUs, which only this rule needs.
+@pytest.mark.parametrize("options", ["", "rules: {driver_hung: off}"])
+@given(steps=STEPS)
+def test_each_firing_has_one_resolution_whenever_the_agent_restarts(options, steps):
+    judge, whole, records, out, now, errors = health(options), health(options), [], [], 0, 0
+    for pause, gpu, what, restarts in [
+        *steps,
+        (1, 0, "up", 0),
+        (1, 1, "up", 0),
+        (1, 0, "up", 0),
+        (1, 0, "boot", 0),
+    ]:
         now, errors = now + pause, errors + (what == "ecc")
         if what in ("boot", "clear"):
             records.append(control(now, what))
@@ -260,11 +298,12 @@ def test_each_firing_has_one_resolution_whenever_the_agent_restarts(steps):
             values = {"up": 0} if what == "down" else {"up": 1, "ecc_uncorrectable_errors": errors}
             records.append(sample(now, gpu, **values))
         if restarts:
-            saved, judge = json.dumps(judge.snapshot()), health()
+            saved, judge = json.dumps(judge.snapshot()), health(options)
             judge.restore(json.loads(saved))
         out += alerts(judge, records[-1])
     out += judge.advance(at(now + 9999), "n1")
-    assert out == alerts(whole, *records) + whole.advance(at(now + 9999), "n1")
+    if options:
+        assert out == alerts(whole, *records) + whole.advance(at(now + 9999), "n1")
     lives = {}
     for alert in out:
         lives.setdefault(alert.values["alert_id"], []).append(alert)

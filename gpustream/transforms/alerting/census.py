@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
 
 from gpustream.records import Record
 
@@ -10,6 +11,11 @@ SECOND_US = 1_000_000
 _FIRST_GAP_US = 100 * SECOND_US
 # GPUs that come back from one stall need not do so in the same poll.
 _RETURN_US = 5 * SECOND_US
+_PEERS_US = 15 * SECOND_US
+# Without persistence mode, a new driver process takes seconds for each GPU.
+_RESTART_US = 30 * SECOND_US
+
+Verdict = Literal["alone", "together", "too soon"]
 
 
 @dataclass(slots=True)
@@ -28,7 +34,7 @@ class Census:
     def __init__(self, tags: dict[str, str]) -> None:
         self.tags = tags
         """Those of the node."""
-        self.counted_us = 0
+        self.counted_us = self._crashed_us = 0
         self._gpus: dict[str, _Gpu] = {}
 
     def note(self, sample: Record) -> None:
@@ -42,6 +48,7 @@ class Census:
             gpu.is_up, gpu.since_us = is_up, now
         if is_up:
             gpu.up_us = now
+            self._crashed_us = self._crashed_us if now <= self._crashed_us else 0
 
     def present(self) -> set[str]:
         """By the newest sample and not the clock, so that a pause of the agent loses none."""
@@ -52,21 +59,33 @@ class Census:
             if newest_us - gpu.seen_us <= 3 * gpu.gap_us + 10 * SECOND_US
         }
 
-    def has_stalled(self, name: str, hold_us: int, paged: Collection[str]) -> bool:
-        """Whether this GPU has been down that long, and none of its vendor's has answered since.
+    def note_crash(self, time_us: int) -> None:
+        self._crashed_us = self._crashed_us or time_us
 
-        Those that wait behind it are found to be hung one by one, so being overdue is enough.
-        """
+    def shift(self, step_us: int) -> None:
+        self.counted_us += step_us
+        self._crashed_us += step_us if self._crashed_us else 0
+        for gpu in self._gpus.values():
+            gpu.seen_us += step_us
+            gpu.since_us += step_us
+            gpu.up_us += step_us if gpu.up_us else 0
+
+    def verdict(self, name: str, hold_us: int, lost: Collection[str]) -> Verdict:
+        """On a GPU that is down. Those in `lost` have had their own alert."""
         own = self._gpus[name]
-        if own.is_up or name in paged or own.seen_us - own.since_us < hold_us:
-            return False
-        peers = self.present().difference(paged, [name])
+        down_us = own.seen_us - own.since_us
+        if down_us < hold_us or 0 <= own.seen_us - self._crashed_us < _RESTART_US:
+            return "too soon"
+        peers = self.present().difference(lost, [name])
         others = [gpu for peer in peers if (gpu := self._gpus[peer]).vendor == own.vendor]
-        return bool(others) and all(
-            gpu.up_us < own.since_us
-            and (not gpu.is_up or own.seen_us - gpu.seen_us > min(1.5 * gpu.gap_us, 3 * own.gap_us))
-            for gpu in others
-        )
+        if not others or any(gpu.up_us >= own.since_us for gpu in others):
+            return "alone"
+        # Those that wait behind it are found to be hung one by one, each at its own next poll.
+        unheard = [gpu for gpu in others if gpu.is_up]
+        if unheard and down_us < hold_us + _PEERS_US:
+            return "too soon"
+        is_overdue = all(own.seen_us - gpu.seen_us > 1.5 * gpu.gap_us for gpu in unheard)
+        return "together" if is_overdue else "alone"
 
     def has_returned(self, name: str, paged: Collection[str]) -> bool:
         """Whether this GPU shows that no vendor's GPUs are all stalled any more."""

@@ -12,7 +12,7 @@ _SLOWDOWNS = ("hw_slowdown", "hw_thermal", "sw_thermal", "hw_power_brake")
 
 # One fault shows in several ways. Whichever comes first speaks for those listed with it.
 _LOST = ("gpu_lost", "gpu_unavailable", "xid/79")
-_NOT_ANSWERING = (*_LOST, "xid/62", "xid/119", "xid/120", "gpu_reset/failed")
+NOT_ANSWERING = (*_LOST, "xid/62", "xid/119", "xid/120", "gpu_reset/failed")
 _BAD_MEMORY = ("ecc_uncorrectable", "ecc_event", "ras", "xid/48", "xid/95", "xid/171", "xid/172")
 _RETIRING = (*_BAD_MEMORY, "xid/63", "xid/94", "row_remap_pending", "retired_pages")
 _NVLINK = ("nvlink_*", "xid/74", "xid/14[4-9]", "xid/150")
@@ -66,7 +66,7 @@ DEFAULT_RULES = (
     # The wait lets an Xid, which says more, come first, and a driver process be started again.
     Rule(name="gpu_lost", field="up", below=1, for_=2, severity="critical", action="reboot_node",
          message="the GPU is lost, hung or unreadable",
-         unless=(*_NOT_ANSWERING, "node:driver_hung")),
+         unless=(*NOT_ANSWERING, "node:driver_hung")),
     Rule(name="ecc_uncorrectable", field="ecc_uncorrectable_errors", increase=1, within=600,
          until="reset", severity="critical", action="reset_gpu", unless=_BAD_MEMORY),
     Rule(name="row_remap_failed", field="row_remap_failed", above=0, severity="critical",
@@ -98,7 +98,8 @@ DEFAULT_RULES = (
 )
 
 HUNG = Rule(name="driver_hung", field="driver_up", below=1, severity="critical",
-            action="reboot_node", message="all the GPUs of a driver have stopped answering")
+            action="reboot_node",
+            message="all the GPUs of a driver are hung or unreadable; `gpustream status` says why")
 """`health` works this field out from the samples of all a host's GPUs."""
 # fmt: on
 

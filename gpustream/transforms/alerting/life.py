@@ -57,7 +57,8 @@ class Life:
     def end(self, subject: Subject, key: str, time_us: int, reason: str, how: str) -> None:
         """`how` follows the field's name where the rule's own condition has ended it."""
         alert = subject.alerts[key]
-        by_itself = "field" in alert.values
+        by_itself = "field" in alert.values and alert.tags["entity"] != "node"
+        how = how if by_itself or reason != "recovered" else "that is over"
         self.end_all(subject, [key], time_us, reason, how, by_itself)
 
     def end_all(
@@ -190,14 +191,12 @@ def _covers(speaker: Alert, alert: Alert, same_series: bool) -> bool:
     # An event's action is the driver's own word, and must not hide behind a milder one.
     if "field" not in alert.values and _force(speaker) < _force(alert):
         return False
-    rule = speaker.tags["rule"]
-    names = rule, f"{rule}/{speaker.tags.get('code', '')}"
     reaches = speaker.values.get("action") == "reboot_node" or speaker.tags["entity"] == "node"
     return any(
         fnmatchcase(name, pattern.removeprefix(ON_THE_NODE))
         for pattern in alert.unless
         if (reaches if pattern.startswith(ON_THE_NODE) else same_series)
-        for name in names
+        for name in speaker.names()
     )
 
 

@@ -39,6 +39,11 @@ class Alert(msgspec.Struct, omit_defaults=True, gc=False):
     gap_us: int = 0
     """Between the last two samples that showed it."""
 
+    def names(self) -> set[str]:
+        """By which `unless` can refer to it."""
+        rule = self.tags["rule"]
+        return {rule, f"{rule}/{self.tags.get('code', '')}"}
+
 
 class Subject(msgspec.Struct, omit_defaults=True):
     tags: dict[str, str] = {}

@@ -67,6 +67,10 @@ class RuleTransform(Transform):
     def blind_spots(self) -> list[str]:
         return []
 
+    def inherit(self, old: "RuleTransform") -> None:
+        """At a reload: what is true only while the agent runs, and so is in no snapshot."""
+        self._released = old._released
+
     def snapshot(self) -> Any:
         return self._life.subjects.snapshot() | {"rules": self._signatures()}
 

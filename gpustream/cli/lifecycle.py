@@ -17,7 +17,7 @@ from gpustream.pipeline.runner import Runner
 
 # The orderly way out takes 8 s at most. This is for a plugin that will not yield.
 EXIT_SECONDS = 9.0
-_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def run(
@@ -71,7 +71,9 @@ def _keep_memory_flat() -> None:
     """Left alone, glibc keeps a heap for each thread, and keeps the buffers of a backlog there."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)
-        mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+        # Above the 256 KiB that each socket read and each gzip takes, or those would fault in anew.
+        mallopt(_M_MMAP_THRESHOLD, 320 << 10)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 20)
 
 
 def _on_signals(action: Callable[[], None]) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 
 from gpustream.drivers.protocol import Driver, DriverEvent, Status
 
-_WAIT_SECONDS = 0.25
+_WAIT_SECONDS = 0.45
 _RETRY_SECONDS = 60.0
 # Failures in a row before the GPUs are reported deaf and listened to afresh, and between tries.
-_FIRST_PATIENCE, _LATER_PATIENCE = 8, 240
+_FIRST_PATIENCE, _LATER_PATIENCE = 5, 130
 
 
 class Listener:

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from gpustream.formats.saved_files import UNREADABLE, unpacked
 
-_CHUNK_BYTES = 64 << 10
+# Samples wait while a chunk of faults is parsed.
+_CHUNK_BYTES = 16 << 10
 _MARK_BYTES = 1024
 _MOST_ROTATED = 20
 

@@ -162,13 +162,13 @@ def test_a_type_conflict_costs_only_its_own_record(influxd, tmp_path):
     log = replay(tmp_path, records, **store.options)
     assert [row["own"] for row in store.rows("gpu", "n1")] == [t for t in range(40) if t != 13]
     assert "field type conflict" in log
-    assert "39 were written, 0 dropped, 1 rejected" in log
+    assert "39 written, 0 dropped, 1 rejected" in log
 
 
 def test_a_record_that_line_protocol_cannot_hold_is_counted(influxd, tmp_path):
     store = OneX(influxd)
     records = [sample(0, pcie_replays=2**63), sample(1, up=1, pcie_replays=2**63)]
-    assert "1 were written, 0 dropped, 1 rejected" in replay(tmp_path, records, **store.options)
+    assert "1 written, 0 dropped, 1 rejected" in replay(tmp_path, records, **store.options)
     assert store.rows("gpu", "n1") == [{"time": at(1), "up": 1, **tags()}]
 
 

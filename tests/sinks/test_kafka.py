@@ -155,7 +155,7 @@ def test_a_record_that_is_too_large_costs_only_itself(kafka, tmp_path, size):
     sink = {"type": "kafka", "brokers": kafka.address, "topic": topic, "compression": "none"}
     sources = [{"type": "replay", "path": recording}]
     done = gpustream("run", write_pipeline(tmp_path, sources=sources, sinks=[sink]))
-    assert "9 were written, 0 dropped, 1 rejected" in done.stderr
+    assert "9 written, 0 dropped, 1 rejected" in done.stderr
     assert values(kafka, topic) == [jsonl.encode(record) for record in records]
 
 

@@ -60,7 +60,10 @@ async def clear(runner: Runner, alert_ids: set[str], user: str) -> list[Outcome]
             flow.inject([Record("event", last_us, event.tags, event.values)])
             is_firing = any(other.values["alert_id"] == alert_id for other in flow.alerts())
             obstacle = "a transform kept the `clear` event from its rule" if is_firing else None
-        past = (r for r in reversed(flow.ledger.history()) if r.values["alert_id"] == alert_id)
-        outcomes.append(Outcome(alert if obstacle else next(past, alert), obstacle))
+        outcomes.append(Outcome(alert, obstacle))
+    latest = {record.values["alert_id"]: record for record in flow.ledger.history()}
     await runner.store.flush()
-    return outcomes
+    return [
+        Outcome(alert if refused else latest.get(alert.values["alert_id"], alert), refused)
+        for alert, refused in outcomes
+    ]

@@ -1,9 +1,9 @@
 """The alerts that the agent raises about itself, such as `source_down`."""
 
 import hashlib
-import time
 from collections.abc import Callable, Iterable
 
+from gpustream.pipeline.clock import now_us
 from gpustream.records import Record, Value
 
 SOURCE_DOWN, STORAGE_DOWN = "source_down", "storage_down"
@@ -34,7 +34,7 @@ class Troubles:
         alert = self._firing.get((rule, component))
         if bool(alert) == bool(problem):
             return
-        now = self._last_us = max(time.time_ns() // 1000, self._last_us + 1)
+        now = self._last_us = max(now_us(), self._last_us + 1)
         if alert:
             del self._firing[rule, component]
             self._emit([resolution(alert, now, "recovered", "it works again")])

@@ -3,10 +3,10 @@
 import contextlib
 import itertools
 import math
-import time
 from collections import deque
 from collections.abc import Iterator
 
+from gpustream.pipeline.clock import now_us
 from gpustream.pipeline.spool import frames
 from gpustream.pipeline.spool.files import Filing
 from gpustream.pipeline.spool.frames import Frame
@@ -57,7 +57,7 @@ class Lane:
     def append(self, records: list[Record], commit: int, now: float) -> None:
         if not self._segments or self._segments[-1].is_sealed:
             # From the clock, to come after the files of a run whose state cannot be read yet.
-            self._number = max(self._number + 1, time.time_ns() // 1000)
+            self._number = max(self._number + 1, now_us())
             self._segments.append(Segment(f"{self._number:020}{self._suffix}"))
         with self._changing(last := self._segments[-1]):
             last.append(Chunk(frames.frame(records, last.end), commit, now))

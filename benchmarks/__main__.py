@@ -11,6 +11,7 @@ BENCHMARKS = {
     "startup": startup.measure,
     "node": node.measure_cost,
     "node-amd": node.measure_amd_cost,
+    "all": node.measure_all,
     "fast": node.measure_pace,
     "latency": faults.measure_latency,
     "storm": faults.measure_storm,

@@ -57,7 +57,7 @@ def _cpu_seconds(processes):
     return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
 
 
-def _run(make_gpus, interval):
+def _run(make_gpus, interval, fields="default"):
     with _node(make_gpus) as (folder, kafka, victoria):
         topic = kafka.create_topic()
         (log := folder / "kern.log").touch()
@@ -65,7 +65,10 @@ def _run(make_gpus, interval):
             folder,
             state_dir="agent",
             socket="agent.sock",
-            sources=[{"type": "auto", "interval": interval}, {"type": "kernel_log", "path": log}],
+            sources=[
+                {"type": "auto", "interval": interval, "fields": fields},
+                {"type": "kernel_log", "path": log},
+            ],
             transforms=[{"type": "rate"}, {"type": "health", "expect_gpus": GPUS}],
             sinks=[
                 {"type": "influxdb", "url": victoria.url, "org": "o", "bucket": "b", "token": "t"},
@@ -94,7 +97,12 @@ def _run(make_gpus, interval):
         assert len(times) == GPUS
         total = sum(map(len, times.values()))
         eventually(lambda: sum(len(s["values"]) for s in victoria.export("gpu_up")) == total)
-        return SimpleNamespace(percent=share * 100, mib=pss / 2**20, times=list(times.values()))
+        return SimpleNamespace(
+            percent=share * 100,
+            mib=pss / 2**20,
+            times=list(times.values()),
+            values=len(record["values"]),
+        )
 
 
 def _cost(make_gpus):
@@ -110,6 +118,14 @@ def measure_cost():
 
 def measure_amd_cost():
     return _cost(_amd)
+
+
+def measure_all():
+    for vendor, make_gpus in (("NVIDIA", _nvidia), ("AMD", _amd)):
+        default, everything = (_run(make_gpus, "1s", fields) for fields in ("default", "all"))
+        ratio = everything.percent / default.percent
+        figure = f"{ratio:.2f} ({everything.percent:.2f}%, {everything.values} values)"
+        yield f"CPU of `all` over `default`, {vendor} (at most 2)", figure, ratio <= 2
 
 
 def measure_pace():

@@ -17,6 +17,15 @@ def default_host() -> str:
     return printable(os.environ.get("NODE_NAME") or short_name())
 
 
+def procfs() -> Path:
+    """In a container, the host's may be mounted elsewhere."""
+    return Path(os.environ.get("GPUSTREAM_PROCFS") or "/proc")
+
+
+def sysfs() -> Path:
+    return Path(os.environ.get("GPUSTREAM_SYSFS") or "/sys")
+
+
 @cache
 def boot_id() -> str | None:
     try:

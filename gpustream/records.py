@@ -17,6 +17,8 @@ SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 SERIES_TAGS = ("host", "entity", "id")
 BUILT_IN_TAGS = frozenset(
     {*SERIES_TAGS, "index", "vendor", "model", "pci", "serial", "parent", "simulated"}
+    | {"profile", "gpu_instance_id", "compute_instance_id", "partition_id", "link_id"}
+    | {"process_id", "process_name"}
     | {"event", "code", "severity", "rule", "role", "user", "scheduler", "job_id"}
 )
 # The values of events, alerts and jobs. Those of samples are in the field catalog.

@@ -8,6 +8,8 @@ sources:
   # The worst Xids, every SXid and amdgpu's faults are only here.
   - type: kernel_log
     path: ${KERNEL_LOG:-/dev/kmsg}
+  # Where nv-hostengine runs: SXids without the kernel log, and the state of the NvSwitches.
+  # - {type: dcgm, fields: [switches], interval: 5s}
 
 transforms:
   - type: health

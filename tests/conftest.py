@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.standins import amdsmi as amdsmi_standin
+from tests.standins import dcgm as dcgm_standin
 from tests.standins import nvml as nvml_standin
 from tests.support import prerequisites
 from tests.support.agent import Agent, write_pipeline
@@ -82,12 +83,47 @@ def nvml(request, _libraries, tmp_path, monkeypatch):
     return _use(nvml_standin.NvmlStandIn(library, tmp_path / "nvml.state", 3), monkeypatch)
 
 
+@pytest.fixture(scope="session")
+def _older_rocm(tmp_path_factory):
+    prerequisites.program("cc")
+    folder = tmp_path_factory.mktemp("rocm-6.4")
+    return folder, amdsmi_standin.build(folder, prerequisites.older_amdsmi() / "amdsmi", (25, 3))
+
+
 @pytest.fixture
-def amd(_libraries, tmp_path, monkeypatch):
-    """An AMD node, without GPUs until the test adds them."""
-    folder, types = _libraries
-    standin = amdsmi_standin.AmdSmiStandIn(folder / "rocm", types, tmp_path / "amdsmi.state")
+def amd(request, _libraries, tmp_path, monkeypatch):
+    """An AMD node, without GPUs until the test adds them. It has ROCm 7.0 unless told "6.4"."""
+    folder, types = _libraries[0] / "rocm", _libraries[1]
+    if getattr(request, "param", None) == "6.4":
+        folder, types = request.getfixturevalue("_older_rocm")
+        monkeypatch.syspath_prepend(prerequisites.older_amdsmi())
+    standin = amdsmi_standin.AmdSmiStandIn(folder, types, tmp_path / "amdsmi.state")
     return _use(standin, monkeypatch)
+
+
+@pytest.fixture
+def host_engine(monkeypatch):
+    """DCGM's, with two GPUs and a switch."""
+    monkeypatch.syspath_prepend(dcgm_standin.BINDINGS)
+    monkeypatch.setenv("PYTHONPATH", str(dcgm_standin.BINDINGS))
+    with dcgm_standin.HostEngine() as engine:
+        monkeypatch.setenv("GPUSTREAM_DCGM_ADDRESS", engine.address)
+        yield engine
+
+
+@pytest.fixture
+def procfs(tmp_path, monkeypatch):
+    """A /proc of the test's own, as the host has it. Call it to add a process."""
+
+    def add(pid, name, uid=0):
+        (folder := tmp_path / f"proc/{pid}/fd").mkdir(parents=True)
+        folder.with_name("comm").write_bytes(name + b"\n")
+        folder.with_name("status").write_text(f"Name:\tx\nUid:\t{uid}\t0\t0\t0\n")
+        return folder.parent
+
+    monkeypatch.setenv("GPUSTREAM_PROCFS", str(tmp_path / "proc"))
+    add(2, b"kthreadd")
+    return add
 
 
 @pytest.fixture

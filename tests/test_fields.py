@@ -1,12 +1,15 @@
 import pytest
 
-from gpustream.drivers import amdsmi, nvml
+from gpustream.drivers.amdsmi.driver import AmdSmi
+from gpustream.drivers.nvml.driver import Nvml
+from gpustream.errors import UnknownName
 from gpustream.fields import lookup
 from gpustream.fields.catalog import CATALOG, FIELDS, SETS
+from gpustream.records import BUILT_IN_TAGS, VALUE_TYPES
 
 
 def test_the_catalog_and_the_drivers_tables_agree():
-    assert {*nvml.TABLE, *amdsmi.TABLE} == set(SETS["all"])
+    assert {"up", *Nvml.fields, *AmdSmi.fields, *SETS["switches"]} == CATALOG.keys()
 
 
 def test_every_name_selects_one_field():
@@ -19,8 +22,12 @@ def test_every_name_selects_one_field():
 @pytest.mark.parametrize("field", FIELDS, ids=list(CATALOG))
 def test_the_unit_in_the_name_fixes_the_type(field):
     assert not field.name.endswith(("_rate", "_derivative", "_min", "_max"))
-    is_float = field.name.endswith(("_percent", "_watts", "_joules", "_celsius", "_seconds"))
-    assert field.type is (float if is_float else int)
+    units = ("_percent", "_watts", "_joules", "_celsius", "_seconds", "_per_second")
+    assert (field.type is float) == field.name.endswith(units)
+    assert field.type is not str or field.nature == "fact"
+    assert field.name not in {*BUILT_IN_TAGS, *VALUE_TYPES}, "InfluxDB 3 would refuse it"
+    # By this the driver process tells them, which has no catalog.
+    assert field.name.startswith(("link_", "process_")) == (field.set in ("links", "processes"))
 
 
 @pytest.mark.parametrize(
@@ -38,3 +45,27 @@ def test_names_may_be_joined_by_commas():
 def test_derived_fields_have_types_too():
     names = ("pcie_replays_rate", "sm_clock_mhz_max", "sm_clock_mhz_derivative_min", "odd_rate")
     assert [lookup.value_type(name) for name in names] == [float, int, float, None]
+
+
+def test_links_and_processes_are_in_no_wider_set():
+    assert set(SETS["profiling"]) < set(SETS["all"])
+    assert set(SETS["profiling"]).isdisjoint(SETS["default"])
+    assert CATALOG.keys() - SETS["all"] == {"up", *SETS["links"], *SETS["processes"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [
+        ("RDC_FI_PROF_ACTIVE_WAVES", "needs rocprofiler"),
+        ("RDC_HEALTH_XGMI_ERROR", "clears it"),
+        ("450", "never gives it a value"),
+        ("DCGM_FI_DEV_VIDEO_CLOCK", "a `dcgm` source can watch"),
+    ],
+)
+def test_a_field_that_is_left_out_says_why(name, why):
+    with pytest.raises(UnknownName, match=why):
+        lookup.expand([name])
+
+
+def test_a_field_that_is_an_event_here_may_stay_in_a_list():
+    assert lookup.expand(["DCGM_FI_DEV_XID_ERRORS", 856, "RDC_EVNT_NOTIF_VMFAULT"]) == ("up",)

@@ -5,19 +5,26 @@ from typing import Any
 
 from gpustream.cli.output import print_json, print_table
 from gpustream.drivers.protocol import driver_class
-from gpustream.fields import lookup
-from gpustream.fields.catalog import CATALOG, SETS, Field
+from gpustream.errors import UnknownName
+from gpustream.fields import lookup, outside
+from gpustream.fields.catalog import CATALOG, SETS
+from gpustream.fields.field import Field
 from gpustream.watch.pool import HARDWARE_DRIVERS
 
 
 def describe_field(field: Field) -> dict[str, Any]:
-    drivers = map(driver_class, HARDWARE_DRIVERS)
+    drivers = [one for one in HARDWARE_DRIVERS if field.name in (*driver_class(one).fields, "up")]
+    of_dcgm = ("up", "retired_pages", "link_active")
+    if field.name in of_dcgm or any(alias.program == "DCGM" for alias in field.aliases):
+        drivers.append("dcgm")
     return {
         "name": field.name,
         "type": field.type.__name__,
         "nature": field.nature,
         "sets": [name for name, members in SETS.items() if field.name in (*members, "up")],
-        "vendors": [d.vendor for d in drivers if field.name in (*d.fields, "up")],
+        "vendors": list(dict.fromkeys(driver_class(name).vendor for name in drivers)),
+        "drivers": drivers,
+        "entities": field.entities,
         "description": field.description,
         "aliases": [
             {
@@ -25,6 +32,7 @@ def describe_field(field: Field) -> dict[str, Any]:
                 "id": alias.id,
                 "names": alias.names,
                 "unit": alias.unit and alias.unit.name,
+                "link": alias.link,
             }
             for alias in field.aliases
         ],
@@ -32,6 +40,9 @@ def describe_field(field: Field) -> dict[str, Any]:
 
 
 def show(names: Sequence[str], as_json: bool) -> None:
+    for name in names:
+        if outside.event_for(name):
+            raise UnknownName(f"{name!r} is not a field here; {lookup.suggestion(name)}")
     chosen = [CATALOG[name] for name in lookup.expand(names) or CATALOG]
     if as_json:
         print_json(map(describe_field, chosen))
@@ -50,7 +61,10 @@ def _summary(field: Field) -> tuple[str, ...]:
 def _details(field: Field) -> list[tuple[str, str]]:
     _, kind, in_set, vendors, description = _summary(field)
     rows = [(field.name, description), ("", f"{kind}; set: {in_set}; vendors: {vendors}")]
+    drivers = ", ".join(describe_field(field)["drivers"])
+    rows.append(("", f"of: {', '.join(field.entities)}; drivers: {drivers}"))
     for alias in field.aliases:
         unit = f", in {alias.unit.name}" if alias.unit else ""
+        unit += "" if alias.link is None else f", of link {alias.link}"
         rows.append(("", f"{alias.program} {alias.id}{unit}: {', '.join(alias.names)}"))
     return rows

@@ -157,7 +157,7 @@ def validate(pipeline: Path) -> None:
 @main.command()
 @click.option(
     "--driver",
-    type=click.Choice(["auto", "nvml", "amdsmi", "simulated"]),
+    type=click.Choice(["auto", "nvml", "amdsmi", "dcgm", "simulated"]),
     default="auto",
     show_default=True,
     help="Where to look.",
@@ -176,7 +176,8 @@ def devices(driver: str, as_json: bool) -> None:
 def fields(names: tuple[str, ...], as_json: bool) -> None:
     """List the catalog of fields.
 
-    A NAME is a set (default, errors, all) or a field, under its own, DCGM's or RDC's name.
+    A NAME is a set (default, errors, profiling, switches, all, links, processes) or a field,
+    under its own, DCGM's or RDC's name.
     """
     from gpustream.cli import fields
     from gpustream.errors import UnknownName

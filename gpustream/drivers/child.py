@@ -17,7 +17,7 @@ from gpustream.drivers.poller import Poller
 from gpustream.drivers.protocol import Driver, driver_class
 from gpustream.drivers.read_times import ReadTimer
 from gpustream.drivers.reader import Reader
-from gpustream.drivers.schedule import Request
+from gpustream.drivers.schedule import Request, shortest_intervals
 from gpustream.drivers.suspects import Traced
 from gpustream.drivers.wire import Reading, Unframer, frame
 from gpustream.errors import DriverAbsent, DriverUnavailable, describe
@@ -76,6 +76,7 @@ class _Session:
         self._watched: set[int] = set()
         self._down: dict[int, tuple[float, float]] = {}  # when first and last found so
         self._lost: set[int] = set()
+        self._is_stale = False
         self._timer, self._timed = ReadTimer(), 0.0
         self._poller = Poller(
             lambda gpu: Reader(driver, gpu, self._obstacle, self._timer), self._send_readings
@@ -91,6 +92,9 @@ class _Session:
                 self._poller.watch_over()
                 self._admit_latecomers()
                 self._tell_of_lost()
+                if not self._is_stale and self._driver.is_stale():
+                    self._is_stale = True
+                    self._agent.send("stale")
                 if refusals := self._listener.news().items():
                     news = (Reading(gpu, [], 0, {}, "", {"events": why}) for gpu, why in refusals)
                     self._agent.send("readings", [tuple(reading) for reading in news])
@@ -105,6 +109,7 @@ class _Session:
         self._watched = {gpu for request in requests for gpu in request.gpus}
         self._listened = set(listened)
         self._listen()
+        self._driver.plan(shortest_intervals(requests))
         self._poller.plan(requests)
 
     def _listen(self) -> None:
@@ -112,7 +117,8 @@ class _Session:
 
     def _announce(self, unattached: Iterable[int]) -> None:
         found = [{"vendor": self._driver.vendor} | tags for tags in self._driver.entities()]
-        self._agent.send("opened", found, list(unattached), self._versions)
+        others = self._driver.other_fields()
+        self._agent.send("opened", found, list(unattached), self._versions, others)
 
     def _admit_latecomers(self) -> None:
         problems = self._attachments.problems()

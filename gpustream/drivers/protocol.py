@@ -9,8 +9,9 @@ from typing import Any, ClassVar, NamedTuple
 from gpustream.errors import GpustreamError
 
 DRIVERS = {
-    "nvml": "gpustream.drivers.nvml:Nvml",
-    "amdsmi": "gpustream.drivers.amdsmi:AmdSmi",
+    "nvml": "gpustream.drivers.nvml.driver:Nvml",
+    "amdsmi": "gpustream.drivers.amdsmi.driver:AmdSmi",
+    "dcgm": "gpustream.drivers.dcgm.driver:Dcgm",
     "simulated": "gpustream.drivers.simulated:Simulated",
 }
 
@@ -39,6 +40,33 @@ class Readout(NamedTuple):
     """Each call's fields and nanoseconds."""
 
 
+class Part(NamedTuple):
+    """A sample of a MIG instance, a partition, a link or a process.
+
+    Only the agent knows the GPU's id, and puts it before an `id` or `parent` that is empty or
+    begins with a slash. With no tags at all, it is a sample of the GPU itself.
+    """
+
+    tags: Tags
+    values: Values
+    time_us: int = 0
+    """If it is not the poll's."""
+
+
+class Parts(NamedTuple):
+    parts: list[Part]
+    statuses: dict[str, Status | None]
+    """Of the fields that `read` says nothing of. None is for one that works."""
+
+    def add(self, more: "Parts") -> None:
+        self.parts.extend(more.parts)
+        self.statuses.update(more.statuses)
+
+
+def link_tags(number: int) -> Tags:
+    return {"entity": "link", "id": f"/{number}", "parent": "", "link_id": str(number)}
+
+
 class DriverEvent(NamedTuple):
     position: int
     time_us: int
@@ -46,10 +74,12 @@ class DriverEvent(NamedTuple):
     code: str
     """With `event`, a row of the tables in gpustream/health."""
     values: Values
+    is_fatal: bool = False
+    """The driver says so, whatever the tables do."""
 
 
 class Driver(ABC):
-    """Calls come in order: `open`, `attach`, then `read` and `listen`, `wait_events`, `close`.
+    """Calls come in order: `open`, `attach`, then `read`, `parts` and `listen`, and `close`.
 
     Two GPUs may be attached or read at once, from two threads; one GPU never is. The calls for
     events come from threads of their own.
@@ -58,9 +88,22 @@ class Driver(ABC):
     vendor: ClassVar[str]
     fields: ClassVar[Collection[str]]
     """The catalog fields that some GPU of this vendor can give."""
+    has_history: ClassVar[bool] = False
+    """Its samples are all `parts`, with times of their own, and `read` only judges the GPU."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = options
+
+    def is_stale(self) -> bool:
+        """Whether the hardware has changed in a way that only a new process would see."""
+        return False
+
+    def other_fields(self) -> dict[str, str]:
+        """The field that each name or id from outside the catalog stands for."""
+        return {}
+
+    def plan(self, intervals: Mapping[int, Mapping[str, float]]) -> None:  # noqa: B027
+        """How often each field of each GPU will be read. From any thread; it must not block."""
 
     @abstractmethod
     def open(self) -> str:
@@ -78,6 +121,10 @@ class Driver(ABC):
         """A value or a status for each field of one of the entities. May raise GpuLost."""
 
     @abstractmethod
+    def parts(self, position: int, fields: tuple[str, ...]) -> Parts:
+        """Called after each `read`, with every field that is wanted. May raise GpuLost."""
+
+    @abstractmethod
     def listen(self, position: int) -> Status | None:
         """Have a GPU's events reported from now on, or say why they cannot be."""
 
@@ -91,6 +138,12 @@ class Driver(ABC):
     @abstractmethod
     def close(self) -> None:
         """Let go of the GPUs."""
+
+
+def pci_address(bus_id: str) -> str:
+    """NVIDIA's form as the kernel's."""
+    domain, _, rest = bus_id.lower().partition(":")
+    return f"{int(domain, 16):04x}:{rest}"
 
 
 def driver_class(name: str) -> type[Driver]:

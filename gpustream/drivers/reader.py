@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from time import monotonic
 
-from gpustream.drivers.protocol import Driver, GpuLost, Readout, Status
+from gpustream.drivers.protocol import Driver, GpuLost, Parts, Readout, Status
 from gpustream.drivers.read_times import ReadTimer
 from gpustream.drivers.schedule import Request
 from gpustream.drivers.wire import Reading, down
-from gpustream.errors import describe
+from gpustream.errors import DriverUnavailable, describe
 
 # These need the GPU itself. Others may come from the driver's memory after the GPU has gone.
 _VITAL = ("gpu_util_percent", "temperature_celsius", "power_watts")
+_OF_PARTS_ALONE = ("link_", "process_")
 _REFUSALS = (Status.UNSUPPORTED, Status.DENIED)
 # "Unsupported" is not always final: AMD's library says it during a reset.
 _REFUSALS_BEFORE_REST = 3
@@ -36,38 +37,52 @@ class Reader:
         self._statuses: dict[str, str] = {}
         self._has_worked: set[str] = set()
         self._refusals: dict[str, int] = {}
-        self._wanted: dict[tuple[int, ...], tuple[str, ...]] = {}
+        self._wanted: dict[tuple[int, ...], tuple[tuple[str, ...], tuple[str, ...]]] = {}
         self._rest_ends = monotonic() + _REST_SECONDS
 
     def read(self, requests: list[Request]) -> Reading:
         started = monotonic()
         ids = [request.id for request in requests]
         try:
-            readout = self._read(self._fields(tuple(ids), requests, started), started)
+            own, asked = self._fields(tuple(ids), requests, started)
+            readout = self._read(own, started)
+            parts = self._driver.parts(self.gpu, asked)
+        except DriverUnavailable:
+            raise
         except Exception as error:
             self._ask_for_everything()
             self._trusted_until = 0.0
-            return down(self.gpu, requests, describe(error))
+            lost = down(self.gpu, requests, describe(error))
+            is_verdict = self._driver.has_history and isinstance(error, GpuLost)
+            return lost._replace(values=None) if is_verdict else lost
         if self._timer:
             self._timer.note(self.gpu, readout)
-        changes = self._note_statuses(readout)
-        took = monotonic() - started
-        return Reading(self.gpu, ids, readout.time_ns // 1000, readout.values, "", changes, took)
+        changes = self._note_statuses(readout, parts)
+        values = None if self._driver.has_history else readout.values
+        took, rows = monotonic() - started, [(*part,) for part in parts.parts]
+        return Reading(self.gpu, ids, readout.time_ns // 1000, values, "", changes, took, rows)
 
     def require_life(self) -> None:
         """GpuLost, unless the GPU gives readings."""
         self._read((), monotonic())
 
-    def _fields(self, ids: tuple[int, ...], requests: list[Request], now: float) -> tuple[str, ...]:
+    def _fields(
+        self, ids: tuple[int, ...], requests: list[Request], now: float
+    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Those to ask the GPU itself for, and all."""
         if now >= self._rest_ends:
             self._rest_ends = now + _REST_SECONDS
             self._refusals = dict.fromkeys(self._refusals, _REFUSALS_BEFORE_REST - 1)
             self._wanted.clear()
         if ids not in self._wanted:
             asked = dict.fromkeys(name for request in requests for name in request.fields)
-            self._wanted[ids] = tuple(
-                name for name in asked if self._refusals.get(name, 0) < _REFUSALS_BEFORE_REST
+            own = tuple(
+                name
+                for name in asked
+                if self._refusals.get(name, 0) < _REFUSALS_BEFORE_REST
+                and not (name.startswith(_OF_PARTS_ALONE) and name in self._driver.fields)
             )
+            self._wanted[ids] = own, tuple(asked)
         return self._wanted[ids]
 
     def _ask_for_everything(self) -> None:
@@ -78,7 +93,7 @@ class Reader:
         if obstacle := self._obstacle(self.gpu):
             raise GpuLost(obstacle)
         readout = self._driver.read(self.gpu, fields)
-        if not self._shows_life(readout):
+        if not self._driver.has_history and not self._shows_life(readout):
             if readout.values and not readout.statuses and now < self._trusted_until:
                 return readout
             self._probe(readout)
@@ -98,7 +113,7 @@ class Reader:
         self._has_vital_fields |= alive
         return alive
 
-    def _note_statuses(self, readout: Readout) -> dict[str, str]:
+    def _note_statuses(self, readout: Readout, parts: Parts) -> dict[str, str]:
         changes = {}
         known = self._statuses
         for name in readout.values:
@@ -113,5 +128,9 @@ class Reader:
                 self._refusals[name] = self._refusals.get(name, 0) + 1
                 if self._refusals[name] == _REFUSALS_BEFORE_REST:
                     self._wanted.clear()
+        for name, why in parts.statuses.items():
+            word = why.value if why else "ok"
+            if why is not Status.WAITING and known.get(name) != word:
+                changes[name] = word
         known.update(changes)
         return changes

@@ -19,6 +19,16 @@ class Request(NamedTuple):
         return bool(set(self.gpus) & set(other.gpus) and set(self.fields) & set(other.fields))
 
 
+def shortest_intervals(requests: Iterable[Request]) -> dict[int, dict[str, float]]:
+    """In seconds, by GPU and field."""
+    intervals: dict[int, dict[str, float]] = {}
+    for request in sorted(requests, key=lambda request: -request.interval_ns):
+        for gpu in request.gpus:
+            own = dict.fromkeys(("up", *request.fields), request.interval_ns / 1e9)
+            intervals.setdefault(gpu, {}).update(own)
+    return intervals
+
+
 class Schedule:
     def __init__(self) -> None:
         self._origin: int | None = None

@@ -2,17 +2,37 @@
 
 import math
 import random
+import re
 import time
 from typing import NamedTuple
 
-from gpustream.drivers import amdsmi, nvml
-from gpustream.drivers.protocol import Driver, DriverEvent, GpuLost, Readout, Status, Tags, Values
+from gpustream.drivers.amdsmi.driver import AmdSmi
+from gpustream.drivers.nvml.driver import Nvml
+from gpustream.drivers.protocol import (
+    Driver,
+    DriverEvent,
+    GpuLost,
+    Part,
+    Parts,
+    Readout,
+    Status,
+    Tags,
+    Values,
+    link_tags,
+)
 
 _FALLEN_OFF_THE_BUS = 79
 # A training step computes, then waits for the other GPUs.
 _STEP_SECONDS = 7.3
 _COMPUTE_SHARE = 0.85
 _WARM_UP_SECONDS = 6.0
+_LINK_BYTES_PER_SECOND = 4 * 10**9
+# A healthy GPU's other fields are 0. What matches neither is not made up.
+_USUALLY_ZERO = re.compile(
+    r".*(_errors|_pending|_failed|_throttle_\w+|_replays|_recoveries_\w+|coder_util_percent)"
+    r"|(retired_pages|remapped_rows)(_\w*correctable)?|clock_event_reasons|recovery_action"
+    r"|performance_state|pending_pages|mig_enabled|vgpu_licensed"
+)
 
 
 class _Model(NamedTuple):
@@ -22,11 +42,12 @@ class _Model(NamedTuple):
     sm_mhz: int
     memory_mhz: int
     fields: frozenset[str]
+    links: int
 
 
 _MODELS = {
-    "nvidia": _Model("Simulated NVIDIA H100", 81559, 700.0, 1980, 2619, frozenset(nvml.TABLE)),
-    "amd": _Model("Simulated AMD MI300X", 196592, 750.0, 2100, 1300, frozenset(amdsmi.TABLE)),
+    "nvidia": _Model("Simulated NVIDIA H100", 81559, 700.0, 1980, 2619, frozenset(Nvml.fields), 18),
+    "amd": _Model("Simulated AMD MI300X", 196592, 750.0, 2100, 1300, frozenset(AmdSmi.fields), 7),
 }
 
 
@@ -70,7 +91,8 @@ class _Gpu:
             joules = watts * elapsed
         cooling = (self._hot_celsius - 38) * math.exp(-elapsed / _WARM_UP_SECONDS)
         celsius = float(round(self._hot_celsius - cooling + ripple))
-        return {
+        sent = int(elapsed * _LINK_BYTES_PER_SECOND)
+        made: Values = {
             "gpu_util_percent": float(round((98 if busy else 35) + 2 * ripple)),
             "memory_util_percent": float(round((58 if busy else 9) + 4 * ripple)),
             "memory_used_bytes": self._used_mib << 20,
@@ -86,7 +108,30 @@ class _Gpu:
             "memory_clock_mhz": model.memory_mhz,
             "pcie_link_width": 16,
             "pcie_link_max_width": 16,
-        } | self._pinned
+            "pcie_link_generation": 5,
+            "power_limit_requested_watts": model.limit_watts,
+            "memory_reserved_bytes": 0,
+            "memory_used_percent": round(100 * self._used_mib / model.memory_mib, 3),
+            "graphics_active_percent": round((97 if busy else 33) + 2 * ripple, 3),
+            "sm_active_percent": round((81 if busy else 12) + 3 * ripple, 3),
+            "sm_occupancy_percent": round((42 if busy else 5) + 2 * ripple, 3),
+            "tensor_active_percent": round(56 + 4 * ripple, 3) if busy else 0.0,
+            "dram_active_percent": round((47 if busy else 7) + 3 * ripple, 3),
+            "pcie_tx_bytes_per_second": round(4e7 + 1e7 * ripple, 0),
+            "pcie_rx_bytes_per_second": round(3e8 + 1e8 * ripple, 0),
+            "interconnect_tx_bytes": sent * model.links,
+            "interconnect_rx_bytes": sent * model.links,
+            "interconnect_bytes_per_second": 2.0 * model.links * _LINK_BYTES_PER_SECOND,
+            "link_active": 1,
+            "link_tx_bytes": sent,
+            "link_rx_bytes": sent,
+            "link_bytes_per_second": 2.0 * _LINK_BYTES_PER_SECOND,
+            "process_memory_bytes": self._used_mib << 20,
+            "process_util_percent": float(round((98 if busy else 35) + 2 * ripple)),
+            "device_name": model.name,
+            "driver_version": "simulated",
+        }
+        return {name: made[name] for name in made.keys() & model.fields} | self._pinned
 
 
 class Simulated(Driver):
@@ -105,6 +150,9 @@ class Simulated(Driver):
             _Gpu(self._model, f"{options['seed']}/{index}", options["values"])
             for index in range(options["count"])
         ]
+        zeros = filter(_USUALLY_ZERO.fullmatch, self._model.fields)
+        self._zeros: Values = {n: 0.0 if n.endswith(("_percent", "_seconds")) else 0 for n in zeros}
+        self._latest: dict[int, Values] = {}
         self._faults = [_Fault(**fault) for fault in options["faults"]]
         self._xids_to_come = sorted(
             (fault.at, fault.gpu, fault.xid)
@@ -136,7 +184,7 @@ class Simulated(Driver):
     def read(self, position: int, fields: tuple[str, ...]) -> Readout:
         time_ns, elapsed = time.time_ns(), self._elapsed()
         began_ns = time.perf_counter_ns()
-        everything = self._gpus[position].values(elapsed)
+        everything = self._latest[position] = self._zeros | self._gpus[position].values(elapsed)
         for fault in self._faults:
             if fault.gpu != position or elapsed < fault.at:
                 continue
@@ -148,13 +196,27 @@ class Simulated(Driver):
                 raise GpuLost("it has fallen off the bus (simulated)")
             errors = int(everything.get("ecc_uncorrectable_errors", 0))
             everything["ecc_uncorrectable_errors"] = errors + fault.ecc
-        supported = self._model.fields.union(everything)
         return Readout(
             time_ns,
-            {name: everything.get(name, 0) for name in fields if name in supported},
-            {name: Status.UNSUPPORTED for name in fields if name not in supported},
+            {name: everything[name] for name in fields if name in everything},
+            {name: Status.UNSUPPORTED for name in fields if name not in everything},
             [(fields, time.perf_counter_ns() - began_ns)] if fields else [],
         )
+
+    def parts(self, position: int, fields: tuple[str, ...]) -> Parts:
+        everything, found = self._latest[position], Parts([], {})
+        pid = str(40_000 + position)
+        process = {"entity": "process", "id": f"/{pid}", "parent": "", "process_id": pid}
+        for prefix in ("link_", "process_"):
+            if asked := [name for name in fields if name.startswith(prefix)]:
+                values = {name: everything[name] for name in asked if name in everything}
+                found.statuses.update(
+                    {n: None if n in values else Status.UNSUPPORTED for n in asked}
+                )
+                links = map(link_tags, range(self._model.links))
+                entities = links if prefix == "link_" else [process | {"process_name": "train"}]
+                found.parts.extend(Part(tags, values) for tags in entities)
+        return found
 
     def listen(self, position: int) -> None:
         return None

@@ -32,7 +32,9 @@ _MOST_STUCK_PROCESSES = 2
 
 
 class Listener(Protocol):
-    def on_opened(self, found: list[Tags], unattached: list[int], versions: str) -> None: ...
+    def on_opened(
+        self, found: list[Tags], unattached: list[int], versions: str, others: dict[str, str]
+    ) -> None: ...
     def on_readings(self, readings: list[Reading]) -> None: ...
     def on_read_times(self, times: ReadTimes) -> None: ...
     def on_event(self, event: DriverEvent) -> None: ...
@@ -44,13 +46,14 @@ class _Opened(NamedTuple):
     found: list[Tags]
     unattached: list[int]
     versions: str
+    other_fields: dict[str, str]
 
 
 class Supervisor:
     def __init__(self, name: str, options: Mapping[str, Any], listener: Listener) -> None:
         self.is_open = self.is_released = False
         self._name = name
-        self._options = dict(options)
+        self.options = dict(options)
         self._listener = listener
         self._has_opened = False
         self._requests: list[Request] = []
@@ -61,6 +64,7 @@ class Supervisor:
         self._down: set[int] = set()
         """Those that the process lists but cannot read, or no longer lists."""
         self._count = 0
+        self._staleness = anyio.Event()
         self._pause = _FIRST_PAUSE_SECONDS
         self._logged = ""
         self._holding, self._lifetime = anyio.CancelScope(), anyio.CancelScope()
@@ -144,7 +148,7 @@ class Supervisor:
             self._processes.append(process := DriverProcess())
         except OSError as error:
             raise DriverUnavailable(f"no process could be started: {describe(error)}") from None
-        options = self._options | {"restarted": self._has_opened} | self._suspects.options() | more
+        options = self.options | {"restarted": self._has_opened} | self._suspects.options() | more
         try:
             await process.send((self._name, options))
             while (message := await process.receive(OPEN_SECONDS))[0] == "call":
@@ -158,7 +162,7 @@ class Supervisor:
         return _Opened(process, *message[1:])
 
     def _adopt(self, opened: _Opened) -> DriverProcess:
-        self._down = set()
+        self._down, self._staleness = set(), anyio.Event()
         self._listener.on_opened(*opened[1:])
         return opened.process
 
@@ -188,6 +192,7 @@ class Supervisor:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._send_plans, process)
             tasks.start_soon(self._seek_second_opinion, better, tasks.cancel_scope)
+            tasks.start_soon(self._replace_if_stale, better, tasks.cancel_scope)
             try:
                 while True:
                     self._dispatch(*await process.receive(SILENCE_SECONDS))
@@ -208,6 +213,8 @@ class Supervisor:
             self._suspects.note_call(*content)
         elif kind == "times":
             self._listener.on_read_times(content[0])
+        elif kind == "stale":
+            self._staleness.set()
         elif kind == "lost":
             self._down, self._count = set(content[0]), content[1]
         elif content[0]:
@@ -231,6 +238,17 @@ class Supervisor:
                         relay.cancel()
                         return
                     await opened.process.stop()
+
+    async def _replace_if_stale(self, better: list[_Opened], relay: anyio.CancelScope) -> None:
+        """The old process polls until the new one is open, so no GPU seems down meanwhile."""
+        await self._staleness.wait()
+        while True:
+            with contextlib.suppress(DriverUnavailable):
+                if len(self.pids()) == 1:
+                    better.append(await self._open())
+                    relay.cancel()
+                    return
+            await anyio.sleep(_LONGEST_PAUSE_SECONDS)
 
     async def _send_plans(self, process: DriverProcess) -> None:
         while True:

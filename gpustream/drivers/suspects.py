@@ -3,9 +3,9 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
-from gpustream.drivers.protocol import Driver, DriverEvent, GpuLost, Readout, Status, Tags
+from gpustream.drivers.protocol import Driver, DriverEvent, GpuLost, Parts, Readout, Status, Tags
 
 _FIRST_BAN_SECONDS = 10.0
 _LONGEST_BAN_SECONDS = 3600.0
@@ -46,7 +46,8 @@ class Traced(Driver):
 
     def __init__(self, driver: Driver, tell: Callable[[int, bool], None]) -> None:
         super().__init__(driver.options)
-        self.vendor = driver.vendor  # type: ignore[misc]
+        for fact in ("vendor", "fields", "has_history"):
+            setattr(self, fact, getattr(driver, fact))
         self._driver, self._tell = driver, tell
         self._turn = threading.Lock()
         self._ends = max(time.monotonic(), 0, *self.options["banned"].values()) + _TRACE_SECONDS
@@ -66,6 +67,19 @@ class Traced(Driver):
     def read(self, position: int, fields: tuple[str, ...]) -> Readout:
         with self._telling(position):
             return self._driver.read(position, fields)
+
+    def parts(self, position: int, fields: tuple[str, ...]) -> Parts:
+        with self._telling(position):
+            return self._driver.parts(position, fields)
+
+    def is_stale(self) -> bool:
+        return self._driver.is_stale()
+
+    def other_fields(self) -> dict[str, str]:
+        return self._driver.other_fields()
+
+    def plan(self, intervals: Mapping[int, Mapping[str, float]]) -> None:
+        self._driver.plan(intervals)
 
     def listen(self, position: int) -> Status | None:
         with self._alone(), self._telling(position):

@@ -1,10 +1,11 @@
 """Reads fields from a table that says, for each, which vendor call holds it and where."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from gpustream.drivers.protocol import Readout, Status, Values
+from gpustream.drivers.protocol import Part, Parts, Readout, Status, Tags, Values
 
 Call = Callable[[Any], Any]
 Pick = Callable[[Any], Any]
@@ -65,10 +66,44 @@ def read_fields(
     return Readout(energy_time_ns or time.time_ns(), values, statuses, calls)
 
 
+@lru_cache(maxsize=1024)
+def among(fields: tuple[str, ...], those: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in fields if name in those)
+
+
+def attempt(call: Callable[[], Any], classify: Callable[[Exception], Status]) -> Any:
+    try:
+        return call()
+    except Exception as error:
+        return classify(error)
+
+
+def gather(found: Iterable[tuple[Tags, dict[str, Any]]], keep_empty: bool = True) -> Parts:
+    """From each part's values and Statuses. A field works if it does for any of them."""
+    parts = Parts([], {})
+    for tags, results in found:
+        values = {name: value for name, value in results.items() if type(value) is not Status}
+        if values or keep_empty:
+            parts.parts.append(Part(tags, values))
+        for name, value in results.items():
+            if name in values or parts.statuses.get(name, Status.UNSUPPORTED) is Status.UNSUPPORTED:
+                parts.statuses[name] = None if name in values else value
+    return parts
+
+
+def above_zero(to: Pick) -> Pick:
+    """For readings where 0 means unknown, as on an MI250's second die."""
+    return lambda raw: to(raw) if raw else Status.UNSUPPORTED
+
+
+def text(raw: str) -> str | Status:
+    return Status.UNSUPPORTED if raw.strip() in ("", "N/A") else raw.strip()
+
+
 def celsius(raw: int) -> float | Status:
     # Boards without the sensor answer 0, or all ones.
     return float(raw) if 0 < raw <= 200 else Status.UNSUPPORTED
 
 
-def percent(raw: int) -> float | Status:
+def percent(raw: float) -> float | Status:
     return float(raw) if 0 <= raw <= 100 else Status.UNSUPPORTED

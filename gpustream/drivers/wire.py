@@ -1,8 +1,9 @@
 """Messages between the agent and a driver process: marshalled tuples behind a length.
 
     to the child     (driver name, options), then each new plan: (Requests, GPUs to listen to)
-    from the child   ("opened", GPUs, those unattached, versions), at first and when a GPU has been
-                     attached late; ("readings", [Reading]); ("event", *DriverEvent);
+    from the child   ("opened", GPUs, those unattached, versions, other fields), at first and when
+                     a GPU has been attached late; ("readings", [Reading]); ("stale",);
+                     ("event", *DriverEvent);
                      ("times", ReadTimes); ("lost", GPUs, how many there should be), when that
                      changes; ("call", GPU, whether it begins), after a crash; and, as its
                      last word, ("failed", why) or ("absent", why)
@@ -15,10 +16,10 @@ interpreter, which is what makes marshal safe here.
 import marshal
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from gpustream.drivers.protocol import Values
+from gpustream.drivers.protocol import Tags, Values
 from gpustream.drivers.schedule import Request
 
 _LENGTH = struct.Struct("=I")
@@ -31,12 +32,17 @@ class Reading(NamedTuple):
     gpu: int
     requests: list[int]
     time_us: int
-    values: Values
-    """Empty, with a `problem`, when the GPU is down."""
+    values: Values | None
+    """Empty, with a `problem`, when the GPU is down.
+
+    None from a driver that has a history: the samples are among `parts`, and a `problem` is its
+    verdict on the GPU rather than a failure to get one.
+    """
     problem: str = ""
     statuses: dict[str, str] | None = None
     """The fields whose status has changed: "ok", or a Status's value."""
     seconds: float = 0.0
+    parts: Sequence[tuple[Tags, Values, int]] = ()
 
 
 def down(gpu: int, requests: Iterable[Request], problem: str) -> Reading:

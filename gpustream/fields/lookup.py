@@ -1,12 +1,15 @@
 """Finds fields by gpustream's, DCGM's or RDC's name, and types the derived ones."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from gpustream.errors import UnknownName
-from gpustream.fields.catalog import CATALOG, FIELDS, SETS, Alias, Field
+from gpustream.fields import outside
+from gpustream.fields.catalog import CATALOG, FIELDS, LEAST_PROFILING_INTERVAL, SETS
+from gpustream.fields.field import Alias, Field
 from gpustream.fields.internal import INTERNAL_FIELDS
 from gpustream.records import Value
+from gpustream.units import format_duration
 from gpustream.wording import closest, hint
 
 SEE_CATALOG = "`gpustream fields` lists them"
@@ -43,25 +46,55 @@ def canonical(name: str) -> str:
     """gpustream's own spelling of a field. Names from outside the catalog stay as they are."""
     if found := find(name):
         return found[0].name
-    return name.lower() if value_type(name.lower()) else name
+    is_known = value_type(name.lower()) or outside.may_be_dcgms(name)
+    return name.lower() if is_known else name
 
 
-def expand(selection: Iterable[str | int]) -> tuple[str, ...]:
-    """The catalog names that fields and sets stand for, each once."""
+def expand(
+    selection: Iterable[str | int], dcgms: Callable[[str], str | None] | None = None
+) -> tuple[str, ...]:
+    """The fields that names and sets stand for, each once.
+
+    `dcgms` names a DCGM field from outside the catalog, where a host engine could supply it.
+    """
     chosen: dict[str, None] = {}
     for name in (part for names in selection for part in str(names).split(",")):
-        if members := SETS.get(name.strip().lower()):
+        if members := SETS.get(folded := name.strip().lower()):
             chosen.update(dict.fromkeys(members))
         elif found := find(name):
             chosen[found[0].name] = None
+        elif outside.why_left_out(name):
+            raise UnknownName(f"unknown field {name!r}; {suggestion(name)}")
+        elif outside.event_for(name):  # which every watch of a source brings
+            chosen["up"] = None
+        elif dcgms and outside.may_be_dcgms(name) and (own := dcgms(folded)):
+            chosen[own] = None
+        elif dcgms and outside.may_be_dcgms(name):
+            raise UnknownName(f"unknown field {name!r}; this version of DCGM does not have it")
         else:
             raise UnknownName(f"unknown field {name!r}; {suggestion(name)}")
     return tuple(chosen)
 
 
+def require_pace(fields: Iterable[str], interval: float) -> None:
+    """ValueError if the hardware cannot give one of these fields that often."""
+    slow = (name for name in fields if name in SETS["profiling"] or name.startswith("dcgm_fi_prof"))
+    if interval < LEAST_PROFILING_INTERVAL and (name := next(slow, None)):
+        raise ValueError(
+            f"profiling fields such as {name} need an interval of at least "
+            f"{format_duration(LEAST_PROFILING_INTERVAL)}; give them a watch of their own"
+        )
+
+
 def suggestion(name: str) -> str:
-    if name.lower().startswith(("dcgm_", "rdc_")) and not closest(name, names(), cutoff=0.9):
-        return f"gpustream has none by this name, and {SEE_CATALOG}"
+    if event := outside.event_for(name):
+        return f"gpustream gives it as the event `{event}`"
+    if why := outside.why_left_out(name):
+        return f"gpustream leaves it out: {why}"
+    is_foreign = name.lower().startswith(("dcgm_", "rdc_")) or outside.may_be_dcgms(name)
+    if is_foreign and not closest(name, names(), cutoff=0.9):
+        elsewhere = "; a `dcgm` source can watch any of DCGM's" * outside.may_be_dcgms(name)
+        return f"gpustream has none by this name, and {SEE_CATALOG}{elsewhere}"
     own = [*CATALOG, *SETS]
     return hint(name, own if closest(name, own, cutoff=0.75) else [*own, *names()], SEE_CATALOG)
 

@@ -39,7 +39,16 @@ def _clock(time_us: int) -> str:
 def subject(tags: dict[str, str]) -> str:
     simulated = "[simulated] " if tags.get("simulated") == "true" else ""
     name = "" if tags["entity"] == "node" else f" {tags.get('index', tags['id'])}"
+    if "parent" in tags:
+        notes = [tags[tag] for tag in ("profile", "process_name", "user") if tag in tags]
+        name = f" {part_name(tags)}" + (f" ({', '.join(notes)})" if notes else "")
     return f"{simulated}{tags['host']} {tags['entity']}{name}"
+
+
+def part_name(tags: dict[str, str]) -> str:
+    """Its GPU's index, and its own number."""
+    numbers = (tags.get(f"{kind}_id") for kind in ("gpu_instance", "partition", "link", "process"))
+    return f"{tags.get('index', '?')}/{next(filter(None, numbers), tags['id'])}"
 
 
 def content(record: Record) -> str:

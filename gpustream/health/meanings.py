@@ -47,6 +47,15 @@ def meaning(event: str, code: str) -> Meaning:
     return table().get(event, {}).get(code, UNKNOWN)
 
 
+def as_stated(known: Meaning, word: str) -> Meaning:
+    """By the driver's own Fatal or Nonfatal."""
+    if word != "Fatal":
+        return known._replace(severity="warning", action="none")
+    if known.severity == "critical":
+        return known
+    return known._replace(severity="critical", action="reset_gpu")
+
+
 def fault_event(
     time_us: int,
     tags: dict[str, str],

@@ -18,6 +18,7 @@ BUILT_IN: dict[Role, dict[str, str]] = {
         "auto": "gpu:GpuSource",
         "nvml": "gpu:NvmlSource",
         "amdsmi": "gpu:AmdSmiSource",
+        "dcgm": "dcgm:DcgmSource",
         "simulated": "simulated:SimulatedSource",
         "kernel_log": "kernel_log.source:KernelLogSource",
         "internal": "internal:InternalSource",

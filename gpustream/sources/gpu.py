@@ -4,11 +4,14 @@ from typing import Annotated, Any, ClassVar
 
 import anyio
 
+from gpustream.component import Check
 from gpustream.drivers.protocol import Tags
 from gpustream.errors import UnknownName
 from gpustream.fields import lookup
+from gpustream.fields.catalog import CATALOG
 from gpustream.health.gate import EventGate
-from gpustream.options import Duration, Options, between, not_empty
+from gpustream.options import Duration, Options, Place, between, not_empty
+from gpustream.records import Record
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
 from gpustream.units import format_duration
 from gpustream.watch.engine import LONGEST_INTERVAL, SHORTEST_INTERVAL, Want
@@ -18,7 +21,7 @@ from gpustream.watch.selectors import parse_selection, resolve
 
 def _field_or_set(name: str) -> str:
     try:
-        lookup.expand([name])
+        lookup.expand([name], str)
     except UnknownName:
         if lookup.value_type(name):
             raise ValueError("no GPU has this field; a transform or `internal` adds it") from None
@@ -59,9 +62,24 @@ class GpuOptions(SourceOptions):
 class GpuSource(Source):
     options: GpuOptions
     driver: ClassVar[str] = "auto"
+    has_dcgms_fields: ClassVar[bool] = False
 
-    def fields(self) -> set[str]:
-        return {"up"}.union(*(lookup.expand(watch.fields) for watch in self._watches()))
+    def check(self, check: Check) -> None:
+        for number, watch in enumerate(self._watches()):
+            place: Place = ("watches", number - 1) if number else ()
+            for at, name in enumerate(() if self.has_dcgms_fields else watch.fields):
+                if outsiders := set(lookup.expand([name], str)) - CATALOG.keys():
+                    why = lookup.suggestion(name if "," not in name else outsiders.pop())
+                    check.error(f"unknown field; {why}", *place, "fields", at)
+            try:
+                lookup.require_pace(lookup.expand(watch.fields, str), self._interval(watch))
+            except ValueError as error:
+                check.error(str(error), *place if watch.interval else (), "interval")
+
+    def fields(self) -> set[str] | None:
+        names = {"up"}.union(*(lookup.expand(watch.fields, str) for watch in self._watches()))
+        # Only DCGM knows the name of one that is given by its id.
+        return None if any(name.isdigit() for name in names) else names
 
     def driver_options(self) -> dict[str, Any]:
         return {}
@@ -69,6 +87,7 @@ class GpuSource(Source):
     async def open(self, context: SourceContext) -> None:
         engines = await context.engines.open(self.driver, self.driver_options())
         gpus = [gpu for engine in engines for gpu in engine.gpus]
+        self._dcgms = engines[0].other_fields.get
         self._feed = Feed(engines, [self._want(*pair, gpus) for pair in enumerate(self._watches())])
         self._twins, self._events = context.twins, EventGate(context.twins)
 
@@ -77,12 +96,13 @@ class GpuSource(Source):
             records = []
             with anyio.CancelScope(deadline=self._events.due()):
                 records = await self._feed.take()
-            if records := self._events.sift(records, anyio.current_time()):
+            if records := self._events.sift(self._own(records), anyio.current_time()):
                 return Batch(records)
 
     def remaining(self) -> Batch:
         now = anyio.current_time()
-        return Batch(self._events.sift(self._feed.take_nowait(), now) + self._events.flush(now))
+        records = self._own(self._feed.take_nowait())
+        return Batch(self._events.sift(records, now) + self._events.flush(now))
 
     def blind_spot(self) -> str | None:
         if spot := self._feed.blind_spot():
@@ -94,14 +114,21 @@ class GpuSource(Source):
     async def close(self) -> None:
         self._feed.close()
 
+    def _own(self, records: list[Record]) -> list[Record]:
+        """Without those that another source gives."""
+        return records
+
     def _watches(self) -> tuple[WatchOptions, ...]:
         return WatchOptions(fields=self.options.fields), *self.options.watches
 
+    def _interval(self, watch: WatchOptions) -> float:
+        return watch.interval or self.options.interval
+
     def _want(self, number: int, watch: WatchOptions, gpus: list[Tags]) -> Want:
         ids = resolve(gpus, parse_selection(watch.gpus or self.options.gpus))
-        interval = watch.interval or self.options.interval
+        fields, interval = lookup.expand(watch.fields, self._dcgms), self._interval(watch)
         name = f"{self.options.name}/{number}" if number else str(self.options.name)
-        return Want(ids, lookup.expand(watch.fields), interval, self.options.events, name)
+        return Want(ids, fields, interval, self.options.events, name)
 
 
 class NvmlSource(GpuSource):

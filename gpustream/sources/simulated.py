@@ -48,6 +48,8 @@ class SimulatedOptions(GpuOptions):
             known, alias = found
             if known.name == "up":
                 raise OptionError("to take a GPU down, use a fault with `lost`", "values", name)
+            if known.type is str:
+                raise OptionError("only numbers can be pinned", "values", name)
             if alias and alias.unit:
                 raise OptionError(f"that name has another unit; use {known.name}", "values", name)
             if known.type is int and not (value == int(value) and 0 <= value < 2**64):

@@ -87,8 +87,10 @@ class Aggregate(Transform):
     def advance(self, time_us: int, host: str) -> list[Record]:
         output = []
         for deadline_us, series in self._deadlines.take(host, time_us):
-            if (window := self._windows[series]).end_us + _GRACE_US == deadline_us:
+            if (window := self._windows.get(series)) and window.end_us + _GRACE_US == deadline_us:
                 output += self._close(window)
+                if "parent" in window.tags:  # such as a process, which may never come back
+                    self._windows.remove(series)
         return output
 
     def finish(self) -> list[Record]:

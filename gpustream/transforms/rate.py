@@ -4,7 +4,8 @@ import math
 from typing import Annotated, Any, ClassVar
 
 from gpustream.component import Check
-from gpustream.fields.catalog import CATALOG, SETS, Nature
+from gpustream.fields.catalog import CATALOG, SETS
+from gpustream.fields.field import Nature
 from gpustream.options import not_empty
 from gpustream.records import Record, Value
 from gpustream.transforms.base import AGGREGATED, FieldName, Transform, TransformOptions
@@ -30,7 +31,7 @@ class _Change(Transform):
 
     def __init__(self, options: ChangeOptions) -> None:
         super().__init__(options)
-        names = (name for given in options.fields or ["all"] for name in self._members(given))
+        names = (name for given in options.fields or SETS for name in self._members(given))
         self._outputs = {name: name + self.suffix for name in names}
         self._last: SeriesStates[_Last] = SeriesStates(_Last, dict)
 
@@ -45,6 +46,8 @@ class _Change(Transform):
         for number, name in enumerate(self.options.fields or ()):
             if not self.signed and name in CATALOG and CATALOG[name].nature != "counter":
                 check.error("not a counter; use `derivative` for this field", "fields", number)
+            elif name in CATALOG and CATALOG[name].nature == "fact":
+                check.error("this field names something, and measures nothing", "fields", number)
             elif name not in SETS:
                 check.require_field(name, "fields", number)
 
@@ -63,13 +66,15 @@ class _Change(Transform):
     def _extend(self, sample: Record) -> Record:
         now, values = sample.time_us, sample.values
         if (last := self._last.get(series := sample.series)) is None:
+            if self._outputs.keys().isdisjoint(values):  # as of a process, which soon goes
+                return sample
             # A new series is often an old one's successor.
             self._last.prune(series[0], lambda own: _is_old(own, now - _KEPT_US))
             last = self._last[series]
         added: dict[str, Value] = {}
-        for name, output in self._outputs.items():
-            value = values.get(name)
-            if value is None or isinstance(value, str):
+        outputs = self._outputs
+        for name, value in values.items():
+            if name not in outputs or isinstance(value, str):
                 continue
             if name in last:
                 then, before = last[name]
@@ -79,7 +84,7 @@ class _Change(Transform):
                     # Subtracting first keeps 64-bit counters exact, which floats would not.
                     per_second = (value - before) * 1_000_000 / (now - then)
                     if math.isfinite(per_second):
-                        added[output] = per_second
+                        added[outputs[name]] = per_second
             last[name] = now, value
         return sample.with_values(values | added) if added else sample
 

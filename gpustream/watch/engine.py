@@ -11,9 +11,10 @@ from gpustream.drivers.protocol import DriverEvent, Tags
 from gpustream.drivers.schedule import Request
 from gpustream.drivers.supervisor import Supervisor
 from gpustream.drivers.wire import Reading, ReadTimes
-from gpustream.health.meanings import fault_event
+from gpustream.health.meanings import as_stated, fault_event, meaning
 from gpustream.records import Record, Value
 from gpustream.watch.notices import Notices
+from gpustream.watch.parts import samples_of
 from gpustream.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -58,6 +59,12 @@ class Engine:
         self.notices = Notices(driver)
         self.supervisor = Supervisor(driver, options, self)
         self.read_times: ReadTimes = {}
+        self.other_fields: dict[str, str] = {}
+        """What each name or id from outside the catalog stands for."""
+        self.outage: str | None = None
+        """Why a host engine cannot be read, which says nothing of its GPUs."""
+        self._greeted: set[tuple[int, int]] = set()
+        """By request and GPU: those that a driver with a history has answered."""
         self._host = host
         self.inventory = Inventory(remembered)
         self._ids = itertools.count()
@@ -72,6 +79,8 @@ class Engine:
         if len(others) + len(wants) > MOST_WATCHES:
             raise ValueError(f"there can be at most {MOST_WATCHES} watches on one driver")
         self._wants = others | {next(self._ids): (subscriber, want) for want in wants}
+        self.outage = None
+        self._greeted = {pair for pair in self._greeted if pair[0] in self._wants}
         self._replan()
 
     def wants(self) -> list[tuple[Subscriber, Want]]:
@@ -95,11 +104,15 @@ class Engine:
         listened = {gpu for r in self._requests if r.id in self._event_keys for gpu in r.gpus}
         self.supervisor.plan(self._requests, tuple(listened))
 
-    def on_opened(self, found: list[Tags], unattached: list[int], versions: str) -> None:
+    def on_opened(
+        self, found: list[Tags], unattached: list[int], versions: str, others: dict[str, str]
+    ) -> None:
+        self.other_fields = others
         before = {key: self._places(want) for key, (_, want) in self._wants.items()}
         self.inventory.update(found, unattached)
         if (len(self.inventory.gpus), versions) != (len(self.gpus), self.versions):
-            logger.info("%s: %s (%s)", self.driver, counted(len(found), "GPU"), versions)
+            count = sum(tags.get("entity", "gpu") == "gpu" for tags in found)
+            logger.info("%s: %s (%s)", self.driver, counted(count, "GPU"), versions)
         self.gpus = [{"host": self._host} | gpu for gpu in self.inventory.gpus]
         self.versions = versions
         for key, (subscriber, want) in list(self._wants.items()):
@@ -118,15 +131,33 @@ class Engine:
                 last = Record("sample", reading.time_us, old, {"up": 1})
                 for subscriber in self._watchers(reading.gpu):
                     deliveries.setdefault(subscriber, []).append(last)
+            is_outage = self.driver == "dcgm" and reading.problem and read is not None
+            self.outage = reading.problem if is_outage else self.outage
+            if read is None and not reading.problem:
+                read = self._greeting(reading)
             for subscriber, fields in self._shares_of(reading.gpu, tuple(reading.requests)).items():
                 records = deliveries.setdefault(subscriber, [])
-                values: dict[str, Value] = {"up": 0 if reading.problem else 1}
-                values.update({name: read[name] for name in fields if name in read})
-                records.append(Record("sample", reading.time_us, tags, values))
+                if reading.problem:
+                    if not (is_outage and subscriber.feeds_pipeline):
+                        records.append(Record("sample", reading.time_us, tags, {"up": 0}))
+                    continue
+                if read is not None:
+                    values: dict[str, Value] = {"up": 1}
+                    values.update({name: read[name] for name in fields if name in read})
+                    records.append(Record("sample", reading.time_us, tags, values))
+                if reading.parts:
+                    records += samples_of(reading, tags, fields)
         self.notices.note(readings, self.gpus)
         seconds = sum(reading.seconds for reading in readings)
         for subscriber, records in deliveries.items():
             subscriber.deliver(records, seconds)
+
+    def _greeting(self, reading: Reading) -> dict[str, Value] | None:
+        """A new watch waits for a first sample, though the history may have nothing new."""
+        pairs = {(key, reading.gpu) for key in reading.requests}
+        is_first = not self._greeted >= pairs
+        self._greeted |= pairs
+        return {} if is_first and all(tags for tags, _, _ in reading.parts) else None
 
     def _recovered(self, reading: Reading) -> list[Tags]:
         """Makeshift ids under which this GPU is still down. A last `up: 1` ends their alerts."""
@@ -140,9 +171,20 @@ class Engine:
         ]
 
     def on_event(self, event: DriverEvent) -> None:
-        gpu, time_us, name, code, values = event
+        gpu, time_us, name, code, values, is_fatal = event
+        stated = as_stated(meaning(name, code), "Fatal") if is_fatal else None
+        options = self.supervisor.options
+        if "events_since" in options:  # where the next process takes up the driver's history
+            options["events_since"] = min(max(options["events_since"], time_us), _now_us())
         for subscriber in self._shares_of(gpu, self._event_keys):
-            subscriber.deliver([fault_event(time_us, self.gpus[gpu], name, code, values)], 0.0)
+            record = fault_event(time_us, self.gpus[gpu], name, code, values, stated)
+            subscriber.deliver([record], 0.0)
+
+    def hears(self, gpu: str) -> bool:
+        """Whether this GPU's events are being reported."""
+        is_wanted = any(gpu in self._places(self._wants[key][1]) for key in self._event_keys)
+        is_working = self.supervisor.is_open and gpu not in self.notices.problems
+        return is_wanted and is_working and self.notices.statuses[gpu].get("events") == "ok"
 
     def on_read_times(self, times: ReadTimes) -> None:
         for name, (seconds, latest) in times.items():
@@ -152,7 +194,7 @@ class Engine:
         tags = {"host": self._host, "entity": "node", "id": self._host}
         tags |= {"simulated": "true"} if self.driver == "simulated" else {}
         event = fault_event(
-            time.time_ns() // 1000,
+            _now_us(),
             tags,
             "driver_crash",
             "process",
@@ -181,6 +223,10 @@ class Engine:
             self._shares.clear()
         self._shares[gpu, request_ids] = shares
         return shares
+
+
+def _now_us() -> int:
+    return time.time_ns() // 1000
 
 
 def _without_up(fields: tuple[str, ...]) -> tuple[str, ...]:

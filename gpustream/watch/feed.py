@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import anyio
 
 from gpustream.drivers.protocol import Tags
+from gpustream.errors import DriverUnavailable
 from gpustream.records import Record
 from gpustream.watch.engine import Engine, Want
 
@@ -27,9 +28,12 @@ class Feed:
 
     async def take(self) -> list[Record]:
         """What is new since the last call, waiting if nothing is. Cancelling loses nothing."""
-        if not self._records:
+        if not self._records and not any(engine.outage for engine in self._engines):
             self._arrived = anyio.Event()
             await self._arrived.wait()
+        for engine in self._engines:
+            if engine.outage:
+                raise DriverUnavailable(engine.outage)
         return self.take_nowait()
 
     def take_nowait(self) -> list[Record]:

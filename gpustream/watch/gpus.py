@@ -21,6 +21,7 @@ class Gpus:
     def __init__(self, engines: Sequence[Engine]) -> None:
         self.engines = engines
         self.watches: set[Watch] = set()
+        self._dcgms = engines[0].other_fields.get if engines[0].other_fields else None
         self.field_groups = Groups("field", self.resolve_fields, _names_fields)
         self.entity_groups = Groups("entity", self._ids, _names_gpus)
 
@@ -46,7 +47,7 @@ class Gpus:
         return Watch(self, want, keep_age, keep_samples)
 
     def resolve_fields(self, fields: Names) -> tuple[str, ...]:
-        if not (names := lookup.expand(self.field_groups.members(fields))):
+        if not (names := lookup.expand(self.field_groups.members(fields), self._dcgms)):
             raise ValueError("no field was named")
         return names
 
@@ -63,7 +64,7 @@ class Gpus:
 
 @asynccontextmanager
 async def connect(driver: str = "auto") -> AsyncIterator[Gpus]:
-    """Open `nvml`, `amdsmi`, `simulated`, or with `auto` every vendor that has GPUs here.
+    """Open `nvml`, `amdsmi`, `dcgm`, `simulated`, or with `auto` every vendor that is here.
 
     Raises DriverUnavailable if no GPU can be read. Leaving the block ends every watch and lets go
     of the GPUs.

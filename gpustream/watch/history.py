@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from itertools import takewhile
 from typing import NamedTuple
 
-from gpustream.records import Record
+from gpustream.records import Record, Series
 
 MOST_SAMPLES_PER_GPU = 100_000
+# Processes come and go, and a limit on the count of samples would keep each one's last for ever.
+MOST_SERIES = 16_384
 
 
 class Samples(list[Record]):
@@ -37,11 +39,13 @@ class History:
         self.keep_age = keep_age
         self.keep_samples = keep_samples
         self.added = 0
-        self._by_gpu: dict[str, deque[_Entry]] = {}
+        self._by_series: dict[Series, deque[_Entry]] = {}
+        """The one that was added to longest ago comes first."""
 
     def add(self, records: Iterable[Record], now: float) -> None:
         for record in records:
-            entries = self._by_gpu.setdefault(record.tags["id"], deque())
+            series = record.series
+            entries = self._by_series[series] = self._by_series.pop(series, deque())
             entries.append(_Entry(self.added, now, record))
             self.added += 1
         self.trim(now)
@@ -52,7 +56,7 @@ class History:
         self.trim(now)
         found = sorted(
             entry
-            for entries in self._by_gpu.values()
+            for entries in self._by_series.values()
             for entry in takewhile(lambda entry: entry.sequence >= cursor, reversed(entries))
         )
         missed = self.added - cursor - len(found)
@@ -61,9 +65,11 @@ class History:
     def trim(self, now: float) -> None:
         most = self.keep_samples or MOST_SAMPLES_PER_GPU
         oldest = float("-inf") if self.keep_age is None else now - self.keep_age
-        for entries in self._by_gpu.values():
+        for series, entries in list(self._by_series.items()):
             while entries and (len(entries) > most or entries[0].arrived < oldest):
                 entries.popleft()
+            if not entries or len(self._by_series) > MOST_SERIES:
+                del self._by_series[series]
 
     def __len__(self) -> int:
-        return sum(map(len, self._by_gpu.values()))
+        return sum(map(len, self._by_series.values()))

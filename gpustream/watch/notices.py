@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from gpustream.drivers.protocol import Tags
 from gpustream.drivers.wire import Reading
@@ -33,6 +33,8 @@ class Notices:
         news: dict[tuple[int, str, str], list[str]] = defaultdict(list)
         for reading in readings:
             gpu, index = gpus[reading.gpu]["id"], gpus[reading.gpu]["index"]
+            if gpus[reading.gpu]["entity"] == "nvswitch":
+                index = f"switch {index}"
             if reading.statuses:
                 for status, fields in self._unsaid(gpu, reading.statuses).items():
                     level, phrase = _PHRASES[status]
@@ -66,6 +68,7 @@ class Notices:
         return unsaid
 
 
-def _name(indexes: Iterable[str]) -> str:
-    indexes = list(indexes)
-    return f"GPU{'s' if len(indexes) > 1 else ''} {','.join(indexes)}"
+def _name(indexes: Sequence[str]) -> str:
+    gpus = [index for index in indexes if index.isdigit()]
+    names = [f"GPU{'s' if len(gpus) > 1 else ''} {','.join(gpus)}"] if gpus else []
+    return ", ".join(names + [index for index in indexes if not index.isdigit()])

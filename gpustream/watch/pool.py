@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -12,6 +13,7 @@ from anyio.abc import TaskGroup
 
 from gpustream.drivers.protocol import DRIVERS, Tags
 from gpustream.errors import DriverAbsent, DriverUnavailable, UnknownName
+from gpustream.fields.catalog import FIELDS
 from gpustream.watch.engine import Engine
 from gpustream.wording import hint
 
@@ -45,6 +47,8 @@ class EnginePool:
             identity = next(one for one in identities if one not in self._engines)
             own = {**_SIMULATION, **(options or {}), "identity": identity}
             return [await self._start(identity, driver, own | {"origin": time.monotonic()})]
+        if driver == "dcgm":
+            return [await self._open_dcgm(**options or {})]
         if driver not in (*HARDWARE_DRIVERS, "auto"):
             raise UnknownName(f"unknown driver {driver!r}; {hint(driver, ['auto', *DRIVERS])}")
         names = HARDWARE_DRIVERS if driver == "auto" else (driver,)
@@ -71,6 +75,21 @@ class EnginePool:
             if is_installed or await anyio.Path(_KERNEL_DRIVERS[name]).exists():
                 logger.warning("%s: %s; its GPUs are not watched", name, failure)
         return [self._engines[name] for name in names if name not in failures]
+
+    async def _open_dcgm(self, address: str | None = None, bindings: str | None = None) -> Engine:
+        address = address or os.environ.get("GPUSTREAM_DCGM_ADDRESS") or "127.0.0.1:5555"
+        if engine := self._engines.get(key := f"dcgm {address} {bindings}"):
+            if not engine.supervisor.is_open:
+                raise DriverUnavailable(f"the host engine at {address} does not answer")
+            return engine
+        catalog = [
+            (alias.id, field.name, size.as_integer_ratio(), field.type.__name__, alias.link)
+            for field in FIELDS
+            for alias in field.aliases
+            if alias.program == "DCGM" and (size := alias.unit.size if alias.unit else 1)
+        ]
+        own = {"address": address, "bindings": bindings, "events_since": time.time_ns() // 1000}
+        return await self._start(key, "dcgm", own | {"catalog": catalog})
 
     def engines(self) -> list[Engine]:
         return list(self._engines.values())
@@ -107,7 +126,8 @@ class EnginePool:
         return inventories
 
     def gpus(self) -> list[Tags]:
-        return [gpu for engine in self._engines.values() for gpu in engine.gpus]
+        found = (gpu for engine in self._engines.values() for gpu in engine.gpus)
+        return [gpu for gpu in found if gpu["entity"] == "gpu"]
 
     def gpu_at(self, address: str) -> Tags | None:
         """The tags of the GPU that is or was at a PCI address, whatever the function."""

@@ -36,6 +36,7 @@ def resolve(gpus: Sequence[Tags], selection: Selection) -> tuple[str, ...] | Non
             here = ", ".join(
                 f"{gpu['index']} ({gpu['id'] if has_uuid(gpu) else 'no UUID; is it lost?'})"
                 for gpu in gpus
+                if gpu["entity"] == "gpu"
             )
             raise UnknownName(f"there is no GPU {selector!r}; this node has {here}")
         ids += named
@@ -44,7 +45,7 @@ def resolve(gpus: Sequence[Tags], selection: Selection) -> tuple[str, ...] | Non
 
 def names_gpu(selector: str, gpu: Tags) -> bool:
     names = {_normal_form(gpu.get(tag, "")) for tag in ("index", "id", "pci")} - {""}
-    return _normal_form(selector) in names
+    return _normal_form(selector) in names and gpu.get("entity") != "nvswitch"
 
 
 def _normal_form(text: str) -> str:

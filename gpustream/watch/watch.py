@@ -10,7 +10,8 @@ import anyio
 import anyio.lowlevel
 
 from gpustream.errors import WatchClosed
-from gpustream.records import Record
+from gpustream.fields import lookup
+from gpustream.records import Record, Series
 from gpustream.watch.engine import LONGEST_INTERVAL, SHORTEST_INTERVAL, Engine, Want
 from gpustream.watch.groups import Group
 from gpustream.watch.history import MOST_SAMPLES_PER_GPU, History, Samples
@@ -52,13 +53,15 @@ class Watch:
     def __init__(
         self, owner: Owner, want: Want, keep_age: float | None, keep_samples: int | None
     ) -> None:
-        _check(want.interval, keep_age, keep_samples)
+        _check(want, keep_age, keep_samples)
         self._owner = owner
         self._engines = owner.engines
         self._entered = 0
         self._want = want
         self._history = History(keep_age, keep_samples)
         self._latest: dict[str, Record] = {}
+        self._parts: dict[tuple[str, ...], dict[Series, Record]] = {}
+        """Those of each GPU's latest poll."""
         self._cursor = 0
         self._missed = 0
         self._read_seconds = 0.0
@@ -117,14 +120,15 @@ class Watch:
         )
         age = history.keep_age if keep_age is ... else keep_age
         count = history.keep_samples if keep_samples is ... else keep_samples
-        _check(want.interval, age, count)
+        _check(want, age, count)
         history.keep_age, history.keep_samples = age, count
         if want != old:
             await self._subscribe(want)
 
     def latest(self) -> list[Record]:
-        """Each GPU's newest sample, whatever the limits on keeping. Empty after `unwatch`."""
-        return [self._latest[gpu] for gpu in self._gpu_ids() if gpu in self._latest]
+        """Each GPU's newest sample, then those of its parts. Empty after `unwatch`."""
+        own = [self._latest[gpu] for gpu in self._gpu_ids() if gpu in self._latest]
+        return own + [part for gpu in own for part in self._parts.get(_place(gpu), {}).values()]
 
     def since_last_call(self) -> Samples:
         """Every sample not yet returned by this method: each exactly once."""
@@ -159,7 +163,12 @@ class Watch:
     def deliver(self, records: list[Record], read_seconds: float) -> None:
         """Called by the engine."""
         self._history.add(records, time.monotonic())
-        self._latest.update((record.tags["id"], record) for record in records)
+        self._parts.update({_place(record): {} for record in records})
+        for record in records:
+            if "parent" in record.tags:
+                self._parts[_place(record)][record.series] = record
+            else:
+                self._latest[record.tags["id"]] = record
         self._read_seconds += read_seconds
         self._changed.set()
 
@@ -192,12 +201,19 @@ class Watch:
             raise WatchClosed("the watch is not running")
 
 
-def _check(interval: float, keep_age: float | None, keep_samples: int | None) -> None:
+def _place(sample: Record) -> tuple[str, ...]:
+    """What a GPU's parts have in common with it."""
+    return tuple(sample.tags.get(tag, "") for tag in ("vendor", "index", "pci"))
+
+
+def _check(want: Want, keep_age: float | None, keep_samples: int | None) -> None:
+    interval = want.interval
     if isinstance(interval, str) or not SHORTEST_INTERVAL <= interval <= LONGEST_INTERVAL:
         raise ValueError(
             f"interval is in seconds, from {SHORTEST_INTERVAL} to {LONGEST_INTERVAL:.0f}, "
             f"not {interval!r}"
         )
+    lookup.require_pace(want.fields, interval)
     if keep_age is not None and not keep_age > 0:
         raise ValueError(f"keep_age is seconds above 0, or None for no limit, not {keep_age!r}")
     if keep_samples is not None and not 1 <= keep_samples <= MOST_SAMPLES_PER_GPU:

@@ -93,6 +93,56 @@ def test_devices(nvml, amd):
     assert "  denied: power_limit_watts\n" in table
 
 
+def test_devices_lists_instances_and_partitions_under_their_gpus(nvml, amd):
+    nvml.gpus[0].with_mig().add_instance(0, 2, "3g.40gb", 40)
+    nvml.gpus[1].geforce()
+    nvml.gpus[2].gb10()
+    amd.partitioned_mi300("CPX", 8)
+    amd.add().mi250(0xC6, "c6", second_die=True)
+    amd.add().radeon()
+    table = gpustream("devices").stdout.partition("\n\n")[0].splitlines()[1:]
+    rows = [(row.split()[0], *row.split()[-4:]) for row in table]
+    assert rows[:6] + rows[-2:] == [
+        ("0", "-", "-", "612.4", "67.0"),
+        ("0/2", "-", "10GiB", "-", "-"),
+        ("1", "93.0", "10GiB", "612.4", "67.0"),
+        ("2", "93.0", "-", "612.4", "67.0"),
+        ("0", "88.0", "284MiB", "717.0", "71.0"),
+        ("0/0", "0.0", "1000B", "-", "-"),
+        ("1", "88.0", "284MiB", "-", "45.0"),
+        ("2", "88.0", "284MiB", "28.0", "39.0"),
+    ]
+    assert "MIG 3g.40gb" in table[1]
+    assert sum("partition CPX/NPS1" in row for row in table) == 8
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        ({"type": "auto", "fields": "profiling", "interval": "100ms"}, "interval: '100ms': prof"),
+        ({"type": "dcgm", "watches": [{"fields": 1002, "interval": "1ms"}]}, "at least 10ms"),
+        ({"type": "nvml", "watches": [{"fields": "all", "interval": "50ms"}]}, "at least 200ms"),
+        ({"type": "nvml", "fields": "DCGM_FI_DEV_VIDEO_CLOCK"}, "a `dcgm` source can watch"),
+    ],
+)
+def test_validate_knows_what_the_hardware_cannot_do(tmp_path, source, said):
+    done = gpustream("validate", write_pipeline(tmp_path, sources=[source], sinks=STDOUT))
+    assert done.returncode == 2
+    assert said in done.stderr
+
+
+def test_instances_do_not_count_as_gpus(nvml, start):
+    for slot in range(3):
+        nvml.healthy().gpus[0].with_mig().add_instance(slot, 7 + slot, "1g.10gb", 10)
+    health = {"type": "health", "expect_gpus": 4, "rules": {"gpu_missing": {"for": "0s"}}}
+    agent = start(sources=[{"type": "nvml"}], transforms=[health], sinks=STDOUT)
+    agent.wait_for(lambda: "mig" in {sample["tags"]["entity"] for sample in agent.records()})
+    [alert] = agent.wait_for(lambda: agent.records("alert"))
+    agent.wait_for_samples(6)
+    assert alert["tags"]["rule"] == "gpu_missing"
+    assert len(agent.records("alert")) == 1
+
+
 def test_fields():
     assert [f["name"] for f in json_lines(gpustream("fields", "--json").stdout)] == list(CATALOG)
     assert len(gpustream("fields").stdout.splitlines()) == len(CATALOG) + 1

@@ -7,46 +7,19 @@ from pathlib import Path
 import pytest
 
 import gpustream
-from gpustream.drivers.amdsmi import TABLE
-from gpustream.fields.catalog import CATALOG
+from tests.drivers.expected import COMMON, MI250_SECOND_DIE, MI300
 from tests.standins import amdsmi as codes
 from tests.support.agent import driver_processes
 from tests.support.waiting import until
 
-# Worked out by hand from the stand-in's raw numbers and AMD's documented units.
-COMMON = {
-    "up": 1,
-    "gpu_util_percent": 88.0,
-    "memory_util_percent": 37.0,
-    "memory_used_bytes": 297_795_584,
-    "memory_free_bytes": 205_843_857_408,
-    "memory_total_bytes": 206_141_652_992,
-    "memory_temperature_celsius": 58.0,
-    "sm_clock_mhz": 2100,
-    "memory_clock_mhz": 1300,
-    "pcie_link_width": 8,
-    "pcie_link_max_width": 16,
-}
-INSTINCT = COMMON | {
-    "ecc_correctable_errors": 7,
-    "ecc_uncorrectable_errors": 2,
-    "xgmi_correctable_errors": 5,
-    "xgmi_uncorrectable_errors": 1,
-    "retired_pages": 3,
-}
-MI300 = INSTINCT | {
-    "temperature_celsius": 71.0,
-    "power_watts": 717.0,
-    "power_instant_watts": 717.0,
-    "power_limit_watts": 750.0,
-    "energy_joules": 10_000_000.5,
-    "pcie_replays": 9,
-}
-MI250_SECOND_DIE = INSTINCT | {"temperature_celsius": 45.0, "clock_event_reasons": 0}
+pytestmark = pytest.mark.parametrize("amd", ["6.4", "7.0"], indirect=True)
+
+# With these, no field needs two readings or a least interval.
+FIELDS = ("default", "power_instant_watts")
 
 
 async def read(driver="amdsmi"):
-    async with gpustream.connect(driver) as gpus, gpus.watch("all", interval=3600) as watch:
+    async with gpustream.connect(driver) as gpus, gpus.watch(FIELDS, interval=3600) as watch:
         return watch.latest()
 
 
@@ -54,8 +27,6 @@ async def test_mi300(amd):
     gpu = amd.add().mi300()
     [sample] = await read()
     assert sample.values == MI300
-    assert {*MI300, "clock_event_reasons"} == {"up", *TABLE}
-    assert all(type(value) is CATALOG[name].type for name, value in sample.values.items())
     assert {tag: sample.tags[tag] for tag in ("id", "vendor", "model", "pci")} == {
         "id": "a1ff74a1-0000-1000-80e9-00000000001a",
         "vendor": "amd",
@@ -130,7 +101,8 @@ async def test_a_partitioned_mi300_is_one_gpu(amd, function):
     amd.add().mi300().partition.answer(b"DPX\0")
     amd.add().mi300(function=function)
     amd.add().mi300(bus=0x2A, uuid="another")
-    partitioned, whole = await read()
+    partitioned, whole, *partitions = await read()
+    assert [sample.tags["partition_id"] for sample in partitions] == ["0", "1"]
     assert partitioned.values == {k: v for k, v in MI300.items() if not k.endswith("_bytes")}
     assert (whole.tags["index"], whole.values) == ("1", MI300)
 
@@ -198,7 +170,7 @@ async def test_nor_when_it_was_dead_at_the_start(amd, dead):
     gpu.table(common_header__format_revision=2, average_socket_power=1500)
     for call in dead:
         getattr(gpu, call).code = codes.API_FAILED
-    async with gpustream.connect("amdsmi") as gpus, gpus.watch("all", interval=0.01) as watch:
+    async with gpustream.connect("amdsmi") as gpus, gpus.watch(FIELDS, interval=0.01) as watch:
         for call in dead:
             getattr(gpu, call).code = 0
         expected = single_calls(gpu)
@@ -220,7 +192,7 @@ async def test_a_gpu_that_is_read_without_a_uuid_keeps_its_address_as_its_id(amd
 async def test_a_gpu_in_reset_is_down_and_comes_back_whole(amd, code):
     gpu = amd.add().mi300()
     amd.add().radeon()
-    async with gpustream.connect("amdsmi") as gpus, gpus.watch("all", interval=0.01) as watch:
+    async with gpustream.connect("amdsmi") as gpus, gpus.watch(FIELDS, interval=0.01) as watch:
         gpu.every_call.code = code
         await until(lambda: sum(s.values == {"up": 0} for s in watch.since()) > 5)
         assert watch.latest()[1].values["up"] == 1
@@ -249,7 +221,8 @@ async def test_auto_carries_on_with_one_vendor_and_says_so(amd, nvml, caplog):
 
 
 @pytest.mark.skipif(Path("/sys/module/amdgpu").exists(), reason="this node has an AMD GPU")
-async def test_auto_says_nothing_of_a_vendor_that_is_not_installed(nvml, caplog):
+async def test_auto_says_nothing_of_a_vendor_that_is_not_installed(amd, nvml, caplog, monkeypatch):
+    monkeypatch.delenv("ROCM_HOME")
     assert len(await read("auto")) == 3
     assert "amdsmi" not in caplog.text
 
@@ -272,14 +245,24 @@ async def test_rocms_own_wrapper_is_preferred(rocm):
 
 
 async def test_a_wrapper_for_another_rocm_is_refused(rocm):
-    with pytest.raises(gpustream.DriverUnavailable, match=r"is ROCm 6\.3\.3-74.*wrong values"):
+    with pytest.raises(gpustream.DriverUnavailable, match=r"of ROCm 6\.3\.3-74.*wrong values"):
         await read()
+
+
+async def test_so_is_one_that_imports_cleanly_beside_another_library(amd, tmp_path, monkeypatch):
+    codes.build(tmp_path / "other", codes.wrapper_folder(), version=(24, 7))
+    monkeypatch.setenv("ROCM_HOME", str(tmp_path / "other"))
+    said = r"wrapper is (6\.4\.4|7\.0\.2) but the library is 24\.7\.0, .*wrong values"
+    with pytest.raises(gpustream.DriverUnavailable, match=said):
+        await read()
+    assert amd.node.init.calls == 0
 
 
 async def test_a_library_that_lacks_a_symbol_is_explained(rocm):
     library = rocm / "lib/libamd_smi.so"
     codes.compile_library(library, "amdsmi.c")
-    with pytest.raises(gpustream.DriverUnavailable, match=r"does not fit.*undefined symbol"):
+    said = r"wrapper is [67]\.\d\.\d but the library is 2[56]\.\d.*does not fit.*undefined symbol"
+    with pytest.raises(gpustream.DriverUnavailable, match=said):
         await read()
 
 

@@ -1,12 +1,15 @@
 from gpustream.drivers import reader
-from gpustream.drivers.protocol import Readout, Status
+from gpustream.drivers.protocol import Parts, Readout, Status
 from gpustream.drivers.schedule import Request
 
 
 class LateLimit:
     """A driver whose power limit appears only when the test says so."""
 
-    has_limit = False
+    has_limit = has_history = False
+
+    def parts(self, position, fields):
+        return Parts([], {})
 
     def read(self, position, fields):
         values = {name: 1.0 for name in fields if self.has_limit or name != "power_limit_watts"}

@@ -160,7 +160,7 @@ def rule(text):
         ("sources", "{type: auto, gpus: [first]}", "GPU indexes, UUIDs and PCI"),
         ("sources", "{type: auto, fields: []}", "must not be empty"),
         ("sources", "{type: auto, fields: [energy_joules_rate]}", "a transform or `internal` adds"),
-        ("sources", "{type: auto, fields: DCGM_FI_PROF_SM_ACTIVE}", "has none by this name"),
+        ("sources", "{type: auto, fields: DCGM_FI_DEV_VIDEO_CLOCK}", "has none by this name"),
         ("sources", "{type: auto, fields: DCGM_FI_DEV_GPU_TMP}", "mean 'DCGM_FI_DEV_GPU_TEMP'"),
         ("sources", "{type: auto, interval: [1s]}", "expected a single value"),
         ("sources", "{type: simulated, faults: [{gpu: 8, xid: 79}]}", "0 to 7"),

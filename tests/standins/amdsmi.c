@@ -60,10 +60,31 @@ int amdsmi_get_power_info_v2(Gpu gpu, unsigned sensor, void *out) { return answe
 int amdsmi_get_power_cap_info(Gpu gpu, unsigned sensor, void *out) { return answer(gpu, CAP, out); }
 int amdsmi_get_pcie_info(Gpu gpu, void *out) { return answer(gpu, PCIE, out); }
 int amdsmi_get_gpu_ecc_enabled(Gpu gpu, void *out) { return answer(gpu, ECC_BLOCKS, out); }
-int amdsmi_get_gpu_bad_page_info(Gpu gpu, uint32_t *count, void *out) { return answer(gpu, BAD_PAGES, count); }
 int amdsmi_get_gpu_memory_usage(Gpu gpu, int kind, void *out) { return kind ? 2 : answer(gpu, USED, out); }
 int amdsmi_get_gpu_memory_total(Gpu gpu, int kind, void *out) { return kind ? 2 : answer(gpu, TOTAL, out); }
 int amdsmi_gpu_xgmi_error_status(Gpu gpu, void *out) { return answer(gpu, XGMI_STATUS, out); }
+
+/* The answer is an array, whose length is in the slot after its own. */
+static int list(Gpu gpu, int slot, uint32_t *count, void *out) {
+    return answer(gpu, slot + 1, count) ?: answer(gpu, slot, out);
+}
+
+int amdsmi_get_gpu_bad_page_info(Gpu gpu, uint32_t *count, void *out) { return list(gpu, PAGES, count, out); }
+int amdsmi_get_gpu_process_list(Gpu gpu, uint32_t *count, void *out) { return list(gpu, PROCESSES, count, out); }
+int amdsmi_get_gpu_memory_partition(Gpu gpu, char *out, unsigned size) { return answer(gpu, MEMORY_PARTITION, out); }
+int amdsmi_get_gpu_bad_page_threshold(Gpu gpu, void *out) { return answer(gpu, PAGE_LIMIT, out); }
+int amdsmi_gpu_validate_ras_eeprom(Gpu gpu) { return answer(gpu, EEPROM, NULL); }
+int amdsmi_get_gpu_fan_speed(Gpu gpu, unsigned sensor, void *out) { return answer(gpu, FAN, out); }
+int amdsmi_get_gpu_fan_speed_max(Gpu gpu, unsigned sensor, void *out) { return answer(gpu, FAN_MOST, out); }
+int amdsmi_get_gpu_driver_info(Gpu gpu, void *out) { return answer(gpu, DRIVER, out); }
+int amdsmi_get_gpu_vbios_info(Gpu gpu, void *out) { return answer(gpu, VBIOS, out); }
+int amdsmi_get_gpu_pci_throughput(Gpu gpu, void *a, void *b, void *c) { return answer(gpu, SLEEPERS, NULL); }
+int amdsmi_get_violation_status(Gpu gpu, void *out) { return answer(gpu, SLEEPERS, NULL); }
+
+int amdsmi_get_lib_version(uint32_t *out) {
+    out[0] = LIBRARY_MAJOR, out[1] = LIBRARY_MINOR, out[2] = 0;
+    return 0;
+}
 
 int amdsmi_get_gpu_board_info(Gpu gpu, void *out) { return answer(gpu, BOARD_INFO, out); }
 int amdsmi_init_gpu_event_notification(Gpu gpu) { return answer(gpu, LISTEN, NULL); }
@@ -89,10 +110,14 @@ int amdsmi_get_gpu_event_notification(int milliseconds, uint32_t *count, Gpu *ou
 }
 
 int amdsmi_get_gpu_ecc_count(Gpu gpu, uint64_t block, void *out) {
-    return block == 1 ? answer(gpu, MEMORY_ECC, out) : block == 0x80 ? answer(gpu, XGMI_ECC, out) : 2;
+    if (block == 1 || block == 0x80) return answer(gpu, block == 1 ? MEMORY_ECC : XGMI_ECC, out);
+    /* Any other has 100 and 200 more than the number of its bit. */
+    ((uint64_t *)out)[0] = 100 + __builtin_ctzll(block), ((uint64_t *)out)[1] = 200 + __builtin_ctzll(block);
+    return answer(gpu, OTHER_ECC, NULL);
 }
 
 int amdsmi_get_temp_metric(Gpu gpu, int sensor, int metric, void *out) {
+    if (metric == 5 && sensor < 2) return answer(gpu, EDGE_CRITICAL + sensor, out);
     return metric || sensor > 2 ? 2 : answer(gpu, EDGE + sensor, out);
 }
 

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -75,6 +76,18 @@ def _fetch_kafka():
         Path(scratch, "jars").rename(KAFKA_JARS)
 
 
+def older_amdsmi():
+    """The folder that holds ROCm 6.4's wrapper. The installed one is 7.0's."""
+    if not (folder := SERVERS / "amdsmi-6.4").is_dir():
+        raise Missing("the amdsmi 6.4 wrapper has not been downloaded; `make test` does that")
+    return folder
+
+
+def _fetch_older_amdsmi():
+    if not (folder := SERVERS / "amdsmi-6.4").is_dir():
+        _run(sys.executable, "-m", "pip", "install", "--no-deps", "-t", folder, "amdsmi==6.4.4")
+
+
 def _fetch_debian(name):
     try:
         program(name)
@@ -113,7 +126,7 @@ def alertmanager():
 def main():
     SERVERS.mkdir(exist_ok=True)
     steps = [(_fetch_debian, name) for name in _DEBIAN_PACKAGES]
-    for step, *arguments in [*steps, (_fetch_kafka,), (program, "cc")]:
+    for step, *arguments in [*steps, (_fetch_kafka,), (_fetch_older_amdsmi,), (program, "cc")]:
         try:
             step(*arguments)
         except Missing as missing:

@@ -4,7 +4,7 @@ import re
 
 from gpustream.formats.kernel_log.fault import ADDRESS, Fault, pci
 from gpustream.formats.kernel_log.prefix import Prefix
-from gpustream.health.meanings import Meaning, meaning
+from gpustream.health.meanings import Meaning, as_stated, meaning
 from gpustream.records import Action, Severity, Value
 
 _FLAGS = re.ASCII | re.DOTALL
@@ -108,7 +108,7 @@ class NvidiaMessages:
         if code == "79" and len(self._off_the_bus) < _MOST_GPUS:
             self._off_the_bus.add(address)
         elif 144 <= int(code) <= 150 and (link := _NVLINK5.search(text)):
-            fault.meaning = _stated(meaning("xid", code), link[1])
+            fault.meaning = as_stated(meaning("xid", code), link[1])
             if int(link[2]) >= 0:
                 values["link"] = int(link[2])
         elif code == "154" and (recovery := _RECOVERY.search(text)):
@@ -129,13 +129,5 @@ def _sxid(match: re.Match[str], prefix: Prefix) -> Fault | None:
     if link := _LINK.search(text):
         fault.values["link"] = int(link[1])
     if text.startswith("Fatal,"):
-        fault.meaning = _stated(meaning("sxid", fault.code), "Fatal")
+        fault.meaning = as_stated(meaning("sxid", fault.code), "Fatal")
     return fault
-
-
-def _stated(known: Meaning, word: str) -> Meaning:
-    if word != "Fatal":
-        return known._replace(severity="warning", action="none")
-    if known.severity == "critical":
-        return known
-    return known._replace(severity="critical", action="reset_gpu")

@@ -1,4 +1,4 @@
-"""What acts on alerts from outside their rules: a reboot, a reset, a `clear`, a new GPU."""
+"""What acts on alerts from outside their rules: a reboot, a reset, a `clear`, a departure."""
 
 import math
 
@@ -9,10 +9,14 @@ from gpustream.transforms.alerting.subjects import Subject
 # More than any GPU draws, and more than its driver takes to start.
 _MOST_WATTS = 3000
 _START_SECONDS = 30
+SWEEP_US = 10_000_000
+_FIRST_WAIT_US = 300_000_000
 
 
 def on_sample(life: Life, subject: Subject, sample: Record) -> None:
     values = sample.values
+    if "parent" in sample.tags:
+        _note_presence(subject, sample.time_us)
     if not subject.is_sampled:
         subject.is_sampled = True
         if values.get("up") != 0:
@@ -28,6 +32,33 @@ def on_sample(life: Life, subject: Subject, sample: Record) -> None:
                 # The latest that the counter can have started. A later fault is a new one.
                 latest_us = max(then_us, sample.time_us - round(joules / _MOST_WATTS * 1e6))
                 _reset(life, [subject], latest_us, sample.time_us)
+
+
+def _note_presence(subject: Subject, time_us: int) -> None:
+    then_us, usual_us = subject.seen or (time_us, 0)
+    gap_us = max(time_us - then_us, 0)
+    if usual_us:  # a pause of the agent is not its interval, nor is the gap between two watches
+        gap_us = max(min(gap_us, 10 * usual_us), usual_us * 9 // 10)
+    subject.seen, subject.missed_us = (max(time_us, then_us), gap_us), 0
+
+
+def sweep(life: Life, host: str, time_us: int) -> None:
+    """Forgets the MIG instances, partitions, links and processes that have gone.
+
+    Each is first found overdue and then waited for again, so that one whose sample is only the
+    second after a pause is not taken to have gone.
+    """
+    for subject in life.subjects.of(host):
+        if not subject.seen:
+            continue
+        if time_us - subject.seen[0] <= (wait_us := 3 * subject.seen[1] or _FIRST_WAIT_US):
+            continue
+        subject.missed_us = subject.missed_us or time_us
+        if time_us - subject.missed_us >= max(wait_us, SWEEP_US):
+            tags = subject.tags
+            how = f"the {tags['entity']} gives no samples any more"
+            life.end_all(subject, list(subject.alerts), time_us, "expired", how)
+            life.subjects.remove((host, tags["entity"], tags["id"]))
 
 
 def on_event(life: Life, subject: Subject, event: Record) -> None:

@@ -55,6 +55,10 @@ class Subject(msgspec.Struct, omit_defaults=True):
     energy: tuple[int, float] | None = None
     reset_us: int = 0
     """When the driver last reset it."""
+    seen: tuple[int, int] | None = None
+    """Of a GPU's part: the time of its last sample, and the usual time between two."""
+    missed_us: int = 0
+    """When that was first found to be overdue."""
 
     def shift(self, step_us: int) -> None:
         for track in self.tracks.values():
@@ -69,3 +73,4 @@ class Subject(msgspec.Struct, omit_defaults=True):
         self.past = {key: (times, at + step_us) for key, (times, at) in self.past.items()}
         self.energy = self.energy and (self.energy[0] + step_us, self.energy[1])
         self.reset_us += step_us if self.reset_us else 0
+        self.seen, self.missed_us = self.seen and (self.seen[0] + step_us, self.seen[1]), 0

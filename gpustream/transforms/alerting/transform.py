@@ -30,6 +30,7 @@ class RuleTransform(Transform):
         self._life = life = Life()
         self._released: set[str] = set()
         """Hosts whose GPUs an operator has taken, to reset them. A restart takes them back."""
+        self._sweeps: dict[str, int] = {}
         self._field_judges: list[FieldJudge] = []
         self._event_judges: dict[str | None, list[EventJudge]] = defaultdict(list)
         for rule in rules:
@@ -114,6 +115,9 @@ class RuleTransform(Transform):
             note_tags(subject, sample.tags)
         endings.on_sample(life, subject, sample)
         self._judge(subject, sample, self._field_judges)
+        if (sweep := sample.time_us // endings.SWEEP_US) != self._sweeps.get(series[0]):
+            self._sweeps[series[0]] = sweep
+            endings.sweep(life, series[0], sample.time_us)
 
     @staticmethod
     def _judge(subject: Subject, sample: Record, judges: list[FieldJudge]) -> None:

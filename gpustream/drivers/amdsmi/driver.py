@@ -1,0 +1,133 @@
+"""Opens amdsmi, tells GPUs from their partitions, and relays their events."""
+
+import time
+from collections.abc import Mapping
+
+from gpustream.drivers.amdsmi import parts
+from gpustream.drivers.amdsmi.device import LOST, NO_DATA, STATUSES, Device, classify
+from gpustream.drivers.amdsmi.fields import TABLE
+from gpustream.drivers.amdsmi.rocm import import_wrapper, library_version
+from gpustream.drivers.protocol import Driver, DriverEvent, Parts, Readout, Status, Tags, present
+from gpustream.drivers.table import among, read_fields
+from gpustream.errors import DriverUnavailable
+
+_LAYOUT_SECONDS = 5.0
+_OF_THE_LAYOUT = (
+    *("memory_total_bytes", "memory_used_bytes", "memory_free_bytes", "memory_used_percent"),
+    *("compute_units", "partition_count"),
+)
+
+# The kernel tells of a page fault only the process that caused it, so the log has to do for those.
+_EVENTS = {
+    "VMFAULT": ("page_fault", "memory"),
+    "THERMAL_THROTTLE": ("throttle", "thermal"),
+    "GPU_PRE_RESET": ("gpu_reset", "begun"),
+    "GPU_POST_RESET": ("gpu_reset", "ended"),  # after one that failed too
+}
+
+
+class AmdSmi(Driver):
+    vendor = "amd"
+    fields = (*TABLE, *parts.LINK_FIELDS, *parts.PROCESS_FIELDS)
+
+    def open(self) -> str:
+        smi = self._smi = import_wrapper()
+        try:
+            smi.amdsmi_init()
+            handles = smi.amdsmi_get_processor_handles()
+        except smi.AmdSmiException as error:
+            why = LOST.get(getattr(error, "err_code", -1), f"amdsmi did not start: {error}")
+            raise DriverUnavailable(why) from None
+        self._devices: list[Device] = []
+        for device in (Device(smi, handle) for handle in handles):
+            if whole := next(filter(device.is_partition_of, self._devices), None):
+                whole.partitions = [*(whole.partitions or [Device(smi, whole.handle)]), device]
+            else:
+                self._devices.append(device)
+        for device in self._devices:
+            device.gpu_count = len(self._devices)
+        self._layouts = [(time.monotonic(), device.layout()) for device in self._devices]
+        self._repartitioned: set[int] = set()
+        versions = present(
+            driver=lambda: smi.amdsmi_get_gpu_driver_info(handles[0])["driver_version"],
+            library=lambda: ".".join(map(str, library_version())),
+            wrapper=lambda: f"{smi.__version__} in {smi.__path__[0]}",
+        )
+        return ", ".join(f"{part} {version}" for part, version in versions.items())
+
+    def entities(self) -> list[Tags]:
+        return [device.tags for device in self._devices]
+
+    def attach(self, position: int) -> None:
+        self._devices[position].attach()
+
+    def read(self, position: int, fields: tuple[str, ...]) -> Readout:
+        device = self._devices[position]
+        device.table = None
+        self._look_at_layout(position)
+        readout = read_fields(TABLE, fields, device, classify)
+        for name in among(fields, _OF_THE_LAYOUT) if position in self._repartitioned else ():
+            readout.values.pop(name, None)
+            readout.statuses[name] = Status.WAITING
+        return readout
+
+    def parts(self, position: int, fields: tuple[str, ...]) -> Parts:
+        gpu, found = self._devices[position], Parts([], {})
+        if of_links := among(fields, parts.LINK_FIELDS):
+            found.add(parts.links(gpu, of_links))
+        if position in self._repartitioned:
+            return found
+        if gpu.partitions and (of_partitions := among(fields, parts.PARTITION_FIELDS)):
+            found.parts.extend(parts.partitions(gpu, self._layouts[position][1], of_partitions))
+        if of_processes := among(fields, parts.PROCESS_FIELDS):
+            found.add(parts.processes(gpu, of_processes))
+        return found
+
+    def plan(self, intervals: Mapping[int, Mapping[str, float]]) -> None:
+        for position, device in enumerate(self._devices):
+            for own in (device, *device.partitions):
+                own.intervals = intervals.get(position, {})
+
+    def is_stale(self) -> bool:
+        return bool(self._repartitioned)
+
+    def _look_at_layout(self, position: int) -> None:
+        """The library lists its handles only when it starts."""
+        then, layout = self._layouts[position]
+        if layout and time.monotonic() - then > _LAYOUT_SECONDS:
+            self._layouts[position] = time.monotonic(), layout
+            if layout | self._devices[position].layout() != layout:
+                self._repartitioned.add(position)
+
+    def listen(self, position: int) -> Status | None:
+        smi = self._smi
+        kinds = [smi.AmdSmiEvtNotificationType[name] for name in _EVENTS]
+        try:
+            self._event_reader = smi.AmdSmiEventReader(self._devices[position].handle, kinds)
+        except smi.AmdSmiException as error:
+            return STATUSES.get(getattr(error, "err_code", -1), Status.FAILED)
+        return None
+
+    def wait_events(self, seconds: float) -> list[DriverEvent]:
+        try:
+            items = self._event_reader.read(round(seconds * 1000))  # any reader drains every GPU
+        except self._smi.AmdSmiLibraryException as error:
+            if error.err_code == NO_DATA:
+                return []
+            raise
+        time_us = time.time_ns() // 1000
+        positions = {device.handle.value: at for at, device in enumerate(self._devices)}
+        events = []
+        for item in items:
+            handle = getattr(item["processor_handle"], "value", item["processor_handle"])
+            if handle in positions and item["event"] in _EVENTS:
+                detail = {"detail": text} if (text := item["message"].strip()) else {}
+                events.append(
+                    DriverEvent(positions[handle], time_us, *_EVENTS[item["event"]], detail)
+                )
+        return events
+
+    def close(self) -> None:
+        for device in self._devices:
+            device.finish_errands()
+        self._smi.amdsmi_shut_down()

@@ -1,0 +1,284 @@
+"""Where amdsmi has each field of a GPU."""
+
+import ctypes
+from collections.abc import Iterable
+from functools import cache
+from operator import attrgetter, itemgetter
+from typing import Any
+
+from gpustream.drivers.amdsmi.device import ALL_ONES, Device
+from gpustream.drivers.amdsmi.rocm import library_version
+from gpustream.drivers.memory import in_background, rarely
+from gpustream.drivers.protocol import Status
+from gpustream.drivers.table import Call, Pick, Route, Table, above_zero, celsius, percent, text
+
+_WRONG_ON_APU = ("power_info", "energy_count")
+_XGMI_BLOCK = 0x80
+# In the order of their bits.
+_ECC_BLOCKS = (
+    *("umc", "sdma", "gfx", "mmhub", "athub", "pcie_bif", "hdp", "", "df", "smn", "sem"),
+    *("mp0", "mp1", "fuse", "mca", "vcn", "jpeg", "ih", "mpio"),
+)
+_PAGE_IS_PENDING = 1
+_CORRUPTED_EEPROM = 56
+_GENERATIONS = {2500: 1, 5000: 2, 8000: 3, 16000: 4, 32000: 5, 64000: 6}  # by MT/s
+
+
+def _metric(member: str, to: Pick) -> Route:
+    def pick(answer: tuple[Any, Device]) -> Any:
+        table = answer[0]
+        raw = getattr(table, member)
+        all_ones = 256 ** getattr(type(table), member).size - 1
+        return Status.UNSUPPORTED if raw == all_ones else to(raw)
+
+    return Route(Device.metrics, pick)
+
+
+@cache
+def _getter(name: str, *enum_members: str) -> Call:
+    def call(device: Device) -> Any:
+        if device.is_apu and name in _WRONG_ON_APU:
+            return Status.UNSUPPORTED
+        arguments = (attrgetter(member)(device.smi) for member in enum_members)
+        return getattr(device.smi, "amdsmi_get_" + name)(device.handle, *arguments)
+
+    return call
+
+
+def _call(name: str, *enum_members: str, key: str = "", to: Pick = int) -> Route:
+    def pick(answer: Any) -> Any:
+        for step in filter(None, key.split(".")):
+            answer = answer[step]
+        return Status.UNSUPPORTED if answer == "N/A" or answer in ALL_ONES else to(answer)
+
+    return Route(_getter(name, *enum_members), pick)
+
+
+def _sensor(place: str, metric: str = "CURRENT") -> Route:
+    kinds = f"AmdSmiTemperatureType.{place}", f"AmdSmiTemperatureMetric.{metric}"
+    return (_call if metric == "CURRENT" else _fact)("temp_metric", *kinds, to=celsius)
+
+
+def _block(bit: int, key: str) -> tuple[Route, ...]:
+    return (Route(Device.ecc, lambda blocks: blocks[bit][key]),)
+
+
+def _ecc(key: str) -> tuple[Route, ...]:
+    return (Route(Device.ecc, lambda blocks: sum(counts[key] for counts in blocks.values())),)
+
+
+def _fact(name: str, *enum_members: str, key: str = "", to: Pick = text) -> Route:
+    route = _call(name, *enum_members, key=key, to=to)
+    return route._replace(call=rarely(route.call))
+
+
+def _of_the_device(pick: Pick) -> tuple[Route, ...]:
+    return (Route(_itself, pick),)
+
+
+def _itself(device: Device) -> Device:
+    return device
+
+
+def _of_the_table(pick: Pick) -> tuple[Route, ...]:
+    return (Route(Device.metrics, lambda answer: pick(answer[0])),)
+
+
+def mean_percent(readings: Iterable[int]) -> float | Status:
+    """Of the engines that there are."""
+    valid = [one for one in readings if one <= 100]
+    return sum(valid) / len(valid) if valid else Status.UNSUPPORTED
+
+
+def _decoders(table: Any) -> float | Status:
+    newer = (one for partition in getattr(table, "xcp_stats", ()) for one in partition.vcn_busy)
+    found = mean_percent(table.vcn_activity)
+    return mean_percent(newer) if found is Status.UNSUPPORTED else found
+
+
+def _xgmi_bytes(*counters: Iterable[int]) -> int | Status:
+    # A board with no links may fill them with 0.
+    kib = sum(one for links in counters for one in links if one != 2**64 - 1)
+    return kib * 1024 or Status.UNSUPPORTED
+
+
+def _xgmi_traffic(answer: tuple[Any, Device]) -> float | Status:
+    total = _xgmi_bytes(answer[0].xgmi_read_data_acc, answer[0].xgmi_write_data_acc)
+    name = "interconnect_bytes_per_second"
+    return total if isinstance(total, Status) else answer[1].per_second(name, 0, total)
+
+
+def _memory_traffic(table: Any) -> float | Status:
+    gigabytes, share = table.vram_max_bandwidth, table.average_umc_activity
+    is_known = 0 < gigabytes < 2**64 - 1 and share <= 100
+    return float(gigabytes * share * 10**7) if is_known else Status.UNSUPPORTED
+
+
+def _generation(tenths: int) -> int | Status:
+    """Older tables give the generation itself."""
+    return tenths if 0 < tenths <= 6 else _GENERATIONS.get(100 * tenths, Status.UNSUPPORTED)
+
+
+def _fan(device: Device) -> float | Status:
+    most = device.smi.amdsmi_get_gpu_fan_speed_max(device.handle, 0)
+    speed = device.smi.amdsmi_get_gpu_fan_speed(device.handle, 0)
+    return percent(100 * speed / most) if most else Status.UNSUPPORTED
+
+
+def _eeprom(device: Device) -> int:
+    code = device.smi.amdsmi_wrapper.amdsmi_gpu_validate_ras_eeprom(device.handle)
+    if code not in (0, _CORRUPTED_EEPROM):
+        raise device.smi.AmdSmiLibraryException(code)
+    return int(not code)
+
+
+def _page_limit(device: Device) -> int:
+    """6.4 has the call, but no function for it."""
+    limit, raw = ctypes.c_uint32(), device.smi.amdsmi_wrapper
+    if code := raw.amdsmi_get_gpu_bad_page_threshold(device.handle, ctypes.byref(limit)):
+        raise device.smi.AmdSmiLibraryException(code)
+    return 0 if limit.value in ALL_ONES else limit.value
+
+
+def _pending(pages: list[dict[str, int]]) -> int:
+    return sum(page["status"] == _PAGE_IS_PENDING for page in pages)
+
+
+def _library(device: Device) -> str:
+    return ".".join(map(str, library_version()))
+
+
+def _hexadecimal(digits: str | int) -> int | Status:
+    number = int(str(digits), 0)
+    return Status.UNSUPPORTED if number in ALL_ONES else number
+
+
+def _unless_blank(prefix: str) -> Pick:
+    """For a number that the wrapper has made text, though it was 0 or all ones."""
+    return lambda raw: raw if raw.removeprefix(prefix).strip("0fF") else Status.UNSUPPORTED
+
+
+def _compute_units(device: Device) -> int:
+    asics = (device.smi.amdsmi_get_gpu_asic_info(d.handle) for d in device.partitions or [device])
+    counts = [asic["num_compute_units"] for asic in asics]
+    return sum(counts) if all(type(n) is int and 0 < n < 2**16 - 1 for n in counts) else 0
+
+
+# The kernel counts for a second. The library's call for this would hold the GPU's lock meanwhile,
+# against every other call of every process.
+_PACKETS = in_background(
+    lambda device: device.from_sysfs("pcie_bw"),
+    1.25,
+    *("pcie_rx_packets_per_second", "pcie_tx_packets_per_second"),
+)
+_WATTS = above_zero(float)
+_MICROWATTS = above_zero(lambda raw: raw / 1_000_000)
+# A tick is 2^-16 J. The resolution that the library states, 15.3 µJ, is 0.27% high.
+_TICKS = above_zero(lambda raw: raw / 65536)
+_LANES = above_zero(int)
+
+# The metrics table holds most fields in one read. The single calls are for what it lacks,
+# though where the library cannot read the table at all, only its sensor calls still answer.
+TABLE: Table = {
+    "gpu_util_percent": (
+        _metric("average_gfx_activity", percent),
+        _call("gpu_activity", key="gfx_activity", to=percent),
+    ),
+    "memory_util_percent": (
+        _metric("average_umc_activity", percent),
+        _call("gpu_activity", key="umc_activity", to=percent),
+    ),
+    "memory_used_bytes": (Route(Device.memory, itemgetter(0)),),
+    "memory_free_bytes": (Route(Device.memory, lambda memory: memory[1] - memory[0]),),
+    "memory_total_bytes": (Route(Device.memory, itemgetter(1)),),
+    "power_watts": (
+        _metric("average_socket_power", _WATTS),
+        _metric("current_socket_power", _WATTS),
+        _call("power_info", key="average_socket_power", to=_WATTS),
+        _call("power_info", key="current_socket_power", to=_WATTS),
+    ),
+    "power_instant_watts": (_metric("current_socket_power", _WATTS),),
+    "power_limit_watts": (_call("power_cap_info", key="power_cap", to=_MICROWATTS),),
+    "energy_joules": (
+        _metric("energy_accumulator", _TICKS),
+        _call("energy_count", key="energy_accumulator", to=_TICKS),
+    ),
+    "temperature_celsius": (
+        _metric("temperature_edge", celsius),
+        _metric("temperature_hotspot", celsius),
+        _sensor("EDGE"),
+        _sensor("HOTSPOT"),
+    ),
+    "memory_temperature_celsius": (_metric("temperature_mem", celsius), _sensor("VRAM")),
+    "sm_clock_mhz": (
+        _metric("current_gfxclk", int),
+        _call("clock_info", "AmdSmiClkType.GFX", key="clk"),
+    ),
+    "memory_clock_mhz": (
+        _metric("current_uclk", int),
+        _call("clock_info", "AmdSmiClkType.MEM", key="clk"),
+    ),
+    "clock_event_reasons": (Route(Device.metrics, lambda answer: answer[1].reasons(answer[0])),),
+    "ecc_correctable_errors": _ecc("correctable_count"),
+    "ecc_uncorrectable_errors": _ecc("uncorrectable_count"),
+    "pcie_replays": (
+        _metric("pcie_replay_count_acc", int),
+        _call("pcie_info", key="pcie_metric.pcie_replay_count"),
+    ),
+    "pcie_link_width": (
+        _metric("pcie_link_width", _LANES),
+        _call("pcie_info", key="pcie_metric.pcie_width", to=_LANES),
+    ),
+    "pcie_link_max_width": (_call("pcie_info", key="pcie_static.max_pcie_width", to=_LANES),),
+    "retired_pages": (_call("gpu_bad_page_info", to=len),),
+    "pending_pages": (_call("gpu_bad_page_info", to=_pending),),
+    "page_retirement_pending": (_call("gpu_bad_page_info", to=lambda p: int(_pending(p) > 0)),),
+    "retired_pages_limit": (Route(rarely(_page_limit), above_zero(int)),),
+    # It is read over a slow bus.
+    "ras_eeprom_valid": (Route(rarely(in_background(_eeprom, 86400), 3600), int),),
+    # Not xgmi_error_status: reading that clears it for every other tool.
+    "xgmi_correctable_errors": _block(_XGMI_BLOCK, "correctable_count"),
+    "xgmi_uncorrectable_errors": _block(_XGMI_BLOCK, "uncorrectable_count"),
+    **{
+        f"ecc_{block}_{kind}_errors": _block(1 << bit, f"{kind}_count")
+        for bit, block in enumerate(_ECC_BLOCKS)
+        for kind in ("correctable", "uncorrectable")
+        if block
+    },
+    "memory_used_percent": (Route(Device.memory, lambda memory: 100 * memory[0] / memory[1]),),
+    "memory_peak_bytes_per_second": (_metric("vram_max_bandwidth", above_zero(lambda n: n * 1e9)),),
+    "memory_estimated_bytes_per_second": _of_the_table(_memory_traffic),
+    "decoder_util_percent": _of_the_table(_decoders),
+    "fan_speed_percent": (Route(_fan, float),),
+    "power_limit_requested_watts": (_call("power_cap_info", key="power_cap", to=_MICROWATTS),),
+    "slowdown_temperature_celsius": (_sensor("EDGE", "CRITICAL"), _sensor("HOTSPOT", "CRITICAL")),
+    # amdsmi_get_violation_status has the same counts, and sleeps for 100 ms.
+    "firmware_ticks": (_metric("accumulation_counter", int),),
+    "power_throttle_ticks": (_metric("ppt_residency_acc", int),),
+    "thermal_throttle_ticks": (_metric("socket_thm_residency_acc", int),),
+    "pcie_link_generation": (
+        _metric("pcie_link_speed", _generation),
+        _call("pcie_info", key="pcie_metric.pcie_speed", to=lambda rate: _generation(rate // 100)),
+    ),
+    "pcie_bytes_per_second": (_metric("pcie_bandwidth_inst", lambda megabits: megabits * 125e3),),
+    "pcie_rx_packets_per_second": (Route(_PACKETS, lambda counts: float(counts[0])),),
+    "pcie_tx_packets_per_second": (Route(_PACKETS, lambda counts: float(counts[1])),),
+    "interconnect_tx_bytes": _of_the_table(lambda table: _xgmi_bytes(table.xgmi_write_data_acc)),
+    "interconnect_rx_bytes": _of_the_table(lambda table: _xgmi_bytes(table.xgmi_read_data_acc)),
+    "interconnect_bytes_per_second": (Route(Device.metrics, _xgmi_traffic),),
+    "gpu_count": _of_the_device(attrgetter("gpu_count")),
+    "partition_count": _of_the_device(lambda device: len(device.partitions) or 1),
+    "compute_units": (Route(rarely(_compute_units), above_zero(int)),),
+    "oam_id": (_fact("gpu_asic_info", key="oam_id", to=int),),
+    "pci_device_id": (_fact("gpu_asic_info", key="device_id", to=_hexadecimal),),
+    "pci_revision": (_fact("gpu_asic_info", key="rev_id", to=_hexadecimal),),
+    "asic_serial": (_fact("gpu_asic_info", key="asic_serial", to=_unless_blank("0x")),),
+    "gfx_target": (_fact("gpu_asic_info", key="target_graphics_version", to=_unless_blank("gfx")),),
+    "device_name": _of_the_device(lambda device: device.tags["model"]),
+    "device_uuid": _of_the_device(lambda device: device.tags["id"]),
+    "pci_address": _of_the_device(lambda device: device.tags["pci"]),
+    "board_serial": _of_the_device(lambda device: device.tags["serial"]),
+    "driver_version": (_fact("gpu_driver_info", key="driver_version"),),
+    "library_version": (Route(rarely(_library), text),),
+    "vbios_version": (_fact("gpu_vbios_info", key="version"),),
+}

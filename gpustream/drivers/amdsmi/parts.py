@@ -1,0 +1,115 @@
+"""An AMD GPU's partitions, XGMI links and processes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gpustream.drivers.amdsmi.device import ALL_ONES, Device, classify
+from gpustream.drivers.amdsmi.fields import TABLE, mean_percent
+from gpustream.drivers.memory import rarely
+from gpustream.drivers.owners import MOST_PROCESSES, process_tags
+from gpustream.drivers.protocol import Part, Parts, Status, link_tags
+from gpustream.drivers.table import among, attempt, gather, read_fields
+
+_MEMORY = ("memory_used_bytes", "memory_free_bytes", "memory_total_bytes", "memory_used_percent")
+PARTITION_FIELDS = ("gpu_util_percent", "compute_units", *_MEMORY)
+LINK_FIELDS = ("link_active", "link_tx_bytes", "link_rx_bytes", "link_bytes_per_second")
+PROCESS_FIELDS = ("process_memory_bytes", "process_util_percent", "process_compute_units")
+
+
+def partitions(gpu: Device, layout: dict[str, str], fields: tuple[str, ...]) -> Iterator[Part]:
+    """Power, energy, heat and clocks are the GPU's alone, though some handles repeat them."""
+    profile = {"profile": "/".join(layout.values())} if layout else {}
+    for number, partition in enumerate(gpu.partitions):
+        own = among(fields, ("compute_units",))
+        if among(fields, _MEMORY) and number in attempt(lambda: _sharers(gpu), _nobody):
+            own += among(fields, _MEMORY)
+        values = read_fields(TABLE, own, partition, classify).values
+        if "gpu_util_percent" in fields and hasattr(table := _table(gpu), "xcp_stats"):
+            engines = table.xcp_stats[number].gfx_busy_inst if number < len(table.xcp_stats) else ()
+            if not isinstance(busy := mean_percent(engines), Status):
+                values["gpu_util_percent"] = busy
+        tags = {"entity": "partition", "id": f"/{number}", "parent": ""}
+        yield Part(tags | {"partition_id": str(number)} | profile, values)
+
+
+def _nobody(error: Exception) -> Any:
+    classify(error)
+    return ()
+
+
+@rarely
+def _sharers(gpu: Device) -> set[int]:
+    """The partitions whose handles give their own share of the memory, and not the whole GPU's."""
+    answers = [attempt(one.memory, classify) for one in gpu.partitions]
+    totals = {n: answer[1] for n, answer in enumerate(answers) if not isinstance(answer, Status)}
+    whole = gpu.memory()
+    vram = attempt(lambda: gpu.smi.amdsmi_get_gpu_vram_info(gpu.handle)["vram_size"], classify)
+    sizes = [*totals.values(), 0 if isinstance(whole, Status) else whole[1]]
+    sizes.append(vram << 20 if type(vram) is int and vram not in ALL_ONES else 0)
+    return {number for number, total in totals.items() if total < 0.75 * max(sizes)}
+
+
+def _table(gpu: Device) -> Any:
+    """This poll's metrics, or a Status."""
+    if gpu.table is None:
+        answer = attempt(gpu.metrics, classify)
+        gpu.table = answer if isinstance(answer, Status) else answer[0]
+    return gpu.table
+
+
+def links(gpu: Device, fields: tuple[str, ...]) -> Parts:
+    if isinstance(table := _table(gpu), Status):
+        return Parts([], dict.fromkeys(fields, table))
+    found = []
+    for number, (read, written) in enumerate(
+        zip(table.xgmi_read_data_acc, table.xgmi_write_data_acc, strict=True)
+    ):
+        state = table.xgmi_link_status[number] if hasattr(table, "xgmi_link_status") else None
+        is_counted = 2**64 - 1 not in (read, written)
+        # The table has a place for the GPU's link to itself, and for any that it lacks.
+        if state not in (0, 1) and not (is_counted and (read or written)):
+            continue
+        values: dict[str, Any] = {"link_active": state} if state in (0, 1) else {}
+        if is_counted:
+            values |= {"link_tx_bytes": written * 1024, "link_rx_bytes": read * 1024}
+            if (name := "link_bytes_per_second") in fields:
+                values[name] = gpu.per_second(name, number, (read + written) * 1024)
+        found.append((link_tags(number), {n: values.get(n, Status.UNSUPPORTED) for n in fields}))
+    return gather(found, keep_empty=False) if found else _nothing(fields, Status.UNSUPPORTED)
+
+
+def processes(gpu: Device, fields: tuple[str, ...]) -> Parts:
+    holders = {f"/{number}": one for number, one in enumerate(gpu.partitions)} or {"": gpu}
+    found, refusal = [], None
+    for parent, holder in holders.items():
+        listed = attempt(lambda: gpu.smi.amdsmi_get_gpu_process_list(holder.handle), classify)  # noqa: B023
+        if isinstance(listed, Status):
+            refusal = listed
+            continue
+        for process in listed[:MOST_PROCESSES]:
+            # ROCm opens every GPU, so a process is listed on those that it does not use too.
+            if process["memory_usage"]["vram_mem"] or process["engine_usage"]["gfx"]:
+                values = {name: _of_process(holder, process, name) for name in fields}
+                found.append((process_tags(parent, process["pid"]), values))
+    return gather(found) if found else _nothing(fields, refusal)
+
+
+def _nothing(fields: tuple[str, ...], why: Status | None) -> Parts:
+    return Parts([], dict.fromkeys(fields, why))
+
+
+def _of_process(holder: Device, process: dict[str, Any], name: str) -> Any:
+    if name == "process_memory_bytes":
+        held = process["memory_usage"]["vram_mem"]
+        return Status.UNSUPPORTED if held in ALL_ONES else held
+    if name == "process_compute_units":
+        # Only Instinct's kernel driver counts them; for others the library says 0.
+        target = read_fields(TABLE, ("gfx_target",), holder, classify).values.get("gfx_target")
+        count = process.get("cu_occupancy")
+        is_known = str(target).startswith("gfx9") and type(count) is int and count not in ALL_ONES
+        return count if is_known else Status.UNSUPPORTED
+    # The kernel does not time compute queues, which leaves this at 0 however busy they are.
+    if not 0 < (nanoseconds := process["engine_usage"]["gfx"]) < 2**64 - 1:
+        return Status.UNSUPPORTED
+    busy = holder.per_second(name, process["pid"], nanoseconds)
+    return busy if isinstance(busy, Status) else min(busy / 1e7, 100.0)

@@ -1,0 +1,270 @@
+"""Keeps the host engine watching what is wanted, and makes samples and events of its values."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from gpustream.drivers.dcgm import topology
+from gpustream.drivers.dcgm.bindings import GPU, SWITCH, Connection, Entity, Refused, Value
+from gpustream.drivers.dcgm.lanes import MOST_FIELDS, Lane, Spec
+from gpustream.drivers.dcgm.recipes import Recipes, is_profiling, kinds_of
+from gpustream.drivers.dcgm.samples import TEMPERATURE, Inbox
+from gpustream.drivers.dcgm.topology import Member
+from gpustream.drivers.protocol import (
+    Driver,
+    DriverEvent,
+    GpuLost,
+    Part,
+    Parts,
+    Readout,
+    Status,
+    Tags,
+    link_tags,
+)
+from gpustream.errors import DriverUnavailable
+
+_EVENTS = {GPU: {230: "xid"}, SWITCH: {856: "sxid", 857: "sxid"}}
+_FATAL_SXID = 856
+_EVENT_SECONDS = 1.0
+# DCGM stamps an Xid from the kernel log, and an SXid, with a time from before it stored them.
+_EVENT_LAG_US = 30_000_000
+# The engine stores no sample when NVML refuses these, and fails every read of their group.
+_FRAGILE = {*range(440, 450), *range(475, 497), *range(825, 844), *range(879, 898)}
+_TOPOLOGY_SECONDS = 10.0
+_RETRY_SECONDS = 60.0
+
+
+class Dcgm(Driver):
+    """Options: address, bindings, catalog, and `events_since`, the time of the last one known."""
+
+    vendor = "nvidia"
+    fields = ()
+    has_history = True
+
+    def open(self) -> str:
+        connection = self._connection = Connection(
+            self.options["address"], self.options["bindings"]
+        )
+        self._recipes = Recipes(self.options["catalog"], connection.field_ids())
+        self._tags = topology.tops(connection)
+        self._tops = list(self._tags)
+        self._lock = threading.RLock()
+        self._intervals: Mapping[int, Mapping[str, float]] = {}
+        self._listened: set[int] = set()
+        self._members: list[Member] = []
+        self._followed: tuple[object, ...] = ()
+        self._lanes: list[Lane] = []
+        self._taken: dict[Lane, set[Entity]] = {}
+        """Who has been read since each lane's last fetch."""
+        self._inbox = Inbox()
+        self._seen_events: dict[Value, None] = {}
+        self._event_floor_us = self.options.get("events_since") or time.time_ns() // 1000
+        self._link_states: tuple[float, dict[Entity, dict[int, int]]] = (0.0, {})
+        self._surveyed = self._opened_lanes = self._asked_for_events = float("-inf")
+        self._is_stale = False
+        return connection.versions()
+
+    def entities(self) -> list[Tags]:
+        return list(self._tags.values())
+
+    def other_fields(self) -> dict[str, str]:
+        return self._recipes.others
+
+    def is_stale(self) -> bool:
+        return self._is_stale
+
+    def plan(self, intervals: Mapping[int, Mapping[str, float]]) -> None:
+        self._intervals = intervals
+        # With nothing left to read, nothing else would stop the engine polling.
+        if not intervals:
+            threading.Thread(target=self._follow_plan, daemon=True).start()
+
+    def read(self, position: int, fields: tuple[str, ...]) -> Readout:
+        top, began_ns = self._tops[position], time.perf_counter_ns()
+        if not (intervals := self._intervals.get(position)):
+            return Readout(time.time_ns(), {}, {})
+        with self._lock:
+            self._follow_plan()
+            own = {member.entity for member in self._members if member.top == top}
+            for lane in self._lanes:
+                if not _is_of_events(lane) and not own.isdisjoint(lane.spec.entities):
+                    self._fetch_for(lane, top)
+            if top[0] == GPU and (problem := self._inbox.trouble(top, _pulse(intervals))):
+                for entity in own:
+                    self._inbox.forget(entity)
+                raise GpuLost(problem)
+            if "temperature_celsius" not in intervals:
+                self._inbox.forget(top, TEMPERATURE)
+        calls = [(fields, time.perf_counter_ns() - began_ns)] if fields else []
+        return Readout(time.time_ns(), {}, {}, calls)
+
+    def parts(self, position: int, fields: tuple[str, ...]) -> Parts:
+        top, found = self._tops[position], Parts([], {})
+        recipes = [pair for name in fields for pair in self._recipes.of(name)]
+        if "retired_pages" in fields:
+            recipes += self._recipes.of("retired_pages_correctable")
+            recipes += self._recipes.of("retired_pages_uncorrectable")
+        with self._lock:
+            for member in (member for member in self._members if member.top == top):
+                own = [pair for pair in recipes if member.entity[0] in kinds_of(pair[0])]
+                self._inbox.take(member, own, found)
+            if "link_active" in fields:
+                self._add_link_states(top, found)
+        for name in fields if top[0] == GPU else ():
+            homes = [kinds_of(number) for number, _ in self._recipes.of(name)]
+            if not any(homes) and name not in ("link_active", "retired_pages"):
+                found.statuses[name] = Status.UNSUPPORTED
+        return found
+
+    def listen(self, position: int) -> Status | None:
+        with self._lock:
+            self._listened.add(position)
+            self._follow_plan()
+            lanes = (lane for lane in self._lanes if self._tops[position] in lane.spec.entities)
+            refusals = (why for one in lanes if _is_of_events(one) for why in one.refusals.values())
+            return next(refusals, None)
+
+    def wait_events(self, seconds: float) -> list[DriverEvent]:
+        time.sleep(seconds)
+        if time.monotonic() - self._asked_for_events < _EVENT_SECONDS - seconds:
+            return []
+        self._asked_for_events = time.monotonic()
+        with self._lock:
+            lanes = [lane for lane in self._lanes if _is_of_events(lane)]
+            values = [value for lane in lanes for value in lane.fetch(_EVENT_LAG_US)]
+        return list(self._news(sorted(values, key=lambda value: value.time_us)))
+
+    def close(self) -> None:
+        with self._lock:
+            self._intervals, self._listened = {}, set()
+            for lane in self._lanes:
+                lane.close()
+            self._connection.close()
+
+    def _news(self, values: list[Value]) -> Iterator[DriverEvent]:
+        seen = self._seen_events
+        for value in values:
+            entity, field, time_us, code = value
+            if isinstance(code, int) and code > 0 and time_us > self._event_floor_us:
+                if value in seen:
+                    continue
+                seen[value] = None
+                if len(seen) > 100_000:
+                    self._event_floor_us = next(iter(seen)).time_us
+                    del seen[next(iter(seen))]
+                position, name = self._tops.index(entity), _EVENTS[entity[0]][field]
+                yield DriverEvent(position, time_us, name, str(code), {}, field == _FATAL_SXID)
+
+    def _fetch_for(self, lane: Lane, top: Entity) -> None:
+        """One fetch serves a whole round of reads."""
+        if lane not in self._taken or top in self._taken[lane]:
+            self._inbox.add(lane.fetch())
+            self._taken[lane] = set()
+        self._taken[lane].add(top)
+
+    def _add_link_states(self, top: Entity, found: Parts) -> None:
+        if time.monotonic() - self._link_states[0] > 0.05:
+            self._link_states = time.monotonic(), topology.link_states(self._connection)
+        states = dict(self._link_states[1].get(top, {}))
+        found.statuses["link_active"] = None if states else Status.UNSUPPORTED
+        for part in reversed(found.parts):
+            if (number := int(part.tags.get("link_id", -1))) in states:
+                part.values["link_active"] = states.pop(number)
+        found.parts.extend(Part(link_tags(n), {"link_active": up}) for n, up in states.items())
+
+    def _follow_plan(self) -> None:
+        with self._lock:
+            now = time.monotonic()
+            if now - self._surveyed > _TOPOLOGY_SECONDS:
+                self._surveyed = now
+                self._survey()
+            is_retry_due = now - self._opened_lanes > _RETRY_SECONDS and any(
+                lane.is_failing for lane in self._lanes
+            )
+            plan = self._intervals, set(self._listened), self._members
+            if plan != self._followed or is_retry_due:
+                self._followed, self._opened_lanes = plan, now
+                self._open_lanes(list(self._specs()))
+
+    def _survey(self) -> None:
+        connection = self._connection
+        self._is_stale |= topology.top_ids(connection) != self._tops
+        switches = [top for top in self._tops if top[0] == SWITCH]
+        self._members = [
+            *(Member(top, top, {}) for top in self._tops),
+            *topology.instances(connection),
+            *(topology.switch_links(connection, switches) if switches else ()),
+        ]
+
+    def _open_lanes(self, specs: list[Spec]) -> None:
+        """The old go first: to the engine a connection is one watcher, whatever its groups."""
+        kept = [one for one in self._lanes if one.spec in specs and not one.is_failing]
+        for lane in set(self._lanes).difference(kept):
+            if not _is_of_events(lane):
+                self._inbox.add(lane.fetch())
+            lane.close()
+        self._lanes, self._taken = kept, {}
+        for spec in (spec for spec in specs if all(spec != lane.spec for lane in kept)):
+            self._lanes.append(lane := Lane(self._connection, spec))
+            # Another client's watch may have a value that is recent enough to put off a new one.
+            since_us = time.time_ns() // 1000 - round(spec.interval * 1e6)
+            lane.open(self._event_floor_us if _is_of_events(lane) else since_us)
+            if lane.refusals.get(TEMPERATURE) in (Status.FAILED, Status.DENIED):
+                raise DriverUnavailable(
+                    "the host engine refuses to watch; are its 64 groups in use?"
+                )
+            refused = lane.refusals.items()
+            self._inbox.add([Value(e, f, 0, why) for e in spec.entities for f, why in refused])
+        self._inbox.keep_only(
+            {(e, f) for spec in specs for e in spec.entities for f in spec.fields}
+        )
+        try:
+            self._connection.call("UpdateAllFields", 1)
+        except Refused:
+            return
+
+    def _specs(self) -> Iterator[Spec]:
+        """As few as can be, since an engine has 64 groups for all its clients."""
+        shared: dict[tuple[Any, ...], list[Entity]] = defaultdict(list)
+        for entity, top, _ in self._members:
+            if top not in self._tags:
+                continue
+            position = self._tops.index(top)
+            classes: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+            for field, interval in sorted(self._wanted(entity, position).items()):
+                classes[interval, is_profiling(field), field in _FRAGILE].append(field)
+            if entity == top and position in self._listened:
+                classes[_EVENT_SECONDS, "events"] = list(_EVENTS[top[0]])
+            for (interval, *_), fields in classes.items():
+                # GPUs of two models cannot be profiled as one group.
+                alike = entity[0], self._tags[top].get("model") if is_profiling(fields[0]) else ""
+                for at in range(0, len(fields), MOST_FIELDS):
+                    shared[tuple(fields[at : at + MOST_FIELDS]), interval, alike].append(entity)
+        for (own, interval, _), entities in shared.items():
+            for at in range(0, len(entities), self._connection.most_entities):
+                yield Spec(tuple(entities[at : at + self._connection.most_entities]), own, interval)
+
+    def _wanted(self, entity: Entity, position: int) -> dict[int, float]:
+        intervals = dict(self._intervals.get(position, {}))
+        if interval := intervals.get("retired_pages"):
+            for name in ("retired_pages_correctable", "retired_pages_uncorrectable"):
+                intervals[name] = min(interval, intervals.get(name, interval))
+        if intervals:
+            intervals["temperature_celsius"] = _pulse(intervals)
+        wanted: dict[int, float] = {}
+        for name, interval in intervals.items():
+            for field in dict(self._recipes.of(name)):
+                if entity[0] in kinds_of(field):
+                    wanted[field] = min(interval, wanted.get(field, interval))
+        return wanted
+
+
+def _pulse(intervals: Mapping[str, float]) -> float:
+    """The interval of a GPU's temperature, which is always watched as its sign of life."""
+    return intervals.get("temperature_celsius") or max(min(intervals.values()), 1.0)
+
+
+def _is_of_events(lane: Lane) -> bool:
+    return lane.spec.fields[0] in _EVENTS.get(lane.spec.entities[0][0], ())

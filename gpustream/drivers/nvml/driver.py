@@ -1,0 +1,169 @@
+"""Opens NVML, and relays its events."""
+
+import contextlib
+import ctypes
+import threading
+import time
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from gpustream.drivers.nvml import links, processes
+from gpustream.drivers.nvml.device import LOST, STATUSES, Device, classify
+from gpustream.drivers.nvml.fields import MIG_TABLE, TABLE
+from gpustream.drivers.nvml.mig import Mig
+from gpustream.drivers.protocol import (
+    Driver,
+    DriverEvent,
+    GpuLost,
+    Parts,
+    Readout,
+    Status,
+    Tags,
+    Values,
+    pci_address,
+    present,
+)
+from gpustream.drivers.table import among, read_fields
+from gpustream.errors import DriverAbsent, DriverUnavailable
+
+_NO_LIBRARY = 12
+_WHY_NOT_OPEN = {
+    4: "no permission to open /dev/nvidia*",
+    9: LOST[9],
+    _NO_LIBRARY: "libnvidia-ml.so.1 was not found or would not load (it is in the NVIDIA driver)",
+    18: LOST[18] + "; reload the driver or reboot",
+}
+
+_XID, _UNAVAILABLE = 0x8, 0x4000
+_EVENTS = {
+    0x1: ("ecc", "correctable"),
+    0x2: ("ecc", "uncorrectable"),
+    _XID: ("xid", ""),
+    _UNAVAILABLE: ("gpu_unavailable", "driver"),
+}
+_OFF_THE_BUS = 79
+_NO_INSTANCE = 0xFFFFFFFF
+_OF_INSTANCES = tuple(MIG_TABLE)
+
+
+class _Gpu(Device):
+    def __init__(self, nvml: Any) -> None:
+        super().__init__(nvml)
+        self.mig = Mig(self)
+        self.processes = processes.Processes(self)
+        self.fell_as = 0
+        """The type of the last event that said it had fallen off the bus."""
+
+
+class Nvml(Driver):
+    vendor = "nvidia"
+    fields = (*TABLE, *MIG_TABLE, *links.FIELDS, *processes.FIELDS)
+
+    def open(self) -> str:
+        nvml = self._nvml = import_module("pynvml")
+        self._event_set, self._event_set_lock = None, threading.Lock()
+        try:
+            nvml.nvmlInit()
+            self._devices = [_Gpu(nvml) for _ in range(nvml.nvmlDeviceGetCount())]
+        except nvml.NVMLError as error:
+            why = _WHY_NOT_OPEN.get(error.value, f"NVML did not start: {error}")
+            raise (DriverAbsent if error.value == _NO_LIBRARY else DriverUnavailable)(why) from None
+        versions = present(
+            driver=nvml.nvmlSystemGetDriverVersion, NVML=nvml.nvmlSystemGetNVMLVersion
+        )
+        return ", ".join(f"{part} {version}" for part, version in versions.items())
+
+    def entities(self) -> list[Tags]:
+        return [device.tags for device in self._devices]
+
+    def attach(self, position: int) -> None:
+        nvml, device = self._nvml, self._devices[position]
+        try:
+            handle = device.handle = nvml.nvmlDeviceGetHandleByIndex(position)
+        except nvml.NVMLError as error:
+            raise GpuLost(f"NVML cannot open it: {error}") from None
+
+        device.tags = present(
+            model=lambda: nvml.nvmlDeviceGetName(handle),
+            pci=lambda: pci_address(nvml.nvmlDeviceGetPciInfo(handle).busId),
+            serial=lambda: nvml.nvmlDeviceGetSerial(handle),
+        )
+        try:
+            device.tags = {"id": nvml.nvmlDeviceGetUUID(handle)} | device.tags
+        except nvml.NVMLError as error:
+            if classify(error) is Status.FAILED:  # one that merely has none can still be read
+                raise GpuLost(f"NVML cannot identify it: {error}") from None
+
+    def read(self, position: int, fields: tuple[str, ...]) -> Readout:
+        device = self._devices[position]
+        device.fields = fields
+        return read_fields(TABLE, fields, device, classify)
+
+    def parts(self, position: int, fields: tuple[str, ...]) -> Parts:
+        gpu, found = self._devices[position], Parts([], {})
+        of_processes = among(fields, processes.FIELDS)
+        if of_processes or among(fields, _OF_INSTANCES):
+            instances = gpu.mig.instances()
+            found.parts.extend(gpu.mig.read(instances, fields) if instances else ())
+            if of_processes:
+                found.add(gpu.processes.read(instances, of_processes))
+        if of_links := among(fields, links.FIELDS):
+            found.add(links.read(gpu, of_links))
+        return found
+
+    def plan(self, intervals: Mapping[int, Mapping[str, float]]) -> None:
+        for position, device in enumerate(self._devices):
+            device.intervals = intervals.get(position, {})
+
+    def listen(self, position: int) -> Status | None:
+        nvml, handle = self._nvml, self._devices[position].handle
+        try:
+            with self._event_set_lock:
+                self._event_set = self._event_set or nvml.nvmlEventSetCreate()
+            # One type that the GPU lacks would fail the whole registration.
+            if not (mask := nvml.nvmlDeviceGetSupportedEventTypes(handle) & sum(_EVENTS)):
+                return Status.UNSUPPORTED
+            nvml.nvmlDeviceRegisterEvents(handle, mask, self._event_set)
+        except nvml.NVMLError as error:
+            return STATUSES.get(error.value, Status.FAILED)
+        return None
+
+    def wait_events(self, seconds: float) -> list[DriverEvent]:
+        try:
+            data = self._nvml.nvmlEventSetWait(self._event_set, round(seconds * 1000))
+        except self._nvml.NVMLError_Timeout:
+            return []
+        time_us, kind = time.time_ns() // 1000, data.eventType
+        handles = [_address(device.handle) for device in self._devices]
+        if not data.device or _address(data.device) not in handles or kind not in _EVENTS:
+            return []
+        position = handles.index(_address(data.device))
+        if kind in (_XID, _UNAVAILABLE) and data.eventData == _OFF_THE_BUS:
+            device = self._devices[position]
+            told_as, device.fell_as = device.fell_as, kind
+            if told_as not in (0, kind):  # one fall, told in both ways
+                return []
+        elif kind != _XID:
+            return [DriverEvent(position, time_us, *_EVENTS[kind], {})]
+        instances = {"gpu_instance": data.gpuInstanceId, "compute_instance": data.computeInstanceId}
+        values: Values = {name: id_ for name, id_ in instances.items() if id_ != _NO_INSTANCE}
+        return [DriverEvent(position, time_us, "xid", str(data.eventData), values)]
+
+    def forget_events(self) -> None:
+        """One lost GPU fails the wait for its whole set, and is left out of a new one."""
+        with self._event_set_lock:
+            old, self._event_set = self._event_set, None
+        with contextlib.suppress(self._nvml.NVMLError):
+            if old:
+                self._nvml.nvmlEventSetFree(old)
+
+    def close(self) -> None:
+        for device in self._devices:
+            device.finish_errands()
+        self._nvml.nvmlShutdown()
+
+
+def _address(handle: Any) -> int | None:
+    """Two handles for one GPU compare unequal."""
+    return ctypes.cast(handle, ctypes.c_void_p).value

@@ -1,0 +1,97 @@
+"""Profiling counters. Each value is the mean from a field's last sample to a new one."""
+
+import struct
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, NamedTuple
+
+from gpustream.drivers.nvml.device import Device, status_of
+from gpustream.drivers.protocol import Status
+
+ACTIVITIES = {
+    "graphics_active_percent": 1,
+    "sm_active_percent": 2,
+    "sm_occupancy_percent": 3,
+    "integer_active_percent": 4,
+    "tensor_active_percent": 5,
+    "tensor_dfma_active_percent": 6,
+    "tensor_hmma_active_percent": 7,
+    "tensor_imma_active_percent": 9,
+    "dram_active_percent": 10,
+    "fp64_active_percent": 11,
+    "fp32_active_percent": 12,
+    "fp16_active_percent": 13,
+}
+TRAFFIC = {
+    "pcie_tx_bytes_per_second": 20,
+    "pcie_rx_bytes_per_second": 21,
+    "nvlink_rx_bytes_per_second": 60,
+    "nvlink_tx_bytes_per_second": 61,
+}
+_LEAST_SECONDS = 0.1
+# nvmlGpmMetric_t's id, code and value. The binding's attributes take longer than the call.
+_METRIC = struct.Struct("=IId24x")
+
+
+class _Sample(NamedTuple):
+    slot: int
+    time: float
+
+
+class Gpm:
+    def __init__(self, device: Device, take: Callable[[Any], object], ids: dict[str, int]) -> None:
+        """`take` fills a buffer with a sample."""
+        self._device, self._take, self._ids = device, take, ids
+        self._buffers: list[Any] = []
+        self._last: dict[str, _Sample] = {}
+        self._request: Any = None
+
+    def read(self) -> dict[str, float | Status]:
+        device, now = self._device, monotonic()
+        names = [name for name in device.fields if name in self._ids]
+        last = self._last = {n: s for n, s in self._last.items() if device.is_recent(n, s.time)}
+        results: dict[str, float | Status] = dict.fromkeys(names, Status.WAITING)
+        due: dict[_Sample | None, list[str]] = {}
+        for name in names:
+            if name not in last or now - last[name].time > _LEAST_SECONDS:
+                due.setdefault(last.get(name), []).append(name)
+        if due:
+            new = self._sample()
+            for old, own in due.items():
+                last.update(dict.fromkeys(own, new))
+                if old:
+                    results.update(self._between(old, new, own))
+        return results
+
+    def close(self) -> None:
+        while self._buffers:
+            self._device.nvml.nvmlGpmSampleFree(self._buffers.pop())
+
+    def _sample(self) -> _Sample:
+        in_use = {sample.slot for sample in self._last.values()}
+        slot = min(set(range(len(self._buffers) + 1)) - in_use)
+        if slot == len(self._buffers):
+            self._buffers.append(self._device.nvml.nvmlGpmSampleAlloc())
+        self._take(self._buffers[slot])
+        return _Sample(slot, monotonic())
+
+    def _between(self, old: _Sample, new: _Sample, names: list[str]) -> dict[str, float | Status]:
+        nvml = self._device.nvml
+        request = self._request = self._request or nvml.c_nvmlGpmMetricsGet_t()
+        request.version, request.numMetrics = nvml.NVML_GPM_METRICS_GET_VERSION, len(names)
+        request.sample1, request.sample2 = self._buffers[old.slot], self._buffers[new.slot]
+        metrics = memoryview(request.metrics).cast("B")[: len(names) * _METRIC.size]
+        metrics[:] = b"".join(_METRIC.pack(self._ids[name], 3, 0) for name in names)
+        nvml.nvmlGpmMetricsGet(request)
+        return {
+            name: status_of(code) if code else _converted(name, value)
+            for name, (_, code, value) in zip(names, _METRIC.iter_unpack(metrics), strict=True)
+        }
+
+
+def _converted(name: str, value: float) -> float | Status:
+    """NaN, and the nonsense of a span across a reset, are no values."""
+    if name in TRAFFIC:
+        return value * 2**20 if 0 <= value < 2**24 else Status.FAILED
+    # The counters and their clock are not read at one instant, so full load can come out over.
+    return min(value, 100.0) if 0 <= value <= 105 else Status.FAILED

@@ -1,0 +1,66 @@
+"""The name and the user of a process that a driver lists."""
+
+import contextlib
+import os
+import pwd
+import threading
+from functools import cache
+
+from gpustream.drivers.protocol import Tags
+from gpustream.node import procfs
+
+MOST_PROCESSES = 1024
+"""On one GPU."""
+
+_GPU_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/")
+_USER_PATIENCE_SECONDS = 0.02
+_users: dict[int, str] = {}
+
+
+def process_tags(parent: str, pid: int) -> Tags:
+    tags = {"entity": "process", "id": f"{parent}/{pid}", "parent": parent, "process_id": str(pid)}
+    return tags | _owner(pid)
+
+
+def _owner(pid: int) -> Tags:
+    # Not cmdline, which waits for a process that is stuck in the GPU's driver.
+    try:
+        if not _sees_the_hosts_processes() and not _has_a_gpu_open(pid):
+            return {}  # the driver's number may be another namespace's
+        name = (procfs() / f"{pid}/comm").read_bytes().removesuffix(b"\n")
+        status = (procfs() / f"{pid}/status").read_bytes()
+        uid = int(status.partition(b"\nUid:")[2].split()[0])
+    except (OSError, IndexError):
+        return {}
+    tags = {"process_name": name.decode(errors="backslashreplace"), "user": _user(uid)}
+    return {tag: text for tag, text in tags.items() if text}
+
+
+@cache
+def _sees_the_hosts_processes() -> bool:
+    with contextlib.suppress(OSError):
+        return (procfs() / "2/comm").read_bytes() == b"kthreadd\n"
+    return False
+
+
+def _has_a_gpu_open(pid: int) -> bool:
+    with os.scandir(procfs() / f"{pid}/fd") as files:
+        for file in files:
+            with contextlib.suppress(OSError):
+                if os.readlink(file).startswith(_GPU_FILES):  # noqa: PTH115
+                    return True
+    return False
+
+
+def _user(uid: int) -> str:
+    """The number until the name is known, since a directory server can take long to answer."""
+
+    def look_up() -> None:
+        with contextlib.suppress(KeyError):
+            _users[uid] = os.fsencode(pwd.getpwuid(uid).pw_name).decode(errors="backslashreplace")
+
+    if uid not in _users:
+        _users[uid] = str(uid)
+        (thread := threading.Thread(target=look_up, daemon=True)).start()
+        thread.join(_USER_PATIENCE_SECONDS)
+    return _users[uid]

@@ -1,0 +1,240 @@
+"""NVIDIA's whole catalog, its profiling counters and its entities, through the real pynvml."""
+
+import os
+import pwd
+
+import pytest
+
+import gpustream
+from gpustream.drivers.nvml.driver import Nvml
+from gpustream.fields.catalog import CATALOG, SETS
+from tests.drivers.expected import H100, H100_LINK_1, H100_MORE, H100_PROFILING
+from tests.standins import nvml as codes
+from tests.support.waiting import until
+from tests.support.watching import of, survey
+
+EVERYTHING = ["all", "links", "processes"]
+PROCESS = {"process_util_percent": 40.0, "process_memory_util_percent": 20.0}
+
+
+async def test_every_field_has_its_value_unit_and_type(nvml):
+    gpu = nvml.gpus[0]
+    gpu.run(0, 77, 3 << 30, load=40)
+    nvml.gpus[1].with_mig().add_instance(0, 2, "3g.40gb", 40)
+    found = await survey("nvml", EVERYTHING, H100_PROFILING)
+    assert found["gpu", "0"][1] == H100 | H100_MORE | H100_PROFILING
+    assert found["process", "/77"][1] == {"up": 1, "process_memory_bytes": 3 << 30} | PROCESS
+    assert found["mig", "a"][1]["compute_units"] == 16
+    values = {name: value for _, own in found.values() for name, value in own.items()}
+    assert values.keys() == {"up", *Nvml.fields}
+    assert all(type(value) is CATALOG[name].type for name, value in values.items())
+
+
+async def test_each_link_has_its_own_counters(nvml):
+    for field_id, value in {208: 500, 221: 600, 213: 700, 214: 800}.items():
+        nvml.gpus[0].field(field_id).value = value
+    found = await survey("nvml", "links", gpus=0)
+    tags, values = found["link", "/1"]
+    assert values == H100_LINK_1
+    assert (tags["id"], tags["parent"]) == (f"{codes.uuid(0)}/1", codes.uuid(0))
+    assert [found["link", f"/{n}"][1]["link_active"] for n in range(3)] == [1, 0, 1]
+
+
+async def test_nvlink5_counts_bytes_and_not_kibibytes(nvml):
+    gpu = nvml.gpus[0].refuse(138, 139)
+    for field_id, value in {202: 5000, 204: 7000}.items():
+        slot = gpu.field(field_id)
+        slot.value, slot.type, slot.code = value, codes.UINT64, 0
+    found = await survey("nvml", ["interconnect_tx_bytes", "link_rx_bytes"], polls=1, gpus=0)
+    assert found["gpu", "0"][1]["interconnect_tx_bytes"] == 5000
+    assert found["link", "/2"][1]["link_rx_bytes"] == 702
+
+
+async def test_traffic_per_second_adds_up_to_the_counters_growth(nvml):
+    fields = ["interconnect_bytes_per_second", "link_bytes_per_second"]
+    async with gpustream.connect("nvml") as gpus, gpus.watch(fields, gpus=0, interval=1) as watch:
+        first = watch.latest()[0]
+        nvml.gpus[0].field(139).value += 10_000
+        await until(lambda: watch.latest()[0].values.get(fields[0]))
+        gpu, link, *_ = watch.latest()
+        earlier = [s for s in watch.since() if s.series == gpu.series][-2]
+    assert fields[0] not in first.values
+    seconds = (gpu.time_us - earlier.time_us) / 1e6
+    assert gpu.values[fields[0]] * seconds == pytest.approx(10_240_000, rel=0.2)
+    assert link.values[fields[1]] * seconds == pytest.approx(1_024_000, rel=0.2)
+
+
+async def test_links_and_processes_cost_nothing_unless_asked_for(nvml):
+    nvml.gpus[0].run(0, 77, 1 << 30)
+    assert {entity for entity, _ in await survey("nvml", "all", polls=1)} == {"gpu"}
+    gpu = nvml.gpus[0]
+    assert gpu.processes.calls == gpu.links_up.calls == gpu.field(161).calls == 0
+
+
+async def test_a_geforce_and_a_gb10_give_no_sentinel_and_no_false_zero(nvml):
+    nvml.gpus[0].geforce()
+    nvml.gpus[1].gb10().run(0, 77, 2**64 - 1)
+    found = await survey("nvml", EVERYTHING, ["pcie_tx_bytes_per_second"], gpus=[0, 1])
+    geforce, gb10 = found["gpu", "0"][1], found["gpu", "1"][1]
+    lacked = ("ecc", "remap", "row", "retired", "nvlink", "fabric", "mig", "sm_a", "memory_temp")
+    assert not [name for name in {*geforce, *gb10} if name.startswith(lacked)]
+    assert geforce["device_brand"] == "GeForce"
+    assert geforce["pcie_tx_bytes_per_second"] == 1_536_000.0
+    assert [name for name in gb10 if name.startswith(("memory_", "pcie_link", "perf"))] == [
+        "memory_util_percent",
+        "pcie_link_max_width",
+    ]
+    assert "process_memory_bytes" not in found["process", "1/77"][1]
+    assert "link" not in {entity for entity, _ in found}
+
+
+@pytest.mark.parametrize("nvml", ["old-nvml"], indirect=True)
+async def test_an_old_driver_gives_what_it_has(nvml, caplog):
+    nvml.gpus[0].run(0, 77, 1 << 30)
+    found = await survey("nvml", EVERYTHING, ["pcie_rx_bytes_per_second"], gpus=0)
+    values = found["gpu", "0"][1]
+    assert values["pcie_rx_bytes_per_second"] == 2_560_000.0
+    assert values["memory_used_percent"] == pytest.approx(100 * 10752 / 81559)
+    assert values.keys().isdisjoint({"memory_reserved_bytes", "mig_enabled", "sm_active_percent"})
+    assert found["process", "/77"][1]["process_memory_bytes"] == 1 << 30
+    assert "could not be read" not in caplog.text
+
+
+async def test_a_call_that_sleeps_holds_up_no_poll(nvml):
+    gpu = nvml.gpus[0].geforce()
+    gpu.pcie_sleeps.value = 1
+    name = "pcie_tx_bytes_per_second"
+    async with gpustream.connect("nvml") as gpus, gpus.watch(name, gpus=0, interval=0.2) as watch:
+        await until(lambda: len(watch.since()) > 4)
+        assert [sample.values for sample in watch.since()][:5] == [{"up": 1}] * 5
+        assert gpu.pcie_sleeps.calls == 1
+        gpu.pcie_sleeps.value = 0
+        await until(lambda: name in watch.latest()[0].values)
+
+
+async def test_gpm_makes_the_call_that_sleeps_needless(nvml):
+    await survey("nvml", "profiling", H100_PROFILING)
+    assert nvml.gpus[0].pcie_sleeps.calls == 0
+
+
+async def test_each_profiling_field_is_gap_free_at_its_own_pace(nvml):
+    gpu = nvml.gpus[0]
+    async with (
+        gpustream.connect("nvml") as gpus,
+        gpus.watch("sm_active_percent", gpus=0, interval=0.2) as fast,
+        gpus.watch("dram_active_percent", gpus=0, interval=0.45),
+    ):
+        assert fast.since()[0].values == {"up": 1}, "one sample has no span"
+        await until(lambda: gpu.metric(10).calls > 3)
+    assert gpu.metric(2).calls > gpu.metric(10).calls
+    assert (gpu.gpm_gaps.calls, gpu.gpm_too_soon.calls) == (0, 0)
+    assert nvml.node.gpm_buffers.value <= 3
+
+
+async def test_a_profiling_value_that_is_no_number_is_absent(nvml):
+    gpu = nvml.gpus[0]
+    gpu.metric(2).value, gpu.metric(3).code = 2**64 - 1, codes.NOT_SUPPORTED
+    gpu.metric(5).value, gpu.metric(10).value = 100_400, 9_000_000
+    values = (await survey("nvml", "profiling", ["fp32_active_percent"], gpus=0))["gpu", "0"][1]
+    absent = {"sm_active_percent", "sm_occupancy_percent", "dram_active_percent"}
+    assert values.keys() == {"up", *SETS["profiling"]} - absent
+    assert values["tensor_active_percent"] == 100.0
+
+
+async def test_profiling_has_a_least_interval(nvml):
+    async with gpustream.connect("nvml") as gpus:
+        with pytest.raises(ValueError, match="at least 200ms"):
+            gpus.watch("all", interval=0.1)
+
+
+async def test_mig_instances_have_what_their_gpu_cannot_report(nvml):
+    gpu = nvml.gpus[0].with_mig()
+    gpu.add_instance(0, 2, "3g.40gb", 40)
+    gpu.add_instance(4, 9, "1g.10gb", 10).run(0, 77, 1 << 30)
+    found = await survey("nvml", ["default", "sm_active_percent", "processes"], gpus=0)
+    parent = found["gpu", "0"][1]
+    assert parent.keys().isdisjoint({"gpu_util_percent", "memory_used_bytes"})
+    assert parent["power_watts"] == 612.437
+    tags, values = found["mig", "7"]
+    assert values == {
+        "up": 1,
+        "memory_total_bytes": 10_737_418_240,
+        "memory_used_bytes": 2_684_354_560,
+        "memory_free_bytes": 8_053_063_680,
+        "sm_active_percent": 59.0,
+    }
+    assert (tags["parent"], tags["profile"], tags["index"]) == (codes.uuid(0), "1g.10gb", "0")
+    assert (tags["gpu_instance_id"], tags["compute_instance_id"]) == ("9", "0")
+    assert found["mig", "3"][1]["sm_active_percent"] == 52.0
+    assert found["process", "7/77"][0]["parent"] == tags["id"]
+
+
+async def test_compute_instances_do_not_count_their_shared_memory_twice(nvml):
+    gpu = nvml.gpus[0].with_mig()
+    for slot in range(2):
+        gpu.add_instance(slot, 2, "1c.3g.40gb", 40, compute_instance=slot)
+    found = await survey("nvml", "memory_total_bytes", polls=1, gpus=0)
+    assert [values for (entity, _), (_, values) in found.items() if entity == "mig"] == [
+        {"up": 1, "memory_total_bytes": 40 << 30},
+        {"up": 1},
+    ]
+
+
+async def test_mig_instances_come_and_go(nvml):
+    gpu, fields = nvml.gpus[0], ["memory_total_bytes", "sm_active_percent"]
+    async with gpustream.connect("nvml") as gpus, gpus.watch(fields, gpus=0, interval=0.2) as watch:
+        gpu.with_mig().refuse("gpm_sample")
+        await until(lambda: gpu.memory_total.calls > 4)
+        buffers = nvml.node.gpm_buffers.value
+        instance = gpu.add_instance(0, 2, "3g.40gb", 40)
+        await until(lambda: [len(sample.values) for sample in of(watch, "mig")] == [3])
+        instance.gpu_instance.value = 0
+        await until(lambda: not of(watch, "mig"))
+        assert nvml.node.gpm_buffers.value == buffers
+        gpu.add_instance(0, 7, "1g.10gb", 10)
+        [again] = await until(lambda: of(watch, "mig"))
+        assert (again.tags["profile"], again.values[fields[0]]) == ("1g.10gb", 10 << 30)
+        gpu.every_call.code = codes.GPU_LOST
+        await until(lambda: [sample.values for sample in watch.latest()] == [{"up": 0}])
+
+
+async def test_processes_come_and_go_with_their_names_and_users(nvml, procfs):
+    gpu = nvml.gpus[0]
+    procfs(77, b"train\x1b[2J\xff", uid=os.getuid())
+    procfs(78, b"Xorg", uid=3_999_999)
+    gpu.run(0, 77, 3 << 30, load=40, graphics=2)
+    async with gpustream.connect("nvml") as gpus, gpus.watch("processes", interval=0.02) as watch:
+        me = pwd.getpwuid(os.getuid()).pw_name
+        await until(lambda: of(watch, "process")[0].tags["user"] == me)
+        gpu.run(1, 78, 1 << 20, graphics=1)
+        await until(lambda: [len(sample.values) for sample in of(watch, "process")] == [4, 4])
+        by_pid = {sample.tags["process_id"]: sample for sample in of(watch, "process")}
+        gpu.run(0, 0, 0)
+        await until(lambda: len(of(watch, "process")) == 1)
+    assert by_pid["77"].tags["process_name"] == "train\x1b[2J\\xff"
+    assert by_pid["77"].values == {"up": 1, "process_memory_bytes": 3 << 30} | PROCESS
+    assert (by_pid["78"].tags["user"], by_pid["78"].values["process_util_percent"]) == (
+        "3999999",
+        0,
+    )
+
+
+async def test_an_idle_process_reads_zero_only_once_the_driver_has_had_time_to_look(nvml):
+    nvml.gpus[0].run(0, 77, 1 << 30)
+    async with gpustream.connect("nvml") as gpus, gpus.watch("processes", interval=0.05) as watch:
+        assert "process_util_percent" not in of(watch, "process")[0].values
+        await until(lambda: of(watch, "process")[0].values.get("process_util_percent") == 0)
+
+
+async def test_in_a_container_no_process_gets_anothers_name_or_a_false_zero(nvml, procfs):
+    gpu = nvml.gpus[0]
+    stranger = procfs(77, b"bash")
+    (stranger.parent / "2/comm").write_text("sh\n")
+    (procfs(78, b"train") / "fd/5").symlink_to("/dev/nvidia0")
+    gpu.run(0, 77, 1 << 30, load=40)
+    gpu.run(1, 78, 1 << 30, load=40)
+    gpu.process_use.value = 10_000
+    found = await survey("nvml", "processes", gpus=0)
+    assert "process_name" not in found["process", "/77"][0]
+    assert found["process", "/78"][0]["process_name"] == "train"
+    assert found["process", "/78"][1] == {"up": 1, "process_memory_bytes": 1 << 30}

@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 
-from benchmarks import encoder, faults, node, soak, startup
+from benchmarks import encoder, faults, node, scrape, soak, startup
 
 BENCHMARKS = {
     "encoder": encoder.measure,
@@ -13,6 +13,9 @@ BENCHMARKS = {
     "node-amd": node.measure_amd_cost,
     "all": node.measure_all,
     "fast": node.measure_pace,
+    "scrape": scrape.measure_cost,
+    "scrapers": scrape.measure_crowd,
+    "exporter": scrape.measure_memory,
     "latency": faults.measure_latency,
     "storm": faults.measure_storm,
     "scan": faults.measure_scan,

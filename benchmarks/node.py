@@ -24,12 +24,12 @@ WARM_UP_SECONDS = 5
 SECONDS = 60
 
 
-def _nvidia(folder):
+def nvidia_gpus(folder):
     standin = nvml.NvmlStandIn(nvml.build(folder / "nvml"), folder / "state", GPUS)
     return standin.healthy().environment
 
 
-def _amd(folder):
+def amd_gpus(folder):
     standin = amdsmi.AmdSmiStandIn(folder / "rocm", amdsmi.build(folder / "rocm"), folder / "state")
     for number in range(GPUS):
         gpu = standin.add().mi300(bus=0x1A + number, uuid=f"a1ff74a1-0000-1000-80e9-{number:012x}")
@@ -113,15 +113,15 @@ def _cost(make_gpus):
 
 
 def measure_cost():
-    return _cost(_nvidia)
+    return _cost(nvidia_gpus)
 
 
 def measure_amd_cost():
-    return _cost(_amd)
+    return _cost(amd_gpus)
 
 
 def measure_all():
-    for vendor, make_gpus in (("NVIDIA", _nvidia), ("AMD", _amd)):
+    for vendor, make_gpus in (("NVIDIA", nvidia_gpus), ("AMD", amd_gpus)):
         default, everything = (_run(make_gpus, "1s", fields) for fields in ("default", "all"))
         ratio = everything.percent / default.percent
         figure = f"{ratio:.2f} ({everything.percent:.2f}%, {everything.values} values)"
@@ -129,7 +129,7 @@ def measure_all():
 
 
 def measure_pace():
-    run = _run(_nvidia, "100ms")
+    run = _run(nvidia_gpus, "100ms")
     times = run.times[0]
     missed = sum(round((own[-1] - own[0]) / 100_000) + 1 - len(own) for own in run.times)
     offsets = [(time - times[0] - number * 100_000) / 1000 for number, time in enumerate(times)]

@@ -45,6 +45,7 @@ class Check:
         """Report a field that no sample can hold at this point of the pipeline."""
         known = lookup.value_type(name) is not None
         if self.fields is None:
+            known |= name.startswith("dcgm_fi_")  # which only a host engine can tell
             if not known and (match := closest(name, lookup.names(), cutoff=0.8)):
                 self.warn(f"not a field of gpustream's; did you mean {match!r}?", *place)
         elif name not in self.fields:

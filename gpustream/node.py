@@ -5,6 +5,7 @@ import socket
 import time
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from gpustream.wording import printable
 
@@ -37,3 +38,24 @@ def boot_id() -> str | None:
 def boot_time_us() -> int:
     """By the wall clock as it stands now. Like the kernel's log, it leaves out any suspension."""
     return (time.time_ns() - time.monotonic_ns()) // 1000
+
+
+class Usage(NamedTuple):
+    cpu_seconds: float = 0.0
+    resident_bytes: int = 0
+    virtual_bytes: int = 0
+    started: float = 0.0
+    """Seconds since the epoch."""
+
+
+def usage(pid: int) -> Usage:
+    """Zeros if it has gone. Neither file waits for a process that is stuck."""
+    try:
+        stat = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        virtual, resident = map(int, Path(f"/proc/{pid}/statm").read_text().split()[:2])
+    except (OSError, ValueError):
+        return Usage()
+    hertz, page = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
+    booted = round(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME))
+    cpu_seconds = (int(stat[11]) + int(stat[12])) / hertz
+    return Usage(cpu_seconds, resident * page, virtual * page, booted + int(stat[19]) / hertz)

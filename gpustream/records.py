@@ -7,6 +7,9 @@ import msgspec
 Kind = Literal["sample", "event", "alert", "job"]
 Severity = Literal["info", "warning", "critical"]
 Action = Literal["none", "restart_app", "reset_gpu", "reboot_node", "contact_support"]
+Entity = Literal[
+    "gpu", "mig", "partition", "link", "process", "nvswitch", "job", "node", "component"
+]
 Value = int | float | str
 Series = tuple[str, str, str]
 

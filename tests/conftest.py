@@ -134,11 +134,12 @@ def receiver():
 
 @pytest.fixture
 def start(tmp_path):
-    """Starts `gpustream run` on a pipeline given as keywords."""
+    """Starts `gpustream run` on a pipeline given as keywords, or else another `command`."""
     agents = []
 
-    def start(*arguments, stdout=None, **pipeline):
-        agents.append(Agent(write_pipeline(tmp_path, **pipeline), *arguments, stdout=stdout))
+    def start(*arguments, stdout=None, command=None, **pipeline):
+        path = write_pipeline(tmp_path, **pipeline)
+        agents.append(Agent(path, *arguments, stdout=stdout, command=command))
         return agents[-1]
 
     yield start

@@ -12,11 +12,13 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from gpustream.api import reports
 from gpustream.api.socket_file import listening
 from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl
 from gpustream.pipeline import control
 from gpustream.pipeline.runner import Runner
+from gpustream.serving.server import json_response
 
 # So that a follower can tell a quiet agent from one that has stalled.
 _HEARTBEAT_SECONDS = 2.0
@@ -60,12 +62,10 @@ def _application(runner: Runner) -> web.Application:
             raise GpustreamError("the agent is stopping")
 
     async def alerts(request: web.Request) -> web.Response:
-        gpus = runner.engines.gpus() if runner.engines else []
-        watched = {"gpus": gpus, "rules": control.rule_names(runner)}
-        return _json({"alerts": flow.alerts(), "blind": control.blind_spots(runner), **watched})
+        return json_response(reports.alerts(runner))
 
     async def history(request: web.Request) -> web.Response:
-        return _json({"alerts": flow.ledger.history()})
+        return json_response({"alerts": flow.ledger.history()})
 
     async def follow(request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
@@ -83,24 +83,26 @@ def _application(runner: Runner) -> web.Application:
     async def clear(request: web.Request) -> web.Response:
         wanted = await _body(request, _Clear)
         outcomes = await control.clear(runner, set(wanted.alert_ids), _peer(request))
-        return _json({"outcomes": [outcome._asdict() for outcome in outcomes]})
+        return json_response({"outcomes": [outcome._asdict() for outcome in outcomes]})
 
     async def status(request: web.Request) -> web.Response:
-        return _json({"samples": runner.figures.samples()})
+        return json_response(reports.status(runner))
 
     async def reload(request: web.Request) -> web.Response:
         require_running()
         error = await runner.reloader.reload()
-        return _json({"error": error, "problems": [] if error else runner.reloader.problems})
+        return json_response(
+            {"error": error, "problems": [] if error else runner.reloader.problems}
+        )
 
     async def release(request: web.Request) -> web.Response:
         require_running()
         await runner.release.release((await _body(request, _Release)).seconds, _peer(request))
-        return _json({"error": None})
+        return json_response({"error": None})
 
     async def resume(request: web.Request) -> web.Response:
         require_running()
-        return _json({"error": None, "open": await runner.release.resume(_peer(request))})
+        return json_response({"error": None, "open": await runner.release.resume(_peer(request))})
 
     application = web.Application(middlewares=[_explaining])
     application.router.add_get("/v1/alerts", alerts)
@@ -119,7 +121,7 @@ async def _explaining(request: web.Request, handler: Handler) -> web.StreamRespo
     try:
         return await handler(request)
     except GpustreamError as error:
-        return _json({"error": str(error)})
+        return json_response({"error": str(error)})
 
 
 async def _body(request: web.Request, kind: type[_Body]) -> _Body:
@@ -128,10 +130,6 @@ async def _body(request: web.Request, kind: type[_Body]) -> _Body:
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         text = msgspec.json.encode({"error": str(error)}).decode()
         raise web.HTTPBadRequest(text=text, content_type="application/json") from None
-
-
-def _json(content: object) -> web.Response:
-    return web.Response(body=msgspec.json.encode(content), content_type="application/json")
 
 
 def _peer(request: web.Request) -> str:

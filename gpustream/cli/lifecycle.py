@@ -1,12 +1,13 @@
 """Runs a pipeline as a process: signals, and an exit that comes on time."""
 
 import asyncio
+import contextlib
 import ctypes
 import gc
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 import anyio
 
@@ -50,7 +51,7 @@ async def _run(pipeline: Pipeline, duration: float | None, hang_ups: list[int]) 
             loop.call_soon_threadsafe(runner.reloader.ask)
 
     _on_signals(interrupt)
-    if pipeline.path:
+    if pipeline.origin:
         signal.signal(signal.SIGHUP, hang_up)
         if hang_ups:
             hang_up()
@@ -59,12 +60,23 @@ async def _run(pipeline: Pipeline, duration: float | None, hang_ups: list[int]) 
     enforcing = loop.create_task(enforce_exit())
     status = 1
     try:
-        await runner.run(duration, control.serving)
+        await runner.run(duration, _serving)
         status = 0
     finally:
         enforcing.cancel()
         # Python would wait for a thread that is stuck on a full pipe or a DNS lookup.
         _exit_after(1.0, status)
+
+
+@contextlib.asynccontextmanager
+async def _serving(runner: Runner) -> AsyncIterator[None]:
+    async with contextlib.AsyncExitStack() as stack:
+        await stack.enter_async_context(control.serving(runner))
+        if options := runner.pipeline.api:
+            from gpustream.api import rest
+
+            await stack.enter_async_context(rest.serving(runner, options))
+        yield
 
 
 def _keep_memory_flat() -> None:

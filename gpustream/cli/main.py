@@ -3,10 +3,12 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from gpustream.cli.drop_ins import dcgm_exporter, rdc
+from gpustream.cli.usage import fail, parsed_by, run_options
 from gpustream.errors import GpustreamError
 
 if TYPE_CHECKING:
@@ -33,43 +35,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except GpustreamError as error:
-            _fail(f"gpustream: {error}", 1)
-
-
-def _fail(message: str, status: int) -> NoReturn:
-    from gpustream.wording import printable
-
-    click.echo("\n".join(map(printable, message.split("\n"))), err=True)
-    sys.exit(status)
-
-
-def _parsed_by(parser: str) -> Callable[[click.Context, click.Parameter, str | None], Any]:
-    def parse(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
-        from pkgutil import resolve_name
-
-        try:
-            return None if text is None else resolve_name(f"gpustream.units:{parser}")(text)
-        except ValueError as error:
-            raise click.BadParameter(f"{text!r}: {error}") from None
-
-    return parse
-
-
-def _run_options(command: Callable[..., None]) -> Callable[..., None]:
-    command = click.option(
-        "--log-level",
-        type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
-        default="info",
-        show_default=True,
-        help="The least that is logged, on stderr.",
-    )(command)
-    return click.option(
-        "--for",
-        "duration",
-        metavar="DURATION",
-        callback=_parsed_by("parse_duration"),
-        help="Stop after, say, 30s.",
-    )(command)
+            fail(f"gpustream: {error}", 1)
 
 
 def _selection_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -96,7 +62,7 @@ def _load(path: Path | None) -> "Pipeline":
         else:
             pipeline = replace(config.parse(_DEFAULT_PIPELINE, Path("default")), state_dir=None)
     except BadPipeline as error:
-        _fail(str(error), 2)
+        fail(str(error), 2)
     for warning in pipeline.warnings:
         click.echo(warning, err=True)
     return pipeline
@@ -114,7 +80,7 @@ def main() -> None:
 
 @main.command()
 @click.argument("pipeline", type=click.Path(path_type=Path, readable=False), required=False)
-@_run_options
+@run_options
 def run(pipeline: Path | None, duration: float | None, log_level: str) -> None:
     """Run a pipeline until it is stopped.
 
@@ -131,7 +97,7 @@ def run(pipeline: Path | None, duration: float | None, log_level: str) -> None:
 
 
 @main.command()
-@_run_options
+@run_options
 @click.pass_context
 def demo(context: click.Context, duration: float | None, log_level: str) -> None:
     """Run a short pipeline on simulated GPUs."""
@@ -185,7 +151,7 @@ def fields(names: tuple[str, ...], as_json: bool) -> None:
     try:
         fields.show(names, as_json)
     except UnknownName as error:
-        _fail(f"gpustream: {error}", 2)
+        fail(f"gpustream: {error}", 2)
 
 
 @main.command()
@@ -194,13 +160,13 @@ def fields(names: tuple[str, ...], as_json: bool) -> None:
 @click.option(
     "--timezone",
     metavar="ZONE",
-    callback=_parsed_by("parse_zone"),
+    callback=parsed_by("parse_zone"),
     help="For times that have none: UTC, Europe/Oslo, +02:00.  [default: this machine's]",
 )
 @click.option(
     "--boot-time",
     metavar="TIME",
-    callback=_parsed_by("parse_moment"),
+    callback=parsed_by("parse_moment"),
     help="For times since the boot: as `uptime -s` prints it, or seconds since 1970.",
 )
 @click.option(
@@ -293,7 +259,7 @@ def test(files: tuple[Path, ...], as_json: bool) -> None:
     try:
         sys.exit(rule_tests.run(files, as_json))
     except BadPipeline as error:
-        _fail(str(error), 2)
+        fail(str(error), 2)
 
 
 @main.command()
@@ -314,7 +280,7 @@ def reload(socket: Path | None) -> None:
     from gpustream.cli import status
 
     if error := status.reload(socket):
-        _fail(f"{error}\ngpustream: not reloaded; the old pipeline runs on", 2)
+        fail(f"{error}\ngpustream: not reloaded; the old pipeline runs on", 2)
 
 
 @main.command()
@@ -324,7 +290,7 @@ def reload(socket: Path | None) -> None:
     metavar="DURATION",
     default="1h",
     show_default=True,
-    callback=_parsed_by("parse_duration"),
+    callback=parsed_by("parse_duration"),
     help="Take the GPUs back after this long, if nobody has said `resume`.",
 )
 @_socket_option
@@ -344,3 +310,7 @@ def resume(socket: Path | None) -> None:
     from gpustream.cli import status
 
     status.resume(socket)
+
+
+for _command in (dcgm_exporter.command, rdc.prometheus_command, rdc.rest_command):
+    main.add_command(_command)

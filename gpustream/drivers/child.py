@@ -77,9 +77,12 @@ class _Session:
         self._down: dict[int, tuple[float, float]] = {}  # when first and last found so
         self._lost: set[int] = set()
         self._is_stale = False
+        self._just_admitted: set[int] = set()
+        self._requests: list[Request] = []
         self._timer, self._timed = ReadTimer(), 0.0
         self._poller = Poller(
-            lambda gpu: Reader(driver, gpu, self._obstacle, self._timer), self._send_readings
+            lambda gpu: Reader(driver, gpu, self._obstacle, self._timer, lambda: self._requests),
+            self._send_readings,
         )
         self._listened: set[int] = set()
         self._listener = Listener(driver, lambda event: agent.send("event", *event))
@@ -109,6 +112,7 @@ class _Session:
         self._watched = {gpu for request in requests for gpu in request.gpus}
         self._listened = set(listened)
         self._listen()
+        self._requests = requests
         self._driver.plan(shortest_intervals(requests))
         self._poller.plan(requests)
 
@@ -122,7 +126,8 @@ class _Session:
 
     def _admit_latecomers(self) -> None:
         problems = self._attachments.problems()
-        if len(problems) < len(self._unattached):
+        self._just_admitted = self._unattached.keys() - problems.keys()
+        if self._just_admitted:
             self._announce(problems)  # first, so that no value goes out under a makeshift id
             self._unattached = problems
             self._listen()
@@ -141,6 +146,8 @@ class _Session:
 
     def _send_readings(self, readings: list[Reading]) -> None:
         now = time.monotonic()
+        if admitted := self._just_admitted:  # a "not attached" on its way would get the new id
+            readings = [one for one in readings if not (one.problem and one.gpu in admitted)]
         for reading in readings:
             if reading.problem:
                 self._down[reading.gpu] = self._down.get(reading.gpu, (now,))[0], now

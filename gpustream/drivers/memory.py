@@ -58,16 +58,20 @@ def in_background(call: Call, lead: float, *fields: str) -> Call:
 
     def collect(device: Remembering) -> Any:
         if call not in device.errands:
-            device.errands[call] = _Errand(lambda: call(device))
+            device.errands[call] = _Errand(lambda: call(device), bool(fields))
         interval = min((device.intervals[f] for f in fields if f in device.intervals), default=0)
-        return device.errands[call].collect(max(0, interval - lead), interval + lead)
+        # A watch that takes a faster one's polls can come half of that one's interval early.
+        fastest = min(device.intervals.values(), default=0)
+        early = lead + (fastest / 2 if fastest < interval else 0)
+        return device.errands[call].collect(max(0, interval - early), interval + 2 * early)
 
     return collect
 
 
 class _Errand:
-    def __init__(self, call: Callable[[], Any]) -> None:
-        self._call = call
+    def __init__(self, call: Callable[[], Any], is_recurring: bool) -> None:
+        self._call, self._is_recurring = call, is_recurring
+        self._is_due_again = False
         self._timer: threading.Timer | None = None
         self._calling = threading.Lock()
         self._answers: list[tuple[float, Any]] = []
@@ -77,6 +81,8 @@ class _Errand:
         made, answer = self._answers.pop() if self._answers else (0.0, Status.WAITING)
         if self._timer:
             self._timer.cancel()
+        # A call that takes the whole interval has to follow on its own heels.
+        self._is_due_again = self._calling.locked() and not next_after and self._is_recurring
         if not self._calling.locked():
             self._timer = threading.Timer(next_after, self._run)
             self._timer.daemon = True
@@ -94,8 +100,12 @@ class _Errand:
 
     def _run(self) -> None:
         with self._calling:
-            try:
-                answer = self._call()
-            except Exception as error:
-                answer = error
-            self._answers[:] = [(monotonic(), answer)]
+            while True:
+                self._is_due_again = False
+                try:
+                    answer = self._call()
+                except Exception as error:
+                    answer = error
+                self._answers[:] = [(monotonic(), answer)]
+                if not self._is_due_again:
+                    return

@@ -56,7 +56,7 @@ class Part(NamedTuple):
 class Parts(NamedTuple):
     parts: list[Part]
     statuses: dict[str, Status | None]
-    """Of the fields that `read` says nothing of. None is for one that works."""
+    """They stand above what `read` says of the GPU. None is for a field that works."""
 
     def add(self, more: "Parts") -> None:
         self.parts.extend(more.parts)
@@ -88,6 +88,8 @@ class Driver(ABC):
     vendor: ClassVar[str]
     fields: ClassVar[Collection[str]]
     """The catalog fields that some GPU of this vendor can give."""
+    means: ClassVar[Collection[str]] = ()
+    """Those that are a mean since they were last read, so that a read takes the span away."""
     has_history: ClassVar[bool] = False
     """Its samples are all `parts`, with times of their own, and `read` only judges the GPU."""
 

@@ -27,7 +27,10 @@ class Reader:
         gpu: int,
         obstacle: Callable[[int], str | None],
         timer: ReadTimer | None = None,
+        plan: Callable[[], list[Request]] = list,
     ) -> None:
+        self._plan = plan
+        self._answered: set[int] = set()
         self._timer = timer
         self.gpu = gpu
         self._driver = driver
@@ -45,8 +48,10 @@ class Reader:
         ids = [request.id for request in requests]
         try:
             own, asked = self._fields(tuple(ids), requests, started)
+            if not self._answered.issuperset(ids) and (spoken_for := self._means_of_others(ids)):
+                own, asked = (tuple(n for n in one if n not in spoken_for) for one in (own, asked))
             readout = self._read(own, started)
-            parts = self._driver.parts(self.gpu, asked)
+            parts = self._parts(asked)
         except DriverUnavailable:
             raise
         except Exception as error:
@@ -61,6 +66,25 @@ class Reader:
         values = None if self._driver.has_history else readout.values
         took, rows = monotonic() - started, [(*part,) for part in parts.parts]
         return Reading(self.gpu, ids, readout.time_ns // 1000, values, "", changes, took, rows)
+
+    def _means_of_others(self, ids: list[int]) -> set[str]:
+        """A new watch is polled at once, which must not cut a piece out of another's means."""
+        others = [one for one in self._plan() if one.id in self._answered]
+        self._answered = {*ids, *(one.id for one in others)}
+        absent = {name for one in others if one.id not in ids for name in one.fields}
+        due = {name for one in others if one.id in ids for name in one.fields}
+        return (absent - due).intersection(self._driver.means)
+
+    def _parts(self, fields: tuple[str, ...]) -> Parts:
+        try:
+            return self._driver.parts(self.gpu, fields)
+        except (GpuLost, DriverUnavailable):
+            raise
+        except Exception:  # which is no reason to call the GPU lost
+            own = (name for name in fields if name.startswith(_OF_PARTS_ALONE))
+            return Parts(
+                [], dict.fromkeys(fields if self._driver.has_history else own, Status.FAILED)
+            )
 
     def require_life(self) -> None:
         """GpuLost, unless the GPU gives readings."""
@@ -114,23 +138,24 @@ class Reader:
         return alive
 
     def _note_statuses(self, readout: Readout, parts: Parts) -> dict[str, str]:
-        changes = {}
-        known = self._statuses
+        known, changes = self._statuses, {}
         for name in readout.values:
-            if known.get(name) != "ok":
-                changes[name] = "ok"
+            if known.get(name) != "ok" or name not in self._has_worked:
                 self._has_worked.add(name)
                 self._refusals.pop(name, None)
+                changes[name] = "ok"
         for name, status in readout.statuses.items():
-            if status is not Status.WAITING and known.get(name) != status.value:
+            if status is not Status.WAITING:
                 changes[name] = status.value
             if status in _REFUSALS and name not in self._has_worked:
                 self._refusals[name] = self._refusals.get(name, 0) + 1
                 if self._refusals[name] == _REFUSALS_BEFORE_REST:
                     self._wanted.clear()
         for name, why in parts.statuses.items():
-            word = why.value if why else "ok"
-            if why is not Status.WAITING and known.get(name) != word:
-                changes[name] = word
+            if why is not Status.WAITING:
+                changes[name] = why.value if why else "ok"
+            elif name not in readout.values:
+                changes.pop(name, None)
+        changes = {name: word for name, word in changes.items() if known.get(name) != word}
         known.update(changes)
         return changes

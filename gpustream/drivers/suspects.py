@@ -46,7 +46,7 @@ class Traced(Driver):
 
     def __init__(self, driver: Driver, tell: Callable[[int, bool], None]) -> None:
         super().__init__(driver.options)
-        for fact in ("vendor", "fields", "has_history"):
+        for fact in ("vendor", "fields", "means", "has_history"):
             setattr(self, fact, getattr(driver, fact))
         self._driver, self._tell = driver, tell
         self._turn = threading.Lock()

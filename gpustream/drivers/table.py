@@ -91,6 +91,15 @@ def gather(found: Iterable[tuple[Tags, dict[str, Any]]], keep_empty: bool = True
     return parts
 
 
+def gather_slices(found: Iterable[tuple[Tags, Readout]]) -> Parts:
+    """Where MIG instances or partitions lack a field, what their GPU says of it stands."""
+    parts = gather((tags, {**readout.statuses, **readout.values}) for tags, readout in found)
+    own: dict[str, Status | None] = {
+        name: why for name, why in parts.statuses.items() if why is not Status.UNSUPPORTED
+    }
+    return parts._replace(statuses=own)
+
+
 def above_zero(to: Pick) -> Pick:
     """For readings where 0 means unknown, as on an MI250's second die."""
     return lambda raw: to(raw) if raw else Status.UNSUPPORTED

@@ -24,6 +24,8 @@ from gpustream.fields.field import (
 # GPM wants its two samples more than 100 ms apart, also when the first was taken late.
 LEAST_PROFILING_INTERVAL = 0.2
 
+_SLICES = ("mig", "partition")
+_LINK_TRAFFIC_IDS = (*range(440, 446), *range(475, 481), *range(446, 449), *range(494, 497))
 # In the order of RDC's ids. XGMI's block has its fields among the errors.
 _ECC_BLOCKS = (
     *("sdma", "gfx", "mmhub", "athub", "pcie_bif", "hdp", "", "df", "smn", "sem"),
@@ -42,7 +44,7 @@ def _ecc_by_block() -> Iterator[Field]:
 
 def _activity(name: str, about: str, number: int, old: str, new: str, *more: Alias) -> Field:
     alias = dcgm(number, f"_PROF_{old}", f"_PROF_{new}_RATIO", unit=RATIO)
-    return Field(f"{name}_percent", float, "gauge", "profiling", about, (alias, *more), True)
+    return Field(f"{name}_percent", float, "gauge", "profiling", about, (alias, *more), ("mig",))
 
 
 def _traffic(name: str, about: str, *aliases: Alias) -> Field:
@@ -69,15 +71,15 @@ FIELDS = (
 
     Field("gpu_util_percent", float, "gauge", "default", "Share of time that any kernel ran",
           (dcgm(203, "GPU_UTIL", "GPU_UTIL_RATIO"), rdc(500, "FI_GPU_UTIL"),
-           rdc(508, "FI_GPU_BUSY_PERCENT")), of_slices=True),
+           rdc(508, "FI_GPU_BUSY_PERCENT")), ("partition",)),
     Field("memory_util_percent", float, "gauge", "default", "Share of time that memory was busy",
           (dcgm(204, "MEM_COPY_UTIL"), rdc(505, "FI_GPU_MEMORY_ACTIVITY"))),
     Field("memory_used_bytes", int, "gauge", "default", "Memory in use",
-          (dcgm(252, "FB_USED", unit=MIB), rdc(501, "FI_GPU_MEMORY_USAGE")), of_slices=True),
+          (dcgm(252, "FB_USED", unit=MIB), rdc(501, "FI_GPU_MEMORY_USAGE")), _SLICES),
     Field("memory_free_bytes", int, "gauge", "default", "Memory that can still be allocated",
-          (dcgm(251, "FB_FREE", unit=MIB),), of_slices=True),
+          (dcgm(251, "FB_FREE", unit=MIB),), _SLICES),
     Field("memory_total_bytes", int, "gauge", "default", "Memory installed",
-          (dcgm(250, "FB_TOTAL", unit=MIB), rdc(502, "FI_GPU_MEMORY_TOTAL")), of_slices=True),
+          (dcgm(250, "FB_TOTAL", unit=MIB), rdc(502, "FI_GPU_MEMORY_TOTAL")), _SLICES),
     Field("power_watts", float, "gauge", "default", "Power draw, often a mean over 1 s",
           (dcgm(155, "POWER_USAGE", "BOARD_POWER_WATTS"),
            rdc(300, "FI_POWER_USAGE", MICROWATTS))),
@@ -206,9 +208,9 @@ FIELDS = (
           (dcgm(1523, "GET_GPU_RECOVERY_ACTION", "GPU_RECOVERY_ACTION"),)),
 
     Field("memory_reserved_bytes", int, "gauge", "all", "Memory that the driver keeps for itself",
-          (dcgm(253, "FB_RESERVED", unit=MIB),), of_slices=True),
+          (dcgm(253, "FB_RESERVED", unit=MIB),), ("mig",)),
     Field("memory_used_percent", float, "gauge", "all", "Memory in use, of what is not reserved",
-          (dcgm(254, "FB_USED_PERCENT", "FB_USED_RATIO", unit=RATIO),), of_slices=True),
+          (dcgm(254, "FB_USED_PERCENT", "FB_USED_RATIO", unit=RATIO),), _SLICES),
     Field("memory_peak_bytes_per_second", float, "gauge", "all", "The memory's greatest bandwidth",
           (rdc(506, "FI_GPU_MEMORY_MAX_BANDWIDTH", GB_PER_SECOND),)),
     Field("memory_estimated_bytes_per_second", float, "gauge", "all",
@@ -263,11 +265,11 @@ FIELDS = (
     Field("fabric_health_mask", int, "fact", "all", "NVML's two-bit verdicts on the fabric",
           (dcgm(174, "FABRIC_HEALTH_MASK"),)),
 
-    Field("gpu_count", int, "gauge", "all", "This vendor's GPUs in the node",
+    Field("node_gpus", int, "gauge", "all", "This vendor's GPUs in the node",
           (dcgm(4, "COUNT", "_SYSTEM_GPU_QUANTITY"), rdc(1, "FI_GPU_COUNT"))),
     Field("compute_units", int, "gauge", "all", "AMD's compute units, or a MIG instance's SMs",
-          (rdc(7, "FI_NUM_OF_COMPUTE_UNITS"),), of_slices=True),
-    Field("partition_count", int, "gauge", "all", "Compute partitions; 1 for a whole GPU",
+          (rdc(7, "FI_NUM_OF_COMPUTE_UNITS"),), _SLICES),
+    Field("partitions", int, "gauge", "all", "Compute partitions; 1 for a whole GPU",
           (rdc(9, "FI_GPU_PARTITION_COUNT"),)),
     Field("mig_enabled", int, "flag", "all", "MIG mode is on", (dcgm(67, "MIG_MODE"),)),
     Field("vgpu_licensed", int, "flag", "all", "A vGPU licence is held",
@@ -306,8 +308,9 @@ FIELDS = (
     Field("link_tx_bytes", int, "counter", "links", "Data sent over it", _xgmi(708, "WRITE")),
     Field("link_rx_bytes", int, "counter", "links", "Data received over it", _xgmi(700, "READ")),
     Field("link_bytes_per_second", float, "gauge", "links", "Its traffic, both ways",
-          (dcgm(440, "NVLINK_BANDWIDTH_L0", "NVLINK_THROUGHPUT_L0",
-                unit=THOUSAND_KIB_PER_SECOND, link=0),)),
+          tuple(dcgm(number, f"NVLINK_BANDWIDTH_L{link}", f"NVLINK_THROUGHPUT_L{link}",
+                     unit=THOUSAND_KIB_PER_SECOND, link=link)
+                for link, number in enumerate(_LINK_TRAFFIC_IDS))),
     Field("link_crc_errors", int, "counter", "links", "Its CRC errors",
           (dcgm(497, "NVLINK_ERROR_DL_CRC", "NVLINK_CRC_ERROR_TOTAL", link=0),
            dcgm(787, "NVSWITCH_LINK_CRC_ERRORS", "NVSWITCH_LINK_CRC_ERROR_TOTAL"))),

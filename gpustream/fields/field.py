@@ -18,6 +18,11 @@ class Unit(NamedTuple):
     name: str
     size: Fraction
 
+    def from_ours(self, value: int | float) -> int | float:
+        """A whole number stays one, rounded down as DCGM's MiB are."""
+        scaled = value * self.size.denominator
+        return scaled // self.size.numerator if type(value) is int else scaled / self.size.numerator
+
 
 @dataclass(frozen=True)
 class Alias:
@@ -40,15 +45,15 @@ class Field:
     """The narrowest set that holds it."""
     description: str
     aliases: tuple[Alias, ...] = ()
-    of_slices: bool = False
-    """Whether MIG instances and partitions can have it too."""
+    slices: tuple[str, ...] = ()
+    """Those of `mig` and `partition` that can have it too."""
 
     @property
     def entities(self) -> tuple[str, ...]:
         if self.set == "always":
             return "gpu", "mig", "partition", "link", "process", "nvswitch"
         own = {"links": "link", "processes": "process", "switches": "nvswitch"}.get(self.set, "gpu")
-        return (own, "mig", "partition") if self.of_slices else (own,)
+        return own, *self.slices
 
 
 def dcgm(number: int, *names: str, unit: Unit | None = None, link: int | None = None) -> Alias:

@@ -13,6 +13,10 @@ _FLOATS = (
 )
 _TEXTS = ("last_error", "problem", "reload_error", "storage_error")
 
+INTERNAL_COUNTERS = (
+    *("records_in", "records_written", "records_dropped", "records_rejected", "records_damaged"),
+    *("reloads", "read_seconds", "cpu_seconds"),
+)
 INTERNAL_FIELDS: dict[str, type[Value]] = {
     **dict.fromkeys(_INTEGERS, int),
     **dict.fromkeys(_FLOATS, float),

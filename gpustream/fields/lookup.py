@@ -76,8 +76,10 @@ def expand(
     return tuple(chosen)
 
 
-def require_pace(fields: Iterable[str], interval: float) -> None:
+def require_pace(fields: Iterable[str], interval: float, drivers: Iterable[str]) -> None:
     """ValueError if the hardware cannot give one of these fields that often."""
+    if set(drivers) == {"amdsmi"}:  # which has none of them
+        return
     slow = (name for name in fields if name in SETS["profiling"] or name.startswith("dcgm_fi_prof"))
     if interval < LEAST_PROFILING_INTERVAL and (name := next(slow, None)):
         raise ValueError(

@@ -1,11 +1,13 @@
-"""Reads a file that may be compressed, in chunks."""
+"""Reads files as people save them: a large one in chunks, a small one as text."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from gpustream.errors import GpustreamError, describe
@@ -13,6 +15,7 @@ from gpustream.errors import GpustreamError, describe
 UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 # Small enough to stay in the processor's cache while it is searched.
 _CHUNK_BYTES = 256 << 10
+_LARGEST_TEXT = 1 << 20
 _ARCHIVES: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -23,6 +26,22 @@ _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd; try `zstdcat FILE | gpustream scan -`",
     b"PK\x03\x04": "a zip archive; try `unzip -p FILE | gpustream scan -`",
 }
+
+
+def encoding_of(start: bytes) -> str:
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def small_text(path: Path) -> str:
+    """A list of names, whose comments may be in any encoding. Raises ValueError."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_TEXT + 1)
+    except OSError as error:
+        raise ValueError(f"it cannot be read: {error.strerror}") from None
+    if len(data) > _LARGEST_TEXT:
+        raise ValueError("it is larger than 1 MiB")
+    return data.decode(encoding_of(data), "replace")
 
 
 def unpacked(file: Any, start: bytes) -> Any:

@@ -48,7 +48,8 @@ def subject(tags: dict[str, str]) -> str:
 def part_name(tags: dict[str, str]) -> str:
     """Its GPU's index, and its own number."""
     numbers = (tags.get(f"{kind}_id") for kind in ("gpu_instance", "partition", "link", "process"))
-    return f"{tags.get('index', '?')}/{next(filter(None, numbers), tags['id'])}"
+    name = f"{tags.get('index', '?')}/{next(filter(None, numbers), tags['id'])}"
+    return name if (inner := tags.get("compute_instance_id", "0")) == "0" else f"{name}.{inner}"
 
 
 def content(record: Record) -> str:

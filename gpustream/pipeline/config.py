@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,12 +13,13 @@ from gpustream.component import Check
 from gpustream.errors import describe
 from gpustream.fields.lookup import value_type
 from gpustream.node import default_host
-from gpustream.options import Options
+from gpustream.options import Options, Span
 from gpustream.pipeline import document, registry
 from gpustream.pipeline.decode import Decoder, Invalid, Spot
 from gpustream.pipeline.document import Mapping, Scalar, Sequence
 from gpustream.pipeline.problems import BadPipeline, Problem
 from gpustream.records import BUILT_IN_TAGS, VALUE_TYPES
+from gpustream.serving.options import Address, Listen, ListenOptions
 from gpustream.sinks.base import Sink, View
 from gpustream.sources.base import Source
 from gpustream.transforms.base import Transform
@@ -44,12 +46,18 @@ def _short(text: str) -> str:
 _TagText = Annotated[str, _short]
 
 
+class ApiOptions(ListenOptions):
+    listen: Listen = Address("127.0.0.1", 50052)
+    expire_after: Span = 86400.0
+
+
 class Settings(Options):
     name: str | None = None
     host: _TagText = field(default_factory=default_host)
     tags: dict[Annotated[_TagText, _tag_name], _TagText] = field(default_factory=dict)
     state_dir: Path | None = None
     socket: Path | None = None
+    api: ApiOptions | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,15 @@ class Branch:
 
     sink: Sink | View
     transforms: list[Transform]
+
+
+@dataclass(frozen=True)
+class Origin:
+    path: Path
+    load: "Callable[[], Pipeline]"
+    """Raises GpustreamError."""
+    is_followed: bool = False
+    """Whether a change of the file is reason enough for a reload."""
 
 
 @dataclass(frozen=True)
@@ -73,15 +90,23 @@ class Pipeline:
     """None if it keeps no state."""
     socket: Path | None = None
     """None if the file names none."""
-    path: Path | None = None
-    """Where to read it again."""
+    api: ApiOptions | None = None
+    origin: Origin | None = None
+    """None if it cannot be read again."""
+
+    @property
+    def longest_interval(self) -> float:
+        own = (one for branch in self.branches for one in branch.transforms)
+        intervals = [one.interval for one in (*self.transforms, *own)]
+        return max([0.0, *intervals, *(source.longest_interval() for source in self.sources)])
 
 
 def load(path: Path, with_sinks: bool = True) -> Pipeline:
     """Raises BadPipeline. Touches neither the network nor a GPU."""
     pipeline = parse(read(path), path, with_sinks)
     # A pipe cannot be read twice.
-    return dataclasses.replace(pipeline, path=path.absolute() if path.is_file() else None)
+    origin = Origin(path.absolute(), partial(load, path.absolute())) if path.is_file() else None
+    return dataclasses.replace(pipeline, origin=origin)
 
 
 def read(path: Path) -> bytes:
@@ -123,8 +148,8 @@ def parse(data: bytes, path: Path, with_sinks: bool = True) -> Pipeline:
         if isinstance(sink, Sink) and sink.options.buffer.type == "disk":
             problem = f"{sink.options.name}: its buffer is in memory, as this run keeps no state"
             warnings.append(Problem(0, f"{problem}; set `state_dir`", False).format(str(path)))
-    parts = sources, transforms, branches
-    return Pipeline(name, host, settings.tags, *parts, warnings, state_dir, settings.socket)
+    parts, outside = (sources, transforms, branches), (state_dir, settings.socket, settings.api)
+    return Pipeline(name, host, settings.tags, *parts, warnings, *outside)
 
 
 Fields = set[str] | None
@@ -149,6 +174,8 @@ class _Builder:
         except Invalid:
             return None
         self._tags = BUILT_IN_TAGS.union(settings.tags)
+        if settings.api:
+            self._claimed.add(("listen", settings.api.listen))
         for folder in (
             (settings.state_dir, *settings.state_dir.parents) if settings.state_dir else ()
         ):
@@ -201,7 +228,8 @@ class _Builder:
         node = parent.node.items.get(role) if isinstance(parent.node, Mapping) else None
         is_null = node is None or (isinstance(node, Scalar) and node.text is None)
         if is_null or (isinstance(node, Sequence) and not node.items):
-            if role != "transforms":
+            has_api = isinstance(parent.node, Mapping) and "api" in parent.node.items
+            if role == "sources" or (role == "sinks" and not has_api):
                 example = "auto" if role == "sources" else "stdout"
                 self._decoder.report(spot, f"needs at least one, such as `- type: {example}`")
         elif not isinstance(node, Sequence):

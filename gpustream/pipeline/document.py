@@ -1,12 +1,12 @@
 """YAML as a tree of text with line numbers. Nothing is typed here, so `no` and `010` survive."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import yaml
 
+from gpustream.formats.saved_files import encoding_of
 from gpustream.pipeline.problems import Problem
 from gpustream.wording import shorten
 
@@ -68,9 +68,8 @@ def parse(data: bytes, problems: list[Problem]) -> Node:
 
 
 def _decode(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
+        return data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise Unreadable(line, "this is not UTF-8 text; save the file as UTF-8") from None

@@ -3,8 +3,8 @@
 import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
+from gpustream import node
 from gpustream.pipeline.clock import now_us
 from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.inlets import Inlets
@@ -48,13 +48,13 @@ class Figures:
     def _agent(self) -> _Part:
         engines = self.engines.engines() if self.engines else []
         pids = [os.getpid(), *(pid for engine in engines for pid in engine.supervisor.pids())]
-        usage = [_usage(pid) for pid in pids[1:]]
-        times = os.times()
+        usage = [node.usage(pid) for pid in pids]
+        times, children = os.times(), sum(one.cpu_seconds for one in usage[1:])
         ended = times.children_user + times.children_system
         return "agent", self._flow.pipeline.name, {
             "uptime_seconds": round(time.monotonic() - self._started, 3),
-            "cpu_seconds": round(time.process_time() + ended + sum(cpu for cpu, _ in usage), 3),
-            "resident_bytes": _usage(pids[0])[1] + sum(memory for _, memory in usage) or None,
+            "cpu_seconds": round(time.process_time() + ended + children, 3),
+            "resident_bytes": sum(one.resident_bytes for one in usage) or None,
             "alerts_firing": len(self._flow.ledger.active()),
             "released": int(bool(self.engines and self.engines.is_released)),
             "reloads": self._reloader.count,
@@ -90,14 +90,3 @@ def _of_queue(queue: Queue, now: int) -> dict[str, Value | None]:
         "queue_bytes": queue.size,
         "oldest_age_seconds": 0.0 if oldest_us is None else max(0.0, (now - oldest_us) / 1e6),
     }
-
-
-def _usage(pid: int) -> tuple[float, int]:
-    """CPU seconds and resident bytes. Neither file waits for a process that is stuck."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-    except (OSError, IndexError):
-        return 0.0, 0
-    ticks = int(fields[11]) + int(fields[12])
-    return ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE")

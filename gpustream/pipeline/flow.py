@@ -34,7 +34,7 @@ class Flow:
         self.troubles = Troubles(pipeline.host, pipeline.tags, self.inject)
         self.outlets = Outlets(store, self.ledger, on_reader_gone)
         self._chain, *self._branch_chains = _chains_of(pipeline)
-        self.outlets.configure(pipeline.branches, self._branch_chains)
+        self.outlets.configure(pipeline, self._branch_chains)
         self._stale_keys: set[str] = set()
         self._live_hosts: set[str] = set()
         self._sampled_hosts: set[str] = set()
@@ -96,7 +96,7 @@ class Flow:
             chain.restore(state, lambda transform: transform not in kept)
         self.pipeline, self.troubles.tags = pipeline, pipeline.tags
         self._chain, *self._branch_chains = chains
-        self.outlets.configure(pipeline.branches, self._branch_chains)
+        self.outlets.configure(pipeline, self._branch_chains)
         self.end_orphans()
 
     def end_orphans(self) -> None:

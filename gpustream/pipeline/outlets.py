@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import anyio
 from anyio.abc import TaskGroup
 
 from gpustream import places
 from gpustream.pipeline.chain import Chain, Then
-from gpustream.pipeline.config import Branch
+from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.delivery import Delivery
 from gpustream.pipeline.ledger import Ledger
 from gpustream.pipeline.queue import Counts
@@ -16,6 +17,7 @@ from gpustream.pipeline.route import Route
 from gpustream.pipeline.store import Position, Store
 from gpustream.records import Record
 from gpustream.sinks.base import ReaderGone
+from gpustream.sinks.current import CurrentState
 from gpustream.wakeup import Signal
 from gpustream.wording import counted
 
@@ -26,6 +28,8 @@ class Outlets:
     def __init__(self, store: Store, ledger: Ledger, on_reader_gone: Callable[[], None]) -> None:
         self.routes: list[Route] = []
         self.deliveries: list[Delivery] = []
+        self.current: CurrentState | None = None
+        """Of the pipeline's own records, if it has an API to show them."""
         self._on_reader_gone = on_reader_gone
         self._store, self._ledger = store, ledger
         self._progress = Signal()
@@ -33,13 +37,19 @@ class Outlets:
         self._retired: dict[str, Route] = {}
         store.on_release = self._on_release
 
-    def configure(self, branches: list[Branch], chains: list[Chain]) -> None:
+    def configure(self, pipeline: Pipeline, chains: list[Chain]) -> None:
         """At the start, or in place of the sinks that there were."""
         for route in self.routes:
             route.retire()
             self._retired[route.name] = route
-        self.routes = [Route(*pair, self._ledger) for pair in zip(branches, chains, strict=True)]
+        pairs, interval = zip(pipeline.branches, chains, strict=True), pipeline.longest_interval
+        self.routes = [Route(*pair, self._ledger, interval) for pair in pairs]
+        if pipeline.api:
+            old, self.current = self.current, CurrentState(None, interval)
+            self.current.inherit(old or self.current)
         for route in self.routes:
+            if route.name in self._retired:
+                route.inherit(self._retired[route.name])
             route.connect(self._store, self._on_progress)
         self.deliveries = [route.delivery for route in self.routes if route.delivery]
         self._store.use([delivery.queue for delivery in self.deliveries])
@@ -47,6 +57,10 @@ class Outlets:
         if self._tasks:
             self.review()
             self.start(self._tasks)
+
+    def claim(self, stack: ExitStack) -> None:
+        for route in self.routes:
+            route.claim(stack)
 
     def review(self) -> None:
         """Shows views what is firing, and says what waits for sinks that have gone."""
@@ -94,8 +108,9 @@ class Outlets:
             own = route.apply(records, then) if only in ("", route.name) else []
             if route.delivery and route.delivery in self.deliveries:
                 entries.append((route.delivery.queue, own))
-            if route.current:
-                route.current.update(own)
+            route.show(own)
+        if self.current:
+            self.current.update(records)
         self._store.commit(entries, position, anyio.current_time())
         for delivery in self.deliveries:
             delivery.on_commit(may_drop)

@@ -35,6 +35,7 @@ BUILT_IN: dict[Role, dict[str, str]] = {
     "sinks": {
         "influxdb": "influxdb.sink:InfluxDb",
         "kafka": "kafka.sink:Kafka",
+        "prometheus": "prometheus:Prometheus",
         "alertmanager": "alertmanager:Alertmanager",
         "webhook": "webhook:Webhook",
         "stdout": "stdout:Stdout",

@@ -1,18 +1,20 @@
 """Has a running agent take up its pipeline file again."""
 
 import logging
+from pathlib import Path
 
 import anyio
 import anyio.to_thread
 
 from gpustream.errors import GpustreamError
-from gpustream.pipeline import config
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.inlets import Inlets
 from gpustream.wakeup import Signal
 
 logger = logging.getLogger(__name__)
+
+_FOLLOW_SECONDS = 3.0
 
 
 class Reloader:
@@ -51,16 +53,31 @@ class Reloader:
             self._answered = asked
             self._changed.notify()
 
+    async def follow(self) -> None:
+        """Reloads when the file has changed, and then stood still."""
+        if not (origin := self._flow.pipeline.origin) or not origin.is_followed:
+            return
+        loaded = seen = await anyio.to_thread.run_sync(_stamp, origin.path, abandon_on_cancel=True)
+        while True:
+            await anyio.sleep(_FOLLOW_SECONDS if seen == loaded else _FOLLOW_SECONDS / 10)
+            now = await anyio.to_thread.run_sync(_stamp, origin.path, abandon_on_cancel=True)
+            if now == seen != loaded:
+                loaded = now
+                self.ask()
+            seen = now
+
     async def _load(self) -> Pipeline:
         old = self._flow.pipeline
-        if not old.path:
+        if not old.origin:
             raise GpustreamError("this agent was not started from a pipeline file")
         # In a thread, since a new kind of sink can take half a second to import.
-        new = await anyio.to_thread.run_sync(config.load, old.path, abandon_on_cancel=True)
+        new = await anyio.to_thread.run_sync(old.origin.load, abandon_on_cancel=True)
         for key in ("name", "host", "state_dir", "socket"):
             if (before := getattr(old, key)) != (after := getattr(new, key)):
                 change = f"`{key}` would change from {before} to {after}"
-                raise GpustreamError(f"{old.path}: {change}, which takes a restart")
+                raise GpustreamError(f"{old.origin.path}: {change}, which takes a restart")
+        if old.api != new.api:
+            raise GpustreamError(f"{old.origin.path}: `api` would change, which takes a restart")
         return new
 
     async def _take_over(self, pipeline: Pipeline) -> None:
@@ -69,4 +86,12 @@ class Reloader:
         self._flow.reconfigure(pipeline)
         self.problems = await self._inlets.replace(pipeline.sources)
         self.count, self.error = self.count + 1, None
-        logger.info("reloaded %s", pipeline.path)
+        logger.info("reloaded %s", pipeline.origin and pipeline.origin.path)
+
+
+def _stamp(path: Path) -> object:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import anyio
 
 from gpustream import places
-from gpustream.errors import describe
+from gpustream.errors import GpustreamError, describe
 from gpustream.pipeline.chain import Chain, Then
 from gpustream.pipeline.config import Branch
 from gpustream.pipeline.dead_letters import DeadLetters
@@ -24,17 +26,32 @@ logger = logging.getLogger(__name__)
 
 
 class Route:
-    def __init__(self, branch: Branch, chain: Chain, ledger: Ledger) -> None:
+    def __init__(self, branch: Branch, chain: Chain, ledger: Ledger, interval: float) -> None:
         self.sink, self.chain = branch.sink, chain
         self.name = str(self.sink.options.name)
         self.delivery: Delivery | None = None
         self._view = self.sink if isinstance(self.sink, View) else self.sink.view()
-        self.current = CurrentState(self._view.options.stale_after) if self._view else None
+        self.current = (
+            CurrentState(self._view.options.stale_after, interval) if self._view else None
+        )
         self._ledger = ledger
         self._kinds = self.sink.kinds()
         self._too_mild = SEVERITIES[: SEVERITIES.index(self.sink.options.min_severity)]
         self._viewing = anyio.CancelScope()
         self._ended = anyio.Event()
+        self._throttle = Throttle()
+
+    def claim(self, stack: ExitStack) -> None:
+        try:
+            if self._view:
+                self._view.claim(stack)
+        except Exception as error:
+            raise GpustreamError(f"{self.name}: {describe(error)}") from None
+
+    def inherit(self, old: "Route") -> None:
+        if self._view and self.current and old._view and old.current:
+            self.current.inherit(old.current)
+            self._guarded(self._view.inherit, old._view)
 
     def connect(self, store: Store, on_progress: Callable[[], None]) -> None:
         """To the queue of its name, with whatever that holds."""
@@ -61,6 +78,18 @@ class Route:
             for record in records
             if record.kind in self._kinds and record.tags.get("severity") not in self._too_mild
         ]
+
+    def show(self, records: list[Record]) -> None:
+        if self._view and self.current and records:
+            self.current.update(records)
+            self._guarded(self._view.observe, records)
+
+    def _guarded(self, call: Callable[[Any], None], argument: object) -> None:
+        try:
+            call(argument)
+        except Exception as error:
+            if self._throttle.allows():
+                logger.error("%s: %s", self.name, describe(error))
 
     def show_active_alerts(self) -> None:
         if self.current:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, nullcontext
 
 import anyio
 from anyio.abc import TaskGroup
@@ -75,6 +75,7 @@ class Runner:
             await self.store.open()
             self.flow.restore()
             self.inlets.restore(self.pipeline.sources, self.store.saved)
+            self.flow.outlets.claim(stack.enter_context(ExitStack()))
             await stack.enter_async_context(service(self) if service else nullcontext())
             async with anyio.create_task_group() as saving:
                 await self._run_parts(saving, duration)
@@ -122,6 +123,7 @@ class Runner:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._follow_clock)
                 tasks.start_soon(self.reloader.run)
+                tasks.start_soon(self.reloader.follow)
                 tasks.start_soon(self.release.run, engines)
                 if not await self.inlets.read(context):
                     self.stop()

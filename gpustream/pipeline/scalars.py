@@ -14,6 +14,8 @@ _TRUE, _FALSE = ("true", "yes", "on"), ("false", "no", "off")
 
 def parse_scalar(text: str, kind: Any, folder: Path) -> Any:
     if get_origin(kind) is Literal:
+        if text in get_args(kind):  # two may differ only in case
+            return text
         choices = {str(choice).lower(): choice for choice in get_args(kind)}
         if text.lower() not in choices:
             raise ValueError(f"not a choice; {hint(text, map(str, get_args(kind)))}")

@@ -1,7 +1,6 @@
 """The `alertmanager` sink. Changes go through the queue, and what is firing is resent besides."""
 
 import contextlib
-import re
 import time
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -11,6 +10,7 @@ import msgspec
 
 from gpustream.component import Check
 from gpustream.errors import GpustreamError
+from gpustream.formats.prometheus.text import safe_name
 from gpustream.options import Duration, OptionError, Span, between, not_empty
 from gpustream.records import Kind, Record
 from gpustream.sinks.base import Rejected, Retry, Sink, View, ViewOptions
@@ -150,12 +150,8 @@ class _Resender(View):
 
 def _labels(record: Record) -> _Labels:
     """They are the alert's identity there, so nothing that changes is among them."""
-    labels = {_name(tag): text for tag, text in record.tags.items() if text}
+    labels = {safe_name(tag): text for tag, text in record.tags.items() if text}
     return tuple(sorted((labels | {"alertname": record.tags.get("rule", "gpustream")}).items()))
-
-
-def _name(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_]|^(?=[0-9])|^$", "_", text)
 
 
 def _alert(record: Record, ends: float) -> dict[str, Any]:
@@ -167,7 +163,7 @@ def _alert(record: Record, ends: float) -> dict[str, Any]:
         values["resolved_at"] = _moment(record.time_us / 1e6)
     return {
         "labels": dict(_labels(record)),
-        "annotations": {_name(name): str(value) for name, value in values.items()},
+        "annotations": {safe_name(name): str(value) for name, value in values.items()},
         "startsAt": _moment(starts),
         "endsAt": _moment(ends),
     }

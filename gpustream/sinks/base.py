@@ -1,6 +1,7 @@
 """What a sink does. It is a stream, which is handed records, or a view, which looks at them."""
 
 from abc import ABC, abstractmethod
+from contextlib import ExitStack
 from dataclasses import field
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
@@ -58,7 +59,8 @@ class SinkOptions(OutputOptions):
 
 
 class ViewOptions(OutputOptions):
-    stale_after: Span = 60.0
+    stale_after: Span | None = None
+    """None is a minute, or three of the pipeline's longest interval if that is more."""
 
 
 class Output(Component):
@@ -103,6 +105,15 @@ class View(Output, ABC):
     """Serves the present rather than the stream, so nothing is queued for it."""
 
     options: ViewOptions
+
+    def claim(self, stack: ExitStack) -> None:
+        """At the agent's start, not at a reload: take a port, or raise GpustreamError to exit."""
+
+    def inherit(self, old: "View") -> None:
+        """At a reload: carry on from the view that had this name."""
+
+    def observe(self, records: list[Record]) -> None:
+        """Each of its records as it passes, for what has to be counted. It must not wait."""
 
     @abstractmethod
     async def serve(self, current: CurrentState) -> None:

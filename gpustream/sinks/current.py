@@ -4,27 +4,56 @@ import time
 
 from gpustream.records import Record, Series, Value
 
+_SWEEP_SECONDS = 60.0
+# For a poll that is late, or a batch that is.
+_SLACK_SECONDS = 5.0
+
+_Seen = tuple[Value, float, float]
+"""A value, when it came, and the usual time between two; 0 until there have been two."""
+
 
 class CurrentState:
-    def __init__(self, stale_after: float) -> None:
-        self._stale_after = stale_after
-        self._series: dict[Series, tuple[Record, dict[str, tuple[float, Value]]]] = {}
+    def __init__(self, stale_after: float | None, longest_interval: float = 0.0) -> None:
+        """A value goes when it has missed three of its usual updates, or is `stale_after` old."""
+        self.version = 0
+        """It grows with every change, but for the passing of time."""
+        self._stale_after = stale_after or max(60.0, 3 * longest_interval)
+        self._series: dict[Series, tuple[Record, dict[str, _Seen]]] = {}
         self._alerts: dict[Value, Record] = {}
+        self._swept = time.monotonic()
+        self._is_released = False
 
     def samples(self) -> list[Record]:
         """One per series, with the latest value of each field that is not stale."""
-        oldest = time.monotonic() - self._stale_after
-        samples = []
+        now = self._swept = time.monotonic()
+        samples, longest = [], self._stale_after
         for series, (newest, fields) in list(self._series.items()):
-            if values := {name: value for name, (seen, value) in fields.items() if seen >= oldest}:
+            values = {
+                name: value
+                for name, (value, seen, gap) in fields.items()
+                if now - seen <= longest and (not gap or now - seen <= 3 * gap + _SLACK_SECONDS)
+            }
+            if values:
                 samples.append(newest.with_values(values))
-            else:
+            elif all(now - seen > longest for _, seen, _ in fields.values()):
                 del self._series[series]
-        return samples
+        down = {(s.tags["host"], s.tags["id"]) for s in samples if s.values.get("up") == 0}
+        return [s for s in samples if (s.tags["host"], s.tags.get("parent")) not in down]
 
     def alerts(self) -> list[Record]:
         """The firing record of each alert that has not resolved."""
         return list(self._alerts.values())
+
+    def stall(self) -> str | None:
+        """Why sampling counts as stalled, if it does."""
+        ups = [s.values.get("up") for s in self.samples() if s.tags["entity"] != "component"]
+        if self._is_released or any(up != 0 for up in ups):
+            return None
+        return "every GPU is down" if ups else "no samples are coming"
+
+    def inherit(self, old: "CurrentState") -> None:
+        """Called by the pipeline, so that a reload leaves no gap."""
+        self._series, self._is_released = old._series, old._is_released
 
     def refresh(self, alerts: list[Record]) -> None:
         """Called by the pipeline."""
@@ -36,15 +65,28 @@ class CurrentState:
     def update(self, records: list[Record]) -> None:
         """Called by the pipeline."""
         now = time.monotonic()
+        self.version += bool(records)
         for record in records:
             values = record.values
             if record.kind == "sample":
-                known = self._series.get(record.series)
-                fields = known[1] if known and values.get("up") != 0 else {}
-                fields.update({name: (now, value) for name, value in values.items()})
-                self._series[record.series] = record, fields
+                self._note(record, now)
             elif record.kind == "alert" and "alert_id" in values:
                 if values.get("state") == "firing":
                     self._alerts[values["alert_id"]] = record
                 else:
                     self._alerts.pop(values["alert_id"], None)
+            elif (event := record.tags.get("event")) in ("release", "resume"):
+                self._is_released = event == "release"
+        if now - self._swept > _SWEEP_SECONDS:  # though nobody looks
+            self.samples()
+
+    def _note(self, sample: Record, now: float) -> None:
+        known = self._series.get(series := sample.series)
+        fields = known[1] if known else {}
+        if sample.values.get("up") == 0:
+            fields = {name: seen for name, seen in fields.items() if name == "up"}
+        for name, value in sample.values.items():
+            _, then, gap = fields.get(name) or (value, now, 0.0)
+            # It shrinks slowly, as two watches of one field make gaps of every length.
+            fields[name] = value, now, max(now - then, 0.9 * gap)
+        self._series[series] = sample, fields

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gpustream.component import Check
 from gpustream.options import OptionError, Options, Secret
+from gpustream.serving.options import why_unusable
 
 
 class TlsOptions(Options):
@@ -34,16 +35,8 @@ class TlsOptions(Options):
                 # With no password at all, OpenSSL would ask for one on the terminal.
                 password = self.key_password.reveal() if self.key_password else ""
                 context.load_cert_chain(self.cert, self.key, password)
-        except ssl.SSLError:
-            problem = (
-                "holds no certificate in PEM format"
-                if option == "ca"
-                else "`cert` and `key` are not a matching pair in PEM format, "
-                "or `key_password` is wrong"
-            )
-            raise OptionError(problem, option) from None
         except OSError as error:
-            raise OptionError(f"cannot be read: {error.strerror}", option) from None
+            raise OptionError(why_unusable(error, option), option) from None
         if not self.verify:
             context.check_hostname = False
             context.verify_mode = ssl.CERT_NONE

@@ -6,6 +6,7 @@ from typing import Any
 from gpustream.records import Record
 from gpustream.sources.base import SourceContext
 from gpustream.sources.gpu import Fields, GpuOptions, GpuSource
+from gpustream.watch.engine import Engine
 
 # NVML cannot be relied on for these, so DCGM reads them from the kernel log.
 _FROM_THE_LOG = ("79", "119", "120")
@@ -32,12 +33,13 @@ class DcgmSource(GpuSource):
         self._pool = context.engines
 
     def _own(self, records: list[Record]) -> list[Record]:
-        """DCGM has its Xids from NVML, which tells an `nvml` source sooner and with more."""
         nvml = [engine for engine in self._pool.engines() if engine.driver == "nvml"]
-        return [
-            record
-            for record in records
-            if record.tags.get("event") != "xid"
-            or record.tags["code"] in _FROM_THE_LOG
-            or not any(engine.hears(record.tags["id"]) for engine in nvml)
-        ]
+        return [record for record in records if not any(_has(one, record) for one in nvml)]
+
+
+def _has(nvml: Engine, record: Record) -> bool:
+    """DCGM has these from NVML, which tells its own source sooner and with more."""
+    tags = record.tags
+    if record.kind == "sample":
+        return tags["entity"] == "gpu" and len(record.values) == 1 and nvml.watches(tags["id"])
+    return tags["event"] == "xid" and tags["code"] not in _FROM_THE_LOG and nvml.hears(tags["id"])

@@ -72,7 +72,8 @@ class GpuSource(Source):
                     why = lookup.suggestion(name if "," not in name else outsiders.pop())
                     check.error(f"unknown field; {why}", *place, "fields", at)
             try:
-                lookup.require_pace(lookup.expand(watch.fields, str), self._interval(watch))
+                fields = lookup.expand(watch.fields, str)
+                lookup.require_pace(fields, self._interval(watch), [self.driver])
             except ValueError as error:
                 check.error(str(error), *place if watch.interval else (), "interval")
 
@@ -81,6 +82,9 @@ class GpuSource(Source):
         # Only DCGM knows the name of one that is given by its id.
         return None if any(name.isdigit() for name in names) else names
 
+    def longest_interval(self) -> float:
+        return max(map(self._interval, self._watches()))
+
     def driver_options(self) -> dict[str, Any]:
         return {}
 
@@ -88,6 +92,10 @@ class GpuSource(Source):
         engines = await context.engines.open(self.driver, self.driver_options())
         gpus = [gpu for engine in engines for gpu in engine.gpus]
         self._dcgms = engines[0].other_fields.get
+        for name in (name for watch in self._watches() for name in watch.fields):
+            if (found := lookup.find(name)) and found[1] and not name.isdigit():
+                for engine in engines:
+                    engine.notices.spellings[found[0].name] = name
         self._feed = Feed(engines, [self._want(*pair, gpus) for pair in enumerate(self._watches())])
         self._twins, self._events = context.twins, EventGate(context.twins)
 

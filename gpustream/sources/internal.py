@@ -21,6 +21,9 @@ class InternalSource(Source):
     def fields(self) -> set[str]:
         return set(INTERNAL_FIELDS)
 
+    def longest_interval(self) -> float:
+        return self.options.interval
+
     def is_endless(self) -> bool:
         return False
 

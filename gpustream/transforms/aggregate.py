@@ -45,6 +45,7 @@ class Aggregate(Transform):
 
     def __init__(self, options: AggregateOptions) -> None:
         super().__init__(options)
+        self.interval = options.every
         self._every_us = microseconds(options.every)
         self._windows: SeriesStates[_Window] = SeriesStates(_Window, _Window)
         self._deadlines: Deadlines[Series] = Deadlines()

@@ -27,6 +27,9 @@ class Transform(Component, ABC):
     lag_us: int = 0
     """How long after a record's time it may still give it out. Time after it runs that late."""
 
+    interval: float = 0.0
+    """The seconds between its samples, if it sets them."""
+
     def fields(self, incoming: set[str]) -> set[str]:
         """The fields that samples can hold after this transform, given those before it."""
         return incoming

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import time
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -65,6 +66,7 @@ class Engine:
         """Why a host engine cannot be read, which says nothing of its GPUs."""
         self._greeted: set[tuple[int, int]] = set()
         """By request and GPU: those that a driver with a history has answered."""
+        self._held_events: deque[DriverEvent] = deque(maxlen=10_000)
         self._host = host
         self.inventory = Inventory(remembered)
         self._ids = itertools.count()
@@ -82,6 +84,8 @@ class Engine:
         self.outage = None
         self._greeted = {pair for pair in self._greeted if pair[0] in self._wants}
         self._replan()
+        while self._event_keys and self._held_events:
+            self.on_event(self._held_events.popleft())
 
     def wants(self) -> list[tuple[Subscriber, Want]]:
         return list(self._wants.values())
@@ -126,38 +130,44 @@ class Engine:
         readings = [reading for reading in readings if reading.gpu < len(self.gpus)]
         deliveries: dict[Subscriber, list[Record]] = {}
         for reading in readings:
-            tags, read = self.gpus[reading.gpu], reading.values
             for old in self._recovered(reading) if self.notices.problems else ():
                 last = Record("sample", reading.time_us, old, {"up": 1})
                 for subscriber in self._watchers(reading.gpu):
                     deliveries.setdefault(subscriber, []).append(last)
-            is_outage = self.driver == "dcgm" and reading.problem and read is not None
-            self.outage = reading.problem if is_outage else self.outage
-            if read is None and not reading.problem:
-                read = self._greeting(reading)
+            self.outage = reading.problem if self._is_outage(reading) else self.outage
+            is_first = reading.values is None and self._is_first(reading)
             for subscriber, fields in self._shares_of(reading.gpu, tuple(reading.requests)).items():
                 records = deliveries.setdefault(subscriber, [])
-                if reading.problem:
-                    if not (is_outage and subscriber.feeds_pipeline):
-                        records.append(Record("sample", reading.time_us, tags, {"up": 0}))
-                    continue
-                if read is not None:
-                    values: dict[str, Value] = {"up": 1}
-                    values.update({name: read[name] for name in fields if name in read})
-                    records.append(Record("sample", reading.time_us, tags, values))
-                if reading.parts:
-                    records += samples_of(reading, tags, fields)
-        self.notices.note(readings, self.gpus)
+                records += self._samples(reading, fields, subscriber.feeds_pipeline, is_first)
+        self.notices.note([one for one in readings if not self._is_outage(one)], self.gpus)
         seconds = sum(reading.seconds for reading in readings)
         for subscriber, records in deliveries.items():
             subscriber.deliver(records, seconds)
 
-    def _greeting(self, reading: Reading) -> dict[str, Value] | None:
-        """A new watch waits for a first sample, though the history may have nothing new."""
-        pairs = {(key, reading.gpu) for key in reading.requests}
-        is_first = not self._greeted >= pairs
-        self._greeted |= pairs
-        return {} if is_first and all(tags for tags, _, _ in reading.parts) else None
+    def _samples(
+        self, reading: Reading, fields: dict[str, None], for_pipeline: bool, is_first: bool
+    ) -> list[Record]:
+        tags, read = self.gpus[reading.gpu], reading.values
+        if reading.problem:
+            # To the rules, `up: 0` is a lost GPU.
+            is_no_gpus_fault = self._is_outage(reading) or tags["entity"] != "gpu"
+            down = Record("sample", reading.time_us, tags, {"up": 0})
+            return [] if for_pipeline and is_no_gpus_fault else [down]
+        parts = list(samples_of(reading, tags, fields)) if reading.parts else []
+        # A program's new watch waits for a first sample, though a history may have nothing new.
+        if read is None and (for_pipeline or not is_first or any(p.tags is tags for p in parts)):
+            return parts
+        values: dict[str, Value] = {"up": 1}
+        values.update({name: read[name] for name in fields if name in read} if read else ())
+        return [Record("sample", reading.time_us, tags, values), *parts]
+
+    def _is_outage(self, reading: Reading) -> bool:
+        return bool(reading.problem) and self.driver == "dcgm" and reading.values is not None
+
+    def _is_first(self, reading: Reading) -> bool:
+        count = len(self._greeted)
+        self._greeted.update((key, reading.gpu) for key in reading.requests)
+        return len(self._greeted) > count
 
     def _recovered(self, reading: Reading) -> list[Tags]:
         """Makeshift ids under which this GPU is still down. A last `up: 1` ends their alerts."""
@@ -176,9 +186,16 @@ class Engine:
         options = self.supervisor.options
         if "events_since" in options:  # where the next process takes up the driver's history
             options["events_since"] = min(max(options["events_since"], time_us), _now_us())
+            if not self._event_keys:  # its source has failed, and is about to be opened again
+                self._held_events.append(event)
         for subscriber in self._shares_of(gpu, self._event_keys):
             record = fault_event(time_us, self.gpus[gpu], name, code, values, stated)
             subscriber.deliver([record], 0.0)
+
+    def watches(self, gpu: str) -> bool:
+        """Whether a pipeline gets this GPU's samples."""
+        own = (want for subscriber, want in self.wants() if subscriber.feeds_pipeline)
+        return any(gpu in self._places(want) for want in own)
 
     def hears(self, gpu: str) -> bool:
         """Whether this GPU's events are being reported."""

@@ -4,23 +4,26 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from gpustream.drivers.protocol import Tags
+from gpustream.drivers.protocol import Tags, driver_class
 from gpustream.drivers.wire import Reading
+from gpustream.fields.catalog import CATALOG
 
 logger = logging.getLogger(__name__)
 
+_MOST_NAMED = 30
 _PHRASES = {
     "unsupported": (logging.INFO, "not supported on"),
     "stopped": (logging.WARNING, "no longer reported by"),
     "denied": (logging.WARNING, "permission denied on"),
     "failed": (logging.WARNING, "could not be read from"),
 }
-_NAMES = {"events": "events (Xids, resets)"}
 
 
 class Notices:
     def __init__(self, driver: str) -> None:
         self._driver = driver
+        self.spellings = {"events": "events (Xids, resets)"}
+        """Of the fields that were asked for by another program's name."""
         self._said: set[tuple[str, str, str]] = set()
         self.statuses: dict[str, dict[str, str]] = defaultdict(dict)
         """By GPU and field: ok, unsupported, denied or failed."""
@@ -38,6 +41,7 @@ class Notices:
             if reading.statuses:
                 for status, fields in self._unsaid(gpu, reading.statuses).items():
                     level, phrase = _PHRASES[status]
+                    fields = self._shortened(fields) if status == "unsupported" else fields
                     news[level, f"{phrase} ", f": {', '.join(fields)}"].append(index)
             if not reading.requests:
                 continue
@@ -57,13 +61,22 @@ class Notices:
             logger.info("%s: GPU %s up again, and goes by its UUID", self._driver, former["index"])
         return is_news
 
+    def _shortened(self, fields: list[str]) -> list[str]:
+        """With `all`, those that only the other vendor has would bury the rest."""
+        if len(fields) <= _MOST_NAMED:
+            return fields
+        known = driver_class(self._driver).fields or CATALOG
+        own = [name for name in fields if name in known or name not in CATALOG]
+        others = len(fields) - len(own)
+        return own + [f"{others} fields that this driver never has"] * bool(others)
+
     def _unsaid(self, gpu: str, changes: Mapping[str, str]) -> dict[str, list[str]]:
         unsaid = defaultdict(list)
         for field, status in changes.items():
             stopped = status == "unsupported" and self.statuses[gpu].get(field) == "ok"
             if status != "ok" and (gpu, field, status) not in self._said:
                 self._said.add((gpu, field, status))
-                unsaid["stopped" if stopped else status].append(_NAMES.get(field, field))
+                unsaid["stopped" if stopped else status].append(self.spellings.get(field, field))
         self.statuses[gpu].update(changes)
         return unsaid
 

@@ -110,7 +110,8 @@ class EnginePool:
     def close_unused(self, only_simulated: bool = False) -> None:
         self._remembered = self.inventories()
         for key, engine in list(self._engines.items()):
-            if not engine.wants() and (engine.driver == "simulated" or not only_simulated):
+            is_used = any(subscriber.feeds_pipeline for subscriber, _ in engine.wants())
+            if not is_used and (engine.driver == "simulated" or not only_simulated):
                 engine.supervisor.close()
                 self._others.append(self._engines.pop(key))
 

@@ -53,7 +53,7 @@ class Watch:
     def __init__(
         self, owner: Owner, want: Want, keep_age: float | None, keep_samples: int | None
     ) -> None:
-        _check(want, keep_age, keep_samples)
+        _check(want, keep_age, keep_samples, owner.engines)
         self._owner = owner
         self._engines = owner.engines
         self._entered = 0
@@ -120,7 +120,7 @@ class Watch:
         )
         age = history.keep_age if keep_age is ... else keep_age
         count = history.keep_samples if keep_samples is ... else keep_samples
-        _check(want, age, count)
+        _check(want, age, count, self._engines)
         history.keep_age, history.keep_samples = age, count
         if want != old:
             await self._subscribe(want)
@@ -206,14 +206,16 @@ def _place(sample: Record) -> tuple[str, ...]:
     return tuple(sample.tags.get(tag, "") for tag in ("vendor", "index", "pci"))
 
 
-def _check(want: Want, keep_age: float | None, keep_samples: int | None) -> None:
+def _check(
+    want: Want, keep_age: float | None, keep_samples: int | None, engines: Sequence[Engine]
+) -> None:
     interval = want.interval
     if isinstance(interval, str) or not SHORTEST_INTERVAL <= interval <= LONGEST_INTERVAL:
         raise ValueError(
             f"interval is in seconds, from {SHORTEST_INTERVAL} to {LONGEST_INTERVAL:.0f}, "
             f"not {interval!r}"
         )
-    lookup.require_pace(want.fields, interval)
+    lookup.require_pace(want.fields, interval, (engine.driver for engine in engines))
     if keep_age is not None and not keep_age > 0:
         raise ValueError(f"keep_age is seconds above 0, or None for no limit, not {keep_age!r}")
     if keep_samples is not None and not 1 <= keep_samples <= MOST_SAMPLES_PER_GPU:

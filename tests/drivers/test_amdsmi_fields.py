@@ -89,7 +89,7 @@ async def test_cpx_is_one_gpu_with_eight_partitions(amd):
     found = await survey("amdsmi", ["all", "processes"], polls=1)
     gpu_tags, gpu = found["gpu", "1a"]
     assert (gpu["power_watts"], gpu["memory_total_bytes"]) == (717.0, WHOLE)
-    assert (gpu["partition_count"], gpu["compute_units"], gpu["gpu_count"]) == (8, 304, 1)
+    assert (gpu["partitions"], gpu["compute_units"], gpu["node_gpus"]) == (8, 304, 1)
     assert sum("power_watts" in values for _, values in found.values()) == 1
     assert len([entity for entity, _ in found if entity == "partition"]) == 8
     tags, values = found["partition", "1a/5"]
@@ -104,7 +104,7 @@ async def test_cpx_is_one_gpu_with_eight_partitions(amd):
         "memory_used_percent": 100 * 1005 / 25_767_706_624,
     }
     assert found["process", "1a/5/77"][0]["parent"] == tags["id"]
-    assert handles[0].metrics.calls == 1
+    assert handles[0].metrics.calls == handles[5].processes.calls, "once a poll"
 
 
 async def test_a_handle_that_gives_the_whole_gpus_memory_does_not_pass_for_its_partition(amd):

@@ -117,11 +117,11 @@ async def test_a_mig_instance_has_its_profiling_fields_and_not_its_gpus_power(ho
 
 
 async def test_one_field_that_is_refused_or_spoils_its_group_costs_no_other(host_engine, caplog):
-    host_engine.values[FIRST] |= {1002: 0.5, 441: 7}
+    host_engine.values[FIRST] |= {1002: 0.5, 825: 7}
     host_engine.unwatchable[1016] = codes.NO_PROFILING
     host_engine.spoilers |= {449, 203}
-    fields = ["default", "profiling", 449, 441]
-    wanted = ["sm_active_percent", "power_watts", "dcgm_fi_dev_nvlink_bandwidth_l1"]
+    fields = ["default", "profiling", 449, 825]
+    wanted = ["sm_active_percent", "power_watts", "dcgm_fi_dev_nvlink_tx_bandwidth_l0"]
     values = (await survey("dcgm", fields, wanted))["gpu", "0"][1]
     assert values.keys().isdisjoint({"gpu_util_percent", "integer_active_percent"})
     assert "WARNING" not in caplog.text
@@ -153,9 +153,11 @@ def test_xids_and_sxids_become_events_once_and_alerts(host_engine, start):
     host_engine.store(FIRST, 230, 13, first_us := codes.now_us())
     agent.wait_for(lambda: len(agent.records("event")) == 2)
     host_engine.store((GPU, 1), 230, 79, first_us + 1)  # as late as one from the kernel log
-    host_engine.store(THE_SWITCH, 856, 99999)
+    for _ in range(3):  # as DCGM does while the switch shows it
+        host_engine.store(THE_SWITCH, 856, 99999)
     agent.wait_for(lambda: len(agent.records("event")) >= 4)
     agent.wait_for_samples(30)
+    assert {event["values"]["count"] for event in agent.records("event")} == {1}
     events = {(e["tags"]["event"], e["tags"]["code"]): e for e in agent.records("event")}
     assert len(agent.records("event")) == len(events) == 4
     assert events["xid", "13"]["time_us"] == first_us
@@ -164,6 +166,46 @@ def test_xids_and_sxids_become_events_once_and_alerts(host_engine, start):
         (codes.uuid(1), "79"),
         ("0000:05:00.0", "99999"),
     ]
+
+
+def test_an_xid_of_a_mig_instance_is_its_gpus(host_engine, start):
+    host_engine.instances[14] = 1, 3
+    agent = start(sources=[SOURCE], **HEALTH)
+    agent.wait_for(lambda: ((5, 14), 230) in host_engine.watched())
+    host_engine.store((5, 14), 230, 94)
+    [event] = agent.wait_for(lambda: agent.records("event"))
+    assert (event["tags"]["id"], event["tags"]["code"]) == (codes.uuid(1), "94")
+
+
+async def test_polls_with_nothing_new_take_no_gpu_down(host_engine):
+    async with (
+        gpustream.connect("dcgm") as gpus,
+        gpus.watch("default", interval=60),
+        gpus.watch(100, interval=0.02) as watch,
+    ):
+        host_engine.values[FIRST][100] = 1410
+        await until(lambda: len(watch.since()) > 10)
+    assert {sample.values["up"] for sample in watch.since()} == {1}
+
+
+async def test_ending_one_watch_on_a_switch_leaves_the_others(host_engine):
+    async with gpustream.connect("dcgm") as gpus, gpus.watch(858, interval=0.05):
+        (await gpus.watch(864, interval=0.1)).unwatch()
+        await until(lambda: {f for e, f in host_engine.watched() if e == THE_SWITCH} == {858})
+
+
+def test_an_engine_that_reads_no_gpu_is_to_blame_and_loses_no_xid(host_engine, start):
+    agent = start(sources=[SOURCE], **HEALTH)
+    agent.wait_for_samples(6)
+    with host_engine.lock:
+        for gpu in range(2):
+            host_engine.values[GPU, gpu] = dict.fromkeys((150, 155, 203), BLANK)
+    [alert] = agent.wait_for(lambda: agent.records("alert"))
+    assert alert["tags"]["rule"] == "source_down"
+    assert "only blanks for every GPU" in alert["values"]["message"]
+    host_engine.store(FIRST, 230, 119)
+    agent.wait_for(lambda: [a for a in agent.records("alert") if a["tags"]["rule"] == "xid"])
+    assert {alert["tags"]["rule"] for alert in agent.records("alert")} == {"source_down", "xid"}
 
 
 def test_an_xid_that_nvml_and_dcgm_both_report_is_one_event(host_engine, nvml, start):

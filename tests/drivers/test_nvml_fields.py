@@ -131,6 +131,29 @@ async def test_each_profiling_field_is_gap_free_at_its_own_pace(nvml):
     assert nvml.node.gpm_buffers.value <= 3
 
 
+async def test_a_watch_that_joins_takes_no_span_from_another(nvml):
+    name = "sm_active_percent"
+    async with gpustream.connect("nvml") as gpus, gpus.watch(name, gpus=0, interval=2) as watch:
+        async with gpus.watch("up", gpus=0, interval=0.1) as clock:
+            await until(lambda: len(clock.since()) > 3)
+        async with gpus.watch(name, gpus=0, interval=60):
+            assert nvml.gpus[0].gpm_sample.calls == len(watch.since())
+
+
+async def test_what_fails_on_an_instance_is_named(nvml, caplog):
+    nvml.gpus[0].with_mig().add_instance(0, 2, "3g.40gb", 40).gpm_sample.code = codes.UNKNOWN
+    await survey("nvml", ["memory_used_bytes", "sm_active_percent"], gpus=0)
+    assert [record.message for record in caplog.records if record.levelname == "WARNING"] == [
+        "nvml: could not be read from GPU 0: sm_active_percent"
+    ]
+
+
+async def test_nonsense_about_a_link_does_not_take_its_gpu_down(nvml):
+    nvml.gpus[0].field(161).type = 99
+    found = await survey("nvml", ["power_watts", "links"], polls=1, gpus=0)
+    assert [values for _, values in found.values()] == [{"up": 1, "power_watts": 612.437}]
+
+
 async def test_a_profiling_value_that_is_no_number_is_absent(nvml):
     gpu = nvml.gpus[0]
     gpu.metric(2).value, gpu.metric(3).code = 2**64 - 1, codes.NOT_SUPPORTED

@@ -7,6 +7,7 @@ class LateLimit:
     """A driver whose power limit appears only when the test says so."""
 
     has_limit = has_history = False
+    means = ()
 
     def parts(self, position, fields):
         return Parts([], {})

@@ -97,7 +97,8 @@ class Handle:
     def run(self, *processes):
         """Each a pid, bytes of memory, nanoseconds on the graphics engine and compute units."""
         names = ("pid", "memory_usage__vram_mem", "engine_usage__gfx", "cu_occupancy")
-        items = [dict(zip(names, process, strict=True)) for process in processes]
+        cut_short = {"name": "тренировка".encode()[:15]}
+        items = [dict(zip(names, process, strict=True)) | cut_short for process in processes]
         self.set_list("processes", "process_count", "amdsmi_proc_info_t", items)
 
     def file(self, name, text):

@@ -12,7 +12,7 @@ from pathlib import Path
 BINDINGS = Path(__file__).with_name("dcgm_bindings")
 GPU, SWITCH, INSTANCE, LINK = 1, 3, 4, 6
 BAD_PARAMETER, NOT_SUPPORTED, NO_DATA, NOT_WATCHED, LIMIT, DUPLICATE = -1, -6, -14, -16, -24, -26
-NO_PROFILING = -36
+NOT_BY_THIS_CALL, NO_PROFILING = -32, -36
 BLANK = 0x7FFFFFFFFFFFFFF0
 SWITCH_ID = 0x1234
 _OF_EVENTS = (230, 856, 857)
@@ -49,7 +49,7 @@ class HostEngine:
         self.groups, self.field_groups, self.watches = {}, {}, {}
         self.series = defaultdict(list)
         self.address = "127.0.0.1:0"
-        self._lock, self._ids, self._clients = threading.RLock(), itertools.count(2), set()
+        self.lock, self._ids, self._clients = threading.RLock(), itertools.count(2), set()
 
     def __enter__(self):
         engine = self
@@ -78,7 +78,7 @@ class HostEngine:
     def __exit__(self, *exc_info):
         self._server.shutdown()
         self._server.server_close()
-        with self._lock:
+        with self.lock:
             for connection in self._clients:
                 connection.shutdown(socket.SHUT_RDWR)
             self.series.clear()
@@ -88,15 +88,15 @@ class HostEngine:
         self.values[LINK, packed] = values
 
     def store(self, entity, field, value, time_us=None):
-        with self._lock:
+        with self.lock:
             self.series[entity, field].append((time_us or now_us(), value))
 
     def watched(self):
-        with self._lock:
+        with self.lock:
             return {(entity, field) for _, entity, field in self.watches}
 
     def _forget(self, client):
-        with self._lock:
+        with self.lock:
             self._clients.discard(client.connection)
             self.left_behind = 0
             for table in (self.groups, self.field_groups):
@@ -106,7 +106,7 @@ class HostEngine:
             self.watches = {key: one for key, one in self.watches.items() if key[0] is not client}
 
     def _answer(self, client, name, *arguments):
-        with self._lock:
+        with self.lock:
             self._poll()
             try:
                 answer = [0, getattr(self, name)(client, *arguments)]
@@ -129,6 +129,8 @@ class HostEngine:
         return self.values.get(entity, {}).get(field, BLANK + 2)
 
     def entities(self, _, kind):
+        if kind == LINK:
+            raise Failure(NOT_SUPPORTED)
         return [number for own, number in self.values if own == kind]
 
     def identifiers(self, _, gpu):
@@ -172,11 +174,15 @@ class HostEngine:
                 raise Failure(self.unwatchable[field])
         # A connection is one watcher, so a second watch of a field replaces its first.
         due = now_us() - 2000
-        self.watches |= {(client, *pair): (interval, due) for pair in self._pairs(group, fields)}
+        for key in ((client, *pair) for pair in self._pairs(group, fields)):
+            self.watches[key] = interval, min(self.watches.get(key, (0, due))[1], due + interval)
 
     def unwatch(self, client, group, fields):
         for pair in self._pairs(group, fields):
             self.watches.pop((client, *pair), None)
+        if any(kind in (SWITCH, LINK) for kind, _ in self.groups[group][2]):
+            for key in [key for key in self.watches if key[1][0] in (SWITCH, LINK)]:
+                del self.watches[key]
 
     def since(self, _, group, fields, cursor):
         now, found = now_us() - 2000, []
@@ -184,11 +190,14 @@ class HostEngine:
             if field in self.spoilers or (entity, field) not in self.watched():
                 raise Failure(NOT_SUPPORTED if field in self.spoilers else NOT_WATCHED)
             own = self.series[entity, field]
-            found += [[*entity, field, 0, *one] for one in own if cursor <= one[0] <= now + 2000]
+            new = [[*entity, field, 0, *one] for one in own if cursor <= one[0] <= now + 2000]
+            found += new or [[*entity, field, NO_DATA, 0, BLANK]]
         return found, now + 1
 
     def latest(self, _, kind, number, fields, is_live):
         entity = kind, number
+        if is_live and kind == SWITCH:
+            raise Failure(NOT_BY_THIS_CALL)
         if is_live:
             return [[field, 0, now_us(), self._read(entity, field)] for field in fields]
         return [

@@ -33,12 +33,15 @@ def write_pipeline(folder, **pipeline):
 
 
 class Agent:
-    def __init__(self, pipeline, *arguments, stdout=None):
+    def __init__(self, pipeline, *arguments, stdout=None, command=None):
+        """With a `command`, `pipeline` only tells where the output goes."""
         self._stdout = pipeline.with_name("stdout")
         self._stderr = pipeline.with_name("stderr")
         with self._stdout.open("wb") as output, self._stderr.open("wb") as errors:
             self.process = subprocess.Popen(
-                [GPUSTREAM, "run", pipeline, *arguments], stdout=stdout or output, stderr=errors
+                [GPUSTREAM, *map(str, command or ("run", pipeline, *arguments))],
+                stdout=stdout or output,
+                stderr=errors,
             )
 
     @property

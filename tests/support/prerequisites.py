@@ -21,6 +21,8 @@ _DEBIAN_PACKAGES = {
     "influxd": "influxdb",
     "victoria-metrics": "victoria-metrics",
     "prometheus-alertmanager": "prometheus-alertmanager",
+    "prometheus": "prometheus",
+    "promtool": "promtool",
 }
 
 

@@ -179,3 +179,30 @@ class Alertmanager(Server):
 
     def alerts(self):
         return json.loads(fetch(self.url + "/api/v2/alerts"))
+
+
+class Prometheus(Server):
+    """It scrapes each of `jobs`, a mapping from name to settings, five times a second."""
+
+    def __init__(self, folder, jobs):
+        super().__init__(folder)
+        scrapes = [{"job_name": name} | settings for name, settings in jobs.items()]
+        config = {"global": {"scrape_interval": "200ms"}, "scrape_configs": scrapes}
+        (folder / "prometheus.yml").write_text(json.dumps(config))
+
+    def command(self):
+        return [
+            prerequisites.program("prometheus"),
+            "--config.file=prometheus.yml",
+            f"--storage.tsdb.path={self.folder}/data",
+            f"--web.listen-address=127.0.0.1:{self.port}",
+        ]
+
+    def answers(self):
+        return b"Ready" in fetch(self.url + "/-/ready")
+
+    def query(self, expression):
+        """Each series' labels and value."""
+        url = f"{self.url}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+        found = json.loads(fetch(url))["data"]["result"]
+        return [(one["metric"], float(one["value"][1])) for one in found]

@@ -43,6 +43,28 @@ def test_but_not_for_a_pause_of_the_agent_or_a_slow_watch():
     assert alerts(r for records in polls for r in rules.process(records)) == [("firing", None)]
 
 
+def test_nor_while_its_gpu_is_down():
+    rules = chain(RULE)
+    output = [r for second in range(5) for r in rules.process(poll(second, p=11))]
+    for second in range(5, 600):
+        output += rules.process([poll(second)[0].with_values({"up": 0})])
+    assert alerts(output) == [("firing", None)]
+
+
+def test_it_expires_too_where_only_processes_come():
+    rules, output = chain(RULE), []
+    for second in range(60):
+        records = poll(second, p=11)[1:] if second < 5 else []
+        output += rules.process(records, advance_to({"n": second * 10**6}))
+    assert alerts(output) == [("firing", None), ("resolved", "expired")]
+
+
+def test_a_rule_can_be_for_some_entities_only():
+    rules = chain("{type: threshold, rules: [{name: on, field: up, above: 0, entity: process}]}")
+    raised = [r for r in rules.process(poll(0, p=1)) if r.kind == "alert"]
+    assert [alert.tags["entity"] for alert in raised] == ["process"]
+
+
 def test_a_stream_of_short_processes_leaves_the_state_flat():
     rules = chain(f"{RULE}, {{type: health}}, {{type: rate}}, {{type: aggregate, every: 10s}}")
     sizes = []

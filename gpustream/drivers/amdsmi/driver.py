@@ -14,7 +14,7 @@ from gpustream.errors import DriverUnavailable
 _LAYOUT_SECONDS = 5.0
 _OF_THE_LAYOUT = (
     *("memory_total_bytes", "memory_used_bytes", "memory_free_bytes", "memory_used_percent"),
-    *("compute_units", "partition_count"),
+    *("compute_units", "partitions"),
 )
 
 # The kernel tells of a page fault only the process that caused it, so the log has to do for those.
@@ -78,7 +78,7 @@ class AmdSmi(Driver):
         if position in self._repartitioned:
             return found
         if gpu.partitions and (of_partitions := among(fields, parts.PARTITION_FIELDS)):
-            found.parts.extend(parts.partitions(gpu, self._layouts[position][1], of_partitions))
+            found.add(parts.partitions(gpu, self._layouts[position][1], of_partitions))
         if of_processes := among(fields, parts.PROCESS_FIELDS):
             found.add(parts.processes(gpu, of_processes))
         return found

@@ -1,14 +1,15 @@
 """An AMD GPU's partitions, XGMI links and processes."""
 
-from collections.abc import Iterator
+import ctypes
+from functools import partial
 from typing import Any
 
 from gpustream.drivers.amdsmi.device import ALL_ONES, Device, classify
 from gpustream.drivers.amdsmi.fields import TABLE, mean_percent
 from gpustream.drivers.memory import rarely
 from gpustream.drivers.owners import MOST_PROCESSES, process_tags
-from gpustream.drivers.protocol import Part, Parts, Status, link_tags
-from gpustream.drivers.table import among, attempt, gather, read_fields
+from gpustream.drivers.protocol import Parts, Status, link_tags
+from gpustream.drivers.table import among, attempt, gather, gather_slices, read_fields
 
 _MEMORY = ("memory_used_bytes", "memory_free_bytes", "memory_total_bytes", "memory_used_percent")
 PARTITION_FIELDS = ("gpu_util_percent", "compute_units", *_MEMORY)
@@ -16,20 +17,22 @@ LINK_FIELDS = ("link_active", "link_tx_bytes", "link_rx_bytes", "link_bytes_per_
 PROCESS_FIELDS = ("process_memory_bytes", "process_util_percent", "process_compute_units")
 
 
-def partitions(gpu: Device, layout: dict[str, str], fields: tuple[str, ...]) -> Iterator[Part]:
+def partitions(gpu: Device, layout: dict[str, str], fields: tuple[str, ...]) -> Parts:
     """Power, energy, heat and clocks are the GPU's alone, though some handles repeat them."""
     profile = {"profile": "/".join(layout.values())} if layout else {}
+    found = []
     for number, partition in enumerate(gpu.partitions):
         own = among(fields, ("compute_units",))
         if among(fields, _MEMORY) and number in attempt(lambda: _sharers(gpu), _nobody):
             own += among(fields, _MEMORY)
-        values = read_fields(TABLE, own, partition, classify).values
+        readout = read_fields(TABLE, own, partition, classify)
         if "gpu_util_percent" in fields and hasattr(table := _table(gpu), "xcp_stats"):
             engines = table.xcp_stats[number].gfx_busy_inst if number < len(table.xcp_stats) else ()
             if not isinstance(busy := mean_percent(engines), Status):
-                values["gpu_util_percent"] = busy
+                readout.values["gpu_util_percent"] = busy
         tags = {"entity": "partition", "id": f"/{number}", "parent": ""}
-        yield Part(tags | {"partition_id": str(number)} | profile, values)
+        found.append((tags | {"partition_id": str(number)} | profile, readout))
+    return gather_slices(found)
 
 
 def _nobody(error: Exception) -> Any:
@@ -82,34 +85,43 @@ def processes(gpu: Device, fields: tuple[str, ...]) -> Parts:
     holders = {f"/{number}": one for number, one in enumerate(gpu.partitions)} or {"": gpu}
     found, refusal = [], None
     for parent, holder in holders.items():
-        listed = attempt(lambda: gpu.smi.amdsmi_get_gpu_process_list(holder.handle), classify)  # noqa: B023
+        listed = attempt(partial(_process_list, holder), classify)
         if isinstance(listed, Status):
             refusal = listed
             continue
-        for process in listed[:MOST_PROCESSES]:
+        for process in listed:
             # ROCm opens every GPU, so a process is listed on those that it does not use too.
-            if process["memory_usage"]["vram_mem"] or process["engine_usage"]["gfx"]:
+            if process.memory_usage.vram_mem or process.engine_usage.gfx:
                 values = {name: _of_process(holder, process, name) for name in fields}
-                found.append((process_tags(parent, process["pid"]), values))
+                found.append((process_tags(parent, process.pid), values))
     return gather(found) if found else _nothing(fields, refusal)
+
+
+def _process_list(holder: Device) -> list[Any]:
+    """The wrapper's function fails on a name that is not UTF-8, as when the kernel has cut one."""
+    raw, count = holder.smi.amdsmi_wrapper, ctypes.c_uint32(MOST_PROCESSES)
+    listed = (raw.amdsmi_proc_info_t * MOST_PROCESSES)()
+    if code := raw.amdsmi_get_gpu_process_list(holder.handle, ctypes.byref(count), listed):
+        raise holder.smi.AmdSmiLibraryException(code)
+    return list(listed[: count.value])
 
 
 def _nothing(fields: tuple[str, ...], why: Status | None) -> Parts:
     return Parts([], dict.fromkeys(fields, why))
 
 
-def _of_process(holder: Device, process: dict[str, Any], name: str) -> Any:
+def _of_process(holder: Device, process: Any, name: str) -> Any:
     if name == "process_memory_bytes":
-        held = process["memory_usage"]["vram_mem"]
+        held = process.memory_usage.vram_mem
         return Status.UNSUPPORTED if held in ALL_ONES else held
     if name == "process_compute_units":
         # Only Instinct's kernel driver counts them; for others the library says 0.
         target = read_fields(TABLE, ("gfx_target",), holder, classify).values.get("gfx_target")
-        count = process.get("cu_occupancy")
+        count = getattr(process, "cu_occupancy", None)
         is_known = str(target).startswith("gfx9") and type(count) is int and count not in ALL_ONES
         return count if is_known else Status.UNSUPPORTED
     # The kernel does not time compute queues, which leaves this at 0 however busy they are.
-    if not 0 < (nanoseconds := process["engine_usage"]["gfx"]) < 2**64 - 1:
+    if not 0 < (nanoseconds := process.engine_usage.gfx) < 2**64 - 1:
         return Status.UNSUPPORTED
-    busy = holder.per_second(name, process["pid"], nanoseconds)
+    busy = holder.per_second(name, process.pid, nanoseconds)
     return busy if isinstance(busy, Status) else min(busy / 1e7, 100.0)

@@ -17,7 +17,7 @@ FOLDERS = (
     "/usr/share/datacenter-gpu-manager-4/bindings/python3",
     "/usr/local/dcgm/bindings/python3",
 )
-GPU, SWITCH, INSTANCE, LINK = 1, 3, 4, 6
+GPU, SWITCH, INSTANCE, COMPUTE_INSTANCE, LINK = 1, 3, 4, 5, 6
 
 _EMPTY_GROUP = 1
 _NO_LIBRARY = -25
@@ -108,10 +108,13 @@ class Connection:
     ) -> Any:
         fields = self.call("FieldGroupCreate", list(ids), _unique_name())
         undo.callback(self._quietly, "FieldGroupDestroy", fields)
-        # Up to 4.1.0 the shortest history that any client asks for is what all of them get.
-        self.call("WatchFields", group, fields, round(seconds * 1e6), max(600, 3 * seconds), 0)
+        self.renew(group, fields, seconds)
         undo.callback(self._quietly, "UnwatchFields", group, fields)
         return fields
+
+    def renew(self, group: Any, fields: Any, seconds: float) -> None:
+        # Up to 4.1.0 the shortest history that any client asks for is what all of them get.
+        self.call("WatchFields", group, fields, round(seconds * 1e6), max(600, 3 * seconds), 0)
 
     def since(self, group: Any, fields: Any, cursor: int) -> tuple[list[Value], int]:
         found: list[Value] = []
@@ -127,7 +130,7 @@ class Connection:
         return [_copy(entity, one) for one in self.call("EntityGetLatestValues", *entity, ids)]
 
     def live(self, entity: Entity, ids: Sequence[int]) -> list[int | float | str | Status]:
-        """Read now, with no watch."""
+        """Read now, with no watch. Not of a switch."""
         pair = self.structs.c_dcgmGroupEntityPair_t()
         pair.entityGroupId, pair.entityId = entity
         try:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gpustream.drivers.dcgm import topology
-from gpustream.drivers.dcgm.bindings import GPU, SWITCH, Connection, Entity, Refused, Value
+from gpustream.drivers.dcgm import events, topology
+from gpustream.drivers.dcgm.bindings import GPU, LINK, SWITCH, Connection, Entity, Refused, Value
 from gpustream.drivers.dcgm.lanes import MOST_FIELDS, Lane, Spec
 from gpustream.drivers.dcgm.recipes import Recipes, is_profiling, kinds_of
 from gpustream.drivers.dcgm.samples import TEMPERATURE, Inbox
@@ -23,13 +23,9 @@ from gpustream.drivers.protocol import (
     Tags,
     link_tags,
 )
-from gpustream.errors import DriverUnavailable
+from gpustream.errors import DriverUnavailable, GpustreamError
 
-_EVENTS = {GPU: {230: "xid"}, SWITCH: {856: "sxid", 857: "sxid"}}
-_FATAL_SXID = 856
 _EVENT_SECONDS = 1.0
-# DCGM stamps an Xid from the kernel log, and an SXid, with a time from before it stored them.
-_EVENT_LAG_US = 30_000_000
 # The engine stores no sample when NVML refuses these, and fails every read of their group.
 _FRAGILE = {*range(440, 450), *range(475, 497), *range(825, 844), *range(879, 898)}
 _TOPOLOGY_SECONDS = 10.0
@@ -59,8 +55,7 @@ class Dcgm(Driver):
         self._taken: dict[Lane, set[Entity]] = {}
         """Who has been read since each lane's last fetch."""
         self._inbox = Inbox()
-        self._seen_events: dict[Value, None] = {}
-        self._event_floor_us = self.options.get("events_since") or time.time_ns() // 1000
+        self._news = events.News(self.options["events_since"])
         self._link_states: tuple[float, dict[Entity, dict[int, int]]] = (0.0, {})
         self._surveyed = self._opened_lanes = self._asked_for_events = float("-inf")
         self._is_stale = False
@@ -91,10 +86,10 @@ class Dcgm(Driver):
             for lane in self._lanes:
                 if not _is_of_events(lane) and not own.isdisjoint(lane.spec.entities):
                     self._fetch_for(lane, top)
-            if top[0] == GPU and (problem := self._inbox.trouble(top, _pulse(intervals))):
+            if top[0] == GPU and (problem := self._trouble(position)):
                 for entity in own:
                     self._inbox.forget(entity)
-                raise GpuLost(problem)
+                raise problem
             if "temperature_celsius" not in intervals:
                 self._inbox.forget(top, TEMPERATURE)
         calls = [(fields, time.perf_counter_ns() - began_ns)] if fields else []
@@ -133,8 +128,20 @@ class Dcgm(Driver):
         self._asked_for_events = time.monotonic()
         with self._lock:
             lanes = [lane for lane in self._lanes if _is_of_events(lane)]
-            values = [value for lane in lanes for value in lane.fetch(_EVENT_LAG_US)]
-        return list(self._news(sorted(values, key=lambda value: value.time_us)))
+            values = [value for lane in lanes for value in lane.fetch(events.LAG_US)]
+            tops = {member.entity: member.top for member in self._members}
+        own = (one._replace(entity=tops[one.entity]) for one in values if one.entity in tops)
+        return [
+            DriverEvent(
+                self._tops.index(top),
+                time_us,
+                "xid" if top[0] == GPU else "sxid",
+                str(code),
+                {},
+                is_fatal=field == events.FATAL_SXID,
+            )
+            for top, field, time_us, code in self._news.among(own)
+        ]
 
     def close(self) -> None:
         with self._lock:
@@ -143,19 +150,18 @@ class Dcgm(Driver):
                 lane.close()
             self._connection.close()
 
-    def _news(self, values: list[Value]) -> Iterator[DriverEvent]:
-        seen = self._seen_events
-        for value in values:
-            entity, field, time_us, code = value
-            if isinstance(code, int) and code > 0 and time_us > self._event_floor_us:
-                if value in seen:
-                    continue
-                seen[value] = None
-                if len(seen) > 100_000:
-                    self._event_floor_us = next(iter(seen)).time_us
-                    del seen[next(iter(seen))]
-                position, name = self._tops.index(entity), _EVENTS[entity[0]][field]
-                yield DriverEvent(position, time_us, name, str(code), {}, field == _FATAL_SXID)
+    def _trouble(self, position: int) -> GpustreamError | None:
+        """After one GPU's Xid 119 the engine reads none, so only one among others can be blamed."""
+        problems = {
+            at: self._inbox.trouble(self._tops[at], _pulse(intervals))
+            for at, intervals in self._intervals.items()
+            if at < len(self._tops) and self._tops[at][0] == GPU
+        }
+        if not (problem := problems.get(position)):
+            return None
+        if all(problems.values()):
+            return GpustreamError(f"the host engine {problem} every GPU; it may need a restart")
+        return GpuLost(f"the host engine {problem} it")
 
     def _fetch_for(self, lane: Lane, top: Entity) -> None:
         """One fetch serves a whole round of reads."""
@@ -210,13 +216,17 @@ class Dcgm(Driver):
             self._lanes.append(lane := Lane(self._connection, spec))
             # Another client's watch may have a value that is recent enough to put off a new one.
             since_us = time.time_ns() // 1000 - round(spec.interval * 1e6)
-            lane.open(self._event_floor_us if _is_of_events(lane) else since_us)
+            lane.open(self._news.floor_us - events.REPEAT_US if _is_of_events(lane) else since_us)
             if lane.refusals.get(TEMPERATURE) in (Status.FAILED, Status.DENIED):
                 raise DriverUnavailable(
                     "the host engine refuses to watch; are its 64 groups in use?"
                 )
             refused = lane.refusals.items()
             self._inbox.add([Value(e, f, 0, why) for e in spec.entities for f, why in refused])
+        # To unwatch one field of a switch ends all this connection's watches on switches.
+        for lane in self._lanes:
+            if lane.spec.entities[0][0] in (SWITCH, LINK):
+                lane.renew()
         self._inbox.keep_only(
             {(e, f) for spec in specs for e in spec.entities for f in spec.fields}
         )
@@ -235,8 +245,8 @@ class Dcgm(Driver):
             classes: dict[tuple[Any, ...], list[int]] = defaultdict(list)
             for field, interval in sorted(self._wanted(entity, position).items()):
                 classes[interval, is_profiling(field), field in _FRAGILE].append(field)
-            if entity == top and position in self._listened:
-                classes[_EVENT_SECONDS, "events"] = list(_EVENTS[top[0]])
+            if entity[0] in events.FIELDS and position in self._listened:
+                classes[_EVENT_SECONDS, "events"] = list(events.FIELDS[entity[0]])
             for (interval, *_), fields in classes.items():
                 # GPUs of two models cannot be profiled as one group.
                 alike = entity[0], self._tags[top].get("model") if is_profiling(fields[0]) else ""
@@ -267,4 +277,4 @@ def _pulse(intervals: Mapping[str, float]) -> float:
 
 
 def _is_of_events(lane: Lane) -> bool:
-    return lane.spec.fields[0] in _EVENTS.get(lane.spec.entities[0][0], ())
+    return lane.spec.fields[0] in events.FIELDS.get(lane.spec.entities[0][0], ())

@@ -69,6 +69,11 @@ class Lane:
                     ]
         return values
 
+    def renew(self) -> None:
+        with contextlib.suppress(Refused):
+            if self._watched():
+                self._connection.renew(self._group, self._fields, self.spec.interval)
+
     def close(self) -> None:
         self._undo.close()
 

@@ -24,27 +24,39 @@ _Key = tuple[Entity, int]
 class Inbox:
     def __init__(self) -> None:
         self._waiting: dict[_Key, deque[Value]] = defaultdict(lambda: deque(maxlen=_MOST_WAITING))
-        self._last: dict[_Key, tuple[Value, float]] = {}
-        """With when it arrived."""
+        self._last: dict[_Key, Value] = {}
         self._has_worked: set[_Key] = set()
+        self._pulses: dict[Entity, int] = {}
+        """The time of a GPU's newest temperature, until a sample has shown it to be up."""
+        self._heard: dict[Entity, float] = {}
+        """When a sign of life last came, or was first waited for."""
+        self._stalled: set[Entity] = set()
         self._stamped: dict[tuple[Entity, int | None], int] = {}
 
     def add(self, values: Iterable[Value]) -> None:
         now = time.monotonic()
         for value in values:
             key = value.entity, value.field
+            if value.value is Status.WAITING:  # DCGM's way to say that a series has nothing new
+                continue
             if value.field in _TEMPERATURES and value.value == 0:  # a board without the sensor
                 value = value._replace(value=Status.UNSUPPORTED)
             last = self._last.get(key)
             # By equality and not order, or a clock that is set back would silence the field.
-            if last and value.time_us and value.time_us == last[0].time_us:
+            if last and value.time_us and value.time_us == last.time_us:
                 continue
-            self._last[key] = value, now
+            self._last[key] = value
+            if value.field in _VITAL:
+                self._heard[value.entity] = now
+                self._stalled.discard(value.entity)
             if not isinstance(value.value, Status):
                 self._has_worked.add(key)
                 self._waiting[key].append(value)
+                if value.field == TEMPERATURE:
+                    self._pulses[value.entity] = value.time_us
 
     def keep_only(self, keys: Collection[_Key]) -> None:
+        self._heard.clear()
         for key in self._last.keys() - keys:
             del self._last[key]
             self._waiting.pop(key, None)
@@ -55,17 +67,16 @@ class Inbox:
             del self._waiting[key]
 
     def trouble(self, entity: Entity, interval: float) -> str | None:
-        """Why a GPU counts as down."""
+        """What the engine does wrong by a GPU, if it cannot be said to read it."""
         keys = [key for field in _VITAL if (key := (entity, field)) in self._last]
-        signs = [self._last[key] for key in keys]
-        values = {value.value for value, _ in signs}
-        is_blank = all(isinstance(value, Status) for value in values)
-        if is_blank and (Status.FAILED in values or self._has_worked.intersection(keys)):
-            return "the host engine gives only blanks for it"
-        silent = time.monotonic() - max((arrived for _, arrived in signs), default=0)
-        if not is_blank and silent > 3 * interval + 10:
-            return "the host engine has stopped reading it"
-        return None
+        values = {self._last[key].value for key in keys}
+        if values and all(isinstance(value, Status) for value in values):
+            has_failed = Status.FAILED in values or self._has_worked.intersection(keys)
+            return "gives only blanks for" if has_failed else None
+        now = time.monotonic()
+        if now - self._heard.setdefault(entity, now) > 3 * interval + 10:
+            self._stalled.add(entity)
+        return "has stopped reading" if entity in self._stalled else None
 
     def take(self, member: Member, recipes: list[tuple[int, Recipe]], found: Parts) -> None:
         """Adds the samples of these fields to `found`."""
@@ -73,14 +84,14 @@ class Inbox:
         for field, recipe in recipes:
             by_field[field].add(recipe)
             if last := self._last.get((entity, field)):
-                status = last[0].value if isinstance(last[0].value, Status) else None
+                status = last.value if isinstance(last.value, Status) else None
                 has_values |= status is None and recipe.link is None
                 if status is None or recipe.name not in found.statuses:
                     found.statuses[recipe.name] = status
         if _RETIRED[0] in found.statuses:
             found.statuses["retired_pages"] = found.statuses[_RETIRED[0]]
-        if entity == member.top and not has_values:
-            found.parts.append(Part({}, {}))  # for its `up`
+        if (pulse_us := self._pulses.pop(entity, 0)) and not has_values:
+            found.parts.append(Part({}, {}, pulse_us))  # for its `up`
         waiting = (value for field in by_field for value in self._waiting.pop((entity, field), ()))
         for one_pass in _passes(sorted(waiting, key=lambda value: value.time_us)):
             time_us = one_pass.get(_ENERGY, next(iter(one_pass.values()))).time_us

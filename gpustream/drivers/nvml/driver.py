@@ -11,6 +11,7 @@ from typing import Any
 from gpustream.drivers.nvml import links, processes
 from gpustream.drivers.nvml.device import LOST, STATUSES, Device, classify
 from gpustream.drivers.nvml.fields import MIG_TABLE, TABLE
+from gpustream.drivers.nvml.gpm import ACTIVITIES, TRAFFIC
 from gpustream.drivers.nvml.mig import Mig
 from gpustream.drivers.protocol import (
     Driver,
@@ -59,6 +60,7 @@ class _Gpu(Device):
 class Nvml(Driver):
     vendor = "nvidia"
     fields = (*TABLE, *MIG_TABLE, *links.FIELDS, *processes.FIELDS)
+    means = (*ACTIVITIES, *TRAFFIC)
 
     def open(self) -> str:
         nvml = self._nvml = import_module("pynvml")
@@ -105,7 +107,8 @@ class Nvml(Driver):
         of_processes = among(fields, processes.FIELDS)
         if of_processes or among(fields, _OF_INSTANCES):
             instances = gpu.mig.instances()
-            found.parts.extend(gpu.mig.read(instances, fields) if instances else ())
+            if instances:
+                found.add(gpu.mig.read(instances, fields))
             if of_processes:
                 found.add(gpu.processes.read(instances, of_processes))
         if of_links := among(fields, links.FIELDS):

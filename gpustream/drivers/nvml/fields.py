@@ -256,7 +256,7 @@ TABLE: Table = {
     "fabric_health_mask": _fabric(attrgetter("healthMask")),
     "mig_enabled": (_call("MigMode", to=itemgetter(0)),),
     "vgpu_licensed": _fact("GridLicensableFeatures", to=_is_licensed),
-    "gpu_count": _of_the_node("nvmlDeviceGetCount", int),
+    "node_gpus": _of_the_node("nvmlDeviceGetCount", int),
     "pci_device_id": _fact("PciInfo", to=lambda pci: above_zero(int)(pci.pciDeviceId >> 16)),
     "device_name": _tag("model"),
     "device_uuid": _tag("id"),

@@ -31,7 +31,7 @@ def read(gpu: Device, fields: tuple[str, ...]) -> Parts:
         return Parts(
             [], dict.fromkeys(fields, count if type(count) is Status else Status.UNSUPPORTED)
         )
-    keys = _keys(fields, count)
+    keys = _keys(fields, count := int(count))
     entries = attempt(lambda: gpu.field_values(keys), classify) if keys else {}
     links = (
         (link_tags(link), {name: _value(gpu, entries, name, link) for name in fields})

@@ -15,6 +15,7 @@ _FIRST_WAIT_US = 300_000_000
 
 def on_sample(life: Life, subject: Subject, sample: Record) -> None:
     values = sample.values
+    subject.is_down = values.get("up") == 0
     if "parent" in sample.tags:
         _note_presence(subject, sample.time_us)
     if not subject.is_sampled:
@@ -48,8 +49,12 @@ def sweep(life: Life, host: str, time_us: int) -> None:
     Each is first found overdue and then waited for again, so that one whose sample is only the
     second after a pause is not taken to have gone.
     """
-    for subject in life.subjects.of(host):
-        if not subject.seen:
+    subjects = life.subjects.of(host)
+    # Of the parts of a GPU that is down, nothing is known.
+    blind = {subject.tags.get("pci") for subject in subjects if subject.is_down}
+    for subject in subjects:
+        if not subject.seen or subject.tags.get("pci") in blind:
+            subject.missed_us = 0
             continue
         if time_us - subject.seen[0] <= (wait_us := 3 * subject.seen[1] or _FIRST_WAIT_US):
             continue

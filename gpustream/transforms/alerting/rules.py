@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from gpustream.fields import lookup
 from gpustream.fields.catalog import CATALOG, CLOCK_EVENT_BITS
 from gpustream.options import Duration, FromText, OptionError, Options, Span, between, not_empty
-from gpustream.records import Action, Severity
+from gpustream.records import Action, Entity, Severity
 from gpustream.wording import hint
 
 Number = int | float
@@ -85,6 +85,7 @@ PerCode = dict[Code, Response | bool | Severity]
 
 
 class RuleSettings(Response):
+    entity: Annotated[tuple[Entity, ...], not_empty] | None = None
     above: Limit | None = None
     below: Limit | None = None
     clear: Number | None = None
@@ -210,6 +211,9 @@ def response(setting: Response | bool | Severity) -> Response:
 
 def _check_unit(options: Rule | When, *keys: str) -> None:
     found = lookup.find(options.field or "")
+    if found and found[1] and found[1].link is not None and not found[1].unit:
+        message = f"that name is of link {found[1].link} alone, and a rule is on every link"
+        raise OptionError(f"{message}; write field: {found[0].name}", "field")
     if not found or not found[1] or not (unit := found[1].unit):
         return
     converted = "".join(

@@ -48,6 +48,7 @@ class Alert(msgspec.Struct, omit_defaults=True, gc=False):
 class Subject(msgspec.Struct, omit_defaults=True):
     tags: dict[str, str] = {}
     is_sampled: bool = False
+    is_down: bool = False
     tracks: dict[str, Track] = {}
     alerts: dict[str, Alert] = {}
     past: dict[str, tuple[int, int]] = {}

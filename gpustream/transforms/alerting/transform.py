@@ -31,6 +31,7 @@ class RuleTransform(Transform):
         self._released: set[str] = set()
         """Hosts whose GPUs an operator has taken, to reset them. A restart takes them back."""
         self._sweeps: dict[str, int] = {}
+        self._hosts_with_gpus: set[str] = set()
         self._field_judges: list[FieldJudge] = []
         self._event_judges: dict[str | None, list[EventJudge]] = defaultdict(list)
         for rule in rules:
@@ -52,6 +53,9 @@ class RuleTransform(Transform):
 
     def advance(self, time_us: int, host: str) -> list[Record]:
         self._life.advance(time_us, host)
+        # Where its GPUs' samples come too, their silence means that nothing is being watched.
+        if host not in self._hosts_with_gpus and host not in self._released:
+            self._sweep(host, time_us)
         return self._take()
 
     def alerts(self) -> list[Record]:
@@ -99,6 +103,8 @@ class RuleTransform(Transform):
 
     def _wants(self, alert: Alert) -> bool:
         rule = next(rule for rule in self.rules if rule.name == alert.tags["rule"])
+        if rule.entity and alert.tags["entity"] not in rule.entity:
+            return False
         return not rule.event or rule.for_code(alert.tags.get("code", "")) is not None
 
     def _take(self) -> list[Record]:
@@ -115,9 +121,15 @@ class RuleTransform(Transform):
             note_tags(subject, sample.tags)
         endings.on_sample(life, subject, sample)
         self._judge(subject, sample, self._field_judges)
-        if (sweep := sample.time_us // endings.SWEEP_US) != self._sweeps.get(series[0]):
-            self._sweeps[series[0]] = sweep
-            endings.sweep(life, series[0], sample.time_us)
+        if series[1] == "gpu":
+            self._hosts_with_gpus.add(series[0])
+        if series[1] == "gpu" or series[0] not in self._hosts_with_gpus:
+            self._sweep(series[0], sample.time_us)
+
+    def _sweep(self, host: str, time_us: int) -> None:
+        if (due_us := time_us // endings.SWEEP_US * endings.SWEEP_US) != self._sweeps.get(host):
+            self._sweeps[host] = due_us
+            endings.sweep(self._life, host, due_us)
 
     @staticmethod
     def _judge(subject: Subject, sample: Record, judges: list[FieldJudge]) -> None:
@@ -125,6 +137,8 @@ class RuleTransform(Transform):
         for judge in judges:
             value = values.get(judge.field)
             if value is None or isinstance(value, str):
+                continue
+            if judge.rule.entity and sample.tags["entity"] not in judge.rule.entity:
                 continue
             name = judge.rule.name
             track = tracks.get(name) or tracks.setdefault(name, Track())
@@ -146,7 +160,8 @@ class RuleTransform(Transform):
         is_intended = host in self._released and name == "gpu_reset"
         if not is_intended or event.tags.get("severity") == "critical":
             for judge in self._event_judges.get(name, ()):
-                judge.observe(subject, event)
+                if not judge.rule.entity or event.tags["entity"] in judge.rule.entity:
+                    judge.observe(subject, event)
         endings.on_event(life, subject, event)
 
     def _check_references(self, check: Check, rule: Rule, *place: str | int) -> None:

@@ -64,6 +64,11 @@ def dcgmGetGpuInstanceHierarchy(handle):
         )
         for number, gpu, own in _ask(handle, "hierarchy")
     ]
+    # Each has one compute instance, with the same id.
+    entries += [
+        Struct(entity=Struct(entityGroupId=5, entityId=one.entity.entityId), parent=one.entity)
+        for one in entries
+    ]
     return Struct(count=len(entries), entityList=entries)
 
 

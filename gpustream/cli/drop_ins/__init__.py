@@ -1,0 +1,1 @@
+"""Commands that take an older program's flags, and make a pipeline of them."""

@@ -1,0 +1,136 @@
+"""The pipeline that dcgm-exporter's flags and counters file come to."""
+
+import os
+import re
+import socket
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gpustream.cli.drop_ins.common import Plan
+from gpustream.errors import GpustreamError
+from gpustream.fields import lookup
+from gpustream.formats.prometheus import counters as counters_file
+from gpustream.formats.saved_files import small_text
+from gpustream.serving.options import parse_address
+from gpustream.units import format_duration
+from gpustream.wording import closest
+
+_RANGES = re.compile(r"[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?)*")
+_TLS_FILES = {"cert_file": "cert", "key_file": "key", "client_ca_file": "client_ca"}
+
+
+def make(flags: dict[str, Any], counters: Path | None) -> Plan:
+    source, host = {"type": flags["source"]}, None
+    if (remote := flags["remote_hostengine_info"]) is not None:
+        if flags["source"] not in ("auto", "dcgm"):
+            raise GpustreamError(f"-r reads a host engine, and --source {flags['source']} does not")
+        source = {"type": "dcgm", "address": re.sub(r"^(tcp|unix)://", "", remote)}
+        host = _remote_host(source["address"])
+    fields, has_xids, warnings = _fields(counters, source["type"])
+    devices, gpus = _devices(flags["devices"])
+    source |= {"gpus": gpus, "fields": fields, "interval": _duration(flags["collect_interval"])}
+    sources: list[dict[str, Any]] = [source]
+    if source["type"] != "dcgm":
+        source["required"] = True
+    # The worst Xids are only there. A host engine reads the log itself.
+    if has_xids and source["type"] in ("auto", "nvml"):
+        sources.append({"type": "kernel_log", "from": "end"})
+    style = {
+        "counters": counters,
+        "hostname_label": "none" if flags["no_hostname"] else flags["hostname_label"],
+        "old_namespace": flags["use_old_namespace"],
+        "replace_blanks": flags["replace_blanks_in_model_name"],
+        "devices": devices,
+        "xid_window": _duration(flags["xid_count_window_size"]),
+        "clock_events_window": _duration(flags["clock_events_count_window_size"]),
+    }
+    sink = {"type": "prometheus", "listen": _address(flags["address"]), "dialect": "dcgm"}
+    sinks = [sink | {"dcgm": style, "tls": _tls(flags["web_config_file"])}]
+    # dcgm-exporter does not shorten the name, as gpustream would.
+    if not host and not os.environ.get("NODE_NAME") and "." in socket.gethostname():
+        host = socket.gethostname()
+    return Plan(
+        {"name": "dcgm-exporter", "host": host, "sources": sources, "sinks": sinks}, warnings
+    )
+
+
+def _fields(path: Path | None, source: str) -> tuple[list[str], bool, list[str]]:
+    try:
+        rows, skipped = counters_file.parse(
+            small_text(path) if path else counters_file.DEFAULT_COUNTERS
+        )
+    except ValueError as error:
+        raise GpustreamError(f"{path}: {error}") from None
+    fields, warnings = [], list(skipped)
+    for row in (row for row in rows if row.field_name):
+        if row.alias:  # under the file's own name, for the log to use
+            fields.append(row.name if lookup.find(row.name) else row.alias.names[0])
+        elif source == "dcgm" or row.source == counters_file.CLOCK_EVENTS_COUNT:
+            fields.append(str(row.field_name))
+        else:
+            match = closest(row.source, lookup.names(), cutoff=0.9)
+            advice = f"; or did you mean {match}?" if match else ""
+            warnings.append(f"{row.name} is not served: it takes a host engine, with -r{advice}")
+    has_xids = any("xid" in row.source.lower() for row in rows)
+    return fields or ["up"], has_xids, warnings
+
+
+def _devices(text: str) -> tuple[str, list[int] | None]:
+    letter, colon, numbers = text.partition(":")
+    if letter in ("f", "g", "i") and not colon:
+        return letter, None
+    if letter == "i":
+        raise GpustreamError(f"-d {text}: those are DCGM's own ids, which gpustream cannot know")
+    if letter == "g" and _RANGES.fullmatch(numbers):
+        ends = (list(map(int, part.split("-"))) for part in numbers.split(","))
+        if gpus := [number for own in ends for number in range(own[0], own[-1] + 1)][:1024]:
+            return letter, gpus
+    raise GpustreamError(f"-d {text}: expected f, g, i, or GPUs such as g:0,2-3")
+
+
+def _duration(milliseconds: int) -> str:
+    return format_duration(milliseconds / 1000)
+
+
+def _address(text: str) -> str:
+    try:
+        return str(parse_address(text))
+    except ValueError as error:
+        raise GpustreamError(f"-a {text}: {error}") from None
+
+
+def _remote_host(address: str) -> str | None:
+    host = re.sub(r":[0-9]+$", "", address).strip("[]")
+    is_here = host[:1] in "/" or host in ("localhost", "127.0.0.1", "::1")
+    return None if is_here or os.environ.get("NODE_NAME") else host
+
+
+def _tls(name: str | None) -> dict[str, Path] | None:
+    if not name:
+        return None
+    try:
+        settings = yaml.load(small_text(Path(name)), yaml.BaseLoader) or {}
+    except (yaml.YAMLError, RecursionError):  # whose text could quote a password's hash
+        raise GpustreamError(f"{name}: it is not valid YAML") from None
+    except ValueError as error:
+        raise GpustreamError(f"{name}: {error}") from None
+    tls = settings.pop("tls_server_config", None) or {} if isinstance(settings, dict) else None
+    if not isinstance(tls, dict) or not all(
+        isinstance(tls.get(key, ""), str) for key in _TLS_FILES
+    ):
+        raise GpustreamError(f"{name}: expected tls_server_config, with cert_file and key_file")
+    clients = "RequireAndVerifyClientCert" if tls.get("client_ca_file") else "NoClientCert"
+    usual = {"client_auth_type": clients, "min_version": "TLS12"}
+    others = [
+        key for key, value in tls.items() if key not in _TLS_FILES and value != usual.get(key)
+    ]
+    if tls.get("client_ca_file") and "client_auth_type" not in tls:
+        others.append(f"client_ca_file without client_auth_type: {clients}")
+    if others := [*(key for key, value in settings.items() if value), *others]:
+        advice = "; a pipeline's `prometheus` sink takes a token" * ("basic_auth_users" in others)
+        raise GpustreamError(f"{name}: gpustream does not implement {', '.join(others)}{advice}")
+    return {
+        own: Path(name).parent / tls[key] for key, own in _TLS_FILES.items() if tls.get(key)
+    } or None

@@ -1,0 +1,138 @@
+"""dcgm-exporter's counters file: a field, a Prometheus type and a help text on each line."""
+
+import re
+from typing import NamedTuple
+
+from gpustream.fields import lookup, outside
+from gpustream.fields.catalog import FIELDS
+from gpustream.fields.field import Alias, Field
+from gpustream.wording import closest, hint, shorten
+
+XID_COUNT, CLOCK_EVENTS_COUNT = "DCGM_EXP_XID_ERRORS_COUNT", "DCGM_EXP_CLOCK_EVENTS_COUNT"
+MOST_COUNTERS = 2000
+
+_TYPES = ("gauge", "counter", "histogram", "summary", "label", "untyped")
+_NOT_BUILT = {
+    "DCGM_EXP_GPU_HEALTH_STATUS": "a pipeline with `health` has alerts in its place",
+    "DCGM_EXP_P2P_STATUS": "gpustream does not read the P2P status",
+}
+# The 1.x names that are not the classic name in lower case, with dcgm_ for DCGM_FI_DEV_.
+_IRREGULAR = {
+    "memory_clock": 101,
+    "gpu_utilization": 203,
+    "mem_copy_utilization": 204,
+    "enc_utilization": 206,
+    "dec_utilization": 207,
+    "ecc_sbe_volatile_total": 310,
+    "ecc_dbe_volatile_total": 311,
+    "ecc_sbe_aggregate_total": 312,
+    "ecc_dbe_aggregate_total": 313,
+    "retired_pages_sbe": 390,
+    "retired_pages_dbe": 391,
+    "retired_pages_pending": 392,
+    "nvlink_flit_crc_error_count_total": 409,
+    "nvlink_data_crc_error_count_total": 419,
+}
+_CELL = r"""\s*["']?([^\s,;"']*)["']?\s*"""
+_ROW = re.compile(rf"{_CELL}(?:[,;\t]{_CELL}(?:[,;\t]\s*(.*))?)?", re.DOTALL)
+
+# What dcgm-exporter serves when it is given no file.
+_DEFAULTS = {
+    "gauge": "DEV_SM_CLOCK DEV_MEM_CLOCK DEV_MEMORY_TEMP DEV_GPU_TEMP DEV_POWER_USAGE DEV_GPU_UTIL "
+    "DEV_MEM_COPY_UTIL DEV_ENC_UTIL DEV_DEC_UTIL DEV_XID_ERRORS DEV_FB_FREE DEV_FB_USED "
+    "DEV_FB_RESERVED DEV_VGPU_LICENSE_STATUS DEV_ROW_REMAP_FAILURE PROF_GR_ENGINE_ACTIVE "
+    "PROF_PIPE_TENSOR_ACTIVE PROF_DRAM_ACTIVE PROF_PCIE_TX_BYTES PROF_PCIE_RX_BYTES",
+    "counter": "DEV_TOTAL_ENERGY_CONSUMPTION DEV_PCIE_REPLAY_COUNTER DEV_NVLINK_BANDWIDTH_TOTAL "
+    "DEV_UNCORRECTABLE_REMAPPED_ROWS DEV_CORRECTABLE_REMAPPED_ROWS",
+    "label": "DRIVER_VERSION",
+}
+DEFAULT_COUNTERS = "".join(
+    f"DCGM_FI_{name}, {kind}\n" for kind, names in _DEFAULTS.items() for name in names.split()
+)
+
+
+class Counter(NamedTuple):
+    name: str
+    """As the file spells it, which is the metric's name."""
+    kind: str
+    about: str
+    source: str
+    """DCGM's name or id for it, in lower case; or one of the two counts."""
+    field: Field | None = None
+    alias: Alias | None = None
+
+    @property
+    def field_name(self) -> str | None:
+        """What a source must watch for it."""
+        if self.source == CLOCK_EVENTS_COUNT:
+            return "clock_event_reasons"
+        if self.source == XID_COUNT or outside.event_for(self.source):
+            return None
+        return self.field.name if self.field else self.source
+
+
+class Counters(NamedTuple):
+    rows: tuple[Counter, ...]
+    skipped: tuple[str, ...]
+    """Why each row that cannot be served is not."""
+
+
+def parse(text: str) -> Counters:
+    """Raises ValueError, with the line's number."""
+    rows: dict[object, Counter] = {}
+    skipped = []
+    for number, line in enumerate(text.splitlines(), start=1):
+        if line.strip(" \t\xa0,;\"'")[:1] in ("", "#") or line.lower().startswith("sep="):
+            continue
+        try:
+            counter = _counter(line)
+        except ValueError as error:
+            raise ValueError(f"line {number}: {error}") from None
+        if why := _NOT_BUILT.get(counter.source) or outside.why_left_out(counter.source):
+            skipped.append(f"{counter.name} is not served: {why}")
+        else:  # of two rows for one field, dcgm-exporter takes the first
+            rows.setdefault(counter.alias.id if counter.alias else counter.source, counter)
+    if len(rows) > MOST_COUNTERS:
+        raise ValueError(f"there can be at most {MOST_COUNTERS:,} counters")
+    if all(row.kind == "label" for row in rows.values()):
+        raise ValueError("it names no counter that can be served")
+    return Counters(tuple(rows.values()), tuple(skipped))
+
+
+def _counter(line: str) -> Counter:
+    cells = _ROW.fullmatch(line)
+    if not cells or not cells[2]:
+        shown = shorten(line.strip(), 60)
+        raise ValueError(f"expected a field, a type and a help text, with commas, not {shown!r}")
+    name, kind, about = cells[1], cells[2].lower(), (cells[3] or "").strip().rstrip(",;\t")
+    if len(about) > 1 and about[0] == about[-1] == '"':
+        about = about[1:-1].replace('""', '"')
+    source = _source(name)
+    if source.startswith("DCGM_EXP_"):  # whose type dcgm-exporter does not check
+        kind = kind if kind in _TYPES and kind != "label" else "gauge"
+    if kind not in _TYPES:
+        raise ValueError(f"{shorten(kind, 40)!r} is no Prometheus type; {hint(kind, _TYPES)}")
+    field, alias = lookup.find(source) or (None, None)
+    if field and field.type is str and kind != "label":
+        raise ValueError(f"{name} is text, so its type must be label")
+    if field and alias and not about:
+        about = field.description + (f", in {alias.unit.name}" if alias.unit else "")
+    return Counter(name, kind, about or name, source, field, alias)
+
+
+def _source(name: str) -> str:
+    if name.upper() in (XID_COUNT, CLOCK_EVENTS_COUNT, *_NOT_BUILT):
+        return name.upper()
+    folded = name.lower()
+    if folded.startswith("dcgm_fi_") and outside.may_be_dcgms(folded):
+        return folded
+    if folded.startswith("dcgm_"):
+        short = folded.removeprefix("dcgm_")
+        classic = str(_IRREGULAR.get(short, f"dcgm_fi_dev_{short}"))
+        is_known = lookup.find(classic) or outside.event_for(classic)
+        if is_known or (name == folded and outside.may_be_dcgms(classic)):
+            return classic
+    aliases = (alias for field in FIELDS for alias in field.aliases if alias.program == "DCGM")
+    match = closest(name, [XID_COUNT, CLOCK_EVENTS_COUNT, *(one.names[0] for one in aliases)])
+    advice = f"; did you mean {match}?" if match else ""
+    raise ValueError(f"{shorten(name, 60)!r} is not a field of DCGM's{advice}")

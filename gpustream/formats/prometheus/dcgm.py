@@ -1,0 +1,193 @@
+"""The `dcgm` dialect: dcgm-exporter's names, units and labels."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from gpustream.fields import outside
+from gpustream.fields.catalog import CLOCK_EVENT_BITS
+from gpustream.formats.prometheus.counters import CLOCK_EVENTS_COUNT, XID_COUNT, Counter
+from gpustream.formats.prometheus.dialect import Dialect, Present
+from gpustream.formats.prometheus.tally import Tally, count_of
+from gpustream.formats.prometheus.text import Page, labels
+from gpustream.health.meanings import UNKNOWN, meaning
+from gpustream.records import Record, Series, Value
+
+# DCGM's other numbers are integers.
+_DOUBLES = {155, 157, 160, 164, 254, *range(1001, 1009), *range(1013, 1017)}
+_COUNTED_BY = {XID_COUNT: "xid", CLOCK_EVENTS_COUNT: "clock_event"}
+
+
+class Style(NamedTuple):
+    hostname_label: Literal["Hostname", "hostname", "none"]
+    old_namespace: bool
+    replace_blanks: bool
+    devices: Literal["f", "g", "i"]
+    windows: dict[str, float]
+    """The seconds of each of the two counts."""
+
+
+class _Device(NamedTuple):
+    """What has a series of each counter."""
+
+    labels: dict[str, str]
+    values: dict[str, Value]
+    series: Series
+    """Where its events are: for an instance, on its GPU."""
+    links: dict[int, dict[str, Value]]
+
+
+class Dcgm(Dialect):
+    def __init__(self, counters: tuple[Counter, ...], style: Style) -> None:
+        self._counters, self._style = counters, style
+        self._label_rows = sorted(row for row in counters if row.kind == "label")
+        self._windows = {row.source for row in counters} & style.windows.keys()
+        self._last_labels: dict[Series, dict[str, str]] = {}
+
+    def fields(self) -> dict[str, str]:
+        return {row.field_name: row.name for row in reversed(self._counters) if row.field_name}
+
+    def observe(self, record: Record, tally: Tally, now: float) -> None:
+        name, keys = XID_COUNT, {}
+        if record.kind == "event" and record.tags.get("event") == "xid":
+            keys = {record.tags.get("code", ""): count_of(record)}
+        elif isinstance(mask := record.values.get("clock_event_reasons"), int):
+            name = CLOCK_EVENTS_COUNT
+            keys = {reason: 1 for reason, bit in CLOCK_EVENT_BITS.items() if mask & bit}
+        if keys and name in self._windows:
+            tally.window(name, self._style.windows[name]).add(record.series, now, keys)
+
+    def write(self, page: Page, present: Present) -> None:
+        devices = [(device, labels(device.labels)) for device in self._devices(present.samples)]
+        for row in (row for row in self._counters if row.kind != "label"):
+            family = page.family(row.name, row.kind, row.about)
+            if row.source in _COUNTED_BY:
+                family.update(self._counts(row.source, [one for one, _ in devices], present))
+            elif outside.event_for(row.source):
+                family.update(_last_codes(row, [one for one, _ in devices], present.tally))
+            else:
+                for device, own in devices:
+                    if not isinstance(value := _value(row, device), str | None):
+                        family[own] = _number(row, value)
+
+    def _counts(
+        self, name: str, devices: list[_Device], present: Present
+    ) -> Iterator[tuple[str, int]]:
+        window = present.tally.window(name, self._style.windows[name])
+        size = {"window_size_in_ms": str(round(window.seconds * 1000))}
+        for device in (device for device in devices if device.series[1] == "gpu"):
+            counts = window.counts(device.series, present.now)
+            for key, count in counts.items():
+                yield labels(device.labels | size | {_COUNTED_BY[name]: key}), count
+            is_known = name == XID_COUNT or "clock_event_reasons" in device.values
+            if not counts and is_known:
+                yield labels(device.labels | size), 0
+
+    def _devices(self, samples: list[Record]) -> Iterator[_Device]:
+        parts: dict[tuple[str, str], list[Record]] = {}
+        for sample in samples:
+            parts.setdefault((sample.tags["host"], sample.tags.get("parent", "")), []).append(
+                sample
+            )
+        remembered, self._last_labels = self._last_labels, {}
+        for sample in samples:
+            own = parts.get((sample.tags["host"], sample.tags["id"]), [])
+            links = {
+                int(p.tags["link_id"]): p for p in own if p.tags.get("link_id", "").isdecimal()
+            }
+            if sample.tags["entity"] == "gpu":
+                found = self._of_gpu(sample, own, {n: link.values for n, link in links.items()})
+            elif sample.tags["entity"] == "nvswitch":
+                found = self._of_switch(sample, links)
+            else:
+                continue
+            for device in found:
+                values = ((row, _value(row, device)) for row in self._label_rows)
+                more = {row.name: _text(row, value) for row, value in values if value is not None}
+                # A GPU that is down has no values, and its Xid must not become another series.
+                if sample.values.get("up") == 0:
+                    more = remembered.get(sample.series, more)
+                self._last_labels[sample.series] = more
+                yield device._replace(labels=device.labels | more)
+
+    def _of_gpu(
+        self, gpu: Record, parts: list[Record], links: dict[int, dict[str, Value]]
+    ) -> Iterator[_Device]:
+        style, tags = self._style, gpu.tags
+        index, model = tags.get("index", ""), tags.get("model", "")
+        named = {
+            "gpu": index,
+            "uuid" if style.old_namespace else "UUID": tags["id"],
+            "pci_bus_id": _bus_id(tags.get("pci", "")),
+            "device": f"{tags.get('vendor', 'nvidia')}{index}",
+            "modelName": "-".join(model.split()) if style.replace_blanks else model,
+        }
+        slices: dict[str, tuple[str, dict[str, Value]]] = {}
+        for part in parts if style.devices != "g" else ():
+            if part.tags["entity"] in ("mig", "partition"):
+                number = part.tags.get("gpu_instance_id") or part.tags.get("partition_id", "")
+                # The profile of the GPU instance, not of a compute instance in it.
+                profile = part.tags.get("profile", "").rpartition("c.")[2]
+                slices[number] = profile, part.values | slices.get(number, ("", {}))[1]
+        if not slices and style.devices != "i":
+            yield _Device(named | self._host(gpu), gpu.values, gpu.series, links)
+        # As in dcgm-exporter, each instance repeats what only its GPU has, such as power.
+        of_the_gpu = {
+            name: gpu.values[name]
+            for row in self._counters
+            if (name := row.field_name or "") in gpu.values
+            if not (row.field.slices if row.field else name.startswith("dcgm_fi_prof"))
+        }
+        for number, (profile, values) in slices.items():
+            instance = {"GPU_I_PROFILE": profile, "GPU_I_ID": number}
+            yield _Device(
+                named | instance | self._host(gpu), of_the_gpu | values, gpu.series, links
+            )
+
+    def _of_switch(self, switch: Record, links: dict[int, Record]) -> Iterator[_Device]:
+        index, host = switch.tags.get("index", ""), self._host(switch)
+        yield _Device({"nvswitch": index} | host, switch.values, switch.series, {})
+        for number, link in links.items():
+            named = {"nvlink": str(number), "nvswitch": f"nvswitch{index}"}
+            yield _Device(named | host, link.values, link.series, {})
+
+    def _host(self, sample: Record) -> dict[str, str]:
+        label = self._style.hostname_label
+        host = {} if label == "none" else {label: sample.tags["host"]}
+        return host | {"simulated": sample.tags.get("simulated", "")}
+
+
+def _value(row: Counter, device: _Device) -> Value | None:
+    link = row.alias.link if row.alias else None
+    values = device.values if link is None else device.links.get(link, {})
+    return values.get(row.field_name or "")
+
+
+def _number(row: Counter, value: int | float) -> str:
+    if row.alias and row.alias.unit:
+        value = row.alias.unit.from_ours(value)
+    is_double = row.alias.id in _DOUBLES if row.alias else isinstance(value, float)
+    return f"{value:f}" if is_double else str(round(value))
+
+
+def _text(row: Counter, value: Value) -> str:
+    if not isinstance(value, str):
+        return _number(row, value)
+    return _bus_id(value) if row.field_name == "pci_address" else value
+
+
+def _bus_id(address: str) -> str:
+    return address.upper().rjust(len("00000000:00:00.0"), "0") if address else ""
+
+
+def _last_codes(row: Counter, devices: list[_Device], tally: Tally) -> Iterator[tuple[str, int]]:
+    event = outside.event_for(row.source)
+    last = {}
+    for series, name, code, severity in tally.totals:
+        is_its_kind = event == "xid" or (severity == "critical") != ("non_fatal" in row.source)
+        if name == event and is_its_kind and code.isdecimal():
+            last[series] = code
+    for device in (device for device in devices if device.series in last):
+        code = last[device.series]
+        known = meaning("xid", code)
+        said = {"err_code": code, "err_msg": "Unknown Error" if known is UNKNOWN else known.summary}
+        yield labels(device.labels | said if event == "xid" else device.labels), int(code)

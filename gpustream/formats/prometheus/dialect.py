@@ -1,0 +1,28 @@
+"""What a dialect does."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from gpustream.formats.prometheus.tally import Tally
+from gpustream.formats.prometheus.text import Page
+from gpustream.records import Record
+
+
+class Present(NamedTuple):
+    samples: list[Record]
+    alerts: list[Record]
+    tally: Tally
+    now: float
+    """Monotonic seconds."""
+
+
+class Dialect(ABC):
+    def fields(self) -> dict[str, str]:
+        """Those that it needs a source to watch, each with its name in this dialect."""
+        return {}
+
+    def observe(self, record: Record, tally: Tally, now: float) -> None:  # noqa: B027
+        """Called with every record, for what it counts besides events."""
+
+    @abstractmethod
+    def write(self, page: Page, present: Present) -> None: ...

@@ -1,0 +1,75 @@
+"""The `gpustream` dialect: every field under its own name and unit."""
+
+from collections import Counter
+from functools import lru_cache
+
+from gpustream.fields.catalog import CATALOG
+from gpustream.fields.internal import INTERNAL_COUNTERS, INTERNAL_FIELDS
+from gpustream.formats.prometheus.dialect import Dialect, Present
+from gpustream.formats.prometheus.text import Page, labels, safe_name
+from gpustream.records import SEVERITIES
+
+# They say nothing of which series it is, and a lost GPU's may be unknown.
+_DESCRIPTIVE = ("model", "pci", "serial")
+_DERIVED = {
+    "rate": "Increase per second of",
+    "derivative": "Change per second of",
+    "min": "Least in its window of",
+    "max": "Greatest in its window of",
+}
+
+
+class Native(Dialect):
+    def write(self, page: Page, present: Present) -> None:
+        info = page.family("gpustream_device_info", "gauge", "A device's names and versions")
+        families: dict[str, dict[str, object]] = {}
+        for sample in present.samples:
+            own, texts = _labels(sample.tags), {}
+            for name, value in sample.values.items():
+                if isinstance(value, str):
+                    texts[name] = value
+                    continue
+                if (family := families.get(name)) is None:
+                    family = families[name] = page.family(*_metric(name))
+                family[own] = value
+            if sample.tags["entity"] in ("gpu", "nvswitch", "mig", "partition"):
+                info[labels(texts | sample.tags)] = 1
+        self._write_events(page, present)
+        self._write_alerts(page, present)
+
+    def _write_events(self, page: Page, present: Present) -> None:
+        counts = page.family("gpustream_events_total", "counter", "Events since the agent started")
+        times = page.family(
+            "gpustream_last_event_timestamp_seconds", "gauge", "When such an event last came"
+        )
+        for total in present.tally.totals.values():
+            own = _labels(total.latest.tags)
+            counts[own], times[own] = total.count, total.latest.time_us / 1e6
+
+    def _write_alerts(self, page: Page, present: Present) -> None:
+        firing = page.family("gpustream_alert", "gauge", "1 for each alert that is firing")
+        for alert in present.alerts:
+            firing[_labels(alert.tags | {"action": str(alert.values.get("action", ""))})] = 1
+        counts = page.family("gpustream_alerts", "gauge", "How many alerts are firing")
+        found = Counter(alert.tags.get("severity") for alert in present.alerts)
+        for severity in SEVERITIES:
+            counts[labels({"severity": severity})] = found[severity]
+
+
+def _labels(tags: dict[str, str]) -> str:
+    return labels({tag: text for tag, text in tags.items() if tag not in _DESCRIPTIVE})
+
+
+@lru_cache(maxsize=4096)
+def _metric(name: str) -> tuple[str, str, str]:
+    """Its name, type and help."""
+    base, _, suffix = name.rpartition("_")
+    if field := CATALOG.get(name):
+        kind, about = "counter" if field.nature == "counter" else "gauge", field.description
+    elif name in INTERNAL_FIELDS:
+        kind, about = "counter" if name in INTERNAL_COUNTERS else "gauge", f"The agent's {name}"
+    elif suffix in _DERIVED:
+        kind, about = "gauge", f"{_DERIVED[suffix]} {base}"
+    else:
+        kind, about = "untyped", f"{name}, from outside the catalog"
+    return f"gpustream_{safe_name(name)}{'_total' if kind == 'counter' else ''}", kind, about

@@ -1,0 +1,66 @@
+"""What a scrape has to say of the past: how often each event came, and what came lately."""
+
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+
+from gpustream.records import Record, Series
+
+MOST_COUNTERS = 10_000
+# Entries closer together than this share of the window are joined.
+_RESOLUTION = 1000
+
+
+@dataclass
+class Total:
+    latest: Record
+    count: int = 0
+
+
+class Window:
+    """Counts, by series and key, over the last so many seconds. Times are monotonic."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._entries: dict[Series, deque[tuple[float, Counter[str]]]] = defaultdict(deque)
+
+    def add(self, series: Series, now: float, keys: dict[str, int]) -> None:
+        entries = self._trimmed(series, now)
+        if not entries or now - entries[-1][0] >= self.seconds / _RESOLUTION:
+            entries.append((now, Counter()))
+        entries[-1][1].update(keys)
+
+    def counts(self, series: Series, now: float) -> Counter[str]:
+        total: Counter[str] = Counter()
+        for _, keys in self._trimmed(series, now) if series in self._entries else ():
+            total.update(keys)
+        return total
+
+    def _trimmed(self, series: Series, now: float) -> deque[tuple[float, Counter[str]]]:
+        entries = self._entries[series]
+        while entries and now - entries[0][0] > self.seconds:
+            entries.popleft()
+        return entries
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.totals: dict[tuple[Series, str, str, str], Total] = {}
+        """By series, event, code and severity. The one that came longest ago is first."""
+        self.windows: dict[str, Window] = {}
+
+    def add(self, event: Record) -> None:
+        tags = event.tags
+        key = event.series, tags.get("event", ""), tags.get("code", ""), tags.get("severity", "")
+        total = self.totals[key] = self.totals.pop(key, Total(event))
+        total.latest, total.count = event, total.count + count_of(event)
+        if len(self.totals) > MOST_COUNTERS:
+            del self.totals[next(iter(self.totals))]
+
+    def window(self, name: str, seconds: float) -> Window:
+        window = self.windows.setdefault(name, Window(seconds))
+        window.seconds = seconds
+        return window
+
+
+def count_of(event: Record) -> int:
+    return count if isinstance(count := event.values.get("count"), int) and count > 0 else 1

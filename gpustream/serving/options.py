@@ -1,0 +1,76 @@
+"""Where to listen, and for whom."""
+
+import re
+import ssl
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from gpustream.options import FromText, OptionError, Options, Secret
+
+_ADDRESS = re.compile(r"(?:(\[[0-9A-Za-z:.%]+\]|[A-Za-z0-9._-]*):)?([0-9]{1,5})")
+
+
+class Address(NamedTuple):
+    host: str
+    """Empty for every interface."""
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_address(text: str) -> Address:
+    """A port alone is on loopback."""
+    found = _ADDRESS.fullmatch(text.strip())
+    if not found or not 0 < int(found[2]) < 65536:
+        raise ValueError("expected a port, HOST:PORT, or :PORT for every interface")
+    return Address("127.0.0.1" if found[1] is None else found[1].strip("[]"), int(found[2]))
+
+
+def _token(token: Secret) -> Secret:
+    if not re.fullmatch(r"[!-~]{1,4096}", token.reveal()):
+        raise ValueError("a token is up to 4,096 ASCII characters, with no space")
+    return token
+
+
+Listen = Annotated[Address, FromText(parse_address)]
+Token = Annotated[Secret, _token]
+
+
+class ServerTls(Options):
+    cert: Path
+    key: Path | None = None
+    key_password: Secret | None = None
+    client_ca: Path | None = None
+
+    def __post_init__(self) -> None:
+        self.context()
+
+    def context(self) -> ssl.SSLContext:
+        context, option = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "client_ca"
+        try:
+            if self.client_ca:
+                context.load_verify_locations(self.client_ca)
+                context.verify_mode = ssl.CERT_REQUIRED
+            option = "key" if self.key and self.cert.exists() else "cert"
+            # With no password at all, OpenSSL would ask for one on the terminal.
+            password = self.key_password.reveal() if self.key_password else ""
+            context.load_cert_chain(self.cert, self.key, password)
+        except OSError as error:
+            raise OptionError(why_unusable(error, option), option) from None
+        return context
+
+
+def why_unusable(error: OSError, option: str) -> str:
+    """Of a file that a TLS option names."""
+    if not isinstance(error, ssl.SSLError):
+        return f"cannot be read: {error.strerror}"
+    if option.endswith("ca"):
+        return "holds no certificate in PEM format"
+    return "`cert` and `key` are not a matching pair in PEM format, or `key_password` is wrong"
+
+
+class ListenOptions(Options):
+    listen: Listen
+    token: Token | None = None
+    tls: ServerTls | None = None

@@ -25,9 +25,11 @@ SECONDS = 20
 
 @contextmanager
 def _gpus():
-    with tempfile.TemporaryDirectory() as scratch:
-        with mock.patch.dict(os.environ, nvidia_gpus(Path(scratch))):
-            yield Path(scratch)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.dict(os.environ, nvidia_gpus(Path(scratch))),
+    ):
+        yield Path(scratch)
 
 
 async def _samples():

@@ -1,6 +1,6 @@
 FROM python:3.12-slim
 COPY . /src
-RUN pip install --no-cache-dir /src && rm -r /src
+RUN pip install --no-cache-dir '/src[kubelet]' && rm -r /src
 # Asks NVIDIA's container runtime for NVML, and nothing else.
 ENV NVIDIA_DRIVER_CAPABILITIES=utility
 RUN install -d -o nobody /var/lib/gpustream

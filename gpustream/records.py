@@ -18,11 +18,13 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 
 SERIES_TAGS = ("host", "entity", "id")
+JOB_TAGS = ("job_id", "user", "scheduler", "namespace", "pod", "container")
+"""What a record takes from the job that it belongs to."""
 BUILT_IN_TAGS = frozenset(
     {*SERIES_TAGS, "index", "vendor", "model", "pci", "serial", "parent", "simulated"}
     | {"profile", "gpu_instance_id", "compute_instance_id", "partition_id", "link_id"}
     | {"process_id", "process_name"}
-    | {"event", "code", "severity", "rule", "role", "user", "scheduler", "job_id"}
+    | {"event", "code", "severity", "rule", "role", "job_ids", *JOB_TAGS}
 )
 # The values of events, alerts and jobs. Those of samples are in the field catalog.
 VALUE_TYPES: dict[str, type[Value]] = {
@@ -31,6 +33,14 @@ VALUE_TYPES: dict[str, type[Value]] = {
     **dict.fromkeys(("link", "gpu_instance", "compute_instance"), int),
     **dict.fromkeys(("detail", "boot_id"), str),
     "value": float,
+    **dict.fromkeys(("devices", "origin"), str),
+    **dict.fromkeys(("attempt", "gpus", "ecc_errors", "xids"), int),
+    **dict.fromkeys(("memory_peak_bytes", "memory_total_bytes"), int),
+    **dict.fromkeys(
+        ("duration_seconds", "gpu_seconds", "idle_seconds", "throttled_seconds"), float
+    ),
+    **dict.fromkeys(("energy_joules", "power_avg_watts", "coverage_percent"), float),
+    **dict.fromkeys(("gpu_util_avg_percent", "gpu_util_p95_percent"), float),
 }
 
 

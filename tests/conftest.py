@@ -115,10 +115,11 @@ def host_engine(monkeypatch):
 def procfs(tmp_path, monkeypatch):
     """A /proc of the test's own, as the host has it. Call it to add a process."""
 
-    def add(pid, name, uid=0):
+    def add(pid, name, uid=0, cgroup="0::/init.scope"):
         (folder := tmp_path / f"proc/{pid}/fd").mkdir(parents=True)
         folder.with_name("comm").write_bytes(name + b"\n")
         folder.with_name("status").write_text(f"Name:\tx\nUid:\t{uid}\t0\t0\t0\n")
+        folder.with_name("cgroup").write_text(cgroup + "\n")
         return folder.parent
 
     monkeypatch.setenv("GPUSTREAM_PROCFS", str(tmp_path / "proc"))

@@ -16,7 +16,7 @@ from gpustream.api import reports
 from gpustream.api.socket_file import listening
 from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl
-from gpustream.pipeline import control
+from gpustream.pipeline import control, desk
 from gpustream.pipeline.runner import Runner
 from gpustream.serving.server import json_response
 
@@ -104,7 +104,23 @@ def _application(runner: Runner) -> web.Application:
         require_running()
         return json_response({"error": None, "open": await runner.release.resume(_peer(request))})
 
+    async def jobs(request: web.Request) -> web.Response:
+        return json_response({"records": [report.job for report in runner.desk.reports()]})
+
+    async def job(request: web.Request) -> web.Response:
+        wanted, verb = await _body(request, desk.Request), request.match_info["verb"]
+        if verb == "show":
+            report, changed = runner.desk.latest(wanted.job_id), False
+        else:
+            require_running()
+            act = runner.desk.start if verb == "start" else runner.desk.stop
+            report, changed = await act(wanted)
+        records = [report.job, *report.devices] if report else []
+        return json_response({"error": None, "changed": changed, "records": records})
+
     application = web.Application(middlewares=[_explaining])
+    application.router.add_get("/v1/jobs", jobs)
+    application.router.add_post("/v1/jobs/{verb:start|stop|show}", job)
     application.router.add_get("/v1/alerts", alerts)
     application.router.add_get("/v1/alerts/history", history)
     application.router.add_get("/v1/alerts/follow", follow)

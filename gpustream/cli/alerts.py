@@ -187,7 +187,11 @@ def _print_table(
         [
             str(alert.values["alert_id"]),
             *cells(alert),
-            " ".join(filter(None, (text.subject(alert.tags), _address(alert.tags)))),
+            " ".join(
+                filter(
+                    None, (text.subject(alert.tags), _address(alert.tags), text.job_of(alert.tags))
+                )
+            ),
             _rule(alert),
             *(str(alert.values.get(name, "-")) for name in ("count", "action", "message")),
         ]

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gpustream.cli.drop_ins import dcgm_exporter, rdc
-from gpustream.cli.usage import fail, parsed_by, run_options
+from gpustream.cli.job_commands import job
+from gpustream.cli.usage import fail, json_option, parsed_by, run_options, socket_option
 from gpustream.errors import GpustreamError
 
 if TYPE_CHECKING:
@@ -20,14 +21,6 @@ _DEFAULT_PIPELINE = b"""
     transforms: [{type: health}]
     sinks: [{type: stdout}]
 """
-
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON lines.")
-_socket_option = click.option(
-    "--socket",
-    type=click.Path(path_type=Path, readable=False),
-    envvar="GPUSTREAM_SOCKET",
-    help="The agent's socket. Found unaided if only one agent runs.",
-)
 
 
 class _Commands(click.Group):
@@ -47,7 +40,7 @@ def _selection_options(command: Callable[..., None]) -> Callable[..., None]:
         command = click.option(flag, f"{flag[2:]}s", multiple=True, help=f"Only those {what}.")(
             command
         )
-    return _socket_option(_json_option(command))
+    return socket_option(json_option(command))
 
 
 def _load(path: Path | None) -> "Pipeline":
@@ -128,7 +121,7 @@ def validate(pipeline: Path) -> None:
     show_default=True,
     help="Where to look.",
 )
-@_json_option
+@json_option
 def devices(driver: str, as_json: bool) -> None:
     """List the GPUs here, and the fields that work on each."""
     from gpustream.cli import devices
@@ -138,7 +131,7 @@ def devices(driver: str, as_json: bool) -> None:
 
 @main.command()
 @click.argument("names", metavar="[NAME]...", nargs=-1)
-@_json_option
+@json_option
 def fields(names: tuple[str, ...], as_json: bool) -> None:
     """List the catalog of fields.
 
@@ -175,7 +168,7 @@ def fields(names: tuple[str, ...], as_json: bool) -> None:
     help="For dates that have none.  [default: the latest that the file's age allows]",
 )
 @click.option("--user-lines", is_flag=True, help="Take lines that programs wrote to /dev/kmsg too.")
-@_json_option
+@json_option
 def scan(file: Path, host: str | None, user_lines: bool, as_json: bool, **given: Any) -> None:
     """List the GPU and NvSwitch faults in a saved kernel log.
 
@@ -250,7 +243,7 @@ def clear(
     required=True,
     type=click.Path(path_type=Path, readable=False),
 )
-@_json_option
+@json_option
 def test(files: tuple[Path, ...], as_json: bool) -> None:
     """Run rule tests: records go through a pipeline's transforms, and the alerts are compared."""
     from gpustream.cli import rule_tests
@@ -264,8 +257,8 @@ def test(files: tuple[Path, ...], as_json: bool) -> None:
 
 @main.command()
 @click.option("--fields", "with_fields", is_flag=True, help="List each field too.")
-@_socket_option
-@_json_option
+@socket_option
+@json_option
 def status(with_fields: bool, socket: Path | None, as_json: bool) -> None:
     """Show the running agent's sources, queues and costs."""
     from gpustream.cli import status
@@ -274,7 +267,7 @@ def status(with_fields: bool, socket: Path | None, as_json: bool) -> None:
 
 
 @main.command()
-@_socket_option
+@socket_option
 def reload(socket: Path | None) -> None:
     """Have the running agent read its pipeline file again, as SIGHUP does."""
     from gpustream.cli import status
@@ -293,7 +286,7 @@ def reload(socket: Path | None) -> None:
     callback=parsed_by("parse_duration"),
     help="Take the GPUs back after this long, if nobody has said `resume`.",
 )
-@_socket_option
+@socket_option
 def release(seconds: float, socket: Path | None) -> None:
     """Have the running agent let go of the GPUs, so that they can be reset."""
     from gpustream.cli import status
@@ -304,7 +297,7 @@ def release(seconds: float, socket: Path | None) -> None:
 
 
 @main.command()
-@_socket_option
+@socket_option
 def resume(socket: Path | None) -> None:
     """Have the running agent take the GPUs back."""
     from gpustream.cli import status
@@ -312,5 +305,5 @@ def resume(socket: Path | None) -> None:
     status.resume(socket)
 
 
-for _command in (dcgm_exporter.command, rdc.prometheus_command, rdc.rest_command):
+for _command in (job, dcgm_exporter.command, rdc.prometheus_command, rdc.rest_command):
     main.add_command(_command)

@@ -17,15 +17,19 @@ def print_json(items: Iterable[object]) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    click.echo(table(headings, rows))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """On a terminal, long cells wrap. In a pipe, each row stays one line."""
     columns = [Column(heading, overflow="fold") for heading in headings]
     columns[0].no_wrap = True
-    table = Table(*columns, box=None, pad_edge=False)
+    grid = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        grid.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()
     if not console.is_terminal:
         console.width = 10_000
     with console.capture() as capture:
-        console.print(table)
-    click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))
+        console.print(grid)
+    return "\n".join(line.rstrip() for line in capture.get().splitlines())

@@ -2,9 +2,18 @@
 
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 import click
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON lines.")
+socket_option = click.option(
+    "--socket",
+    type=click.Path(path_type=Path, readable=False),
+    envvar="GPUSTREAM_SOCKET",
+    help="The agent's socket. Found unaided if only one agent runs.",
+)
 
 
 def fail(message: str, status: int) -> NoReturn:

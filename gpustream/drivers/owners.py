@@ -1,4 +1,4 @@
-"""The name and the user of a process that a driver lists."""
+"""The name, the user and the job of a process that a driver lists."""
 
 import contextlib
 import os
@@ -6,6 +6,7 @@ import pwd
 import threading
 from functools import cache
 
+from gpustream.drivers.cgroups import membership
 from gpustream.drivers.protocol import Tags
 from gpustream.node import procfs
 
@@ -33,6 +34,8 @@ def _owner(pid: int) -> Tags:
     except (OSError, IndexError):
         return {}
     tags = {"process_name": name.decode(errors="backslashreplace"), "user": _user(uid)}
+    if job := membership(pid):
+        tags |= {"job_id": job.job_id, "scheduler": job.scheduler}
     return {tag: text for tag, text in tags.items() if text}
 
 

@@ -52,6 +52,12 @@ def part_name(tags: dict[str, str]) -> str:
     return name if (inner := tags.get("compute_instance_id", "0")) == "0" else f"{name}.{inner}"
 
 
+def job_of(tags: dict[str, str]) -> str:
+    if "job_ids" in tags:
+        return f"(jobs {tags['job_ids']})"
+    return f"(job {tags['job_id']})" if "job_id" in tags and tags["entity"] != "job" else ""
+
+
 def content(record: Record) -> str:
     tags, values = record.tags, record.values
     if record.kind == "alert":
@@ -59,13 +65,15 @@ def content(record: Record) -> str:
     elif record.kind == "event":
         words = ["EVENT", tags.get("severity"), tags.get("event")]
     else:
-        pairs = [f"{name}={format_value(name, value)}" for name, value in values.items()]
+        shown = {n: v for n, v in values.items() if n not in ("devices", "start_us")}
+        pairs = [f"{name}={format_value(name, value)}" for name, value in shown.items()]
         if values.get("up") == 0:
             pairs.insert(0, "DOWN")
         return " ".join(pairs)
     action = "none" if values.get("state") == "resolved" else values.get("action", "none")
     advice = "" if action == "none" else f" (action: {action})"
-    return f"{' '.join(str(word) for word in words if word)}: {values.get('message', '')}{advice}"
+    message = f"{values.get('message', '')} {job_of(tags)}".rstrip() + advice
+    return f"{' '.join(str(word) for word in words if word)}: {message}"
 
 
 def _colour(record: Record) -> str | None:

@@ -40,7 +40,8 @@ def table() -> dict[str, dict[str, Meaning]]:
 
 
 def event_names() -> list[str]:
-    return [*table(), "boot", "clear", "clock_step", "release", "resume", "log_overrun"]
+    own = "boot", "clear", "clock_step", "release", "resume", "job_start", "job_stop"
+    return [*table(), *own, "log_overrun"]
 
 
 def meaning(event: str, code: str) -> Meaning:

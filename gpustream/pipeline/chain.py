@@ -13,7 +13,7 @@ from gpustream.pipeline.registry import is_built_in
 from gpustream.pipeline.throttle import Throttle
 from gpustream.records import Record
 from gpustream.sources.base import Source
-from gpustream.transforms.base import Transform
+from gpustream.transforms.base import Keeper, Transform
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +81,9 @@ class Chain:
                 records = guard.admit(output, records)
             except Exception as error:
                 guard.complain(f"failed, so a batch passes it by: {describe(error)}")
+        for transform in self.transforms:
+            if isinstance(transform, Keeper):
+                records = transform.label(records)
         return records
 
     def alerts(self) -> list[Record]:
@@ -92,9 +95,14 @@ class Chain:
                 guard.complain(f"failed to list its alerts: {describe(error)}")
         return alerts
 
-    def state(self) -> dict[str, Any]:
-        state = {}
+    def state(self, only_pressing: bool = False) -> dict[str, Any]:
+        state: dict[str, Any] = {}
         for transform, guard, _ in self._stages:
+            if only_pressing and not (isinstance(transform, Keeper) and transform.is_busy()):
+                continue
+            if isinstance(transform, Keeper) and not only_pressing:
+                key = self._key_of(transform)
+                state |= {f"{key}#{slot}": data for slot, data in transform.archive().items()}
             try:
                 if (snapshot := transform.snapshot()) is not None:
                     saved = {"type": type(transform).__name__, "state": snapshot}
@@ -111,6 +119,9 @@ class Chain:
             try:
                 if saved and saved["type"] == type(transform).__name__:
                     transform.restore(saved["state"])
+                if isinstance(transform, Keeper):
+                    start = f"{self._key_of(transform)}#"
+                    transform.restore_archive([v for k, v in state.items() if k.startswith(start)])
             except Exception as error:
                 guard.complain(f"starts afresh, as its saved state is of no use: {describe(error)}")
 

@@ -24,9 +24,10 @@ def blind_spots(runner: Runner) -> list[str]:
     if runner.stopping.is_set():
         spots = ["the agent is stopping"]
     transforms = runner.flow.transforms()
-    if not any(isinstance(one, RuleTransform) or not is_built_in(one) for one in transforms):
+    judging = [one for one in transforms if isinstance(one, RuleTransform) and one.watches_health]
+    if not judging and all(map(is_built_in, transforms)):
         spots.append("the pipeline has no rules; add `health` to its transforms")
-    spots += (s for one in transforms if isinstance(one, RuleTransform) for s in one.blind_spots())
+    spots += (spot for one in judging for spot in one.blind_spots())
     if runner.store.is_unread:
         spots.append(f"what was firing before the start is unknown, as {runner.store.problem}")
     return [" ".join(spot.split()) for spot in spots]

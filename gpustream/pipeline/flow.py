@@ -17,7 +17,7 @@ from gpustream.pipeline.troubles import Troubles, resolution
 from gpustream.records import Record, Value
 from gpustream.sources.base import Source
 from gpustream.transforms.alerting.transform import RuleTransform
-from gpustream.transforms.base import Transform
+from gpustream.transforms.base import Keeper, Transform
 from gpustream.units import format_duration, microseconds
 
 logger = logging.getLogger(__name__)
@@ -67,6 +67,8 @@ class Flow:
         if not any(source.live for source in self.pipeline.sources):
             return
         self._live_hosts.update(alert.tags["host"] for alert in self.ledger.active())
+        if any(isinstance(one, Keeper) for one in self.transforms()):
+            self._live_hosts.add(self.pipeline.host)  # its jobs must end though no GPU answers
         if not is_late and (ahead_us := self._store.saved.get("time_us", 0) - now) > 0:
             self._note_step(-ahead_us)
             self._sampled_us = now
@@ -88,7 +90,20 @@ class Flow:
                 elder = before.get(one.options.name)
                 if isinstance(one, RuleTransform) and isinstance(elder, RuleTransform):
                     one.inherit(elder)
-        self._commit([], lambda transform, _: [] if transform in kept else transform.finish())
+        staying = {(c.key, one.options.name, type(one)) for c in chains for one in c.transforms}
+        going = [
+            one
+            for chain in old.values()
+            for one in chain.transforms
+            if (chain.key, one.options.name, type(one)) not in staying
+        ]
+
+        def end(one: Transform, _: int) -> list[Record]:
+            if isinstance(one, Keeper) and one in going:
+                return one.dismiss()
+            return [] if one in kept else one.finish()
+
+        self._commit([], end)
         state = {key: value for chain in self._chains() for key, value in chain.state().items()}
         self._stale_keys.update(state)
         state = msgspec.json.decode(msgspec.json.encode(state))
@@ -115,6 +130,10 @@ class Flow:
             state |= chain.state()
         return state
 
+    def pressing_state(self) -> State:
+        """The part that cannot lag."""
+        return {key: v for c in self._chains() for key, v in c.state(only_pressing=True).items()}
+
     def can_lag(self) -> bool:
         """Whether the state may be saved less often than the queues, as it holds no records."""
         is_settled, self._is_settled = self._is_settled, True
@@ -129,7 +148,7 @@ class Flow:
     def take(self, source: Source, records: list[Record], position: Position | None) -> None:
         records = self._tag(records)
         if source.live:
-            self._note_step(self._clock.step_us())
+            self.note_clock()
             records = self._clock.adjust(records)
         if records and records[-1].kind == "sample":
             self._sampled_us = records[-1].time_us
@@ -158,10 +177,14 @@ class Flow:
     def tick(self, seconds_ago: float) -> None:
         """Every live sample from before then has been taken."""
         if self._live_hosts:
-            self._note_step(self._clock.step_us())
+            self.note_clock()
             time_us = now_us() - microseconds(seconds_ago)
             self._commit([], advance_to(dict.fromkeys(self._live_hosts, time_us)))
         self.outlets.refresh(self.alerts)
+
+    def note_clock(self) -> None:
+        """Tells the transforms if it has been set."""
+        self._note_step(self._clock.step_us())
 
     def catch_up(self) -> None:
         """A recording has ended, so its last microsecond is over too."""

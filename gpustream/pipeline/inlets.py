@@ -40,7 +40,7 @@ class Inlets:
 
     async def open(self, context: SourceContext) -> bool:
         """Whether the run can begin. If not, `failure` says why."""
-        for intake in self.intakes:
+        for intake in sorted(self.intakes, key=lambda one: one.source.explains_others):
             await intake.open(context)
             if intake.problem and (intake.source.options.required or not intake.source.live):
                 break
@@ -52,7 +52,7 @@ class Inlets:
         """Until all have ended, or one has failed that the run cannot do without; then False."""
         async with anyio.create_task_group() as tasks:
             self._running = tasks, context
-            for intake in self.intakes:
+            for intake in sorted(self.intakes, key=lambda one: not one.source.explains_others):
                 self._start(intake)
             while self._has_work() and not self._must_stop:
                 await self._changed.wait()

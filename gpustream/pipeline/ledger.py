@@ -38,13 +38,16 @@ class Ledger:
         self._followers: set[MemoryObjectSendStream[Record]] = set()
 
     def note(self, records: list[Record], sink: str = "") -> None:
-        for record in records:
+        """A resolution is replaced in the list if its tags are not its firing's."""
+        for place, record in enumerate(records):
             if record.kind != "alert" or (alert_id := record.values.get("alert_id")) is None:
                 continue
             if (record.values.get("state") == "firing") == (alert_id in self._active):
                 continue  # a sink's transforms pass on the pipeline's alerts too
-            if self._active.pop(alert_id, None) is None:
+            if (firing := self._active.pop(alert_id, None)) is None:
                 self._active[alert_id] = sink, record
+            else:  # the job that the firing named may be long gone
+                record = records[place] = msgspec.structs.replace(record, tags=firing[1].tags)
             self._remember(record)
             for follower in list(self._followers):
                 try:

@@ -10,6 +10,7 @@ from anyio.abc import TaskGroup
 
 from gpustream.health.twins import Twins
 from gpustream.pipeline.config import Pipeline
+from gpustream.pipeline.desk import Desk
 from gpustream.pipeline.figures import Figures
 from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.inlets import Inlets
@@ -43,6 +44,7 @@ class Runner:
         self.inlets = Inlets(self.flow)
         self.reloader = Reloader(self.flow, self.inlets)
         self.release = Release(self.flow)
+        self.desk = Desk(self.flow, self.store)
         self.figures = Figures(self.flow, self.store, self.inlets, self.reloader)
         self.engines: EnginePool | None = None
         self._reading = anyio.CancelScope()
@@ -86,11 +88,11 @@ class Runner:
             raise self.inlets.failure
 
     def _state(self, is_routine: bool) -> State:
-        """Nothing while only samples have changed it, and not for long. It is most of a save."""
+        """Little while only samples have changed it, and not for long. It is most of a save."""
         now = anyio.current_time()
         first, last = self._state_times or (now, -math.inf)
         if self.flow.can_lag() and is_routine and now - last < min(_STATE_SECONDS, last - first):
-            return {}
+            return self.flow.pressing_state()
         self._state_times = first, now
         state = self.flow.state() | self.inlets.state()
         return state | {"gpus": self.engines.inventories()} if self.engines else state
@@ -118,10 +120,12 @@ class Runner:
             self._counts_before = {name: Counts(**vars(c)) for name, c in self.counts().items()}
             self.flow.outlets.start(background)
             self.flow.begin()
+            await self.desk.begin(engines)
             saving.start_soon(self.store.run, self._state)
             background.start_soon(self._stop_after, math.inf if duration is None else duration)
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._follow_clock)
+                tasks.start_soon(self.desk.run)
                 tasks.start_soon(self.reloader.run)
                 tasks.start_soon(self.reloader.follow)
                 tasks.start_soon(self.release.run, engines)

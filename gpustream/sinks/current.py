@@ -20,6 +20,7 @@ class CurrentState:
         self._stale_after = stale_after or max(60.0, 3 * longest_interval)
         self._series: dict[Series, tuple[Record, dict[str, _Seen]]] = {}
         self._alerts: dict[Value, Record] = {}
+        self._jobs: dict[Series, Record] = {}
         self._swept = time.monotonic()
         self._is_released = False
 
@@ -44,6 +45,10 @@ class CurrentState:
         """The firing record of each alert that has not resolved."""
         return list(self._alerts.values())
 
+    def jobs(self) -> list[Record]:
+        """The latest record of each job that runs."""
+        return list(self._jobs.values())
+
     def stall(self) -> str | None:
         """Why sampling counts as stalled, if it does."""
         ups = [s.values.get("up") for s in self.samples() if s.tags["entity"] != "component"]
@@ -53,7 +58,7 @@ class CurrentState:
 
     def inherit(self, old: "CurrentState") -> None:
         """Called by the pipeline, so that a reload leaves no gap."""
-        self._series, self._is_released = old._series, old._is_released
+        self._series, self._jobs, self._is_released = old._series, old._jobs, old._is_released
 
     def refresh(self, alerts: list[Record]) -> None:
         """Called by the pipeline."""
@@ -75,10 +80,19 @@ class CurrentState:
                     self._alerts[values["alert_id"]] = record
                 else:
                     self._alerts.pop(values["alert_id"], None)
+            elif record.kind == "job":
+                self._note_job(record)
             elif (event := record.tags.get("event")) in ("release", "resume"):
                 self._is_released = event == "release"
         if now - self._swept > _SWEEP_SECONDS:  # though nobody looks
             self.samples()
+
+    def _note_job(self, job: Record) -> None:
+        known = self._jobs.get(job.series, job)
+        if job.values.get("state") == "running":
+            self._jobs[job.series] = job
+        elif known.values.get("start_us") == job.values.get("start_us"):  # else it was requeued
+            self._jobs.pop(job.series, None)
 
     def _note(self, sample: Record, now: float) -> None:
         known = self._series.get(series := sample.series)

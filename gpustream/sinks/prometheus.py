@@ -154,7 +154,8 @@ class Prometheus(View):
 
     def render(self, current: CurrentState) -> bytes:
         page = Page()
-        present = Present(current.samples(), current.alerts(), self._tally, time.monotonic())
+        records = current.samples(), current.alerts(), current.jobs()
+        present = Present(*records, self._tally, time.monotonic())
         self._dialect.write(page, present)
         if self.options.process_metrics:
             _write_process(page)

@@ -53,6 +53,9 @@ class Source(Component, ABC):
     is_auxiliary: ClassVar[bool] = False
     """It keeps no run going whose other sources have ended or failed."""
 
+    explains_others: ClassVar[bool] = False
+    """It opens after the other sources, and its first batch comes before theirs."""
+
     def is_endless(self) -> bool:
         """Whether it runs until it is stopped. A pipeline with no such source keeps no state."""
         return self.live

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Annotated, Any
 
+import msgspec
+
 from gpustream.component import Component
 from gpustream.fields.lookup import canonical
 from gpustream.options import Options
@@ -56,3 +58,26 @@ class Transform(Component, ABC):
 
     def restore(self, snapshot: Any) -> None:
         """On a new instance of the same type and name: carry on from `snapshot`."""
+
+
+class Keeper(Transform):
+    """One whose totals could not be worked out again. Plugins do not have this."""
+
+    @abstractmethod
+    def is_busy(self) -> bool:
+        """Whether samples alone change its state so that it must be saved each second."""
+
+    @abstractmethod
+    def archive(self) -> dict[str, msgspec.Raw]:
+        """State that seldom changes, under a bounded set of keys, each stored by itself."""
+
+    @abstractmethod
+    def restore_archive(self, items: list[Any]) -> None: ...
+
+    @abstractmethod
+    def label(self, records: list[Record]) -> list[Record]:
+        """Adds its tags to what has come out of its chain, wherever it stands in that."""
+
+    @abstractmethod
+    def dismiss(self) -> list[Record]:
+        """A reload has taken it out of the pipeline: the end of all that it has begun."""

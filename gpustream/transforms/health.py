@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from gpustream.component import Check
 from gpustream.options import OptionError, between
-from gpustream.records import Record, Severity
+from gpustream.records import JOB_TAGS, Record, Severity
 from gpustream.transforms.alerting.census import SECOND_US, Census
 from gpustream.transforms.alerting.defaults import DEFAULT_RULES, HUNG, MISSING, NOT_ANSWERING
 from gpustream.transforms.alerting.judges import FieldJudge
@@ -16,7 +16,17 @@ from gpustream.transforms.base import TransformOptions
 from gpustream.units import microseconds
 from gpustream.wording import hint
 
-_NOT_THE_NODES = ("index", "vendor", "model", "pci", "serial", "rule", "severity")
+_NOT_THE_NODES = (
+    "index",
+    "vendor",
+    "model",
+    "pci",
+    "serial",
+    "rule",
+    "severity",
+    "job_ids",
+    *JOB_TAGS,
+)
 
 
 class HealthOptions(TransformOptions):

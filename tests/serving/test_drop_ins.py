@@ -155,7 +155,7 @@ def test_with_a_host_engine_it_serves_switches_and_any_field(host_engine, start,
 @pytest.mark.parametrize(
     ("command", "variables", "said"),
     [
-        (["dcgm-exporter", "-k"], {}, "does not implement --kubernetes:"),
+        (["dcgm-exporter", "--fake-gpus"], {}, "does not implement --fake-gpus:"),
         (["dcgm-exporter"], {"DCGM_HPC_JOB_MAPPING_DIR": "/j"}, "set by DCGM_HPC_JOB_MAPPING_DIR"),
         (["dcgm-exporter", "-frobnicate"], {}, "--frobnicate"),
         (["dcgm-exporter", "-d", "i:0"], {}, "DCGM's own ids"),

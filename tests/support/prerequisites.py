@@ -31,7 +31,7 @@ class Missing(Exception):
 
 
 def program(name):
-    folders = [os.environ.get("PATH", ""), str(SERVERS / "debian/usr/bin")]
+    folders = [os.environ.get("PATH", ""), "/usr/sbin", str(SERVERS / "debian/usr/bin")]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return found
     what = {"cc": "a C compiler (cc)", "mvn": "Maven (mvn)"}.get(name, name)

@@ -46,25 +46,29 @@ _FLAGS = (
           "Milliseconds that DCGM_EXP_XID_ERRORS_COUNT looks back."),
     _Flag("clock-events-count-window-size", "_CLOCK_EVENTS_COUNT_WINDOW_SIZE", 300000,
           "Milliseconds that DCGM_EXP_CLOCK_EVENTS_COUNT looks back."),
+    _Flag("kubernetes k", "_KUBERNETES", False, "Label each GPU with its pod, from the kubelet."),
+    _Flag("pod-resources-kubelet-socket", "DCGM_POD_RESOURCES_KUBELET_SOCKET",
+          "/var/lib/kubelet/pod-resources/kubelet.sock", "Where the kubelet is."),
+    _Flag("nvidia-resource-names", "NVIDIA_RESOURCE_NAMES", "",
+          "More resources that are GPUs, with commas between them."),
+    _Flag("kubernetes-gpu-id-type", "_KUBERNETES_GPU_ID_TYPE", "uid",
+          "Either uid or device-name; both forms are always understood."),
+    _Flag("hpc-job-mapping-dir", "DCGM_HPC_JOB_MAPPING_DIR", "",
+          "Label each GPU with the jobs in its file in this folder."),
     _Flag("web-config-file", "_WEB_CONFIG_FILE", None, "TLS, in the exporter toolkit's format."),
     _Flag("debug", "_DEBUG", False, "The same as --log-level debug."),
 )
-_NO_PODS = "it does not map GPUs to pods"
+_NO_PODS = "it knows of pods only what the kubelet's List tells"
 _NO_DUMPS = "it writes no dumps"
 _ALL_SWITCHES = "it serves every switch that a host engine has"
 _NOT_IMPLEMENTED = (
-    _Flag("kubernetes k", "_KUBERNETES", False, _NO_PODS),
-    _Flag("kubernetes-gpu-id-type", "_KUBERNETES_GPU_ID_TYPE", "uid", _NO_PODS),
     _Flag("kubernetes-enable-pod-labels", "_KUBERNETES_ENABLE_POD_LABELS", False, _NO_PODS),
     _Flag("kubernetes-enable-pod-uid", "_KUBERNETES_ENABLE_POD_UID", False, _NO_PODS),
     _Flag("kubernetes-pod-label-allowlist-regex", "_KUBERNETES_POD_LABEL_ALLOWLIST_REGEX", "",
           _NO_PODS),
-    _Flag("kubernetes-virtual-gpus", "KUBERNETES_VIRTUAL_GPUS", False, _NO_PODS),
+    _Flag("kubernetes-virtual-gpus", "KUBERNETES_VIRTUAL_GPUS", False,
+          "a shared GPU always has series for each of its pods, with the whole GPU's values"),
     _Flag("kubernetes-enable-dra", "KUBERNETES_ENABLE_DRA", False, _NO_PODS),
-    _Flag("pod-resources-kubelet-socket", "DCGM_POD_RESOURCES_KUBELET_SOCKET",
-          "/var/lib/kubelet/pod-resources/kubelet.sock", _NO_PODS),
-    _Flag("nvidia-resource-names", "NVIDIA_RESOURCE_NAMES", "", _NO_PODS),
-    _Flag("hpc-job-mapping-dir", "DCGM_HPC_JOB_MAPPING_DIR", "", "it does not map GPUs to jobs"),
     _Flag("configmap-data m", "_CONFIGMAP_DATA", "none", "mount it, and name the file with -f"),
     _Flag("switch-devices s", "_OTHER_DEVICES_STR", "f", _ALL_SWITCHES),
     _Flag("cpu-devices p", "_CPU_DEVICES_STR", "f", "it reads no CPUs"),

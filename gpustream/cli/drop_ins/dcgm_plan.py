@@ -37,6 +37,8 @@ def make(flags: dict[str, Any], counters: Path | None) -> Plan:
     # The worst Xids are only there. A host engine reads the log itself.
     if has_xids and source["type"] in ("auto", "nvml"):
         sources.append({"type": "kernel_log", "from": "end"})
+    sources += (finders := _job_sources(flags))
+    transforms = [{"type": "jobs", "idle_for": "0", "xid_jobs": 0}] if finders else None
     style = {
         "counters": counters,
         "hostname_label": "none" if flags["no_hostname"] else flags["hostname_label"],
@@ -51,9 +53,21 @@ def make(flags: dict[str, Any], counters: Path | None) -> Plan:
     # dcgm-exporter does not shorten the name, as gpustream would.
     if not host and not os.environ.get("NODE_NAME") and "." in socket.gethostname():
         host = socket.gethostname()
-    return Plan(
-        {"name": "dcgm-exporter", "host": host, "sources": sources, "sinks": sinks}, warnings
-    )
+    parts = {"sources": sources, "transforms": transforms, "sinks": sinks}
+    return Plan({"name": "dcgm-exporter", "host": host} | parts, warnings)
+
+
+def _job_sources(flags: dict[str, Any]) -> list[dict[str, Any]]:
+    if flags["kubernetes_gpu_id_type"] not in ("uid", "device-name"):
+        raise GpustreamError("--kubernetes-gpu-id-type is either uid or device-name")
+    places: dict[str, Any] = {}
+    if folder := flags["hpc_job_mapping_dir"]:
+        places["mapping_dir"] = Path(folder)
+    if flags["kubernetes"]:
+        places["kubelet"] = Path(flags["pod_resources_kubelet_socket"])
+        places["resources"] = re.findall(r"[^,\s]+", flags["nvidia_resource_names"]) or None
+    interval = _duration(max(100, min(flags["collect_interval"], 5000)))
+    return [{"type": "jobs", "cgroups": False, "interval": interval} | places] if places else []
 
 
 def _fields(path: Path | None, source: str) -> tuple[list[str], bool, list[str]]:

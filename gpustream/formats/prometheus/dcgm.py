@@ -14,6 +14,8 @@ from gpustream.records import Record, Series, Value
 
 # DCGM's other numbers are integers.
 _DOUBLES = {155, 157, 160, 164, 254, *range(1001, 1009), *range(1013, 1017)}
+_POD_TAGS = ("container", "namespace", "pod")
+_OLD_POD_LABELS = ("container_name", "pod_namespace", "pod_name")
 _COUNTED_BY = {XID_COUNT: "xid", CLOCK_EVENTS_COUNT: "clock_event"}
 
 
@@ -34,6 +36,8 @@ class _Device(NamedTuple):
     series: Series
     """Where its events are: for an instance, on its GPU."""
     links: dict[int, dict[str, Value]]
+    ids: tuple[str, ...] = ()
+    """Under which a job can hold it."""
 
 
 class Dcgm(Dialect):
@@ -57,7 +61,8 @@ class Dcgm(Dialect):
             tally.window(name, self._style.windows[name]).add(record.series, now, keys)
 
     def write(self, page: Page, present: Present) -> None:
-        devices = [(device, labels(device.labels)) for device in self._devices(present.samples)]
+        held = self._with_jobs(self._devices(present.samples), present.holders())
+        devices = [(device, labels(device.labels)) for device in held]
         for row in (row for row in self._counters if row.kind != "label"):
             family = page.family(row.name, row.kind, row.about)
             if row.source in _COUNTED_BY:
@@ -68,6 +73,23 @@ class Dcgm(Dialect):
                 for device, own in devices:
                     if not isinstance(value := _value(row, device), str | None):
                         family[own] = _number(row, value)
+
+    def _with_jobs(
+        self, devices: Iterator[_Device], holders: dict[tuple[str, str], list[Record]]
+    ) -> Iterator[_Device]:
+        """As in dcgm-exporter, a device that several jobs share has its series once for each."""
+        names = _OLD_POD_LABELS if self._style.old_namespace else _POD_TAGS
+        for device in devices:
+            jobs = [
+                job.tags for one in device.ids for job in holders.get((device.series[0], one), ())
+            ]
+            for tags in jobs:
+                own = {name: tags.get(tag, "") for name, tag in zip(names, _POD_TAGS, strict=True)}
+                yield device._replace(
+                    labels=device.labels | (own if "pod" in tags else {"hpc_job": tags["id"]})
+                )
+            if not jobs:
+                yield device
 
     def _counts(
         self, name: str, devices: list[_Device], present: Present
@@ -122,14 +144,16 @@ class Dcgm(Dialect):
             "modelName": "-".join(model.split()) if style.replace_blanks else model,
         }
         slices: dict[str, tuple[str, dict[str, Value]]] = {}
+        ids: dict[str, tuple[str, ...]] = {}
         for part in parts if style.devices != "g" else ():
             if part.tags["entity"] in ("mig", "partition"):
                 number = part.tags.get("gpu_instance_id") or part.tags.get("partition_id", "")
                 # The profile of the GPU instance, not of a compute instance in it.
                 profile = part.tags.get("profile", "").rpartition("c.")[2]
                 slices[number] = profile, part.values | slices.get(number, ("", {}))[1]
+                ids[number] = (*ids.get(number, (tags["id"],)), part.tags["id"])
         if not slices and style.devices != "i":
-            yield _Device(named | self._host(gpu), gpu.values, gpu.series, links)
+            yield _Device(named | self._host(gpu), gpu.values, gpu.series, links, (tags["id"],))
         # As in dcgm-exporter, each instance repeats what only its GPU has, such as power.
         of_the_gpu = {
             name: gpu.values[name]
@@ -140,7 +164,11 @@ class Dcgm(Dialect):
         for number, (profile, values) in slices.items():
             instance = {"GPU_I_PROFILE": profile, "GPU_I_ID": number}
             yield _Device(
-                named | instance | self._host(gpu), of_the_gpu | values, gpu.series, links
+                named | instance | self._host(gpu),
+                of_the_gpu | values,
+                gpu.series,
+                links,
+                ids[number],
             )
 
     def _of_switch(self, switch: Record, links: dict[int, Record]) -> Iterator[_Device]:

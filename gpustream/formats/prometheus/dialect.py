@@ -11,9 +11,18 @@ from gpustream.records import Record
 class Present(NamedTuple):
     samples: list[Record]
     alerts: list[Record]
+    jobs: list[Record]
     tally: Tally
     now: float
     """Monotonic seconds."""
+
+    def holders(self) -> dict[tuple[str, str], list[Record]]:
+        """The jobs on each device, by its host and id."""
+        holders: dict[tuple[str, str], list[Record]] = {}
+        for job in self.jobs:
+            for device in filter(None, str(job.values.get("devices", "")).split(",")):
+                holders.setdefault((job.tags["host"], device), []).append(job)
+        return holders
 
 
 class Dialect(ABC):

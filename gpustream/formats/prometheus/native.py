@@ -7,7 +7,7 @@ from gpustream.fields.catalog import CATALOG
 from gpustream.fields.internal import INTERNAL_COUNTERS, INTERNAL_FIELDS
 from gpustream.formats.prometheus.dialect import Dialect, Present
 from gpustream.formats.prometheus.text import Page, labels, safe_name
-from gpustream.records import SEVERITIES
+from gpustream.records import JOB_TAGS, SEVERITIES
 
 # They say nothing of which series it is, and a lost GPU's may be unknown.
 _DESCRIPTIVE = ("model", "pci", "serial")
@@ -34,8 +34,17 @@ class Native(Dialect):
                 family[own] = value
             if sample.tags["entity"] in ("gpu", "nvswitch", "mig", "partition"):
                 info[labels(texts | sample.tags)] = 1
+        self._write_jobs(page, present)
         self._write_events(page, present)
         self._write_alerts(page, present)
+
+    def _write_jobs(self, page: Page, present: Present) -> None:
+        info = page.family("gpustream_job_info", "gauge", "1 for each device that a job holds")
+        holders = present.holders()
+        for tags in (sample.tags for sample in present.samples) if holders else ():
+            for job in holders.get((tags["host"], tags["id"]), ()):
+                own = {tag: job.tags.get(tag, "") for tag in JOB_TAGS}
+                info[_labels(tags | own | {"job_ids": ""})] = 1
 
     def _write_events(self, page: Page, present: Present) -> None:
         counts = page.family("gpustream_events_total", "counter", "Events since the agent started")

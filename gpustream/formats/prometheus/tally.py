@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
-from gpustream.records import Record, Series
+from gpustream.records import JOB_TAGS, Record, Series
 
 MOST_COUNTERS = 10_000
 # Entries closer together than this share of the window are joined.
@@ -49,7 +49,11 @@ class Tally:
         self.windows: dict[str, Window] = {}
 
     def add(self, event: Record) -> None:
-        tags = event.tags
+        # A count outlives jobs, and a series for each would have no end.
+        tags = {tag: text for tag, text in event.tags.items() if tag not in (*JOB_TAGS, "job_ids")}
+        if tags["entity"] == "job":
+            tags |= {"entity": "node", "id": tags["host"]}
+        event = Record("event", event.time_us, tags, event.values)
         key = event.series, tags.get("event", ""), tags.get("code", ""), tags.get("severity", "")
         total = self.totals[key] = self.totals.pop(key, Total(event))
         total.latest, total.count = event, total.count + count_of(event)

@@ -49,6 +49,7 @@ def sweep(life: Life, host: str, time_us: int) -> None:
     Each is first found overdue and then waited for again, so that one whose sample is only the
     second after a pause is not taken to have gone.
     """
+    life.subjects.prune(host, is_spent)
     subjects = life.subjects.of(host)
     # Of the parts of a GPU that is down, nothing is known.
     blind = {subject.tags.get("pci") for subject in subjects if subject.is_down}
@@ -64,6 +65,11 @@ def sweep(life: Life, host: str, time_us: int) -> None:
             how = f"the {tags['entity']} gives no samples any more"
             life.end_all(subject, list(subject.alerts), time_us, "expired", how)
             life.subjects.remove((host, tags["entity"], tags["id"]))
+
+
+def is_spent(subject: Subject) -> bool:
+    """Jobs come and go without end, so nothing is kept of one that has nothing pending."""
+    return subject.tags.get("entity") == "job" and not (subject.alerts or subject.tracks)
 
 
 def on_event(life: Life, subject: Subject, event: Record) -> None:

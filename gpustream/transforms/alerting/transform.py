@@ -24,6 +24,8 @@ from gpustream.wording import closest, hint
 
 
 class RuleTransform(Transform):
+    watches_health = True
+
     def __init__(self, options: TransformOptions, rules: tuple[Rule, ...]) -> None:
         super().__init__(options)
         self.rules = rules
@@ -163,6 +165,10 @@ class RuleTransform(Transform):
                 if not judge.rule.entity or event.tags["entity"] in judge.rule.entity:
                     judge.observe(subject, event)
         endings.on_event(life, subject, event)
+        if event.tags["entity"] == "job":
+            subject.tags = subject.tags or event.tags
+            if endings.is_spent(subject):
+                life.subjects.remove(event.series)
 
     def _check_references(self, check: Check, rule: Rule, *place: str | int) -> None:
         """Warns of names that are probably mistyped. A plugin may make any event."""

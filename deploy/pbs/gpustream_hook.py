@@ -1,0 +1,190 @@
+"""gpustream's hook for OpenPBS and PBS Professional. docs/jobs.md has its set-up.
+
+PBS runs this one file in its own Python, so it keeps to 3.6 and the standard library.
+"""
+
+import glob
+import json
+import os
+import socket
+import time
+
+import pbs
+
+DEFAULTS = {
+    "socket": "/run/gpustream/*.sock",
+    "inbox": "/var/lib/gpustream/inbox",
+    "deadline_seconds": 2.0,
+}
+# A periodic event's list of jobs is a snapshot, which lacks those that have begun since.
+SNAPSHOT_SECONDS = 300
+
+
+class Agent:
+    """All requests of one event share one deadline."""
+
+    def __init__(self, settings):
+        self.settings = settings
+        self.deadline = time.monotonic() + settings["deadline_seconds"]
+
+    def ask(self, route, body=None):
+        data = b"" if body is None else json.dumps(body).encode()
+        verb = "GET" if body is None else "POST"
+        head = f"{verb} {route} HTTP/1.0\r\nContent-Length: {len(data)}\r\n\r\n"
+        with self.connect() as connection:
+            connection.sendall(head.encode() + data)
+            answer = chunk = connection.recv(1 << 16)
+            while chunk:
+                connection.settimeout(self.left())
+                chunk = connection.recv(1 << 16)
+                answer += chunk
+        if not answer:
+            raise ConnectionError("the agent has hung up")
+        answer = json.loads(answer.partition(b"\r\n\r\n")[2].decode())
+        if answer.get("error") == "the agent is stopping":
+            raise ConnectionError(answer["error"])
+        if answer.get("error"):
+            raise ValueError(answer["error"])
+        return answer["records"]
+
+    def tell(self, verb, request):
+        """If the agent is away, it finds the request in its inbox when it is back."""
+        note = {"v": 1, "verb": verb, "time_us": int(time.time() * 1e6), "request": request}
+        try:
+            return self.ask("/v1/jobs/" + verb, request)
+        except OSError:
+            if os.path.isdir(self.settings["inbox"]):
+                name = os.path.join(self.settings["inbox"], os.urandom(12).hex())
+                with open(name, "x") as file:
+                    os.fchmod(file.fileno(), 0o644)
+                    json.dump(note, file)
+                os.rename(name, name + ".json")
+            raise
+
+    def connect(self):
+        for path in sorted(glob.glob(self.settings["socket"])):
+            connection = socket.socket(socket.AF_UNIX)
+            connection.settimeout(self.left())
+            if connection.connect_ex(path) == 0:
+                return connection
+            connection.close()
+        raise ConnectionError("no agent is listening on " + self.settings["socket"])
+
+    def left(self):
+        return max(self.deadline - time.monotonic(), 0.001)
+
+
+def read_settings():
+    if not getattr(pbs, "hook_config_filename", None):
+        return DEFAULTS
+    with open(pbs.hook_config_filename, encoding="utf-8-sig") as file:
+        return dict(DEFAULTS, **json.load(file))
+
+
+def gpus_of(job):
+    """From the cgroup hook's file. The job's own environment holds whatever its user wrote."""
+    home = pbs.pbs_conf.get("PBS_MOM_HOME") or pbs.pbs_conf["PBS_HOME"]
+    folder = os.path.join(home, "aux")
+    if job.id + ".env" not in os.listdir(folder):
+        return []
+    with open(os.path.join(folder, job.id + ".env"), errors="replace") as file:
+        variables = dict(line.strip().partition("=")[::2] for line in file)
+    listed = variables.get("CUDA_VISIBLE_DEVICES", "").replace("\\", "")
+    return [name for name in listed.split(",") if name]
+
+
+def identity(job):
+    """A job that is run again keeps its id."""
+    count = getattr(job, "run_count", None)
+    return {"job_id": job.id, "attempt": None if count is None else int(count)}
+
+
+def start(agent, job):
+    gpus = gpus_of(job)
+    if not gpus:
+        return []
+    about = {"devices": gpus, "user": str(job.euser or ""), "scheduler": "pbs"}
+    return agent.tell("start", dict(identity(job), **about))
+
+
+def stop(agent, job):
+    if not gpus_of(job) and not agent.ask("/v1/jobs/show", {"job_id": job.id}):
+        return []
+    return agent.tell("stop", dict(identity(job), wait_seconds=agent.left() * 0.75))
+
+
+def set_usage(job, records):
+    """This node's sums, which PBS adds to those of the others. What is unknown is left alone."""
+    rows = [record["values"] for record in records[1:]]
+    loads = [row["gpu_util_avg_percent"] for row in rows if "gpu_util_avg_percent" in row]
+    peaks = [
+        100 * row["memory_peak_bytes"] / row["memory_total_bytes"]
+        for row in rows
+        if "memory_peak_bytes" in row and "memory_total_bytes" in row
+    ]
+    joules = [row["energy_joules"] for row in rows if "energy_joules" in row]
+    if loads:
+        job.resources_used["gpupercent"] = round(sum(loads))
+    if peaks:
+        job.resources_used["gpumemmaxpercent"] = round(sum(peaks))
+    if joules:
+        job.resources_used["gpupowerusage"] = round(sum(joules) / 3600, 4)
+
+
+def include_sisters(job):
+    """PBS adds up only what the primary has set, and that may have no GPU of the job's."""
+    if job.in_ms_mom() and not gpus_of(job) and "ngpus=" in str(job.exec_vnode):
+        for name, zero in (("gpupercent", 0), ("gpumemmaxpercent", 0), ("gpupowerusage", 0.0)):
+            job.resources_used[name] = zero
+
+
+def on_launch(agent, job):
+    start(agent, job)
+
+
+def on_epilogue(agent, job):
+    include_sisters(job)
+    set_usage(job, stop(agent, job))
+
+
+def update(agent, job, known):
+    include_sisters(job)
+    record = known.get(job.id)
+    attempt = identity(job)["attempt"]
+    if record and record["values"].get("attempt") in (None, attempt):
+        set_usage(job, agent.ask("/v1/jobs/show", {"job_id": job.id}))
+    else:  # a sister that is given no task sees no launch
+        start(agent, job)
+
+
+def on_periodic(agent, jobs):
+    known = {record["tags"]["id"]: record for record in agent.ask("/v1/jobs")}
+    for job_id in jobs:
+        guarded(update, agent, jobs[job_id], known)
+    for job_id, record in known.items():
+        values = record["values"]
+        is_old = time.time() - values["start_us"] / 1e6 > SNAPSHOT_SECONDS
+        is_ours = record["tags"].get("scheduler") == "pbs" and values["state"] == "running"
+        if is_ours and is_old and job_id not in jobs:  # its epilogue was skipped
+            guarded(agent.tell, "stop", {"job_id": job_id})
+
+
+def guarded(action, *arguments):
+    try:
+        action(*arguments)
+    except Exception as error:
+        pbs.logmsg(pbs.LOG_WARNING, f"gpustream: {type(error).__name__}: {error}")
+
+
+def handle(event):
+    agent = Agent(read_settings())
+    if event.type == pbs.EXECJOB_LAUNCH:
+        on_launch(agent, event.job)
+    elif event.type == pbs.EXECJOB_EPILOGUE:
+        on_epilogue(agent, event.job)
+    elif event.type == pbs.EXECHOST_PERIODIC:
+        on_periodic(agent, event.job_list)
+
+
+guarded(handle, pbs.event())
+pbs.event().accept()

@@ -1,0 +1,59 @@
+"""The kubelet's answer to `v1.PodResourcesLister/List`.
+
+Seven text fields do not call for protobuf's runtime and generated code on every node.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_FIXED_SIZES = {1: 8, 5: 4}
+
+
+class Grant(NamedTuple):
+    namespace: str
+    pod: str
+    container: str
+    resource: str
+    device: str
+
+
+def grants(answer: bytes) -> Iterator[Grant]:
+    """Raises ValueError."""
+    for pod in _fields(answer, 1):
+        for container in _fields(pod, 3):
+            names = _text(pod, 2), _text(pod, 1), _text(container, 1)
+            for devices in _fields(container, 2):
+                for device in _fields(devices, 2):
+                    yield Grant(*names, _text(devices, 1), device.decode(errors="replace"))
+
+
+def _text(message: bytes, number: int) -> str:
+    return [b"", *_fields(message, number)][-1].decode(errors="replace")
+
+
+def _fields(message: bytes, number: int) -> Iterator[bytes]:
+    """The strings or messages of that number."""
+    at = 0
+    while at < len(message):
+        key, at = _varint(message, at)
+        if key & 7 in _FIXED_SIZES:
+            size = _FIXED_SIZES[key & 7]
+        elif key & 7 in (0, 2):
+            value, at = _varint(message, at)
+            size = value if key & 7 else 0
+        else:
+            raise ValueError("it is not protobuf")
+        if at + size > len(message):
+            raise ValueError("it is cut short")
+        if key == number << 3 | 2:
+            yield message[at : at + size]
+        at += size
+
+
+def _varint(message: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for place, byte in enumerate(message[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            return value, at + place + 1
+    raise ValueError("it is cut short")

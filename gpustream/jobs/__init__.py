@@ -1,0 +1,1 @@
+"""What each job has used. No I/O, and time is passed in."""

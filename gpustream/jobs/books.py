@@ -1,0 +1,255 @@
+"""One host's jobs: who holds which device, and what each has used."""
+
+import copy
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from gpustream.jobs.meter import SLICES, Meter, Stretch, fractions, names_device
+from gpustream.jobs.processes import Processes
+from gpustream.jobs.sharing import Claim, Share, shares
+from gpustream.jobs.totals import Holding, Job, figures
+from gpustream.records import Record, Value
+
+_FORGET_US = 600_000_000
+# A fault can be logged after its job has been reported as ended.
+_MOST_RECENT = 64
+
+
+class Report(NamedTuple):
+    job: Record
+    devices: list[Record]
+    """The same figures for each of them."""
+
+
+class Pages(msgspec.Struct):
+    """What is stored."""
+
+    meters: dict[str, Meter] = {}
+    jobs: list[Job] = []
+    """Those that run, and those that have stopped and wait for their last samples."""
+
+
+class Books:
+    def __init__(self, idle_below: float, pages: Pages | None = None) -> None:
+        self.pages = pages or Pages()
+        self.processes = Processes()
+        self._idle_below = idle_below
+        self._recent: deque[Job] = deque(maxlen=_MOST_RECENT)
+        self._claims: dict[str, list[Claim]] = {}
+        self._fractions: dict[str, dict[str, float]] = {}
+        self.review()
+
+    def running(self, job_id: str) -> Job | None:
+        return next((j for j in self.pages.jobs if j.id == job_id and j.stop_us is None), None)
+
+    def give(self, job: Job, names: list[str], time_us: int) -> bool:
+        """Whether that has added to its devices. Those that are not known yet may come later."""
+        for name in names:
+            job.wanted.setdefault(name, time_us)
+        count = len(job.holdings)
+        for meter in self.pages.meters.values():
+            self._match(job, meter)
+        self.review()
+        return len(job.holdings) > count
+
+    def stop(self, job: Job, time_us: int, reason: str) -> None:
+        """What has been charged stays so, though the word comes late."""
+        job.stop_us, job.reason = max(time_us, self.reached_us(job)), reason
+
+    def reached_us(self, job: Job) -> int:
+        return max([job.since_us, *(one.counted_us for one in job.holdings)])
+
+    def is_complete(self, job: Job) -> bool:
+        """Whether it has stopped, and the samples that tell of its end have come."""
+        if job.stop_us is None or not job.holdings:
+            return False
+        return all(meter.has_reached(job.stop_us) for meter in self._meters_of(job))
+
+    def patience_us(self, job: Job) -> int:
+        return max((meter.patience_us for meter in self._meters_of(job)), default=2_000_000)
+
+    def close(self, job: Job) -> Report:
+        assert job.stop_us is not None
+        for gpu in {one.gpu for one in job.holdings}:
+            self._count_time(self._claims[gpu], job.stop_us)
+        report = self.report(job, job.stop_us, is_final=True)
+        self.pages.jobs = [other for other in self.pages.jobs if other is not job]
+        brief = [Holding(one.tags, one.since_us, one.counted_us) for one in job.holdings]
+        self._recent.append(msgspec.structs.replace(job, holdings=brief))
+        self.review()
+        return report
+
+    def report(self, job: Job, time_us: int, is_final: bool = False) -> Report:
+        """As of its last samples, or as of `time_us` if they have ceased."""
+        holdings, until_us = job.holdings, self.reached_us(job)
+        if not is_final and time_us - until_us > self.patience_us(job):
+            until_us = min(time_us, job.stop_us or time_us)
+            holdings = [copy.copy(one) for one in holdings]
+            for own, one in zip(job.holdings, holdings, strict=True):
+                found = self._shares(own.gpu, own.counted_us, until_us)
+                one.gpu_seconds += sum(_seconds(s) * s.of_gpu for s in found if s.holding is own)
+                one.counted_us = max(one.counted_us, until_us)
+        head: dict[str, Value] = {"state": "ended" if is_final else "running"}
+        head["start_us"] = job.start_us
+        values = head | figures(holdings, job.since_us)
+        values["duration_seconds"] = ((time_us if is_final else until_us) - job.since_us) / 1e6
+        values["devices"] = ",".join(one.id for one in holdings)
+        values |= {"reason": job.reason} if is_final else {}
+        values |= {} if job.attempt is None else {"attempt": job.attempt}
+        time_us, rows = max(time_us, job.reported_us + 1), []
+        for one in holdings:
+            own_values = head | figures([one], one.since_us)
+            own_values |= {"memory_total_bytes": one.memory_total} if one.memory_total else {}
+            rows.append(Record("job", time_us, one.tags | {"job_id": job.id}, own_values))
+        made_up = {"simulated": "true"} if any("simulated" in h.tags for h in holdings) else {}
+        return Report(Record("job", time_us, job.tags | made_up, values), rows)
+
+    def read(self, sample: Record) -> list[Job]:
+        """Takes a GPU's or a slice's sample. Returns the jobs that it has given a device."""
+        tags, now, grown = sample.tags, sample.time_us, []
+        if not (meter := self.pages.meters.get(tags["id"])):
+            meter = self.pages.meters[tags["id"]] = Meter(tags)
+            grown = [job for job in self.pages.jobs if self._match(job, meter)]
+            self.review()
+        if now <= meter.sampled_us:
+            return grown
+        if sample.values.get("up") != 0:
+            meter.tags = tags
+        stretches = list(meter.read(sample))
+        if claims := self._claims.get(meter.gpu):
+            self._charge(meter, stretches, now)
+            self._note_levels(claims, sample)
+            self._count_time(claims, now)
+        return grown
+
+    def holders(self, record: Record) -> list[Claim]:
+        """Of the device that a record is about, at its time. One job, if its process tells."""
+        tags, values = record.tags, record.values
+        device = tags["id"] if tags["entity"] in ("gpu", *SLICES) else tags.get("parent", "")
+        gpu = meter.gpu if (meter := self.pages.meters.get(device)) else device
+        claims = self._claims.get(gpu, [])
+        if record.kind != "sample":
+            claims = claims + [(j, h) for j in self._recent for h in j.holdings if h.gpu == gpu]
+        instance = str(values.get("gpu_instance", ""))
+        claims = [
+            (job, one)
+            for job, one in claims
+            if job.holds(one, record.time_us) and (device == gpu or one.id in (device, gpu))
+            if not instance or one.tags.get("gpu_instance_id", instance) == instance
+        ]
+        owner = self.processes.owner(values.get("pid"))
+        return [claim for claim in claims if claim[0].id == owner] or claims
+
+    def shift(self, step_us: int) -> None:
+        """The clock has been set."""
+        for job in (*self.pages.jobs, *self._recent):
+            job.shift(step_us)
+        for meter in self.pages.meters.values():
+            meter.shift(step_us)
+
+    def tidy(self, time_us: int) -> None:
+        """Forgets the devices that have gone and that no job holds."""
+        meters = self.pages.meters
+        gone = [
+            name
+            for name, meter in meters.items()
+            if time_us - meter.sampled_us > (meter.patience_us if meter.gpu != name else _FORGET_US)
+            if not any(name in (one.id, one.gpu) for _, one in self._claims.get(meter.gpu, ()))
+            if meters.get(meter.gpu, meter).sampled_us > meter.sampled_us or meter.gpu == name
+        ]
+        for name in gone:
+            del meters[name]
+        if gone:
+            self.review()
+
+    def review(self) -> None:
+        """After any change in the jobs or the devices."""
+        claims, slices = defaultdict(list), defaultdict(list)
+        for job in self.pages.jobs:
+            for holding in job.holdings:
+                claims[holding.gpu].append((job, holding))
+        for name, meter in self.pages.meters.items():
+            if name != meter.gpu:
+                slices[meter.gpu].append(meter)
+        self._claims = dict(claims)
+        self._fractions = {gpu: fractions(own) for gpu, own in slices.items()}
+
+    def _match(self, job: Job, meter: Meter) -> bool:
+        tags = meter.tags
+        times = [at for name, at in job.wanted.items() if names_device(name, tags)]
+        # To have the GPU is to have its slices, and an index may be another GPU's by now.
+        index = tags.get("index") if tags["entity"] == "gpu" and meter.sampled_us < 0 else None
+        if not times or any(
+            one.id in (tags["id"], meter.gpu) or (index and one.tags.get("index") == index)
+            for one in job.holdings
+            if one.tags.get("vendor") == tags.get("vendor")
+        ):
+            return False
+        since_us = max(min(times), meter.sampled_us)  # what is past has gone to others
+        if job.stop_us is None or since_us < job.stop_us:
+            job.holdings.append(Holding(tags, since_us, since_us))
+        return True
+
+    def _meters_of(self, job: Job) -> list[Meter]:
+        names = {name for one in job.holdings for name in (one.id, one.gpu)}
+        return [meter for name in names if (meter := self.pages.meters.get(name))]
+
+    def _shares(self, gpu: str, since_us: int, until_us: int) -> Iterator[Share]:
+        claims = self._claims[gpu]
+        loads = self.processes.loads(until_us) if len(claims) > 1 else {}
+        return shares(claims, since_us, until_us, self._fractions.get(gpu, {}), loads)
+
+    def _count_time(self, claims: list[Claim], until_us: int) -> None:
+        ends = [(one, min(until_us, job.stop_us or until_us)) for job, one in claims]
+        if behind := [one.counted_us for one, end_us in ends if one.counted_us < end_us]:
+            for share in self._shares(claims[0][1].gpu, min(behind), until_us):
+                new_us = share.until_us - max(share.since_us, share.holding.counted_us)
+                share.holding.gpu_seconds += max(new_us, 0) / 1e6 * share.of_gpu
+        for one, end_us in ends:
+            one.counted_us = max(one.counted_us, end_us)
+
+    def _charge(self, meter: Meter, stretches: list[Stretch], now: int) -> None:
+        device, spans = meter.tags["id"], {}
+        for what, since_us, value in stretches:
+            if since_us not in spans:
+                spans[since_us] = list(self._shares(meter.gpu, since_us, now))
+            for share in spans[since_us]:
+                one, seconds = share.holding, _seconds(share)
+                if what == "watts":
+                    one.joules += value * seconds * share.of_energy
+                    one.joules_seconds += seconds
+                elif what == "throttled":
+                    one.throttled_seconds = (one.throttled_seconds or 0.0) + value * seconds
+                elif what == "ecc":  # when they came is unknown, so they go to the latest holders
+                    is_last = share.until_us == spans[since_us][-1].until_us
+                    one.ecc_errors = (one.ecc_errors or 0) + int(value) * is_last
+                elif what == "up" and one.id == device:
+                    one.up_seconds += seconds
+                    one.xids = one.xids or (0 if one.tags.get("vendor") != "amd" else None)
+                elif one.id == device:
+                    one.util = util = min(max(value, 0.0), 100.0) * share.of_work
+                    one.busy_seconds += util * seconds / 100
+                    one.idle_seconds += seconds * (util < self._idle_below)
+                    level = round(util)
+                    one.util_us[level] = one.util_us.get(level, 0) + share.until_us - share.since_us
+
+    def _note_levels(self, claims: list[Claim], sample: Record) -> None:
+        device, values = sample.tags["id"], sample.values
+        own = [(j, one) for j, one in claims if one.id == device and j.holds(one, sample.time_us)]
+        for job, one in own:
+            used = values.get("memory_used_bytes")
+            if len(own) > 1:  # the device's figure is no one job's
+                used = self.processes.memory(job.id, device, sample.time_us)
+            if isinstance(used, int):
+                one.memory_peak = max(one.memory_peak or 0, used)
+            if isinstance(total := values.get("memory_total_bytes"), int):
+                one.memory_total = total
+            if values.get("up") == 0:
+                one.util = None
+
+
+def _seconds(share: Share) -> float:
+    return (share.until_us - share.since_us) / 1e6

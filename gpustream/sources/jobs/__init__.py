@@ -1,0 +1,1 @@
+"""The `jobs` source, and its ways of finding jobs."""

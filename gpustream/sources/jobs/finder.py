@@ -1,0 +1,30 @@
+"""What a way of finding jobs does."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import msgspec
+
+from gpustream.jobs.notices import Origin
+
+
+class Sighting(msgspec.Struct, omit_defaults=True):
+    """It is stored as the source's position, so a name here is part of the format."""
+
+    about: dict[str, str]
+    devices: list[str]
+    cgroup: str | None = None
+    """A folder that is there for as long as the job is."""
+    misses: int = 0
+    seen_us: int = 0
+
+
+class Finder(ABC):
+    origin: ClassVar[Origin]
+
+    @abstractmethod
+    async def look(self) -> dict[str, Sighting] | None:
+        """The jobs of now by their ids; None if that cannot be told. May raise GpustreamError."""
+
+    async def close(self) -> None:  # noqa: B027 - not every finder has to
+        pass

@@ -1,0 +1,56 @@
+"""Finds jobs in dcgm-exporter's mapping folder: a file for each GPU, and in it a job a line."""
+
+import logging
+import re
+from pathlib import Path
+
+import anyio.to_thread
+
+from gpustream.errors import GpustreamError
+from gpustream.formats.saved_files import small_text
+from gpustream.jobs.notices import LONGEST_NAME
+from gpustream.sources.jobs.finder import Finder, Sighting
+
+logger = logging.getLogger(__name__)
+
+_DEVICE = re.compile(r"[0-9]{1,6}(\.[0-9]{1,3})?")
+
+
+class FolderFinder(Finder):
+    origin = "folder"
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._was_missing = False
+
+    async def look(self) -> dict[str, Sighting]:
+        return await anyio.to_thread.run_sync(self._read, abandon_on_cancel=True)
+
+    def _read(self) -> dict[str, Sighting]:
+        try:
+            paths = sorted(path for path in self._folder.iterdir() if _DEVICE.fullmatch(path.name))
+        except FileNotFoundError:  # the first prolog may make it
+            if not self._was_missing:
+                logger.warning("%s is not there, so it names no jobs", self._folder)
+            self._was_missing = True
+            return {}
+        except OSError as error:
+            raise GpustreamError(f"{self._folder}: {error.strerror}") from None
+        found: dict[str, Sighting] = {}
+        for path in paths:
+            for job_id in _jobs_in(path):
+                found.setdefault(job_id, Sighting({}, [])).devices.append(path.name)
+        return found
+
+
+def _jobs_in(path: Path) -> list[str]:
+    try:
+        text = small_text(path) if path.is_file() else ""
+    except (OSError, ValueError) as error:
+        if not path.exists():  # an epilog has just removed it
+            return []
+        raise GpustreamError(f"{path}: {error}") from None
+    jobs = [job for line in re.split(r"[\r\n]", text) if (job := line.strip().strip("\ufeff\x1a"))]
+    if any(len(job) > LONGEST_NAME for job in jobs):
+        raise GpustreamError(f"{path}: a job's id can have at most {LONGEST_NAME} characters")
+    return jobs

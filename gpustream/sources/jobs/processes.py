@@ -1,0 +1,71 @@
+"""Finds jobs by the cgroups of the processes on the GPUs."""
+
+import os
+
+import anyio
+
+from gpustream import node
+from gpustream.drivers.cgroups import membership
+from gpustream.records import Record
+from gpustream.sources.jobs.finder import Finder, Sighting
+from gpustream.wakeup import Signal
+from gpustream.watch.engine import Engine, Want
+from gpustream.watch.pool import HARDWARE_DRIVERS, EnginePool
+
+_FIRST_POLL_SECONDS = 1.0
+
+
+class ProcessFinder(Finder):
+    """It watches the drivers that other sources have opened, apart from their stream."""
+
+    origin = "cgroup"
+    feeds_pipeline = False
+
+    def __init__(self, pool: EnginePool, interval: float, with_pods: bool) -> None:
+        self._pool, self._with_pods = pool, with_pods
+        self._want = Want(None, ("up", "process_memory_bytes"), interval, name="jobs")
+        self._engines: list[Engine] = []
+        self._records: dict[str, Record] = {}
+        self._arrived = Signal()
+
+    def deliver(self, records: list[Record], read_seconds: float) -> None:
+        self._records.update((record.tags["id"], record) for record in records)
+        self._arrived.notify()
+
+    def kept(self) -> int:
+        return len(self._records)
+
+    async def look(self) -> dict[str, Sighting] | None:
+        engines = [engine for engine in self._pool.engines() if engine.driver in HARDWARE_DRIVERS]
+        new, self._engines = [one for one in engines if one not in self._engines], engines
+        for engine in new:
+            engine.subscribe(self, [self._want])
+        with anyio.move_on_after(_FIRST_POLL_SECONDS):
+            while any(gpu["id"] not in self._records for engine in new for gpu in engine.gpus):
+                await self._arrived.wait()
+        records, self._records = self._records.values(), {}
+        if not any(record.values.get("up") for record in records):
+            return None
+        found: dict[str, Sighting] = {}
+        for tags in (record.tags for record in records if "job_id" in record.tags):
+            if tags["scheduler"] == "kubernetes" and not self._with_pods:
+                continue
+            if (job := found.get(tags["job_id"])) is None:
+                about = {"scheduler": tags["scheduler"]}
+                if tags["scheduler"] != "kubernetes":  # where a user's number means nothing
+                    about["user"] = tags.get("user", "")
+                job = found[tags["job_id"]] = Sighting(about, [], _folder(tags["process_id"]))
+            job.devices.append(tags["parent"])
+        return found
+
+    async def close(self) -> None:
+        for engine in self._engines:
+            engine.subscribe(self, ())
+
+
+def _folder(pid: str) -> str | None:
+    """None where the host's cgroups cannot be seen."""
+    if not (job := membership(pid)) or ".." in job.folder.split("/"):
+        return None
+    folder = node.sysfs() / "fs/cgroup" / job.folder
+    return str(folder) if os.path.isdir(folder) else None  # noqa: PTH112 - it never raises

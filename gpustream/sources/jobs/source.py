@@ -1,0 +1,141 @@
+"""The `jobs` source: learns of jobs with no hook, and tells when they start and stop."""
+
+import os
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import anyio
+import msgspec
+
+from gpustream import node
+from gpustream.component import Check
+from gpustream.jobs.notices import job_start, job_stop, job_tags
+from gpustream.options import Duration, OptionError, between
+from gpustream.records import Record
+from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
+from gpustream.sources.jobs.finder import Finder, Sighting
+from gpustream.sources.jobs.folder import FolderFinder
+from gpustream.sources.jobs.kubelet import KubeletFinder
+from gpustream.sources.jobs.processes import ProcessFinder
+from gpustream.units import format_duration
+
+_VERSION = 1
+# A file may be caught while it is being written, and a job between two processes.
+_MOST_MISSES = 1
+
+
+class JobsSourceOptions(SourceOptions):
+    cgroups: bool = True
+    mapping_dir: Path | None = None
+    kubelet: Path | None = None
+    resources: tuple[str, ...] = ()
+    interval: Annotated[Duration, between(0.1, 3600, format_duration)] = 5.0
+    required: bool = False
+
+    def __post_init__(self) -> None:
+        if not (self.cgroups or self.mapping_dir or self.kubelet):
+            raise OptionError("it would look nowhere; name a `mapping_dir` or `kubelet`", "cgroups")
+        if self.resources and not self.kubelet:
+            raise OptionError("these need `kubelet`", "resources")
+
+
+class _Position(msgspec.Struct):
+    v: int = _VERSION
+    boot_id: str | None = None
+    known: dict[str, dict[str, Sighting]] = {}
+    """By origin and id."""
+
+
+class JobsSource(Source):
+    options: JobsSourceOptions
+    is_auxiliary = True
+    explains_others = True
+
+    def fields(self) -> set[str]:
+        return set()
+
+    def is_endless(self) -> bool:
+        return False
+
+    def check(self, check: Check) -> None:
+        options = self.options
+        if options.kubelet and not find_spec("grpc"):
+            check.error("this needs grpcio: pip install 'gpustream[kubelet]'", "kubelet")
+        if options.mapping_dir and os.path.isfile(options.mapping_dir):  # noqa: PTH113
+            check.error("this is a file; name the folder that it is in", "mapping_dir")
+        for key in ("cgroups", "mapping_dir", "kubelet"):
+            if getattr(options, key):
+                check.claim(("jobs", key), "another `jobs` source has this", key)
+
+    async def open(self, context: SourceContext) -> None:
+        options, self._host = self.options, context.host
+        saved = msgspec.convert(context.position or {}, _Position)
+        is_valid = (saved.v, saved.boot_id) == (_VERSION, node.boot_id())
+        self._known = saved.known if is_valid else {}
+        self._finders: list[Finder] = []
+        if options.mapping_dir:
+            self._finders.append(FolderFinder(options.mapping_dir))
+        if options.kubelet:
+            self._finders.append(KubeletFinder(options.kubelet, options.resources))
+        if options.cgroups:  # the kubelet's names are better than a cgroup's UID
+            pods = not options.kubelet
+            self._finders.append(ProcessFinder(context.engines, options.interval, pods))
+        try:
+            self._first: Batch | None = await self._look(is_first=True)
+        except BaseException:
+            await self.close()
+            raise
+        # A little after the driver's poll, which keeps the same pace.
+        self._due = anyio.current_time() + min(options.interval / 2, 0.25)
+
+    async def read(self) -> Batch:
+        first, self._first = self._first, None
+        if first:
+            return first
+        self._due = max(self._due + self.options.interval, anyio.current_time())
+        await anyio.sleep_until(self._due)
+        return await self._look(is_first=False)
+
+    async def close(self) -> None:
+        for finder in self._finders:
+            await finder.close()
+
+    async def _look(self, is_first: bool) -> Batch:
+        # From before the look, so that a job which is stopped meanwhile does not start again.
+        now, had_any = time.time_ns() // 1000, any(self._known.values())
+        looks: dict[str, Any] = {finder.origin: await finder.look() for finder in self._finders}
+        events = []
+        for origin in dict.fromkeys([*self._known, *looks]):
+            events += self._compare(origin, looks.get(origin, {}), now, is_first)
+        # Records of one job and time differ in their values alone, which does not tell them apart.
+        events = [msgspec.structs.replace(e, time_us=e.time_us + n) for n, e in enumerate(events)]
+        if not (had_any or events):
+            return Batch([])
+        return Batch(events, msgspec.to_builtins(_Position(_VERSION, node.boot_id(), self._known)))
+
+    def _compare(
+        self, origin: Any, found: dict[str, Sighting] | None, now: int, is_first: bool
+    ) -> list[Record]:
+        known, events = self._known.setdefault(origin, {}), []
+        for job_id, job in list(known.items()):
+            is_over = job.cgroup and not os.path.isdir(job.cgroup)  # noqa: PTH112
+            if not is_over and (job.cgroup or job_id in (found or ())):
+                job.misses, job.seen_us = 0, now
+                continue
+            job.misses += found is not None
+            if is_over or job.misses > (0 if is_first else _MOST_MISSES):
+                tags = job_tags(self._host, job_id, known.pop(job_id).about)
+                # What the agent did not see is not charged.
+                events.append(
+                    job_stop(job.seen_us if is_first else now, tags, origin, bool(is_over))
+                )
+                (found or {}).pop(job_id, None)
+        for job_id, seen in (found or {}).items():
+            job = known.setdefault(job_id, Sighting(seen.about, [], seen.cgroup, seen_us=now))
+            if is_first or not set(seen.devices).issubset(job.devices):
+                job.devices = list(dict.fromkeys(job.devices + seen.devices))
+                tags = job_tags(self._host, job_id, job.about)
+                events.append(job_start(now, tags, origin, job.devices))
+        return events

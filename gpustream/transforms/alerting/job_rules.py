@@ -1,0 +1,96 @@
+"""The alerts that take a knowledge of jobs."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from gpustream.component import Check
+from gpustream.health.meanings import meaning
+from gpustream.jobs.totals import Job
+from gpustream.options import Duration, Span, between
+from gpustream.records import Record
+from gpustream.transforms.alerting.rules import Rule
+from gpustream.transforms.alerting.transform import RuleTransform
+from gpustream.transforms.base import TransformOptions
+from gpustream.units import format_duration, microseconds
+
+_IDLE, _ACROSS = "job_idle", "xid_across_jobs"
+_MOST_REMEMBERED = 100
+
+
+class JobRuleOptions(TransformOptions):
+    idle_below: Annotated[float, between(0, 100)] = 1.0
+    idle_for: Duration = 1800.0
+    xid_jobs: Annotated[int, between(0, _MOST_REMEMBERED)] = 2
+    xid_within: Span = 86400.0
+
+
+def _rules(options: JobRuleOptions) -> tuple[Rule, ...]:
+    idle = Rule(
+        name=_IDLE,
+        field="gpu_util_percent",
+        below=options.idle_below,
+        for_=options.idle_for,
+        severity="info",
+        message=f"the job has held its GPUs idle for {format_duration(options.idle_for)}",
+    )
+    across = Rule(name=_ACROSS, event=_ACROSS, severity="warning", quiet=options.xid_within)
+    return (idle,) * bool(options.idle_for) + (across,) * bool(options.xid_jobs)
+
+
+class JobRules(RuleTransform):
+    """Its rules are not applied to the stream's own records, but to what `jobs` makes of them."""
+
+    options: JobRuleOptions
+    watches_health = False
+
+    def __init__(self, options: JobRuleOptions) -> None:
+        super().__init__(options, _rules(options))
+        self._faulted: dict[str, dict[str, dict[str, int]]] = {}
+        """By host and GPU: when each job last had an application's Xid there."""
+
+    def check(self, check: Check) -> None:
+        for rule in self.rules:
+            check.claim(("rule", rule.name), f"an earlier rule is called {rule.name!r}", "type")
+
+    def snapshot(self) -> Any:
+        return super().snapshot() | {"faulted": self._faulted}
+
+    def restore(self, snapshot: Any) -> None:
+        super().restore(snapshot)
+        saved = msgspec.convert(snapshot["faulted"], dict[str, dict[str, dict[str, int]]])
+        self._faulted = saved | self._faulted
+
+    def _judge_idleness(self, job: Job, time_us: int) -> None:
+        """By its busiest device. One that cannot be read may be that one."""
+        loads = [one.util for one in job.holdings if one.util is not None]
+        if self._field_judges and len(loads) == len(job.holdings):
+            subject = self._life.subjects[job.tags["host"], "job", job.id]
+            subject.tags = job.tags
+            sample = Record("sample", time_us, job.tags, {"gpu_util_percent": max(loads)})
+            self._judge(subject, sample, self._field_judges)
+
+    def _forget_job(self, job: Job, time_us: int) -> None:
+        if subject := self._life.subjects.get(series := (job.tags["host"], "job", job.id)):
+            self._life.end_all(subject, list(subject.alerts), time_us, "expired", "it has ended")
+            self._life.subjects.remove(series)
+
+    def _judge_xid(self, event: Record) -> None:
+        """Programs cause these. When they do so whatever the program, it may be the GPU."""
+        tags, options = event.tags, self.options
+        if "job_id" not in tags or meaning("xid", tags.get("code", "")).cause != "app":
+            return
+        gpus = self._faulted.setdefault(tags["host"], {})
+        since_us = event.time_us - microseconds(options.xid_within)
+        jobs = {job: at for job, at in gpus.get(tags["id"], {}).items() if at >= since_us}
+        jobs.pop(tags["job_id"], None)
+        jobs[tags["job_id"]] = event.time_us
+        gpus[tags["id"]] = dict(list(jobs.items())[-_MOST_REMEMBERED:])
+        if len(jobs) < options.xid_jobs:
+            return
+        within, named = format_duration(options.xid_within), ", ".join(list(jobs)[-4:])
+        message = f"{len(jobs)} jobs have had application Xids on this GPU within {within}: {named}"
+        own = {tag: text for tag, text in tags.items() if tag != "code"} | {"event": _ACROSS}
+        for judge in self._event_judges[_ACROSS]:
+            finding = Record("event", event.time_us, own, {"message": message})
+            judge.observe(self._life.subjects[event.series], finding)

@@ -1,0 +1,175 @@
+"""`gpustream job`, against a running agent and without one."""
+
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from pytest import approx
+
+from tests.support.agent import GPUSTREAM, gpustream, json_lines
+from tests.support.jobs import finals, job, start_agent
+from tests.support.scraping import Endpoint
+from tests.support.servers import unique_name
+from tests.support.waiting import eventually
+
+ODD_IDS = ["123[4].server", "../../etc/x", "a \"b\" 'c',d=e\\n", "=1+1\x1b[2J", "é" * 1024]
+
+
+def test_a_job_from_start_to_stop(start):
+    agent = start_agent(start)
+    said = gpustream("job", "start", "a", "--gpus", "1,3", "--user", "ann").stdout
+    assert said == "Started a on GPU 1, 3.\n"
+    assert gpustream("job", "start", "a", "--gpus", "1,3").stdout.startswith("Already running")
+    agent.wait_for_samples(40)
+    assert [one["values"]["state"] for one in job("list")] == ["running"]
+    [final] = job("stop", "a")
+    values = final["values"]
+    assert values["energy_joules"] == approx(800 * values["duration_seconds"], rel=0.01)
+    assert (values["gpu_util_avg_percent"], values["memory_peak_bytes"]) == (75, 20 << 30)
+    assert job("stop", "a") == [final] == job("list") == agent.wait_for(lambda: finals(agent))
+    assert [row["tags"].get("index") for row in job("show", "a")] == [None, "1", "3"]
+    heading, _, *rows = gpustream("job", "show", "a").stdout.splitlines()
+    assert heading.startswith("job a (ann, simulated): started")
+    assert [(row.split()[0], "400 W" in row) for row in rows] == [
+        ("1", True),
+        ("3", True),
+        ("all", False),
+    ]
+    assert [one["tags"]["event"] for one in agent.records("event")] == ["job_start", "job_stop"]
+
+
+def test_mistakes_are_named(start):
+    agent = start(sources=[{"type": "simulated"}], sinks=[{"type": "stdout"}])
+    agent.wait_for_samples(1)
+    assert "add `- type: jobs`" in gpustream("job", "start", "a").stderr
+    agent.stop()
+    start_agent(start)
+    for arguments, status, message in [
+        (["start", "a", "--gpus", "0,9"], 1, "there is no GPU '9'; this node has 0, 1, 2, 3"),
+        (["start", "a", "--gpus", ""], 2, "names no GPU"),
+        (["start", "x" * 1025], 2, "at most 1024 characters"),
+        (["show", "a"], 1, "knows no job 'a'"),
+        (["stop", "a"], 0, "nothing to stop"),
+    ]:
+        done = gpustream("job", *arguments)
+        assert (done.returncode, done.stdout) == (status, "")
+        assert message in done.stderr
+
+
+def test_odd_ids_stay_data(start, tmp_path, influxd):
+    database, end = unique_name(), Endpoint()
+    sinks = [{"type": "influxdb", "url": influxd.url, "database": database}]
+    agent = start_agent(start, sinks=[*sinks, {"type": "prometheus", "listen": end.address}])
+    for name in ODD_IDS:
+        job("start", name, "--gpus", "2")
+    held = end.series("gpustream_job_info")
+    assert {(labels["job_id"], labels["index"]) for labels, _ in held} == {
+        (n, "2") for n in ODD_IDS
+    }
+    assert "\x1b" not in gpustream("job", "list").stdout
+    assert [job("stop", name)[0]["tags"]["job_id"] for name in ODD_IDS] == ODD_IDS
+    assert end.series("gpustream_job_info") == []
+    assert end.values("gpustream_events_total") == [len(ODD_IDS)] * 2
+    query = "SELECT * FROM gpu_job WHERE state = 'ended'"
+    agent.wait_for(lambda: len(influxd.query(query, database)) == len(ODD_IDS))
+    kept = {path.name for path in (tmp_path / "state").iterdir()}
+    assert kept <= {"inbox", "lock", "spool", "state.db", "state.db-wal"}
+
+
+def test_a_kill_loses_no_energy_and_no_job(start, nvml):
+    counter = nvml.gpus[0].field(83)
+    agent = start_agent(start, {"type": "nvml"})
+    job("start", "done", "--gpus", "1")
+    job("stop", "done")
+    job("start", "a", "--gpus", "0")
+    agent.wait_for_samples(6)
+    counter.value += 5_000_000
+    agent.wait_for(lambda: job("show", "a")[0]["values"]["duration_seconds"] > 5)
+    seen = job("show", "a")[0]["values"]["duration_seconds"]
+    agent.stop(signal.SIGKILL)
+    counter.value += 7_000_000
+    agent = start_agent(start, {"type": "nvml"})
+    [final] = job("stop", "a")
+    values = final["values"]
+    assert values["energy_joules"] == approx(12_000)
+    assert seen - 1.5 < values["duration_seconds"] * values["coverage_percent"] / 100
+    assert values["coverage_percent"] < 100
+    assert [one["tags"]["id"] for one in job("list")] == ["done", "a"]
+    assert agent.wait_for(lambda: finals(agent)) == [final]
+
+
+def test_an_alert_resolves_under_the_job_that_it_fired_under(start, nvml):
+    nvml.healthy()
+    agent = start_agent(start, {"type": "nvml"})
+    job("start", "a", "--gpus", "0")
+    nvml.gpus[0].field(144).value = 1
+    agent.wait_for(lambda: agent.records("alert"))
+    assert "(job a)" in gpustream("alerts").stdout
+    job("stop", "a")
+    job("start", "b", "--gpus", "0")
+    nvml.gpus[0].field(144).value = 0
+    firing, resolved = agent.wait_for(lambda: len(a := agent.records("alert")) == 2 and a)
+    assert firing["tags"] == resolved["tags"]
+    assert firing["tags"]["job_id"] == "a"
+
+
+def test_a_reload_keeps_jobs_unless_it_removes_the_transform(start, tmp_path):
+    agent = start_agent(start)
+    job("start", "a")
+    pipeline = json.loads((path := tmp_path / "pipeline.yaml").read_text())
+    path.write_text(json.dumps(pipeline | {"transforms": [{"type": "jobs", "every": "5s"}]}))
+    assert gpustream("reload").returncode == 0
+    assert [one["values"]["state"] for one in job("list")] == ["running"]
+    path.write_text(json.dumps(pipeline | {"transforms": []}))
+    assert gpustream("reload").returncode == 0
+    [final] = agent.wait_for(lambda: finals(agent))
+    assert final["values"]["reason"] == "removed"
+
+
+def test_run_prints_the_bill_and_passes_on_the_status(nvml, tmp_path):
+    script = "import sys, time; print(sys.stdin.read(), sys.argv[1]); time.sleep(0.7); sys.exit(7)"
+    flags = ["--gpus", "1", "--csv", tmp_path / "samples.csv"]
+    done = gpustream("job", "run", *flags, "--", sys.executable, "-c", script, "--gpus", input="in")
+    assert (done.returncode, done.stdout) == (7, "in --gpus\n")
+    _, _, _, row, caveat = done.stderr.splitlines()
+    assert (row.split()[0], "93%" in row, "10GiB" in row) == ("1", True, True)
+    assert "whole GPU" in caveat
+    with (tmp_path / "samples.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["field"] == "power_watts"]
+    assert {(row["index"], row["value"]) for row in rows} == {("1", "612.437")}
+
+
+def test_run_counts_the_gpus_that_the_command_can_see(nvml):
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": "2,0"}
+    done = gpustream("job", "run", "--json", "true", env=variables)
+    assert [one["tags"].get("index") for one in json_lines(done.stderr)] == [None, "0", "2"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--driver", "simulated", "no-such-command"], 127, "No such file"),
+        (["--driver", "simulated", "--gpus", "8", "true"], 2, "there is no GPU '8'"),
+        (["--csv", "/nowhere/x.csv", "true"], 2, "No such file"),
+        (["--driver", "amdsmi", "sh", "-c", "exit 4"], 4, "there will be no bill"),
+    ],
+)
+def test_run_in_trouble(arguments, status, message, amd):
+    done = gpustream("job", "run", *arguments)
+    assert done.returncode == status
+    assert message in done.stderr
+    assert "ENERGY" not in done.stderr
+
+
+def test_run_passes_a_signal_on_and_still_prints_the_bill(tmp_path):
+    script = f"sleep 0.3; touch {tmp_path}/begun; exec sleep 60"
+    command = [GPUSTREAM, "job", "run", "--driver", "simulated", "sh", "-c", script]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        eventually((tmp_path / "begun").exists)
+        process.terminate()
+        assert "ENERGY" in process.communicate()[1]
+    assert process.returncode == 128 + signal.SIGTERM

@@ -25,7 +25,8 @@ def test_the_unit_in_the_name_fixes_the_type(field):
     units = ("_percent", "_watts", "_joules", "_celsius", "_seconds", "_per_second")
     assert (field.type is float) == field.name.endswith(units)
     assert field.type is not str or field.nature == "fact"
-    assert field.name not in {*BUILT_IN_TAGS, *VALUE_TYPES}, "InfluxDB 3 would refuse it"
+    assert field.name not in BUILT_IN_TAGS, "InfluxDB 3 would refuse it"
+    assert VALUE_TYPES.get(field.name, field.type) is field.type
     # By this the driver process tells them, which has no catalog.
     assert field.name.startswith(("link_", "process_")) == (field.set in ("links", "processes"))
 

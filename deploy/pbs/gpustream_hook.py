@@ -18,6 +18,7 @@ DEFAULTS = {
 }
 # A periodic event's list of jobs is a snapshot, which lacks those that have begun since.
 SNAPSHOT_SECONDS = 300
+MOST_NOTES = 10000
 
 
 class Agent:
@@ -53,8 +54,9 @@ class Agent:
         try:
             return self.ask("/v1/jobs/" + verb, request)
         except OSError:
-            if os.path.isdir(self.settings["inbox"]):
-                name = os.path.join(self.settings["inbox"], os.urandom(12).hex())
+            inbox = self.settings["inbox"]
+            if os.path.isdir(inbox) and len(os.listdir(inbox)) < MOST_NOTES:
+                name = os.path.join(inbox, os.urandom(12).hex())
                 with open(name, "x") as file:
                     os.fchmod(file.fileno(), 0o644)
                     json.dump(note, file)
@@ -149,12 +151,11 @@ def on_epilogue(agent, job):
 
 def update(agent, job, known):
     include_sisters(job)
-    record = known.get(job.id)
-    attempt = identity(job)["attempt"]
-    if record and record["values"].get("attempt") in (None, attempt):
+    values = known.get(job.id, {}).get("values", {})
+    if values.get("reason") == "stopped" and values.get("attempt") == identity(job)["attempt"]:
         set_usage(job, agent.ask("/v1/jobs/show", {"job_id": job.id}))
-    else:  # a sister that is given no task sees no launch
-        start(agent, job)
+    else:  # a sister that is given no task sees no launch, and a second start does no harm
+        set_usage(job, start(agent, job))
 
 
 def on_periodic(agent, jobs):

@@ -12,10 +12,11 @@ import sys
 import syslog
 import time
 
-SOCKET = os.environ.get("GPUSTREAM_SOCKET", "/run/gpustream/*.sock")
+SOCKET = os.environ.get("GPUSTREAM_SOCKETS", "/run/gpustream/*.sock")
 INBOX = os.environ.get("GPUSTREAM_INBOX", "/var/lib/gpustream/inbox")
 PROCFS = os.environ.get("GPUSTREAM_PROCFS", "/proc")
 PATIENCE_SECONDS = 1.0
+MOST_NOTES = 10000
 
 
 def expand(text):
@@ -110,7 +111,7 @@ def tell(verb):
     try:
         return ask(verb, request)
     except OSError:
-        if not os.path.isdir(INBOX):
+        if not os.path.isdir(INBOX) or len(os.listdir(INBOX)) >= MOST_NOTES:
             raise
         return leave(note)
 

@@ -51,11 +51,10 @@ def run(
             raise click.BadParameter(f"{path}: {error.strerror}", param_hint="--csv") from None
         stack.enter_context(logging_to_stderr("error"))
         status, report = anyio.run(_Measurement(command, file).run, names, interval, driver)
-    if report and as_json:
-        click.echo(jsonl.encode_lines([report.job, *report.devices]), err=True, nl=False)
-    elif report:
-        title = report.job.tags["id"]
-        click.echo(f"\n{bills.bill([report.job, *report.devices], title)}\n{_CAVEAT}", err=True)
+    if report:
+        records = [report.job, *report.devices]
+        bill = f"\n{bills.bill(records, report.job.tags['id'])}\n{_CAVEAT}\n"
+        _say(jsonl.encode_lines(records) if as_json else bill.encode())
     return status
 
 
@@ -72,6 +71,9 @@ class _Measurement:
     async def run(
         self, names: list[str] | None, interval: float, driver: str
     ) -> tuple[int, Report | None]:
+        if names is None and _visible() == "":
+            _warn("there will be no bill, as the environment hides every GPU; see --gpus")
+            return await self._execute(), None
         async with open_pool(self._host) as pool:
             try:
                 engines = await pool.open(driver)
@@ -126,6 +128,11 @@ def _is_of(record: Record, devices: set[str]) -> bool:
     return record.kind == "sample" and record.tags["id"] in devices
 
 
+def _visible() -> str | None:
+    given = [os.environ.get(f"{kind}_VISIBLE_DEVICES") for kind in ("CUDA", "ROCR")]
+    return next(filter(None, given), "" if "" in given else None)
+
+
 def _chosen(names: list[str] | None, known: list[dict[str, str]]) -> list[str]:
     known = [tags for tags in known if tags["entity"] in ("gpu", *SLICES)]
 
@@ -137,8 +144,7 @@ def _chosen(names: list[str] | None, known: list[dict[str, str]]) -> list[str]:
         raise click.BadParameter(
             f"there is no GPU {unknown[0]!r}, only {here}", param_hint="--gpus"
         )
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
-    if names or not visible:
+    if names or not (visible := _visible()):
         return names or ["all"]
     if unknown := missing(names := [name.strip() for name in visible.split(",")]):
         _warn(f"the environment names a GPU {unknown[0]!r} that is not here; counting all")
@@ -170,4 +176,10 @@ def _is_in_the_foreground() -> bool:
 
 
 def _warn(text: str) -> None:
-    click.echo(printable(f"gpustream: {text}"), err=True)
+    _say(f"gpustream: {printable(text)}\n".encode())
+
+
+def _say(data: bytes) -> None:
+    """Unbuffered, since a stderr that fails must not change the exit status."""
+    with contextlib.suppress(OSError):
+        os.write(2, data)

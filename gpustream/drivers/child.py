@@ -26,6 +26,7 @@ _PR_SET_PDEATHSIG = 1
 _WATCHDOG_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 1.5
 _TIMES_SECONDS = 1.9
+_ADMISSION_SECONDS = 1.0
 # After a driver reload every handle is dead, and only a new process gets new ones.
 _ALL_DOWN_SECONDS = 10.0
 
@@ -77,7 +78,8 @@ class _Session:
         self._down: dict[int, tuple[float, float]] = {}  # when first and last found so
         self._lost: set[int] = set()
         self._is_stale = False
-        self._just_admitted: set[int] = set()
+        self._admitted_at: dict[int, float] = {}
+        self._admitting = threading.Lock()
         self._requests: list[Request] = []
         self._timer, self._timed = ReadTimer(), 0.0
         self._poller = Poller(
@@ -126,12 +128,13 @@ class _Session:
 
     def _admit_latecomers(self) -> None:
         problems = self._attachments.problems()
-        self._just_admitted = self._unattached.keys() - problems.keys()
-        if self._just_admitted:
-            self._announce(problems)  # first, so that no value goes out under a makeshift id
-            self._unattached = problems
-            self._listen()
+        if admitted := self._unattached.keys() - problems.keys():
+            with self._admitting:
+                self._admitted_at |= dict.fromkeys(admitted, time.monotonic())
+                self._announce(problems)  # first, so that no value goes out under a makeshift id
         self._unattached = problems
+        if admitted:
+            self._listen()
 
     def _tell_of_lost(self) -> None:
         """Not of those that hang: another process that asked them would hang as well."""
@@ -145,9 +148,16 @@ class _Session:
         return "the driver no longer lists it" if gpu >= self._count else self._unattached.get(gpu)
 
     def _send_readings(self, readings: list[Reading]) -> None:
-        now = time.monotonic()
-        if admitted := self._just_admitted:  # a "not attached" on its way would get the new id
-            readings = [one for one in readings if not (one.problem and one.gpu in admitted)]
+        with self._admitting:
+            now = time.monotonic()
+            # A "not attached" that is on its way would get the new id.
+            if new := {
+                gpu for gpu, at in self._admitted_at.items() if now - at < _ADMISSION_SECONDS
+            }:
+                readings = [one for one in readings if not (one.problem and one.gpu in new)]
+            self._send(readings, now)
+
+    def _send(self, readings: list[Reading], now: float) -> None:
         for reading in readings:
             if reading.problem:
                 self._down[reading.gpu] = self._down.get(reading.gpu, (now,))[0], now

@@ -107,15 +107,16 @@ class Books:
         made_up = {"simulated": "true"} if any("simulated" in h.tags for h in holdings) else {}
         return Report(Record("job", time_us, job.tags | made_up, values), rows)
 
-    def read(self, sample: Record) -> list[Job]:
-        """Takes a GPU's or a slice's sample. Returns the jobs that it has given a device."""
-        tags, now, grown = sample.tags, sample.time_us, []
+    def read(self, sample: Record) -> None:
+        """Takes a GPU's or a slice's sample."""
+        tags, now = sample.tags, sample.time_us
         if not (meter := self.pages.meters.get(tags["id"])):
             meter = self.pages.meters[tags["id"]] = Meter(tags)
-            grown = [job for job in self.pages.jobs if self._match(job, meter)]
+            for job in self.pages.jobs:
+                self._match(job, meter)
             self.review()
         if now <= meter.sampled_us:
-            return grown
+            return
         if sample.values.get("up") != 0:
             meter.tags = tags
         stretches = list(meter.read(sample))
@@ -123,7 +124,6 @@ class Books:
             self._charge(meter, stretches, now)
             self._note_levels(claims, sample)
             self._count_time(claims, now)
-        return grown
 
     def holders(self, record: Record) -> list[Claim]:
         """Of the device that a record is about, at its time. One job, if its process tells."""
@@ -177,7 +177,7 @@ class Books:
         self._claims = dict(claims)
         self._fractions = {gpu: fractions(own) for gpu, own in slices.items()}
 
-    def _match(self, job: Job, meter: Meter) -> bool:
+    def _match(self, job: Job, meter: Meter) -> None:
         tags = meter.tags
         times = [at for name, at in job.wanted.items() if names_device(name, tags)]
         # To have the GPU is to have its slices, and an index may be another GPU's by now.
@@ -187,11 +187,14 @@ class Books:
             for one in job.holdings
             if one.tags.get("vendor") == tags.get("vendor")
         ):
-            return False
-        since_us = max(min(times), meter.sampled_us)  # what is past has gone to others
+            return
+        # Word of a job can come late, and what has gone to others meanwhile stays theirs.
+        others = (j for j in (*self.pages.jobs, *self._recent) if j is not job)
+        taken = [h.counted_us for j in others for h in j.holdings if h.gpu == meter.gpu]
+        since_us = max(min(times), min(meter.sampled_us, max(taken, default=0)))
         if job.stop_us is None or since_us < job.stop_us:
             job.holdings.append(Holding(tags, since_us, since_us))
-        return True
+            job.has_news = True
 
     def _meters_of(self, job: Job) -> list[Meter]:
         names = {name for one in job.holdings for name in (one.id, one.gpu)}
@@ -219,6 +222,11 @@ class Books:
             for share in spans[since_us]:
                 one, seconds = share.holding, _seconds(share)
                 if what == "watts":
+                    # Of a time without samples, the counter does not tell who used how much.
+                    if since_us < meter.blind_us and not _is_throughout(
+                        one, spans[since_us], now - since_us
+                    ):
+                        continue
                     one.joules += value * seconds * share.of_energy
                     one.joules_seconds += seconds
                 elif what == "throttled":
@@ -249,6 +257,12 @@ class Books:
                 one.memory_total = total
             if values.get("up") == 0:
                 one.util = None
+
+
+def _is_throughout(holding: Holding, found: list[Share], span_us: int) -> bool:
+    return (
+        sum(_seconds(share) for share in found if share.holding is holding) >= 0.9 * span_us / 1e6
+    )
 
 
 def _seconds(share: Share) -> float:

@@ -41,6 +41,8 @@ class Meter(msgspec.Struct, omit_defaults=True):
     """The usual time between two values of each."""
     charged_us: int = -1
     """How far its energy has been accounted for."""
+    blind_us: int = -1
+    """When samples last came back."""
     estimated: float = 0.0
     """The joules that came from power since the counter's last value."""
 
@@ -61,6 +63,8 @@ class Meter(msgspec.Struct, omit_defaults=True):
             return
         if before := self._step("up", now, 1):
             yield Stretch("up", before[0], 1)
+        else:
+            self.blind_us = now
         # Both are means over the time before the sample. A MIG instance has only the second.
         busy = "graphics_active_percent" if self.tags["entity"] == "mig" else "gpu_util_percent"
         if before := self._step("util", now, values.get(busy)):
@@ -91,6 +95,7 @@ class Meter(msgspec.Struct, omit_defaults=True):
     def shift(self, step_us: int) -> None:
         self.sampled_us += step_us
         self.charged_us += step_us
+        self.blind_us += step_us
         self.last = {name: (at + step_us, value) for name, (at, value) in self.last.items()}
 
     def _energy(self, now: int, values: dict[str, Value]) -> Stretch | None:

@@ -7,6 +7,7 @@ from gpustream.records import Record, Value
 
 LONGEST_NAME = 1024
 Origin = Literal["command", "cgroup", "folder", "kubelet"]
+FINDERS: tuple[Origin, ...] = ("cgroup", "folder", "kubelet")
 
 
 def job_tags(host: str, job_id: str, about: Mapping[str, str]) -> dict[str, str]:
@@ -32,7 +33,7 @@ def job_stop(
     is_final: bool = False,
     attempt: int | None = None,
 ) -> Record:
-    """Unless it `is_final`, this only says that `origin` has lost sight of the job."""
+    """Unless it `is_final`, `origin` has only lost sight of the job."""
     values: dict[str, Value] = {"origin": origin, "reason": "stopped" if is_final else "vanished"}
     return _notice(
         "job_stop", "has stopped" if is_final else "is gone", time_us, tags, values, attempt

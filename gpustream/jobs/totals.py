@@ -55,6 +55,8 @@ class Job(msgspec.Struct, omit_defaults=True):
     stop_us: int | None = None
     reason: str = ""
     reported_us: int = -1
+    has_news: bool = False
+    """Whether it should be reported before its time."""
     awaited_us: int | None = None
     """Since when its last samples have been overdue."""
 

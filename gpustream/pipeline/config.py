@@ -94,11 +94,14 @@ class Pipeline:
     origin: Origin | None = None
     """None if it cannot be read again."""
 
-    @property
-    def longest_interval(self) -> float:
-        own = (one for branch in self.branches for one in branch.transforms)
-        intervals = [one.interval for one in (*self.transforms, *own)]
-        return max([0.0, *intervals, *(source.longest_interval() for source in self.sources)])
+    def intervals(self, own: list[Transform]) -> dict[str, float]:
+        """The most seconds between two values of a field, after its transforms and these."""
+        least = max([0.0, *(one.interval for one in (*self.transforms, *own))])
+        intervals = {"up": least} if least else {}
+        for source in self.sources:
+            for name, interval in source.intervals().items():
+                intervals[name] = max(interval, intervals.get(name, least))
+        return intervals
 
 
 def load(path: Path, with_sinks: bool = True) -> Pipeline:

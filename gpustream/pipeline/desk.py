@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,9 +11,10 @@ import msgspec
 
 from gpustream import node
 from gpustream.errors import GpustreamError, describe
-from gpustream.jobs.books import Report
+from gpustream.jobs.books import Books, Report
 from gpustream.jobs.meter import names_device
-from gpustream.jobs.notices import LONGEST_NAME, job_start, job_stop, job_tags
+from gpustream.jobs.notices import FINDERS, LONGEST_NAME, job_start, job_stop, job_tags
+from gpustream.jobs.totals import Job
 from gpustream.pipeline.clock import now_us
 from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.store import Store
@@ -28,6 +28,7 @@ _INBOX_SECONDS = 2.0
 _INBOX_PATIENCE_SECONDS = 1.0
 _LARGEST_NOTE = 64 << 10
 _LOOK_SECONDS = 0.02
+_CROSSING_US = 60_000_000
 
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=LONGEST_NAME)]
 _Text = Annotated[str, msgspec.Meta(max_length=LONGEST_NAME)]
@@ -35,9 +36,10 @@ _Text = Annotated[str, msgspec.Meta(max_length=LONGEST_NAME)]
 
 class Request(msgspec.Struct):
     job_id: _Name
-    devices: Annotated[list[_Name], msgspec.Meta(min_length=1, max_length=256)] = msgspec.field(
-        default_factory=lambda: ["all"]
-    )
+    devices: Annotated[list[_Name], msgspec.Meta(min_length=1, max_length=256)] | None = None
+    """None is all, unless the job has its devices already."""
+    strict: bool = False
+    """Whether a device that is not here is an error. For a hook, the others should still count."""
     user: _Text = ""
     scheduler: _Text = ""
     attempt: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None
@@ -59,23 +61,27 @@ class Desk:
         self._flow, self._store = flow, store
         self._engines: EnginePool | None = None
         self._inbox = store.folder / "inbox" if store.folder else None
-        self._taken: list[Path] = []
+        self._taken: set[Path] = set()
+        """Notes that are removed once the state has them."""
+        self._reading = anyio.Lock()
         self._begun = anyio.Event()
         self._last_us = 0
 
     async def begin(self, engines: EnginePool) -> None:
         """Before any sample, or a job that has ended meanwhile would be charged up to now."""
         self._engines = engines
-        with anyio.move_on_after(_INBOX_PATIENCE_SECONDS):
-            await self._take_notes()
+        await self._take_notes()
+        self._stop_strays()
         self._begun.set()
 
     async def run(self) -> None:
         while True:
             await anyio.sleep(_INBOX_SECONDS)
-            if self._taken:
+            if taken := list(self._taken):
                 await self._store.flush()
+                await anyio.to_thread.run_sync(_remove, taken, abandon_on_cancel=True)
             await self._take_notes()
+            self._stop_strays()
 
     def reports(self, job_id: str | None = None) -> list[Report]:
         return self._jobs().reports(now_us(), job_id)
@@ -85,27 +91,20 @@ class Desk:
 
     async def start(self, request: Request) -> tuple[Report | None, bool]:
         """The job, and whether this was news."""
-        await self._begun.wait()
-        books = self._jobs().books[self._flow.pipeline.host]
-        known = [meter.tags for meter in books.pages.meters.values()]
-        self._check_devices(request, known)
+        books = await self._books()
         before = books.running(request.job_id)
         if not before and len(books.pages.jobs) >= MOST_JOBS:
             raise GpustreamError(f"{MOST_JOBS} jobs are running already, which is the most")
-        is_repeat = bool(
-            before
-            and "command" in before.origins
-            and request.attempt in (None, before.attempt)
-            and before.wanted.keys() >= set(request.devices)
-        )
-        if not is_repeat:
+        if before and not request.devices:
+            request.devices = list(before.wanted)
+        if not self._is_repeat(request, before):
+            self._check_devices(request, [meter.tags for meter in books.pages.meters.values()])
             await self._inject("start", request)
         return self.latest(request.job_id), books.running(request.job_id) is not before
 
     async def stop(self, request: Request) -> tuple[Report | None, bool]:
         """The job if there is or was one, and whether this was news."""
-        await self._begun.wait()
-        books = self._jobs().books[self._flow.pipeline.host]
+        books = await self._books()
         if job := books.running(request.job_id):
             await self._inject("stop", request)
         with anyio.move_on_after(request.wait_seconds):
@@ -113,17 +112,49 @@ class Desk:
                 await anyio.sleep(_LOOK_SECONDS)
         return self.latest(request.job_id), bool(job and job.stop_us)
 
+    async def _books(self) -> Books:
+        """Once the inbox is read, or a stop could overtake its start."""
+        await self._begun.wait()
+        await self._take_notes()
+        return self._jobs().books[self._flow.pipeline.host]
+
+    def _is_repeat(self, request: Request, running: Job | None) -> bool:
+        if running:
+            is_same = "command" in running.origins and request.attempt in (None, running.attempt)
+            return is_same and running.wanted.keys() >= set(request.devices or ())
+        # A scheduler's periodic hook can cross with the job's epilogue.
+        last = self.latest(request.job_id) if request.attempt is not None else None
+        return bool(
+            last
+            and last.job.values.get("attempt") == request.attempt
+            and last.job.values.get("reason", "stopped") == "stopped"
+            and now_us() - last.job.time_us < _CROSSING_US
+        )
+
+    def _stop_strays(self) -> None:
+        """Those that a `jobs` source had found, which the pipeline has no more."""
+        sources, host = self._flow.pipeline.sources, self._flow.pipeline.host
+        if any(one.explains_others or not one.live for one in sources) or not (
+            jobs := self._find()
+        ):
+            return
+        running = (job for job in jobs.books[host].pages.jobs if job.stop_us is None)
+        found = [(job, one) for job in running for one in FINDERS if one in job.origins]
+        for job, origin in found:
+            self._flow.inject([job_stop(now_us(), job.tags, origin)])
+
     def _check_devices(self, request: Request, sampled: list[dict[str, str]]) -> None:
         """Slices are known only by their samples, so before any has come they are believed."""
         known = sampled + (self._engines.gpus() if self._engines else [])
-        for name in request.devices:
+        for name in request.devices or ():
             if (sampled or (known and name.isdigit())) and not any(
                 names_device(name, tags) for tags in known
             ):
                 here = ", ".join(dict.fromkeys(tags.get("index", tags["id"]) for tags in known))
                 problem = f"there is no GPU {name!r}; this node has {here}"
-                logger.warning("job %r is not counted: %s", request.job_id, problem)
-                raise GpustreamError(problem)
+                if request.strict:
+                    raise GpustreamError(problem)
+                logger.warning("job %r: %s", request.job_id, problem)
 
     def _find(self) -> Jobs | None:
         return next((one for one in self._flow.transforms() if isinstance(one, Jobs)), None)
@@ -145,17 +176,23 @@ class Desk:
         about = {"user": request.user, "scheduler": request.scheduler}
         tags = job_tags(self._flow.pipeline.host, request.job_id, about)
         if verb == "start":
-            return job_start(time_us, tags, "command", request.devices, request.attempt)
+            return job_start(time_us, tags, "command", request.devices or ["all"], request.attempt)
         return job_stop(time_us, tags, "command", is_final=True, attempt=request.attempt)
 
     async def _take_notes(self) -> None:
         if not self._inbox or not self._find():
             return
-        found = await anyio.to_thread.run_sync(
-            _read_inbox, self._inbox, self._taken, abandon_on_cancel=True
-        )
-        fresh = [note for path, note in found.items() if note and path not in self._taken]
-        self._taken, booted_us, now = list(found), node.boot_time_us(), now_us()
+        with anyio.move_on_after(_INBOX_PATIENCE_SECONDS):
+            async with self._reading:
+                self._hand_in(
+                    await anyio.to_thread.run_sync(
+                        _read_inbox, self._inbox, self._taken, abandon_on_cancel=True
+                    )
+                )
+
+    def _hand_in(self, found: dict[Path, _Note | None]) -> None:
+        fresh = [note for note in found.values() if note]
+        self._taken, booted_us, now = set(found), node.boot_time_us(), now_us()
         # No reboot would come to end a job from before the last one.
         events = [
             self._event(note.verb, min(note.time_us, now), note.request)
@@ -166,20 +203,22 @@ class Desk:
             self._flow.inject(events)
 
 
-def _read_inbox(folder: Path, taken: list[Path]) -> dict[Path, _Note | None]:
-    """Those that were `taken` last time are safe in the state by now, and are removed."""
+def _read_inbox(folder: Path, taken: set[Path]) -> dict[Path, _Note | None]:
+    """None for a note that is bad, or has been `taken`."""
     notes: dict[Path, _Note | None] = {}
-    for path in taken:
-        with contextlib.suppress(OSError):
-            path.unlink()
     with contextlib.suppress(OSError):  # `storage_down` tells of that
         folder.mkdir(mode=0o770, exist_ok=True)
-        for path in (path for path in folder.glob("*.json") if path.is_file()):
-            notes[path] = None
-            try:
-                with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                    notes[path] = msgspec.json.decode(file.read(_LARGEST_NOTE), type=_Note)
-            except (OSError, msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
-                if path not in taken:
-                    logger.warning("%s is skipped: %s", path, describe(error))
+        notes = dict.fromkeys(path for path in folder.glob("*.json") if path.is_file())
+    for path in notes.keys() - taken:
+        try:
+            with path.open("rb") as file:
+                notes[path] = msgspec.json.decode(file.read(_LARGEST_NOTE), type=_Note)
+        except (OSError, msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+            logger.warning("%s is skipped: %s", path, describe(error))
     return notes
+
+
+def _remove(paths: list[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.unlink()

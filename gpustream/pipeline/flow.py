@@ -218,6 +218,7 @@ class Flow:
         position: Position | None = None,
         may_drop: bool = False,
     ) -> None:
+        self.outlets.note_input(records)
         output = self._chain.process(records, then)
         # An event changes the state though no sink wants it.
         self._is_settled &= len(output) == len(records) and all(r.kind == "sample" for r in records)

@@ -18,6 +18,7 @@ from gpustream.pipeline.store import Position, Store
 from gpustream.records import Record
 from gpustream.sinks.base import ReaderGone
 from gpustream.sinks.current import CurrentState
+from gpustream.sinks.pulse import Pulse
 from gpustream.wakeup import Signal
 from gpustream.wording import counted
 
@@ -32,7 +33,7 @@ class Outlets:
         """Of the pipeline's own records, if it has an API to show them."""
         self._on_reader_gone = on_reader_gone
         self._store, self._ledger = store, ledger
-        self._progress = Signal()
+        self._progress, self._pulse = Signal(), Pulse()
         self._tasks: TaskGroup | None = None
         self._retired: dict[str, Route] = {}
         store.on_release = self._on_release
@@ -42,10 +43,16 @@ class Outlets:
         for route in self.routes:
             route.retire()
             self._retired[route.name] = route
-        pairs, interval = zip(pipeline.branches, chains, strict=True), pipeline.longest_interval
-        self.routes = [Route(*pair, self._ledger, interval) for pair in pairs]
+        self._pulse.interval = max(s.intervals().get("up", 0.0) for s in pipeline.sources)
+        self.routes = [
+            Route(branch, chain, self._ledger, pipeline.intervals(branch.transforms), self._pulse)
+            for branch, chain in zip(pipeline.branches, chains, strict=True)
+        ]
         if pipeline.api:
-            old, self.current = self.current, CurrentState(None, interval)
+            old, self.current = (
+                self.current,
+                CurrentState(None, pipeline.intervals([]), self._pulse),
+            )
             self.current.inherit(old or self.current)
         for route in self.routes:
             if route.name in self._retired:
@@ -92,6 +99,11 @@ class Outlets:
         self._tasks = tasks
         for route in self.routes:
             tasks.start_soon(self._run, route)
+
+    def note_input(self, records: list[Record]) -> None:
+        """They are about to enter the transforms."""
+        if self.current or any(route.current for route in self.routes):
+            self._pulse.note(records)
 
     def commit(
         self,

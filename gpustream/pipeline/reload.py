@@ -1,15 +1,17 @@
 """Has a running agent take up its pipeline file again."""
 
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 
 import anyio
 import anyio.to_thread
 
-from gpustream.errors import GpustreamError
+from gpustream.errors import GpustreamError, describe
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.inlets import Inlets
+from gpustream.sinks.base import View
 from gpustream.wakeup import Signal
 
 logger = logging.getLogger(__name__)
@@ -81,6 +83,13 @@ class Reloader:
         return new
 
     async def _take_over(self, pipeline: Pipeline) -> None:
+        with ExitStack() as claims:
+            for view in (b.sink for b in pipeline.branches if isinstance(b.sink, View)):
+                try:
+                    view.reclaim(claims)
+                except Exception as error:
+                    raise GpustreamError(f"{view.options.name}: {describe(error)}") from None
+            claims.pop_all()
         for warning in pipeline.warnings:
             logger.warning("%s", warning)
         self._flow.reconfigure(pipeline)

@@ -21,18 +21,26 @@ from gpustream.pipeline.throttle import Throttle
 from gpustream.records import SEVERITIES, Record
 from gpustream.sinks.base import Sink, View
 from gpustream.sinks.current import CurrentState
+from gpustream.sinks.pulse import Pulse
 
 logger = logging.getLogger(__name__)
 
 
 class Route:
-    def __init__(self, branch: Branch, chain: Chain, ledger: Ledger, interval: float) -> None:
+    def __init__(
+        self,
+        branch: Branch,
+        chain: Chain,
+        ledger: Ledger,
+        intervals: dict[str, float],
+        pulse: Pulse,
+    ) -> None:
         self.sink, self.chain = branch.sink, chain
         self.name = str(self.sink.options.name)
         self.delivery: Delivery | None = None
         self._view = self.sink if isinstance(self.sink, View) else self.sink.view()
         self.current = (
-            CurrentState(self._view.options.stale_after, interval) if self._view else None
+            CurrentState(self._view.options.stale_after, intervals, pulse) if self._view else None
         )
         self._ledger = ledger
         self._kinds = self.sink.kinds()

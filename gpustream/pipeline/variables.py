@@ -50,7 +50,10 @@ class Variables:
                 data = file.read(LARGEST_FILE + 1)
             if len(data) > LARGEST_FILE:
                 raise ValueError(f"{path} is larger than 64 KiB")
-            return data.decode("utf-8-sig").rstrip("\r\n")
+            # It would count as no value, and for a token that means no check.
+            if not (text := data.decode("utf-8-sig").rstrip("\r\n")).strip():
+                raise ValueError(f"{path} is empty")
+            return text
         except OSError as error:
             raise ValueError(describe(error)) from None
         except UnicodeDecodeError:

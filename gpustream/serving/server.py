@@ -25,6 +25,8 @@ MOST_CONNECTIONS = 256
 _HANDSHAKE_SECONDS = 10.0
 _CERTIFICATE_SECONDS = 60.0
 
+_listeners: dict[Address, list[socket.socket]] = {}
+
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
@@ -52,6 +54,14 @@ def require_method(request: web.BaseRequest, *methods: str) -> None:
 
 
 def bind(address: Address) -> socket.socket:
+    """A port that this process has is shared, so that a reload turns no client away."""
+    own = [one for one in _listeners.pop(address, ()) if one.fileno() >= 0]
+    _listeners[address] = own
+    own.append(own[0].dup() if own else _listen(address))
+    return own[-1]
+
+
+def _listen(address: Address) -> socket.socket:
     try:
         if not address.host and socket.has_dualstack_ipv6():
             own = ("::", address.port)

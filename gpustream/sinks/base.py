@@ -109,6 +109,9 @@ class View(Output, ABC):
     def claim(self, stack: ExitStack) -> None:
         """At the agent's start, not at a reload: take a port, or raise GpustreamError to exit."""
 
+    def reclaim(self, stack: ExitStack) -> None:
+        """Before a reload, which GpustreamError refuses. `stack` is closed only then."""
+
     def inherit(self, old: "View") -> None:
         """At a reload: carry on from the view that had this name."""
 

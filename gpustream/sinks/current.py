@@ -3,26 +3,34 @@
 import time
 
 from gpustream.records import Record, Series, Value
+from gpustream.sinks.pulse import SLACK_SECONDS, Pulse
 
 _SWEEP_SECONDS = 60.0
-# For a poll that is late, or a batch that is.
-_SLACK_SECONDS = 5.0
 
 _Seen = tuple[Value, float, float]
 """A value, when it came, and the usual time between two; 0 until there have been two."""
 
 
 class CurrentState:
-    def __init__(self, stale_after: float | None, longest_interval: float = 0.0) -> None:
-        """A value goes when it has missed three of its usual updates, or is `stale_after` old."""
+    def __init__(
+        self,
+        stale_after: float | None,
+        intervals: dict[str, float] | None = None,
+        pulse: Pulse | None = None,
+    ) -> None:
+        """A value goes when it has missed two updates, or is `stale_after` old.
+
+        A field that is not in `intervals` is taken to be as slow as any that is.
+        """
+        self._intervals, self._pulse = intervals or {}, pulse or Pulse()
+        self._slowest = max(self._intervals.values(), default=0.0)
         self.version = 0
         """It grows with every change, but for the passing of time."""
-        self._stale_after = stale_after or max(60.0, 3 * longest_interval)
+        self._stale_after = stale_after or max(60.0, 3 * self._slowest)
         self._series: dict[Series, tuple[Record, dict[str, _Seen]]] = {}
         self._alerts: dict[Value, Record] = {}
         self._jobs: dict[Series, Record] = {}
         self._swept = time.monotonic()
-        self._is_released = False
 
     def samples(self) -> list[Record]:
         """One per series, with the latest value of each field that is not stale."""
@@ -32,7 +40,7 @@ class CurrentState:
             values = {
                 name: value
                 for name, (value, seen, gap) in fields.items()
-                if now - seen <= longest and (not gap or now - seen <= 3 * gap + _SLACK_SECONDS)
+                if now - seen <= SLACK_SECONDS < longest or self._is_fresh(name, now - seen, gap)
             }
             if values:
                 samples.append(newest.with_values(values))
@@ -51,14 +59,11 @@ class CurrentState:
 
     def stall(self) -> str | None:
         """Why sampling counts as stalled, if it does."""
-        ups = [s.values.get("up") for s in self.samples() if s.tags["entity"] != "component"]
-        if self._is_released or any(up != 0 for up in ups):
-            return None
-        return "every GPU is down" if ups else "no samples are coming"
+        return self._pulse.stall()
 
     def inherit(self, old: "CurrentState") -> None:
         """Called by the pipeline, so that a reload leaves no gap."""
-        self._series, self._jobs, self._is_released = old._series, old._jobs, old._is_released
+        self._series, self._jobs = old._series, old._jobs
 
     def refresh(self, alerts: list[Record]) -> None:
         """Called by the pipeline."""
@@ -82,10 +87,16 @@ class CurrentState:
                     self._alerts.pop(values["alert_id"], None)
             elif record.kind == "job":
                 self._note_job(record)
-            elif (event := record.tags.get("event")) in ("release", "resume"):
-                self._is_released = event == "release"
+            elif record.tags.get("event") == "release":
+                host, known = record.tags["host"], self._series.items()
+                self._series = {s: one for s, one in known if s[0] != host or s[1] == "component"}
         if now - self._swept > _SWEEP_SECONDS:  # though nobody looks
             self.samples()
+
+    def _is_fresh(self, name: str, age: float, gap: float) -> bool:
+        # A poll out of turn, as at a reload, makes a gap that says nothing of the next one.
+        interval = max(gap, self._intervals.get(name, self._slowest))
+        return age <= self._stale_after and (not interval or age <= 2 * interval + SLACK_SECONDS)
 
     def _note_job(self, job: Record) -> None:
         known = self._jobs.get(job.series, job)

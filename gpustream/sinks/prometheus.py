@@ -123,6 +123,9 @@ class Prometheus(View):
     def claim(self, stack: contextlib.ExitStack) -> None:
         self._listener = stack.enter_context(server.bind(self.options.listen))
 
+    def reclaim(self, stack: contextlib.ExitStack) -> None:
+        self.claim(stack)
+
     def inherit(self, old: View) -> None:
         if isinstance(old, Prometheus):
             self._tally = old._tally

@@ -60,9 +60,9 @@ class Source(Component, ABC):
         """Whether it runs until it is stopped. A pipeline with no such source keeps no state."""
         return self.live
 
-    def longest_interval(self) -> float:
-        """The seconds between the samples of its slowest field, if it knows."""
-        return 0.0
+    def intervals(self) -> dict[str, float]:
+        """The most seconds between two values of each field, as far as it knows."""
+        return {}
 
     def fields(self) -> set[str] | None:
         """The fields that its samples can hold, or None if it cannot tell."""

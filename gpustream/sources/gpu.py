@@ -82,8 +82,11 @@ class GpuSource(Source):
         # Only DCGM knows the name of one that is given by its id.
         return None if any(name.isdigit() for name in names) else names
 
-    def longest_interval(self) -> float:
-        return max(map(self._interval, self._watches()))
+    def intervals(self) -> dict[str, float]:
+        intervals: dict[str, float] = {}
+        for watch in sorted(self._watches(), key=self._interval):
+            intervals |= dict.fromkeys(lookup.expand(watch.fields, str), self._interval(watch))
+        return intervals | {"up": self.options.interval}
 
     def driver_options(self) -> dict[str, Any]:
         return {}

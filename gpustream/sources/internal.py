@@ -21,8 +21,8 @@ class InternalSource(Source):
     def fields(self) -> set[str]:
         return set(INTERNAL_FIELDS)
 
-    def longest_interval(self) -> float:
-        return self.options.interval
+    def intervals(self) -> dict[str, float]:
+        return dict.fromkeys(INTERNAL_FIELDS.keys() - {"up"}, self.options.interval)
 
     def is_endless(self) -> bool:
         return False

@@ -43,7 +43,7 @@ class Jobs(JobRules, Keeper):
         self.books: dict[str, Books] = defaultdict(lambda: Books(options.idle_below))
         self._every_us = microseconds(options.every)
         self._due: dict[str, int] = {}
-        """When each host's running jobs are next reported. At once, after a start."""
+        """When each host's running jobs are next reported."""
         self._tidied: dict[str, int] = {}
 
     def check(self, check: Check) -> None:
@@ -61,7 +61,7 @@ class Jobs(JobRules, Keeper):
                 self._on_sample(record)
             elif record.kind == "event":
                 self._on_event(record)
-            else:
+            elif record.kind != "job" or not self._counts(record):
                 self._life.output.append(record)
         return self._take()
 
@@ -125,7 +125,7 @@ class Jobs(JobRules, Keeper):
             for meter in pages.meters.values():
                 meter.interrupt()
             for job in pages.jobs:
-                job.awaited_us = None
+                job.awaited_us, job.has_news = None, True
                 # A state that could only be read late meets what has happened since.
                 if job.stop_us is None and books.running(job.id):
                     books.stop(job, 0, "replaced")
@@ -138,17 +138,20 @@ class Jobs(JobRules, Keeper):
     def restore_archive(self, items: list[Any]) -> None:
         self.history.restore(items)
 
+    def _counts(self, record: Record) -> bool:
+        """Whether this record, as of a recording, is of a job that will get its own from here."""
+        host, job_id = record.tags["host"], record.tags["id"]
+        is_open = any(job.id == job_id for job in self.books[host].pages.jobs)
+        return is_open or self.history.end_us(host, job_id) >= int(record.values.get("start_us", 0))
+
     def _on_sample(self, sample: Record) -> None:
         host, entity, device = sample.series
         books, now = self.books[host], sample.time_us
         if entity == "process":
             books.processes.note(sample)
         elif entity == "gpu" or entity in SLICES:
-            if self._due.get(host):
-                self._report_due(books, host, now - 1)
-            for job in books.read(sample):
-                # Its other GPUs may be about to appear too.
-                self._due[host] = 0 if job.stop_us is None else self._due.get(host, 0)
+            self._report_due(books, host, now - 1)
+            books.read(sample)
             for job in books.pages.jobs:
                 if job.stop_us is None and job.holdings and job.holdings[-1].id == device:
                     self._judge_idleness(job, now)
@@ -216,7 +219,6 @@ class Jobs(JobRules, Keeper):
         names = [name.strip() for name in str(event.values.get("devices", "all")).split(",")]
         if (is_heeded and books.give(job, names, now)) or is_new:
             self._report(books, job, now)
-            self._due.setdefault(host, self._next_due(now))
 
     def _on_stop(self, books: Books, event: Record) -> None:
         job, attempt = books.running(_job_id(event)), _attempt(event)
@@ -224,11 +226,12 @@ class Jobs(JobRules, Keeper):
             return
         if event.time_us < job.since_us:
             return  # it is about an earlier job of this id
-        if (reason := str(event.values.get("reason", "stopped"))) == "vanished":
-            job.origins = [one for one in job.origins if one != event.values.get("origin")]
+        # A cgroup can go between two steps of a job, so only a command has the last word.
+        if (origin := event.values.get("origin", "command")) != "command":
+            job.origins = [one for one in job.origins if one != origin]
             if job.origins:
                 return
-        self._stop(books, job, event.time_us, reason)
+        self._stop(books, job, event.time_us, str(event.values.get("reason", "stopped")))
 
     def _stop(self, books: Books, job: Job, time_us: int, reason: str) -> None:
         books.stop(job, time_us, reason)
@@ -249,6 +252,8 @@ class Jobs(JobRules, Keeper):
             end_us = job.since_us + microseconds(self.options.expire_after)
             if job.origins == ["command"] and time_us >= end_us:
                 self._stop(books, job, end_us, "expired")
+            elif job.has_news:
+                self._report(books, job, max(time_us, books.reached_us(job)))
         elif time_us >= job.stop_us:
             job.awaited_us = job.awaited_us or time_us
             if time_us - job.awaited_us >= books.patience_us(job):
@@ -259,22 +264,18 @@ class Jobs(JobRules, Keeper):
         self.history.add(report)
         self._life.output.append(report.job)
 
-    def _next_due(self, time_us: int) -> int:
-        return (time_us // self._every_us + 1) * self._every_us
-
     def _report_due(self, books: Books, host: str, time_us: int) -> None:
-        if (due_us := self._due.get(host, 0)) > time_us:
+        if time_us < self._due.get(host, 0):
             return
-        self._due[host] = self._next_due(time_us)
-        time_us = self._due[host] - self._every_us if due_us else time_us
-        for job in books.pages.jobs:
-            is_running = job.stop_us is None or time_us < job.stop_us
-            if is_running and job.since_us <= time_us and (time_us > job.reported_us or not due_us):
+        is_first, time_us = host not in self._due, time_us // self._every_us * self._every_us
+        self._due[host] = time_us + self._every_us
+        for job in () if is_first else books.pages.jobs:
+            if job.reported_us < time_us < (job.stop_us or time_us + 1):
                 self._report(books, job, time_us)
 
     def _report(self, books: Books, job: Job, time_us: int) -> None:
         self._life.output.append(record := books.report(job, time_us).job)
-        job.reported_us = record.time_us
+        job.reported_us, job.has_news = record.time_us, False
 
     def _named(self, record: Record) -> Record:
         tags, books = record.tags, self.books.get(record.tags["host"])

@@ -19,7 +19,7 @@ CLEAN = "DCGM_FI_DEV_GPU_TEMP, gauge, Heat (in C, whole).\nDCGM_FI_DRIVER_VERSIO
 
 
 def render(dialect, samples, tally=None, now=0.0):
-    dialect.write(page := Page(), Present(samples, [], tally or Tally(), now))
+    dialect.write(page := Page(), Present(samples, [], [], tally or Tally(), now))
     return series_of(page.encode().decode())
 
 

@@ -23,7 +23,7 @@ def test_a_job_from_start_to_stop(start):
     agent = start_agent(start)
     said = gpustream("job", "start", "a", "--gpus", "1,3", "--user", "ann").stdout
     assert said == "Started a on GPU 1, 3.\n"
-    assert gpustream("job", "start", "a", "--gpus", "1,3").stdout.startswith("Already running")
+    assert gpustream("job", "start", "a").stdout.startswith("Already running")
     agent.wait_for_samples(40)
     assert [one["values"]["state"] for one in job("list")] == ["running"]
     [final] = job("stop", "a")

@@ -160,3 +160,21 @@ def test_the_kubelet_gives_pods_their_names_and_its_absence_ends_none(
     with kubelet:
         expected = {("0", None, None, None), *shared}
         agent.wait_for(lambda: labelled(end, "namespace", "pod", "container") == expected)
+
+
+def test_a_job_that_moves_is_another_and_none_outlives_its_source(start, tmp_path):
+    (folder := tmp_path / "jobs").mkdir()
+    (folder / "0").write_text("a")
+    agent = start_agent(start, sources=[FINDER | {"mapping_dir": folder, "kubelet": "absent.sock"}])
+    running(agent, 1)
+    assert "the kubelet at" in agent.log
+    (folder / "0").rename(folder / "1")
+
+    def indexes():
+        return [row["tags"]["index"] for row in job("show", "a")[1:]]
+
+    agent.wait_for(lambda: finals(agent) and indexes() == ["1"])
+    agent.stop()
+    agent = start_agent(start)
+    agent.wait_for(lambda: finals(agent))
+    assert [(j["values"]["state"], j["values"]["gpus"]) for j in job("list")] == [("ended", 1)] * 2

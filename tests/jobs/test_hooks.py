@@ -82,15 +82,20 @@ def test_pbs_gets_sums_over_gpus_of_different_sizes(start, nvml, mom):
     assert (final["values"]["state"], final["tags"]["user"]) == ("ended", "ann")
 
 
-def test_a_sister_with_no_task_is_counted_and_a_primary_with_no_gpu_lets_it_be(start, mom):
+def test_a_sister_with_no_task_is_counted_and_a_primary_with_no_gpu_lets_it_be(
+    start, mom, tmp_path
+):
     agent = start_agent(
         start, {"type": "simulated", "count": 16, "values": {"gpu_util_percent": 100}}
     )
+    agent.wait_for_samples(16)
     mom.grant(JOB, *{sample["tags"]["id"] for sample in agent.records("sample")})
     mom.grant("9.bad", "GPU-0000dead")
-    used, [complaint] = mom.fire("EXECHOST_PERIODIC", "9.bad", "5.cpu", JOB, is_primary=False)
-    assert used == {"9.bad": {}, "5.cpu": {}, JOB: {}}
-    assert "there is no GPU 'GPU-0000dead'" in complaint
+    mom.fire("EXECJOB_LAUNCH", "9.bad")
+    agent.wait_for_log("job '9.bad': there is no GPU 'GPU-0000dead'")
+    (tmp_path / "pbs/aux/8.broken.env").mkdir()
+    used, [complaint] = mom.fire("EXECHOST_PERIODIC", "8.broken", "5.cpu", JOB, is_primary=False)
+    assert (used["8.broken"], used["5.cpu"], "IsADirectory" in complaint) == ({}, {}, True)
     assert mom.fire("EXECJOB_EPILOGUE", JOB, is_primary=False)[0][JOB]["gpupercent"] == 1600
     zeros = {"gpupercent": 0, "gpumemmaxpercent": 0, "gpupowerusage": 0}
     assert mom.fire("EXECJOB_EPILOGUE", "6.elsewhere") == ({"6.elsewhere": zeros}, [])
@@ -127,7 +132,9 @@ def test_a_skipped_epilogue_is_made_up_for_but_a_new_job_is_spared(start, mom, t
 
 
 def slurm(script, tmp_path, gpus="0,1", **more):
-    settings = {f"GPUSTREAM_{key.upper()}": value for key, value in places(tmp_path).items()}
+    settings = dict(
+        zip(("GPUSTREAM_SOCKETS", "GPUSTREAM_INBOX"), places(tmp_path).values(), strict=True)
+    )
     settings |= {"GPUSTREAM_PYTHON": PYTHON, "GPUSTREAM_PROCFS": tmp_path / "proc"}
     (tmp_path / "gpustream.env").write_text("".join(f"{k}='{v}'\n" for k, v in settings.items()))
     variables = {
@@ -188,3 +195,12 @@ def test_no_hook_fails_or_waits_for_long(trouble, mom, tmp_path):
             assert ("timed out" if "stalled" in trouble else "no agent") in complaint
         for script in ("prolog", "epilog"):
             assert "gpustream: job 7" in slurm(script, tmp_path)
+
+
+def test_a_stop_does_not_overtake_a_start_in_the_inbox(start, tmp_path):
+    start_agent(start)
+    note = {"v": 1, "verb": "start", "time_us": time.time_ns() // 1000, "request": {"job_id": "7"}}
+    (draft := tmp_path / "draft").write_text(json.dumps(note))
+    draft.rename(tmp_path / "state/inbox/a.json")
+    [final] = job("stop", "7")
+    assert final["values"]["gpu_seconds"] == approx(4 * final["values"]["duration_seconds"])

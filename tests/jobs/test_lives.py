@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 
 from gpustream.health.meanings import fault_event
+from gpustream.jobs.notices import job_stop, job_tags
 from tests.support.jobs import ended, run, started, stopped
 from tests.support.records import at, sample, tags, transform
 
@@ -41,6 +42,11 @@ def test_a_job_is_reported_at_its_start_at_intervals_and_once_at_its_end():
     ]
 
 
+def test_a_recording_gives_the_same_records_again_and_not_twice():
+    output = run([*load(range(200)), started(5, "a"), stopped(130, "a")])
+    assert of_kind(run(output, is_sorted=True), "job") == of_kind(output, "job")
+
+
 def test_a_requeued_job_is_another_though_its_stop_was_lost():
     notices = [started(1, "a", attempt=0), started(11, "a", attempt=1)]
     notices += [stopped(12, "a", attempt=0), stopped(31, "a", attempt=1)]
@@ -59,7 +65,7 @@ def test_a_job_that_is_never_stopped_expires_unless_something_still_sees_it():
 
 def test_a_hooks_job_outlives_its_processes_and_keeps_its_gpus():
     notices = [started(1, "a", "0"), started(2, "a", "0,1", origin="cgroup")]
-    notices += [stopped(5, "a", origin="cgroup"), stopped(9, "a")]
+    notices += [job_stop(at(5), job_tags("n1", "a", {}), "cgroup", is_final=True), stopped(9, "a")]
     values = ended(run([*load(range(12)), *load(range(12), 1), *notices]))["a"]
     assert (values["duration_seconds"], values["devices"]) == (8, "GPU-0")
 

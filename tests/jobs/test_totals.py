@@ -168,6 +168,17 @@ def test_a_restart_loses_only_the_time_in_between(has_counter):
     assert values["energy_joules"] == (30_000 if has_counter else 27_000)
 
 
+def test_energy_is_not_guessed_where_a_gpu_changed_hands_unseen():
+    run([*steady(range(11)), started(0, "a")], jobs := transform("{type: jobs}"))
+    later = [stopped(50, "a"), started(50, "b"), *steady(range(90, 102)), stopped(100, "b")]
+    for values in ended(run(later, restarted(jobs))).values():
+        assert (values["gpu_seconds"], values["energy_joules"], values["coverage_percent"]) == (
+            50,
+            3000,
+            20,
+        )
+
+
 def test_a_reboot_ends_a_job_once_where_it_was_last_seen():
     run([*steady(range(41)), started(0, "a")], jobs := transform("{type: jobs}"))
     later = [node_event("boot", 500, since_us=at(450), boot_id="b"), *steady(range(501, 510))]

@@ -156,11 +156,13 @@ def test_with_a_host_engine_it_serves_switches_and_any_field(host_engine, start,
     ("command", "variables", "said"),
     [
         (["dcgm-exporter", "--fake-gpus"], {}, "does not implement --fake-gpus:"),
-        (["dcgm-exporter"], {"DCGM_HPC_JOB_MAPPING_DIR": "/j"}, "set by DCGM_HPC_JOB_MAPPING_DIR"),
+        (["dcgm-exporter"], {"KUBERNETES_ENABLE_DRA": "true"}, "set by KUBERNETES_ENABLE_DRA"),
         (["dcgm-exporter", "-frobnicate"], {}, "--frobnicate"),
         (["dcgm-exporter", "-d", "i:0"], {}, "DCGM's own ids"),
         (["dcgm-exporter", "-f", "absent.csv"], {}, "absent.csv: it cannot be read"),
-        (["dcgm-exporter", "-c", "3"], {}, "'3ms': must be at least 10ms"),
+        (["dcgm-exporter", "-c", "3"], {}, "-c: '3ms': must be at least 10ms"),
+        (["dcgm-exporter", "-d", "g:3-1,0"], {}, "expected f, g, i"),
+        (["rdc-rest", "--token-file", "/dev/null"], {}, "/dev/null is empty"),
         (["rdc-prometheus", "--rdc_ip_port", "n2:50051"], {}, "cannot speak to an rdcd"),
         (["rdc-prometheus", "--rdc_fields", "RDC_FI_GPU_UTL"], {}, "did you mean RDC_FI_GPU_UTIL"),
         (["rdc-prometheus", "--rdc_update_freq", "often"], {}, "--rdc_update_freq"),
@@ -280,3 +282,19 @@ def test_its_indexes_can_name_partitions(amd, start, end):
     flags = ["--rdc_gpu_indexes", "1", "g0.1", "--rdc_fields", "RDC_FI_GPU_UTIL", "RDC_FI_GPU_TEMP"]
     once_it_has(plugin(start, end, *flags), end, "gpu_util")
     assert end.series("gpu_util") == [({"gpu_index": "g0.1"}, 10), ({"gpu_index": "1"}, 88)]
+
+
+def test_an_index_names_the_same_gpu_with_both_vendors(amd, nvml, start, end):
+    amd.add().mi300()
+    for index, gpu in enumerate(nvml.gpus):
+        gpu.sm_clock.value = 1000 + index
+    agent = plugin(
+        start, end, "--rdc_gpu_indexes", "0", "1", "3", "--rdc_fields", "RDC_FI_GPU_CLOCK"
+    )
+    agent.wait_for(lambda: sorted(end.values("gpu_clock")) == [1000, 1002, 2100])
+
+
+def test_a_counters_file_with_nothing_but_a_typo_is_refused(tmp_path):
+    (path := tmp_path / "c.csv").write_text("DCGM_FI_DEV_GPU_TMP, gauge, heat\n")
+    done = gpustream("dcgm-exporter", "-f", path, "--print-pipeline")
+    assert (done.returncode, "did you mean DCGM_FI_DEV_GPU_TEMP" in done.stderr) == (2, True)

@@ -5,7 +5,9 @@ import gzip
 import socket
 import ssl
 import subprocess
+from pathlib import Path
 
+import psutil
 import pytest
 import trustme
 
@@ -90,19 +92,53 @@ def test_promtool_finds_nothing_wrong(nvml, amd, start):
     assert entities == {"gpu", "mig", "partition", "link", "process"}
 
 
-def test_a_value_goes_when_it_has_missed_three_polls_and_not_before(monkeypatch):
+def test_a_value_goes_when_it_has_missed_two_polls_whatever_came_out_of_turn(monkeypatch):
     now = 1000.0
     monkeypatch.setattr(current.time, "monotonic", lambda: now)
-    state, seen = current.CurrentState(None, longest_interval=100), {}
+    state, seen = current.CurrentState(None, {"fast": 1, "slow": 100}), {}
     for second in range(700):
         now = 1000.0 + second
-        if second <= 200:
-            slow = {"slow": 1} if second % 100 == 0 else {}
+        if second <= 202:
+            slow = {"slow": 1, "derived": 1} if second in (0, 2, 102, 202) else {}
             state.update([sample(second, fast=1, **slow)])
         seen |= {name: second for one in state.samples() for name in one.values}
-        assert second > 200 or state.samples()[0].values.keys() == {"fast", "slow"}
-    assert seen == {"fast": 208, "slow": 500}
-    assert state.stall() == "no samples are coming"
+        assert second > 202 or state.samples()[0].values.keys() == {"fast", "slow", "derived"}
+    assert seen == {"fast": 209, "slow": 407, "derived": 407}
+
+
+def test_health_is_that_of_sampling_whatever_the_sink_is_given(start):
+    end = Endpoint()
+    agent = start(
+        sources=[{"type": "simulated"}],
+        transforms=[{"type": "aggregate", "every": "1d"}],
+        sinks=[sink(end, records=["alert"])],
+    )
+    agent.wait_for(lambda: end.health() == 200)
+
+
+def test_a_reload_keeps_the_port_open_and_is_refused_for_a_busy_one(start, tmp_path):
+    end, pipeline = Endpoint(), {"sources": [{"type": "simulated"}]}
+    agent = start(**pipeline, sinks=[sink(end)])
+    agent.wait_for(lambda: end.health() == 200)
+
+    def listeners():
+        found = psutil.Process(agent.process.pid).net_connections()
+        return {
+            Path(f"/proc/{agent.process.pid}/fd/{one.fd}").stat().st_ino
+            for one in found
+            if one.status == "LISTEN"
+        }
+
+    before = listeners()
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        other = {"type": "prometheus", "name": "other", "listen": busy.getsockname()[1]}
+        write_pipeline(tmp_path, **pipeline, sinks=[sink(end), other])
+        refused = gpustream("reload")
+    assert (refused.returncode, "other: cannot listen" in refused.stderr) == (2, True)
+    write_pipeline(tmp_path, **pipeline, sinks=[sink(end, name="renamed")])
+    assert gpustream("reload").returncode == 0
+    agent.wait_for(lambda: end.health() == 200)
+    assert listeners() == before
 
 
 def test_health_fails_while_every_gpu_is_down_but_not_while_they_are_released(nvml, start):
@@ -115,7 +151,7 @@ def test_health_fails_while_every_gpu_is_down_but_not_while_they_are_released(nv
     agent.wait_for(lambda: end.health() == 503)
     assert end.ask("/health").body == b"every GPU is down\n"
     assert gpustream("release").returncode == 0
-    assert end.health() == 200
+    assert (end.health(), end.series("gpustream_up")) == (200, [])
 
 
 def test_gzip_a_token_and_client_certificates(start, tmp_path):

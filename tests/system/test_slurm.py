@@ -14,7 +14,7 @@ def slurm(tmp_path_factory):
         pytest.skip("a network namespace needs root")
     folder = tmp_path_factory.mktemp("slurm")
     (folder / "gpustream.env").write_text(
-        f"GPUSTREAM_SOCKET='{os.environ['GPUSTREAM_RUNTIME_DIR']}/*.sock'\n"
+        f"GPUSTREAM_SOCKETS='{os.environ['GPUSTREAM_RUNTIME_DIR']}/*.sock'\n"
         f"GPUSTREAM_INBOX={folder}/none\nGPUSTREAM_PROCFS={folder}/none\n"
     )
     with rig.Slurm(folder) as cluster:

@@ -20,6 +20,8 @@ SOURCES = ("auto", "nvml", "amdsmi", "dcgm", "simulated")
 class Plan(NamedTuple):
     document: dict[str, Any]
     warnings: list[str]
+    flags: dict[str, str]
+    """What the user knows each key as."""
 
 
 class Raw:
@@ -83,13 +85,18 @@ def _pipeline(plan: Plan, make_plan: Callable[[], Plan], followed: Path | None) 
         pipeline = config.parse(_as_yaml(plan).encode(), Path(plan.document["name"]))
     except BadPipeline as error:  # whose lines and keys are of a file that the user never saw
         fatal = (problem.message for problem in error.problems if problem.fatal)
-        raise GpustreamError("; ".join(re.sub(r"^\S*\.", "", one) for one in fatal)) from None
+        raise GpustreamError("; ".join(_reworded(one, plan.flags) for one in fatal)) from None
 
     def again() -> "Pipeline":
         return _pipeline(make_plan(), make_plan, followed)
 
     origin = config.Origin(followed, again, is_followed=True) if followed else None
     return replace(pipeline, warnings=plan.warnings, state_dir=None, origin=origin)
+
+
+def _reworded(message: str, flags: dict[str, str]) -> str:
+    key, colon, rest = re.sub(r"^\S*\.", "", message).partition(":")
+    return flags.get(key, key) + colon + rest.removesuffix("; give them a watch of their own")
 
 
 def _as_yaml(plan: Plan) -> str:

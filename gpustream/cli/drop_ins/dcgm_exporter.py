@@ -135,6 +135,9 @@ def _option(flag: _Flag) -> click.Option:
     show_envvar=True,
     help="dcgm-exporter has it in lower case after 4.5.3-4.8.2.",
 )
+@click.version_option(
+    None, "--version", "-v", package_name="gpustream", message="gpustream %(version)s"
+)
 @shared_options
 @click.pass_context
 def command(context: click.Context, /, **flags: Any) -> None:

@@ -19,6 +19,8 @@ from gpustream.wording import closest
 
 _RANGES = re.compile(r"[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?)*")
 _TLS_FILES = {"cert_file": "cert", "key_file": "key", "client_ca_file": "client_ca"}
+_FLAGS = {"interval": "-c", "kubelet": "-k", "mapping_dir": "--hpc-job-mapping-dir"}
+_FLAGS |= {own: f"--web-config-file: {key}" for key, own in _TLS_FILES.items()}
 
 
 def make(flags: dict[str, Any], counters: Path | None) -> Plan:
@@ -54,7 +56,7 @@ def make(flags: dict[str, Any], counters: Path | None) -> Plan:
     if not host and not os.environ.get("NODE_NAME") and "." in socket.gethostname():
         host = socket.gethostname()
     parts = {"sources": sources, "transforms": transforms, "sinks": sinks}
-    return Plan({"name": "dcgm-exporter", "host": host} | parts, warnings)
+    return Plan({"name": "dcgm-exporter", "host": host} | parts, warnings, _FLAGS)
 
 
 def _job_sources(flags: dict[str, Any]) -> list[dict[str, Any]]:
@@ -71,6 +73,8 @@ def _job_sources(flags: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _fields(path: Path | None, source: str) -> tuple[list[str], bool, list[str]]:
+    if path and path.exists() and not (path.is_file() or path.is_dir()):
+        raise GpustreamError(f"{path}: the counters must be in a file, which can be read again")
     try:
         rows, skipped = counters_file.parse(
             small_text(path) if path else counters_file.DEFAULT_COUNTERS
@@ -88,6 +92,10 @@ def _fields(path: Path | None, source: str) -> tuple[list[str], bool, list[str]]
             advice = f"; or did you mean {match}?" if match else ""
             warnings.append(f"{row.name} is not served: it takes a host engine, with -r{advice}")
     has_xids = any("xid" in row.source.lower() for row in rows)
+    if not fields and all(row.field_name for row in rows):
+        raise GpustreamError(
+            "\n".join([f"{path}: it names no counter that can be served", *warnings[:20]])
+        )
     return fields or ["up"], has_xids, warnings
 
 
@@ -98,9 +106,9 @@ def _devices(text: str) -> tuple[str, list[int] | None]:
     if letter == "i":
         raise GpustreamError(f"-d {text}: those are DCGM's own ids, which gpustream cannot know")
     if letter == "g" and _RANGES.fullmatch(numbers):
-        ends = (list(map(int, part.split("-"))) for part in numbers.split(","))
-        if gpus := [number for own in ends for number in range(own[0], own[-1] + 1)][:1024]:
-            return letter, gpus
+        ends = [list(map(int, part.split("-"))) for part in numbers.split(",")]
+        if all(own[0] <= own[-1] for own in ends):
+            return letter, [n for own in ends for n in range(own[0], own[-1] + 1)][:1024]
     raise GpustreamError(f"-d {text}: expected f, g, i, or GPUs such as g:0,2-3")
 
 

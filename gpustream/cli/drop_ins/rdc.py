@@ -1,5 +1,6 @@
 """`gpustream rdc-prometheus` and `gpustream rdc-rest`."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ class _ListFlags(click.Command):
     "--rdc_max_keep_age",
     type=click.FloatRange(0, 3650 * 86400),
     default=3600,
-    help="The most seconds that a value is served. It goes sooner once it has missed three polls.",
+    help="The most seconds that a value is served. It goes sooner once it has missed two polls.",
 )
 @click.option(
     "--rdc_max_keep_samples",
@@ -79,7 +80,7 @@ def rest_command(**flags: Any) -> None:
         "api": {"listen": flags["listen"], "token": token},
         "sources": [{"type": flags["source"], "interval": "10s"}],
     }
-    launch(lambda: Plan(document, []), flags)
+    launch(lambda: Plan(document, [], {"listen": "--listen", "token": "--token-file"}), flags)
 
 
 def _prometheus_plan(flags: dict[str, Any]) -> Plan:
@@ -88,7 +89,8 @@ def _prometheus_plan(flags: dict[str, Any]) -> Plan:
     from gpustream.units import format_duration
 
     daemon = re.sub(r":[0-9]*$", "", flags["rdc_ip_port"]).lower()
-    if daemon not in (*_HERE, short_name().lower()) and not flags["rdc_embedded"]:
+    is_here = daemon in _HERE or daemon.partition(".")[0] == short_name().lower()
+    if not is_here and not flags["rdc_embedded"]:
         raise GpustreamError(
             f"--rdc_ip_port {flags['rdc_ip_port']}: gpustream reads the GPUs itself and cannot "
             "speak to an rdcd; run it on that node"
@@ -98,9 +100,10 @@ def _prometheus_plan(flags: dict[str, Any]) -> Plan:
         indexes = [rdc_index(word) for word in _words(flags["rdc_gpu_indexes"])]
     except ValueError as error:
         raise GpustreamError(f"--rdc_gpu_indexes: {error}") from None
-    gpus = sorted({int(index.lstrip("g").partition(".")[0]) for index in indexes})
     interval, age = flags["rdc_update_freq"], flags["rdc_max_keep_age"]
-    source = {"type": flags["source"], "gpus": gpus or None, "fields": watched}
+    if math.isnan(interval + age):
+        raise GpustreamError("--rdc_update_freq and --rdc_max_keep_age take a number of seconds")
+    source = {"type": flags["source"], "fields": watched}
     host = flags["listen_address"].strip("[]")
     sink = {
         "type": "prometheus",
@@ -111,7 +114,11 @@ def _prometheus_plan(flags: dict[str, Any]) -> Plan:
         "process_metrics": flags["enable_plugin_monitoring"] or None,
     }
     sources = [source | {"interval": format_duration(interval)}]
-    return Plan({"name": "rdc-prometheus", "sources": sources, "sinks": [sink]}, warnings)
+    return Plan(
+        {"name": "rdc-prometheus", "sources": sources, "sinks": [sink]},
+        warnings,
+        {"interval": "--rdc_update_freq", "listen": "--listen_address"},
+    )
 
 
 def _fields(given: tuple[str, ...], file: Path | None) -> tuple[list[str], list[str], list[str]]:

@@ -1,9 +1,13 @@
 """The `rdc` dialect: the names, units and label of RDC's Prometheus plugin."""
 
+import logging
+
 from gpustream.fields.rdc import RdcField, gpu_indexes
 from gpustream.formats.prometheus.dialect import Dialect, Present
 from gpustream.formats.prometheus.text import Page, labels
 from gpustream.records import Record
+
+logger = logging.getLogger(__name__)
 
 # RDC's short labels, where they are not its name without the prefix.
 _LABELS = {
@@ -36,6 +40,9 @@ class Rdc(Dialect):
     def __init__(self, fields: tuple[RdcField, ...], indexes: tuple[str, ...] | None) -> None:
         self._fields = {metric_name(one.name): one for one in fields}
         self._indexes = indexes
+        self._missed: set[str] = set()
+        self._seen: dict[tuple[str, ...], dict[str, str]] = {}
+        """Each place's latest GPU, so that one that goes silent renumbers no other."""
 
     def fields(self) -> dict[str, str]:
         return {one.field.name: one.name for one in self._fields.values() if one.field}
@@ -59,7 +66,9 @@ class Rdc(Dialect):
                     family[labels(own)] = value / _DIVISORS[name] if name in _DIVISORS else value
 
     def _devices(self, samples: list[Record]) -> list[tuple[dict[str, str], Record, list[Record]]]:
-        indexes = gpu_indexes(sample.tags for sample in samples)
+        gpus = [sample.tags for sample in samples if sample.tags["entity"] == "gpu"]
+        self._seen |= {(t["host"], t.get("vendor", ""), t.get("index", "")): t for t in gpus}
+        indexes = gpu_indexes([*self._seen.values(), *gpus])
         hosts = {sample.tags["host"] for sample in samples}
         devices = []
         for sample in samples:
@@ -75,6 +84,10 @@ class Rdc(Dialect):
                 own |= {"host": tags["host"]} if len(hosts) > 1 else {}
                 parts = [part for part in samples if part.tags.get("parent") == tags["id"]]
                 devices.append((own, sample, parts))
+        served = {own["gpu_index"] for own, _, _ in devices}
+        for index in set(self._indexes or ()) - served - self._missed if gpus else ():
+            self._missed.add(index)
+            logger.warning("prometheus: no GPU with the gpu_index %s gives samples", index)
         return devices
 
 

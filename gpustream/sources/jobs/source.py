@@ -1,5 +1,6 @@
 """The `jobs` source: learns of jobs with no hook, and tells when they start and stop."""
 
+import logging
 import os
 import time
 from importlib.util import find_spec
@@ -11,6 +12,7 @@ import msgspec
 
 from gpustream import node
 from gpustream.component import Check
+from gpustream.errors import GpustreamError
 from gpustream.jobs.notices import job_start, job_stop, job_tags
 from gpustream.options import Duration, OptionError, between
 from gpustream.records import Record
@@ -20,6 +22,8 @@ from gpustream.sources.jobs.folder import FolderFinder
 from gpustream.sources.jobs.kubelet import KubeletFinder
 from gpustream.sources.jobs.processes import ProcessFinder
 from gpustream.units import format_duration
+
+logger = logging.getLogger(__name__)
 
 _VERSION = 1
 # A file may be caught while it is being written, and a job between two processes.
@@ -75,6 +79,7 @@ class JobsSource(Source):
         is_valid = (saved.v, saved.boot_id) == (_VERSION, node.boot_id())
         self._known = saved.known if is_valid else {}
         self._finders: list[Finder] = []
+        self._problems: set[str] = set()
         if options.mapping_dir:
             self._finders.append(FolderFinder(options.mapping_dir))
         if options.kubelet:
@@ -105,7 +110,7 @@ class JobsSource(Source):
     async def _look(self, is_first: bool) -> Batch:
         # From before the look, so that a job which is stopped meanwhile does not start again.
         now, had_any = time.time_ns() // 1000, any(self._known.values())
-        looks: dict[str, Any] = {finder.origin: await finder.look() for finder in self._finders}
+        looks = await self._ask_finders()
         events = []
         for origin in dict.fromkeys([*self._known, *looks]):
             events += self._compare(origin, looks.get(origin, {}), now, is_first)
@@ -115,27 +120,48 @@ class JobsSource(Source):
             return Batch([])
         return Batch(events, msgspec.to_builtins(_Position(_VERSION, node.boot_id(), self._known)))
 
+    async def _ask_finders(self) -> dict[str, dict[str, Sighting] | None]:
+        """One that fails does not stop the others."""
+        looks: dict[str, dict[str, Sighting] | None] = {}
+        problems = []
+        for finder in self._finders:
+            try:
+                looks[finder.origin] = await finder.look()
+            except GpustreamError as error:
+                looks[finder.origin] = None
+                problems.append(str(error))
+        if len(problems) == len(self._finders):
+            raise GpustreamError("; ".join(problems))
+        for problem in set(problems) - self._problems:
+            logger.warning("%s: %s; will keep trying", self.options.name, problem)
+        self._problems = set(problems)
+        return looks
+
     def _compare(
         self, origin: Any, found: dict[str, Sighting] | None, now: int, is_first: bool
     ) -> list[Record]:
-        known, events = self._known.setdefault(origin, {}), []
+        known, events, starts = self._known.setdefault(origin, {}), [], dict(found or {})
         for job_id, job in list(known.items()):
-            is_over = job.cgroup and not os.path.isdir(job.cgroup)  # noqa: PTH112
-            if not is_over and (job.cgroup or job_id in (found or ())):
+            is_over = bool(job.cgroup) and not os.path.isdir(job.cgroup or "")  # noqa: PTH112
+            seen = starts.get(job_id)
+            # One that has lost a GPU is another job of that name, such as a pod made anew.
+            is_there = seen and (origin == "cgroup" or set(job.devices).issubset(seen.devices))
+            if not is_over and (job.cgroup or is_there):
                 job.misses, job.seen_us = 0, now
                 continue
             job.misses += found is not None
             if is_over or job.misses > (0 if is_first else _MOST_MISSES):
                 tags = job_tags(self._host, job_id, known.pop(job_id).about)
                 # What the agent did not see is not charged.
-                events.append(
-                    job_stop(job.seen_us if is_first else now, tags, origin, bool(is_over))
-                )
-                (found or {}).pop(job_id, None)
-        for job_id, seen in (found or {}).items():
+                events.append(job_stop(job.seen_us if is_first else now, tags, origin, is_over))
+            if is_over or job_id in known:
+                starts.pop(job_id, None)
+        stopped = {event.tags["id"] for event in events}
+        for job_id, seen in starts.items():
             job = known.setdefault(job_id, Sighting(seen.about, [], seen.cgroup, seen_us=now))
             if is_first or not set(seen.devices).issubset(job.devices):
                 job.devices = list(dict.fromkeys(job.devices + seen.devices))
+                time_us = time.time_ns() // 1000 + 1 if job_id in stopped else now
                 tags = job_tags(self._host, job_id, job.about)
-                events.append(job_start(now, tags, origin, job.devices))
+                events.append(job_start(time_us, tags, origin, job.devices))
         return events

@@ -12,6 +12,7 @@ BENCHMARKS = {
     "node": node.measure_cost,
     "node-amd": node.measure_amd_cost,
     "all": node.measure_all,
+    "jobs": node.measure_jobs,
     "fast": node.measure_pace,
     "scrape": scrape.measure_cost,
     "scrapers": scrape.measure_crowd,

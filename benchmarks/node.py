@@ -16,6 +16,7 @@ import psutil
 from tests.standins import amdsmi, nvml
 from tests.support.agent import Agent, write_pipeline
 from tests.support.broker import KafkaBroker
+from tests.support.jobs import job
 from tests.support.servers import VictoriaMetrics
 from tests.support.waiting import eventually
 
@@ -57,7 +58,7 @@ def _cpu_seconds(processes):
     return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
 
 
-def _run(make_gpus, interval, fields="default"):
+def _run(make_gpus, interval, fields="default", jobs=0):
     with _node(make_gpus) as (folder, kafka, victoria):
         topic = kafka.create_topic()
         (log := folder / "kern.log").touch()
@@ -68,8 +69,13 @@ def _run(make_gpus, interval, fields="default"):
             sources=[
                 {"type": "auto", "interval": interval, "fields": fields},
                 {"type": "kernel_log", "path": log},
+                *[{"type": "jobs"}] * bool(jobs),
             ],
-            transforms=[{"type": "rate"}, {"type": "health", "expect_gpus": GPUS}],
+            transforms=[
+                {"type": "rate"},
+                {"type": "health", "expect_gpus": GPUS},
+                *[{"type": "jobs"}] * bool(jobs),
+            ],
             sinks=[
                 {"type": "influxdb", "url": victoria.url, "org": "o", "bucket": "b", "token": "t"},
                 {"type": "kafka", "brokers": kafka.address, "topic": topic},
@@ -78,6 +84,8 @@ def _run(make_gpus, interval, fields="default"):
         agent = Agent(pipeline)
         try:
             time.sleep(WARM_UP_SECONDS)
+            for gpu in range(jobs):
+                job("start", gpu, "--gpus", gpu, "--socket", folder / "agent.sock")
             main = psutil.Process(agent.process.pid)
             processes = [main, *main.children(recursive=True)]
             cpu, started, pss = _cpu_seconds(processes), time.monotonic(), 0
@@ -92,7 +100,9 @@ def _run(make_gpus, interval, fields="default"):
         # The cost means nothing unless the work was done.
         times = defaultdict(list)
         for record in (json.loads(message.value()) for message in kafka.messages(topic)):
-            assert record["values"]["up"] == 1 and len(record["values"]) > 20
+            if record["kind"] != "sample":
+                continue
+            assert record["values"]["up"] == 1 and (values := len(record["values"])) > 20
             times[record["tags"]["id"]].append(record["time_us"])
         assert len(times) == GPUS
         total = sum(map(len, times.values()))
@@ -101,7 +111,7 @@ def _run(make_gpus, interval, fields="default"):
             percent=share * 100,
             mib=pss / 2**20,
             times=list(times.values()),
-            values=len(record["values"]),
+            values=values,
         )
 
 
@@ -126,6 +136,12 @@ def measure_all():
         ratio = everything.percent / default.percent
         figure = f"{ratio:.2f} ({everything.percent:.2f}%, {everything.values} values)"
         yield f"CPU of `all` over `default`, {vendor} (at most 2)", figure, ratio <= 2
+
+
+def measure_jobs():
+    without, counting = (_run(nvidia_gpus, "1s", jobs=jobs) for jobs in (0, GPUS))
+    figure = f"{counting.percent / without.percent:.2f} ({counting.percent:.2f}%)"
+    yield "CPU with a job on each GPU, over that without `jobs`", figure, None
 
 
 def measure_pace():

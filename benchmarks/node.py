@@ -102,7 +102,8 @@ def _run(make_gpus, interval, fields="default", jobs=0):
         for record in (json.loads(message.value()) for message in kafka.messages(topic)):
             if record["kind"] != "sample":
                 continue
-            assert record["values"]["up"] == 1 and (values := len(record["values"])) > 20
+            values = len(record["values"])
+            assert record["values"]["up"] == 1 and values > 20
             times[record["tags"]["id"]].append(record["time_us"])
         assert len(times) == GPUS
         total = sum(map(len, times.values()))

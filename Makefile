@@ -12,7 +12,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest
 
 test-system: $(VENV)/.dev
-	$(BIN)/python -m tests.support.prerequisites
+	$(BIN)/python -m tests.support.prerequisites system
 	$(BIN)/pytest tests/system
 
 FAULTS ?= 210

@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 
-from benchmarks import encoder, faults, node, scrape, soak, startup
+from benchmarks import encoder, faults, history, node, scrape, soak, startup
 
 BENCHMARKS = {
     "encoder": encoder.measure,
@@ -20,6 +20,8 @@ BENCHMARKS = {
     "latency": faults.measure_latency,
     "storm": faults.measure_storm,
     "scan": faults.measure_scan,
+    "cycle": history.measure_cycle,
+    "recording": history.measure_recording,
     "soak": soak.measure,
 }
 

@@ -49,7 +49,7 @@ def _best(work):
 
 def measure_cost():
     with _gpus():
-        (current := CurrentState(3600)).update(anyio.run(_samples))
+        (current := CurrentState(None, {"up": 3600})).update(anyio.run(_samples))
     for dialect in ("gpustream", "dcgm", "rdc"):
         text = f"{{sources: [{{type: nvml}}], sinks: [{{type: prometheus, dialect: {dialect}}}]}}"
         sink = config.parse(text.encode(), Path("bench.yaml")).branches[0].sink

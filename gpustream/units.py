@@ -85,6 +85,19 @@ def parse_moment(text: str) -> datetime:
     raise ValueError("expected a time such as '2025-03-28 15:02:27', or seconds since 1970")
 
 
+def parse_past(text: str) -> float | datetime:
+    """Seconds ago, or a moment."""
+    try:
+        return 0.0 if text.strip().lower() == "now" else parse_duration(text.removesuffix(" ago"))
+    except ValueError:
+        try:
+            return parse_moment(text)
+        except ValueError:
+            raise ValueError(
+                "expected how long ago, such as 10m, or a time: '2025-03-28 15:02'"
+            ) from None
+
+
 def format_duration(seconds: float) -> str:
     for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= size and seconds % size == 0:

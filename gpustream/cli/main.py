@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gpustream.cli.drop_ins import dcgm_exporter, rdc
+from gpustream.cli.history_commands import export, profile
 from gpustream.cli.job_commands import job
 from gpustream.cli.usage import fail, json_option, parsed_by, run_options, socket_option
 from gpustream.errors import GpustreamError
@@ -305,5 +306,12 @@ def resume(socket: Path | None) -> None:
     status.resume(socket)
 
 
-for _command in (job, dcgm_exporter.command, rdc.prometheus_command, rdc.rest_command):
+for _command in (
+    job,
+    profile,
+    export,
+    dcgm_exporter.command,
+    rdc.prometheus_command,
+    rdc.rest_command,
+):
     main.add_command(_command)

@@ -22,3 +22,9 @@ INTERNAL_FIELDS: dict[str, type[Value]] = {
     **dict.fromkeys(_FLOATS, float),
     **dict.fromkeys(_TEXTS, str),
 }
+
+CYCLE_FIELDS: dict[str, type[Value]] = {
+    "cyclic": int,
+    **dict.fromkeys(("cycle_period_seconds", "cycle_strength", "cycle_peak"), float),
+}
+"""What the `cycle` transform adds."""

@@ -7,7 +7,7 @@ from gpustream.errors import UnknownName
 from gpustream.fields import outside
 from gpustream.fields.catalog import CATALOG, FIELDS, LEAST_PROFILING_INTERVAL, SETS
 from gpustream.fields.field import Alias, Field
-from gpustream.fields.internal import INTERNAL_FIELDS
+from gpustream.fields.internal import CYCLE_FIELDS, INTERNAL_FIELDS
 from gpustream.records import Value
 from gpustream.units import format_duration
 from gpustream.wording import closest, hint
@@ -108,9 +108,11 @@ def value_type(name: str) -> type[Value] | None:
         return CATALOG[name].type
     if name in INTERNAL_FIELDS:
         return INTERNAL_FIELDS[name]
+    if name in CYCLE_FIELDS:
+        return CYCLE_FIELDS[name]
     if len(name) > _LONGEST_DERIVED_NAME:
         return None
     base, _, suffix = name.rpartition("_")
-    if suffix in ("rate", "derivative"):
+    if suffix in ("rate", "derivative", "mean"):
         return float if value_type(base) else None
     return value_type(base) if suffix in ("min", "max") else None

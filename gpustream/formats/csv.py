@@ -10,27 +10,32 @@ import msgspec
 from gpustream.records import Record, Value
 from gpustream.wording import printable
 
-_TAG_COLUMNS = ("host", "entity", "id", "index")
+TAG_COLUMNS = ("host", "entity", "id", "index")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
-HEADER = ",".join(("time", "kind", *_TAG_COLUMNS, "field", "value", "tags")).encode() + b"\n"
+COLUMNS = ("time", "kind", *TAG_COLUMNS, "field", "value", "tags")
+HEADER = ",".join(COLUMNS).encode() + b"\n"
 
 
 def encode_lines(records: Sequence[Record]) -> bytes:
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
     for record in records:
-        time = (_EPOCH + timedelta(microseconds=record.time_us)).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        time = time_text(record.time_us)
         others = dict(record.tags)
-        start = [time, record.kind, *(_cell(others.pop(tag, "")) for tag in _TAG_COLUMNS)]
+        start = [time, record.kind, *(cell(others.pop(tag, "")) for tag in TAG_COLUMNS)]
         tags = msgspec.json.encode(others).decode()
         writer.writerows(
-            [*start, _cell(name), _cell(value), tags] for name, value in record.values.items()
+            [*start, cell(name), cell(value), tags] for name, value in record.values.items()
         )
     return output.getvalue().encode()
 
 
-def _cell(value: Value) -> Value:
+def time_text(time_us: int) -> str:
+    return (_EPOCH + timedelta(microseconds=time_us)).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def cell(value: Value) -> Value:
     if not isinstance(value, str):
         return value
     text = printable(value)

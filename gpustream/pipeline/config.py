@@ -98,8 +98,9 @@ class Pipeline:
         """The most seconds between two values of a field, after its transforms and these."""
         least = max([0.0, *(one.interval for one in (*self.transforms, *own))])
         intervals = {"up": least} if least else {}
-        for source in self.sources:
-            for name, interval in source.intervals().items():
+        parts: list[Source | Transform] = [*self.sources, *self.transforms, *own]
+        for part in parts:
+            for name, interval in part.intervals().items():
                 intervals[name] = max(interval, intervals.get(name, least))
         return intervals
 

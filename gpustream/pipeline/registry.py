@@ -24,6 +24,7 @@ BUILT_IN: dict[Role, dict[str, str]] = {
         "jobs": "jobs.source:JobsSource",
         "internal": "internal:InternalSource",
         "replay": "replay:ReplaySource",
+        "prometheus": "prometheus.source:PrometheusSource",
     },
     "transforms": {
         "rate": "rate:Rate",
@@ -31,6 +32,7 @@ BUILT_IN: dict[Role, dict[str, str]] = {
         "threshold": "threshold:Threshold",
         "health": "health:Health",
         "jobs": "jobs:Jobs",
+        "cycle": "cycle:Cycle",
         "aggregate": "aggregate:Aggregate",
         "filter": "filter:Filter",
     },
@@ -38,6 +40,7 @@ BUILT_IN: dict[Role, dict[str, str]] = {
         "influxdb": "influxdb.sink:InfluxDb",
         "kafka": "kafka.sink:Kafka",
         "prometheus": "prometheus:Prometheus",
+        "kubernetes": "kubernetes.sink:Kubernetes",
         "alertmanager": "alertmanager:Alertmanager",
         "webhook": "webhook:Webhook",
         "stdout": "stdout:Stdout",

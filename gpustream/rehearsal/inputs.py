@@ -11,10 +11,11 @@ from gpustream.errors import GpustreamError
 from gpustream.formats.kernel_log.saved import SavedLog
 from gpustream.formats.kernel_log.times import Calendar
 from gpustream.formats.saved_files import chunks
+from gpustream.formats.tables.table import Hints
 from gpustream.health.meanings import Meaning, fault_event
 from gpustream.records import Record
 from gpustream.rehearsal.cases import Case, Input
-from gpustream.sources.replay import Recording
+from gpustream.sources.recording import Recording
 from gpustream.units import microseconds
 
 # Midnight, so that the windows of `aggregate` begin with the test.
@@ -37,7 +38,7 @@ def gpu_tags(host: str, index: int) -> dict[str, str]:
 def _stream(one: Input, host: str, log: SavedLog, fields: set[str] | None) -> Iterable[Record]:
     start_us = START_US + microseconds(one.at)
     if one.recording:
-        return _moved(_recorded(one.recording), start_us)
+        return _moved(_recorded(one.recording, host), start_us)
     if one.log_file:
         with one.log_file.open("rb") as file:
             events = [found.event for found in log.events(chunks(file, str(one.log_file)))]
@@ -79,12 +80,12 @@ def _on_test_gpu(event: Record) -> Record:
     return event
 
 
-def _recorded(path: Path) -> Iterator[Record]:
+def _recorded(path: Path, host: str) -> Iterator[Record]:
     """Without its alerts, which are what the test is to bring about."""
-    recording = Recording(path)
+    recording = Recording(path, Hints(host))
     try:
-        while lines := recording.read():
-            yield from (record for _, record in lines if record.kind != "alert")
+        while found := recording.read():
+            yield from (record for record in found if record.kind != "alert")
     finally:
         recording.close()
     if recording.bad or not recording.good:

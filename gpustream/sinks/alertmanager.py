@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import anyio
 import msgspec
 
+from gpustream.clients.http import server_url
 from gpustream.component import Check
 from gpustream.errors import GpustreamError
 from gpustream.formats.prometheus.text import safe_name
@@ -15,7 +16,7 @@ from gpustream.options import Duration, OptionError, Span, between, not_empty
 from gpustream.records import Kind, Record
 from gpustream.sinks.base import Rejected, Retry, Sink, View, ViewOptions
 from gpustream.sinks.current import CurrentState
-from gpustream.sinks.http import Poster, PostOptions, server_url
+from gpustream.sinks.http import Poster, PostOptions
 from gpustream.units import format_duration
 
 # For a member of a cluster that was away when a resolution was posted.

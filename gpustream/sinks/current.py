@@ -2,6 +2,7 @@
 
 import time
 
+from gpustream.fields.internal import CYCLE_FIELDS
 from gpustream.records import Record, Series, Value
 from gpustream.sinks.pulse import SLACK_SECONDS, Pulse
 
@@ -27,6 +28,11 @@ class CurrentState:
         self.version = 0
         """It grows with every change, but for the passing of time."""
         self._stale_after = stale_after or max(60.0, 3 * self._slowest)
+        self._limits = {
+            name: min(2 * interval + SLACK_SECONDS, self._stale_after)
+            for name, interval in self._intervals.items()
+        }
+        """Up to these ages a value is sure to be fresh, which spares a scrape most of its work."""
         self._series: dict[Series, tuple[Record, dict[str, _Seen]]] = {}
         self._alerts: dict[Value, Record] = {}
         self._jobs: dict[Series, Record] = {}
@@ -36,11 +42,12 @@ class CurrentState:
         """One per series, with the latest value of each field that is not stale."""
         now = self._swept = time.monotonic()
         samples, longest = [], self._stale_after
+        limits, usual = self._limits, min(2 * self._slowest + SLACK_SECONDS, longest)
         for series, (newest, fields) in list(self._series.items()):
             values = {
                 name: value
                 for name, (value, seen, gap) in fields.items()
-                if now - seen <= SLACK_SECONDS < longest or self._is_fresh(name, now - seen, gap)
+                if now - seen <= limits.get(name, usual) or self._is_fresh(name, now - seen, gap)
             }
             if values:
                 samples.append(newest.with_values(values))
@@ -108,6 +115,8 @@ class CurrentState:
     def _note(self, sample: Record, now: float) -> None:
         known = self._series.get(series := sample.series)
         fields = known[1] if known else {}
+        if sample.values.get("cyclic") != 1 and "cycle_peak" in sample.values:  # a new verdict
+            fields = {name: seen for name, seen in fields.items() if name not in CYCLE_FIELDS}
         if sample.values.get("up") == 0:
             fields = {name: seen for name, seen in fields.items() if name == "up"}
         for name, value in sample.values.items():

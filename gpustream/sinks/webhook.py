@@ -3,12 +3,13 @@
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
+from gpustream.clients.http import split_url
 from gpustream.component import Check
 from gpustream.formats import jsonl, slack
 from gpustream.options import Secret
 from gpustream.records import Kind, Record
 from gpustream.sinks.base import Sink
-from gpustream.sinks.http import Poster, PostOptions, split_url
+from gpustream.sinks.http import Poster, PostOptions
 
 
 def _url(url: Secret) -> Secret:

@@ -79,6 +79,10 @@ class Source(Component, ABC):
         """Reading is over: whatever it was still holding back."""
         return Batch([])
 
+    def progress(self) -> float | None:
+        """From 0 to 1, if it will end and can tell."""
+        return None
+
     def blind_spot(self) -> str | None:
         """Why a fault could go unseen just now, though the source has not failed."""
         return None

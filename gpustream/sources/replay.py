@@ -1,31 +1,23 @@
-"""The `replay` source: a recording of gpustream's own JSON lines."""
+"""The `replay` source: a recording of gpustream's, or a log of nvidia-smi's."""
 
-import codecs
-import gzip
-import io
-import logging
-import select
-import zlib
+import re
 from collections import deque
+from datetime import datetime, tzinfo
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import anyio
 import anyio.to_thread
 
 from gpustream.component import Check
-from gpustream.errors import GpustreamError, describe
-from gpustream.formats import jsonl
-from gpustream.options import FromText, not_empty
-from gpustream.records import KINDS, Kind, Record, Series
+from gpustream.errors import describe
+from gpustream.formats.tables import smi_columns
+from gpustream.formats.tables.table import Hints
+from gpustream.options import FromText, OptionError, Span, between, not_empty
+from gpustream.records import KINDS, Kind, Record
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
-from gpustream.wording import counted
-
-logger = logging.getLogger(__name__)
-
-LONGEST_LINE = 1 << 20
-_BATCH_CHARACTERS = 1 << 18
-_BAD_LINES_NAMED = 20
+from gpustream.sources.recording import Recording
+from gpustream.units import microseconds, parse_moment, parse_zone
 
 
 def _speed(text: str) -> float | Literal["max"]:
@@ -43,83 +35,23 @@ class ReplayOptions(SourceOptions):
     path: Path
     speed: Annotated[float | Literal["max"], FromText(_speed)] = "max"
     records: Annotated[tuple[Kind, ...], not_empty] = KINDS
+    columns: Annotated[tuple[str, ...], not_empty] | None = None
+    timezone: Annotated[tzinfo, FromText(parse_zone)] | None = None
+    interval: Span | None = None
+    start: Annotated[datetime, FromText(parse_moment)] | None = None
+    gpu_count: Annotated[int, between(1, 1024)] | None = None
 
+    def __post_init__(self) -> None:
+        if self.columns and not any(map(smi_columns.find, self.hints("").columns or ())):
+            raise OptionError(
+                "expected nvidia-smi's names, such as timestamp,power.draw", "columns"
+            )
 
-class Recording:
-    """Blocking. Reads a file however it was saved: gzipped, with a BOM, in UTF-16, with CRLF."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.lines = self.good = self.bad = self.backward = 0
-        self._newest: dict[Series, int] = {}
-        self._file = path.open("rb")
-        self._is_pipe = not self._file.seekable()
-        self._text: io.TextIOWrapper | None = None
-        self._damage: GpustreamError | None = None
-
-    def read(self) -> list[tuple[int, Record]]:
-        """Some more records, each with its line number; none at the end."""
-        records: list[tuple[int, Record]] = []
-        characters = 0
-        try:
-            while not self._damage and (line := self._next_line()):
-                characters += len(line)
-                if record := self._decode(line):
-                    records.append((self.lines, record))
-                if records and (characters > _BATCH_CHARACTERS or self._may_wait()):
-                    break
-        except (OSError, EOFError, UnicodeError, zlib.error) as error:
-            where = f"{self.path} cannot be read past line {self.lines}"
-            self._damage = GpustreamError(f"{where}: {describe(error)}")
-        if self._damage and not records:
-            raise self._damage
-        return records
-
-    def close(self) -> None:
-        if not self._is_pipe:  # closing one would wait for the thread that is blocked reading it
-            self._file.close()
-
-    def _may_wait(self) -> bool:
-        return self._is_pipe and not select.select([self._file], [], [], 0)[0]
-
-    def _next_line(self) -> str:
-        if self._text is None:
-            stream: Any = self._file
-            if stream.peek(2).startswith(b"\x1f\x8b"):
-                stream = gzip.GzipFile(fileobj=stream)
-            wide = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            self._text = io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", "surrogateescape")
-        line = rest = self._text.readline(LONGEST_LINE + 1)
-        while len(rest) > LONGEST_LINE and not rest.endswith("\n"):
-            rest = self._text.readline(LONGEST_LINE + 1)
-        self.lines += bool(line)
-        return line
-
-    def _decode(self, line: str) -> Record | None:
-        try:
-            if len(line) > LONGEST_LINE:
-                raise jsonl.BadRecord(f"the line is longer than {LONGEST_LINE:,} characters")
-            # A BOM can be on any line of files that were joined, and NULs follow a truncation.
-            if not (line := line.strip().lstrip("\ufeff\0")):
-                return None
-            record = jsonl.decode(line.encode("utf-8", "surrogateescape"))
-        except jsonl.BadRecord as error:
-            self.bad += 1
-            if self.bad <= _BAD_LINES_NAMED:
-                logger.warning("%s: line %d skipped: %s", self.path, self.lines, error)
-            return None
-        self.good += 1
-        if record.kind == "sample":
-            self._check_order(record.series, record.time_us)
-        return record
-
-    def _check_order(self, series: Series, time_us: int) -> None:
-        if time_us >= self._newest.get(series, 0):
-            self._newest[series] = time_us
-            return
-        self.backward += 1
-        if self.backward == 1:
-            logger.warning("%s: line %d goes back in time", self.path, self.lines)
+    def hints(self, host: str) -> Hints:
+        columns = self.columns and tuple(re.split(r"\s*,\s*", ",".join(self.columns).strip()))
+        start = self.start and self.start.replace(tzinfo=self.start.tzinfo or self.timezone)
+        start_us = max(microseconds(start.timestamp()), 0) if start else 0
+        return Hints(host, columns, self.timezone, self.interval, start_us, self.gpu_count)
 
 
 class ReplaySource(Source):
@@ -139,45 +71,34 @@ class ReplaySource(Source):
 
     async def open(self, context: SourceContext) -> None:
         self._recording = await anyio.to_thread.run_sync(
-            Recording, self.options.path, abandon_on_cancel=True
+            Recording, self.options.path, self.options.hints(context.host), abandon_on_cancel=True
         )
-        self._pending: deque[tuple[int, Record]] = deque()
+        self._pending: deque[Record] = deque()
+        self._count = 0
         self._origin: tuple[int, float] | None = None
         self._paced_by_samples = False
 
     async def read(self) -> Batch | None:
         recording, pending = self._recording, self._pending
         while not pending:
-            lines = await anyio.to_thread.run_sync(recording.read, abandon_on_cancel=True)
-            if not lines:
-                if recording.bad and not recording.good:
-                    raise GpustreamError(
-                        f"{recording.path} holds none of gpustream's JSON lines "
-                        "(one whole record on each, as `format: json` and `jq -c` write them)"
-                    )
-                if not recording.good:
-                    logger.warning("%s is empty", recording.path)
+            if not (
+                records := await anyio.to_thread.run_sync(recording.read, abandon_on_cancel=True)
+            ):
                 return None
-            pending.extend(line for line in lines if line[1].kind in self.options.records)
-        await anyio.sleep(max(0, self._due(pending[0][1]) - anyio.current_time()))
+            pending.extend(record for record in records if record.kind in self.options.records)
+        await anyio.sleep(max(0, self._due(pending[0]) - anyio.current_time()))
         now = anyio.current_time()
         taken = [pending.popleft()]
-        while pending and self._due(pending[0][1]) <= now:
+        while pending and self._due(pending[0]) <= now:
             taken.append(pending.popleft())
-        return Batch([record for _, record in taken], position=taken[-1][0])
+        self._count += len(taken)
+        return Batch(taken, position=self._count)
+
+    def progress(self) -> float | None:
+        return self._recording.progress()
 
     async def close(self) -> None:
-        recording = self._recording
-        if recording.bad:
-            skipped = counted(recording.bad, "bad line")
-            logger.warning("%s: skipped %s of %s", recording.path, skipped, f"{recording.lines:,}")
-        if recording.backward:
-            logger.warning(
-                "%s: transforms ignore the %s that came after newer ones; join files oldest first",
-                recording.path,
-                counted(recording.backward, "sample"),
-            )
-        recording.close()
+        self._recording.close()
 
     def _due(self, record: Record) -> float:
         if self.options.speed == "max":

@@ -36,6 +36,10 @@ class Transform(Component, ABC):
         """The fields that samples can hold after this transform, given those before it."""
         return incoming
 
+    def intervals(self) -> dict[str, float]:
+        """The seconds between two values of each field that it adds only now and then."""
+        return {}
+
     @abstractmethod
     def process(self, records: list[Record]) -> list[Record]:
         """The records to pass on. Those given are shared, and must not be changed."""

@@ -9,13 +9,13 @@ from contextlib import asynccontextmanager
 import pytest
 import trustme
 
+from gpustream.clients.tls import TlsOptions
 from gpustream.formats.line import BACKSLASH_STAND_IN
 from gpustream.options import Secret
 from gpustream.records import Record
 from gpustream.sinks.base import Retry
 from gpustream.sinks.influxdb.options import InfluxOptions
 from gpustream.sinks.influxdb.sink import InfluxDb
-from gpustream.sinks.tls import TlsOptions
 from tests.support.agent import gpustream, write_pipeline
 from tests.support.records import alert, at, event, sample, tags, write_recording
 from tests.support.servers import Influxd, fetch, rows_of, unique_name

@@ -4,6 +4,7 @@ import gzip
 import pytest
 
 from gpustream.formats import jsonl
+from gpustream.sources.base import SourceContext
 from gpustream.sources.replay import ReplayOptions, ReplaySource
 from tests.support.agent import gpustream, json_lines, write_pipeline
 from tests.support.records import alert, sample, write_recording
@@ -46,7 +47,7 @@ def test_bad_lines_are_skipped_counted_and_reported_with_their_numbers(tmp_path)
 
 
 def test_a_file_of_something_else_fails_briefly(tmp_path):
-    done = replay(tmp_path, b"time,power\n" * 5000)
+    done = replay(tmp_path, b'{"time": 1}\n' * 5000)
     assert done.returncode == 1
     assert "holds none of gpustream's JSON lines" in done.stderr
     assert len(done.stderr.splitlines()) < 30
@@ -81,7 +82,7 @@ async def test_speed_holds_records_back_until_their_time(tmp_path):
     early_alert, now, soon = alert(10**9), sample(0, up=1), sample(10**5, up=1)
     path = write_recording(tmp_path / "in", [early_alert, now, soon, sample(10**9, up=1)])
     source = ReplaySource(ReplayOptions(path=path, speed=10**6))
-    await source.open(None)
+    await source.open(SourceContext("n1", None, None))
     seen = []
     while soon not in seen:
         seen += (await source.read()).records

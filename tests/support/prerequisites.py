@@ -90,6 +90,18 @@ def _fetch_older_amdsmi():
         _run(sys.executable, "-m", "pip", "install", "--no-deps", "-t", folder, "amdsmi==6.4.4")
 
 
+def kubernetes_program(name):
+    if found := shutil.which(name, path=f"{SERVERS}/kubernetes/bin:{os.environ.get('PATH', '')}"):
+        return found
+    raise Missing(f"{name} is not installed; `make test-system` gets it if micromamba is")
+
+
+def _fetch_kubernetes():
+    if not (folder := SERVERS / "kubernetes").is_dir():
+        packages = ["-c", "conda-forge", "kubernetes-server=1.34", "etcd"]
+        _run(program("micromamba"), "create", "--quiet", "--yes", "-p", folder, *packages)
+
+
 def _fetch_debian(name):
     try:
         program(name)
@@ -128,6 +140,7 @@ def alertmanager():
 def main():
     SERVERS.mkdir(exist_ok=True)
     steps = [(_fetch_debian, name) for name in _DEBIAN_PACKAGES]
+    steps += [(_fetch_kubernetes,)] * ("system" in sys.argv)
     for step, *arguments in [*steps, (_fetch_kafka,), (_fetch_older_amdsmi,), (program, "cc")]:
         try:
             step(*arguments)

@@ -184,8 +184,9 @@ class Alertmanager(Server):
 class Prometheus(Server):
     """It scrapes each of `jobs`, a mapping from name to settings, five times a second."""
 
-    def __init__(self, folder, jobs):
+    def __init__(self, folder, jobs, *flags):
         super().__init__(folder)
+        self._flags = flags
         scrapes = [{"job_name": name} | settings for name, settings in jobs.items()]
         config = {"global": {"scrape_interval": "200ms"}, "scrape_configs": scrapes}
         (folder / "prometheus.yml").write_text(json.dumps(config))
@@ -196,6 +197,7 @@ class Prometheus(Server):
             "--config.file=prometheus.yml",
             f"--storage.tsdb.path={self.folder}/data",
             f"--web.listen-address=127.0.0.1:{self.port}",
+            *self._flags,
         ]
 
     def answers(self):

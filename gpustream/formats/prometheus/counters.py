@@ -33,7 +33,7 @@ _IRREGULAR = {
     "nvlink_flit_crc_error_count_total": 409,
     "nvlink_data_crc_error_count_total": 419,
 }
-_CELL = r"""\s*["']?([^\s,;"']*)["']?\s*"""
+_CELL = r"""\s*(?:["']\s*)?([^\s,;"']*)(?:\s*["'])?\s*"""
 _ROW = re.compile(rf"{_CELL}(?:[,;\t]{_CELL}(?:[,;\t]\s*(.*))?)?", re.DOTALL)
 
 # What dcgm-exporter serves when it is given no file.
@@ -107,7 +107,7 @@ def _counter(line: str) -> Counter:
     name, kind, about = cells[1], cells[2].lower(), (cells[3] or "").strip().rstrip(",;\t")
     if len(about) > 1 and about[0] == about[-1] == '"':
         about = about[1:-1].replace('""', '"')
-    source = _source(name)
+    source = source_of(name)
     if source.startswith("DCGM_EXP_"):  # whose type dcgm-exporter does not check
         kind = kind if kind in _TYPES and kind != "label" else "gauge"
     if kind not in _TYPES:
@@ -120,7 +120,7 @@ def _counter(line: str) -> Counter:
     return Counter(name, kind, about or name, source, field, alias)
 
 
-def _source(name: str) -> str:
+def source_of(name: str) -> str:
     if name.upper() in (XID_COUNT, CLOCK_EVENTS_COUNT, *_NOT_BUILT):
         return name.upper()
     folded = name.lower()
@@ -136,3 +136,10 @@ def _source(name: str) -> str:
     match = closest(name, [XID_COUNT, CLOCK_EVENTS_COUNT, *(one.names[0] for one in aliases)])
     advice = f"; did you mean {match}?" if match else ""
     raise ValueError(f"{shorten(name, 60)!r} is not a field of DCGM's{advice}")
+
+
+def old_names(alias: Alias) -> list[str]:
+    """What dcgm-exporter 1.x may have called a field."""
+    own = (alias.id, *(name.lower() for name in alias.names))
+    regular = alias.names[0].lower().replace("dcgm_fi_dev_", "dcgm_")
+    return [regular, *(f"dcgm_{short}" for short, one in _IRREGULAR.items() if one in own)]

@@ -4,7 +4,7 @@ from collections import Counter
 from functools import lru_cache
 
 from gpustream.fields.catalog import CATALOG
-from gpustream.fields.internal import INTERNAL_COUNTERS, INTERNAL_FIELDS
+from gpustream.fields.internal import CYCLE_FIELDS, INTERNAL_COUNTERS, INTERNAL_FIELDS
 from gpustream.formats.prometheus.dialect import Dialect, Present
 from gpustream.formats.prometheus.text import Page, labels, safe_name
 from gpustream.records import JOB_TAGS, SEVERITIES
@@ -77,6 +77,8 @@ def _metric(name: str) -> tuple[str, str, str]:
         kind, about = "counter" if field.nature == "counter" else "gauge", field.description
     elif name in INTERNAL_FIELDS:
         kind, about = "counter" if name in INTERNAL_COUNTERS else "gauge", f"The agent's {name}"
+    elif name in CYCLE_FIELDS:
+        kind, about = "gauge", f"The workload's {name}"
     elif suffix in _DERIVED:
         kind, about = "gauge", f"{_DERIVED[suffix]} {base}"
     else:

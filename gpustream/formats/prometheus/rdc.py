@@ -27,7 +27,7 @@ _LABELS = {
 _PREFIXES = ("RDC_FI_PROF_", "RDC_FI_", "RDC_HEALTH_", "RDC_EVNT_NOTIF_")
 _AS_INFO = ("gpu_count", "dev_name", "oam_id", "uuid")
 # The plugin rescales these five, and leaves the rest in RDC's units.
-_DIVISORS = {
+DIVISORS = {
     "gpu_memory_usage": 10**6,
     "gpu_memory_total": 10**6,
     "power_usage": 10**6,
@@ -41,6 +41,7 @@ class Rdc(Dialect):
         self._fields = {metric_name(one.name): one for one in fields}
         self._indexes = indexes
         self._missed: set[str] = set()
+        self._numbered: tuple[list[dict[str, str]], dict[tuple[str, str], int]] = [], {}
         self._seen: dict[tuple[str, ...], dict[str, str]] = {}
         """Each place's latest GPU, so that one that goes silent renumbers no other."""
 
@@ -63,12 +64,14 @@ class Rdc(Dialect):
                 elif name in _AS_INFO:
                     family[labels(own | {"gpu_label": str(value)})] = 1
                 elif not isinstance(value, str):
-                    family[labels(own)] = value / _DIVISORS[name] if name in _DIVISORS else value
+                    family[labels(own)] = value / DIVISORS[name] if name in DIVISORS else value
 
     def _devices(self, samples: list[Record]) -> list[tuple[dict[str, str], Record, list[Record]]]:
         gpus = [sample.tags for sample in samples if sample.tags["entity"] == "gpu"]
-        self._seen |= {(t["host"], t.get("vendor", ""), t.get("index", "")): t for t in gpus}
-        indexes = gpu_indexes([*self._seen.values(), *gpus])
+        if gpus != self._numbered[0]:
+            self._seen |= {(t["host"], t.get("vendor", ""), t.get("index", "")): t for t in gpus}
+            self._numbered = gpus, gpu_indexes([*self._seen.values(), *gpus])
+        indexes = self._numbered[1]
         hosts = {sample.tags["host"] for sample in samples}
         devices = []
         for sample in samples:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import aiohttp
 
-from gpustream.sinks.http import Answer
+from gpustream.clients.http import Answer
 from gpustream.sinks.influxdb.options import InfluxOptions
 
 logger = logging.getLogger(__name__)

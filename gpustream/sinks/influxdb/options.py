@@ -2,8 +2,9 @@
 
 from typing import Annotated, Literal
 
+from gpustream.clients.http import server_url
 from gpustream.options import OptionError
-from gpustream.sinks.http import HttpOptions, server_url
+from gpustream.sinks.http import HttpOptions
 
 
 def _url(text: str) -> str:

@@ -6,11 +6,12 @@ from importlib import import_module
 
 import aiohttp
 
+from gpustream.clients.http import Answer, cause, is_https
 from gpustream.component import Check
 from gpustream.formats import line
 from gpustream.records import Record
 from gpustream.sinks.base import Rejected, Retry, Sink
-from gpustream.sinks.http import ABOUT_THE_RECORDS, ABOUT_TLS, Answer, cause, is_https
+from gpustream.sinks.http import ABOUT_THE_RECORDS, ABOUT_TLS
 from gpustream.sinks.influxdb.api import Api, Version1, Version2
 from gpustream.sinks.influxdb.options import InfluxOptions
 from gpustream.wording import shorten

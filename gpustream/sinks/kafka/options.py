@@ -3,10 +3,10 @@
 import re
 from typing import Annotated, Any, Literal
 
+from gpustream.clients.tls import TlsOptions
 from gpustream.options import OptionError, Options, Secret, Size, not_empty
 from gpustream.records import KINDS, Kind
 from gpustream.sinks.base import SinkOptions
-from gpustream.sinks.tls import TlsOptions
 
 _BROKER = re.compile(r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?")
 

@@ -9,13 +9,13 @@ import anyio
 from aiokafka import AIOKafkaProducer, errors
 from aiokafka.partitioner import murmur2
 
+from gpustream.clients.tls import TlsOptions
 from gpustream.component import Check
 from gpustream.formats import jsonl, line
 from gpustream.records import Kind, Record
 from gpustream.sinks.base import Blocked, Rejected, Retry, Sink
 from gpustream.sinks.kafka import producer
 from gpustream.sinks.kafka.options import KafkaOptions
-from gpustream.sinks.tls import TlsOptions
 
 logger = logging.getLogger(__name__)
 

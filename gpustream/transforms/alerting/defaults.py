@@ -5,9 +5,13 @@ from typing import Any
 from gpustream.fields.catalog import CLOCK_EVENT_BITS
 from gpustream.health.meanings import table
 from gpustream.transforms.alerting.judges import GPU_COUNT, QUIET_SECONDS
-from gpustream.transforms.alerting.rules import PerCode, Response, Rule, When
+from gpustream.transforms.alerting.rules import PerCode, Response, Rise, Rule, When
 
 _UNDER_LOAD = When(field="gpu_util_percent", above=10)
+# A log may have no utilisation, but only work heats a GPU.
+_WORKING = When(
+    field="gpu_util_percent", above=10, otherwise=Rise(field="temperature_celsius", by=10)
+)
 _SLOWDOWNS = ("hw_slowdown", "hw_thermal", "sw_thermal", "hw_power_brake")
 
 # One fault shows in several ways. Whichever comes first speaks for those listed with it.
@@ -91,7 +95,7 @@ DEFAULT_RULES = (
     # The GPU's own verdict on its heat suits every model, which a fixed temperature does not.
     Rule(name="slowdown", field="clock_event_reasons", for_=60,
          bits=tuple(CLOCK_EVENT_BITS[name] for name in _SLOWDOWNS)),
-    Rule(name="power_frozen", field="power_watts", unchanged=60, for_=120, when=_UNDER_LOAD,
+    Rule(name="power_frozen", field="power_watts", unchanged=60, for_=120, when=_WORKING,
          unless=("energy_frozen",)),
     Rule(name="energy_frozen", field="energy_joules", unchanged=10, for_=120, when=_UNDER_LOAD,
          unless=("power_frozen",)),

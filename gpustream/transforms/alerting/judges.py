@@ -54,6 +54,8 @@ class LevelJudge(FieldJudge):
         if rule.when and isinstance(other := sample.values.get(self._when_field or ""), Number):
             above, below = rule.when.above, rule.when.below
             track.applies = other < (below or 0) if above is None else other > above
+            track.is_told = True
+        stand_in = rule.when.otherwise if rule.when and not track.is_told else None
         alert = subject.alerts.get(rule.name)
         holds = self._holds(track, sample, value, rule.clear if alert else None)
         if alert:
@@ -63,17 +65,19 @@ class LevelJudge(FieldJudge):
             elif holds is not None:
                 shown = hex(int(value)) if rule.bits else show(value)
                 self._life.end(subject, rule.name, now, "recovered", f"is back at {shown}")
-        elif not holds or (rule.when and not track.applies):
-            track.since_us, track.repeats = None, 0
+        elif not holds or (rule.when and not track.applies and not stand_in):
+            track.since_us, track.repeats, track.low = None, 0, None
         else:
             since_us = track.since_us = now if track.since_us is None else track.since_us
             track.repeats += 1
+            if stand_in and not _has_risen(track, sample.values.get(stand_in.field), stand_in.by):
+                return
             # Only a sample can show that it held that long: one spike and then silence has not.
             if now - since_us >= self._hold_us and track.repeats + 1 >= (rule.unchanged or 0):
                 values = self._values(since_us, self._message(track, value), value)
                 gap_us = now - track.time_us if track.time_us >= 0 else 0
                 alert = Alert(self._tags(subject), values, "recovered", now, gap_us=gap_us)
-                track.since_us, track.repeats = None, 0
+                track.since_us, track.repeats, track.low = None, 0, None
                 self._life.begin(subject, rule.name, alert, rule.unless)
 
     def _holds(
@@ -182,6 +186,13 @@ class EventJudge:
         until = rule.until or ("reset" if severity == "critical" else "quiet")
         alert = Alert(tags, values, until, now, count=total)
         self._life.begin(subject, key, alert, rule.unless, _quiet_us(rule))
+
+
+def _has_risen(track: Track, value: Value | None, by: Number) -> bool:
+    if not isinstance(value, Number):
+        return False
+    track.low = value if track.low is None else min(track.low, value)
+    return value - track.low >= by
 
 
 def note_tags(subject: Subject, tags: dict[str, str]) -> None:

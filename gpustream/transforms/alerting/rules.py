@@ -8,6 +8,7 @@ from gpustream.fields import lookup
 from gpustream.fields.catalog import CATALOG, CLOCK_EVENT_BITS
 from gpustream.options import Duration, FromText, OptionError, Options, Span, between, not_empty
 from gpustream.records import Action, Entity, Severity
+from gpustream.transforms.base import FieldName
 from gpustream.wording import hint
 
 Number = int | float
@@ -53,10 +54,17 @@ Limit = Number | Annotated[str, _limit_field]
 Code = Annotated[str, _code]
 
 
+class Rise(Options):
+    field: FieldName
+    by: Annotated[Number, between(0)]
+
+
 class When(Options):
     field: str
     above: Number | None = None
     below: Number | None = None
+    otherwise: Rise | None = None
+    """For a series that has never had `field`: a rise, while the rule's own condition holds."""
 
     def __post_init__(self) -> None:
         if (self.above is None) == (self.below is None):

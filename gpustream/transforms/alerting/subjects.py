@@ -18,6 +18,10 @@ class Track(msgspec.Struct, omit_defaults=True, gc=False):
     """The last value of a limit that is a field."""
     applies: bool = False
     """Whether the rule's `when` held, the last time that could be told."""
+    is_told: bool = False
+    """Whether that could ever be told."""
+    low: int | float | None = None
+    """Until then, the least of the field that stands in, since the condition began to hold."""
     repeats: int = 0
     growth: list[tuple[int, int | float]] | None = None
 

@@ -1,0 +1,172 @@
+"""The samples that `profile` and `export` are asked for, from a file or from Prometheus."""
+
+import contextlib
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import datetime, tzinfo
+from pathlib import Path
+
+import anyio
+import click
+
+from gpustream.cli.logs import logging_to_stderr
+from gpustream.errors import GpustreamError, describe
+from gpustream.formats.saved_files import small_text
+from gpustream.health.twins import Twins
+from gpustream.jobs.meter import SLICES
+from gpustream.node import default_host
+from gpustream.options import OptionError, Secret
+from gpustream.records import Record
+from gpustream.sources.base import Source, SourceContext
+from gpustream.sources.replay import ReplayOptions, ReplaySource
+from gpustream.watch.pool import open_pool
+from gpustream.watch.selectors import names_gpu, parse_selection
+from gpustream.wording import printable
+
+_KEYS = {
+    "`columns`": "--columns",
+    "`interval`": "--interval",
+    "`until`": "--until",
+    "`fields`": "--field",
+}
+
+
+@dataclass
+class History:
+    file: Path | None
+    prometheus: str | None
+    since: float | datetime | None
+    until: float | datetime | None
+    instances: tuple[str, ...]
+    gpus: tuple[str, ...]
+    token_file: Path | None
+    columns: str | None
+    interval: float | None
+    gpu_count: int | None
+    timezone: tzinfo | None
+    host: str | None
+
+    def __post_init__(self) -> None:
+        if bool(self.file) == bool(self.prometheus):
+            raise click.UsageError("give either a FILE or --prometheus")
+        try:
+            self._selection = parse_selection(self.gpus or ["all"])
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--gpu") from None
+        self.since, self.until = (
+            one.replace(tzinfo=one.tzinfo or self.timezone) if isinstance(one, datetime) else one
+            for one in (self.since, self.until)
+        )
+
+    def read(self, fields: tuple[str, ...] | None, take: Callable[[Record], None]) -> None:
+        """Gives `take` each sample of a GPU or a slice. Those `fields` are all that it needs."""
+        source = self._source(fields)
+        try:
+            with logging_to_stderr("warning"), _progress_bar() as show:
+                count = anyio.run(self._read, source, take, show)
+        except OSError as error:
+            raise GpustreamError(describe(error)) from None
+        except GpustreamError as error:
+            raise GpustreamError(_reworded(error)) from None
+        if not count:
+            is_narrowed = self.prometheus or self.since or self.until or self.instances or self.gpus
+            which = " for that time and choice" * bool(is_narrowed)
+            raise GpustreamError(f"{self.file or self.prometheus} has no samples of a GPU{which}")
+
+    async def _read(
+        self, source: Source, take: Callable[[Record], None], show: Callable[[float | None], None]
+    ) -> int:
+        host, count = printable(self.host or default_host()), 0
+        since_us, until_us = _time_us(self.since, -math.inf), _time_us(self.until, math.inf)
+        async with open_pool(host) as engines:
+            await source.open(SourceContext(host, engines, Twins()))
+            try:
+                while batch := await source.read():
+                    for record in batch.records:
+                        if (
+                            self.prometheus or since_us <= record.time_us <= until_us
+                        ) and self._wants(record):
+                            take(record)
+                            count += 1
+                    show(source.progress())
+            finally:
+                await source.close()
+        return count
+
+    def _wants(self, record: Record) -> bool:
+        tags = record.tags
+        if record.kind != "sample" or tags["entity"] not in ("gpu", *SLICES):
+            return False
+        if self.file and self.instances and tags["host"] not in self.instances:
+            return False
+        return not self._selection or any(
+            names_gpu(name, tags | {"id": tags.get("parent", tags["id"])})
+            for name in self._selection
+        )
+
+    def _source(self, fields: tuple[str, ...] | None) -> Source:
+        try:
+            if self.prometheus:
+                return self._server(self.prometheus, fields)
+            options = ReplayOptions(
+                path=Path("/dev/stdin") if not self.file or str(self.file) == "-" else self.file,
+                columns=(self.columns,) if self.columns else None,
+                interval=self.interval,
+                gpu_count=self.gpu_count,
+                timezone=self.timezone,
+            )
+        except OptionError as error:
+            raise click.BadParameter(_reworded(error), param_hint=f"--{error.place[0]}") from None
+        return ReplaySource(options)
+
+    def _server(self, url: str, fields: tuple[str, ...] | None) -> Source:
+        from gpustream.sources.prometheus.source import PrometheusOptions, PrometheusSource, server
+
+        try:
+            token = self.token_file and small_text(self.token_file).strip()
+            if token is not None and not (token and token.isascii() and token.isprintable()):
+                raise ValueError("a token is one line of ASCII text")
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--token-file") from None
+        try:
+            url = server(url)
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--prometheus") from None
+        options = PrometheusOptions(
+            url=url,
+            since=3600.0 if self.since is None else self.since,
+            until=self.until or 0.0,
+            instances=self.instances or None,
+            fields=fields,
+            token=Secret(token) if token else None,
+        )
+        return PrometheusSource(options)
+
+
+def _reworded(error: Exception) -> str:
+    text = str(error)
+    for key, flag in _KEYS.items():
+        text = text.replace(key, flag)
+    return text
+
+
+def _time_us(past: float | datetime | None, otherwise: float) -> float:
+    if past is None:
+        return otherwise
+    return round((past.timestamp() if isinstance(past, datetime) else time.time() - past) * 1e6)
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[float | None], None]]:
+    if not sys.stderr.isatty():
+        yield lambda share: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("Reading", total=None)
+        yield lambda share: bar.update(task, completed=share, total=None if share is None else 1)

@@ -1,0 +1,1 @@
+"""What the components that connect to a server have in common."""

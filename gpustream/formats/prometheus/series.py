@@ -1,0 +1,140 @@
+"""From the series of any of the three dialects back to gpustream's devices and fields."""
+
+import math
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from functools import cache
+from typing import NamedTuple
+
+from gpustream.drivers.protocol import pci_address
+from gpustream.fields import lookup, outside
+from gpustream.fields.catalog import FIELDS
+from gpustream.fields.field import Alias
+from gpustream.formats.prometheus import counters
+from gpustream.formats.prometheus.rdc import DIVISORS, metric_name
+from gpustream.records import Value
+
+# DCGM's blanks begin here, for 32 bits, for doubles and for 64 bits.
+_BLANKS = ((0x7FFFFFF0, 0x7FFFFFFF), (2.0**47, 2.0**47 + 15), (2.0**63 - 2048, 2.0**63))
+_OF_THE_SCRAPE = ("__name__", "job", "instance")
+
+
+class Meaning(NamedTuple):
+    tags: dict[str, str]
+    field: str
+    kind: type[Value] | None
+    size: Fraction = Fraction(1)
+    has_blanks: bool = False
+
+    def value(self, text: str) -> Value | None:
+        if not math.isfinite(number := float(text)):
+            return None
+        if self.has_blanks and any(least <= number <= most for least, most in _BLANKS):
+            return None
+        exact = number if self.size == 1 else Fraction(text) * self.size
+        if self.kind is int or (not self.kind and number.is_integer()):
+            return round(exact) if -(2**63) <= exact < 2**64 else None
+        return float(exact)
+
+
+@cache
+def _rdc_names() -> dict[str, tuple[str, Alias]]:
+    return {
+        metric_name(name): (field.name, alias)
+        for field in FIELDS
+        for alias in field.aliases
+        for name in alias.names
+        if alias.program == "RDC" and field.type is not str
+    }
+
+
+def name_pattern(fields: tuple[str, ...] | None) -> str:
+    """For `__name__`, which Prometheus matches whole."""
+    if fields is None:
+        return "|".join(["(?i:dcgm)_.+", "gpustream_.+", *_rdc_names()])
+    return "(?i:" + "|".join(name for field in fields for name in _spellings(field)) + ")"
+
+
+def _spellings(name: str) -> Iterator[str]:
+    yield from (f"gpustream_{name}(_total)?", name)
+    yield from (short for short, (own, _) in _rdc_names().items() if own == name)
+    aliases = found[0].aliases if (found := lookup.find(name)) else ()
+    for alias in (alias for alias in aliases if alias.program == "DCGM"):
+        yield from (*alias.names, *counters.old_names(alias))
+
+
+def meaning(labels: Mapping[str, str]) -> Meaning | None:
+    """None for a series that is no field of a device."""
+    name = labels.get("__name__", "")
+    if name.startswith("gpustream_"):
+        return _of_gpustream(name.removeprefix("gpustream_"), labels)
+    names = (labels.get(key) for key in ("Hostname", "hostname", "host", "instance"))
+    tags = {"host": next(filter(None, names), "unknown"), "entity": "gpu"}
+    tags |= {"simulated": "true"} if labels.get("simulated") else {}
+    if name.lower().startswith("dcgm_"):
+        return _of_dcgm(name, labels, tags)
+    if name not in _rdc_names() or not (index := labels.get("gpu_index")):
+        return None
+    field, alias = _rdc_names()[name]
+    gpu, _, partition = index.removeprefix("g").partition(".")
+    tags |= {"id": gpu, "index": gpu}
+    tags = _part(tags, "partition", "partition_id", partition) if partition else tags
+    return _converted(tags, field, alias, DIVISORS.get(name, 1))
+
+
+def _of_gpustream(name: str, labels: Mapping[str, str]) -> Meaning | None:
+    field = name.removesuffix("_total")
+    kind = lookup.value_type(field)
+    if (
+        not all(tag in labels for tag in ("host", "entity", "id"))
+        or labels["entity"] == "component"
+    ):
+        return None
+    if not (kind or outside.may_be_dcgms(field)):
+        return None
+    tags = {tag: text for tag, text in labels.items() if tag not in _OF_THE_SCRAPE}
+    return Meaning(tags, field, kind)
+
+
+def _of_dcgm(name: str, labels: Mapping[str, str], tags: dict[str, str]) -> Meaning | None:
+    try:
+        source = counters.source_of(name)
+    except ValueError:
+        return None
+    field, alias = lookup.find(source) or (None, None)
+    if source.startswith("DCGM_EXP") or outside.event_for(source) or (field and field.type is str):
+        return None
+    if switch := labels.get("nvswitch", "").removeprefix("nvswitch"):
+        tags |= {"entity": "nvswitch", "id": f"nvswitch{switch}", "index": switch}
+        tags = _part(tags, "link", "link_id", labels["nvlink"]) if "nvlink" in labels else tags
+    elif identity := labels.get("UUID") or labels.get("uuid") or labels.get("gpu"):
+        vendor = "amd" if labels.get("device", "").startswith("amd") else "nvidia"
+        own = {"id": identity, "index": labels.get("gpu"), "vendor": vendor}
+        own |= {"model": labels.get("modelName"), "pci": _address(labels.get("pci_bus_id", ""))}
+        tags |= {tag: text for tag, text in own.items() if text}
+        # Each instance repeats what only its GPU has.
+        if (number := labels.get("GPU_I_ID")) and (field.slices if field else "_prof_" in source):
+            kinds = ("partition", "partition_id") if vendor == "amd" else ("mig", "gpu_instance_id")
+            tags = _part(tags, *kinds, number) | {"profile": labels.get("GPU_I_PROFILE", "")}
+    else:
+        return None
+    if not (field and alias):
+        return Meaning(tags, source, float if "_prof_" in source else None, has_blanks=True)
+    return _converted(tags, field.name, alias, 1)._replace(has_blanks=field.nature != "counter")
+
+
+def _converted(tags: dict[str, str], field: str, alias: Alias, divisor: int) -> Meaning:
+    tags = tags if alias.link is None else _part(tags, "link", "link_id", str(alias.link))
+    size = (alias.unit.size if alias.unit else Fraction(1)) * divisor
+    return Meaning(tags, field, lookup.value_type(field), size)
+
+
+def _part(gpu: dict[str, str], entity: str, tag: str, number: str) -> dict[str, str]:
+    return gpu | {"entity": entity, "id": f"{gpu['id']}/{number}", "parent": gpu["id"], tag: number}
+
+
+def _address(bus_id: str) -> str | None:
+    try:
+        return pci_address(bus_id)
+    except ValueError:
+        return None

@@ -1,0 +1,1 @@
+"""Tables of samples that people have: logs of nvidia-smi, and gpustream's own CSV."""

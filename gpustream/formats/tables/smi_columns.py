@@ -1,0 +1,159 @@
+"""The columns of nvidia-smi's logs, and their cells."""
+
+import re
+from fractions import Fraction
+from typing import NamedTuple
+
+from gpustream.fields import lookup
+from gpustream.formats.jsonl import BadRecord
+from gpustream.records import Value
+from gpustream.wording import shorten
+
+TIME, DATE, CLOCK = "time", "date", "clock"
+TAGS = ("host", "index", "id", "model", "pci", "serial")
+
+
+class Column(NamedTuple):
+    name: str
+    """A field, one of TAGS, or a part of the time."""
+    unit: str = ""
+    size: Fraction = Fraction(1)
+
+
+_MIB = "mib", Fraction(2**20)
+_US = "us", Fraction(1, 10**6)
+# By every spelling, with underscores as dots.
+# fmt: off
+_QUERIES = {
+    "timestamp time datetime": Column(TIME),
+    "index gpu": Column("index"),
+    "uuid gpu_uuid": Column("id"),
+    "name gpu_name": Column("model"),
+    "pci.bus_id gpu_bus_id": Column("pci"),
+    "serial gpu_serial": Column("serial"),
+    "hostname host": Column("host"),
+    "count": Column("node_gpus"),
+    "utilization.gpu": Column("gpu_util_percent", "%"),
+    "utilization.memory": Column("memory_util_percent", "%"),
+    "utilization.encoder": Column("encoder_util_percent", "%"),
+    "utilization.decoder": Column("decoder_util_percent", "%"),
+    "fan.speed": Column("fan_speed_percent", "%"),
+    "memory.total": Column("memory_total_bytes", *_MIB),
+    "memory.used": Column("memory_used_bytes", *_MIB),
+    "memory.free": Column("memory_free_bytes", *_MIB),
+    "memory.reserved": Column("memory_reserved_bytes", *_MIB),
+    "power.draw power.draw.average": Column("power_watts", "w"),
+    "power.draw.instant": Column("power_instant_watts", "w"),
+    "power.limit": Column("power_limit_requested_watts", "w"),
+    "enforced.power.limit": Column("power_limit_watts", "w"),
+    "temperature.gpu": Column("temperature_celsius", "c"),
+    "temperature.memory": Column("memory_temperature_celsius", "c"),
+    "clocks.current.sm clocks.sm": Column("sm_clock_mhz", "mhz"),
+    "clocks.current.memory clocks.mem": Column("memory_clock_mhz", "mhz"),
+    "clocks_event_reasons.active clocks_throttle_reasons.active": Column("clock_event_reasons"),
+    "clocks_event_reasons_counters.sw_power_cap clocks_throttle_reasons_counters.sw_power_cap":
+        Column("power_throttle_seconds", *_US),
+    "clocks_event_reasons_counters.sync_boost clocks_throttle_reasons_counters.sync_boost":
+        Column("sync_boost_throttle_seconds", *_US),
+    "pstate": Column("performance_state"),
+    "pcie.link.gen.current pcie.link.gen.gpucurrent": Column("pcie_link_generation"),
+    "pcie.link.width.current": Column("pcie_link_width"),
+    "pcie.link.width.max": Column("pcie_link_max_width"),
+    "ecc.errors.corrected.volatile.total": Column("ecc_correctable_errors"),
+    "ecc.errors.uncorrected.volatile.total": Column("ecc_uncorrectable_errors"),
+    "ecc.errors.corrected.aggregate.total": Column("ecc_correctable_lifetime_errors"),
+    "ecc.errors.uncorrected.aggregate.total": Column("ecc_uncorrectable_lifetime_errors"),
+    "retired_pages.single_bit_ecc.count retired_pages.sbe": Column("retired_pages_correctable"),
+    "retired_pages.double_bit.count retired_pages.dbe": Column("retired_pages_uncorrectable"),
+    "retired_pages.pending": Column("page_retirement_pending"),
+    "remapped_rows.correctable": Column("remapped_rows_correctable"),
+    "remapped_rows.uncorrectable": Column("remapped_rows_uncorrectable"),
+    "remapped_rows.pending": Column("row_remap_pending"),
+    "remapped_rows.failure": Column("row_remap_failed"),
+    "mig.mode.current": Column("mig_enabled"),
+    "driver_version": Column("driver_version"),
+    "vbios_version": Column("vbios_version"),
+    "inforom.img inforom.image": Column("inforom_image_version"),
+}
+DMON = {
+    "date": Column(DATE), "time": Column(CLOCK), "gpu": Column("index"),
+    "pwr": Column("power_watts"),
+    "gtemp": Column("temperature_celsius"), "temp": Column("temperature_celsius"),
+    "mtemp": Column("memory_temperature_celsius"),
+    "sm": Column("gpu_util_percent"), "mem": Column("memory_util_percent"),
+    "enc": Column("encoder_util_percent"), "dec": Column("decoder_util_percent"),
+    "mclk": Column("memory_clock_mhz"), "pclk": Column("sm_clock_mhz"),
+    "fb": Column("memory_used_bytes", *_MIB),
+    "sbecc": Column("ecc_correctable_errors"), "dbecc": Column("ecc_uncorrectable_errors"),
+    "pci": Column("pcie_replays"),
+    "rxpci": Column("pcie_rx_bytes_per_second", "", Fraction(2**20)),
+    "txpci": Column("pcie_tx_bytes_per_second", "", Fraction(2**20)),
+}
+# fmt: on
+_UNIT = re.compile(r"\s*[\[(]([^\])]*)[\])]$")
+_MISSING = re.compile(
+    r"|-+|\[.*\]|#?n/?a|nan|none|null|err!?|not (supported|available)|unknown error|#\w+[!?]"
+    r"|insufficient permissions|no permission",
+    re.I,
+)
+_LOST = re.compile(r"gpu is lost|gpu requires reset", re.I)
+_NUMBER = re.compile(r"([-+]?[0-9][0-9.,'\s]{0,30}(?:e[-+]?[0-9]{1,2})?)\s*°?([a-z%]*)", re.ASCII)
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,][0-9]{3})+")
+_WORDS = {"yes": 1, "no": 0, "enabled": 1, "disabled": 0} | {f"p{n}": n for n in range(16)}
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s._-]+", ".", name.strip().lower())
+
+
+_BY_NAME = {_plain(name): column for names, column in _QUERIES.items() for name in names.split()}
+
+
+def find(heading: str) -> Column | None:
+    """By nvidia-smi's name, with or without its unit, or by that of a field of gpustream's."""
+    stated, name = _UNIT.search(heading), _UNIT.sub("", heading)
+    if column := _BY_NAME.get(_plain(name)):
+        is_other = stated and column.unit and stated[1].lower().strip("° ") != column.unit
+        return None if is_other else column
+    own = name.strip().lower()
+    return Column(own) if lookup.value_type(own) else None
+
+
+def is_missing(cell: str) -> bool:
+    return bool(_MISSING.fullmatch(cell))
+
+
+def says_lost(line: str) -> bool:
+    return bool(_LOST.search(line))
+
+
+def value_of(column: Column, cell: str) -> Value:
+    kind = lookup.value_type(column.name)
+    if kind is str:
+        return cell
+    text = cell.lower().replace("\xa0", " ").replace("\u202f", " ").replace("°", "")
+    if kind is int and (text in _WORDS or re.fullmatch(r"0x[0-9a-f]{1,16}", text)):
+        return _WORDS[text] if text in _WORDS else int(text, 16)
+    found = _NUMBER.fullmatch(text)
+    if not found or found[2] not in ("", column.unit):
+        unit = f" in {column.unit.upper().replace('MIB', 'MiB').replace('HZ', 'Hz')}" * bool(
+            column.unit
+        )
+        raise BadRecord(f"{column.name}: expected a number{unit}, not {shorten(cell, 40)!r}")
+    digits = re.sub(r"['\s]", "", found[1])
+    # nvidia-smi writes these whole, so there a mark before three digits divides thousands.
+    if (kind is int or column.unit == "us") and _GROUPED.fullmatch(digits):
+        digits = re.sub(r"[.,]", "", digits)
+    whole, mark, fraction = digits.replace(",", ".").rpartition(".")
+    try:
+        number = (
+            Fraction(whole.replace(".", "") + mark + fraction)
+            if mark or "e" in digits
+            else int(digits)
+        )
+    except ValueError:
+        raise BadRecord(f"{column.name}: {shorten(cell, 40)!r} is not a number") from None
+    exact = number if column.size == 1 else number * column.size
+    if kind is int and not 0 <= exact < 2**64:
+        raise BadRecord(f"{column.name}: {shorten(cell, 40)!r} is out of range")
+    return round(exact) if kind is int else float(exact)

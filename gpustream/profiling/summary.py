@@ -1,0 +1,15 @@
+"""A cycle as a record's values."""
+
+from gpustream.profiling.cycles import Cycle
+from gpustream.records import Value
+
+
+def cycle_values(cycle: Cycle, peak: float) -> dict[str, Value]:
+    """With too little data, `cyclic` is unknown and so absent."""
+    values: dict[str, Value] = {}
+    if cycle.verdict != "too_little_data":
+        values["cyclic"] = int(cycle.verdict == "cyclic")
+    if cycle.period is not None and cycle.strength is not None:
+        values["cycle_period_seconds"] = float(f"{cycle.period:.4g}")
+        values["cycle_strength"] = round(cycle.strength, 3)
+    return values | {"cycle_peak": float(peak)}

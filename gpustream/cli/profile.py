@@ -125,18 +125,15 @@ def _row(profile: _Profile) -> list[str]:
 
 
 def _sparkline(trace: _Trace) -> str:
-    """From 0 to the peak. A gap is blank."""
+    """Means, from 0 to the highest. A gap is blank."""
     if not trace.values:
         return ""
     width = min(_SPARK_WIDTH, len(trace.values))
     counts, edges = np.histogram(trace.times, width)
     sums = np.histogram(trace.times, edges, weights=trace.values)[0]
-    least = min(0.0, min(trace.values))
-    span = max(trace.values) - least or 1
-    return "".join(
-        _BARS[round((total / count - least) / span * (len(_BARS) - 1))] if count else " "
-        for total, count in zip(sums, counts, strict=True)
-    )
+    means = sums / counts.clip(1)
+    heights = (means - min(0.0, means.min())) / (np.ptp([0.0, *means]) or 1) * (len(_BARS) - 1)
+    return "".join(_BARS[round(h)] if n else " " for h, n in zip(heights, counts, strict=True))
 
 
 def _draw(profiles: list[_Profile], path: Path) -> None:

@@ -25,6 +25,7 @@ from gpustream.watch.pool import EnginePool
 logger = logging.getLogger(__name__)
 
 _INBOX_SECONDS = 2.0
+_IDLE_SECONDS = 30.0  # until a reload adds `jobs`
 _INBOX_PATIENCE_SECONDS = 1.0
 _LARGEST_NOTE = 64 << 10
 _LOOK_SECONDS = 0.02
@@ -76,7 +77,7 @@ class Desk:
 
     async def run(self) -> None:
         while True:
-            await anyio.sleep(_INBOX_SECONDS)
+            await anyio.sleep(_INBOX_SECONDS if self._find() else _IDLE_SECONDS)
             if taken := list(self._taken):
                 await self._store.flush()
                 await anyio.to_thread.run_sync(_remove, taken, abandon_on_cancel=True)

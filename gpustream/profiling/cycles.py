@@ -44,10 +44,10 @@ def find_cycle(times: Sequence[float] | Array, values: Sequence[float] | Array) 
         return Cycle("no_cycle")
     likeness = _likeness(rest, grid.known)
     lag = _repeating_lag(likeness, len(rest), grid.known.sum()) or _hidden_period(rest, grid.known)
-    if not lag:
+    # A few bursts can fit a sinusoid by chance, but are then hardly alike.
+    if not lag or (strength := _highest(likeness, lag, 0.1)) < 0.2:
         return Cycle("no_cycle")
-    strength = _highest(likeness, lag, 0.1)
-    return Cycle("cyclic", float(lag * grid.step), min(max(strength, 0.0), 1.0))
+    return Cycle("cyclic", float(lag * grid.step), min(strength, 1.0))
 
 
 def _without_trend(grid: Grid) -> Array:

@@ -113,7 +113,7 @@ def find(heading: str) -> Column | None:
     """By nvidia-smi's name, with or without its unit, or by that of a field of gpustream's."""
     stated, name = _UNIT.search(heading), _UNIT.sub("", heading)
     if column := _BY_NAME.get(_plain(name)):
-        is_other = stated and column.unit and stated[1].lower().strip("° ") != column.unit
+        is_other = stated and column.unit and re.sub(r"[°\s]", "", stated[1].lower()) != column.unit
         return None if is_other else column
     own = name.strip().lower()
     return Column(own) if lookup.value_type(own) else None

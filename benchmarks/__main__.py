@@ -32,7 +32,7 @@ missed = False
 for name in sys.argv[1:] or BENCHMARKS:
     for what, figure, met in BENCHMARKS[name]():
         verdict = {True: "ok", False: "MISSED", None: ""}[met]
-        print(f"{name:9}{what:58}{figure:>24}  {verdict}", flush=True)
+        print(f"{name:10}{what:58}{figure:>24}  {verdict}", flush=True)
         missed |= met is False
 runtime.cleanup()
 sys.exit(missed)

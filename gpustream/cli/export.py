@@ -121,6 +121,8 @@ def write(history: History, names: tuple[str, ...], folder: Path) -> None:
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
             history.read(None if added else fields, (sheets := _Sheets(Path(scratch), fields)).add)
             sheets.flush()
+            if fields and all(one.columns.keys() <= {"up"} for one in sheets.by_series.values()):
+                raise GpustreamError(f"no sample has {' or '.join(names)}")
             for sheet in sheets.by_series.values():
                 path = folder / sheet.name
                 if history.file and path.exists() and path.resolve() == history.file.resolve():

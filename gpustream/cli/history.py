@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import datetime, tzinfo
+from datetime import datetime, timedelta, tzinfo
 from pathlib import Path
 
 import anyio
@@ -52,6 +52,8 @@ class History:
     def __post_init__(self) -> None:
         if bool(self.file) == bool(self.prometheus):
             raise click.UsageError("give either a FILE or --prometheus")
+        if self.interval == 0:
+            raise click.BadParameter("must be more than 0", param_hint="--interval")
         try:
             self._selection = parse_selection(self.gpus or ["all"])
         except ValueError as error:
@@ -135,10 +137,12 @@ class History:
             url = server(url)
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="--prometheus") from None
+        until = self.until or 0.0
+        hour_before = until - timedelta(hours=1) if isinstance(until, datetime) else until + 3600
         options = PrometheusOptions(
             url=url,
-            since=3600.0 if self.since is None else self.since,
-            until=self.until or 0.0,
+            since=hour_before if self.since is None else self.since,
+            until=until,
             instances=self.instances or None,
             fields=fields,
             token=Secret(token) if token else None,

@@ -32,6 +32,11 @@ class _Trace:
     times: "array[float]" = field(default_factory=lambda: array("d"))
     values: "array[float]" = field(default_factory=lambda: array("d"))
 
+    def sort(self) -> None:
+        """Files may have been joined in any order, and may overlap."""
+        times, places = np.unique(self.times, return_index=True)
+        self.times, self.values = array("d", times), array("d", np.array(self.values)[places])
+
     def mean(self) -> float:
         """By time. A value stands for the time before it, up to three usual gaps."""
         gaps = np.diff(self.times)
@@ -69,9 +74,8 @@ def show(history: History, chosen: str | None, plot: Path | None, as_json: bool)
     def take(sample: Record) -> None:
         known = devices.get(sample.series)
         traces = known[1] if known else {name: _Trace() for name in fields}
-        if known and sample.time_us <= known[0].time_us:
-            return
-        devices[sample.series] = sample, traces
+        if not known or sample.time_us > known[0].time_us:
+            devices[sample.series] = sample, traces
         for name, trace in traces.items():
             if isinstance(value := sample.values.get(name), int | float):
                 trace.times.append(sample.time_us / 1e6)
@@ -94,6 +98,8 @@ def show(history: History, chosen: str | None, plot: Path | None, as_json: bool)
 
 
 def _profile(last: Record, traces: dict[str, _Trace], choices: tuple[str, ...]) -> _Profile:
+    for trace in traces.values():
+        trace.sort()
     name = next((name for name in choices if traces[name].values), choices[0])
     trace = traces[name]
     cycle = find_cycle(trace.times, trace.values)

@@ -21,7 +21,11 @@ _SHORTEST, _FEWEST_CYCLES = 3.7, 2.7
 _FINENESS = 4
 # Twice the log of how much likelier 120 samples are with one sinusoid, and with two.
 _LEAST_GAINS = 24.5, 29.0
-_MEMORIES = np.array([0.0, 0.2, 0.4, 0.55, 0.7, 0.85, 1.0])
+# Noise that remembers this much of its past, once or, like heat, twice over.
+_MEMORIES = np.array(
+    [(first, 0.0) for first in (0.0, 0.2, 0.4, 0.55, 0.7, 0.85, 1.0)]
+    + [(0.6, 0.4), (0.75, 0.7), (0.9, 0.3), (0.9, 0.6), (0.9, 0.9)]
+)
 
 
 class Cycle(NamedTuple):
@@ -42,8 +46,11 @@ def find_cycle(times: Sequence[float] | Array, values: Sequence[float] | Array) 
     drifts = np.ptp(grid.values) > 3 * grid.resolution
     if math.sqrt(rest @ rest / grid.known.sum()) < (1.0 if drifts else 0.35) * grid.resolution:
         return Cycle("no_cycle")
-    likeness = _likeness(rest, grid.known)
-    lag = _repeating_lag(likeness, len(rest), grid.known.sum()) or _hidden_period(rest, grid.known)
+    likeness, count = _likeness(rest, grid.known), grid.known.sum()
+    lag = _repeating_lag(likeness, len(rest), count) or _hidden_period(rest, grid.known)
+    if not lag and (level := _without_step(grid, float(rest @ rest))) is not None:
+        likeness = _likeness(level, grid.known)
+        lag = _repeating_lag(likeness, len(rest), count)
     # A few bursts can fit a sinusoid by chance, but are then hardly alike.
     if not lag or (strength := _highest(likeness, lag, 0.1)) < 0.2:
         return Cycle("no_cycle")
@@ -56,6 +63,18 @@ def _without_trend(grid: Grid) -> Array:
     level = (grid.values - grid.values @ known / known.sum()) * known
     rest: Array = level - place * (place @ level) / (place @ place)
     return rest
+
+
+def _without_step(grid: Grid, energy: float) -> Array | None:
+    """If one change of level, as at a job's start, is most of what there is."""
+    known, count = grid.known, grid.known.sum()
+    level = (grid.values - grid.values @ known / count) * known
+    before, sums = np.cumsum(known), np.cumsum(level)
+    place = int((sums**2 / (before * (count - before)).clip(1)).argmax())
+    is_before = np.arange(len(level)) <= place
+    means = sums[place] / max(before[place], 1), -sums[place] / max(count - before[place], 1)
+    rest: Array = (level - np.where(is_before, *means)) * known
+    return rest if count * (0.7 * grid.resolution) ** 2 < rest @ rest < 0.4 * energy else None
 
 
 def _likeness(rest: Array, known: Array) -> Array:
@@ -94,12 +113,16 @@ def _repeating_lag(likeness: Array, length: int, count: float) -> float | None:
 
 
 def _hidden_period(rest: Array, known: Array) -> float | None:
-    pairs = known[1:] * known[:-1]
+    pairs = known[2:] * known[1:-1] * known[:-2]
+    if pairs.sum() < LEAST_SAMPLES / 2:
+        return None
     count, size = pairs.sum(), 1 << (6 * len(rest) - 1).bit_length()
-    # Each row has had a share of the value before taken out, which whitens noise of that memory.
-    whitened = (rest[1:] - _MEMORIES[:, None] * rest[:-1]) * pairs
+    # Each row has had shares of the values before taken out, which whitens noise of that memory.
+    near, far = _MEMORIES.sum(axis=1)[:, None], _MEMORIES.prod(axis=1)[:, None]
+    whitened = (rest[2:] - near * rest[1:-1] + far * rest[:-2]) * pairs
     whitened -= whitened.sum(axis=1, keepdims=True) / count * pairs
-    total = (whitened**2).sum(axis=1)
+    if not (total := (whitened**2).sum(axis=1)).min():
+        return None
     first, last = math.ceil(size * _FEWEST_CYCLES / len(rest)), int(size / _SHORTEST)
     power = 2 / count * np.abs(np.fft.rfft(whitened, size)) ** 2
     bins = np.arange(first, last + 1)
@@ -110,6 +133,11 @@ def _hidden_period(rest: Array, known: Array) -> float | None:
         left = (total[:, None] - explained).min(axis=0)
         best = int(left.argmin())
         gain = count * math.log(total.min() / max(left[best], 1e-9 * total.min()))
-        if alone[0, best] > 0.02 * total[0] and gain > least_gain + 2 * math.log(count / 120):
+        # At the edge of the band, it is the flank of something slower.
+        if (
+            best
+            and alone[0, best] > 0.02 * total[0]
+            and gain > least_gain + 2 * math.log(count / 120)
+        ):
             return size / (first + best)
     return None

@@ -35,7 +35,16 @@ def on_a_grid(times: Array, values: Array, least: int) -> Grid | None:
     usual = float(np.median(gaps))
     # The mean of the ordinary gaps, since their median is skewed where the spacing is uneven.
     usual = float(gaps[gaps <= 3 * usual].mean())
-    step = max(usual, _refresh(times, values, len(levels), usual), times[-1] / _MOST_POINTS)
+    # A pause longer than any period that is looked for can be cut short.
+    times = (
+        np.cumsum([0.0, *gaps.clip(max=usual * len(gaps) / 2)])
+        if gaps.max() > usual * len(gaps) / 2
+        else times
+    )
+    refresh = _refresh(times, values, len(levels), usual)
+    # Steps as long as that are the phases of a job.
+    refresh = refresh if refresh * least <= times[-1] else 0.0
+    step = max(usual, refresh, times[-1] / _MOST_POINTS)
     places = np.arange(round(times[-1] / step) + 1) * step
     after = np.searchsorted(times, places).clip(1, len(times) - 1)
     nearest = after - (places - times[after - 1] < times[after] - places)

@@ -10,7 +10,7 @@ from typing import Any
 from gpustream.errors import GpustreamError, describe
 from gpustream.formats.jsonl import BadRecord
 from gpustream.formats.saved_files import UNREADABLE, encoding_of, unpacked
-from gpustream.formats.tables.detect import JsonLines, detect
+from gpustream.formats.tables.detect import JsonLines, detect, is_headless
 from gpustream.formats.tables.table import Hints, Table, Unusable
 from gpustream.records import Record, Series
 from gpustream.wording import counted
@@ -22,6 +22,7 @@ _BATCH_CHARACTERS = 1 << 18
 _BATCH_RECORDS = 1000
 _BAD_LINES_NAMED = 20
 _MOST_TITLES = 100
+_MOST_ODD_TITLES = 10
 _MOST_SERIES = 100_000
 _FORMATS = (
     "gpustream's JSON lines or CSV, nor a log of `nvidia-smi --query-gpu` or `nvidia-smi dmon`"
@@ -37,6 +38,8 @@ class Recording:
         self._hints = hints._replace(warn=lambda text: logger.warning("%s: %s", path, text))
         self._table: Table | None = None
         self._titles: list[int] = []
+        self._rows = 0
+        """Those of the titles that look like rows."""
         self._first_fault = ""
         self._newest: dict[Series, int] = {}
         self._file = path.open("rb")
@@ -90,7 +93,7 @@ class Recording:
         if self.good:
             return
         if self._titles and not self._table:
-            raise GpustreamError(f"{self.path} is not {_FORMATS}")
+            raise self._unknown()
         if isinstance(self._table, JsonLines):
             raise GpustreamError(
                 f"{self.path} holds none of gpustream's JSON lines "
@@ -99,6 +102,14 @@ class Recording:
         if self.bad:
             raise GpustreamError(f"{self.path} has no line that can be read: {self._first_fault}")
         logger.warning("%s is empty", self.path)
+
+    def _unknown(self) -> GpustreamError:
+        if self._rows < len(self._titles) / 2:
+            return GpustreamError(f"{self.path} is not {_FORMATS}")
+        return GpustreamError(
+            f"{self.path} has no header; give its `columns` as they were given to nvidia-smi, "
+            "such as timestamp,utilization.gpu,memory.used"
+        )
 
     def _may_wait(self) -> bool:
         return self._is_pipe and not select.select([self._file], [], [], 0)[0]
@@ -134,8 +145,9 @@ class Recording:
         self._table = detect(line.strip(), self._hints)
         if not self._table:
             self._titles.append(self.lines)
-            if len(self._titles) > _MOST_TITLES:
-                raise Unusable(f"it is not {_FORMATS}")
+            self._rows += is_headless(line)
+            if len(self._titles) > _MOST_TITLES or self._rows > _MOST_ODD_TITLES:
+                raise self._unknown()
         for number in self._titles if isinstance(self._table, JsonLines) else ():
             self._skip(number, "it is not a record")
         return self._table

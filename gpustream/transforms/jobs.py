@@ -55,16 +55,6 @@ class Jobs(JobRules, Keeper):
         if fields is not None and (lacking := [n[0] for n in _NEEDED if fields.isdisjoint(n)]):
             check.warn(f"jobs will lack figures, as no source watches {', '.join(lacking)}", "type")
 
-    def process(self, records: list[Record]) -> list[Record]:
-        for record in records:
-            if record.kind == "sample":
-                self._on_sample(record)
-            elif record.kind == "event":
-                self._on_event(record)
-            elif record.kind != "job" or not self._counts(record):
-                self._life.output.append(record)
-        return self._take()
-
     def label(self, records: list[Record]) -> list[Record]:
         return [
             self._named(r) if r.kind == "alert" and r.values.get("state") == "firing" else r
@@ -138,8 +128,9 @@ class Jobs(JobRules, Keeper):
     def restore_archive(self, items: list[Any]) -> None:
         self.history.restore(items)
 
-    def _counts(self, record: Record) -> bool:
-        """Whether this record, as of a recording, is of a job that will get its own from here."""
+    def _supersedes(self, record: Record) -> bool:
+        if record.kind != "job":
+            return False
         host, job_id = record.tags["host"], record.tags["id"]
         is_open = any(job.id == job_id for job in self.books[host].pages.jobs)
         return is_open or self.history.end_us(host, job_id) >= int(record.values.get("start_us", 0))

@@ -52,6 +52,19 @@ def test_noise_drift_and_single_events_are_no_cycles(count):
     assert np.mean(alarms) <= 0.01
 
 
+def test_smooth_noise_is_seldom_a_cycle():
+    rng, lag = np.random.default_rng(0), 0.8 ** np.arange(40)
+    smooth = (np.convolve(np.convolve(rng.normal(size=200), lag), lag)[80:200] for _ in range(200))
+    assert sum(find_cycle(range(120), one).verdict == "cyclic" for one in smooth) <= 8
+
+
+def test_a_small_cycle_shows_after_a_jobs_start_and_across_a_long_pause():
+    times = np.arange(120)
+    load = (80 + 10 * (times % 12 < 6)) * (times >= 20)
+    assert find_cycle(times, load).period == approx(12, rel=0.05)
+    assert find_cycle(times + 1e7 * (times >= 60), times % 12).period == approx(12, rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("period", "count"), [(4, 120), (40, 120), (4, 24), (3000, 9000), (7, 200_000)]
 )

@@ -72,7 +72,8 @@ EUROPEAN = re.sub(r"(\d)\.(\d)", r"\1,\2", CLEAN.replace(", ", ";"))
         CLEAN.replace("throttle", "event")
         .replace("timestamp", "Timestamp")
         .replace("power.draw", "POWER.DRAW"),
-        "GPU log of Friday,,\n,,\n\n" + CLEAN.replace("\n", "\r\n,,,,\r\n"),
+        "2025-03-28 run,,\nGPUs,8\nRun A, power.draw\nGPU log of Friday,,\n,,\n\n"
+        + CLEAN.replace("\n", "\r\n,,,,\r\n"),
         CLEAN.encode("utf-16"),
         gzip.compress(CLEAN.encode("utf-8-sig")),
         "sep=;\n" + EUROPEAN.replace("10240", "10.240").replace("2025/12/25", "25.12.2025"),
@@ -115,7 +116,7 @@ def test_any_row_is_read_or_skipped(cells):
 @pytest.mark.parametrize(
     ("data", "said"),
     [
-        ("".join(ROWS), "line 1: it has no header; give its `columns`"),
+        ("".join(ROWS), "has no header; give its `columns`"),
         ("power.draw [W]\n5 W\n", "no timestamp column; give the `interval`"),
         (CLEAN.replace("2025/12/25 04:", "").replace(".000", ".0"), "has lost its date"),
         (CLEAN.replace("2025/12/25", "1/2/2025"), "does not tell the day from the month"),
@@ -143,6 +144,27 @@ def test_gpus_that_no_column_names_are_told_apart_by_their_times():
     found = read("timestamp, temperature.gpu\n" + "".join(rows))
     assert len(found) == 4 * 99
     assert all(int(index) == values["temperature_celsius"] for _, index, values in found)
+
+
+@pytest.mark.parametrize("damage", ["2025/12/25 04:00:03.000, 1, 2\n", "oops\n"])
+def test_a_bad_row_swaps_no_gpus(damage):
+    rows = [f"2025/12/25 04:00:{t:02}.00{gpu}, {gpu}\n" for t in range(20) for gpu in range(2)]
+    rows[6] = damage
+    found = read("timestamp, temperature.gpu\n" + "".join(rows))
+    assert len(found) == 39
+    assert all(int(index) == values["temperature_celsius"] for _, index, values in found)
+
+
+def test_a_row_that_cannot_name_its_gpu_is_no_others():
+    rows = [
+        "5.00, GPU-a",
+        "6.00, GPU-b",
+        "5.00, GPU-a",
+        "[GPU is lost], [GPU is lost]",
+        "5.00, GPU-",
+    ]
+    found = records("power.draw, uuid\n" + "\n".join(rows), interval=1)
+    assert [(r.tags["id"], r.values["up"]) for r in found[2:]] == [("GPU-a", 1), ("GPU-b", 0)]
 
 
 def test_the_hour_that_comes_twice():

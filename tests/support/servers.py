@@ -12,7 +12,6 @@ import uuid
 from tests.support import prerequisites
 from tests.support.waiting import eventually
 
-
 _given_ports = set()
 
 

@@ -139,7 +139,7 @@ def test_alnairs_keys_through_a_kubeconfig_and_a_refusal_that_is_named(api, star
     assert agent.wait_for(lambda: notes(api, node)) == {
         "ai.centaurus.io/gpu-0": {
             "mem_used": "10GB",
-            "mem_free": "70GB",
+            "mem_free": "69GB",
             "max_gpu_util": "93",
             "max_mem_util": "41",
         },

@@ -120,7 +120,7 @@ def _of_dcgm(name: str, labels: Mapping[str, str], tags: dict[str, str]) -> Mean
         return None
     if not (field and alias):
         return Meaning(tags, source, float if "_prof_" in source else None, has_blanks=True)
-    return _converted(tags, field.name, alias, 1)._replace(has_blanks=field.nature != "counter")
+    return _converted(tags, field.name, alias, 1)._replace(has_blanks=True)
 
 
 def _converted(tags: dict[str, str], field: str, alias: Alias, divisor: int) -> Meaning:

@@ -3,7 +3,7 @@
 from gpustream.formats import jsonl
 from gpustream.formats.tables import smi
 from gpustream.formats.tables.own import Own, is_own_header
-from gpustream.formats.tables.table import Hints, Table, Unusable
+from gpustream.formats.tables.table import Hints, Table
 from gpustream.records import Record
 
 
@@ -22,13 +22,9 @@ def detect(line: str, hints: Hints) -> Table | None:
         return smi.Dmon(hints)
     if smi.is_query_header(line):
         return smi.Query(hints, line)
-    if "}" in line or not smi.is_row(line):  # the first line of a file that was split can be half
-        return None
-    if hints.columns:
-        return smi.Query(hints, line)
-    if any(mark in line for mark in ",;\t"):
-        raise Unusable(
-            "it has no header; give its `columns` as they were given to nvidia-smi, "
-            "such as timestamp,utilization.gpu,memory.used"
-        )
-    return None
+    return smi.Query(hints, line) if hints.columns and is_headless(line) else None
+
+
+def is_headless(line: str) -> bool:
+    """Whether it looks like a table's row. A title may, and so may half a line of JSON."""
+    return "}" not in line and smi.is_row(line)

@@ -3,8 +3,6 @@
 import re
 from abc import abstractmethod
 from datetime import datetime
-from itertools import pairwise
-from statistics import median
 
 from gpustream.drivers.protocol import pci_address
 from gpustream.formats.jsonl import BadRecord
@@ -12,17 +10,19 @@ from gpustream.formats.tables import smi_columns
 from gpustream.formats.tables.smi_columns import CLOCK, DATE, TAGS, TIME, Column
 from gpustream.formats.tables.table import Hints, Table, Unusable, cells_of, delimiter_of
 from gpustream.formats.tables.times import Times
+from gpustream.formats.tables.turns import Row, Turns
 from gpustream.records import Record, Value
 from gpustream.units import microseconds
 from gpustream.wording import shorten
 
 _MOST_NAMED = 12
-_MOST_GPUS = 16
-_ROWS_TO_JUDGE = 8 * _MOST_GPUS
+_NAMES = ("id", "pci", "index")
+_MOST_KNOWN = 4096
+_ROWS_TO_JUDGE = 128
 _FINISHED_CELL = re.compile(r".*[A-Za-z%\]]|[0-9]+[.,][0-9]{2}")
 _PCI = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.I)
 
-_Row = tuple[int | None, dict[str, str], dict[str, Value]]
+_Names = tuple[tuple[str, str], ...]
 
 
 class _Log(Table):
@@ -31,10 +31,11 @@ class _Log(Table):
         self._columns: list[Column | None] = []
         self._named: set[str] = set()
         self._times = Times(hints.zone)
-        self._gpu_count = hints.gpu_count
-        self._waiting: list[_Row] = []
+        self._gpus: dict[_Names, None] = {}
+        self._last_gpu: _Names = ()
+        self._turns: Turns | None = None
+        self._waiting: list[Row | None] = []
         """Until it is known how many GPUs take turns."""
-        self._turn = 0
         self._last_us: dict[tuple[str, str], tuple[int, int]] = {}
         """Each GPU's last time as the log has it, and as it was given out."""
 
@@ -45,35 +46,44 @@ class _Log(Table):
     def read(self, line: str, is_whole: bool) -> list[Record]:
         if (cells := self._cells(line)) is None:
             return []
-        while len(cells) > len(self._columns) and not cells[-1]:
-            cells.pop()
-        if len(cells) != len(self._columns):
-            cause = "it is cut off: it has" if not is_whole else "it has"
-            raise BadRecord(f"{cause} {len(cells)} cells for {len(self._columns)} columns")
-        if not is_whole and self._columns[-1] and not _FINISHED_CELL.fullmatch(cells[-1]):
-            self._hints.warn(
-                "the last line has no end, so its last cell may be cut off and is left out"
-            )
-            cells[-1] = ""
-        row = self._row(cells, smi_columns.says_lost(line))
-        if not row[1].keys().isdisjoint(("id", "pci", "index")):
-            return [self._record(*row)]
-        self._waiting.append(row)
-        is_known = self._gpu_count or len(self._waiting) >= _ROWS_TO_JUDGE
-        return self.finish() if is_known else []
+        if any(column and column.name in _NAMES for column in self._columns):
+            time_us, tags, values = self._row(cells, line, is_whole)
+            return [self._record(time_us, self._identify(tags, values), values)]
+        try:
+            self._waiting.append(self._row(cells, line, is_whole))
+        except BadRecord:
+            self._waiting.append(None)  # it has had its turn
+            raise
+        return self.finish() if self._turns or len(self._waiting) >= _ROWS_TO_JUDGE else []
 
     def finish(self) -> list[Record]:
         rows, self._waiting, records = self._waiting, [], []
-        if rows and not self._gpu_count:
-            self._gpu_count = _gpus_taking_turns(rows)
-            if self._gpu_count > 1:
-                self._hints.warn(
-                    f"no column names the GPU, and the rows seem to be of {self._gpu_count} in turn"
-                )
-        for time_us, tags, values in rows:
-            index, self._turn = self._turn % (self._gpu_count or 1), self._turn + 1
-            records.append(self._record(time_us, tags | {"index": str(index)}, values))
+        if rows and not self._turns:
+            self._turns = Turns([row for row in rows if row], self._hints)
+        for row in rows:
+            assert self._turns
+            index = self._turns.next(row and row[0])
+            if row:
+                records.append(self._record(row[0], row[1] | {"index": str(index)}, row[2]))
         return records
+
+    def _identify(self, tags: dict[str, str], values: dict[str, Value]) -> dict[str, str]:
+        """A GPU that is lost cannot say who it is, but it keeps its index and its place."""
+        names, known = {name: tags[name] for name in (*_NAMES, "host") if name in tags}, self._gpus
+        if all(one.name in tags for one in self._columns if one and one.name in _NAMES):
+            key = tuple(names.items())
+            if len(known) >= _MOST_KNOWN:
+                known.clear()
+        elif names.keys() - {"host"}:
+            alike = (key for key in known if names.items() <= dict(key).items())
+            key = next(alike, tuple(names.items()))
+        elif values["up"] == 0 and self._last_gpu in known:
+            order = list(known)
+            key = order[(order.index(self._last_gpu) + 1) % len(order)]
+        else:
+            raise BadRecord("it does not say which GPU it is of")
+        known[key], self._last_gpu = None, key
+        return tags | dict(key)
 
     def _take_up(self, headings: list[str], columns: list[Column | None]) -> None:
         if columns != self._columns and all(
@@ -92,7 +102,16 @@ class _Log(Table):
         if not self._hints.interval:
             raise Unusable("it has no timestamp column; give the `interval` at which it was taken")
 
-    def _row(self, cells: list[str], is_lost: bool) -> _Row:
+    def _row(self, cells: list[str], line: str, is_whole: bool) -> Row:
+        while len(cells) > len(self._columns) and not cells[-1]:
+            cells.pop()
+        if len(cells) != len(self._columns):
+            cause = "it is cut off: it has" if not is_whole else "it has"
+            raise BadRecord(f"{cause} {len(cells)} cells for {len(self._columns)} columns")
+        last = None if is_whole else self._columns[-1]
+        if last and (last.name in TAGS or not _FINISHED_CELL.fullmatch(cells[-1])):
+            self._hints.warn("the last line has no end, so its last cell is left out")
+            cells[-1] = ""
         texts: dict[str, str] = {}
         values: dict[str, Value] = {"up": 1}
         for column, cell in zip(self._columns, cells, strict=True):
@@ -100,8 +119,13 @@ class _Log(Table):
                 continue
             if column.name in TAGS or column.name in (TIME, DATE, CLOCK):
                 texts[column.name] = cell
+            elif smi_columns.is_a_remark(column, cell):
+                if column.name not in self._named:
+                    self._named.add(column.name)
+                    self._hints.warn(f"{column.name}: {shorten(cell, 40)!r} is taken as missing")
             elif column.name not in values or column.name == "up":
                 values[column.name] = smi_columns.value_of(column, cell)
+        is_lost = smi_columns.says_lost(line) and not any(type(v) is float for v in values.values())
         date, when = texts.pop(DATE, None), texts.pop(TIME, None)
         if clock := texts.pop(CLOCK, None):
             when = f"{date} {clock}" if date else self._dated(clock)
@@ -165,9 +189,9 @@ class Dmon(_Log):
 
     def _dated(self, clock: str) -> str:
         """With `-o T` alone, the days count from that of `start`."""
-        self._day += clock < self._last_clock
-        self._last_clock = clock
-        day = max(self._hints.start_us // 10**6, 366 * 86400) + self._day * 86400
+        self._day += clock.zfill(8) < self._last_clock
+        self._last_clock = clock.zfill(8)
+        day = max(self._hints.start_us // 10**6, 86400) + self._day * 86400
         return f"{datetime.fromtimestamp(day, self._hints.zone):%Y-%m-%d} {clock}"
 
 
@@ -175,7 +199,8 @@ def is_query_header(line: str) -> bool:
     cells = [cell for cell in cells_of(line.lstrip("# "), delimiter_of(line)) if cell]
     known = [column for cell in cells if (column := smi_columns.find(cell))]
     has_values = any(column.name not in TAGS for column in known)
-    return has_values and not any(cell[0].isdigit() for cell in cells)
+    is_no_title = len(known) > 1 or len(known) == len(cells) or TIME in (one.name for one in known)
+    return has_values and is_no_title and not any(cell[0].isdigit() for cell in cells)
 
 
 def is_dmon_header(line: str) -> bool:
@@ -189,17 +214,3 @@ def is_row(line: str) -> bool:
     cells = [cell for cell in cells_of(line, delimiter_of(line)) if cell]
     numbers = sum(cell[0].isdigit() or smi_columns.is_missing(cell) for cell in cells)
     return bool(numbers) and numbers >= len(cells) / 2
-
-
-def _gpus_taking_turns(rows: list[_Row]) -> int:
-    """By the `count` column, or else by rows that come in even bursts."""
-    if isinstance(count := rows[0][2].get("node_gpus"), int) and count == 1:
-        return 1
-    times = [time_us for time_us, _, _ in rows if time_us is not None]
-    gaps = [after - before for before, after in pairwise(times)]
-    for count in range(2, min(_MOST_GPUS, len(gaps)) + 1):
-        between = gaps[count - 1 :: count]
-        within = [gap for place, gap in enumerate(gaps, start=1) if place % count]
-        if min(between) > max(within) and median(between) > 5 * median(within):
-            return count
-    return 1

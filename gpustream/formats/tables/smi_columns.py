@@ -116,11 +116,18 @@ def find(heading: str) -> Column | None:
         is_other = stated and column.unit and re.sub(r"[°\s]", "", stated[1].lower()) != column.unit
         return None if is_other else column
     own = name.strip().lower()
-    return Column(own) if lookup.value_type(own) else None
+    is_dcgms = own.startswith("dcgm_fi_") and not lookup.find(own)
+    return Column(own) if lookup.value_type(own) or is_dcgms else None
 
 
 def is_missing(cell: str) -> bool:
     return bool(_MISSING.fullmatch(cell))
+
+
+def is_a_remark(column: Column, cell: str) -> bool:
+    """Words where a number belongs."""
+    is_words = cell[0].isalpha() and cell.lower() not in _WORDS
+    return is_words and lookup.value_type(column.name) is not str
 
 
 def says_lost(line: str) -> bool:
@@ -154,6 +161,7 @@ def value_of(column: Column, cell: str) -> Value:
     except ValueError:
         raise BadRecord(f"{column.name}: {shorten(cell, 40)!r} is not a number") from None
     exact = number if column.size == 1 else number * column.size
-    if kind is int and not 0 <= exact < 2**64:
+    is_no_share = column.name.endswith("util_percent") and not 0 <= exact <= 100
+    if is_no_share or (kind is int and not 0 <= exact < 2**64):
         raise BadRecord(f"{column.name}: {shorten(cell, 40)!r} is out of range")
     return round(exact) if kind is int else float(exact)

@@ -65,9 +65,9 @@ def as_alnair(own: Facts) -> Facts:
         static = {"count": own["count"], "model": first.get("model")}
         static["mem_size"] = _gigabytes(first.get("memory_total_bytes"))
         return _known(static | {"pcie_gen_width": "{}x{}".format(*link) if all(link) else None})
-    named: Facts = {
-        f"mem_{kind}": _gigabytes(own.get(f"memory_{kind}_bytes")) for kind in ("used", "free")
-    }
+    # Rounded down, since a scheduler must not be promised more than there is.
+    free = f"{own['memory_free_bytes'] // _GIB}GB" if "memory_free_bytes" in own else None
+    named: Facts = {"mem_used": _gigabytes(own.get("memory_used_bytes")), "mem_free": free}
     named |= {"process_cnt": own.get("process_count"), "cyclic_pattern": own.get("cyclic_pattern")}
     texts = {"period": "period", "max_mem_util": "peak_memory_util_percent"}
     texts["max_gpu_util"] = "peak_gpu_util_percent"
@@ -87,6 +87,8 @@ def is_alike(old: Any, new: Any, name: str = "") -> bool:
     least = next((least for end, least in _LEAST_CHANGES.items() if name.endswith(end)), None)
     if least is None or old == new:
         return bool(old == new)
+    if name == "memory_free_bytes" and new // _GIB < old // _GIB:
+        return False
     return math.isclose(old, new, rel_tol=0.05 if name == "period" else 0, abs_tol=least)
 
 

@@ -49,7 +49,7 @@ class RuleTransform(Transform):
                 self._on_sample(record)
             elif record.kind == "event":
                 self._on_event(record)
-            else:
+            elif not self._supersedes(record):
                 self._life.output.append(record)
         return self._take()
 
@@ -97,6 +97,10 @@ class RuleTransform(Transform):
             own.alerts, own.past = subject.alerts | own.alerts, subject.past | own.past
             for key, alert in own.alerts.items():
                 self._life.await_due(key, alert)
+
+    def _supersedes(self, record: Record) -> bool:
+        """Whether it makes this alert or job record itself, so that a recorded one is dropped."""
+        return False
 
     def _signatures(self) -> dict[str, str]:
         return {

@@ -27,6 +27,7 @@ def run(
     """`hang_ups` collects SIGHUPs until the pipeline runs."""
     _on_signals(lambda: os._exit(0))  # until something runs, there is nothing to flush
     _keep_memory_flat()
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts a thread for each core
     pipeline = load()
     gc.freeze()  # the modules are here to stay, and need not be scanned again
     with logging_to_stderr(log_level):

@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import sys
 from importlib import import_module
 
 import aiohttp
@@ -31,7 +32,7 @@ class InfluxDb(Sink):
         super().__init__(options)
         self._api: Api | None = None
         if options.bucket:  # half a second, better spent before sampling starts
-            import_module("influxdb_client.client.influxdb_client_async")
+            _import_client()
 
     def check(self, check: Check) -> None:
         self.options.check_tls(check)
@@ -71,3 +72,13 @@ class InfluxDb(Sink):
         if answer.status < 400:
             advice = "InfluxDB confirms a write with 204; is the url that of a proxy or login page?"
         return Retry(f"{message} ({advice})" if advice else message, answer.retry_after())
+
+
+def _import_client() -> None:
+    """Without numpy, which it would load for `Point` alone, at a cost of 7 MiB."""
+    is_hidden = sys.modules.setdefault("numpy", None) is None  # type: ignore[arg-type]
+    try:
+        import_module("influxdb_client.client.influxdb_client_async")
+    finally:
+        if is_hidden:
+            del sys.modules["numpy"]

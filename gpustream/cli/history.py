@@ -23,7 +23,7 @@ from gpustream.records import Record
 from gpustream.sources.base import Source, SourceContext
 from gpustream.sources.replay import ReplayOptions, ReplaySource
 from gpustream.watch.pool import open_pool
-from gpustream.watch.selectors import names_gpu, parse_selection
+from gpustream.watch.selectors import parse_selection, selects
 from gpustream.wording import printable
 
 _KEYS = {
@@ -104,10 +104,7 @@ class History:
             return False
         if self.file and self.instances and tags["host"] not in self.instances:
             return False
-        return not self._selection or any(
-            names_gpu(name, tags | {"id": tags.get("parent", tags["id"])})
-            for name in self._selection
-        )
+        return selects(self._selection, tags)
 
     def _source(self, fields: tuple[str, ...] | None) -> Source:
         try:

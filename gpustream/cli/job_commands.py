@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from gpustream.cli.usage import json_option, parsed_by, socket_option
+from gpustream.cli.usage import DRIVER, json_option, parsed_by, socket_option
 
 _gpus_option = click.option(
     "--gpus",
@@ -87,7 +87,7 @@ def list_jobs(running: bool, socket: Path | None, as_json: bool) -> None:
 )
 @click.option(
     "--driver",
-    type=click.Choice(["auto", "nvml", "amdsmi", "dcgm", "simulated"]),
+    type=DRIVER,
     default="auto",
     show_default=True,
     help="Where the GPUs are read.",

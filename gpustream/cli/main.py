@@ -10,7 +10,7 @@ import click
 from gpustream.cli.drop_ins import dcgm_exporter, rdc
 from gpustream.cli.history_commands import export, profile
 from gpustream.cli.job_commands import job
-from gpustream.cli.usage import fail, json_option, parsed_by, run_options, socket_option
+from gpustream.cli.usage import DRIVER, fail, json_option, parsed_by, run_options, socket_option
 from gpustream.errors import GpustreamError
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ def validate(pipeline: Path) -> None:
 @main.command()
 @click.option(
     "--driver",
-    type=click.Choice(["auto", "nvml", "amdsmi", "dcgm", "simulated"]),
+    type=DRIVER,
     default="auto",
     show_default=True,
     help="Where to look.",

@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 import click
 
+DRIVER = click.Choice(["auto", "nvml", "amdsmi", "dcgm", "simulated"])
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON lines.")
 socket_option = click.option(
     "--socket",

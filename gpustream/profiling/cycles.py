@@ -9,11 +9,8 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gpustream.profiling.grid import Grid, on_a_grid
-
-Array = NDArray[np.float64]
+from gpustream.profiling.grid import Array, Grid, on_a_grid
 
 LEAST_SAMPLES = 24
 # Four samples, and a third of the span, with a margin for cycles that vary.

@@ -43,6 +43,14 @@ def resolve(gpus: Sequence[Tags], selection: Selection) -> tuple[str, ...] | Non
     return tuple(dict.fromkeys(ids))
 
 
+def selects(selection: Selection, device: Tags) -> bool:
+    """A part goes with its GPU."""
+    if not selection:
+        return True
+    gpu = device | {"id": device.get("parent", device["id"])}
+    return any(names_gpu(selector, gpu) for selector in selection)
+
+
 def names_gpu(selector: str, gpu: Tags) -> bool:
     names = {_normal_form(gpu.get(tag, "")) for tag in ("index", "id", "pci")} - {""}
     return _normal_form(selector) in names and gpu.get("entity") != "nvswitch"

@@ -8,13 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from gpustream.cli.usage import fail, run_options
+from gpustream.cli.usage import DRIVER, fail, run_options
 from gpustream.errors import GpustreamError
 
 if TYPE_CHECKING:
     from gpustream.pipeline.config import Pipeline
-
-SOURCES = ("auto", "nvml", "amdsmi", "dcgm", "simulated")
 
 
 class Plan(NamedTuple):
@@ -39,7 +37,7 @@ def shared_options(command: Callable[..., None]) -> Callable[..., None]:
     )(run_options(command))
     return click.option(
         "--source",
-        type=click.Choice(SOURCES),
+        type=DRIVER,
         default="auto",
         show_default=True,
         help="Where the GPUs are read.",

@@ -24,7 +24,7 @@ from gpustream.records import Record, Series, Value
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
 from gpustream.sources.gpu import Fields, Selectors
 from gpustream.units import parse_past
-from gpustream.watch.selectors import names_gpu, parse_selection
+from gpustream.watch.selectors import parse_selection, selects
 from gpustream.wording import shorten
 
 logger = logging.getLogger(__name__)
@@ -181,9 +181,7 @@ class PrometheusSource(Source):
         for one in body.data.result:
             if not (meaning := series.meaning(one.metric)):
                 continue
-            tags = meaning.tags
-            gpu = tags | {"id": tags.get("parent", tags["id"])}
-            if self._gpus and not any(names_gpu(name, gpu) for name in self._gpus):
+            if not selects(self._gpus, tags := meaning.tags):
                 continue
             key = tags["host"], tags["entity"], tags["id"]
             for seconds, text in one.values:

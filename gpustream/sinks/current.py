@@ -36,6 +36,8 @@ class CurrentState:
         self._series: dict[Series, tuple[Record, dict[str, _Seen]]] = {}
         self._alerts: dict[Value, Record] = {}
         self._jobs: dict[Series, Record] = {}
+        self._released_us: dict[str, int] = {}
+        """By host. A sample can still be on its way when the GPUs are let go."""
         self._swept = time.monotonic()
 
     def samples(self) -> list[Record]:
@@ -86,7 +88,8 @@ class CurrentState:
         for record in records:
             values = record.values
             if record.kind == "sample":
-                self._note(record, now)
+                if record.time_us > self._released_us.get(record.tags["host"], -1):
+                    self._note(record, now)
             elif record.kind == "alert" and "alert_id" in values:
                 if values.get("state") == "firing":
                     self._alerts[values["alert_id"]] = record
@@ -97,6 +100,9 @@ class CurrentState:
             elif record.tags.get("event") == "release":
                 host, known = record.tags["host"], self._series.items()
                 self._series = {s: one for s, one in known if s[0] != host or s[1] == "component"}
+                self._released_us[host] = record.time_us
+            elif record.tags.get("event") in ("resume", "clock_step"):
+                self._released_us.pop(record.tags["host"], None)
         if now - self._swept > _SWEEP_SECONDS:  # though nobody looks
             self.samples()
 

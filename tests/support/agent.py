@@ -79,9 +79,11 @@ class Agent:
 
 
 def driver_processes(parent=None):
-    children = psutil.Process(parent).children()
-    return [
-        child
-        for child in children
-        if child.status() != psutil.STATUS_ZOMBIE and "gpustream.drivers.child" in child.cmdline()
-    ]
+    return list(filter(_is_a_driver, psutil.Process(parent).children()))
+
+
+def _is_a_driver(process):
+    try:
+        return "gpustream.drivers.child" in process.cmdline()
+    except psutil.NoSuchProcess:  # a zombie too
+        return False

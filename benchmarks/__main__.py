@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 
-from benchmarks import encoder, faults, history, node, scrape, soak, startup
+from benchmarks import encoder, faults, history, node, relay, scrape, soak, startup
 
 BENCHMARKS = {
     "encoder": encoder.measure,
@@ -14,6 +14,9 @@ BENCHMARKS = {
     "all": node.measure_all,
     "jobs": node.measure_jobs,
     "fast": node.measure_pace,
+    "peers": node.measure_peers,
+    "relay": relay.measure,
+    "scale": relay.measure_scale,
     "scrape": scrape.measure_cost,
     "scrapers": scrape.measure_crowd,
     "exporter": scrape.measure_memory,

@@ -3,6 +3,7 @@
 import json
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -11,8 +12,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import psutil
-
+from benchmarks import processes
+from gpustream.formats import jsonl, line
 from tests.standins import amdsmi, nvml
 from tests.support.agent import Agent, write_pipeline
 from tests.support.broker import KafkaBroker
@@ -23,6 +24,25 @@ from tests.support.waiting import eventually
 GPUS = 8
 WARM_UP_SECONDS = 5
 SECONDS = 60
+
+_TELEGRAF = """
+    [agent]
+    interval = "100ms"
+    precision = "1us"
+    flush_interval = "1s"
+    skip_processors_after_aggregators = true
+    [[inputs.file]]
+    files = ["{points}"]
+    data_format = "influx"
+    [[outputs.influxdb_v2]]
+    urls = ["{url}"]
+    token = "t"
+    organization = "o"
+    bucket = "b"
+    [[outputs.kafka]]
+    brokers = ["{broker}"]
+    topic = "{topic}"
+"""
 
 
 def nvidia_gpus(folder):
@@ -52,13 +72,7 @@ def _node(make_gpus):
             yield folder, kafka, victoria
 
 
-def _cpu_seconds(processes):
-    """Of every thread, to the nanosecond; /proc/PID/stat counts in steps of 10 ms."""
-    # The clock id that clock_getcpuclockid gives for a process.
-    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
-
-
-def _run(make_gpus, interval, fields="default", jobs=0):
+def _run(make_gpus, interval, fields="default", jobs=0, with_rules=True):
     with _node(make_gpus) as (folder, kafka, victoria):
         topic = kafka.create_topic()
         (log := folder / "kern.log").touch()
@@ -75,7 +89,8 @@ def _run(make_gpus, interval, fields="default", jobs=0):
                 {"type": "rate"},
                 {"type": "health", "expect_gpus": GPUS},
                 *[{"type": "jobs"}] * bool(jobs),
-            ],
+            ]
+            * with_rules,
             sinks=[
                 {"type": "influxdb", "url": victoria.url, "org": "o", "bucket": "b", "token": "t"},
                 {"type": "kafka", "brokers": kafka.address, "topic": topic},
@@ -86,13 +101,7 @@ def _run(make_gpus, interval, fields="default", jobs=0):
             time.sleep(WARM_UP_SECONDS)
             for gpu in range(jobs):
                 job("start", gpu, "--gpus", gpu, "--socket", folder / "agent.sock")
-            main = psutil.Process(agent.process.pid)
-            processes = [main, *main.children(recursive=True)]
-            cpu, started, pss = _cpu_seconds(processes), time.monotonic(), 0
-            for _ in range(SECONDS // 5):
-                time.sleep(5)
-                pss = max(pss, sum(process.memory_full_info().pss for process in processes))
-            share = (_cpu_seconds(processes) - cpu) / (time.monotonic() - started)
+            share, pss = processes.steady_cost(agent.process.pid, SECONDS)
         finally:
             status = agent.stop()
         assert status == 0 and "WARNING" not in agent.log, agent.log
@@ -113,6 +122,7 @@ def _run(make_gpus, interval, fields="default", jobs=0):
             mib=pss / 2**20,
             times=list(times.values()),
             values=values,
+            last_poll=[jsonl.decode(message.value()) for message in kafka.messages(topic)[-GPUS:]],
         )
 
 
@@ -156,3 +166,36 @@ def measure_pace():
     yield "drift from the first 5 s to the last (under 1 ms)", f"{drift:+.2f} ms", abs(drift) < 1
     yield "the latest poll", f"{late:.1f} ms late", None
     yield "CPU at 100 ms, of one core", f"{run.percent:.2f}%", None
+
+
+def measure_peers():
+    ours, with_rules = _run(nvidia_gpus, "100ms", with_rules=False), _run(nvidia_gpus, "100ms")
+    yield "gpustream at 100 ms", f"{ours.percent:.2f}%, {ours.mib:.0f} MiB", None
+    with _node(nvidia_gpus) as (folder, kafka, victoria):
+        with processes.running(sys.executable, processes.PEERS / "bare_loop.py") as loop:
+            time.sleep(WARM_UP_SECONDS)
+            bare = processes.steady_cost(loop.pid, SECONDS)[0] * 100
+            assert loop.poll() is None
+        ratio = ours.percent / bare
+        yield "a bare pynvml loop", f"{bare:.2f}%", None
+        yield "CPU over the loop's (at most 3; aim 1.5)", f"{ratio:.2f} times", ratio <= 3
+        yield "the same with `rate` and `health`", f"{with_rules.percent / bare:.2f} times", None
+        if mib := _telegrafs_memory(folder, kafka, victoria, ours.last_poll):
+            figure = f"{ours.mib / mib:.2f} (of {mib:.0f} MiB)"
+            yield "memory over Telegraf's (under 1; aim 0.5)", figure, ours.mib < mib
+        else:
+            yield "memory over Telegraf's", processes.NO_TELEGRAF, None
+
+
+def _telegrafs_memory(folder, kafka, victoria, poll):
+    """It is spared the GPUs, and reads one poll's points from a file again and again."""
+    points, topic = folder / "points", kafka.create_topic()
+    points.write_bytes(b"".join(line.encode(one).rpartition(b" ")[0] + b"\n" for one in poll))
+    settings = _TELEGRAF.format(points=points, url=victoria.url, broker=kafka.address, topic=topic)
+    if not (peer := processes.telegraf(folder, settings)):
+        return None
+    with peer as process:
+        time.sleep(WARM_UP_SECONDS)
+        pss = processes.steady_cost(process.pid, SECONDS)[1]
+    assert len(kafka.messages(topic)) >= 10 * GPUS * SECONDS and victoria.export("gpu_up")
+    return pss / 2**20

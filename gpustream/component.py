@@ -8,6 +8,9 @@ from gpustream.fields import lookup
 from gpustream.options import Options, Place
 from gpustream.wording import closest, hint
 
+PARTITIONED = "partitioned"
+"""In `Check.claimed` if the pipeline reads other agents' records from Kafka."""
+
 
 class Finding(NamedTuple):
     place: Place
@@ -40,6 +43,10 @@ class Check:
         if thing in self.claimed:
             self.error(message, *place)
         self.claimed.add(thing)
+
+    def refuse_in_a_fleet(self, why: str) -> None:
+        if PARTITIONED in self.claimed:
+            self.error(f"this belongs on the agents, not behind a `kafka` source; {why}", "type")
 
     def require_field(self, name: str, *place: str | int) -> None:
         """Report a field that no sample can hold at this point of the pipeline."""

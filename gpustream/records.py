@@ -1,6 +1,6 @@
 """The one envelope for samples, events, alerts and jobs."""
 
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import msgspec
 
@@ -20,12 +20,13 @@ SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 SERIES_TAGS = ("host", "entity", "id")
 JOB_TAGS = ("job_id", "user", "scheduler", "namespace", "pod", "container")
 """What a record takes from the job that it belongs to."""
-BUILT_IN_TAGS = frozenset(
-    {*SERIES_TAGS, "index", "vendor", "model", "pci", "serial", "parent", "simulated"}
+OF_ONE_DEVICE = frozenset(
+    {"index", "vendor", "model", "pci", "serial", "parent", "job_ids", *JOB_TAGS}
     | {"profile", "gpu_instance_id", "compute_instance_id", "partition_id", "link_id"}
-    | {"process_id", "process_name"}
-    | {"event", "code", "severity", "rule", "role", "job_ids", *JOB_TAGS}
+    | {"process_id", "process_name", "role"}
 )
+"""The tags of a sample that are not true of its whole node."""
+BUILT_IN_TAGS = OF_ONE_DEVICE | {*SERIES_TAGS, "simulated", "event", "code", "severity", "rule"}
 # The values of events, alerts and jobs. Those of samples are in the field catalog.
 VALUE_TYPES: dict[str, type[Value]] = {
     **dict.fromkeys(("message", "action", "process", "alert_id", "state", "field", "reason"), str),
@@ -44,13 +45,31 @@ VALUE_TYPES: dict[str, type[Value]] = {
 }
 
 
-class Record(msgspec.Struct, frozen=True, gc=False, tag_field="v", tag=VERSION):
+class SharedTags(dict[str, str]):
+    """Tags that all samples of a series share, so what is made of them can be kept with them."""
+
+    __slots__ = ("line_prefix",)
+    line_prefix: bytes
+
+
+class PartitionTime(NamedTuple):
+    """How far a stream that several hosts share has come."""
+
+    partition: str
+    time_us: int
+    watched_since_us: int
+    """Silence before this proves nothing."""
+
+
+class Record(msgspec.Struct, frozen=True, gc=False, tag_field="v", tag=VERSION, omit_defaults=True):
     """One sample, event, alert or job. Records share their dicts: never change one in place."""
 
     kind: Kind
     time_us: int
     tags: dict[str, str]
     values: dict[str, Value]
+    extra: str = ""
+    """The keys that a newer gpustream has added to the envelope, as a JSON object."""
 
     @property
     def series(self) -> Series:
@@ -59,8 +78,11 @@ class Record(msgspec.Struct, frozen=True, gc=False, tag_field="v", tag=VERSION):
         return tags["host"], tags["entity"], tags["id"]
 
     def with_values(self, values: dict[str, Value]) -> "Record":
-        return Record(self.kind, self.time_us, self.tags, values)
+        return Record(self.kind, self.time_us, self.tags, values, self.extra)
 
     def with_tags(self, tags: dict[str, str]) -> "Record":
         """Adds those that it lacks."""
-        return Record(self.kind, self.time_us, self.tags | tags | self.tags, self.values)
+        if self.tags.keys() >= tags.keys():
+            return self
+        merged = self.tags | tags | self.tags
+        return Record(self.kind, self.time_us, merged, self.values, self.extra)

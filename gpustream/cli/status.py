@@ -95,7 +95,12 @@ def _span(seconds: Value) -> str:
 
 def _source(sample: Record) -> list[str]:
     values = sample.values
-    return [_name(sample), f"{values['records_in']:,}", str(values.get("problem", "ok"))]
+    facts = [str(values.get("problem", "ok"))]
+    if "partitions" in values:
+        facts += [counted(int(values["partitions"]), "partition"), f"lag {values['lag_records']:,}"]
+    if values.get("records_skipped"):
+        facts.append(f"{values['records_skipped']:,} skipped")
+    return [_name(sample), f"{values['records_in']:,}", "; ".join(facts)]
 
 
 def _sink(sample: Record) -> list[str]:

@@ -5,7 +5,7 @@ from gpustream.records import Value
 _INTEGERS = (
     *("records_in", "records_written", "records_queued", "records_dropped", "records_rejected"),
     *("records_damaged", "queue_bytes", "failing", "watchers", "cache_bytes", "resident_bytes"),
-    *("alerts_firing", "released", "reloads"),
+    *("alerts_firing", "released", "reloads", "records_skipped", "lag_records", "partitions"),
 )
 _FLOATS = (
     *("oldest_age_seconds", "last_error_age_seconds", "interval_seconds", "read_seconds"),
@@ -15,7 +15,7 @@ _TEXTS = ("last_error", "problem", "reload_error", "storage_error")
 
 INTERNAL_COUNTERS = (
     *("records_in", "records_written", "records_dropped", "records_rejected", "records_damaged"),
-    *("reloads", "read_seconds", "cpu_seconds"),
+    *("records_skipped", "reloads", "read_seconds", "cpu_seconds"),
 )
 INTERNAL_FIELDS: dict[str, type[Value]] = {
     **dict.fromkeys(_INTEGERS, int),

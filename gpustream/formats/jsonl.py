@@ -10,7 +10,7 @@ from gpustream.records import SERIES_TAGS, VALUE_TYPES, VERSION, Kind, Record, V
 from gpustream.wording import shorten
 
 # The last microsecond that fits line protocol's signed 64-bit nanoseconds: the year 2262.
-_LAST_TIME_US = 2**63 // 1000 - 1
+LAST_TIME_US = 2**63 // 1000 - 1
 _TYPE_NAMES = {int: "a whole number", float: "a number", str: "text"}
 
 
@@ -26,27 +26,36 @@ class _Envelope(msgspec.Struct, gc=False):
     values: dict[str, Value | None]
 
 
+class _KnownEnvelope(_Envelope, forbid_unknown_fields=True):
+    pass
+
+
 _encoder = msgspec.json.Encoder()
-_decoder = msgspec.json.Decoder(_Envelope)
+_decoder = msgspec.json.Decoder(_KnownEnvelope)
 
 
 def encode(record: Record) -> bytes:
+    if record.extra:
+        known = _encoder.encode(msgspec.structs.replace(record, extra=""))
+        return known[:-1] + b"," + record.extra[1:].encode()
     return _encoder.encode(record)
 
 
 def encode_lines(records: Sequence[Record]) -> bytes:
+    if any(record.extra for record in records):
+        return b"".join(encode(record) + b"\n" for record in records)
     return _encoder.encode_lines(records)
 
 
 def decode(line: bytes) -> Record:
     """One record, with nulls left out and each known value given its declared type."""
     try:
-        raw = _decoder.decode(line)
+        raw, extra = _open(line)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise BadRecord(_explain(error)) from None
     if raw.v != VERSION:
         raise BadRecord(f"the record has version {raw.v}, and this gpustream reads {VERSION}")
-    if not 0 <= raw.time_us <= _LAST_TIME_US or raw.time_us % 1:
+    if not 0 <= raw.time_us <= LAST_TIME_US or raw.time_us % 1:
         raise BadRecord("time_us is not whole microseconds between the years 1970 and 2262")
     for tag in SERIES_TAGS:
         if not raw.tags.get(tag):
@@ -59,7 +68,7 @@ def decode(line: bytes) -> Record:
     }
     if not values:
         raise BadRecord("the record has no values")
-    return Record(raw.kind, int(raw.time_us), raw.tags, values)
+    return Record(raw.kind, int(raw.time_us), raw.tags, values, extra)
 
 
 def checked(record: Record) -> Record:
@@ -68,6 +77,16 @@ def checked(record: Record) -> Record:
         return decode(encode(record))
     except (TypeError, OverflowError, UnicodeEncodeError) as error:
         raise BadRecord(str(error)) from None
+
+
+def _open(line: bytes) -> tuple[_Envelope, str]:
+    try:
+        return _decoder.decode(line), ""
+    except msgspec.ValidationError:
+        envelope = msgspec.json.decode(line, type=_Envelope)
+    keys = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+    extra = {key: raw for key, raw in keys.items() if key not in _Envelope.__struct_fields__}
+    return envelope, msgspec.json.format(_encoder.encode(extra), indent=-1).decode()
 
 
 def _coerce(name: str, value: Value, declared: type[Value] | None) -> Value:

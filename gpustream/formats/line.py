@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import msgspec
 
-from gpustream.records import Record, Value
+from gpustream.records import Record, SharedTags, Value
 
 BACKSLASH_STAND_IN = "\N{REVERSE SOLIDUS OPERATOR}"
 
@@ -36,10 +36,12 @@ def encode_lines(records: Sequence[Record]) -> bytes:
 def encode(record: Record) -> bytes:
     """One point with a time in nanoseconds, or nothing if no value can be written."""
     tags, values = record.tags, record.values
-    # Only samples repeat their tags often enough to be worth the memory.
-    prefix = (_cached_prefix if record.kind == "sample" else _prefix)(
-        record.kind, *tags, *tags.values()
-    )
+    if record.kind != "sample":  # only samples repeat their tags enough to be worth the memory
+        prefix = _prefix(record.kind, *tags, *tags.values())
+    elif type(tags) is not SharedTags:
+        prefix = _cached_prefix("sample", *tags, *tags.values())
+    elif not (prefix := getattr(tags, "line_prefix", b"")):
+        prefix = tags.line_prefix = _prefix("sample", *tags, *tags.values())
     numbers = values.values()
     shape = _shape(tuple(values), tuple(map(type, numbers)))
     # One quick call rules out NaN, infinity and any integer past 63 bits.

@@ -1,7 +1,7 @@
 """Runs transforms one after another, and keeps a plugin's mistakes from spreading."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import msgspec
@@ -10,9 +10,9 @@ from gpustream.component import Component
 from gpustream.errors import describe
 from gpustream.formats import jsonl
 from gpustream.pipeline.registry import is_built_in
-from gpustream.pipeline.throttle import Throttle
-from gpustream.records import Record
+from gpustream.records import PartitionTime, Record
 from gpustream.sources.base import Source
+from gpustream.throttle import Throttle
 from gpustream.transforms.base import Keeper, Transform
 
 logger = logging.getLogger(__name__)
@@ -85,6 +85,18 @@ class Chain:
             if isinstance(transform, Keeper):
                 records = transform.label(records)
         return records
+
+    def turn_to(self, clock: PartitionTime) -> None:
+        for transform in self.transforms:
+            transform.turn_to(clock)
+
+    def forget(self, hosts: Collection[str]) -> None:
+        for transform, guard, _ in self._stages:
+            try:
+                for host in hosts:
+                    transform.forget(host)
+            except Exception as error:
+                guard.complain(f"failed to forget a host: {describe(error)}")
 
     def alerts(self) -> list[Record]:
         alerts = []

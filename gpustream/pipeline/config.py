@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from gpustream import places
-from gpustream.component import Check
+from gpustream.component import PARTITIONED, Check
 from gpustream.errors import describe
 from gpustream.fields.lookup import value_type
 from gpustream.node import default_host
@@ -22,6 +22,7 @@ from gpustream.records import BUILT_IN_TAGS, VALUE_TYPES
 from gpustream.serving.options import Address, Listen, ListenOptions
 from gpustream.sinks.base import Sink, View
 from gpustream.sources.base import Source
+from gpustream.sources.internal import InternalSource
 from gpustream.transforms.base import Transform
 
 MOST_COMPONENTS = 256
@@ -94,6 +95,10 @@ class Pipeline:
     origin: Origin | None = None
     """None if it cannot be read again."""
 
+    @property
+    def is_fleet(self) -> bool:
+        return any(source.is_partitioned for source in self.sources)
+
     def intervals(self, own: list[Transform]) -> dict[str, float]:
         """The most seconds between two values of a field, after its transforms and these."""
         least = max([0.0, *(one.interval for one in (*self.transforms, *own))])
@@ -144,7 +149,8 @@ def parse(data: bytes, path: Path, with_sinks: bool = True) -> Pipeline:
     warnings = [problem.format(str(path)) for problem in problems]
     name = settings.name or path.stem
     host, state_dir = settings.host, settings.state_dir
-    if not state_dir and any(source.is_endless() for source in sources):
+    is_fleet = any(source.is_partitioned for source in sources)
+    if not state_dir and not is_fleet and any(source.is_endless() for source in sources):
         state_dir = places.state_folder(name, host)
         if any(source.is_made_up for source in sources):
             state_dir /= "simulated"  # a rehearsal's alerts must not outlive it as real ones
@@ -192,9 +198,16 @@ class _Builder:
     def sources(self) -> tuple[list[Source], Fields]:
         sources = []
         fields: Fields = set()
-        for spot, source in self._components(self._root, "sources"):
+        found = list(self._components(self._root, "sources"))
+        if any(source and source.is_partitioned for _, source in found):
+            self._claimed.add(PARTITIONED)
+        for spot, source in found:
             if source:
                 self._check(spot, source, None)
+                fits = source.is_partitioned or isinstance(source, InternalSource)
+                if PARTITIONED in self._claimed and not fits:
+                    message = "only `internal` goes with a `kafka` source; use another pipeline"
+                    self._decoder.report(spot.at("type"), message)
                 sources.append(source)
             own = source.fields() if source else None
             fields = None if fields is None or own is None else fields | own

@@ -25,7 +25,7 @@ def blind_spots(runner: Runner) -> list[str]:
         spots = ["the agent is stopping"]
     transforms = runner.flow.transforms()
     judging = [one for one in transforms if isinstance(one, RuleTransform) and one.watches_health]
-    if not judging and all(map(is_built_in, transforms)):
+    if not judging and all(map(is_built_in, transforms)) and not runner.pipeline.is_fleet:
         spots.append("the pipeline has no rules; add `health` to its transforms")
     spots += (spot for one in judging for spot in one.blind_spots())
     if runner.store.is_unread:
@@ -55,6 +55,8 @@ async def clear(runner: Runner, alert_ids: set[str], user: str) -> list[Outcome]
         last_us = max(event.time_us, last_us + 1)
         if alert_id not in owners:
             obstacle: str | None = "it ends by itself, once its cause has gone"
+            if runner.pipeline.is_fleet and alert.tags["host"] != runner.pipeline.host:
+                obstacle = f"the agent on {alert.tags['host']} raised it; clear it there"
         elif holding := owners[alert_id].obstacle(alert, last_us):
             obstacle = f"this still holds: {holding}"
         else:

@@ -6,9 +6,9 @@ from pathlib import Path
 import anyio
 
 from gpustream.errors import describe
-from gpustream.pipeline.throttle import Throttle
 from gpustream.records import Record
 from gpustream.sinks.file import File, FileOptions
+from gpustream.throttle import Throttle
 
 logger = logging.getLogger(__name__)
 

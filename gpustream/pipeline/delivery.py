@@ -14,9 +14,9 @@ import anyio.lowlevel
 from gpustream.errors import describe
 from gpustream.pipeline.dead_letters import DeadLetters
 from gpustream.pipeline.queue import Queue
-from gpustream.pipeline.throttle import Throttle
 from gpustream.records import Record
 from gpustream.sinks.base import Blocked, ReaderGone, Rejected, Retry, Sink
+from gpustream.throttle import Throttle
 from gpustream.units import format_duration, format_size
 from gpustream.wakeup import Signal
 from gpustream.wording import counted
@@ -72,6 +72,11 @@ class Delivery:
     def look_again(self) -> None:
         if self.queue.due(self._flush_interval) != self._waiting_until:
             self._changed.notify()
+
+    def flush(self) -> None:
+        """What is queued now waits no longer for a fuller batch."""
+        self.queue.flushed_at = anyio.current_time()
+        self.look_again()
 
     def hurry(self) -> None:
         """No more is coming: write what there is without waiting for a fuller batch."""

@@ -65,6 +65,7 @@ class Figures:
     def _sources(self) -> Iterator[_Part]:
         for intake in self._inlets.intakes:
             values: dict[str, Value | None] = {"records_in": intake.records}
+            values |= intake.source.figures()
             yield "source", intake.name, values | {"problem": intake.blind_spot()}
 
     def _sinks(self, now: int) -> Iterator[_Part]:

@@ -1,7 +1,7 @@
 """The way from a source to the commit point, and all the state along it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import msgspec
 
@@ -9,13 +9,14 @@ from gpustream import node
 from gpustream.pipeline.chain import Chain, Then, advance_to
 from gpustream.pipeline.clock import WallClock, now_us
 from gpustream.pipeline.config import Pipeline
+from gpustream.pipeline.fleet import Fleet
 from gpustream.pipeline.ledger import Ledger
 from gpustream.pipeline.outlets import Outlets
 from gpustream.pipeline.registry import is_built_in
 from gpustream.pipeline.store import Position, State, Store
 from gpustream.pipeline.troubles import Troubles, resolution
-from gpustream.records import Record, Value
-from gpustream.sources.base import Source
+from gpustream.records import Kind, PartitionTime, Record, Value
+from gpustream.sources.base import Batch, Source
 from gpustream.transforms.alerting.transform import RuleTransform
 from gpustream.transforms.base import Keeper, Transform
 from gpustream.units import format_duration, microseconds
@@ -35,6 +36,7 @@ class Flow:
         self.outlets = Outlets(store, self.ledger, on_reader_gone)
         self._chain, *self._branch_chains = _chains_of(pipeline)
         self.outlets.configure(pipeline, self._branch_chains)
+        self.fleet = Fleet(self)
         self._stale_keys: set[str] = set()
         self._live_hosts: set[str] = set()
         self._sampled_hosts: set[str] = set()
@@ -47,7 +49,7 @@ class Flow:
 
     def restore(self) -> None:
         """From what the store has read: at the start, or later if the disk failed then."""
-        saved = self._store.saved
+        saved = {} if self.pipeline.is_fleet else self._store.saved
         for chain in self._chains():
             # Only the built-in rules can add an old state to one that they have gone on with.
             chain.restore(saved, lambda one: not self._has_begun or isinstance(one, RuleTransform))
@@ -103,7 +105,7 @@ class Flow:
                 return one.dismiss()
             return [] if one in kept else one.finish()
 
-        self._commit([], end)
+        self.commit([], end)
         state = {key: value for chain in self._chains() for key, value in chain.state().items()}
         self._stale_keys.update(state)
         state = msgspec.json.decode(msgspec.json.encode(state))
@@ -116,7 +118,9 @@ class Flow:
 
     def end_orphans(self) -> None:
         """Resolves the agent's alerts that nothing in the pipeline would."""
-        self.troubles.keep_sources({str(source.options.name) for source in self.pipeline.sources})
+        sources = {str(source.options.name) for source in self.pipeline.sources}
+        self.troubles.keep_sources(sources)
+        self.fleet.keep_sources(sources)
         for alert in self.ledger.orphans(self._own_alerts()):
             ended = resolution(alert, now_us(), "removed", "the pipeline no longer keeps it")
             self.outlets.commit([ended], None, None, only=self.ledger.origin(alert))
@@ -145,8 +149,17 @@ class Flow:
     def transforms(self) -> list[Transform]:
         return [transform for chain in self._chains() for transform in chain.transforms]
 
-    def take(self, source: Source, records: list[Record], position: Position | None) -> None:
-        records = self._tag(records)
+    def hold_us(self) -> int:
+        """How long after a sample's time a window may still hold it."""
+        windows = (microseconds(one.interval) for one in self.transforms())
+        return max(chain.lag_us for chain in self._chains()) + max(windows, default=0)
+
+    def take(self, source: Source, batch: Batch, acknowledge: Callable[[object], None]) -> None:
+        if batch.turn:
+            self.fleet.take(str(source.options.name), batch.records, batch.turn, acknowledge)
+            return
+        position = None if batch.position is None else Position(batch.position, acknowledge)
+        records = self._tag(batch.records)
         if source.live:
             self.note_clock()
             records = self._clock.adjust(records)
@@ -154,7 +167,7 @@ class Flow:
             self._sampled_us = records[-1].time_us
         if source.live:
             self._live_hosts.update(record.tags["host"] for record in records)
-            self._commit(records, None, position, may_drop=True)
+            self.commit(records, None, position, may_drop=not self.pipeline.is_fleet)
             return
         times = {r.tags["host"]: r.time_us for r in records if r.kind == "sample"}
         self._sampled_hosts.update(times)
@@ -163,14 +176,12 @@ class Flow:
         times |= {h: r.time_us for r in events if (h := r.tags["host"]) not in self._sampled_hosts}
         self._reached |= times
         # Not the last microsecond itself, which the next batch may have more of.
-        self._commit(
-            records, advance_to({h: time_us - 1 for h, time_us in times.items()}), position
-        )
+        self.commit(records, advance_to({h: time_us - 1 for h, time_us in times.items()}), position)
 
     def inject(self, records: list[Record]) -> None:
         """The agent's own records, which take the same way as a source's."""
         self._live_hosts.update(r.tags["host"] for r in records if r.tags["entity"] == "component")
-        self._commit(
+        self.commit(
             [r if r.kind == "alert" else r.with_tags(self.pipeline.tags) for r in records], None
         )
 
@@ -179,7 +190,8 @@ class Flow:
         if self._live_hosts:
             self.note_clock()
             time_us = now_us() - microseconds(seconds_ago)
-            self._commit([], advance_to(dict.fromkeys(self._live_hosts, time_us)))
+            hosts = (host for host in self._live_hosts if not self.fleet.is_sampled(host))
+            self.commit([], advance_to(dict.fromkeys(hosts, time_us)))
         self.outlets.refresh(self.alerts)
 
     def note_clock(self) -> None:
@@ -188,10 +200,17 @@ class Flow:
 
     def catch_up(self) -> None:
         """A recording has ended, so its last microsecond is over too."""
-        self._commit([], advance_to(self._reached))
+        self.commit([], advance_to(self._reached))
+
+    def forget(self, hosts: Collection[str], alert_ids: Collection[Value]) -> None:
+        """Without a word, as they are no longer this copy's to speak of."""
+        for chain in self._chains():
+            chain.forget(hosts)
+        self.outlets.forget(hosts, alert_ids)
 
     def finish(self) -> None:
-        self._commit([], lambda transform, _: transform.finish())
+        self.fleet.keep_sources(())  # the next owner fills the windows that are open
+        self.commit([], lambda transform, _: transform.finish())
 
     def _note_step(self, step_us: int) -> None:
         if step_us:
@@ -211,18 +230,24 @@ class Flow:
         tags = self.pipeline.tags
         return [record.with_tags(tags) for record in records] if tags else records
 
-    def _commit(
+    def commit(
         self,
         records: list[Record],
         then: Then,
         position: Position | None = None,
         may_drop: bool = False,
+        muted: tuple[Kind, ...] = (),
+        clock: PartitionTime | None = None,
     ) -> None:
+        """Takes records through the transforms to the sinks."""
+        if clock:
+            for chain in self._chains():
+                chain.turn_to(clock)
         self.outlets.note_input(records)
         output = self._chain.process(records, then)
         # An event changes the state though no sink wants it.
         self._is_settled &= len(output) == len(records) and all(r.kind == "sample" for r in records)
-        self.outlets.commit(output, then, position, may_drop)
+        self.outlets.commit(output, then, position, may_drop, muted=muted)
 
 
 def _chains_of(pipeline: Pipeline) -> list[Chain]:

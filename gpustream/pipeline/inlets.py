@@ -20,6 +20,11 @@ logger = logging.getLogger(__name__)
 _OPEN_PATIENCE_SECONDS = 2.0
 
 
+def _will_end(source: Source) -> bool:
+    """Whether it reads a recording, which is not tried again."""
+    return not source.live and not source.is_partitioned
+
+
 class Inlets:
     def __init__(self, flow: Flow) -> None:
         self.intakes: list[Intake] = []
@@ -42,7 +47,7 @@ class Inlets:
         """Whether the run can begin. If not, `failure` says why."""
         for intake in sorted(self.intakes, key=lambda one: one.source.explains_others):
             await intake.open(context)
-            if intake.problem and (intake.source.options.required or not intake.source.live):
+            if intake.problem and (intake.source.options.required or _will_end(intake.source)):
                 break
         if failed := next(filter(self._is_fatal, self.intakes), None):
             self._fail(failed)
@@ -146,7 +151,7 @@ class Inlets:
         while True:
             if intake.is_open:
                 await intake.read(flow.take, flow.outlets.wait_for_room)
-            if not source.live:
+            if _will_end(source):
                 flow.catch_up()
             if intake.has_ended:
                 if source.is_endless() and self._is_any_open():
@@ -160,8 +165,8 @@ class Inlets:
                 continue
             if self._is_fatal(intake):
                 self._fail(intake)
-                self._must_stop |= source.live
-                if not source.live and len(self.intakes) > 1:  # the exit may be far off
+                self._must_stop |= not _will_end(source)
+                if _will_end(source) and len(self.intakes) > 1:  # the exit may be far off
                     logger.error("%s", self.failure)
                 return
             self._report_down(intake, "; will keep trying")
@@ -170,10 +175,10 @@ class Inlets:
     def _is_fatal(self, intake: Intake) -> bool:
         if not intake.problem or intake.is_dispensable:
             return False
-        if not intake.source.live:
+        if _will_end(intake.source):
             return True
         if (required := intake.source.options.required) is None:
-            return not self._is_any_open()
+            return not self._is_any_open() and not self._flow.pipeline.is_fleet
         return required
 
     def _fail(self, intake: Intake) -> None:

@@ -11,8 +11,6 @@ import anyio.lowlevel
 from gpustream.errors import GpustreamError, describe
 from gpustream.pipeline.chain import Guard
 from gpustream.pipeline.delivery import CLOSE_SECONDS
-from gpustream.pipeline.store import Position
-from gpustream.records import Record
 from gpustream.sources.base import Batch, Source, SourceContext
 
 logger = logging.getLogger(__name__)
@@ -22,7 +20,8 @@ LONGEST_PAUSE_SECONDS = 30.0
 # A source that opens and then fails at once has not recovered.
 PROBATION_SECONDS = 2.0
 
-Commit = Callable[[Source, list[Record], Position | None], None]
+Commit = Callable[[Source, Batch, Callable[[object], None]], None]
+"""The last is told of the batch's position once that is safe."""
 
 
 class Intake:
@@ -107,11 +106,11 @@ class Intake:
 
     def _commit(self, batch: Batch, commit: Commit) -> None:
         self.records += len(batch.records)
-        position = None
         if batch.position is not None:
-            self.position, position = batch.position, Position(batch.position, self._acknowledge)
-        if batch.records or position:
-            commit(self.source, self._guard.admit(batch.records), position)
+            self.position = batch.position
+        if batch.records or batch.position is not None or batch.turn:
+            admitted = batch._replace(records=self._guard.admit(batch.records))
+            commit(self.source, admitted, self._acknowledge)
 
     def _acknowledge(self, position: object) -> None:
         try:

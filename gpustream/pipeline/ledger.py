@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import anyio
@@ -29,6 +29,7 @@ class _Past(NamedTuple):
 
 class Ledger:
     def __init__(self) -> None:
+        self.on_change: Callable[[Record, str], None] = lambda alert, sink: None
         self._active: dict[Value, tuple[str, Record]] = {}
         """By id, each with the sink whose own transforms raised it, if it is such a one."""
         self._own: set[Value] = set()
@@ -49,6 +50,7 @@ class Ledger:
             else:  # the job that the firing named may be long gone
                 record = records[place] = msgspec.structs.replace(record, tags=firing[1].tags)
             self._remember(record)
+            self.on_change(record, sink)
             for follower in list(self._followers):
                 try:
                     follower.send_nowait(record)
@@ -63,6 +65,17 @@ class Ledger:
             alert.with_values(alert.values | now.get(alert_id, {}))
             for alert_id, (_, alert) in self._active.items()
         ]
+
+    def inherit(self, alert: Record, is_own: bool, sink: str) -> None:
+        """Another copy has given it out."""
+        self._active[alert.values["alert_id"]] = sink, alert
+        if is_own:
+            self._own.add(alert.values["alert_id"])
+
+    def forget(self, alert_ids: Iterable[Value]) -> None:
+        for alert_id in alert_ids:
+            self._active.pop(alert_id, None)
+            self._own.discard(alert_id)
 
     def adopt(self, current: list[Record]) -> None:
         """These are the agent's own, as they stand, and so must be resolved if their rules go."""

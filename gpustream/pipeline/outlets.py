@@ -1,7 +1,7 @@
 """The sinks of a running pipeline, each behind its own transforms and its own queue."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 
 import anyio
@@ -15,10 +15,11 @@ from gpustream.pipeline.ledger import Ledger
 from gpustream.pipeline.queue import Counts
 from gpustream.pipeline.route import Route
 from gpustream.pipeline.store import Position, Store
-from gpustream.records import Record
+from gpustream.records import Kind, Record, Value
 from gpustream.sinks.base import ReaderGone
 from gpustream.sinks.current import CurrentState
 from gpustream.sinks.pulse import Pulse
+from gpustream.sources.partitions import Firing
 from gpustream.wakeup import Signal
 from gpustream.wording import counted
 
@@ -57,7 +58,7 @@ class Outlets:
         for route in self.routes:
             if route.name in self._retired:
                 route.inherit(self._retired[route.name])
-            route.connect(self._store, self._on_progress)
+            route.connect(self._store, self._on_progress, pipeline.is_fleet)
         self.deliveries = [route.delivery for route in self.routes if route.delivery]
         self._store.use([delivery.queue for delivery in self.deliveries])
         self._progress.notify()
@@ -112,20 +113,44 @@ class Outlets:
         position: Position | None,
         may_drop: bool = False,
         only: str = "",
+        muted: tuple[Kind, ...] = (),
     ) -> None:
         """Never waits. `only` is the one sink that the records are for."""
-        self._ledger.note(records)
+        if "alert" not in muted:
+            self._ledger.note(records)
         entries = []
         for route in self.routes:
-            own = route.apply(records, then) if only in ("", route.name) else []
+            own = route.apply(records, then, muted) if only in ("", route.name) else []
             if route.delivery and route.delivery in self.deliveries:
                 entries.append((route.delivery.queue, own))
             route.show(own)
         if self.current:
-            self.current.update(records)
+            self.current.update([record for record in records if record.kind not in muted])
         self._store.commit(entries, position, anyio.current_time())
         for delivery in self.deliveries:
             delivery.on_commit(may_drop)
+
+    def note_position(self, position: Position) -> None:
+        """It is safe once all that has been committed so far is."""
+        self._store.commit([], position, anyio.current_time())
+
+    def inherit(self, firing: list[Firing]) -> None:
+        """Another copy has given these out. Views show them, and nothing is queued."""
+        for one in firing:
+            self._ledger.inherit(*one)
+        for route in self.routes if firing else ():
+            route.show_active_alerts()
+        if self.current:
+            self.current.update([one.alert for one in firing if not one.sink])
+
+    def forget(self, hosts: Collection[str], alert_ids: Collection[Value]) -> None:
+        self._ledger.forget(alert_ids)
+        for current in filter(None, [self.current, *(route.current for route in self.routes)]):
+            current.forget(hosts, alert_ids)
+
+    def flush(self) -> None:
+        for delivery in self.deliveries:
+            delivery.flush()
 
     async def wait_for_room(self) -> None:
         # Such a source can be far quicker than a second's worth of memory.

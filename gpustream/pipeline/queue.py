@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
-from gpustream.pipeline.spool import frames
 from gpustream.pipeline.spool.files import SAMPLES, URGENT
 from gpustream.pipeline.spool.lane import Lane
 from gpustream.pipeline.spool.segment import Chunk, Manifest
@@ -15,6 +14,8 @@ BATCH_BYTES = 1 << 20
 MEMORY_BYTES = 64 << 20
 """The default size in memory, and the most there while the disk of a queue on disk fails."""
 DISK_BYTES = 1 << 30
+TRANSIT_BYTES = 8 << 20
+"""The default size behind Kafka, where more would only be more to read again after a kill."""
 _CHUNK_RECORDS = 128
 # What a full queue drops at once is at most this share of it.
 _LEAST_SEGMENTS = 32
@@ -41,6 +42,7 @@ class Queue:
         self.released: float = math.inf
         """The last commit whose urgent records may go out."""
         self.samples, self.urgent = self.lanes = Lane(SAMPLES), Lane(URGENT)
+        self.flushed_at = -math.inf
         self.limit_reached = 0
         """The size at which it last dropped records."""
         self._taken: list[Chunk] = []
@@ -123,7 +125,11 @@ class Queue:
         times = [self.urgent.held_until] if self._has_urgent(math.inf) else []
         if first := self.samples.head:
             is_full = self.size >= min(BATCH_BYTES, self.max_size // 2)
-            gathered = -math.inf if is_full else first.arrived + flush_interval
+            gathered = (
+                -math.inf
+                if is_full or first.arrived <= self.flushed_at
+                else first.arrived + flush_interval
+            )
             times.append(max(gathered, self.samples.held_until))
         return min(times, default=None)
 
@@ -136,7 +142,7 @@ class Queue:
             is_early = lane is self.urgent and chunk.commit > self.released
             if is_early or len(records) >= enough or (records and size + chunk.size > BATCH_BYTES):
                 break
-            records += frames.unpack(chunk.frame.packed)
+            records += chunk.frame.records()
             size += chunk.size
             chunk.is_taken = True
             self._taken.append(chunk)

@@ -23,6 +23,7 @@ BUILT_IN: dict[Role, dict[str, str]] = {
         "kernel_log": "kernel_log.source:KernelLogSource",
         "jobs": "jobs.source:JobsSource",
         "internal": "internal:InternalSource",
+        "kafka": "kafka.source:KafkaSource",
         "replay": "replay:ReplaySource",
         "prometheus": "prometheus.source:PrometheusSource",
     },
@@ -63,6 +64,8 @@ def find(role: Role, name: str) -> type[Component]:
 
     plugins = entry_points(group=f"gpustream.{role}")
     if name not in plugins.names:
+        if role == "transforms" and name in ("absent", "outlier"):
+            raise ValueError(f"this is a rule: put `{name}:` in the `rules` of a `threshold`")
         if other := next((other for other in BUILT_IN if name in BUILT_IN[other]), None):
             raise ValueError(f"this type belongs under `{other}`")
         raise ValueError(f"unknown type; {hint(name, [*BUILT_IN[role], *sorted(plugins.names)])}")

@@ -78,6 +78,11 @@ class Reloader:
             if (before := getattr(old, key)) != (after := getattr(new, key)):
                 change = f"`{key}` would change from {before} to {after}"
                 raise GpustreamError(f"{old.origin.path}: {change}, which takes a restart")
+        if old.is_fleet != new.is_fleet:
+            change = "a `kafka` source would come or go"
+            raise GpustreamError(f"{old.origin.path}: {change}, which takes a restart")
+        if old.is_fleet and old.tags != new.tags:
+            raise GpustreamError(f"{old.origin.path}: `tags` would change, which takes a restart")
         if old.api != new.api:
             raise GpustreamError(f"{old.origin.path}: `api` would change, which takes a restart")
         return new

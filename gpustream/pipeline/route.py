@@ -15,13 +15,13 @@ from gpustream.pipeline.config import Branch
 from gpustream.pipeline.dead_letters import DeadLetters
 from gpustream.pipeline.delivery import LONGEST_PAUSE_SECONDS, Delivery
 from gpustream.pipeline.ledger import Ledger
-from gpustream.pipeline.queue import DISK_BYTES, MEMORY_BYTES
+from gpustream.pipeline.queue import DISK_BYTES, MEMORY_BYTES, TRANSIT_BYTES
 from gpustream.pipeline.store import Store
-from gpustream.pipeline.throttle import Throttle
-from gpustream.records import SEVERITIES, Record
+from gpustream.records import SEVERITIES, Kind, Record
 from gpustream.sinks.base import Sink, View
 from gpustream.sinks.current import CurrentState
 from gpustream.sinks.pulse import Pulse
+from gpustream.throttle import Throttle
 
 logger = logging.getLogger(__name__)
 
@@ -61,15 +61,17 @@ class Route:
             self.current.inherit(old.current)
             self._guarded(self._view.inherit, old._view)
 
-    def connect(self, store: Store, on_progress: Callable[[], None]) -> None:
+    def connect(self, store: Store, on_progress: Callable[[], None], is_fleet: bool) -> None:
         """To the queue of its name, with whatever that holds."""
         if not isinstance(sink := self.sink, Sink):
             return
         buffer, letters, folder = sink.options.buffer, sink.options.dead_letter, store.folder
-        is_spooled = bool(folder) and (buffer.type == "disk" if buffer.type else sink.is_remote)
+        kind = buffer.type or ("memory" if is_fleet else None)
+        is_spooled = bool(folder) and (kind == "disk" if kind else sink.is_remote)
         queue = store.queues.get(self.name)
-        max_size = buffer.max_size or (DISK_BYTES if is_spooled else MEMORY_BYTES)
-        queue.configure(max_size, is_spooled, bool(folder) and buffer.type != "memory")
+        usual = DISK_BYTES if is_spooled else TRANSIT_BYTES if is_fleet else MEMORY_BYTES
+        queue.configure(buffer.max_size or usual, is_spooled, bool(folder) and kind != "memory")
+        queue.samples.is_transit = is_fleet and not is_spooled
         if folder and not letters.path:
             letters = replace(
                 letters, path=folder / f"rejected/{places.distinct_name(self.name)}.jsonl"
@@ -77,14 +79,18 @@ class Route:
         kept = DeadLetters(letters.path, letters.max_size) if letters.path else None
         self.delivery = Delivery(sink, queue, on_progress, kept)
 
-    def apply(self, records: list[Record], then: Then) -> list[Record]:
+    def apply(
+        self, records: list[Record], then: Then, muted: tuple[Kind, ...] = ()
+    ) -> list[Record]:
         if self.chain.transforms:
             records = self.chain.process(records, then)
-            self._ledger.note(records, self.name)
+            if "alert" not in muted:
+                self._ledger.note(records, self.name)
+        kinds = [kind for kind in self._kinds if kind not in muted]
         return [
             record
             for record in records
-            if record.kind in self._kinds and record.tags.get("severity") not in self._too_mild
+            if record.kind in kinds and record.tags.get("severity") not in self._too_mild
         ]
 
     def show(self, records: list[Record]) -> None:

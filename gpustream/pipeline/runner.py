@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, nullcontext
+from dataclasses import replace
 
 import anyio
 from anyio.abc import TaskGroup
@@ -89,6 +90,8 @@ class Runner:
 
     def _state(self, is_routine: bool) -> State:
         """Little while only samples have changed it, and not for long. It is most of a save."""
+        if self.pipeline.is_fleet:  # whose state is worked out again from Kafka
+            return {}
         now = anyio.current_time()
         first, last = self._state_times or (now, -math.inf)
         if self.flow.can_lag() and is_routine and now - last < min(_STATE_SECONDS, last - first):
@@ -115,6 +118,7 @@ class Runner:
             stack.push_async_callback(self.inlets.close)
             self.engines = self.figures.engines = engines
             context = SourceContext(host, engines, Twins(), self.figures.samples)
+            context = replace(context, tags=self.pipeline.tags, custodian=self.flow.fleet)
             if not await self.inlets.open(context):
                 return
             self._counts_before = {name: Counts(**vars(c)) for name, c in self.counts().items()}
@@ -158,6 +162,7 @@ class Runner:
             if name not in self.counts() and (is_kept or queue in self.store.queues.in_use):
                 continue
             fate = " (in the spool)" if is_kept else " (those in memory are lost)"
+            fate = " (they will be read from Kafka again)" if self.pipeline.is_fleet else fate
             logger.log(
                 logging.WARNING if own.dropped or own.rejected or now.queued else logging.DEBUG,
                 "%s: of %s, %d written, %d dropped, %d rejected and %d left unsent%s",

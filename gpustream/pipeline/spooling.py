@@ -12,7 +12,7 @@ from gpustream.pipeline.queue import Counts, Queue
 from gpustream.pipeline.spool.files import BOOKS, KEY, Filing, Survey
 from gpustream.pipeline.spool.lane import Lane
 from gpustream.pipeline.spool.segment import Manifest, Segment
-from gpustream.pipeline.throttle import Throttle
+from gpustream.throttle import Throttle
 from gpustream.wording import counted
 
 logger = logging.getLogger(__name__)

@@ -1,6 +1,7 @@
 """The present, as a view sees it: the latest values, and the alerts that are firing."""
 
 import time
+from collections.abc import Collection
 
 from gpustream.fields.internal import CYCLE_FIELDS
 from gpustream.records import Record, Series, Value
@@ -73,6 +74,13 @@ class CurrentState:
     def inherit(self, old: "CurrentState") -> None:
         """Called by the pipeline, so that a reload leaves no gap."""
         self._series, self._jobs = old._series, old._jobs
+
+    def forget(self, hosts: Collection[str], alert_ids: Collection[Value]) -> None:
+        """Called by the pipeline, when another copy takes them."""
+        self.version += 1
+        self._series = {s: one for s, one in self._series.items() if s[0] not in hosts}
+        self._jobs = {s: one for s, one in self._jobs.items() if s[0] not in hosts}
+        self._alerts = {key: one for key, one in self._alerts.items() if key not in alert_ids}
 
     def refresh(self, alerts: list[Record]) -> None:
         """Called by the pipeline."""

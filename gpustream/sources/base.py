@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from gpustream.component import Component
 from gpustream.health.twins import Twins
 from gpustream.options import Options
-from gpustream.records import Record
+from gpustream.records import Record, Value
+from gpustream.sources.partitions import Custodian, Turn
 from gpustream.watch.pool import EnginePool
 
 
@@ -22,6 +23,8 @@ class Batch(NamedTuple):
     records: list[Record]
     position: object = None
     """Where reading would resume after these records, as JSON can hold it."""
+    turn: Turn | None = None
+    """In place of a position, from a source that `is_partitioned`."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,9 @@ class SourceContext:
     """The agent's samples of itself."""
     position: Any = None
     """That of the last batch which an earlier run, or an earlier `open`, committed."""
+    tags: dict[str, str] = field(default_factory=dict)
+    """The pipeline's, which it adds to any record that lacks them."""
+    custodian: Custodian | None = None
 
 
 class Source(Component, ABC):
@@ -56,6 +62,9 @@ class Source(Component, ABC):
     explains_others: ClassVar[bool] = False
     """It opens after the other sources, and its first batch comes before theirs."""
 
+    is_partitioned: ClassVar[bool] = False
+    """Other copies share its input, which stands in for the pipeline's state and spool."""
+
     def is_endless(self) -> bool:
         """Whether it runs until it is stopped. A pipeline with no such source keeps no state."""
         return self.live
@@ -67,6 +76,12 @@ class Source(Component, ABC):
     def fields(self) -> set[str] | None:
         """The fields that its samples can hold, or None if it cannot tell."""
         return None
+
+    async def probe(self, context: SourceContext) -> str:
+        """For `validate --connect`: raises what `open` would, or says what it found."""
+        await self.open(context)
+        await self.close()
+        return ""
 
     async def open(self, context: SourceContext) -> None:
         """Get ready to read. The first call comes before any source is read."""
@@ -86,6 +101,10 @@ class Source(Component, ABC):
     def blind_spot(self) -> str | None:
         """Why a fault could go unseen just now, though the source has not failed."""
         return None
+
+    def figures(self) -> dict[str, Value]:
+        """More values for its sample in `status` and `internal`."""
+        return {}
 
     def acknowledge(self, position: object) -> None:
         """No record up to this position is waiting for a sink any more."""

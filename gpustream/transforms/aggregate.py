@@ -102,6 +102,10 @@ class Aggregate(Transform):
         self._windows, self._deadlines = SeriesStates(_Window, _Window), Deadlines()
         return self._close_all(windows)
 
+    def forget(self, host: str) -> None:
+        self._windows.forget(host)
+        self._deadlines.forget(host)
+
     def snapshot(self) -> Any:
         return self._windows.snapshot()
 

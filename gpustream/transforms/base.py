@@ -1,6 +1,7 @@
 """What a transform does."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Annotated, Any
 
 import msgspec
@@ -8,7 +9,7 @@ import msgspec
 from gpustream.component import Component
 from gpustream.fields.lookup import canonical
 from gpustream.options import Options
-from gpustream.records import Record
+from gpustream.records import PartitionTime, Record
 
 FieldName = Annotated[str, canonical]
 """A field under any of its names, which becomes gpustream's own."""
@@ -31,6 +32,9 @@ class Transform(Component, ABC):
 
     interval: float = 0.0
     """The seconds between its samples, if it sets them."""
+
+    memory_us: int = 0
+    """How long a record can bear on its results. That much is read again after a rebalance."""
 
     def fields(self, incoming: set[str]) -> set[str]:
         """The fields that samples can hold after this transform, given those before it."""
@@ -55,6 +59,28 @@ class Transform(Component, ABC):
     def alerts(self) -> list[Record]:
         """The firing record of each alert of its own that has not resolved, as it stands now."""
         return []
+
+    def forget(self, host: str) -> None:
+        """Drop all that is known of it, without a word. It has gone, or to another copy."""
+
+    def take_over(self, hosts: Collection[str], alerts: list[Record]) -> list[Record]:
+        """It has been warmed up on these hosts, and another copy left `alerts` firing.
+
+        Returns the firings that nobody has been told of.
+        """
+        known = {alert.values["alert_id"] for alert in alerts}
+        own = (alert for alert in self.alerts() if alert.tags["host"] in hosts)
+        return [alert for alert in own if alert.values["alert_id"] not in known]
+
+    def turn_to(self, clock: PartitionTime) -> None:
+        """The records up to the next `catch_up` are from this partition."""
+
+    def catch_up(self) -> list[Record]:
+        """That partition's time has come as far as was said."""
+        return []
+
+    def leave(self, partition: str) -> None:
+        """No more will come from it."""
 
     def snapshot(self) -> Any:
         """The state, as JSON can hold it."""

@@ -35,6 +35,7 @@ class Cycle(Transform):
         super().__init__(options)
         self._window_us, self._every_us = microseconds(options.window), microseconds(options.every)
         self._windows: SeriesStates[deque[tuple[int, float]]] = SeriesStates(None, deque)
+        self.memory_us = self._window_us
 
     def check(self, check: Check) -> None:
         check.require_field(self.options.field, "field")
@@ -52,6 +53,9 @@ class Cycle(Transform):
 
     def process(self, records: list[Record]) -> list[Record]:
         return [self._extend(r) if r.kind == "sample" else self._note(r) for r in records]
+
+    def forget(self, host: str) -> None:
+        self._windows.forget(host)
 
     def _note(self, record: Record) -> Record:
         if record.tags.get("event") in ("boot", "clock_step"):

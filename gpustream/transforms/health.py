@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from gpustream.component import Check
 from gpustream.options import OptionError, between
-from gpustream.records import JOB_TAGS, Record, Severity
+from gpustream.records import OF_ONE_DEVICE, Record, Severity
 from gpustream.transforms.alerting.census import SECOND_US, Census
 from gpustream.transforms.alerting.defaults import DEFAULT_RULES, HUNG, MISSING, NOT_ANSWERING
 from gpustream.transforms.alerting.judges import FieldJudge
@@ -16,17 +16,7 @@ from gpustream.transforms.base import TransformOptions
 from gpustream.units import microseconds
 from gpustream.wording import hint
 
-_NOT_THE_NODES = (
-    "index",
-    "vendor",
-    "model",
-    "pci",
-    "serial",
-    "rule",
-    "severity",
-    "job_ids",
-    *JOB_TAGS,
-)
+_NOT_THE_NODES = OF_ONE_DEVICE | {"rule", "severity"}
 
 
 class HealthOptions(TransformOptions):
@@ -85,6 +75,7 @@ class Health(RuleTransform):
         self._censuses: dict[str, Census] = {}
 
     def check(self, check: Check) -> None:
+        check.refuse_in_a_fleet("their alerts pass through here")
         for rule in self.rules:
             message = (
                 f"an earlier rule is called {rule.name!r}, as one of these is; rename it, "

@@ -88,6 +88,9 @@ class _Change(Transform):
             last[name] = now, value
         return sample.with_values(values | added) if added else sample
 
+    def forget(self, host: str) -> None:
+        self._last.forget(host)
+
     def snapshot(self) -> Any:
         return self._last.snapshot()
 

@@ -71,6 +71,13 @@ class Deadlines(Generic[Key]):
     def add(self, host: str, time_us: int, key: Key) -> None:
         heapq.heappush(self._heaps[host], (time_us, key))
 
+    def forget(self, host: str) -> None:
+        self._heaps.pop(host, None)
+
+    def is_due(self, host: str, time_us: int) -> bool:
+        heap = self._heaps.get(host)
+        return heap[0][0] <= time_us if heap else False
+
     def take(self, host: str, time_us: int) -> Iterator[tuple[int, Key]]:
         """Those at or before `time_us`, earliest first, including any added meanwhile."""
         heap = self._heaps[host]

@@ -90,6 +90,7 @@ class KafkaBroker(Server):
             auto.create.topics.enable=false
             offsets.topic.replication.factor=1
             offsets.topic.num.partitions=1
+            group.initial.rebalance.delay.ms=0
             broker.session.timeout.ms=3000
             broker.heartbeat.interval.ms=500
             ssl.keystore.type=PEM

@@ -26,13 +26,22 @@ class Frame(NamedTuple):
     time_us: int
     """Of that record."""
     packed: bytes
+    loose: list[Record] | None = None
+    """The records as they are. Then only the first is in `packed`, to tell their size by."""
+
+    @property
+    def size(self) -> int:
+        return len(self.packed) * (self.length if self.loose else 1)
 
     @property
     def end(self) -> int:
         return self.start + self.length
 
+    def records(self) -> list[Record]:
+        return self.loose or unpack(self.packed)
+
     def without_first(self, count: int) -> "Frame":
-        return frame(unpack(self.packed)[count:], self.start + count)
+        return frame(self.records()[count:], self.start + count)
 
 
 def frame(records: list[Record], start: int) -> Frame:
@@ -40,7 +49,12 @@ def frame(records: list[Record], start: int) -> Frame:
     return Frame(records[0].kind, len(records), start, records[0].time_us, pack(records))
 
 
+def loose_frame(records: list[Record], start: int) -> Frame:
+    return frame(records[:1], start)._replace(length=len(records), loose=records)
+
+
 def encode(one: Frame) -> bytes:
+    one = frame(one.loose, one.start) if one.loose else one
     body = _HEADER.pack(KINDS.index(one.kind), *one[1:4], len(one.packed)) + one.packed
     return _CHECKSUM.pack(_MAGIC, zlib.crc32(body)) + body
 

@@ -22,6 +22,8 @@ class Lane:
 
     def __init__(self, suffix: str) -> None:
         self.is_durable = False
+        self.is_transit = False
+        """Whether records pass in great numbers and never pile up, so packing would not pay."""
         self.segment_bytes = 0
         self.held_until = -math.inf
         self.size = 0
@@ -60,7 +62,8 @@ class Lane:
             self._number = max(self._number + 1, now_us())
             self._segments.append(Segment(f"{self._number:020}{self._suffix}"))
         with self._changing(last := self._segments[-1]):
-            last.append(Chunk(frames.frame(records, last.end), commit, now))
+            make = frames.loose_frame if self.is_transit else frames.frame
+            last.append(Chunk(make(records, last.end), commit, now))
             last.is_sealed = last.given >= self.segment_bytes
 
     def consume(self, count: int) -> None:

@@ -20,7 +20,7 @@ class Chunk:
 
     @property
     def size(self) -> int:
-        return len(self.frame.packed) + _CHUNK_OVERHEAD_BYTES
+        return self.frame.size + _CHUNK_OVERHEAD_BYTES
 
 
 class Manifest(NamedTuple):

@@ -1,11 +1,11 @@
 """Writes points, and tells the answers that can heal from those that cannot."""
 
-import gzip
 import re
 import sys
 from importlib import import_module
 
 import aiohttp
+from isal import igzip
 
 from gpustream.clients.http import Answer, cause, is_https
 from gpustream.component import Check
@@ -49,8 +49,8 @@ class InfluxDb(Sink):
             raise Rejected("line protocol can hold none of a record's values")
         encoding = "identity"
         if self.options.compression == "gzip":
-            # Level 9 would take twelve times as long to save another fifth.
-            body, encoding = gzip.compress(body, compresslevel=1), "gzip"
+            # zlib's quickest level takes five times as long, for much the same size.
+            body, encoding = igzip.compress(body, compresslevel=1), "gzip"
         try:
             answer = await self._api.post(body, encoding)
         except (aiohttp.ClientError, OSError) as error:

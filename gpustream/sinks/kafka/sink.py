@@ -9,7 +9,7 @@ import anyio
 from aiokafka import AIOKafkaProducer, errors
 from aiokafka.partitioner import murmur2
 
-from gpustream.clients.tls import TlsOptions
+from gpustream.clients import kafka
 from gpustream.component import Check
 from gpustream.formats import jsonl, line
 from gpustream.records import Kind, Record
@@ -39,8 +39,7 @@ class Kafka(Sink):
         return self.options.records or tuple(self._topics)
 
     def check(self, check: Check) -> None:
-        if isinstance(self.options.tls, TlsOptions):
-            self.options.tls.check(check)
+        self.options.check_tls(check)
         if not self.options.records and "alert" not in self._topics:
             check.warn("alerts have no topic here, so they are not sent; add one", "topic")
 
@@ -54,7 +53,7 @@ class Kafka(Sink):
             # Inside the sink's deadline, so that aiokafka gets to say what went wrong.
             request_timeout_ms=max(1, round((options.timeout or 10) * 800)),
         )
-        await producer.start(self._producer)
+        await kafka.start(self._producer)
         # Now, or a mistake in the alerts' topic would show only with the first alert.
         while self._unchecked_topics:
             try:

@@ -50,6 +50,7 @@ class JobRules(RuleTransform):
         """By host and GPU: when each job last had an application's Xid there."""
 
     def check(self, check: Check) -> None:
+        check.refuse_in_a_fleet("their job records pass through here")
         for rule in self.rules:
             check.claim(("rule", rule.name), f"an earlier rule is called {rule.name!r}", "type")
 

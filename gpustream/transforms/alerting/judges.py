@@ -8,7 +8,7 @@ from gpustream.fields.catalog import CLOCK_EVENT_BITS
 from gpustream.records import SEVERITIES, Record, Value
 from gpustream.transforms.alerting.life import Life
 from gpustream.transforms.alerting.rules import Number, Rule, show
-from gpustream.transforms.alerting.subjects import Alert, Subject, Track
+from gpustream.transforms.alerting.subjects import Alert, Subject, Track, Until
 from gpustream.units import format_duration, microseconds
 
 QUIET_SECONDS = 900.0
@@ -22,12 +22,21 @@ _FROM_THE_EVENT = ("action", "detail", "pid", "process", "link", "gpu_instance",
 class FieldJudge(ABC):
     def __init__(self, rule: Rule, life: Life) -> None:
         self.rule = rule
-        self.field = rule.own_field
+        self.name, self.field, self.entities = rule.name, rule.own_field, rule.entity
+        self.calm = math.inf, -math.inf
+        """A value between these changes nothing for a series whose condition does not hold."""
         self._life = life
+        self._when_field = lookup.canonical(rule.when.field) if rule.when else ""
 
     @abstractmethod
     def observe(self, subject: Subject, track: Track, sample: Record, value: Number) -> None:
         """`track` still holds the value before."""
+
+    def _note_when(self, track: Track, sample: Record) -> None:
+        when = self.rule.when
+        if when and isinstance(other := sample.values.get(self._when_field), Number):
+            track.applies = other < (when.below or 0) if when.above is None else other > when.above
+            track.is_told = True
 
     def _tags(self, subject: Subject) -> dict[str, str]:
         return subject.tags | {"rule": self.rule.name, "severity": self.rule.severity or "warning"}
@@ -47,14 +56,12 @@ class LevelJudge(FieldJudge):
         self._mask = rule.mask
         self._limit = rule.limit
         self._hold_us = microseconds(rule.for_ or 0)
-        self._when_field = lookup.canonical(rule.when.field) if rule.when else None
+        if isinstance(limit := rule.limit, Number) and not rule.when:
+            self.calm = (limit, math.inf) if rule.above is None else (-math.inf, limit)
 
     def observe(self, subject: Subject, track: Track, sample: Record, value: Number) -> None:
         rule, now = self.rule, sample.time_us
-        if rule.when and isinstance(other := sample.values.get(self._when_field or ""), Number):
-            above, below = rule.when.above, rule.when.below
-            track.applies = other < (below or 0) if above is None else other > above
-            track.is_told = True
+        self._note_when(track, sample)
         stand_in = rule.when.otherwise if rule.when and not track.is_told else None
         alert = subject.alerts.get(rule.name)
         holds = self._holds(track, sample, value, rule.clear if alert else None)
@@ -133,7 +140,7 @@ class GrowthJudge(FieldJudge):
         if amount <= 0:
             return
         if alert:
-            self._life.renew(subject, rule.name, now, amount, _quiet_us(rule))
+            self._life.renew(subject, rule.name, now, amount, quiet_us(rule))
         elif reached := _gather(track, now, amount, rule, rule.increase or 0):
             since_us, total = reached
             # The time since the value before is all that is known of when.
@@ -142,7 +149,7 @@ class GrowthJudge(FieldJudge):
             message = f"{self.field} rose by {show(total)} within {span}"
             values = self._values(since_us, message, value)
             alert = Alert(self._tags(subject), values, rule.until or "quiet", now, count=total)
-            self._life.begin(subject, rule.name, alert, rule.unless, _quiet_us(rule))
+            self._life.begin(subject, rule.name, alert, rule.unless, quiet_us(rule))
 
 
 class EventJudge:
@@ -164,10 +171,10 @@ class EventJudge:
         amount = count if isinstance(count := event.values.get("count"), int) and count > 0 else 1
         # One code can be mild and then fatal, and an alert's tags never change.
         severity = rule.severity or stated
-        key = f"{rule.name}/{code}/{severity}"
+        key = event_key(rule, code, severity)
         self._life.end_if_quiet(subject, key, now - 1)
         if key in subject.alerts:
-            self._life.renew(subject, key, now, amount, _quiet_us(rule))
+            self._life.renew(subject, key, now, amount, quiet_us(rule))
             return
         track = subject.tracks.setdefault(key, Track())
         if not (reached := _gather(track, now, amount, rule, rule.count or 1)):
@@ -183,9 +190,16 @@ class EventJudge:
             values["action"] = rule.action
         tags = event.tags | _whereabouts(subject) | {"rule": rule.name, "severity": severity}
         del tags["event"]
-        until = rule.until or ("reset" if severity == "critical" else "quiet")
-        alert = Alert(tags, values, until, now, count=total)
-        self._life.begin(subject, key, alert, rule.unless, _quiet_us(rule))
+        alert = Alert(tags, values, event_until(rule, severity), now, count=total)
+        self._life.begin(subject, key, alert, rule.unless, quiet_us(rule))
+
+
+def event_key(rule: Rule, code: str, severity: str) -> str:
+    return f"{rule.name}/{code}/{severity}"
+
+
+def event_until(rule: Rule, severity: str) -> Until:
+    return rule.until or ("reset" if severity == "critical" else "quiet")
 
 
 def _has_risen(track: Track, value: Value | None, by: Number) -> bool:
@@ -197,15 +211,26 @@ def _has_risen(track: Track, value: Value | None, by: Number) -> bool:
 
 def note_tags(subject: Subject, tags: dict[str, str]) -> None:
     """A GPU that is lost cannot say where it is, and that is when people need to know."""
-    subject.tags = tags | _whereabouts(subject) | tags
+    if tags != subject.tags and not tags.keys() >= (place := _whereabouts(subject)).keys():
+        tags = tags | place | tags
+    subject.tags = tags
 
 
 def _whereabouts(subject: Subject) -> dict[str, str]:
     return {tag: subject.tags[tag] for tag in ("pci", "serial") if tag in subject.tags}
 
 
-def _quiet_us(rule: Rule) -> int:
+def quiet_us(rule: Rule) -> int:
     return microseconds(rule.quiet or rule.within or QUIET_SECONDS)
+
+
+def memory_us(rule: Rule) -> int:
+    """How long a record can bear on the rule's alerts."""
+    variants = [rule, *filter(None, map(rule.for_code, rule.per_code or ()))]
+    spans = (max(quiet_us(one), microseconds(one.within or 0)) for one in variants)
+    # Twice the usual time between a job's records, which say whose peer a GPU is.
+    level = rule.held_for + (rule.absent or 0) + 120 * bool(rule.outlier) + (rule.unchanged or 0)
+    return max(spans) if rule.event or rule.increase else microseconds(level)
 
 
 def _gather(

@@ -8,7 +8,7 @@ from typing import get_args
 import msgspec
 
 from gpustream.records import SEVERITIES, Action, Record, Series, Value
-from gpustream.transforms.alerting.subjects import Alert, Subject
+from gpustream.transforms.alerting.subjects import Alert, Subject, Until
 from gpustream.transforms.state import Deadlines, SeriesStates
 from gpustream.units import format_duration
 
@@ -88,7 +88,30 @@ class Life:
             how = f"has not risen for {span}" if "field" in alert.values else f"none for {span}"
             self.end(subject, key, alert.due_us, "quiet", how)
 
+    def adopt(self, key: str, firing: Record, until: Until, quiet_us: int) -> None:
+        """Another copy gave it out. What warming up made of it lends its timers."""
+        subject, values = self.subjects[firing.series], dict(firing.values)
+        count = values.pop("count", None)
+        alert = subject.alerts.setdefault(key, Alert({}, {}, until, firing.time_us))
+        alert.tags, alert.values, alert.fired_us = firing.tags, values, firing.time_us
+        alert.count = max(count, alert.count or 0) if isinstance(count, int) else alert.count
+        subject.tags = subject.tags or firing.tags
+        subject.past[key] = int(values.get("earlier", 0)) + 1, firing.time_us
+        if until == "quiet" and not alert.due_us:
+            sampled = (
+                t.time_us for one in self.subjects.of(firing.series[0]) for t in one.tracks.values()
+            )
+            alert.last_us = max(firing.time_us, max(sampled, default=0) - quiet_us)
+            alert.due_us = alert.last_us + quiet_us
+            self.await_due(key, alert)
+
+    def forget(self, host: str) -> None:
+        self.subjects.forget(host)
+        self._deadlines.forget(host)
+
     def advance(self, time_us: int, host: str) -> None:
+        if not self._deadlines.is_due(host, time_us):
+            return
         for due_us, (series, key) in self._deadlines.take(host, time_us):
             subject = self.subjects.get(series)
             if not subject or not (alert := subject.alerts.get(key)) or alert.queued_us != due_us:

@@ -2,13 +2,14 @@
 
 import dataclasses
 from fractions import Fraction
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from gpustream.fields import lookup
 from gpustream.fields.catalog import CATALOG, CLOCK_EVENT_BITS
 from gpustream.options import Duration, FromText, OptionError, Options, Span, between, not_empty
 from gpustream.records import Action, Entity, Severity
 from gpustream.transforms.base import FieldName
+from gpustream.units import format_duration
 from gpustream.wording import hint
 
 Number = int | float
@@ -23,7 +24,30 @@ _CONDITIONS = {
     "unchanged": _OF_A_LEVEL,
     "increase": _OF_A_COUNT,
     "event": (*_OF_A_COUNT, "codes", "min_severity", "count", "per_code"),
+    "outlier": (*_OF_A_LEVEL, "side"),
+    "absent": (),
 }
+_OUTLIER_SECONDS = 60.0
+
+
+class Distance(NamedTuple):
+    amount: float
+    is_percent: bool
+
+    def at(self, usual: Number) -> float:
+        return abs(usual) * self.amount / 100 if self.is_percent else self.amount
+
+    def __str__(self) -> str:
+        return show(self.amount) + "%" * self.is_percent
+
+
+def _distance(text: str) -> Distance:
+    try:
+        if 0 < (amount := float(text.removesuffix("%"))) < float("inf"):
+            return Distance(amount, text.endswith("%"))
+    except ValueError:
+        pass
+    raise ValueError("expected a share such as 20%, or a number in the field's unit")
 
 
 def _bits(text: str) -> int:
@@ -110,11 +134,17 @@ class Rule(RuleSettings):
     name: str
     field: str | None = None
     event: Annotated[str, str.lower] | None = None
+    absent: Annotated[Duration, between(1, 43200, format_duration)] | None = None
+    outlier: Annotated[Distance, FromText(_distance)] | None = None
+    side: Literal["above", "below"] | None = None
 
     def __post_init__(self) -> None:
         conditions = [key for key in _CONDITIONS if getattr(self, key) is not None]
         if len(conditions) != 1:
             raise OptionError(f"a rule needs exactly one of {_listed(list(_CONDITIONS), 'and')}")
+        if self.absent:
+            self._check_absent()
+            return
         if bool(self.event) == bool(self.field):
             problem = "does not go with `event`" if self.event else "is required"
             raise OptionError(problem, "field")
@@ -133,6 +163,10 @@ class Rule(RuleSettings):
     @property
     def condition(self) -> str:
         return next(key for key in _CONDITIONS if getattr(self, key) is not None)
+
+    @property
+    def held_for(self) -> float:
+        return self.for_ or (_OUTLIER_SECONDS if self.outlier else 0.0)
 
     @property
     def own_field(self) -> str:
@@ -179,6 +213,15 @@ class Rule(RuleSettings):
                 other = {"within": "for", "for": "within"}.get(key)
                 advice = f"; did you mean `{other}`?" if other else ""
                 raise OptionError(f"`{key}` goes with {_listed(homes, 'or')}{advice}", key)
+
+    def _check_absent(self) -> None:
+        if self.field:
+            raise OptionError("`absent` is about whole samples, and takes no field", "field")
+        self._check_companions("absent")
+        if {*(self.entity or ())} - {"node", "gpu", "nvswitch"}:
+            raise OptionError(
+                "`absent` is for node, gpu and nvswitch; others come and go", "entity"
+            )
 
     def _check_event(self) -> None:
         if (self.count or 1) > 1 and not self.within:

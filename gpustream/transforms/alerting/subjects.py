@@ -6,6 +6,8 @@ import msgspec
 
 from gpustream.records import Value
 
+Until = Literal["recovered", "quiet", "reset"]
+
 
 class Track(msgspec.Struct, omit_defaults=True, gc=False):
     """What one rule has seen of a field, or of one code."""
@@ -29,7 +31,7 @@ class Track(msgspec.Struct, omit_defaults=True, gc=False):
 class Alert(msgspec.Struct, omit_defaults=True, gc=False):
     tags: dict[str, str]
     values: dict[str, Value]
-    until: Literal["recovered", "quiet", "reset"]
+    until: Until
     last_us: int
     """When it last happened, or was last seen to hold."""
     unless: tuple[str, ...] = ()

@@ -1,23 +1,31 @@
 """Applies a list of rules to a stream."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from fnmatch import fnmatchcase
+from itertools import product
 from typing import Any
 
 from gpustream.component import Check
 from gpustream.health.meanings import event_names, table
-from gpustream.records import Record
+from gpustream.records import PartitionTime, Record
 from gpustream.transforms.alerting import endings
+from gpustream.transforms.alerting.absence import AbsenceJudge
 from gpustream.transforms.alerting.judges import (
     EventJudge,
     FieldJudge,
     GrowthJudge,
     LevelJudge,
+    event_key,
+    event_until,
+    memory_us,
     note_tags,
+    quiet_us,
 )
 from gpustream.transforms.alerting.life import ON_THE_NODE, Life
+from gpustream.transforms.alerting.outliers import OutlierJudge
 from gpustream.transforms.alerting.rules import Rule
-from gpustream.transforms.alerting.subjects import Alert, Subject, Track
+from gpustream.transforms.alerting.subjects import Alert, Subject, Track, Until
 from gpustream.transforms.base import Transform, TransformOptions
 from gpustream.transforms.state import SeriesStates
 from gpustream.wording import closest, hint
@@ -39,15 +47,23 @@ class RuleTransform(Transform):
         for rule in rules:
             if rule.event:
                 self._event_judges[rule.event].append(EventJudge(rule, life))
-            else:
+            elif rule.outlier:
+                self._field_judges.append(OutlierJudge(rule, life))
+            elif not rule.absent:
                 judge = GrowthJudge if rule.increase else LevelJudge
                 self._field_judges.append(judge(rule, life))
+        self._outliers = [one for one in self._field_judges if isinstance(one, OutlierJudge)]
+        self._absences = [AbsenceJudge(rule, life) for rule in rules if rule.absent]
+        self.memory_us = max(map(memory_us, rules), default=0)
 
     def process(self, records: list[Record]) -> list[Record]:
         for record in records:
             if record.kind == "sample":
                 self._on_sample(record)
-            elif record.kind == "event":
+                continue
+            for outlier in self._outliers:
+                outlier.on_news(record)
+            if record.kind == "event":
                 self._on_event(record)
             elif not self._supersedes(record):
                 self._life.output.append(record)
@@ -63,6 +79,42 @@ class RuleTransform(Transform):
     def alerts(self) -> list[Record]:
         return list(self._life.firing())
 
+    def forget(self, host: str) -> None:
+        self._life.forget(host)
+        self._sweeps.pop(host, None)
+        self._released.discard(host)
+        self._hosts_with_gpus.discard(host)
+        for outlier in self._outliers:
+            outlier.forget(host)
+        for absence in self._absences:
+            absence.forget(host)
+
+    def take_over(self, hosts: Collection[str], alerts: list[Record]) -> list[Record]:
+        rules = {rule.name: rule for rule in self.rules}
+        for alert in alerts:
+            rule, code = rules.get(alert.tags.get("rule", "")), alert.tags.get("code", "")
+            if rule and (rule := rule.for_code(code) if rule.event else rule):
+                key, severity = rule.name, alert.tags["severity"]
+                until: Until = (rule.until or "quiet") if rule.increase else "recovered"
+                if rule.event:
+                    key, until = event_key(rule, code, severity), event_until(rule, severity)
+                if alert.values.get("field", "") == rule.own_field:
+                    self._life.adopt(key, alert, until, quiet_us(rule))
+        return super().take_over(hosts, alerts)
+
+    def turn_to(self, clock: PartitionTime) -> None:
+        for absence in self._absences:
+            absence.turn_to(clock)
+
+    def catch_up(self) -> list[Record]:
+        for absence in self._absences:
+            absence.catch_up()
+        return self._take()
+
+    def leave(self, partition: str) -> None:
+        for absence in self._absences:
+            absence.leave(partition)
+
     def obstacle(self, alert: Record, time_us: int) -> str | None:
         """Why one of its alerts cannot be cleared."""
         subject = self._life.subjects[alert.series]
@@ -77,6 +129,11 @@ class RuleTransform(Transform):
     def inherit(self, old: "RuleTransform") -> None:
         """At a reload: what is true only while the agent runs, and so is in no snapshot."""
         self._released = old._released
+        for absence, elder in product(self._absences, old._absences):
+            if absence.rule.name == elder.rule.name:
+                absence.inherit(elder)
+        for outlier, other in product(self._outliers, old._outliers[:1]):
+            outlier.inherit(other)
 
     def snapshot(self) -> Any:
         return self._life.subjects.snapshot() | {"rules": self._signatures()}
@@ -123,9 +180,11 @@ class RuleTransform(Transform):
         life.advance(sample.time_us - 1, series[0])
         life.output.append(sample)
         subject = life.subjects[series]
-        if sample.tags != subject.tags:
+        if sample.tags is not subject.tags:
             note_tags(subject, sample.tags)
         endings.on_sample(life, subject, sample)
+        for absence in self._absences:
+            absence.on_sample(subject, sample)
         self._judge(subject, sample, self._field_judges)
         if series[1] == "gpu":
             self._hosts_with_gpus.add(series[0])
@@ -140,16 +199,18 @@ class RuleTransform(Transform):
     @staticmethod
     def _judge(subject: Subject, sample: Record, judges: list[FieldJudge]) -> None:
         tracks, now, values = subject.tracks, sample.time_us, sample.values
+        is_calm = not subject.alerts
         for judge in judges:
             value = values.get(judge.field)
             if value is None or isinstance(value, str):
                 continue
-            if judge.rule.entity and sample.tags["entity"] not in judge.rule.entity:
+            if judge.entities and sample.tags["entity"] not in judge.entities:
                 continue
-            name = judge.rule.name
-            track = tracks.get(name) or tracks.setdefault(name, Track())
+            track = tracks.get(judge.name) or tracks.setdefault(judge.name, Track())
             if now > track.time_us:
-                judge.observe(subject, track, sample, value)
+                least, most = judge.calm
+                if not (is_calm and least <= value <= most and track.since_us is None):
+                    judge.observe(subject, track, sample, value)
                 track.time_us, track.value = now, value
 
     def _on_event(self, event: Record) -> None:
@@ -157,7 +218,10 @@ class RuleTransform(Transform):
         life = self._life
         life.output.append(event)
         subject = life.subjects[event.series]
-        subject.tags |= {tag: event.tags[tag] for tag in ("pci", "serial") if tag in event.tags}
+        place = {tag: event.tags[tag] for tag in ("pci", "serial") if tag in event.tags}
+        subject.tags = subject.tags | place
+        for absence in self._absences:
+            absence.on_event(event)
         name, host = event.tags.get("event"), event.tags["host"]
         if name == "release":
             self._released.add(host)

@@ -1,0 +1,182 @@
+"""One stay in a consumer group: taking partitions, reading them and handing them on."""
+
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+from aiokafka import ConsumerRebalanceListener, TopicPartition, errors
+
+from gpustream.errors import GpustreamError
+from gpustream.sources.base import Batch
+from gpustream.sources.kafka import note
+from gpustream.sources.kafka.offsets import Committed, Offsets
+from gpustream.sources.kafka.reader import Reader
+from gpustream.sources.partitions import Custodian, Mark
+from gpustream.wakeup import Signal
+from gpustream.wording import counted
+
+logger = logging.getLogger(__name__)
+
+FETCH_SECONDS = 0.25
+HAND_OVER_SECONDS = 5.0
+_COMMIT_SECONDS = 1.0
+_SILENCE_SECONDS = 20.0
+# Few enough to stay in the processor's cache on their way to a sink.
+_MOST_AT_ONCE = 512
+
+NewReader = Callable[[str, int, note.Note | None], Reader]
+
+
+class Member(ConsumerRebalanceListener):  # type: ignore[misc]
+    def __init__(
+        self, name: str, consumer: Any, custodian: Custodian, new: NewReader, from_latest: bool
+    ) -> None:
+        self.readers: dict[TopicPartition, Reader] = {}
+        self.is_assigned = False
+        """False while the group is dealing out its partitions."""
+        self._name, self._consumer, self._custodian = name, consumer, custodian
+        self._new_reader, self._from_latest = new, from_latest
+        self._offsets = Offsets(name)
+        self._by_name: dict[str, Reader] = {}
+        self._batches: deque[Batch] = deque()
+        self._dealt: set[TopicPartition] | None = None
+        self._round = 0
+        self._looked = self._committed = self._answered = anyio.current_time()
+        self._polled_ms = 0
+        self._changed = Signal()
+
+    async def on_partitions_revoked(self, revoked: set[TopicPartition]) -> None:
+        had_them = self.is_assigned
+        self.is_assigned, self._dealt, self._round = False, None, self._round + 1
+        if had_them:
+            await self.hand_over(HAND_OVER_SECONDS)
+
+    def on_partitions_assigned(self, assigned: set[TopicPartition]) -> None:
+        self._consumer.pause(*assigned)  # until each has been given its place
+        self._dealt = assigned
+
+    async def hand_over(self, seconds: float) -> None:
+        """What the sinks have not taken by then, the next owner reads again."""
+        with anyio.move_on_after(seconds):
+            while not all(reader.is_delivered for reader in self.readers.values()):
+                self._custodian.flush()
+                with anyio.move_on_after(FETCH_SECONDS):
+                    await self._changed.wait()
+        await self._offsets.commit(self._consumer, self.readers)
+
+    def acknowledge(self, mark: Mark) -> None:
+        if reader := self._by_name.get(mark.partition):
+            reader.safe = mark
+            self._changed.notify()
+
+    def lag(self) -> int:
+        if not self.is_assigned:
+            return 0
+        ends = ((self._consumer.highwater(one), own) for one, own in self.readers.items())
+        return sum(max(0, (end or 0) - reader.offset) for end, reader in ends)
+
+    async def read(self) -> Batch:
+        self._answered = anyio.current_time()  # a wait for the sinks is not the brokers' silence
+        while not self._batches:
+            is_in_doubt = bool(self.readers) or not self.is_assigned
+            patience = _SILENCE_SECONDS * (1 if self.is_assigned else 3)
+            if is_in_doubt and anyio.current_time() - self._answered > patience:
+                raise GpustreamError("no broker answers")
+            with anyio.move_on_after(_SILENCE_SECONDS):
+                await self._step()
+        return self._batches.popleft()
+
+    async def _step(self) -> None:
+        now = anyio.current_time()
+        if (dealt := self._dealt) is not None:
+            with contextlib.suppress(errors.IllegalStateError):  # it has been dealt again
+                await self._take(dealt)
+        elif self.is_assigned and now - self._committed >= _COMMIT_SECONDS:
+            self._committed = now
+            await self._offsets.commit(self._consumer, self.readers)
+        elif self.is_assigned and now - self._looked >= FETCH_SECONDS:
+            self._looked = now
+            await self._look_for_ends()
+        else:
+            await self._fetch()
+
+    async def _fetch(self) -> None:
+        """During a rebalance too, as this is where the group's errors are raised."""
+        began = self._round
+        found = await self._consumer.getmany(
+            timeout_ms=FETCH_SECONDS * 1000, max_records=_MOST_AT_ONCE
+        )
+        if not self.is_assigned or self._round != began:
+            return
+        now_us, firsts = time.time_ns() // 1000, {}
+        for partition, messages in found.items():
+            if (reader := self.readers[partition]).seeks_warm_up:
+                firsts[partition] = messages[0]
+            else:
+                self._batches += reader.batches(messages, now_us)
+        if firsts:
+            await self._go_back(firsts)
+
+    async def _go_back(self, lasts: dict[TopicPartition, Any]) -> None:
+        """From each one's last message before its start, by as much as the transforms need."""
+        for partition in lasts:  # in case the broker does not answer
+            self._consumer.seek(partition, self.readers[partition].offset)
+        began, span_ms = self._round, self._custodian.warm_up_us() // 1000
+        times = {one: max(0, (last.timestamp or 0) - span_ms) for one, last in lasts.items()}
+        places = await self._consumer.offsets_for_times(times)
+        for partition in lasts if self._round == began else ():
+            reader, place = self.readers[partition], places.get(partition)
+            reader.seeks_warm_up = False
+            reader.offset = min(place.offset if place else reader.start, reader.start)
+            self._consumer.seek(partition, reader.offset)
+
+    async def _look_for_ends(self) -> None:
+        consumer, began = self._consumer, self._round
+        for partition, reader in list(self.readers.items()):
+            offset = await consumer.position(partition)
+            if self._round != began:
+                return
+            polled_ms, end = consumer.last_poll_timestamp(partition), consumer.highwater(partition)
+            if polled_ms and polled_ms > self._polled_ms:
+                self._polled_ms, self._answered = polled_ms, anyio.current_time()
+            if polled_ms and offset >= end:
+                self._batches += reader.reach_end(offset, polled_ms * 1000)
+
+    async def _take(self, dealt: set[TopicPartition]) -> None:
+        consumer, began = self._consumer, self._round
+        # `committed` would leave out the metadata.
+        found = await consumer._coordinator.fetch_committed_offsets(list(dealt)) if dealt else {}
+        firsts = await consumer.beginning_offsets(list(dealt)) if dealt else {}
+        ends = await consumer.end_offsets(list(dealt)) if dealt else {}
+        if self._round != began:
+            return
+        readers, committed = {}, {}
+        for one in dealt:
+            own: Committed = (found[one].offset, found[one].metadata) if one in found else (-1, "")
+            reader = self.readers.get(one)
+            if not reader or not self._offsets.is_ours(reader, own):
+                reader = self._begin(one, own, firsts[one], ends[one])
+            readers[one], committed[reader.name] = reader, own
+            consumer.seek(one, reader.offset)
+        consumer.resume(*dealt)
+        self._offsets.keep(committed)
+        self._custodian.keep(self._name, committed)
+        if readers.keys() != self.readers.keys() or not readers:
+            logger.info("%s: reading %s", self._name, counted(len(readers), "partition"))
+        self.readers, self._by_name = readers, {one.name: one for one in readers.values()}
+        self._dealt, self.is_assigned, self._answered = None, True, anyio.current_time()
+
+    def _begin(self, one: TopicPartition, committed: Committed, first: int, end: int) -> Reader:
+        start, found = committed[0], note.decode(committed[1] or "")
+        if start < 0:
+            start = end if self._from_latest else first
+        elif max(start, found.delivered if found else 0) > end:  # the topic has been made anew
+            start, found = first, found and found._replace(delivered=first)
+        reader = self._new_reader(f"{one.topic}/{one.partition}", start, found)
+        if start > first and self._custodian.warm_up_us():
+            reader.offset, reader.seeks_warm_up = start - 1, True
+        return reader

@@ -1,0 +1,73 @@
+"""Commits what is safe of each partition, with the note for its next owner."""
+
+import logging
+from typing import Any
+
+import anyio
+from aiokafka import TopicPartition, errors
+
+from gpustream.sources.kafka import note
+from gpustream.sources.kafka.reader import Reader
+from gpustream.sources.partitions import Mark
+from gpustream.throttle import Throttle
+from gpustream.wording import counted
+
+logger = logging.getLogger(__name__)
+
+# The protocol's limit, and a broker's default `offset.metadata.max.bytes`.
+_MOST_ROOM, _USUAL_ROOM = 32_000, 4096
+_PATIENCE_SECONDS = 5.0
+
+Committed = tuple[int, str]
+
+
+class Offsets:
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._room = _MOST_ROOM
+        self._marks: dict[str, Mark] = {}
+        self._committed: dict[str, Committed] = {}
+        self._throttle = Throttle()
+        self._lock = anyio.Lock()
+
+    def is_ours(self, reader: Reader, found: Committed) -> bool:
+        """Whether nobody else has had the partition since."""
+        return self._committed.get(reader.name) == found
+
+    def keep(self, found: dict[str, Committed]) -> None:
+        """By reader: what the group has now."""
+        self._committed = found
+        self._marks = {name: mark for name, mark in self._marks.items() if name in found}
+
+    async def commit(self, consumer: Any, readers: dict[TopicPartition, Reader]) -> None:
+        """One that comes too late for a rebalance or an outage only means duplicates."""
+        with anyio.move_on_after(_PATIENCE_SECONDS):
+            async with self._lock:
+                try:
+                    await self._commit(consumer, readers)
+                except (errors.CommitFailedError, errors.IllegalStateError) as error:
+                    logger.debug("%s: not committed: %s", self._source, error)
+                except errors.OffsetMetadataTooLargeError:
+                    self._room = _USUAL_ROOM if self._room > _USUAL_ROOM else self._room // 2
+
+    async def _commit(self, consumer: Any, readers: dict[TopicPartition, Reader]) -> None:
+        due = {
+            partition: (reader.safe, self._committable(reader, reader.safe))
+            for partition, reader in readers.items()
+            if reader.safe and reader.safe is not self._marks.get(reader.name)
+        }
+        if due:
+            await consumer.commit({partition: one for partition, (_, one) in due.items()})
+        for mark, committed in due.values():
+            self._marks[mark.partition], self._committed[mark.partition] = mark, committed
+
+    def _committable(self, reader: Reader, mark: Mark) -> Committed:
+        text, left_out = note.encode(note.Note(mark.delivered, mark.alerts), self._room)
+        if left_out and self._throttle.allows():
+            logger.warning(
+                "%s: %s of one partition would not be handed on at a rebalance; "
+                "raise the brokers' offset.metadata.max.bytes, or use more partitions",
+                self._source,
+                counted(left_out, "firing alert"),
+            )
+        return max(reader.start, mark.closed or 0), text

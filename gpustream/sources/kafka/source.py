@@ -1,0 +1,147 @@
+"""The `kafka` source: agents' records, shared among the copies in a consumer group."""
+
+import asyncio
+import contextlib
+from typing import Annotated, Any, Literal
+
+import anyio
+from aiokafka import AIOKafkaConsumer, errors
+from aiokafka.coordinator.assignors.range import RangePartitionAssignor
+from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
+
+from gpustream.clients import kafka
+from gpustream.component import Check
+from gpustream.errors import GpustreamError
+from gpustream.formats.jsonl_stream import StreamDecoder
+from gpustream.options import not_empty
+from gpustream.records import Value
+from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
+from gpustream.sources.kafka.member import FETCH_SECONDS, Member
+from gpustream.sources.kafka.note import Note
+from gpustream.sources.kafka.reader import Reader, Skips
+from gpustream.sources.partitions import Mark
+
+_REQUEST_SECONDS = 40
+_CONNECT_SECONDS = 10
+# Both within the time that a source has to close.
+_LAST_WAIT_SECONDS, _LEAVE_SECONDS = 1.2, 0.4
+
+
+class KafkaOptions(kafka.ClusterOptions, SourceOptions):
+    topic: Annotated[tuple[kafka.Topic, ...], not_empty]
+    group: str = "gpustream"
+    from_: Literal["earliest", "latest"] = "earliest"
+
+
+class KafkaSource(Source):
+    options: KafkaOptions
+    live = False
+    is_partitioned = True
+
+    def __init__(self, options: KafkaOptions) -> None:
+        super().__init__(options)
+        self._skips = Skips(str(options.name))
+        self._member: Member | None = None
+
+    def check(self, check: Check) -> None:
+        self.options.check_tls(check)
+
+    async def probe(self, context: SourceContext) -> str:
+        """Without joining the group, which would make it rebalance."""
+        consumer = await self._connect(group_id=None)
+        await _stop(consumer)
+        return f"found {', '.join(self.options.topic)}"
+
+    async def open(self, context: SourceContext) -> None:
+        assert context.custodian
+        options = self.options
+
+        def new_reader(place: str, start: int, note: Note | None) -> Reader:
+            decoder = StreamDecoder(options.max_message_size, context.tags)
+            return Reader(place, start, note, decoder, self._skips)
+
+        # With several topics, one consumer must get the same partition of each.
+        assignors = [StickyPartitionAssignor, RangePartitionAssignor]
+        self._consumer = await self._connect(
+            group_id=options.group,
+            partition_assignment_strategy=assignors[:: 1 if len(options.topic) == 1 else -1],
+            enable_auto_commit=False,
+            auto_offset_reset="earliest",
+            # However long a sink is away, another member would do no better.
+            max_poll_interval_ms=2**31 - 1,
+            heartbeat_interval_ms=1000,
+            rebalance_timeout_ms=30_000,
+            # A fetch for each agent's poll would cost more than its records do.
+            fetch_min_bytes=256 << 10,
+            fetch_max_wait_ms=round(FETCH_SECONDS * 1000),
+            fetch_max_bytes=4 << 20,
+            max_partition_fetch_bytes=256 << 10,
+        )
+        name, from_latest = str(options.name), options.from_ == "latest"
+        self._member = Member(name, self._consumer, context.custodian, new_reader, from_latest)
+        self._consumer.subscribe(list(options.topic), listener=self._member)
+
+    async def read(self) -> Batch:
+        assert self._member
+        try:
+            return await self._member.read()
+        except errors.GroupAuthorizationFailedError:
+            raise GpustreamError(f"this user may not join {self.options.group!r}") from None
+        except errors.KafkaError as error:
+            raise GpustreamError(str(error)) from None
+
+    def acknowledge(self, position: object) -> None:
+        if self._member and isinstance(position, Mark):
+            self._member.acknowledge(position)
+
+    def blind_spot(self) -> str | None:
+        if not self._member or not self._member.is_assigned:
+            return "the group is dealing out its partitions"
+        if any(reader.is_warming for reader in self._member.readers.values()):
+            return "it is warming up from earlier messages"
+        return None
+
+    def figures(self) -> dict[str, Value]:
+        figures: dict[str, Value] = {"records_skipped": self._skips.count}
+        if member := self._member:
+            figures |= {"partitions": len(member.readers), "lag_records": member.lag()}
+        return figures
+
+    async def close(self) -> None:
+        try:
+            if self._member and self._member.is_assigned:
+                with anyio.move_on_after(_LAST_WAIT_SECONDS + _LEAVE_SECONDS):
+                    await self._member.hand_over(_LAST_WAIT_SECONDS)
+        finally:
+            self._member = None
+            await _stop(self._consumer)
+
+    async def _connect(self, **settings: Any) -> Any:
+        consumer = AIOKafkaConsumer(
+            **self.options.connection(), **settings, request_timeout_ms=_REQUEST_SECONDS * 1000
+        )
+        try:
+            with anyio.fail_after(_CONNECT_SECONDS):
+                await kafka.start(consumer)
+                topics = await consumer.topics()
+            if missing := [topic for topic in self.options.topic if topic not in topics]:
+                problem = f"the topic {missing[0]!r} does not exist, or this user may not read it"
+                raise GpustreamError(problem)
+        except BaseException as error:
+            await _stop(consumer)
+            if isinstance(error, TimeoutError):
+                raise GpustreamError("no broker answers") from None
+            raise
+        return consumer
+
+
+async def _stop(consumer: Any) -> None:
+    """`stop` alone waits for a dead broker, and cancelling it leaves tasks running."""
+    stopping = asyncio.ensure_future(consumer.stop())
+    with anyio.CancelScope(shield=True):
+        await asyncio.wait([stopping], timeout=_LEAVE_SECONDS)
+        if not stopping.done():
+            with anyio.move_on_after(_LEAVE_SECONDS), contextlib.suppress(Exception):
+                await consumer._fetcher.close()
+                await consumer._client.close()
+    stopping.add_done_callback(lambda done: done.cancelled() or done.exception())

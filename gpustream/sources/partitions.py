@@ -1,0 +1,47 @@
+"""How a source whose partitions move among copies of gpustream deals with the pipeline."""
+
+from collections.abc import Collection
+from typing import NamedTuple, Protocol
+
+from gpustream.records import Kind, PartitionTime, Record
+
+
+class Firing(NamedTuple):
+    alert: Record
+    is_own: bool
+    """Whether the pipeline raised it, and not an agent."""
+    sink: str = ""
+    """The one whose own transforms raised it."""
+
+
+class Turn(NamedTuple):
+    """Where a batch is from."""
+
+    clock: PartitionTime
+    end: int
+    """The offset after it."""
+    muted: tuple[Kind, ...] = ()
+    """What an earlier owner has delivered of all that comes of it."""
+    inherited: list[Firing] | None = None
+    """Once, after the last muted batch: what was firing there."""
+
+
+class Mark(NamedTuple):
+    """A partition's position, as the source is told it once it is safe."""
+
+    partition: str
+    closed: int | None
+    """Nothing before this offset is in an open window. None until that is true of any."""
+    delivered: int
+    alerts: list[Firing]
+
+
+class Custodian(Protocol):
+    def warm_up_us(self) -> int:
+        """How far back the transforms look."""
+
+    def keep(self, source: str, partitions: Collection[str]) -> None:
+        """The source's other partitions are gone, with all that is known of their hosts."""
+
+    def flush(self) -> None:
+        """Has the sinks write what they hold, without waiting for fuller batches."""

@@ -1,0 +1,150 @@
+"""The `absent` rule: a host or a GPU that has gone silent."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from gpustream.records import OF_ONE_DEVICE, PartitionTime, Record, Value
+from gpustream.transforms.alerting.life import Life
+from gpustream.transforms.alerting.rules import Rule
+from gpustream.transforms.alerting.subjects import Alert, Subject
+from gpustream.units import format_duration, microseconds
+
+_DEVICES = ("gpu", "nvswitch")
+_ONE_STREAM = PartitionTime("", 2**63, 0)
+_RELEASE_US = 3_600_000_000
+_EXPIRY_US = 86_400_000_000
+
+
+@dataclass(slots=True)
+class _Host:
+    tags: dict[str, str]
+    """Of its latest sample."""
+    time_us: int
+    since_us: int
+    """From when, by its own clock, a device's silence counts."""
+    checked_us: int = 0
+    released_us: int = 0
+    devices: dict[tuple[str, str], int] = field(default_factory=dict)
+    """When each last gave a sample. One that is firing is not here."""
+
+
+@dataclass(slots=True)
+class _Partition:
+    time_us: int = 0
+    since_us: int = 0
+    heard: OrderedDict[str, int] = field(default_factory=OrderedDict)
+    """The longest silent first. A host that is firing is not here."""
+
+
+class AbsenceJudge:
+    """A host is judged by its partition's time, and a GPU by its host's."""
+
+    def __init__(self, rule: Rule, life: Life) -> None:
+        self.rule, self._life = rule, life
+        self._span_us = microseconds(rule.absent or 0)
+        self._judges_hosts = not rule.entity or "node" in rule.entity
+        self._entities = [one for one in _DEVICES if not rule.entity or one in rule.entity]
+        self._hosts: dict[str, _Host] = {}
+        self._clock, self._partition = _ONE_STREAM, _Partition()
+        self._partitions = {_ONE_STREAM.partition: self._partition}
+
+    def inherit(self, old: "AbsenceJudge") -> None:
+        self._hosts, self._partitions = old._hosts, old._partitions
+        self.turn_to(_ONE_STREAM)
+
+    def turn_to(self, clock: PartitionTime) -> None:
+        self._clock = clock
+        partition = self._partition = self._partitions.setdefault(clock.partition, _Partition())
+        partition.since_us = max(partition.since_us, clock.watched_since_us)
+
+    def catch_up(self) -> None:
+        if self._clock is not _ONE_STREAM:
+            self._pass_time(self._clock.time_us)
+            self.turn_to(_ONE_STREAM)  # which the pipeline's samples of itself are in
+
+    def leave(self, partition: str) -> None:
+        self._partitions.pop(partition, None)
+
+    def forget(self, host: str) -> None:
+        self._hosts.pop(host, None)
+        for partition in self._partitions.values():
+            partition.heard.pop(host, None)
+
+    def on_event(self, event: Record) -> None:
+        name, host = event.tags.get("event"), self._hosts.get(event.tags["host"])
+        if host and name == "release":
+            host.released_us = event.time_us
+        elif host and name in ("resume", "boot", "clock_step"):
+            host.released_us = host.checked_us = 0
+            host.time_us = host.since_us = event.time_us
+            if name == "clock_step" and self._clock is _ONE_STREAM:
+                self._partition.since_us = event.time_us
+
+    def on_sample(self, subject: Subject, sample: Record) -> None:
+        name, entity, identity = sample.series
+        now, partition = sample.time_us, self._partition
+        if now > partition.time_us:
+            self._pass_time(min(now, self._clock.time_us))
+        if (host := self._hosts.get(name)) is None:
+            host = self._hosts[name] = _Host(sample.tags, now, now)
+        if name in partition.heard:
+            partition.heard.move_to_end(name)
+        elif node := self._life.subjects.get((name, "node", name)):
+            self._end(node, now)
+        partition.heard[name] = partition.time_us
+        if now > host.time_us:
+            if now - host.time_us > self._span_us // 2:  # all were silent, and one is first back
+                host.since_us = now
+            host.time_us, host.tags = now, sample.tags
+        if entity in self._entities:
+            host.devices[entity, identity] = max(now, host.devices.get((entity, identity), 0))
+            if subject.alerts:
+                self._end(subject, now)
+            if host.released_us and now > host.released_us:  # a restart takes them back
+                host.released_us, host.since_us = 0, now
+        if now - host.checked_us >= self._span_us // 10 and not host.released_us:
+            self._check_devices(name, host, now)
+
+    def _pass_time(self, time_us: int) -> None:
+        partition = self._partition
+        now = partition.time_us = max(partition.time_us, time_us)
+        heard, limit_us = partition.heard, now - self._span_us
+        while heard and max(next(iter(heard.values())), partition.since_us) < limit_us:
+            name, _ = heard.popitem(last=False)
+            host = self._hosts[name]
+            if host.released_us and now - host.released_us < _RELEASE_US:
+                heard[name] = now
+            elif self._judges_hosts:
+                tags = {tag: text for tag, text in host.tags.items() if tag not in OF_ONE_DEVICE}
+                subject = self._life.subjects[name, "node", name]
+                subject.tags = tags | {"entity": "node", "id": name}
+                self._begin(subject, host.time_us, "the host")
+
+    def _check_devices(self, name: str, host: _Host, now: int) -> None:
+        host.checked_us = now
+        for key, seen_us in list(host.devices.items()):
+            if now - max(seen_us, host.since_us) > self._span_us:
+                del host.devices[key]
+                # One that another has replaced has no subject any more.
+                if subject := self._life.subjects.get((name, *key)):
+                    self._begin(subject, seen_us, "the GPU" if key[0] == "gpu" else "the switch")
+        for subject in self._life.subjects.of(name):
+            if (alert := subject.alerts.get(self.rule.name)) and now - alert.last_us > _EXPIRY_US:
+                how = "it has been gone for a day"
+                self._life.end_all(subject, [self.rule.name], now, "expired", how)
+
+    def _begin(self, subject: Subject, since_us: int, what: str) -> None:
+        rule = self.rule
+        if rule.name in subject.alerts:
+            return
+        message = f"{what} has given no sample for {format_duration(rule.absent or 0)}"
+        values: dict[str, Value] = {"since_us": since_us, "message": rule.message or message}
+        tags = subject.tags | {"rule": rule.name, "severity": rule.severity or "warning"}
+        values |= {"action": rule.action} if rule.action else {}
+        # Timed by its own last sample, so that whoever reads these again makes the same alert.
+        alert = Alert(tags, values, "recovered", since_us + self._span_us)
+        self._life.begin(subject, rule.name, alert, rule.unless)
+
+    def _end(self, subject: Subject, time_us: int) -> None:
+        if self.rule.name in subject.alerts:
+            self._life.end_all(subject, [self.rule.name], time_us, "recovered", "it is back")

@@ -1,0 +1,143 @@
+"""The `outlier` rule: a GPU that stays far from its peers."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpustream.jobs.meter import names_device
+from gpustream.records import Record
+from gpustream.transforms.alerting.judges import FieldJudge
+from gpustream.transforms.alerting.life import Life
+from gpustream.transforms.alerting.rules import Number, Rule, show
+from gpustream.transforms.alerting.subjects import Alert, Subject, Track
+from gpustream.units import format_duration, microseconds
+
+_LEAST_PEERS = 3
+_MOST_JOBS = 256
+_MOST_IN_A_POLL = 1024
+
+
+class _Reading(NamedTuple):
+    subject: Subject
+    track: Track
+    time_us: int
+    value: Number
+
+
+@dataclass(slots=True)
+class _Host:
+    poll: dict[str, _Reading] = field(default_factory=dict)
+    """By GPU. They are compared once it is over, as a busy GPU changes from one to the next."""
+    jobs: dict[str, list[str]] = field(default_factory=dict)
+    """The names of each one's devices."""
+    jobs_of: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """By GPU, worked out from `jobs` when first needed."""
+
+
+class OutlierJudge(FieldJudge):
+    def __init__(self, rule: Rule, life: Life) -> None:
+        super().__init__(rule, life)
+        assert rule.outlier
+        self._distance = rule.outlier
+        self._hold_us = microseconds(rule.held_for)
+        self._hosts: dict[str, _Host] = defaultdict(_Host)
+
+    def inherit(self, old: "OutlierJudge") -> None:
+        self._hosts.update({name: _Host(jobs=host.jobs) for name, host in old._hosts.items()})
+
+    def forget(self, host: str) -> None:
+        self._hosts.pop(host, None)
+
+    def on_news(self, record: Record) -> None:
+        """Any record but a sample."""
+        what = record.values.get("state") if record.kind == "job" else record.tags.get("event")
+        if what not in ("running", "job_start", "ended", "job_stop", "boot"):
+            return
+        host, job = self._hosts[record.tags["host"]], record.tags["id"]
+        host.jobs_of.clear()
+        if what == "boot":
+            host.jobs.clear()
+            return
+        known = host.jobs.pop(job, [])
+        if what in ("running", "job_start"):
+            named = str(record.values.get("devices", "")).split(",")
+            host.jobs[job] = named if what == "running" else [*{*known, *named}]
+        if len(host.jobs) > _MOST_JOBS:
+            del host.jobs[next(iter(host.jobs))]
+
+    def observe(self, subject: Subject, track: Track, sample: Record, value: Number) -> None:
+        name, entity, gpu = sample.series
+        if entity != "gpu" and not self.rule.entity:
+            return
+        host, now = self._hosts[name], sample.time_us
+        if before := host.poll.get(gpu):
+            half_us = (now - before.time_us) // 2
+            readings, host.poll = host.poll, {}
+            over = []
+            for other, reading in readings.items():
+                if reading.time_us > before.time_us + half_us:
+                    host.poll[other] = reading
+                elif reading.time_us >= before.time_us - half_us:
+                    over.append(reading)
+            self._compare(host, over)
+        self._note_when(track, sample)
+        if len(host.poll) < _MOST_IN_A_POLL:
+            host.poll[gpu] = _Reading(subject, track, now, value)
+
+    def _compare(self, host: _Host, readings: list[_Reading]) -> None:
+        groups = defaultdict(list)
+        for reading in readings:
+            tags = reading.subject.tags
+            if self.rule.when and not reading.track.applies:
+                self._leave_out(reading)
+            else:
+                jobs = tags.get("job_id") or (host.jobs and self._jobs_of(host, tags)) or None
+                groups[jobs, tags["entity"], tags.get("model")].append(reading)
+        for group in groups.values():
+            values = sorted([reading.value for reading in group])
+            # Both medians, so that two halves that differ are no outliers.
+            low, high = values[(len(values) - 1) // 2], values[len(values) // 2]
+            for reading in group:
+                if len(group) < _LEAST_PEERS:
+                    self._leave_out(reading)
+                else:
+                    self._judge(reading, min(max(reading.value, low), high), len(group) - 1)
+
+    @staticmethod
+    def _jobs_of(host: _Host, tags: dict[str, str]) -> tuple[str, ...]:
+        if (jobs := host.jobs_of.get(tags["id"])) is None:
+            own = (j for j, names in host.jobs.items() if any(names_device(n, tags) for n in names))
+            jobs = host.jobs_of[tags["id"]] = tuple(sorted(own))
+        return jobs
+
+    def _judge(self, reading: _Reading, usual: Number, peers: int) -> None:
+        rule, (subject, track, now, value) = self.rule, reading
+        alert = subject.alerts.get(rule.name)
+        side = "below" if value < usual else "above"
+        is_far = abs(value - usual) > self._distance.at(usual) and rule.side in (None, side)
+        if alert:
+            alert.values["value"] = float(value)
+            if is_far:
+                self._life.renew(subject, rule.name, now)
+            else:
+                how = f"is back with its peers, at {show(value)}"
+                self._life.end(subject, rule.name, now, "recovered", how)
+        elif not is_far:
+            track.since_us = None
+        elif track.since_us is None:
+            track.since_us = now
+        elif now - track.since_us >= self._hold_us:
+            message = (
+                f"{self.field} is {show(value)} where its {peers} peers have about {show(usual)}, "
+                f"and has been over {self._distance} off for {format_duration(rule.held_for)}"
+            )
+            values, track.since_us = self._values(track.since_us, message, value), None
+            alert = Alert(self._tags(subject), values, "recovered", now)
+            self._life.begin(subject, rule.name, alert, rule.unless)
+
+    def _leave_out(self, reading: _Reading) -> None:
+        reading.track.since_us = None
+        alert = reading.subject.alerts.get(self.rule.name)
+        if alert and reading.time_us - alert.last_us >= self._hold_us:
+            how = "it has no peers to be compared with any more"
+            self._life.end_all(reading.subject, [self.rule.name], reading.time_us, "expired", how)

@@ -72,7 +72,7 @@ def _node(make_gpus):
             yield folder, kafka, victoria
 
 
-def _run(make_gpus, interval, fields="default", jobs=0, with_rules=True):
+def _run(make_gpus, interval, fields="default", jobs=0, with_rules=True, compression="gzip"):
     with _node(make_gpus) as (folder, kafka, victoria):
         topic = kafka.create_topic()
         (log := folder / "kern.log").touch()
@@ -93,7 +93,12 @@ def _run(make_gpus, interval, fields="default", jobs=0, with_rules=True):
             * with_rules,
             sinks=[
                 {"type": "influxdb", "url": victoria.url, "org": "o", "bucket": "b", "token": "t"},
-                {"type": "kafka", "brokers": kafka.address, "topic": topic},
+                {
+                    "type": "kafka",
+                    "brokers": kafka.address,
+                    "topic": topic,
+                    "compression": compression,
+                },
             ],
         )
         agent = Agent(pipeline)
@@ -169,7 +174,9 @@ def measure_pace():
 
 
 def measure_peers():
-    ours, with_rules = _run(nvidia_gpus, "100ms", with_rules=False), _run(nvidia_gpus, "100ms")
+    ours, with_rules = (
+        _run(nvidia_gpus, "100ms", with_rules=rules, compression="zstd") for rules in (False, True)
+    )
     yield "gpustream at 100 ms", f"{ours.percent:.2f}%, {ours.mib:.0f} MiB", None
     with _node(nvidia_gpus) as (folder, kafka, victoria):
         with processes.running(sys.executable, processes.PEERS / "bare_loop.py") as loop:

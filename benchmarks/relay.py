@@ -28,7 +28,7 @@ _LIMITS = {
 _RULES = [{"name": name, "field": name, "above": limit} for name, limit in _LIMITS.items()]
 WITH_RULES = [{"type": "rate"}, {"type": "threshold", "rules": _RULES}]
 
-# The quickest of those tried: either parser, batches of 1,000 to 10,000, GOGC up to 800.
+# The quickest of those tried: either parser, batches of 250 to 5,000, GOGC 200 to 800.
 _TELEGRAF = """
     [agent]
     omit_hostname = true
@@ -101,7 +101,7 @@ def _gpustream(kafka, topic, transforms=(), compression="none"):
 def _telegraf(kafka, topic):
     def start(url):
         settings = _TELEGRAF.format(broker=kafka.address, topic=topic, group=unique_name(), url=url)
-        return processes.telegraf(kafka.folder, settings, GOGC="800", GOMAXPROCS="1")
+        return processes.telegraf(kafka.folder, settings, GOGC="200", GOMAXPROCS="1")
 
     return start
 

@@ -89,6 +89,9 @@ class Counter(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
+    def handle_error(self, *_):
+        """Its client is killed at the end."""
+
     def check(self, gpus, polls, with_rates):
         """Every point once, with all its fields, and one in a hundred value by value."""
         seen = set()

@@ -12,7 +12,7 @@ from influxdb_client.client.influxdb_client_async import InfluxDBClientAsync
 async def relay(broker, topic, url, counters, limits):
     last, firing = {}, set()
     consumer = AIOKafkaConsumer(
-        topic, bootstrap_servers=broker, group_id="plain", auto_offset_reset="earliest"
+        topic, bootstrap_servers=broker, group_id=url, auto_offset_reset="earliest"
     )
     async with consumer, InfluxDBClientAsync(url, token="t", org="o") as influx:
         while True:

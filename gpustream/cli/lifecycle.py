@@ -19,6 +19,11 @@ from gpustream.pipeline.runner import Runner
 # The orderly way out takes 8 s at most. This is for a plugin that will not yield.
 EXIT_SECONDS = 9.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+# Left alone, glibc keeps a heap for each thread, and keeps the buffers of a backlog there. The
+# threshold is above the 256 KiB that each socket read takes, or that would fault in anew.
+_FLAT = {_M_ARENA_MAX: 1, _M_MMAP_THRESHOLD: 320 << 10, _M_TRIM_THRESHOLD: 1 << 20}
+# Behind Kafka, megabytes are freed and needed again many times a second.
+_QUICK = {_M_MMAP_THRESHOLD: 16 << 20, _M_TRIM_THRESHOLD: 32 << 20}
 
 
 def run(
@@ -26,9 +31,12 @@ def run(
 ) -> None:
     """`hang_ups` collects SIGHUPs until the pipeline runs."""
     _on_signals(lambda: os._exit(0))  # until something runs, there is nothing to flush
-    _keep_memory_flat()
+    _tune_memory(_FLAT)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts a thread for each core
     pipeline = load()
+    if pipeline.is_fleet:
+        _tune_memory(_QUICK)
+        gc.set_threshold(50_000)  # or each batch is scanned several times on its way
     gc.freeze()  # the modules are here to stay, and need not be scanned again
     with logging_to_stderr(log_level):
         anyio.run(_run, pipeline, duration, hang_ups)
@@ -80,13 +88,10 @@ async def _serving(runner: Runner) -> AsyncIterator[None]:
         yield
 
 
-def _keep_memory_flat() -> None:
-    """Left alone, glibc keeps a heap for each thread, and keeps the buffers of a backlog there."""
+def _tune_memory(settings: dict[int, int]) -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_ARENA_MAX, 1)
-        # Above the 256 KiB that each socket read and each gzip takes, or those would fault in anew.
-        mallopt(_M_MMAP_THRESHOLD, 320 << 10)
-        mallopt(_M_TRIM_THRESHOLD, 1 << 20)
+        for setting, value in settings.items():
+            mallopt(setting, value)
 
 
 def _on_signals(action: Callable[[], None]) -> None:

@@ -39,6 +39,8 @@ class Reader:
         self._has_vital_fields = False
         self._statuses: dict[str, str] = {}
         self._has_worked: set[str] = set()
+        self._steady: set[str] = set()
+        """The fields of the last poll, if all of them worked."""
         self._refusals: dict[str, int] = {}
         self._wanted: dict[tuple[int, ...], tuple[tuple[str, ...], tuple[str, ...]]] = {}
         self._rest_ends = monotonic() + _REST_SECONDS
@@ -138,6 +140,10 @@ class Reader:
         return alive
 
     def _note_statuses(self, readout: Readout, parts: Parts) -> dict[str, str]:
+        is_plain = not readout.statuses and not parts.statuses
+        if is_plain and readout.values.keys() == self._steady:
+            return {}
+        self._steady = set(readout.values) if is_plain else set()
         known, changes = self._statuses, {}
         for name in readout.values:
             if known.get(name) != "ok" or name not in self._has_worked:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from gpustream.drivers.protocol import Part, Parts, Readout, Status, Tags, Values
+from gpustream.drivers.protocol import Part, Parts, Readout, Status, Tags
 
 Call = Callable[[Any], Any]
 Pick = Callable[[Any], Any]
@@ -26,44 +26,63 @@ Table = Mapping[str, tuple[Route, ...]]
 """Each field's routes, best first. The next is tried only when one is unsupported."""
 
 
+_Step = tuple[Call, tuple[str, ...], tuple[Pick, ...]]
+"""A call, and the fields whose best route it is."""
+_steps: dict[tuple[int, tuple[str, ...]], list[_Step]] = {}
+
+
 def read_fields(
     table: Table,
     fields: tuple[str, ...],
     device: object,
     classify: Callable[[Exception], Status],
 ) -> Readout:
-    values: Values = {}
-    statuses: dict[str, Status] = {}
-    answers: dict[Call, tuple[Any, int, int, list[str]]] = {}
+    values: dict[str, Any] = dict.fromkeys(fields, Status.UNSUPPORTED)
+    answers: dict[Call, Any] = {}
+    calls: list[tuple[tuple[str, ...], int]] = []
     energy_time_ns = 0
-    for name in fields:
-        value: Any = Status.UNSUPPORTED
-        for call, pick, _ in table.get(name, ()):
-            if call not in answers:
+
+    def follow(steps: Iterable[_Step]) -> None:
+        nonlocal energy_time_ns
+        for call, names, picks in steps:
+            if (answer := answers.get(call)) is None:
                 began_ns = time.perf_counter_ns()
                 try:
-                    answer = call(device)
+                    answer = answers[call] = call(device)
                 except Exception as error:
-                    answer = classify(error)
-                answers[call] = answer, time.time_ns(), time.perf_counter_ns() - began_ns, []
-            answer, time_ns, _, users = answers[call]
-            users.append(name)
-            try:
-                value = answer if type(answer) is Status else pick(answer)
-            except Exception as error:
-                value = classify(error)
-            if value is not Status.UNSUPPORTED:
-                break
-        if type(value) is Status:
-            statuses[name] = value
-        else:
-            values[name] = value
-            if name == "energy_joules":
-                energy_time_ns = time_ns
-    calls = [(tuple(users), took_ns) for _, _, took_ns, users in answers.values()]
+                    answer = answers[call] = classify(error)
+                calls.append((names, time.perf_counter_ns() - began_ns))
+            if "energy_joules" in names:
+                energy_time_ns = time.time_ns()
+            for name, pick in zip(names, picks, strict=True):
+                try:
+                    values[name] = answer if type(answer) is Status else pick(answer)
+                except Exception as error:
+                    values[name] = classify(error)
+
+    follow(_steps.get((id(table), fields)) or _plan(table, fields))
+    statuses: dict[str, Status] = {}
+    for name in [name for name, value in values.items() if type(value) is Status]:
+        for call, pick, _ in table.get(name, ())[1:]:
+            if values[name] is Status.UNSUPPORTED:
+                follow([(call, (name,), (pick,))])
+        if type(values[name]) is Status:
+            statuses[name] = values.pop(name)
     # One time stands for all the calls. It is the energy's, so that a slow call beside that
     # one cannot bend its rate.
-    return Readout(energy_time_ns or time.time_ns(), values, statuses, calls)
+    time_ns = energy_time_ns if "energy_joules" in values else time.time_ns()
+    return Readout(time_ns, values, statuses, calls)
+
+
+def _plan(table: Table, fields: tuple[str, ...]) -> list[_Step]:
+    picks: dict[Call, dict[str, Pick]] = {}
+    for name in fields:
+        for call, pick, _ in table.get(name, ())[:1]:
+            picks.setdefault(call, {})[name] = pick
+    if len(_steps) >= 1024:
+        _steps.clear()
+    steps = [(call, tuple(own), tuple(own.values())) for call, own in picks.items()]
+    return _steps.setdefault((id(table), fields), steps)
 
 
 @lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """Decodes many agents' records quickly, by what their samples have in common."""
 
+import contextlib
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
@@ -29,6 +30,7 @@ class StreamDecoder:
         self._largest, self._more_tags = largest, more_tags
         self._shapes: dict[int, list[Any]] = {}
         """By the number of colons, which is a cheap guess at a sample's fields."""
+        self._latest = _decoder(("up",))
         self._tags: dict[bytes, SharedTags] = {}
         self._older_tags: dict[bytes, SharedTags] = {}
         self._generation = self._misses = 0
@@ -37,22 +39,31 @@ class StreamDecoder:
         """Raises BadRecord."""
         if len(data) > self._largest:
             raise jsonl.BadRecord(f"{len(data):,} bytes are over `max_message_size`")
-        for decode in self._shapes.get(colons := data.count(b":"), ()):
-            try:
-                sample = decode(data)
-            except (ValueError, RecursionError):
-                continue
-            tags = self._tags.get(key := bytes(sample.tags)) or self._learn_tags(key, data)
-            return Record("sample", sample.time_us, tags, asdict(sample.values))
-        record = jsonl.decode(data)
-        if record.kind == "sample" and not record.extra and len(record.values) <= _MOST_FIELDS:
-            self._learn_shape(colons, record)
-        return record.with_tags(self._more_tags) if self._more_tags else record
+        try:
+            sample = self._latest(data)
+        except (ValueError, RecursionError):
+            if not (sample := self._in_another_shape(data)):
+                return self._slowly(data)
+        tags = self._tags.get(key := bytes(sample.tags)) or self._learn_tags(key, data)
+        return Record("sample", sample.time_us, tags, asdict(sample.values))
 
     def age(self, time_us: int) -> None:
         """Forgets the series that have given nothing for a generation or two."""
         if (now := time_us // _GENERATION_US) != self._generation or len(self._tags) > _MOST_SERIES:
             self._generation, self._older_tags, self._tags = now, self._tags, {}
+
+    def _in_another_shape(self, data: bytes) -> Any:
+        for decode in self._shapes.get(data.count(b":"), ()):
+            with contextlib.suppress(ValueError, RecursionError):
+                sample, self._latest = decode(data), decode
+                return sample
+        return None
+
+    def _slowly(self, data: bytes) -> Record:
+        record = jsonl.decode(data)
+        if record.kind == "sample" and not record.extra and len(record.values) <= _MOST_FIELDS:
+            self._learn_shape(data.count(b":"), record)
+        return record.with_tags(self._more_tags)
 
     def _learn_tags(self, key: bytes, data: bytes) -> SharedTags:
         tags = self._older_tags.pop(key, None)

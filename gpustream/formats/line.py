@@ -2,11 +2,14 @@
 
 import math
 import re
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import msgspec
 
+from gpustream.fields.lookup import value_type
 from gpustream.records import Record, SharedTags, Value
 
 BACKSLASH_STAND_IN = "\N{REVERSE SOLIDUS OPERATOR}"
@@ -42,12 +45,16 @@ def encode(record: Record) -> bytes:
         prefix = _cached_prefix("sample", *tags, *tags.values())
     elif not (prefix := getattr(tags, "line_prefix", b"")):
         prefix = tags.line_prefix = _prefix("sample", *tags, *tags.values())
-    numbers = values.values()
-    shape = _shape(tuple(values), tuple(map(type, numbers)))
-    # One quick call rules out NaN, infinity and any integer past 63 bits.
-    if shape and math.hypot(*numbers) < _INT64_END / 2:  # type: ignore[arg-type]
-        as_json = _to_json(shape(*numbers, record.time_us * 1000))
-        return prefix + as_json.translate(_JSON_TO_FIELDS, _JSON_PUNCTUATION)
+    names, numbers = tuple(values), tuple(values.values())
+    if shape := _shape(names) or _shape(names, tuple(map(type, numbers))):
+        try:
+            shape.check(*numbers)
+        except struct.error:
+            pass
+        else:
+            if math.isfinite(sum(numbers, 0.0)):  # type: ignore[arg-type]
+                own = _to_json(shape.make(*numbers)).translate(_JSON_TO_FIELDS, _JSON_PUNCTUATION)
+                return b"%b%b%d" % (prefix, own, record.time_us * 1000)
     fields = b",".join(
         [
             _name(name).encode() + b"=" + text
@@ -70,15 +77,24 @@ def _prefix(kind: str, *keys_then_values: str) -> bytes:
 _cached_prefix = lru_cache(maxsize=4096)(_prefix)
 
 
+class _Shape(NamedTuple):
+    make: type[msgspec.Struct]
+    check: Callable[..., object]
+    """Raises struct.error for text, and for anything but 63 bits in an integer's place."""
+
+
 @lru_cache(maxsize=1024)
-def _shape(names: tuple[str, ...], types: tuple[type, ...]) -> type[msgspec.Struct] | None:
+def _shape(names: tuple[str, ...], types: tuple[type | None, ...] = ()) -> _Shape | None:
     """For a record of plainly named numbers, a struct whose JSON all but is its line protocol.
 
     That leaves all the work to two native calls. Each key holds the text between two numbers,
     and JSON's own punctuation is then deleted:
 
-        {"up=":1,"i;power_watts=":612.4," ":1000}  ->  up=1i,power_watts=612.4 1000
+        {"up=":1,"i;power_watts=":612.4," ":""}  ->  up=1i,power_watts=612.4
+
+    Without `types`, it is for fields that all declare theirs.
     """
+    types = types or tuple(map(value_type, names))
     plain = all(_PLAIN_NAME.fullmatch(name) and name != "time" for name in names)
     if not (names and plain and {int, float}.issuperset(types)):
         return None
@@ -86,7 +102,10 @@ def _shape(names: tuple[str, ...], types: tuple[type, ...]) -> type[msgspec.Stru
     between = [f"{suffix};{name}=" for suffix, name in zip(suffixes, names[1:], strict=False)]
     keys = [f"{names[0]}=", *between, f"{suffixes[-1]} "]
     slots = {f"slot{number}": key for number, key in enumerate(keys)}
-    return msgspec.defstruct("Shape", list(slots), rename=slots, gc=False)
+    layout = struct.Struct("".join("q" if kind is int else "d" for kind in types))
+    *own, last = slots
+    make = msgspec.defstruct("Shape", [*own, (last, str, "")], rename=slots, gc=False)
+    return _Shape(make, layout.pack)
 
 
 def _value(value: Value) -> bytes | None:

@@ -1,5 +1,7 @@
 """The sources that watch real GPUs: `auto`, `nvml` and `amdsmi`."""
 
+import math
+from contextlib import nullcontext
 from typing import Annotated, Any, ClassVar
 
 import anyio
@@ -105,7 +107,8 @@ class GpuSource(Source):
     async def read(self) -> Batch | None:
         while True:
             records = []
-            with anyio.CancelScope(deadline=self._events.due()):
+            due = self._events.due()
+            with anyio.CancelScope(deadline=due) if due < math.inf else nullcontext():
                 records = await self._feed.take()
             if records := self._events.sift(self._own(records), anyio.current_time()):
                 return Batch(records)

@@ -1,7 +1,13 @@
 """The `rate` and `derivative` transforms: change per second, from one value to the next."""
 
 import math
-from typing import Annotated, Any, ClassVar
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import compress
+from operator import itemgetter, ne
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import msgspec
 
 from gpustream.component import Check
 from gpustream.fields.catalog import CATALOG, SETS
@@ -11,12 +17,37 @@ from gpustream.records import Record, Value
 from gpustream.transforms.base import AGGREGATED, FieldName, Transform, TransformOptions
 from gpustream.transforms.state import SeriesStates
 
-_Last = dict[str, tuple[int, int | float]]
 _KEPT_US = 3_600_000_000
 
+_Readings = dict[str, tuple[int, int | float]]
+"""By field: a time and the value then."""
 
-def _is_old(last: _Last, before_us: int) -> bool:
-    return bool(last) and all(time_us < before_us for time_us, _ in last.values())
+
+class _Plan(NamedTuple):
+    """For samples with one set of fields."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    pick: Callable[[dict[str, Value]], tuple[Any, ...]]
+    unchanged: dict[str, Value]
+    """The sample's keys, and a change of 0 for each output."""
+
+
+class _Last(msgspec.Struct, gc=False):
+    """A series mostly repeats its fields, whose values then need no more than a tuple."""
+
+    time_us: int = -1
+    inputs: tuple[str, ...] = ()
+    values: tuple[Any, ...] = ()
+    others: _Readings | None = None
+
+    def readings(self) -> _Readings:
+        own = zip(self.inputs, self.values, strict=True)
+        return (self.others or {}) | {name: (self.time_us, value) for name, value in own}
+
+    def is_old(self, before_us: int) -> bool:
+        others = (time_us for time_us, _ in (self.others or {}).values())
+        return self.time_us < before_us and max(others, default=-1) < before_us
 
 
 class ChangeOptions(TransformOptions):
@@ -33,7 +64,8 @@ class _Change(Transform):
         super().__init__(options)
         names = (name for given in options.fields or SETS for name in self._members(given))
         self._outputs = {name: name + self.suffix for name in names}
-        self._last: SeriesStates[_Last] = SeriesStates(_Last, dict)
+        self._last: SeriesStates[_Last] = SeriesStates(_Last, _Last)
+        self._plan = lru_cache(maxsize=256)(self._make_plan)
 
     def _members(self, name: str) -> list[str]:
         if name not in SETS:
@@ -63,39 +95,72 @@ class _Change(Transform):
             self._last.forget(record.tags["host"])
         return record
 
+    def _make_plan(self, names: tuple[str, ...]) -> _Plan | None:
+        if not (inputs := tuple(name for name in names if name in self._outputs)):
+            return None  # as for a process, which soon goes
+        outputs = tuple(self._outputs[name] for name in inputs)
+        pick = itemgetter(*inputs) if len(inputs) > 1 else lambda values: (values[inputs[0]],)
+        return _Plan(inputs, outputs, pick, dict.fromkeys((*names, *outputs), 0.0))
+
     def _extend(self, sample: Record) -> Record:
         now, values = sample.time_us, sample.values
+        if not (plan := self._plan(tuple(values))):
+            return sample
         if (last := self._last.get(series := sample.series)) is None:
-            if self._outputs.keys().isdisjoint(values):  # as of a process, which soon goes
-                return sample
             # A new series is often an old one's successor.
-            self._last.prune(series[0], lambda own: _is_old(own, now - _KEPT_US))
+            self._last.prune(series[0], lambda own: own.is_old(now - _KEPT_US))
             last = self._last[series]
+        if last.inputs is plan.inputs and now > last.time_us:
+            extended, new, old = plan.unchanged | values, plan.pick(values), last.values
+            # Most counters are of errors, and stand still.
+            for at in compress(range(len(new)), map(ne, new, old)):
+                if (change := self._per_second(old[at], new[at], now - last.time_us)) is None:
+                    break
+                extended[plan.outputs[at]] = change
+            else:
+                if len(extended) == len(values) + len(new):  # else an agent has added some
+                    last.time_us, last.values = now, new
+                    return sample.with_values(extended)
+        return self._extend_by_field(sample, plan, last)
+
+    def _extend_by_field(self, sample: Record, plan: _Plan, last: _Last) -> Record:
+        now, readings = sample.time_us, last.readings()
         added: dict[str, Value] = {}
-        outputs = self._outputs
-        for name, value in values.items():
-            if name not in outputs or isinstance(value, str):
+        new = plan.pick(sample.values)
+        for name, output, value in zip(plan.inputs, plan.outputs, new, strict=True):
+            then, before = readings.get(name, (-1, None))
+            if isinstance(value, str) or now <= then:
                 continue
-            if name in last:
-                then, before = last[name]
-                if now <= then:
-                    continue
-                if self.signed or value >= before:
-                    # Subtracting first keeps 64-bit counters exact, which floats would not.
-                    per_second = (value - before) * 1_000_000 / (now - then)
-                    if math.isfinite(per_second):
-                        added[outputs[name]] = per_second
-            last[name] = now, value
-        return sample.with_values(values | added) if added else sample
+            if (
+                before is not None
+                and (change := self._per_second(before, value, now - then)) is not None
+            ):
+                added[output] = change
+            readings[name] = now, value
+        last.inputs, last.values = (), ()
+        if all(readings.get(name) == (now, sample.values[name]) for name in plan.inputs):
+            last.time_us, last.inputs, last.values = now, plan.inputs, new
+        last.others = {n: one for n, one in readings.items() if n not in last.inputs} or None
+        return sample.with_values(sample.values | added) if added else sample
+
+    def _per_second(self, before: int | float, value: Value, span_us: int) -> float | None:
+        if isinstance(value, str) or not (self.signed or value >= before):
+            return None
+        # Subtracting first keeps 64-bit counters exact, which floats would not.
+        change = (value - before) * 1_000_000 / span_us
+        return change if math.isfinite(change) else None
 
     def forget(self, host: str) -> None:
         self._last.forget(host)
 
     def snapshot(self) -> Any:
-        return self._last.snapshot()
+        return self._last.snapshot(_Last.readings)
 
     def restore(self, snapshot: Any) -> None:
-        self._last.restore(snapshot)
+        saved: SeriesStates[_Readings] = SeriesStates(_Readings, dict)
+        saved.restore(snapshot)
+        for series, readings in saved.items():
+            self._last.setdefault(series, _Last(others=readings))
 
 
 class Rate(_Change):

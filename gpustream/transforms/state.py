@@ -52,8 +52,9 @@ class SeriesStates(Generic[State]):
             for key, state in states.items():
                 yield (host, *key), state
 
-    def snapshot(self) -> dict[str, Any]:
-        return {"v": SNAPSHOT_VERSION, "series": msgspec.to_builtins(list(self.items()))}
+    def snapshot(self, stored: Callable[[State], object] = lambda state: state) -> dict[str, Any]:
+        states = [(series, stored(state)) for series, state in self.items()]
+        return {"v": SNAPSHOT_VERSION, "series": msgspec.to_builtins(states)}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         if snapshot["v"] != SNAPSHOT_VERSION:

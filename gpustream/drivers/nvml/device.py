@@ -29,6 +29,7 @@ ALL_ONES = (2**32 - 1, 2**64 - 1)
 
 # nvmlFieldValue_t, skipping to valueType, nvmlReturn and the value's eight bytes.
 _ENTRY = struct.Struct("=24xIIQ")
+_UNSIGNED_64 = 3
 _DECODERS: dict[int, Callable[[int], float]] = {
     0: lambda bits: struct.unpack("=d", struct.pack("=Q", bits))[0],
     1: lambda bits: bits & 0xFFFFFFFF,
@@ -41,7 +42,8 @@ _DECODERS: dict[int, Callable[[int], float]] = {
 
 Key = tuple[int, int]
 """A field id and its scope."""
-Entries = dict[Key, tuple[int, int, int]]
+Entries = dict[Key, Any]
+"""Numbers, and Statuses."""
 
 
 class Device(Remembering):
@@ -63,7 +65,12 @@ class Device(Remembering):
         entries = (ctypes.c_uint64 * (len(blank) // 8)).from_buffer_copy(blank)
         if code := self.nvml.nvmlLib.nvmlDeviceGetFieldValues(self.handle, len(keys), entries):
             raise self.nvml.NVMLError(code)
-        return dict(zip(keys, _ENTRY.iter_unpack(entries), strict=True))
+        return {
+            key: bits
+            if kind == _UNSIGNED_64 and not code and bits < 2**63
+            else _value(kind, code, bits)
+            for key, (kind, code, bits) in zip(keys, _ENTRY.iter_unpack(entries), strict=True)
+        }
 
 
 @lru_cache(maxsize=256)
@@ -71,17 +78,19 @@ def _blank(keys: tuple[Key, ...]) -> bytes:
     return b"".join(struct.pack("=II20xI8x", *key, 3) for key in keys)
 
 
+def _value(kind: int, code: int, bits: int) -> Any:
+    if code:
+        return status_of(code)
+    if kind not in _DECODERS:
+        return Status.FAILED
+    value = _DECODERS[kind](bits)
+    return Status.UNSUPPORTED if value == (2**32 - 1 if kind == 1 else 2**64 - 1) else value
+
+
 def total_of(entries: Entries, keys: tuple[Key, ...]) -> Any:
     """Their sum, or the Status of one that has no value."""
-    total: float = 0
-    for key in keys:
-        value_type, code, bits = entries[key]
-        if code:
-            return status_of(code)
-        if (value := _DECODERS[value_type](bits)) == (2**32 - 1 if value_type == 1 else 2**64 - 1):
-            return Status.UNSUPPORTED
-        total += value
-    return total
+    values = [entries[key] for key in keys]
+    return next((value for value in values if type(value) is Status), None) or sum(values)
 
 
 def status_of(code: int) -> Status:

@@ -67,7 +67,7 @@ def _batched(*field_ids: int, scope: int = 0, to: Pick = int) -> Route:
     keys = tuple((field_id, scope) for field_id in field_ids)
 
     def pick(answer: tuple[Entries, Device]) -> Any:
-        total = total_of(answer[0], keys)
+        total = total_of(answer[0], keys) if len(keys) > 1 else answer[0][keys[0]]
         return total if type(total) is Status else to(total)
 
     return Route(_batch, pick, keys)

@@ -44,10 +44,9 @@ class InfluxDb(Sink):
 
     async def write(self, records: list[Record]) -> None:
         assert self._api
-        body = line.encode_lines(records)
-        if body.count(b"\n") < len(records):
+        if not all(points := list(map(line.encode, records))):
             raise Rejected("line protocol can hold none of a record's values")
-        encoding = "identity"
+        body, encoding = b"\n".join([*points, b""]), "identity"
         if self.options.compression == "gzip":
             # zlib's quickest level takes five times as long, for much the same size.
             body, encoding = igzip.compress(body, compresslevel=1), "gzip"

@@ -23,8 +23,6 @@ class FieldJudge(ABC):
     def __init__(self, rule: Rule, life: Life) -> None:
         self.rule = rule
         self.name, self.field, self.entities = rule.name, rule.own_field, rule.entity
-        self.calm = math.inf, -math.inf
-        """A value between these changes nothing for a series whose condition does not hold."""
         self._life = life
         self._when_field = lookup.canonical(rule.when.field) if rule.when else ""
 
@@ -56,8 +54,6 @@ class LevelJudge(FieldJudge):
         self._mask = rule.mask
         self._limit = rule.limit
         self._hold_us = microseconds(rule.for_ or 0)
-        if isinstance(limit := rule.limit, Number) and not rule.when:
-            self.calm = (limit, math.inf) if rule.above is None else (-math.inf, limit)
 
     def observe(self, subject: Subject, track: Track, sample: Record, value: Number) -> None:
         rule, now = self.rule, sample.time_us

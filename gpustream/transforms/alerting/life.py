@@ -88,20 +88,18 @@ class Life:
             how = f"has not risen for {span}" if "field" in alert.values else f"none for {span}"
             self.end(subject, key, alert.due_us, "quiet", how)
 
-    def adopt(self, key: str, firing: Record, until: Until, quiet_us: int) -> None:
+    def adopt(self, key: str, firing: Record, until: Until, quiet_us: int, now_us: int) -> None:
         """Another copy gave it out. What warming up made of it lends its timers."""
         subject, values = self.subjects[firing.series], dict(firing.values)
         count = values.pop("count", None)
         alert = subject.alerts.setdefault(key, Alert({}, {}, until, firing.time_us))
         alert.tags, alert.values, alert.fired_us = firing.tags, values, firing.time_us
         alert.count = max(count, alert.count or 0) if isinstance(count, int) else alert.count
-        subject.tags = subject.tags or firing.tags
+        subject.tags, subject.calm_us = subject.tags or firing.tags, 0
         subject.past[key] = int(values.get("earlier", 0)) + 1, firing.time_us
         if until == "quiet" and not alert.due_us:
-            sampled = (
-                t.time_us for one in self.subjects.of(firing.series[0]) for t in one.tracks.values()
-            )
-            alert.last_us = max(firing.time_us, max(sampled, default=0) - quiet_us)
+            # Warming up may have seen too few of its repeats to count them.
+            alert.last_us = max(firing.time_us, now_us)
             alert.due_us = alert.last_us + quiet_us
             self.await_due(key, alert)
 

@@ -66,6 +66,8 @@ class Subject(msgspec.Struct, omit_defaults=True):
     """Of a GPU's part: the time of its last sample, and the usual time between two."""
     missed_us: int = 0
     """When that was first found to be overdue."""
+    calm_us: int = 0
+    """Its last sample, if that was within every plain limit. This stands in for their tracks."""
 
     def shift(self, step_us: int) -> None:
         for track in self.tracks.values():
@@ -80,4 +82,5 @@ class Subject(msgspec.Struct, omit_defaults=True):
         self.past = {key: (times, at + step_us) for key, (times, at) in self.past.items()}
         self.energy = self.energy and (self.energy[0] + step_us, self.energy[1])
         self.reset_us += step_us if self.reset_us else 0
+        self.calm_us += step_us if self.calm_us else 0
         self.seen, self.missed_us = self.seen and (self.seen[0] + step_us, self.seen[1]), 0

@@ -11,6 +11,7 @@ from gpustream.health.meanings import event_names, table
 from gpustream.records import PartitionTime, Record
 from gpustream.transforms.alerting import endings
 from gpustream.transforms.alerting.absence import AbsenceJudge
+from gpustream.transforms.alerting.calm import Calm
 from gpustream.transforms.alerting.judges import (
     EventJudge,
     FieldJudge,
@@ -53,6 +54,7 @@ class RuleTransform(Transform):
                 judge = GrowthJudge if rule.increase else LevelJudge
                 self._field_judges.append(judge(rule, life))
         self._outliers = [one for one in self._field_judges if isinstance(one, OutlierJudge)]
+        self._calm = Calm(self._field_judges)
         self._absences = [AbsenceJudge(rule, life) for rule in rules if rule.absent]
         self.memory_us = max(map(memory_us, rules), default=0)
 
@@ -99,7 +101,8 @@ class RuleTransform(Transform):
                 if rule.event:
                     key, until = event_key(rule, code, severity), event_until(rule, severity)
                 if alert.values.get("field", "") == rule.own_field:
-                    self._life.adopt(key, alert, until, quiet_us(rule))
+                    now_us = self._sweeps.get(alert.tags["host"], 0)
+                    self._life.adopt(key, alert, until, quiet_us(rule), now_us)
         return super().take_over(hosts, alerts)
 
     def turn_to(self, clock: PartitionTime) -> None:
@@ -185,7 +188,8 @@ class RuleTransform(Transform):
         endings.on_sample(life, subject, sample)
         for absence in self._absences:
             absence.on_sample(subject, sample)
-        self._judge(subject, sample, self._field_judges)
+        if judges := self._calm.judges(subject, sample):
+            self._judge(subject, sample, judges)
         if series[1] == "gpu":
             self._hosts_with_gpus.add(series[0])
         if series[1] == "gpu" or series[0] not in self._hosts_with_gpus:
@@ -199,7 +203,6 @@ class RuleTransform(Transform):
     @staticmethod
     def _judge(subject: Subject, sample: Record, judges: list[FieldJudge]) -> None:
         tracks, now, values = subject.tracks, sample.time_us, sample.values
-        is_calm = not subject.alerts
         for judge in judges:
             value = values.get(judge.field)
             if value is None or isinstance(value, str):
@@ -208,9 +211,7 @@ class RuleTransform(Transform):
                 continue
             track = tracks.get(judge.name) or tracks.setdefault(judge.name, Track())
             if now > track.time_us:
-                least, most = judge.calm
-                if not (is_calm and least <= value <= most and track.since_us is None):
-                    judge.observe(subject, track, sample, value)
+                judge.observe(subject, track, sample, value)
                 track.time_us, track.value = now, value
 
     def _on_event(self, event: Record) -> None:

@@ -13,6 +13,10 @@ class DriverAbsent(DriverUnavailable):
     """The vendor's library is not installed, as on any node without its GPUs."""
 
 
+class NoAgent(GpustreamError):
+    """None is running where agents are looked for."""
+
+
 class UnknownName(GpustreamError, LookupError):
     """No field, group, GPU or driver goes by this name."""
 

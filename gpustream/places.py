@@ -49,6 +49,14 @@ def runtime_folders() -> list[Path]:
     return [folder for folder in dict.fromkeys(folders) if folder and _is_trusted(folder)]
 
 
+def why_unwritable(path: Path) -> str | None:
+    """Of a file or folder that is there or would be made. Nothing is touched."""
+    nearest = next(one for one in (path, *path.absolute().parents) if os.path.lexists(one))
+    if os.access(nearest, os.W_OK | os.X_OK * os.path.isdir(nearest)):  # noqa: PTH112
+        return None
+    return f"this user cannot write to {nearest}"
+
+
 @contextlib.contextmanager
 def socket_address(path: Path) -> Iterator[str]:
     """A name for the socket that is short enough for `bind` and `connect`."""

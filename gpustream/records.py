@@ -1,5 +1,6 @@
 """The one envelope for samples, events, alerts and jobs."""
 
+from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple, get_args
 
 import msgspec
@@ -50,6 +51,34 @@ class SharedTags(dict[str, str]):
 
     __slots__ = ("line_prefix",)
     line_prefix: bytes
+
+
+class CompactValues(Mapping[str, Value]):
+    """Stands in for the dict of a sample that is only relayed, which would cost a third more."""
+
+    __slots__ = ("struct",)
+
+    def __init__(self, struct: msgspec.Struct) -> None:
+        self.struct = struct
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self.struct.__struct_fields__:
+            raise KeyError(name)
+        value: Value = getattr(self.struct, name)
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.struct.__struct_fields__)
+
+    def __len__(self) -> int:
+        return len(self.struct.__struct_fields__)
+
+
+def plain(values: object) -> object:
+    """For msgspec's encoders, as their `enc_hook`."""
+    if not isinstance(values, CompactValues):
+        raise TypeError(f"a record cannot hold a {type(values).__name__}")
+    return values.struct
 
 
 class PartitionTime(NamedTuple):

@@ -105,6 +105,12 @@ def format_duration(seconds: float) -> str:
     return f"{seconds * 1000:.12g}ms" if 0 < seconds < 1 else f"{seconds:.12g}s"
 
 
+def format_span(seconds: float) -> str:
+    """Roughly, for people."""
+    unit = next((size for size in (86400, 3600, 60) if seconds >= 2 * size), 0)
+    return format_duration(round(seconds / unit) * unit if unit else float(f"{seconds:.3g}"))
+
+
 def format_size(size: float) -> str:
     for unit, power in (("TiB", 4), ("GiB", 3), ("MiB", 2), ("KiB", 1)):
         if abs(size) >= 1024**power:

@@ -38,7 +38,7 @@ class _Release(msgspec.Struct):
 async def serving(runner: Runner) -> AsyncIterator[None]:
     pipeline = runner.pipeline
     # A replay's alerts are not this node's, and must not be taken for them.
-    if not pipeline.socket and not any(source.live for source in pipeline.sources):
+    if not pipeline.socket and not any(one.live or one.is_partitioned for one in pipeline.sources):
         yield
         return
     with listening(pipeline.name, pipeline.socket) as listener:
@@ -88,6 +88,9 @@ def _application(runner: Runner) -> web.Application:
     async def status(request: web.Request) -> web.Response:
         return json_response(reports.status(runner))
 
+    async def overview(request: web.Request) -> web.Response:
+        return json_response(reports.overview(runner))
+
     async def reload(request: web.Request) -> web.Response:
         require_running()
         error = await runner.reloader.reload()
@@ -126,6 +129,7 @@ def _application(runner: Runner) -> web.Application:
     application.router.add_get("/v1/alerts/follow", follow)
     application.router.add_post("/v1/clear", clear)
     application.router.add_get("/v1/status", status)
+    application.router.add_get("/v1/overview", overview)
     application.router.add_post("/v1/reload", reload)
     application.router.add_post("/v1/release", release)
     application.router.add_post("/v1/resume", resume)

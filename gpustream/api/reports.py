@@ -1,7 +1,11 @@
 """What the control socket and the API on TCP both tell."""
 
 from gpustream.pipeline import control
+from gpustream.pipeline.clock import now_us
 from gpustream.pipeline.runner import Runner
+from gpustream.transforms.jobs import Jobs
+
+_MOST_SHOWN = 2048
 
 
 def alerts(runner: Runner) -> dict[str, object]:
@@ -15,3 +19,23 @@ def alerts(runner: Runner) -> dict[str, object]:
 
 def status(runner: Runner) -> dict[str, object]:
     return {"samples": runner.figures.samples()}
+
+
+def overview(runner: Runner) -> dict[str, object]:
+    """All that `top` shows."""
+    present = runner.flow.outlets.present()
+    shown = [one for one in present.samples() if one.tags["entity"] not in ("link", "component")]
+    shown.sort(key=lambda one: (one.tags["entity"] != "gpu", one.tags["host"]))
+    jobs = present.jobs()
+    for own in (one for one in runner.flow.transforms() if isinstance(one, Jobs)):
+        jobs = own.running(now_us())  # which its last records can be a minute behind
+    watched = (source.fields() for source in runner.pipeline.sources)
+    return {
+        "samples": shown[:_MOST_SHOWN],
+        "left_out": sum(one.tags["entity"] == "gpu" for one in shown[_MOST_SHOWN:]),
+        "alerts": runner.flow.alerts(),
+        "jobs": jobs,
+        "components": runner.figures.samples(),
+        "blind": control.blind_spots(runner),
+        "watches_processes": any(own is None or "process_memory_bytes" in own for own in watched),
+    }

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from gpustream import places
-from gpustream.errors import GpustreamError, describe
+from gpustream.errors import GpustreamError, NoAgent, describe
 
 PATIENCE_SECONDS = 4.0
 _FAILURES = (OSError, http.client.HTTPException, msgspec.MsgspecError)
@@ -75,4 +75,4 @@ def _find() -> Path:
             raise GpustreamError(f"several agents are running; choose with --socket: {names}")
         if sockets:
             return sockets[0]
-    raise GpustreamError("no running agent was found; if there is one, name its --socket")
+    raise NoAgent("no running agent was found; if there is one, name its --socket")

@@ -12,7 +12,9 @@ from collections.abc import AsyncIterator, Callable
 import anyio
 
 from gpustream.api import control
+from gpustream.cli import systemd
 from gpustream.cli.logs import logging_to_stderr
+from gpustream.cli.usage import Running
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.runner import Runner
 
@@ -26,9 +28,7 @@ _FLAT = {_M_ARENA_MAX: 1, _M_MMAP_THRESHOLD: 320 << 10, _M_TRIM_THRESHOLD: 1 << 
 _QUICK = {_M_MMAP_THRESHOLD: 16 << 20, _M_TRIM_THRESHOLD: 32 << 20}
 
 
-def run(
-    load: Callable[[], Pipeline], duration: float | None, log_level: str, hang_ups: list[int]
-) -> None:
+def run(load: Callable[[], Pipeline], flags: Running, hang_ups: list[int]) -> None:
     """`hang_ups` collects SIGHUPs until the pipeline runs."""
     _on_signals(lambda: os._exit(0))  # until something runs, there is nothing to flush
     _tune_memory(_FLAT)
@@ -38,8 +38,8 @@ def run(
         _tune_memory(_QUICK)
         gc.set_threshold(50_000)  # or each batch is scanned several times on its way
     gc.freeze()  # the modules are here to stay, and need not be scanned again
-    with logging_to_stderr(log_level):
-        anyio.run(_run, pipeline, duration, hang_ups)
+    with logging_to_stderr(flags.log_level, flags.log_format):
+        anyio.run(_run, pipeline, flags.duration, hang_ups)
 
 
 async def _run(pipeline: Pipeline, duration: float | None, hang_ups: list[int]) -> None:
@@ -66,13 +66,14 @@ async def _run(pipeline: Pipeline, duration: float | None, hang_ups: list[int]) 
             hang_up()
     elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, lambda *_: interrupt())
-    enforcing = loop.create_task(enforce_exit())
+    tasks = loop.create_task(enforce_exit()), loop.create_task(systemd.report(runner))
     status = 1
     try:
         await runner.run(duration, _serving)
         status = 0
     finally:
-        enforcing.cancel()
+        for task in tasks:
+            task.cancel()
         # Python would wait for a thread that is stuck on a full pipe or a DNS lookup.
         _exit_after(1.0, status)
 

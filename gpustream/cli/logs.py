@@ -1,13 +1,35 @@
 """Logging to stderr that can neither hold up the agent nor be forged by the text in it."""
 
 import contextlib
+import json
 import logging
 import os
 import queue
 import threading
 from collections.abc import Iterator
+from datetime import UTC, datetime
 
 from gpustream.wording import printable
+
+
+class _Text(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(message)s", "%F %T")
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        entry = {"time": moment, "level": record.levelname.lower()}
+        return json.dumps(entry | {"message": super().format(record)})
+
+
+def json_line(level: int, message: str) -> str:
+    """For what is said before the log is running, or after."""
+    return _Json().format(logging.LogRecord("gpustream", level, "", 0, message, None, None))
 
 
 class _Handler(logging.Handler):
@@ -21,7 +43,7 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(queue.Full):
-            self._lines.put_nowait(f"{printable(self.format(record))}\n".encode())
+            self._lines.put_nowait(f"{self.format(record)}\n".encode())
 
     def finish(self) -> None:
         with contextlib.suppress(queue.Full):
@@ -35,9 +57,9 @@ class _Handler(logging.Handler):
 
 
 @contextlib.contextmanager
-def logging_to_stderr(level: str) -> Iterator[None]:
+def logging_to_stderr(level: str, form: str = "text") -> Iterator[None]:
     handler = _Handler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
+    handler.setFormatter(_Json() if form == "json" else _Text())
     logging.getLogger().addHandler(handler)
     # Other libraries stay at warning: their debug output includes credentials.
     logging.getLogger("gpustream").setLevel(level.upper())

@@ -1,16 +1,16 @@
 """Commands and flags. Each command imports what it needs, which keeps `--help` instant."""
 
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from gpustream.cli import agent_commands
 from gpustream.cli.drop_ins import dcgm_exporter, rdc
 from gpustream.cli.history_commands import export, profile
 from gpustream.cli.job_commands import job
-from gpustream.cli.usage import DRIVER, fail, json_option, parsed_by, run_options, socket_option
+from gpustream.cli.usage import DRIVER, Running, fail, json_option, parsed_by, run_options, warn
 from gpustream.errors import GpustreamError
 
 if TYPE_CHECKING:
@@ -32,18 +32,6 @@ class _Commands(click.Group):
             fail(f"gpustream: {error}", 1)
 
 
-def _selection_options(command: Callable[..., None]) -> Callable[..., None]:
-    for flag, what in (
-        ("--code", "with this code, such as 79"),
-        ("--rule", "of this rule"),
-        ("--gpu", "on this GPU: an index, a UUID or a PCI address"),
-    ):
-        command = click.option(flag, f"{flag[2:]}s", multiple=True, help=f"Only those {what}.")(
-            command
-        )
-    return socket_option(json_option(command))
-
-
 def _load(path: Path | None) -> "Pipeline":
     from dataclasses import replace
 
@@ -58,7 +46,7 @@ def _load(path: Path | None) -> "Pipeline":
     except BadPipeline as error:
         fail(str(error), 2)
     for warning in pipeline.warnings:
-        click.echo(warning, err=True)
+        warn(warning)
     return pipeline
 
 
@@ -75,7 +63,7 @@ def main() -> None:
 @main.command()
 @click.argument("pipeline", type=click.Path(path_type=Path, readable=False), required=False)
 @run_options
-def run(pipeline: Path | None, duration: float | None, log_level: str) -> None:
+def run(pipeline: Path | None, **flags: Any) -> None:
     """Run a pipeline until it is stopped.
 
     With no PIPELINE file, print every GPU once a second, with events and alerts.
@@ -87,31 +75,60 @@ def run(pipeline: Path | None, duration: float | None, log_level: str) -> None:
         signal.signal(signal.SIGHUP, lambda number, _: hang_ups.append(number))
     from gpustream.cli import lifecycle
 
-    lifecycle.run(lambda: _load(pipeline), duration, log_level, hang_ups)
+    lifecycle.run(lambda: _load(pipeline), Running(**flags), hang_ups)
 
 
 @main.command()
 @run_options
 @click.pass_context
-def demo(context: click.Context, duration: float | None, log_level: str) -> None:
+def demo(context: click.Context, /, **flags: Any) -> None:
     """Run a short pipeline on simulated GPUs."""
-    context.invoke(run, pipeline=_DEMO, duration=duration, log_level=log_level)
+    context.invoke(run, pipeline=_DEMO, **flags)
 
 
 @main.command()
 @click.argument("pipeline", type=click.Path(path_type=Path, readable=False))
-def validate(pipeline: Path) -> None:
-    """Check a pipeline, using no GPU and no network."""
-    from gpustream.wording import counted, printable
+@click.option(
+    "--connect",
+    is_flag=True,
+    help="Also try each source and sink, without writing. Exit 1 if one fails.",
+)
+@json_option
+def validate(pipeline: Path, connect: bool, as_json: bool) -> None:
+    """Check a pipeline. Without --connect, this uses no GPU and no network."""
+    from gpustream.cli import validate
 
     loaded = _load(pipeline)
-    transforms = len(loaded.transforms) + sum(len(b.transforms) for b in loaded.branches)
-    parts = (
-        counted(len(loaded.sources), "source"),
-        counted(transforms, "transform"),
-        counted(len(loaded.branches), "sink"),
-    )
-    click.echo(printable(f"{pipeline} is valid: {', '.join(parts)}"))
+    if not as_json:
+        validate.summarise(pipeline, loaded)
+    if connect:
+        sys.exit(validate.connect(loaded, as_json))
+
+
+@main.command()
+@click.argument("of", type=click.Choice(["pipeline", "record"]), default="pipeline")
+def schema(of: str) -> None:
+    """Print the JSON Schema of a pipeline file, for editors, or of a record."""
+    import json
+
+    from gpustream.formats import record_schema
+    from gpustream.pipeline import schema
+
+    click.echo(json.dumps((schema if of == "pipeline" else record_schema).schema(), indent=2))
+
+
+@main.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that completes commands and flags.
+
+    In ~/.bashrc, for example: eval "$(gpustream completion bash)"
+    """
+    from click.shell_completion import get_completion_class
+
+    completer = get_completion_class(shell)
+    assert completer
+    click.echo(completer(main, {}, "gpustream", "_GPUSTREAM_COMPLETE").source())
 
 
 @main.command()
@@ -185,58 +202,6 @@ def scan(file: Path, host: str | None, user_lines: bool, as_json: bool, **given:
 
 
 @main.command()
-@click.option("-f", "--follow", is_flag=True, help="Go on printing alerts as they fire and end.")
-@click.option("--history", is_flag=True, help="List past alerts too.")
-@click.option(
-    "--check",
-    is_flag=True,
-    help="Print one line. Exit 3 if an alert is firing, and 1 if the agent is dead or blind.",
-)
-@click.option(
-    "--severity",
-    type=click.Choice(["info", "warning", "critical"], case_sensitive=False),
-    help="The least that counts.  [default: info; warning for --check]",
-)
-@_selection_options
-def alerts(
-    follow: bool,
-    history: bool,
-    check: bool,
-    severity: str | None,
-    socket: Path | None,
-    as_json: bool,
-    **chosen: tuple[str, ...],
-) -> None:
-    """List the running agent's alerts."""
-    from gpustream.cli import alerts
-
-    if check and (follow or history):
-        raise click.UsageError("--check does not go with --follow or --history")
-    selection = alerts.Selection(severity or ("warning" if check else "info"), **chosen)
-    if check:
-        sys.exit(alerts.check(socket, selection, as_json))
-    if follow:
-        alerts.follow(socket, selection, history, as_json)
-    else:
-        (alerts.show_history if history else alerts.show)(socket, selection, as_json)
-
-
-@main.command()
-@click.argument("names", metavar="[ALERT_ID|GPU]...", nargs=-1)
-@_selection_options
-def clear(
-    names: tuple[str, ...], socket: Path | None, as_json: bool, **chosen: tuple[str, ...]
-) -> None:
-    """Resolve alerts that have been dealt with: all of them, or those chosen.
-
-    An alert whose condition still holds is refused, and the exit status is then 1.
-    """
-    from gpustream.cli import alerts
-
-    sys.exit(alerts.clear(socket, names, alerts.Selection("info", **chosen), as_json))
-
-
-@main.command()
 @click.argument(
     "files",
     metavar="FILE...",
@@ -256,57 +221,8 @@ def test(files: tuple[Path, ...], as_json: bool) -> None:
         fail(str(error), 2)
 
 
-@main.command()
-@click.option("--fields", "with_fields", is_flag=True, help="List each field too.")
-@socket_option
-@json_option
-def status(with_fields: bool, socket: Path | None, as_json: bool) -> None:
-    """Show the running agent's sources, queues and costs."""
-    from gpustream.cli import status
-
-    status.show(socket, with_fields, as_json)
-
-
-@main.command()
-@socket_option
-def reload(socket: Path | None) -> None:
-    """Have the running agent read its pipeline file again, as SIGHUP does."""
-    from gpustream.cli import status
-
-    if error := status.reload(socket):
-        fail(f"{error}\ngpustream: not reloaded; the old pipeline runs on", 2)
-
-
-@main.command()
-@click.option(
-    "--for",
-    "seconds",
-    metavar="DURATION",
-    default="1h",
-    show_default=True,
-    callback=parsed_by("parse_duration"),
-    help="Take the GPUs back after this long, if nobody has said `resume`.",
-)
-@socket_option
-def release(seconds: float, socket: Path | None) -> None:
-    """Have the running agent let go of the GPUs, so that they can be reset."""
-    from gpustream.cli import status
-
-    if not seconds:
-        raise click.BadParameter("must be more than 0", param_hint="--for")
-    status.release(socket, seconds)
-
-
-@main.command()
-@socket_option
-def resume(socket: Path | None) -> None:
-    """Have the running agent take the GPUs back."""
-    from gpustream.cli import status
-
-    status.resume(socket)
-
-
 for _command in (
+    *agent_commands.COMMANDS,
     job,
     profile,
     export,

@@ -14,6 +14,7 @@ from gpustream.cli.output import print_json, print_table
 from gpustream.errors import GpustreamError, describe
 from gpustream.fields import lookup, outside
 from gpustream.formats import text
+from gpustream.formats.text import sparkline
 from gpustream.profiling.cycles import Cycle, find_cycle
 from gpustream.profiling.summary import cycle_values
 from gpustream.records import Record, Series, Value
@@ -22,7 +23,6 @@ from gpustream.wording import printable
 
 _CHOICES = ("memory_util_percent", "gpu_util_percent", "graphics_active_percent", "power_watts")
 _USE, _MEMORY = "gpu_util_percent", "memory_used_bytes"
-_BARS = "▁▂▃▄▅▆▇█"
 _SPARK_WIDTH = 32
 _MOST_PLOTS = 32
 
@@ -138,8 +138,8 @@ def _sparkline(trace: _Trace) -> str:
     counts, edges = np.histogram(trace.times, width)
     sums = np.histogram(trace.times, edges, weights=trace.values)[0]
     means = sums / counts.clip(1)
-    heights = (means - min(0.0, means.min())) / (np.ptp([0.0, *means]) or 1) * (len(_BARS) - 1)
-    return "".join(_BARS[round(h)] if n else " " for h, n in zip(heights, counts, strict=True))
+    shown = (float(mean) if count else None for mean, count in zip(means, counts, strict=True))
+    return sparkline(shown, min(0.0, means.min()), max(0.0, means.max()))
 
 
 def _draw(profiles: list[_Profile], path: Path) -> None:

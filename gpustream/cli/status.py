@@ -9,7 +9,7 @@ from gpustream.cli.client import Client
 from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl
 from gpustream.records import Record, Value
-from gpustream.units import format_duration, format_size
+from gpustream.units import format_duration, format_size, format_span
 from gpustream.wording import counted, printable
 
 _BOOKS = ("in", "written", "queued", "dropped", "rejected")
@@ -88,9 +88,7 @@ def _name(sample: Record) -> str:
 
 
 def _span(seconds: Value) -> str:
-    seconds = float(seconds)
-    unit = next((size for size in (86400, 3600, 60) if seconds >= 2 * size), 0)
-    return format_duration(round(seconds / unit) * unit if unit else float(f"{seconds:.3g}"))
+    return format_span(float(seconds))
 
 
 def _source(sample: Record) -> list[str]:

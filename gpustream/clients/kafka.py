@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import deque
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Annotated, Any, Literal
 
@@ -93,6 +94,14 @@ async def start(client: Any) -> None:
         raise GpustreamError(_explain(complaints[-1] if complaints else str(error))) from None
     finally:
         _complaints.reset(token)
+
+
+async def missing_topics(client: Any, topics: Iterable[str]) -> str | None:
+    """Asks for all topics, since asking for one by name can create it."""
+    known = (await client.fetch_all_metadata()).topics()
+    if missing := [topic for topic in topics if topic not in known]:
+        return f"the topic {missing[0]!r} does not exist, or this user may not see it"
+    return None
 
 
 def _explain(complaint: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from gpustream.fields.lookup import value_type
-from gpustream.records import SERIES_TAGS, VALUE_TYPES, VERSION, Kind, Record, Value
+from gpustream.records import SERIES_TAGS, VALUE_TYPES, VERSION, Kind, Record, Value, plain
 from gpustream.wording import shorten
 
 # The last microsecond that fits line protocol's signed 64-bit nanoseconds: the year 2262.
@@ -30,7 +30,7 @@ class _KnownEnvelope(_Envelope, forbid_unknown_fields=True):
     pass
 
 
-_encoder = msgspec.json.Encoder()
+_encoder = msgspec.json.Encoder(enc_hook=plain)
 _decoder = msgspec.json.Decoder(_KnownEnvelope)
 
 

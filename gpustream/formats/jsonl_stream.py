@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from gpustream.fields.lookup import value_type
 from gpustream.formats import jsonl
-from gpustream.records import Record, SharedTags
+from gpustream.records import CompactValues, Record, SharedTags
 
 _MOST_SERIES = 50_000
 _LONGEST_TAGS = 2048
@@ -30,6 +30,8 @@ class StreamDecoder:
         self._largest, self._more_tags = largest, more_tags
         self._shapes: dict[int, list[Any]] = {}
         """By the number of colons, which is a cheap guess at a sample's fields."""
+        self.is_compact = False
+        """Whether it may give `CompactValues`."""
         self._latest = _decoder(("up",))
         self._tags: dict[bytes, SharedTags] = {}
         self._older_tags: dict[bytes, SharedTags] = {}
@@ -45,7 +47,8 @@ class StreamDecoder:
             if not (sample := self._in_another_shape(data)):
                 return self._slowly(data)
         tags = self._tags.get(key := bytes(sample.tags)) or self._learn_tags(key, data)
-        return Record("sample", sample.time_us, tags, asdict(sample.values))
+        values: Any = CompactValues(sample.values) if self.is_compact else asdict(sample.values)
+        return Record("sample", sample.time_us, tags, values)
 
     def age(self, time_us: int) -> None:
         """Forgets the series that have given nothing for a generation or two."""

@@ -3,14 +3,15 @@
 import math
 import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import astuple
 
 from gpustream.fields.lookup import value_type
-from gpustream.records import Record, SharedTags, Value
+from gpustream.records import CompactValues, Record, SharedTags, Value
 
 BACKSLASH_STAND_IN = "\N{REVERSE SOLIDUS OPERATOR}"
 
@@ -25,6 +26,7 @@ _STRING_ESCAPES = {code: "\\" + text for code, text in _CONTROLS.items() if text
 # Before a separator, servers disagree on whether backslashes escape each other or it.
 _AMBIGUOUS_BACKSLASHES = re.compile(r"(?<!\\)\\++(?=[, =]|\Z)")
 
+_SPECIAL = re.compile(r"[\x00- ,=\\\x7f]")
 _PLAIN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.]*")
 _JSON_PUNCTUATION = b'{}":,'
 _JSON_TO_FIELDS = bytes.maketrans(b";", b",")
@@ -38,23 +40,23 @@ def encode_lines(records: Sequence[Record]) -> bytes:
 
 def encode(record: Record) -> bytes:
     """One point with a time in nanoseconds, or nothing if no value can be written."""
-    tags, values = record.tags, record.values
+    tags = record.tags
+    values: Mapping[str, Value] = record.values
     if record.kind != "sample":  # only samples repeat their tags enough to be worth the memory
         prefix = _prefix(record.kind, *tags, *tags.values())
     elif type(tags) is not SharedTags:
         prefix = _cached_prefix("sample", *tags, *tags.values())
     elif not (prefix := getattr(tags, "line_prefix", b"")):
         prefix = tags.line_prefix = _prefix("sample", *tags, *tags.values())
-    names, numbers = tuple(values), tuple(values.values())
-    if shape := _shape(names) or _shape(names, tuple(map(type, numbers))):
-        try:
-            shape.check(*numbers)
-        except struct.error:
-            pass
-        else:
-            if math.isfinite(sum(numbers, 0.0)):  # type: ignore[arg-type]
-                own = _to_json(shape.make(*numbers)).translate(_JSON_TO_FIELDS, _JSON_PUNCTUATION)
-                return b"%b%b%d" % (prefix, own, record.time_us * 1000)
+    if type(values) is CompactValues and (shape := _shape(values.struct.__struct_fields__)):
+        numbers = astuple(values.struct)  # which its decoder has checked
+    else:
+        names, numbers = tuple(values), tuple(values.values())
+        shape = _shape(names) or _shape(names, tuple(map(type, numbers)))
+        shape = shape if shape and _fits(shape, numbers) else None
+    if shape:
+        own = _to_json(shape.make(*numbers)).translate(_JSON_TO_FIELDS, _JSON_PUNCTUATION)
+        return b"%b%b%d" % (prefix, own, record.time_us * 1000)
     fields = b",".join(
         [
             _name(name).encode() + b"=" + text
@@ -108,6 +110,14 @@ def _shape(names: tuple[str, ...], types: tuple[type | None, ...] = ()) -> _Shap
     return _Shape(make, layout.pack)
 
 
+def _fits(shape: _Shape, numbers: tuple[Any, ...]) -> bool:
+    try:
+        shape.check(*numbers)
+    except struct.error:
+        return False
+    return math.isfinite(sum(numbers, 0.0))
+
+
 def _value(value: Value) -> bytes | None:
     if isinstance(value, str):
         return b'"%b"' % value.translate(_STRING_ESCAPES).encode()
@@ -122,5 +132,7 @@ def _name(name: str) -> str:
 
 
 def _escape(text: str) -> str:
+    if not _SPECIAL.search(text):
+        return text
     text = _AMBIGUOUS_BACKSLASHES.sub(lambda run: BACKSLASH_STAND_IN * len(run[0]), text)
     return text.translate(_NAME_ESCAPES)

@@ -1,12 +1,13 @@
 """Records for people to read. Rounded, in local time, and free to change between releases."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gpustream.records import Record, Value
 from gpustream.units import format_size
 from gpustream.wording import printable
 
+SPARKS = "▁▂▃▄▅▆▇█"
 _RESET = "\x1b[0m"
 _COLOURS = {"critical": "\x1b[1;31m", "warning": "\x1b[1;33m", "resolved": "\x1b[1;32m"}
 
@@ -19,6 +20,13 @@ def encode_lines(records: Sequence[Record], colour: bool = False) -> bytes:
             line = code + line + _RESET
         lines.append(line + "\n")
     return "".join(lines).encode()
+
+
+def sparkline(values: Iterable[float | None], low: float, high: float) -> str:
+    """A gap is blank."""
+    top, span = len(SPARKS) - 1, (high - low) or 1
+    heights = (None if one is None else round((one - low) / span * top) for one in values)
+    return "".join(" " if one is None else SPARKS[min(max(one, 0), top)] for one in heights)
 
 
 def format_value(name: str, value: Value) -> str:

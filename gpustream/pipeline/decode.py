@@ -72,8 +72,8 @@ class Decoder:
     def options(self, spot: Spot, kind: type[_Options], others: Iterable[str] = ()) -> _Options:
         """`others` are keys that the caller reads itself."""
         node = self.require(spot, Mapping)
-        declared = _declared(cast(Any, kind))
-        known = [*declared, *others]
+        options = declared(cast(Any, kind))
+        known = [*options, *others]
         arguments, valid, misspelt = {}, True, ""
         for key in node.items:
             if key not in known:
@@ -81,11 +81,11 @@ class Decoder:
                 misspelt += advice if advice.startswith("did") else ""
                 # A password can pass for a key: after a mistyped colon, or a comma of its own.
                 message = f"unknown key {shorten(_KEY.findall(key)[0], 60)!r}; {advice}"
-                if _is_bare_word(node, key) and any(_has_secret(d[1]) for d in declared.values()):
+                if _is_bare_word(node, key) and any(_has_secret(d[1]) for d in options.values()):
                     message = "a key with no value; inside { }, quote text that has a comma"
                 self.report(Spot(node, spot.label, node.key_lines[key]), message)
                 valid = False
-        for key, (name, annotation, required) in declared.items():
+        for key, (name, annotation, required) in options.items():
             try:
                 if key in node.items and not self._is_absent(spot.at(key)):
                     arguments[name] = self.value(spot.at(key), annotation)
@@ -220,7 +220,7 @@ def _has_secret(annotation: Any) -> bool:
 
 
 @cache
-def _declared(kind: Any) -> dict[str, tuple[str, Any, bool]]:
+def declared(kind: Any) -> dict[str, tuple[str, Any, bool]]:
     """By key: the attribute, its annotation, and whether it is required."""
     annotations = get_type_hints(kind, include_extras=True)
     return {

@@ -1,6 +1,8 @@
 """The sinks of a running pipeline, each behind its own transforms and its own queue."""
 
 import logging
+import math
+from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 
@@ -9,6 +11,7 @@ from anyio.abc import TaskGroup
 
 from gpustream import places
 from gpustream.pipeline.chain import Chain, Then
+from gpustream.pipeline.clock import now_us
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.delivery import Delivery
 from gpustream.pipeline.ledger import Ledger
@@ -18,12 +21,15 @@ from gpustream.pipeline.store import Position, Store
 from gpustream.records import Kind, Record, Value
 from gpustream.sinks.base import ReaderGone
 from gpustream.sinks.current import CurrentState
-from gpustream.sinks.pulse import Pulse
+from gpustream.sinks.pulse import SLACK_SECONDS, Pulse
 from gpustream.sources.partitions import Firing
 from gpustream.wakeup import Signal
 from gpustream.wording import counted
 
 logger = logging.getLogger(__name__)
+
+_PRESENT_SECONDS = 60.0
+_MOST_RECENT = 128
 
 
 class Outlets:
@@ -31,7 +37,9 @@ class Outlets:
         self.routes: list[Route] = []
         self.deliveries: list[Delivery] = []
         self.current: CurrentState | None = None
-        """Of the pipeline's own records, if it has an API to show them."""
+        """Of the pipeline's own records, while an API or `top` shows them."""
+        self._current_until = 0.0
+        self._recent: deque[Record] = deque(maxlen=_MOST_RECENT)
         self._on_reader_gone = on_reader_gone
         self._store, self._ledger = store, ledger
         self._progress, self._pulse = Signal(), Pulse()
@@ -49,11 +57,11 @@ class Outlets:
             Route(branch, chain, self._ledger, pipeline.intervals(branch.transforms), self._pulse)
             for branch, chain in zip(pipeline.branches, chains, strict=True)
         ]
+        self._intervals = pipeline.intervals([])
         if pipeline.api:
-            old, self.current = (
-                self.current,
-                CurrentState(None, pipeline.intervals([]), self._pulse),
-            )
+            self._current_until = math.inf
+        if pipeline.api or self.current:
+            old, self.current = self.current, CurrentState(None, self._intervals, self._pulse)
             self.current.inherit(old or self.current)
         for route in self.routes:
             if route.name in self._retired:
@@ -65,6 +73,15 @@ class Outlets:
         if self._tasks:
             self.review()
             self.start(self._tasks)
+
+    def present(self) -> CurrentState:
+        """It costs each sample a little, so it is kept only for a while after it was asked for."""
+        self._current_until = max(self._current_until, anyio.current_time() + _PRESENT_SECONDS)
+        if not self.current:
+            self.current = CurrentState(None, self._intervals, self._pulse)
+            oldest_us = now_us() - 1e6 * (self._intervals.get("up", 0) + SLACK_SECONDS)
+            self.current.update([one for one in self._recent if one.time_us >= oldest_us])
+        return self.current
 
     def claim(self, stack: ExitStack) -> None:
         for route in self.routes:
@@ -91,6 +108,8 @@ class Outlets:
 
     def refresh(self, alerts: Callable[[], list[Record]]) -> None:
         """Counts grow with no record to say so."""
+        if anyio.current_time() > self._current_until:
+            self.current = None
         views = [route.current for route in self.routes if route.current and route.current.alerts()]
         now = alerts() if views else []
         for current in views:
@@ -103,7 +122,7 @@ class Outlets:
 
     def note_input(self, records: list[Record]) -> None:
         """They are about to enter the transforms."""
-        if self.current or any(route.current for route in self.routes):
+        if self._current_until == math.inf or any(route.current for route in self.routes):
             self._pulse.note(records)
 
     def commit(
@@ -126,6 +145,8 @@ class Outlets:
             route.show(own)
         if self.current:
             self.current.update([record for record in records if record.kind not in muted])
+        if not muted:
+            self._recent += records[-_MOST_RECENT:]
         self._store.commit(entries, position, anyio.current_time())
         for delivery in self.deliveries:
             delivery.on_commit(may_drop)

@@ -38,7 +38,7 @@ Service = Callable[["Runner"], AbstractAsyncContextManager[object]]
 
 class Runner:
     def __init__(self, pipeline: Pipeline) -> None:
-        self.stopping = anyio.Event()
+        self.started, self.stopping = anyio.Event(), anyio.Event()
         self.store = Store(pipeline.state_dir)
         self.flow = Flow(pipeline, self.store, on_reader_gone=self.stop)
         self.store.on_late_state = self.flow.restore
@@ -125,6 +125,7 @@ class Runner:
             self.flow.outlets.start(background)
             self.flow.begin()
             await self.desk.begin(engines)
+            self.started.set()
             saving.start_soon(self.store.run, self._state)
             background.start_soon(self._stop_after, math.inf if duration is None else duration)
             async with anyio.create_task_group() as tasks:

@@ -61,6 +61,16 @@ def bind(address: Address) -> socket.socket:
     return own[-1]
 
 
+def try_binding(address: Address) -> str:
+    try:
+        _listen(address).close()
+    except GpustreamError as error:
+        is_taken = "in use" in str(error)
+        advice = "; unless this pipeline is running already, choose another `listen`" * is_taken
+        raise GpustreamError(f"{error}{advice}") from None
+    return f"{address} is free"
+
+
 def _listen(address: Address) -> socket.socket:
     try:
         if not address.host and socket.has_dualstack_ipv6():

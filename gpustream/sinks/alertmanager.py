@@ -70,6 +70,10 @@ class _Cluster:
         if len(errors) == len(self._posters):
             raise next((error for error in errors if isinstance(error, Retry)), errors[0])
 
+    async def probe(self) -> None:
+        for poster in self._posters:
+            await poster.post(b"[]")
+
     async def close(self) -> None:
         for poster in self._posters:
             await poster.close()
@@ -91,6 +95,13 @@ class Alertmanager(Sink):
 
     def check(self, check: Check) -> None:
         self.options.check_tls(check)
+
+    async def probe(self, host: str) -> str:
+        try:
+            await self._cluster.probe()
+        finally:
+            await self.close()
+        return "it takes an empty list of alerts"
 
     async def write(self, records: list[Record]) -> None:
         now, alerts, untold = time.time(), {}, set()

@@ -66,9 +66,16 @@ class ViewOptions(OutputOptions):
 class Output(Component):
     options: OutputOptions
 
+    takes_compact: ClassVar[bool] = False
+    """Whether a sample's values may be `CompactValues`, and not a dict."""
+
     def kinds(self) -> tuple[Kind, ...]:
         """The kinds of record that it is given."""
         return self.options.records or KINDS
+
+    async def probe(self, host: str) -> str:
+        """For `validate --connect`: raises what is wrong, or says what it found. Writes nothing."""
+        return "not tried: it has no way to tell without writing"
 
 
 class Sink(Output, ABC):

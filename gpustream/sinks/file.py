@@ -9,7 +9,9 @@ from typing import Annotated
 
 import anyio.to_thread
 
+from gpustream import places
 from gpustream.component import Check
+from gpustream.errors import GpustreamError
 from gpustream.formats.encoders import ENCODERS, Format
 from gpustream.options import OptionError, Size, Span, between
 from gpustream.records import Record
@@ -44,6 +46,11 @@ class File(Sink):
         for folder in filter(os.path.isfile, path.parents):
             check.error(f"{folder} is a file, not a folder", "path")
         check.claim(path.resolve(), "another component uses this file", "path")
+
+    async def probe(self, host: str) -> str:
+        if obstacle := places.why_unwritable(self.options.path):
+            raise GpustreamError(obstacle)
+        return f"{self.options.path} can be written to"
 
     async def open(self) -> None:
         await self.write([])

@@ -47,18 +47,26 @@ class Poster:
 
     async def post(self, body: bytes) -> None:
         """Raises Rejected or Retry."""
-        redact = self._options.redact
-        self._session = self._session or self._connect()
+        self._judge(await self._request("POST", body))
+
+    async def probe(self) -> str:
+        """Most servers answer only a POST in earnest, so only a 401 proves anything wrong."""
+        if (answer := await self._request("HEAD", None)).status == 401:
+            self._judge(answer)
+        return f"{self._server} answers; only a real post can prove the path and the credentials"
+
+    async def _request(self, method: str, body: bytes | None) -> Answer:
+        session = self._session = self._session or self._connect()
         try:
-            async with self._session.post(self._url, data=body, allow_redirects=False) as response:
-                answer = Answer(
-                    response.status, response.headers, await response.content.read(4096)
-                )
+            async with session.request(method, self._url, data=body, allow_redirects=False) as own:
+                return Answer(own.status, own.headers, await own.content.read(4096))
         except (aiohttp.ClientError, OSError) as error:
-            raise Retry(redact(f"{self._server}: {cause(error)}")) from None
+            raise Retry(self._options.redact(f"{self._server}: {cause(error)}")) from None
+
+    def _judge(self, answer: Answer) -> None:
         if 200 <= answer.status < 300:
             return
-        said = shorten(redact(answer.message()), 300)
+        said = shorten(self._options.redact(answer.message()), 300)
         message = f"{self._server}: HTTP {answer.status}: {said}".removesuffix(": ")
         if answer.status in ABOUT_THE_RECORDS and not re.search(ABOUT_TLS, said):
             raise Rejected(message)

@@ -120,6 +120,9 @@ class Prometheus(View):
         looks = style.hostname_label, style.old_namespace, style.replace_blanks, style.devices
         self._dialect = Dcgm(rows, Style(*looks, windows))
 
+    async def probe(self, host: str) -> str:
+        return server.try_binding(self.options.listen)
+
     def claim(self, stack: contextlib.ExitStack) -> None:
         self._listener = stack.enter_context(server.bind(self.options.listen))
 

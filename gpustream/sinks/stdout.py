@@ -35,6 +35,9 @@ class Stdout(Sink):
         if name == "text" and terminal and not os.environ.get("NO_COLOR"):
             self._encode = partial(text.encode_lines, colour=True)
 
+    async def probe(self, host: str) -> str:
+        return ""
+
     async def write(self, records: list[Record]) -> None:
         data = self._header + self._encode(records)
         try:

@@ -46,6 +46,12 @@ class Webhook(Sink):
     def check(self, check: Check) -> None:
         self.options.check_tls(check)
 
+    async def probe(self, host: str) -> str:
+        try:
+            return await self._poster.probe()
+        finally:
+            await self.close()
+
     async def write(self, records: list[Record]) -> None:
         for record in records:
             await self._poster.post(self._encode(record))

@@ -80,7 +80,11 @@ class Source(Component, ABC):
     async def probe(self, context: SourceContext) -> str:
         """For `validate --connect`: raises what `open` would, or says what it found."""
         await self.open(context)
-        await self.close()
+        try:
+            if not self.live:  # what is wrong with a recording shows when it is read
+                await self.read()
+        finally:
+            await self.close()
         return ""
 
     async def open(self, context: SourceContext) -> None:

@@ -19,6 +19,7 @@ from gpustream.units import format_duration
 from gpustream.watch.engine import LONGEST_INTERVAL, SHORTEST_INTERVAL, Want
 from gpustream.watch.feed import Feed
 from gpustream.watch.selectors import parse_selection, resolve
+from gpustream.wording import counted
 
 
 def _field_or_set(name: str) -> str:
@@ -92,6 +93,10 @@ class GpuSource(Source):
 
     def driver_options(self) -> dict[str, Any]:
         return {}
+
+    async def probe(self, context: SourceContext) -> str:
+        await super().probe(context)
+        return f"found {counted(len(context.engines.gpus()), 'GPU')}"
 
     async def open(self, context: SourceContext) -> None:
         engines = await context.engines.open(self.driver, self.driver_options())

@@ -24,6 +24,7 @@ class Turn(NamedTuple):
     """What an earlier owner has delivered of all that comes of it."""
     inherited: list[Firing] | None = None
     """Once, after the last muted batch: what was firing there."""
+    is_compact: bool = False
 
 
 class Mark(NamedTuple):
@@ -39,6 +40,9 @@ class Mark(NamedTuple):
 class Custodian(Protocol):
     def warm_up_us(self) -> int:
         """How far back the transforms look."""
+
+    def only_relays(self) -> bool:
+        """Whether samples go straight to sinks that take `CompactValues`."""
 
     def keep(self, source: str, partitions: Collection[str]) -> None:
         """The source's other partitions are gone, with all that is known of their hosts."""

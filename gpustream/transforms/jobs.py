@@ -98,6 +98,14 @@ class Jobs(JobRules, Keeper):
             ),
         ]
 
+    def running(self, time_us: int) -> list[Record]:
+        return [
+            books.report(job, time_us).job
+            for books in self.books.values()
+            for job in books.pages.jobs
+            if job.stop_us is None
+        ]
+
     def is_busy(self) -> bool:
         return any(books.pages.jobs for books in self.books.values())
 

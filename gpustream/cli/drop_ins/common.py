@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from gpustream.cli.usage import DRIVER, fail, run_options
+from gpustream.cli.usage import DRIVER, Running, fail, run_options, warn
 from gpustream.errors import GpustreamError
 
 if TYPE_CHECKING:
@@ -53,14 +53,12 @@ def launch(
         signal.signal(signal.SIGHUP, lambda number, _: hang_ups.append(number))
 
     def first() -> "Pipeline":
-        from gpustream.wording import printable
-
         try:
             pipeline = _pipeline(plan := make_plan(), make_plan, followed)
         except GpustreamError as error:
             fail(f"gpustream: {error}", 2)
         for warning in plan.warnings:
-            click.echo(printable(f"gpustream: warning: {warning}"), err=True)
+            warn(f"gpustream: warning: {warning}")
         if flags["print_pipeline"]:
             click.echo(_as_yaml(plan), nl=False)
         return pipeline
@@ -70,7 +68,7 @@ def launch(
         return
     from gpustream.cli import lifecycle
 
-    lifecycle.run(first, flags["duration"], flags["log_level"], hang_ups)
+    lifecycle.run(first, Running(*(flags[name] for name in Running._fields)), hang_ups)
 
 
 def _pipeline(plan: Plan, make_plan: Callable[[], Plan], followed: Path | None) -> "Pipeline":

@@ -73,7 +73,6 @@ _NOT_IMPLEMENTED = (
     _Flag("switch-devices s", "_OTHER_DEVICES_STR", "f", _ALL_SWITCHES),
     _Flag("cpu-devices p", "_CPU_DEVICES_STR", "f", "it reads no CPUs"),
     _Flag("fake-gpus", "_USE_FAKE_GPUS", False, "try --source simulated"),
-    _Flag("log-format", "_LOG_FORMAT", "text", "its log is text"),
     _Flag("enable-dcgm-log", "_ENABLE_DCGM_LOG", False, "it embeds no DCGM"),
     _Flag("dcgm-log-level", "_DCGM_LOG_LEVEL", "NONE", "it embeds no DCGM"),
     _Flag("dump-enabled", "_DUMP_ENABLED", False, _NO_DUMPS),

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpustream.records import KINDS, Kind, Record
+from gpustream.records import KINDS, Kind, Record, plain
 
 # Packed, records take a third of the memory, and their size is known exactly.
-pack = msgspec.msgpack.Encoder().encode
+pack = msgspec.msgpack.Encoder(enc_hook=plain).encode
 unpack = msgspec.msgpack.Decoder(list[Record]).decode
 
 _MAGIC = b"\x89GS1"  # the last byte is the version

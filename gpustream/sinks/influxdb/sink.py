@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 from importlib import import_module
 
 import aiohttp
@@ -27,6 +28,7 @@ _ADVICE = {
 
 class InfluxDb(Sink):
     options: InfluxOptions
+    takes_compact = True
 
     def __init__(self, options: InfluxOptions) -> None:
         super().__init__(options)
@@ -37,30 +39,44 @@ class InfluxDb(Sink):
     def check(self, check: Check) -> None:
         self.options.check_tls(check)
 
-    async def open(self) -> None:
+    async def probe(self, host: str) -> str:
+        """With an empty write, which InfluxDB authorises before it finds no points in it."""
         options = self.options
-        tls = options.tls.context() if is_https(options.url) else None
-        self._api = Version2(options, tls) if options.bucket else Version1(options, tls)
+        self._api = _connect(replace(options, create_database=False))
+        try:
+            answer = await self._post(b"", "identity")
+        finally:
+            await self.close()
+        if options.database and options.create_database and b"database not f" in answer.body:
+            return f"the database {options.database!r} will be created, if this user may"
+        if answer.status != 204 and isinstance(refusal := self._refusal(answer), Retry):
+            raise refusal
+        return f"it may write to {options.bucket or options.database!r}"
+
+    async def open(self) -> None:
+        self._api = _connect(self.options)
 
     async def write(self, records: list[Record]) -> None:
-        assert self._api
         if not all(points := list(map(line.encode, records))):
             raise Rejected("line protocol can hold none of a record's values")
         body, encoding = b"\n".join([*points, b""]), "identity"
         if self.options.compression == "gzip":
             # zlib's quickest level takes five times as long, for much the same size.
             body, encoding = igzip.compress(body, compresslevel=1), "gzip"
-        try:
-            answer = await self._api.post(body, encoding)
-        except (aiohttp.ClientError, OSError) as error:
-            raise Retry(self.options.redact(f"{self.options.url}: {cause(error)}")) from None
-        if answer.status != 204:
+        if (answer := await self._post(body, encoding)).status != 204:
             raise self._refusal(answer)
 
     async def close(self) -> None:
         api, self._api = self._api, None
         if api:
             await api.close()
+
+    async def _post(self, body: bytes, encoding: str) -> Answer:
+        assert self._api
+        try:
+            return await self._api.post(body, encoding)
+        except (aiohttp.ClientError, OSError) as error:
+            raise Retry(self.options.redact(f"{self.options.url}: {cause(error)}")) from None
 
     def _refusal(self, answer: Answer) -> Exception:
         said = shorten(self.options.redact(answer.message()), 300)
@@ -71,6 +87,11 @@ class InfluxDb(Sink):
         if answer.status < 400:
             advice = "InfluxDB confirms a write with 204; is the url that of a proxy or login page?"
         return Retry(f"{message} ({advice})" if advice else message, answer.retry_after())
+
+
+def _connect(options: InfluxOptions) -> Api:
+    tls = options.tls.context() if is_https(options.url) else None
+    return Version2(options, tls) if options.bucket else Version1(options, tls)
 
 
 def _import_client() -> None:

@@ -11,6 +11,7 @@ from aiokafka.partitioner import murmur2
 
 from gpustream.clients import kafka
 from gpustream.component import Check
+from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl, line
 from gpustream.records import Kind, Record
 from gpustream.sinks.base import Blocked, Rejected, Retry, Sink
@@ -27,6 +28,7 @@ _ABOUT_THE_RECORDS = (errors.MessageSizeTooLargeError, errors.RecordListTooLarge
 
 class Kafka(Sink):
     options: KafkaOptions
+    takes_compact = True
 
     def __init__(self, options: KafkaOptions) -> None:
         super().__init__(options)
@@ -43,7 +45,26 @@ class Kafka(Sink):
         if not self.options.records and "alert" not in self._topics:
             check.warn("alerts have no topic here, so they are not sent; add one", "topic")
 
+    async def probe(self, host: str) -> str:
+        topics = sorted(self._unchecked_topics)
+        try:
+            await self._connect()
+            if problem := await kafka.missing_topics(self._producer.client, topics):
+                raise GpustreamError(f"{problem}; create it, unless the brokers create topics")
+        finally:
+            await self.close()
+        return f"found {', '.join(topics)}"
+
     async def open(self) -> None:
+        await self._connect()
+        # Now, or a mistake in the alerts' topic would show only with the first alert.
+        while self._unchecked_topics:
+            try:
+                await self._partition_count(self._unchecked_topics.pop())
+            except Blocked as error:
+                logger.warning("%s: %s", self.options.name, error)
+
+    async def _connect(self) -> None:
         options = self.options
         self._producer = AIOKafkaProducer(
             **options.connection(),
@@ -54,12 +75,6 @@ class Kafka(Sink):
             request_timeout_ms=max(1, round((options.timeout or 10) * 800)),
         )
         await kafka.start(self._producer)
-        # Now, or a mistake in the alerts' topic would show only with the first alert.
-        while self._unchecked_topics:
-            try:
-                await self._partition_count(self._unchecked_topics.pop())
-            except Blocked as error:
-                logger.warning("%s: %s", options.name, error)
 
     async def write(self, records: list[Record]) -> None:
         # Nothing is sent before all are checked, or halving the batch would repeat messages.

@@ -77,6 +77,11 @@ class Kubernetes(View):
         taken = "another sink writes these annotations"
         check.claim(("annotations", self.options.node, self._prefix), taken, "prefix")
 
+    async def probe(self, host: str) -> str:
+        self._node = self._node or host.lower()
+        await self._request("PATCH", {}, query="?dryRun=All")
+        return f"it may annotate the node {self._node}"
+
     def inherit(self, old: View) -> None:
         if isinstance(old, Kubernetes) and old.options.window == self.options.window:
             self._peaks, self._told, self._patched = old._peaks, old._told, old._patched
@@ -150,7 +155,7 @@ class Kubernetes(View):
             self._patched = time.monotonic()
             await self._request("PATCH", {"metadata": {"annotations": changes}})
 
-    async def _request(self, method: str, patch: dict[str, Any] | None) -> None:
+    async def _request(self, method: str, patch: dict[str, Any] | None, query: str = "") -> None:
         options, self._checked = self.options, -float("inf")
         cluster = await anyio.to_thread.run_sync(
             locate,
@@ -166,7 +171,7 @@ class Kubernetes(View):
                 aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_PATIENCE_SECONDS)) as session,
                 session.request(
                     method,
-                    f"{cluster.url}/api/v1/nodes/{quote(self._node or '', safe='')}",
+                    f"{cluster.url}/api/v1/nodes/{quote(self._node or '', safe='')}{query}",
                     data=None if patch is None else msgspec.json.encode(patch),
                     headers=headers,
                     ssl=cluster.tls,

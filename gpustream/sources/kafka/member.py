@@ -117,7 +117,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             if (reader := self.readers[partition]).seeks_warm_up:
                 firsts[partition] = messages[0]
             else:
-                self._batches += reader.batches(messages, now_us)
+                self._batches += reader.batches(messages, now_us, self._custodian.only_relays())
         if firsts:
             await self._go_back(firsts)
 

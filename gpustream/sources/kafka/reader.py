@@ -61,7 +61,8 @@ class Reader:
     def is_delivered(self) -> bool:
         return self.is_warming or bool(self.safe and self.safe.delivered == self.offset)
 
-    def batches(self, messages: list[Any], now_us: int) -> list[Batch]:
+    def batches(self, messages: list[Any], now_us: int, is_compact: bool) -> list[Batch]:
+        self._decoder.is_compact = is_compact
         batches = []
         for end, muted in ((self.start, KINDS), (self._resumes, _ALL_BUT_SAMPLES)):
             if messages and messages[0].offset < end:
@@ -74,6 +75,7 @@ class Reader:
 
     def reach_end(self, offset: int, time_us: int) -> list[Batch]:
         """At that time, the partition ended at this offset."""
+        self._note_jump(offset)
         self.offset, self.seeks_warm_up = offset, False
         batches = self._take_over()
         self._clock.reach_end(time_us)
@@ -86,8 +88,7 @@ class Reader:
         return [Batch([], turn=self._turn()._replace(inherited=note.alerts))]
 
     def _batch(self, messages: list[Any], muted: tuple[Kind, ...], now_us: int) -> Batch:
-        if (gone := messages[0].offset - max(self.offset, self.start)) > _MOST_UNUSED_OFFSETS:
-            self._skips.note(self._place, f"Kafka has deleted {gone:,} unread messages", gone)
+        self._note_jump(messages[0].offset)
         records: list[Record] = []
         decode = self._decoder.decode
         for message in messages:
@@ -101,7 +102,11 @@ class Reader:
         sent = {message.timestamp or 0 for message in messages}
         self._clock.hear([ms * 1000 for ms in sent], newest_us, now_us)
         self._decoder.age(self._clock.time_us)
-        return Batch(records, turn=self._turn(muted))
+        return Batch(records, turn=self._turn(muted)._replace(is_compact=self._decoder.is_compact))
+
+    def _note_jump(self, offset: int) -> None:
+        if (gone := offset - max(self.offset, self._resumes)) > _MOST_UNUSED_OFFSETS:
+            self._skips.note(self._place, f"Kafka has deleted {gone:,} unread messages", gone)
 
     def _turn(self, muted: tuple[Kind, ...] = ()) -> Turn:
         clock = PartitionTime(self.name, self._clock.time_us, self._clock.watched_since_us)

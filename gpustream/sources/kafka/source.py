@@ -123,10 +123,8 @@ class KafkaSource(Source):
         try:
             with anyio.fail_after(_CONNECT_SECONDS):
                 await kafka.start(consumer)
-                topics = await consumer.topics()
-            if missing := [topic for topic in self.options.topic if topic not in topics]:
-                problem = f"the topic {missing[0]!r} does not exist, or this user may not read it"
-                raise GpustreamError(problem)
+                if problem := await kafka.missing_topics(consumer._client, self.options.topic):
+                    raise GpustreamError(problem)
         except BaseException as error:
             await _stop(consumer)
             if isinstance(error, TimeoutError):

@@ -101,7 +101,7 @@ class RuleTransform(Transform):
                 if rule.event:
                     key, until = event_key(rule, code, severity), event_until(rule, severity)
                 if alert.values.get("field", "") == rule.own_field:
-                    now_us = self._sweeps.get(alert.tags["host"], 0)
+                    now_us = self._sweeps.get(alert.tags["host"], 0) + endings.SWEEP_US
                     self._life.adopt(key, alert, until, quiet_us(rule), now_us)
         return super().take_over(hosts, alerts)
 

@@ -1,0 +1,61 @@
+"""Where `top` gets its overviews: from the running agent, or from a pipeline of its own."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import anyio
+import anyio.to_thread
+
+from gpustream.cli.client import Client
+from gpustream.errors import GpustreamError
+
+Feed = Callable[[], Awaitable[Any]]
+"""Raises GpustreamError."""
+
+
+@contextlib.asynccontextmanager
+async def of_agent(client: Client) -> AsyncIterator[Feed]:
+    yield lambda: anyio.to_thread.run_sync(client.ask, "/v1/overview", abandon_on_cancel=True)
+
+
+@contextlib.asynccontextmanager
+async def direct(driver: str, interval: float) -> AsyncIterator[Feed]:
+    import msgspec
+
+    from gpustream.api import reports
+    from gpustream.pipeline import config
+    from gpustream.pipeline.runner import Runner
+
+    gpus = {"type": driver, "fields": ["default", "processes"], "interval": f"{interval}s"}
+    document = {
+        "name": "no agent",
+        "sources": [gpus | {"required": True}, *[{"type": "jobs"}] * (driver != "simulated")],
+        "transforms": [{"type": "health"}, {"type": "jobs"}],
+    }
+    pipeline = config.parse(json.dumps(document).encode(), Path("top"), with_sinks=False)
+    runner, failures = Runner(dataclasses.replace(pipeline, state_dir=None)), []
+
+    async def run() -> None:
+        try:
+            await runner.run()
+        except GpustreamError as error:
+            failures.append(error)
+        runner.started.set()
+
+    async def overview() -> Any:
+        if failures:
+            raise failures[0]
+        return msgspec.to_builtins(reports.overview(runner))
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run)
+        await runner.started.wait()
+        if not failures:
+            yield overview
+        tasks.cancel_scope.cancel()
+    if failures:
+        raise failures[0]

@@ -1,0 +1,80 @@
+"""`validate --connect`: tries each part of a pipeline that reaches outside, and writes nothing."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import anyio
+
+from gpustream import places
+from gpustream.errors import GpustreamError, describe
+from gpustream.health.twins import Twins
+from gpustream.pipeline.config import Pipeline
+from gpustream.serving import server
+from gpustream.serving.options import Address
+from gpustream.sources.base import SourceContext
+from gpustream.units import format_duration
+from gpustream.watch.pool import open_pool
+
+_SINK_SECONDS = 15.0
+# Without persistence mode, a driver takes seconds for each GPU.
+_SOURCE_SECONDS = 90.0
+
+
+class Trial(NamedTuple):
+    part: str
+    name: str
+    works: bool
+    detail: str
+
+
+async def try_all(pipeline: Pipeline) -> list[Trial]:
+    trials: dict[int, Trial] = {}
+
+    async def try_sink(number: int) -> None:
+        sink = pipeline.branches[number].sink
+        probe = partial(sink.probe, pipeline.host)
+        trials[number] = await _try("sink", sink.options.name, probe, _SINK_SECONDS)
+
+    async with anyio.create_task_group() as tasks:
+        for number in range(len(pipeline.branches)):
+            tasks.start_soon(try_sink, number)
+        sources = await _try_sources(pipeline)
+    own = []
+    if pipeline.state_dir:
+        own.append(await _try("agent", "state_dir", partial(_folder, pipeline.state_dir), None))
+    if pipeline.api:
+        own.append(await _try("agent", "api", partial(_port, pipeline.api.listen), None))
+    return [*sources, *(trials[number] for number in sorted(trials)), *own]
+
+
+async def _try_sources(pipeline: Pipeline) -> list[Trial]:
+    async with open_pool(pipeline.host) as engines:
+        context = SourceContext(pipeline.host, engines, Twins())
+        return [
+            await _try("source", one.options.name, partial(one.probe, context), _SOURCE_SECONDS)
+            for one in sorted(pipeline.sources, key=lambda one: one.explains_others)
+        ]
+
+
+async def _try(
+    part: str, name: str | None, probe: Callable[[], Awaitable[str]], seconds: float | None
+) -> Trial:
+    try:
+        with anyio.move_on_after(seconds):
+            return Trial(part, str(name), True, await probe())
+        problem = f"no answer within {format_duration(seconds or 0)}; is a firewall in the way?"
+    except Exception as error:
+        problem = describe(error)
+    return Trial(part, str(name), False, problem)
+
+
+async def _folder(path: Path) -> str:
+    if obstacle := places.why_unwritable(path):
+        raise GpustreamError(f"{obstacle}; set `state_dir` to a folder of this user's")
+    return f"{path} can be written to"
+
+
+async def _port(address: Address) -> str:
+    return server.try_binding(address)

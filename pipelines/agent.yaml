@@ -1,0 +1,21 @@
+# On every node of a fleet: samples, faults, alerts and jobs into Kafka. fleet.yaml reads them.
+#   KAFKA_BROKERS=kafka:9092 gpustream run agent.yaml
+tags:
+  cluster: ${CLUSTER:-dev}
+
+sources:
+  - type: ${GPU_SOURCE:-auto}
+  - type: kernel_log
+  - type: jobs
+
+transforms:
+  - type: health
+  - type: jobs
+
+sinks:
+  - type: kafka
+    brokers: ${KAFKA_BROKERS:-localhost:9092}
+    topic: gpu.telemetry
+    compression: zstd
+    # tls: {ca: /etc/ssl/kafka-ca.pem}
+    # sasl: {mechanism: SCRAM-SHA-512, username: gpustream, password: "${KAFKA_PASSWORD}"}

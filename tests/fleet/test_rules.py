@@ -1,0 +1,196 @@
+"""`absent` and `outlier`, and how a rule's alerts move to another copy."""
+
+import pytest
+
+from gpustream.jobs.notices import job_start, job_tags
+from gpustream.pipeline.problems import BadPipeline
+from gpustream.records import PartitionTime, Record
+from tests.support.records import EPOCH_US, at, sample, tags, transform
+
+
+def rules(text):
+    return transform(f"{{type: threshold, rules: [{text}]}}")
+
+
+def told(records):
+    """Each alert's second, state and device."""
+    alerts = (one for one in records if one.kind == "alert")
+    return [(round((a.time_us - EPOCH_US) / 1e6), a.values["state"], a.tags["id"]) for a in alerts]
+
+
+def polls(seconds, hosts=("n1", "n2"), gpus=2, is_silent=lambda *_: False):
+    return [
+        sample(second + gpu / 1000, gpu, host, up=1)
+        for second in range(seconds)
+        for host in hosts
+        for gpu in range(gpus)
+        if not is_silent(second, host, gpu)
+    ]
+
+
+def node_event(second, name, host="n1"):
+    own = {"host": host, "entity": "node", "id": host, "event": name, "severity": "info"}
+    return Record("event", at(second), own, {"count": 1})
+
+
+ABSENT = "{name: silent, absent: 20s}"
+
+
+def test_a_silent_host_gives_one_alert_and_none_for_its_gpus():
+    records = polls(100, is_silent=lambda second, host, _: host == "n2" and 10 <= second < 60)
+    output = rules(ABSENT).process(records)
+    assert told(output) == [(29, "firing", "n2"), (60, "resolved", "n2")]
+    assert "index" not in next(one for one in output if one.kind == "alert").tags
+
+
+def test_a_silent_gpu_among_others():
+    records = polls(100, ["n1"], is_silent=lambda second, _, gpu: gpu == 1 and 10 <= second < 60)
+    assert told(rules(ABSENT).process(records)) == [
+        (29, "firing", "GPU-1"),
+        (60, "resolved", "GPU-1"),
+    ]
+    assert told(rules("{name: silent, absent: 20s, entity: node}").process(records)) == []
+
+
+def test_a_host_that_sends_a_backlog_or_has_a_slow_clock_is_not_silent():
+    late = (
+        Record(r.kind, r.time_us - 3600 * 10**6 * (r.tags["host"] == "n2"), r.tags, r.values)
+        for r in polls(100)
+    )
+    assert told(rules(ABSENT).process(list(late))) == []
+
+
+def test_released_gpus_are_not_absent():
+    records = polls(100, is_silent=lambda second, host, _: host == "n1" and 10 <= second < 60)
+    records += [node_event(9.5, "release"), node_event(59.5, "resume")]
+    assert told(rules(ABSENT).process(sorted(records, key=lambda r: r.time_us))) == []
+
+
+def test_each_partition_has_its_own_time():
+    rule = rules(ABSENT)
+
+    def turn(partition, second, records=(), watched_since=0):
+        rule.turn_to(PartitionTime(partition, at(second), at(watched_since)))
+        return told(rule.process(list(records)) + rule.catch_up())
+
+    assert turn("a", 1, polls(1, ["n1"])) == []
+    assert turn("b", 100, polls(100, ["n2"])) == []
+    assert turn("a", 100, watched_since=90) == []
+    assert turn("a", 111, watched_since=90) == [(20, "firing", "n1")]
+
+
+def node(seconds, value, gpus=8, first=0, **more):
+    """`value` is given the second and the GPU."""
+    return [
+        sample(second + gpu / 1000, gpu, sm_clock_mhz=value(second, gpu), **more)
+        for second in range(seconds)
+        for gpu in range(gpus)
+    ][first:]
+
+
+OUTLIER = "{name: straggler, field: sm_clock_mhz, outlier: 15%, for: 10s"
+
+
+def slow_third(second, gpu):
+    return 1200 if gpu == 3 and 5 <= second < 40 else 1980 - 15 * gpu
+
+
+@pytest.mark.parametrize("more", ["", ", side: below"])
+def test_a_gpu_that_stays_far_from_its_peers(more):
+    output = rules(OUTLIER + more + "}").process(node(60, slow_third))
+    assert told(output) == [(15, "firing", "GPU-3"), (40, "resolved", "GPU-3")]
+    assert "1200 where its 7 peers have about 1905" in str(output)
+
+
+@pytest.mark.parametrize(
+    ("more", "records"),
+    [
+        (", side: above", node(60, slow_third)),
+        (
+            ", when: {field: gpu_util_percent, above: 50}",
+            node(60, slow_third, gpu_util_percent=3.0),
+        ),
+        ("", node(60, lambda second, gpu: 1200 if gpu == second // 5 % 8 else 1980)),
+        ("", node(60, lambda second, gpu: 1200 if gpu < 4 else 1980)),
+        ("", node(60, lambda second, gpu: 1200 if gpu else 1980, gpus=2)),
+        ("", node(60, lambda second, gpu: 400 if second % 2 else 1980, first=5)),
+    ],
+    ids=["side", "idle", "in turns", "two halves", "one peer", "all in step, met in mid-poll"],
+)
+def test_what_is_no_outlier(more, records):
+    assert told(rules(OUTLIER + more + "}").process(records)) == []
+
+
+def test_peers_are_those_of_the_same_job():
+    def clock(second, gpu):
+        return {0: 600, 1: 600, 2: 600, 7: 1200}.get(gpu, 1980)
+
+    by_index = job_start(at(0), job_tags("n1", "a", {}), "command", ["0", "1", "2"])
+    devices = {"state": "running", "devices": "GPU-3,GPU-4,GPU-5,GPU-6,GPU-7"}
+    by_id = Record("job", at(0), job_tags("n1", "b", {}), devices)
+    assert len(told(rules(OUTLIER + "}").process(node(20, clock)))) == 3
+    assert told(rules(OUTLIER + "}").process([by_index, by_id, *node(20, clock)])) == [
+        (10, "firing", "GPU-7")
+    ]
+
+
+def test_an_outlier_whose_peers_have_gone_ends():
+    alone = [sample(second, 3, sm_clock_mhz=1200) for second in range(20, 40)]
+    output = rules(OUTLIER + "}").process(node(20, slow_third) + alone)
+    assert [one.values.get("reason") for one in output if one.kind == "alert"] == [None, "expired"]
+
+
+def xid(second):
+    return Record(
+        "event", at(second), tags(event="xid", code="31", severity="warning"), {"count": 1}
+    )
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "{name: r, field: ecc_correctable_errors, below: 50, for: 3s}",
+        "{name: r, field: ecc_correctable_errors, increase: 2, within: 5s}",
+        "{name: r, event: xid, quiet: 5s}",
+    ],
+)
+@pytest.mark.parametrize("warmed_from", [0, 20, 30])
+def test_another_copy_resolves_an_alert_under_the_same_id(rule, warmed_from):
+    def seconds(start, end):
+        counts = [sample(s, ecc_correctable_errors=min(s, 50)) for s in range(start, end)]
+        return sorted([*counts, *map(xid, range(start, min(end, 50)))], key=lambda r: r.time_us)
+
+    old, new = rules(rule), rules(rule)
+    [firing] = [one for one in old.process(seconds(0, 30)) if one.kind == "alert"]
+    new.process(seconds(warmed_from, 30) or [sample(29, up=1)])
+    assert new.take_over({"n1"}, [firing]) == []
+    [ended] = [one for one in new.process(seconds(30, 70)) if one.kind == "alert"]
+    [expected] = [one for one in old.process(seconds(30, 70)) if one.kind == "alert"]
+    assert (ended.tags, ended.time_us) == (firing.tags, expected.time_us)
+    assert (
+        ended.values.items() >= {"alert_id": firing.values["alert_id"], "state": "resolved"}.items()
+    )
+
+
+def test_what_nobody_has_announced_fires_at_the_take_over():
+    rule = rules("{name: r, field: up, below: 1}")
+    rule.process([sample(0, up=0), sample(0, host="n2", up=0)])
+    assert [one.tags["host"] for one in rule.take_over({"n2"}, [])] == ["n2"]
+    rule.forget("n2")
+    assert [one.tags["host"] for one in rule.alerts()] == ["n1"]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("{name: r, absent: 1m, field: up}", "takes no field"),
+        ("{name: r, absent: 1m, for: 1m}", "`for` goes with"),
+        ("{name: r, absent: 1m, entity: process}", "others come and go"),
+        ("{name: r, outlier: 5%}", "field: is required"),
+        ("{name: r, field: up, outlier: far}", "such as 20%"),
+        ("{name: r, field: up, above: 1, side: below}", "`side` goes with `outlier`"),
+    ],
+)
+def test_mistakes(text, said):
+    with pytest.raises(BadPipeline, match=said):
+        rules(text)

@@ -1,4 +1,4 @@
-# gpustream, InfluxDB 2 and Kafka on one machine, for trying them together.
+# gpustream, InfluxDB 2, Kafka and Grafana on one machine, for trying them together.
 # The GPUs are simulated unless GPU_SOURCE=auto is set and `gpus: all` is uncommented.
 # The ports are open to this machine only, since the default credentials are public.
 services:
@@ -51,6 +51,18 @@ services:
       KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR: 1
       KAFKA_TRANSACTION_STATE_LOG_REPLICATION_FACTOR: 1
       KAFKA_TRANSACTION_STATE_LOG_MIN_ISR: 1
+
+  grafana:
+    image: grafana/grafana:12.2.0
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ./deploy/grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./deploy/grafana/dashboards:/var/lib/grafana/dashboards:ro
+    environment:
+      INFLUX_TOKEN: *token
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /var/lib/grafana/dashboards/gpus.json
+    depends_on: [influxdb]
 
 volumes:
   gpustream-state:

@@ -1,6 +1,7 @@
 """URLs, credentials and answers."""
 
 import base64
+import os
 import re
 import time
 from collections.abc import Iterable, Mapping
@@ -119,5 +120,7 @@ def is_https(url: str) -> bool:
 
 def cause(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientConnectorError):
-        return describe(error.os_error)
+        own = error.os_error
+        is_plain = isinstance(own, ConnectionError) and own.errno
+        return f"{os.strerror(own.errno or 0)}; is it running?" if is_plain else describe(own)
     return describe(error)

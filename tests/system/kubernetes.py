@@ -43,7 +43,7 @@ class ApiServer(Server):
             *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"),
             *("--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.0.0.0/24"),
             *("--tls-cert-file=cert", "--tls-private-key-file=key", "--client-ca-file=ca.crt"),
-            *("--token-auth-file=tokens", "--authorization-mode=RBAC"),
+            *("--token-auth-file=tokens", "--authorization-mode=RBAC", "--allow-privileged"),
             *("--service-account-key-file=key", "--service-account-signing-key-file=key"),
             f"--service-account-issuer={self.url}",
         ]

@@ -2,9 +2,13 @@ import base64
 import json
 
 import pytest
+import yaml
 
 from tests.standins.nvml import GPU_LOST, uuid
+from tests.support.agent import gpustream, write_pipeline
+from tests.support.prerequisites import ROOT
 from tests.support.servers import unique_name
+from tests.support.waiting import eventually
 from tests.system.kubernetes import ApiServer, Etcd
 
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
@@ -145,3 +149,27 @@ def test_alnairs_keys_through_a_kubeconfig_and_a_refusal_that_is_named(api, star
         },
         "ai.centaurus.io/gpu-static": static,
     }
+
+
+def test_the_daemon_set_is_accepted_and_its_role_is_enough(api, tmp_path, monkeypatch):
+    objects = list(yaml.safe_load_all((ROOT / "deploy/kubernetes/gpustream.yaml").read_text()))
+    template = objects[-1]["spec"]["template"]
+    pod = {"apiVersion": "v1", "kind": "Pod", "spec": template["spec"]}
+    for one in (*objects, pod | {"metadata": {"name": "agent", "namespace": "gpustream"}}):
+        group = "/api/v1" if one["apiVersion"] == "v1" else f"/apis/{one['apiVersion']}"
+        within = "/namespaces/gpustream" * ("namespace" in one["metadata"])
+        api.ask("POST", f"{group}{within}/{one['kind'].lower()}s?fieldValidation=Strict", one)
+    api.ask("POST", "/api/v1/nodes", {"metadata": {"name": (node := unique_name())}})
+    tokens = "/api/v1/namespaces/gpustream/serviceaccounts/gpustream/token"
+    (tmp_path / "token").write_text(api.ask("POST", tokens, {"spec": {}})["status"]["token"])
+    api.authority.cert_pem.write_to_path(tmp_path / "ca.crt")
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(api.port))
+    (tmp_path / "node.yaml").write_text(objects[-2]["data"]["node.yaml"])
+    assert gpustream("validate", tmp_path / "node.yaml").returncode == 0
+    sink = {"type": "kubernetes", "service_account": tmp_path}
+    path = write_pipeline(tmp_path, host=node, sources=[{"type": "simulated"}], sinks=[sink])
+    assert eventually(lambda: gpustream("validate", "--connect", path).returncode == 0)
+    api.ask("DELETE", f"{RBAC}/clusterrolebindings/gpustream")
+    assert eventually(lambda: "403" in gpustream("validate", "--connect", path).stdout)
+    assert notes(api, node) == {}

@@ -41,7 +41,7 @@ def draw(scene: Scene, screen: Screen) -> Drawing:
     if screen.height is not None:
         room = max(screen.height - len(head), 2)
         # The GPUs leave room for the worst alerts, and for a line on each other section.
-        own = max(room - min(len(sections[0]), 4) - sum(map(bool, sections[1:])), 2)
+        own = max(room - min(len(sections[0]), 3) - sum(map(bool, sections[1:])), 2)
         if len(gpus) > own:
             gpus = _tiles(scene, names, screen.width)
         if len(gpus) > own:
@@ -168,7 +168,7 @@ def _tiles(scene: Scene, names: dict[tuple[str, str], str], width: int) -> list[
     name_width = max(map(cell_len, names.values()))
     across = max(1, (width + 1) // (name_width + _TILE_WIDTH + 1))
     gpus = scene.gpus()
-    heading = f"{'#':>{name_width}}  U%  M%    W   C "
+    heading = f"{'#':>{name_width}}  U%  M%    W   C|"
     lines = [Text(heading * across, "reverse"), *(Text() for _ in range(0, len(gpus), across))]
     for place, gpu in enumerate(gpus):
         util, used, watts, celsius = (number(gpu, name) for name in TRENDS)
@@ -178,7 +178,7 @@ def _tiles(scene: Scene, names: dict[tuple[str, str], str], width: int) -> list[
         rest = "{:>3} {:>3} {:>4} {:>3}".format(*shown) if gpu.values.get("up") != 0 else "DOWN"
         mark, style = _mark(scene, gpu)
         name = names[gpu.tags["host"], gpu.tags["id"]].rjust(name_width)
-        lines[1 + place % math.ceil(len(gpus) / across)].append(f"{name}{mark}{rest:16} ", style)
+        lines[1 + place % math.ceil(len(gpus) / across)].append(f"{name}{mark}{rest:16}|", style)
     return lines
 
 
@@ -241,13 +241,14 @@ def _section(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[Tex
 
 
 def _shortened(sections: list[list[Text]], room: int) -> list[list[Text]]:
-    """The earlier ones first, but each keeps a line, which says how much is not shown."""
+    """The earlier ones first, but each keeps a line, if only for the first word of each row."""
     shortened = []
     for at, section in enumerate(sections):
         own = max(room - sum(map(bool, sections[at + 1 :])), 1)
         if len(section) > own:
-            heading = section[0].plain.rstrip() if own > 1 else section[0].plain.split()[0]
-            heading += f"  ({len(section) - own} not shown)"
+            heading = f"{section[0].plain.rstrip()}  ({len(section) - own} not shown)"
+            if own == 1:
+                heading = " ".join(word for line in section for word in line.plain.split()[:1])
             section = [Text(heading, "reverse"), *section[1:own]]
         shortened.append(section)
         room -= len(section)

@@ -7,9 +7,12 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.runtime
 	@$(BIN)/gpustream run pipelines/demo.yaml
 
+# The tests mostly wait, and start hundreds of processes, which must not each compile the package.
+WORKERS ?= 4
 test: $(VENV)/.dev
 	$(BIN)/python -m tests.support.prerequisites
-	$(BIN)/pytest
+	$(BIN)/python -m compileall -q gpustream
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup
 
 test-system: $(VENV)/.dev
 	$(BIN)/python -m tests.support.prerequisites system
@@ -29,6 +32,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m tests.support.prerequisites
+	$(BIN)/python -m compileall -q gpustream
 	$(BIN)/python -m benchmarks
 
 clean:

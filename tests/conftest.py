@@ -33,6 +33,15 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """What shares something slow to set up goes to one worker."""
+    for item in items:
+        for fixture, group in (("kafka", "kafka"), ("source", "installation")):
+            if fixture in item.fixturenames:
+                item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(autouse=True)
 def _own_folders(tmp_path_factory, monkeypatch):
     """No test sees another's state or socket, nor those of an agent that runs on this machine."""

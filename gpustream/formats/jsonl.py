@@ -75,7 +75,7 @@ def checked(record: Record) -> Record:
     """The record as any consumer would read it back, so without NaN or infinity."""
     try:
         return decode(encode(record))
-    except (TypeError, OverflowError, UnicodeEncodeError) as error:
+    except (TypeError, AttributeError, OverflowError, UnicodeEncodeError) as error:
         raise BadRecord(str(error)) from None
 
 

@@ -70,8 +70,8 @@ class Fleet:
     def keep_sources(self, sources: Collection[str]) -> None:
         self._drop(lambda _, one: one.source not in sources)
 
-    def flush(self) -> None:
-        self._flow.outlets.flush()
+    def flush(self) -> bool:
+        return self._flow.outlets.flush()
 
     def take(
         self, source: str, records: list[Record], turn: Turn, acknowledge: Callable[[object], None]

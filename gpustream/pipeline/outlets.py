@@ -169,9 +169,10 @@ class Outlets:
         for current in filter(None, [self.current, *(route.current for route in self.routes)]):
             current.forget(hosts, alert_ids)
 
-    def flush(self) -> None:
+    def flush(self) -> bool:
         for delivery in self.deliveries:
             delivery.flush()
+        return self._store.is_acknowledged
 
     async def wait_for_room(self) -> None:
         # Such a source can be far quicker than a second's worth of memory.

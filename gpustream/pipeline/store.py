@@ -74,6 +74,10 @@ class Store:
         cause = "the disk does not answer" if is_stalled else self._failure
         return cause and f"{self.folder} cannot be used, so queues are in memory: {cause}"
 
+    @property
+    def is_acknowledged(self) -> bool:
+        return not self._positions
+
     async def open(self) -> None:
         """Raises Refused. Any other failure leaves the state in memory until the disk works."""
         if not (disk := self._disk):

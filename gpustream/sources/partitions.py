@@ -47,5 +47,5 @@ class Custodian(Protocol):
     def keep(self, source: str, partitions: Collection[str]) -> None:
         """The source's other partitions are gone, with all that is known of their hosts."""
 
-    def flush(self) -> None:
-        """Has the sinks write what they hold, without waiting for fuller batches."""
+    def flush(self) -> bool:
+        """Has the sinks write what they hold at once. True if every position is safe already."""

@@ -158,9 +158,7 @@ class Engine:
         if read is None and (for_pipeline or not is_first or any(p.tags is tags for p in parts)):
             return parts
         values: dict[str, Value] = {"up": 1}
-        if read:
-            is_all = read.keys() <= fields.keys()
-            values.update(read if is_all else {name: read[name] for name in fields if name in read})
+        values.update({name: read[name] for name in fields if name in read} if read else ())
         return [Record("sample", reading.time_us, tags, values), *parts]
 
     def _is_outage(self, reading: Reading) -> bool:

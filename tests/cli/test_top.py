@@ -154,5 +154,5 @@ def test_it_fits_any_screen(width, height, gpus, alerts, text, skipped):
 def test_scrolling_reaches_every_gpu():
     own = scene([sample(0, gpu, **BUSY) for gpu in range(300)])
     pages = (draw(own, Screen(80, 24, skipped)).lines for skipped in range(0, 200, 10))
-    words = {word for lines in pages for line in lines[2:] for word in line.plain.split()[::5]}
-    assert words >= set(map(str, range(300)))
+    tiles = (tile for lines in pages for line in lines[2:] for tile in line.plain.split("|"))
+    assert {word for tile in tiles for word in tile.split()[:1]} == set(map(str, range(300)))

@@ -151,7 +151,9 @@ async def test_what_fails_on_an_instance_is_named(nvml, caplog):
 async def test_nonsense_about_a_link_does_not_take_its_gpu_down(nvml):
     nvml.gpus[0].field(161).type = 99
     found = await survey("nvml", ["power_watts", "links"], polls=1, gpus=0)
-    assert [values for _, values in found.values()] == [{"up": 1, "power_watts": 612.437}]
+    gpu, *links = (values for _, values in found.values())
+    assert gpu == {"up": 1, "power_watts": 612.437}
+    assert links and all("link_active" in one and "link_replay_errors" not in one for one in links)
 
 
 async def test_a_profiling_value_that_is_no_number_is_absent(nvml):

@@ -196,16 +196,17 @@ def test_what_does_not_go_with_it(tmp_path, more, said):
     assert done.returncode == 2 and said in done.stderr
 
 
-def test_all_that_an_agent_writes_fits_the_schema_and_passes_through(fleet, kafka, start):
+def test_all_that_an_agent_writes_fits_the_schema_and_passes_through(fleet, kafka, start, tmp_path):
     copy = fleet.start()
     faults = [{"at": "0.3s", "gpu": 0, "xid": 79}, {"at": "0.3s", "gpu": 1, "ecc": 1}]
     gpus = {"type": "simulated", "count": 2, "fields": "all", "interval": "200ms", "faults": faults}
     agent = start(
+        socket=(socket := tmp_path / "agent.sock"),
         sources=[gpus, {"type": "internal"}],
         transforms=[{"type": "rate"}, {"type": "health"}, {"type": "jobs", "every": "200ms"}],
         sinks=[{"type": "kafka", "brokers": kafka.address, "topic": fleet.topic}],
     )
-    agent.wait_for(lambda: gpustream("job", "start", "7").returncode == 0)
+    agent.wait_for(lambda: gpustream("job", "start", "7", "--socket", socket).returncode == 0)
     copy.wait_for(lambda: len({one["kind"] for one in copy.records()}) == 4)
     assert agent.stop() == 0
     written = [json.loads(message.value()) for message in kafka.messages(fleet.topic)]

@@ -12,6 +12,7 @@ from gpustream.pipeline import control, intake, runner, store
 from gpustream.pipeline.database import Database
 from gpustream.pipeline.ledger import MOST_PER_DEVICE, Ledger
 from gpustream.pipeline.spool.files import Files
+from gpustream.plugin import Batch
 from gpustream.records import Record
 from tests.support.records import alert, sample, tags, transform
 from tests.support.scripted import Recorder, Script, make, refuse, running
@@ -143,7 +144,7 @@ async def test_a_state_from_the_future_blinds_no_rule(tmp_path):
     agent, sink = monitor(tmp_path, ends=False)
     async with running(agent):
         await until(lambda: sink.calls)
-        agent.flow.take(agent.pipeline.sources[0], [failed(0, 1)], None)
+        agent.flow.take(agent.pipeline.sources[0], Batch([failed(0, 1)]), print)
     assert story(sink) == [("row_remap_failed", "firing")]
 
 

@@ -9,12 +9,13 @@ import psutil
 import pytest
 from confluent_kafka import Producer
 
+from gpustream.clients.kafka import SaslOptions
 from gpustream.clients.tls import TlsOptions
 from gpustream.formats import jsonl, line
 from gpustream.options import Secret
 from gpustream.records import Record
 from gpustream.sinks.base import Retry
-from gpustream.sinks.kafka.options import KafkaOptions, SaslOptions
+from gpustream.sinks.kafka.options import KafkaOptions
 from gpustream.sinks.kafka.sink import Kafka
 from tests.support.agent import gpustream, write_pipeline
 from tests.support.broker import PASSWORD, USER

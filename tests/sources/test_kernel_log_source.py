@@ -42,7 +42,7 @@ class Follower:
 
     async def _next(self):
         with anyio.fail_after(PATIENCE):
-            records, self.position = await self.source.read()
+            records, self.position, _ = await self.source.read()
         return records
 
     async def through(self, code):

@@ -8,7 +8,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from gpustream.cli.top.scene import TRENDS, Scene, number
-from gpustream.formats.text import sparkline
+from gpustream.formats.text import SPARKS, sparkline
 from gpustream.records import SEVERITIES, Record
 from gpustream.units import format_size, format_span
 from gpustream.wording import counted, printable
@@ -160,6 +160,7 @@ def _table(scene: Scene, names: dict[tuple[str, str], str], width: int) -> list[
         model = gpu.tags.get("model", "").removeprefix("NVIDIA ").removeprefix("AMD Instinct ")
         mark, style = _mark(scene, gpu)
         lines.append(row(names[gpu.tags["host"], gpu.tags["id"]], mark, model, rest, style))
+        lines[-1].highlight_regex(f"[{SPARKS}]+", "" if style else "cyan")
     return lines
 
 

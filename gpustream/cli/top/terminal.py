@@ -106,7 +106,7 @@ class _Live:
             try:
                 self._scene.update(await feed())
             except GpustreamError as error:
-                self._scene.fail(f"{error}; trying again")
+                self._scene.fail(f"trying again: {error}")
 
     async def _take_signals(self) -> None:
         numbers = signal.SIGWINCH, signal.SIGINT, signal.SIGTERM, signal.SIGHUP

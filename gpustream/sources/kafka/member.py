@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -62,14 +63,15 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     async def hand_over(self, seconds: float) -> None:
         """What the sinks have not taken by then, the next owner reads again."""
         with anyio.move_on_after(seconds):
-            while not all(reader.is_delivered for reader in self.readers.values()):
-                self._custodian.flush()
+            while not self._custodian.flush():
                 with anyio.move_on_after(FETCH_SECONDS):
                     await self._changed.wait()
         await self._offsets.commit(self._consumer, self.readers)
 
     def acknowledge(self, mark: Mark) -> None:
         if reader := self._by_name.get(mark.partition):
+            if mark.alerts is not (reader.safe and reader.safe.alerts):
+                self._committed = -math.inf  # or a kill would leave the next owner unaware of one
             reader.safe = mark
             self._changed.notify()
 

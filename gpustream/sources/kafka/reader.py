@@ -57,10 +57,6 @@ class Reader:
     def is_warming(self) -> bool:
         return self._note is not None
 
-    @property
-    def is_delivered(self) -> bool:
-        return self.is_warming or bool(self.safe and self.safe.delivered == self.offset)
-
     def batches(self, messages: list[Any], now_us: int, is_compact: bool) -> list[Batch]:
         self._decoder.is_compact = is_compact
         batches = []

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-system chaos lint bench clean
+.PHONY: demo test test-system chaos lint docs bench clean
 
 demo: $(VENV)/.runtime
 	@$(BIN)/gpustream run pipelines/demo.yaml
@@ -29,6 +29,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m tests.support.reference
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m tests.support.prerequisites

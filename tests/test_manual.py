@@ -4,14 +4,14 @@ import dataclasses
 import re
 import subprocess
 import sys
-from typing import get_args, get_type_hints
 
 import pytest
 import yaml
 
 from gpustream.formats import jsonl
-from gpustream.options import Options
 from gpustream.pipeline import config, registry
+from gpustream.pipeline.schema import descriptions
+from tests.support import reference
 from tests.support.agent import gpustream
 from tests.support.prerequisites import ROOT
 from tests.support.records import sample, write_recording
@@ -61,25 +61,28 @@ def test_the_librarys_example_runs(text):
     assert {line.split()[0] for line in done.stdout.splitlines()} == {"0", "1"}
 
 
-def keys(annotation):
-    """Of every options class in the annotation, however deep."""
-    if isinstance(annotation, type) and issubclass(annotation, Options):
-        hints = get_type_hints(annotation)
-        for field in dataclasses.fields(annotation):
-            yield field.name.removesuffix("_")
-            yield from keys(hints[field.name])
-    for argument in get_args(annotation):
-        yield from keys(argument)
+@pytest.mark.parametrize("name", ["components.md", "fields.md", "record.schema.json"])
+def test_a_generated_file_is_current(name):
+    path = ROOT / "docs" / name
+    assert path.read_text(encoding="utf-8") == reference.files()[path], "run `make docs`"
+
+
+def test_every_option_has_a_description():
+    # The reference cannot be generated while a nested class has no section, so these are all.
+    lacking = [
+        f"{kind.__module__}.{kind.__name__}.{field.name}"
+        for chapter in reference.chapters().values()
+        for kind in chapter
+        for field in dataclasses.fields(kind)
+        if not descriptions(kind).get(field.name)
+    ]
+    assert lacking == []
 
 
 @pytest.mark.parametrize("role", registry.BUILT_IN)
-def test_every_component_and_option_is_in_the_manual(role):
-    names = set(registry.BUILT_IN[role])
-    for name in registry.BUILT_IN[role]:
-        names.update(keys(registry.options_class(registry.find(role, name))))
-    page = (ROOT / f"docs/{role}.md").read_text()
-    # `type` and `name` are common to all, and on the page about pipeline files.
-    assert names - {"type", "name", *re.findall(r"`(\w+)[`:]", page)} == set()
+def test_every_component_has_a_section_in_its_page(role):
+    headings = re.findall(r"^## (.*)", (ROOT / f"docs/{role}.md").read_text(), re.M)
+    assert set(registry.BUILT_IN[role]) - set(re.findall(r"`(\w+)`", " ".join(headings))) == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -88,5 +91,5 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in map(reference.anchor, headings)

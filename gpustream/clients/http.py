@@ -75,9 +75,13 @@ HeaderText = Annotated[Secret, _header_safe]
 
 class Credentials(Options):
     token: HeaderText | None = None
+    """A bearer token. It does not go with `username`."""
     username: str | None = None
+    """For basic authentication."""
     password: Secret | None = None
+    """Goes with `username`."""
     tls: TlsOptions = field(default_factory=TlsOptions)
+    """Needs an `https` url."""
 
     def check_against(self, urls: Iterable[str]) -> None:
         if self.password and not self.username:

@@ -37,16 +37,24 @@ Topic = Annotated[str, _topic]
 
 class SaslOptions(Options):
     mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "PLAIN"
+    """As the brokers' listener has it."""
     username: str
+    """The name to log in with."""
     password: Secret
+    """Its password."""
 
 
 class ClusterOptions(Options):
     brokers: Annotated[tuple[str, ...], not_empty, _brokers]
+    """`host:port`, as a list or separated by commas."""
     max_message_size: Size = 1_000_000
+    """A sink rejects a larger record, and a source skips a larger message."""
     client_id: str = "gpustream"
+    """What the brokers know this client as."""
     tls: bool | TlsOptions = False
+    """`true` trusts the system's authorities."""
     sasl: SaslOptions | None = None
+    """Logs in with a name and a password."""
 
     def check_tls(self, check: Check) -> None:
         if isinstance(self.tls, TlsOptions):

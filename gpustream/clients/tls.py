@@ -10,10 +10,15 @@ from gpustream.serving.options import why_unusable
 
 class TlsOptions(Options):
     ca: Path | None = None
+    """A PEM file of authorities. Default: the system's."""
     cert: Path | None = None
+    """A client certificate, as PEM."""
     key: Path | None = None
+    """Its private key. Default: the one in `cert`."""
     key_password: Secret | None = None
+    """For a key that is encrypted."""
     verify: bool = True
+    """`false` accepts any server."""
 
     def __post_init__(self) -> None:
         if self.key and not self.cert:

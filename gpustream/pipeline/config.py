@@ -50,15 +50,24 @@ _TagText = Annotated[str, _short]
 class ApiOptions(ListenOptions):
     listen: Listen = Address("127.0.0.1", 50052)
     expire_after: Span = 86400.0
+    """A query that nobody has asked about for this long is deleted."""
 
 
 class Settings(Options):
     name: str | None = None
+    """The pipeline's name. Default: the file's stem."""
     host: _TagText = field(default_factory=default_host)
+    """The `host` tag of this node's records. Default: `$NODE_NAME`, else the short host name."""
     tags: dict[Annotated[_TagText, _tag_name], _TagText] = field(default_factory=dict)
+    """Added to each record that lacks them. The names of gpustream's own tags and values are
+    refused, as are `time` and names that begin with `_`."""
     state_dir: Path | None = None
+    """The folder for what outlives a restart. Default: one for this pipeline and host; none if
+    every source ends, or one is `kafka`."""
     socket: Path | None = None
+    """The control socket. Default: in a runtime folder."""
     api: ApiOptions | None = None
+    """Serves the HTTP API."""
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,13 @@ Token = Annotated[Secret, _token]
 
 class ServerTls(Options):
     cert: Path
+    """The server's certificate, as PEM."""
     key: Path | None = None
+    """Its private key. Default: the one in `cert`."""
     key_password: Secret | None = None
+    """For a key that is encrypted."""
     client_ca: Path | None = None
+    """Requires clients' certificates, from these authorities."""
 
     def __post_init__(self) -> None:
         self.context()
@@ -72,5 +76,8 @@ def why_unusable(error: OSError, option: str) -> str:
 
 class ListenOptions(Options):
     listen: Listen
+    """A port on loopback, `HOST:PORT`, `[IPV6]:PORT`, or `:PORT` for every interface."""
     token: Token | None = None
+    """Every route but `/health` then needs `Authorization: Bearer <token>`, or answers 401."""
     tls: ServerTls | None = None
+    """Serves HTTPS. Renewed files are taken up within a minute."""

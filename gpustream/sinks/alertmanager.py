@@ -32,9 +32,15 @@ def _url(text: str) -> str:
 
 class AlertmanagerOptions(PostOptions):
     url: Annotated[tuple[Annotated[str, _url], ...], not_empty]
+    """The server, or every member of a cluster. A write counts once one has taken it."""
     resend_interval: Annotated[Duration, between(0.1, 3600, format_duration)] = 30.0
+    """How often what is firing is sent again, since Alertmanager forgets at a restart."""
     expire_after: Span = 3600.0
+    """Alertmanager ends an alert this long after it last heard of it, as when the node has died. At
+    least twice `resend_interval`."""
     linger: Span = 360.0
+    """An alert that began and ended during an outage is sent as firing for this long, or nobody
+    would be told. Keep it above the route's `group_wait` and `group_interval`."""
 
     def __post_init__(self) -> None:
         self.check_against(self.url)

@@ -36,31 +36,45 @@ class ReaderGone(GpustreamError):
 
 class BufferOptions(Options):
     type: Literal["disk", "memory"] | None = None
-    """None is `disk` for a remote sink, and for any other keeps only its samples in memory."""
+    """Where records wait. Default: `disk` for network sinks and plugins; `stdout` and `file` keep
+    only their samples in memory; `memory` behind a `kafka` source."""
     max_size: Size | None = None
+    """When the queue is this full, the oldest samples are dropped. Default: `1GiB` with `disk`,
+    else `64MiB`, or `8MiB` behind a `kafka` source."""
 
 
 class DeadLetterOptions(Options):
     path: Path | None = None
+    """The file. Default: `rejected/<sink>.jsonl` in the state folder; none with no state."""
     max_size: Annotated[Size, between(2048, show=format_size)] = 16 << 20
+    """Of the file and `<path>.1` together. The oldest half goes first."""
 
 
 class OutputOptions(Options):
     name: str | None = None
+    """Unique among the sinks; it keys what is stored. Default: the type."""
     records: Annotated[tuple[Kind, ...], not_empty] | None = None
+    """The kinds it gets. Default: all; `alert` for `alertmanager` and `webhook`."""
     min_severity: Severity = "info"
+    """Leaves out milder events and alerts. Samples have no severity, and pass."""
 
 
 class SinkOptions(OutputOptions):
     flush_interval: Annotated[Duration, between(0, 3600, format_duration)] = 1.0
+    """How long samples gather into a batch. Other kinds go at once."""
     timeout: Span | None = 10.0
+    """The deadline for one connection or write."""
     buffer: BufferOptions = field(default_factory=BufferOptions)
+    """Its queue."""
     dead_letter: DeadLetterOptions = field(default_factory=DeadLetterOptions)
+    """Where rejected records are kept."""
 
 
 class ViewOptions(OutputOptions):
     stale_after: Span | None = None
-    """None is a minute, or three of the pipeline's longest interval if that is more."""
+    """The longest that a value is served. It goes sooner, 5 s after it has missed two updates, and
+    at once if its GPU is down or released. Default: `1m`, or three of the pipeline's longest
+    interval if that is more."""
 
 
 class Output(Component):

@@ -22,9 +22,13 @@ _KEEP = 5
 
 class FileOptions(SinkOptions):
     path: Path
+    """Appended to; folders are created."""
     format: Format = "json"
+    """How records are written."""
     max_size: Size | None = None
+    """The file becomes `<path>.1` before it would pass this size. Default: no rotation."""
     keep: Annotated[int, between(0, 10_000)] | None = None
+    """With `max_size`: how many rotated files stay. Default: `5`."""
     # A write to a slow disk cannot be withdrawn, so trying again would only repeat it.
     timeout: Span | None = None
 

@@ -31,6 +31,7 @@ class HttpOptions(SinkOptions, Credentials):
 
 class PostOptions(HttpOptions):
     headers: dict[Annotated[str, _header_name], HeaderText] = field(default_factory=dict)
+    """More headers for each request."""
 
     def secrets(self) -> list[str]:
         headers = (text for value in self.headers.values() if len(text := value.reveal()) >= 8)

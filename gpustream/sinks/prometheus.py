@@ -44,27 +44,41 @@ def rdc_index(text: str) -> str:
 
 class DcgmStyle(Options):
     counters: Path | None = None
+    """A counters file of dcgm-exporter's. Default: its default set."""
     hostname_label: Literal["Hostname", "hostname", "none"] = "Hostname"
+    """The name of the host's label; `none` leaves it out."""
     old_namespace: bool = False
+    """As dcgm-exporter's `-o`: the labels `uuid`, `pod_name`, `pod_namespace` and
+    `container_name`."""
     replace_blanks: bool = False
+    """As `--replace-blanks-in-model-name`: hyphens for the blanks in `modelName`."""
     devices: Literal["f", "g", "i"] = "f"
+    """As `-d`: `g` serves GPUs, `i` their instances, and `f` instances where a GPU has them."""
     xid_window: Span = 300.0
+    """How far `DCGM_EXP_XID_ERRORS_COUNT` looks back."""
     clock_events_window: Span = 300.0
+    """How far `DCGM_EXP_CLOCK_EVENTS_COUNT` looks back."""
 
 
 class RdcStyle(Options):
     fields: Annotated[tuple[Annotated[rdc.RdcField, FromText(rdc.find)], ...], not_empty] = field(
         default_factory=lambda: tuple(map(rdc.find, rdc.DEFAULT_FIELDS))
     )
+    """RDC's names. Default: those of RDC's Prometheus plugin."""
     gpu_indexes: Annotated[tuple[Annotated[str, rdc_index], ...], not_empty] | None = None
+    """Indexes, and partitions such as `g0.1`. Default: every GPU."""
 
 
 class PrometheusOptions(ViewOptions, ListenOptions):
     listen: Listen = Address("127.0.0.1", 9400)
     dialect: Literal["gpustream", "dcgm", "rdc"] = "gpustream"
+    """The series' names and labels. `dcgm` and `rdc` are for those programs' dashboards."""
     dcgm: DcgmStyle | None = None
+    """With `dialect: dcgm`."""
     rdc: RdcStyle | None = None
+    """With `dialect: rdc`."""
     process_metrics: bool = False
+    """Adds `process_*` and `python_info`, of the agent's main process."""
 
     def __post_init__(self) -> None:
         for name in ("dcgm", "rdc"):

@@ -18,6 +18,8 @@ _STDOUT = 1
 
 class StdoutOptions(SinkOptions):
     format: Format | None = None
+    """How records are written. `NO_COLOR` turns off colour. Default: `text` on a terminal, else
+    `json`."""
     flush_interval: Duration = 0.0
     # A write to a full pipe cannot be withdrawn, so trying again would only repeat it.
     timeout: Span | None = None

@@ -20,7 +20,10 @@ def _url(url: Secret) -> Secret:
 class WebhookOptions(PostOptions):
     # A chat service's URL is its password.
     url: Annotated[Secret, _url]
+    """Where to post. Logs show only its server. Redirects are not followed."""
     format: Literal["json", "slack"] = "json"
+    """`json` is the record; `slack` is a `text` for Slack and its likes, in which no markup or
+    mention acts."""
 
     def __post_init__(self) -> None:
         self.check_against([self.url.reveal()])

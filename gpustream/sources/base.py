@@ -15,8 +15,10 @@ from gpustream.watch.pool import EnginePool
 
 class SourceOptions(Options):
     name: str | None = None
+    """Unique among the sources; it keys what is stored. Default: the type."""
     required: bool | None = None
-    """Whether its failure ends the run. None: only if no other source is running."""
+    """Whether its failure ends the run. Default: if no other source is running, and none is
+    `kafka`."""
 
 
 class Batch(NamedTuple):

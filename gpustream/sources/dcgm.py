@@ -15,8 +15,12 @@ _FROM_THE_LOG = ("79", "119", "120")
 class DcgmOptions(GpuOptions):
     fields: Fields = ("default", "switches")
     address: str | None = None
+    """The host engine's, or the absolute path of its socket. Default: `$GPUSTREAM_DCGM_ADDRESS`,
+    else `127.0.0.1:5555`."""
     bindings: Path | None = None
+    """The folder of `dcgm_agent.py`. Default: where DCGM's packages put it, then `PYTHONPATH`."""
     required: bool | None = False
+    """Whether its failure ends the run."""
 
 
 class DcgmSource(GpuSource):

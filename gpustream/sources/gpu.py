@@ -50,16 +50,25 @@ Interval = Annotated[Duration, between(SHORTEST_INTERVAL, LONGEST_INTERVAL, form
 
 class WatchOptions(Options):
     fields: Fields
+    """Fields and sets, under any of their names."""
     gpus: Selectors | None = None
+    """Indexes, UUIDs or PCI addresses. Default: the source's."""
     interval: Interval | None = None
+    """Between polls. Default: the source's."""
 
 
 class GpuOptions(SourceOptions):
     gpus: Selectors = ("all",)
+    """Indexes, UUIDs or PCI addresses. One that is not here is an error at the start. Each vendor
+    counts from 0."""
     fields: Fields = ("default",)
+    """Fields and sets, under any of their names."""
     interval: Interval = 1.0
+    """Between polls; at least 200 ms with profiling fields."""
     watches: Annotated[tuple[WatchOptions, ...], _few] = ()
+    """Up to 64 more, each with its own fields."""
     events: bool = True
+    """Whether to report the driver's events."""
 
 
 class GpuSource(Source):

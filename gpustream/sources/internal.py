@@ -12,6 +12,7 @@ from gpustream.units import format_duration
 
 class InternalOptions(SourceOptions):
     interval: Annotated[Duration, between(0.1, 86400, format_duration)] = 10.0
+    """Between samples."""
 
 
 class InternalSource(Source):

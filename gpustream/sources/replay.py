@@ -33,13 +33,24 @@ def _speed(text: str) -> float | Literal["max"]:
 
 class ReplayOptions(SourceOptions):
     path: Path
+    """A file, which may be compressed (gzip, bzip2, xz) or UTF-16, with a BOM or CRLF; or a pipe
+    such as `/dev/stdin`."""
     speed: Annotated[float | Literal["max"], FromText(_speed)] = "max"
+    """A factor: 1 is real time."""
     records: Annotated[tuple[Kind, ...], not_empty] = KINDS
+    """The kinds to read. `[sample]` leaves out the alerts that were recorded, which the same rules
+    would raise a second time."""
     columns: Annotated[tuple[str, ...], not_empty] | None = None
+    """For a log with no header: the names that were given to `--query-gpu`."""
     timezone: Annotated[tzinfo, FromText(parse_zone)] | None = None
+    """For times that have none. Default: this machine's."""
     interval: Span | None = None
+    """For a log with no times: between its polls. Default: none, or `1s` for dmon."""
     start: Annotated[datetime, FromText(parse_moment)] | None = None
+    """For a log with no times: when its first poll was. Default: 1970."""
     gpu_count: Annotated[int, between(1, 1024)] | None = None
+    """For a log with no index, UUID or bus id: how many GPUs' rows take turns. Default: told from
+    the times."""
 
     def __post_init__(self) -> None:
         if self.columns and not any(map(smi_columns.find, self.hints("").columns or ())):

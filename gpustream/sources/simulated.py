@@ -15,11 +15,17 @@ from gpustream.sources.gpu import GpuOptions, GpuSource
 
 class Fault(Options):
     at: Duration = 0.0
+    """How long after the start."""
     gpu: Annotated[int, between(0)] = 0
+    """The GPU's index."""
     xid: Annotated[int, between(1, 999)] | None = None
+    """An event with this code. After 79 the GPU is also lost."""
     lost: bool | Span = False
+    """The GPU gives `up: 0`, for good or for this long."""
     hang: bool | Span = False
+    """Reads of the GPU block, for good or for this long."""
     ecc: Annotated[int, between(0, 10**9)] | bool = 0
+    """`ecc_uncorrectable_errors` rises by this many."""
 
     def __post_init__(self) -> None:
         if not (self.xid or self.lost or self.hang or self.ecc):
@@ -28,11 +34,17 @@ class Fault(Options):
 
 class SimulatedOptions(GpuOptions):
     count: Annotated[int, between(1, 1024)] = 8
+    """How many GPUs."""
     vendor: Literal["nvidia", "amd"] = "nvidia"
+    """Decides the model and the fields it has. Each GPU has links and one process."""
     seed: int = 0
+    """With the time since the start, it fixes every value."""
     values: dict[str, int | float] = field(default_factory=dict)
+    """Fields pinned to a number. Energy still integrates power."""
     faults: tuple[Fault, ...] = ()
+    """Each needs one of `xid`, `lost`, `hang` and `ecc`."""
     duration: Span | None = None
+    """The source ends after this long. Default: no end."""
 
     def __post_init__(self) -> None:
         self.pinned()

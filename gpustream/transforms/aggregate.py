@@ -21,7 +21,9 @@ _GRACE_US = 5_000_000
 
 class AggregateOptions(TransformOptions):
     every: Span
+    """The length of a window."""
     extremes: tuple[FieldName, ...] = ()
+    """Fields that also get `<field>_min` and `<field>_max`."""
 
 
 class _Summary(msgspec.Struct, array_like=True, gc=False):

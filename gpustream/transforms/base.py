@@ -20,6 +20,7 @@ AGGREGATED = "aggregated"
 
 class TransformOptions(Options):
     name: str | None = None
+    """Unique within its list; it keys what is stored. Default: the type."""
 
 
 class Transform(Component, ABC):

@@ -24,8 +24,11 @@ _Length = Annotated[Duration, between(0.1, 30 * 86400, format_duration)]
 
 class CycleOptions(TransformOptions):
     field: FieldName = "memory_util_percent"
+    """The one to look at."""
     window: _Length = 120.0
+    """How far back. It keeps up to 20,000 samples, and starts empty after a restart."""
     every: _Length = 30.0
+    """Between verdicts."""
 
 
 class Cycle(Transform):

@@ -16,7 +16,9 @@ from gpustream.wording import hint
 
 class Match(Options):
     fields: tuple[FieldName, ...] = ()
+    """Names, sets or globs. They apply to samples alone."""
     tags: dict[str, Annotated[tuple[str, ...], not_empty]] = field(default_factory=dict)
+    """A glob, or a list of globs, for each tag. Every tag must match."""
 
     def __post_init__(self) -> None:
         if not (self.fields or self.tags):
@@ -31,7 +33,9 @@ class Match(Options):
 
 class FilterOptions(TransformOptions):
     keep: Match | None = None
+    """What alone passes. A filter needs `keep`, `drop` or both."""
     drop: Match | None = None
+    """What goes."""
 
     def __post_init__(self) -> None:
         if not (self.keep or self.drop):

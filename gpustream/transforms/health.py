@@ -21,9 +21,13 @@ _NOT_THE_NODES = OF_ONE_DEVICE | {"rule", "severity"}
 
 class HealthOptions(TransformOptions):
     expect_gpus: Annotated[int, between(1, 1024)] | None = None
+    """How many GPUs each host should give samples of."""
     rules: dict[str, RuleSettings | bool | Severity] = dataclasses.field(default_factory=dict)
+    """By a default rule's name: `off`, a severity, or the settings to change."""
     xids: PerCode = dataclasses.field(default_factory=dict)
+    """The `per_code` of the rule `xid`. Naming a code that has no alert by default gives it one."""
     sxids: PerCode = dataclasses.field(default_factory=dict)
+    """The `per_code` of the rule `sxid`, as `xids` is of `xid`."""
 
     def __post_init__(self) -> None:
         self.tuned()

@@ -29,9 +29,13 @@ _NEEDED = (("gpu_util_percent",), ("energy_joules", "power_watts"), ("memory_use
 
 class JobsOptions(JobRuleOptions):
     every: Annotated[Duration, between(0.1, 86400, format_duration)] = 60.0
+    """Between a running job's records."""
     tag_samples: bool = False
+    """Gives samples their job's tags, at a cost in series."""
     expire_after: Annotated[Duration, between(1, show=format_duration)] = 60 * 86400.0
+    """Ends a job that a command or hook has started, and nothing else sees."""
     history: Annotated[int, between(1, 10_000)] = 500
+    """How many ended jobs `job list` and `job show` know."""
 
 
 class Jobs(JobRules, Keeper):

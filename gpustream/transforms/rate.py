@@ -52,6 +52,7 @@ class _Last(msgspec.Struct, gc=False):
 
 class ChangeOptions(TransformOptions):
     fields: Annotated[tuple[FieldName, ...], not_empty] | None = None
+    """Fields and sets. Default: every counter for `rate`, every gauge for `derivative`."""
 
 
 class _Change(Transform):

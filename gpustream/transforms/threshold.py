@@ -11,6 +11,8 @@ from gpustream.transforms.base import TransformOptions
 
 class ThresholdOptions(TransformOptions):
     rules: Annotated[tuple[Rule, ...], not_empty]
+    """Each has exactly one of the conditions `above`, `below`, `bits`, `unchanged`, `increase`,
+    `event`, `absent` and `outlier`."""
 
 
 class Threshold(RuleTransform):

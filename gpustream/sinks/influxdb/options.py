@@ -13,12 +13,19 @@ def _url(text: str) -> str:
 
 class InfluxOptions(HttpOptions):
     url: Annotated[str, _url]
+    """The server, with any path prefix. Redirects are not followed."""
     org: str | None = None
+    """For InfluxDB 2. InfluxDB 3 needs none."""
     bucket: str | None = None
+    """For InfluxDB 2 and 3, with `token`. A sink needs either this or `database`."""
     database: str | None = None
+    """For InfluxDB 1.x, with `username` and `password`."""
     retention_policy: str | None = None
+    """For 1.x. Default: the database's own."""
     create_database: bool = True
+    """For 1.x: creates the database if it is missing."""
     compression: Literal["gzip", "none"] = "gzip"
+    """Of each request's body."""
 
     def __post_init__(self) -> None:
         if bool(self.bucket) == bool(self.database):

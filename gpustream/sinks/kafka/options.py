@@ -10,8 +10,11 @@ from gpustream.sinks.base import SinkOptions
 
 class KafkaOptions(ClusterOptions, SinkOptions):
     topic: Topic | Annotated[dict[Literal[Kind, "default"], Topic], not_empty]
+    """A name, or a mapping from kind (or `default`) to name. A kind with no topic is not sent."""
     format: Literal["json", "line"] = "json"
+    """Of each message: JSON, or InfluxDB's line protocol."""
     compression: Literal["none", "gzip", "snappy", "lz4", "zstd"] = "gzip"
+    """Of each batch of messages."""
 
     def __post_init__(self) -> None:
         for kind in self.records or ():

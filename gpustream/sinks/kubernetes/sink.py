@@ -43,13 +43,22 @@ def _dns_name(text: str) -> str:
 
 class KubernetesOptions(ViewOptions):
     node: Annotated[str, _dns_name] | None = None
+    """The node's name. Default: the pipeline's host, in lower case."""
     style: Literal["gpustream", "alnair"] = "gpustream"
+    """`alnair` gives that program's keys and units."""
     prefix: Annotated[str, lambda text: _dns_name(text.removesuffix("/"))] | None = None
+    """Of each annotation's name. Default: `gpustream`; for `alnair`, `ai.centaurus.io`."""
     interval: Annotated[Duration, between(0.1, 86400, format_duration)] = 30.0
+    """The least time between patches."""
     window: Span = 120.0
+    """Of the peaks."""
     kubeconfig: Path | None = None
+    """With a token, a token file or a client certificate; not `exec`. Default: in a pod, its
+    service account; else `$KUBECONFIG` or `~/.kube/config`."""
     context: str | None = None
+    """One of the kubeconfig's. Default: its current one."""
     service_account: Path = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+    """The folder that holds `token` and `ca.crt`."""
 
 
 class _Forbidden(GpustreamError):

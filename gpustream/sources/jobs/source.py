@@ -32,11 +32,17 @@ _MOST_MISSES = 1
 
 class JobsSourceOptions(SourceOptions):
     cgroups: bool = True
+    """Looks at the cgroups of the GPUs' processes."""
     mapping_dir: Path | None = None
+    """dcgm-exporter's job mapping folder."""
     kubelet: Path | None = None
+    """The pod-resources socket. It needs `pip install 'gpustream[kubelet]'`."""
     resources: tuple[str, ...] = ()
+    """The kubelet's resources that are GPUs, besides those of NVIDIA's and AMD's device plugins."""
     interval: Annotated[Duration, between(0.1, 3600, format_duration)] = 5.0
+    """Between looks."""
     required: bool = False
+    """Whether its failure ends the run."""
 
     def __post_init__(self) -> None:
         if not (self.cgroups or self.mapping_dir or self.kubelet):

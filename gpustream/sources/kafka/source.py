@@ -29,8 +29,12 @@ _LAST_WAIT_SECONDS, _LEAVE_SECONDS = 1.2, 0.4
 
 class KafkaOptions(kafka.ClusterOptions, SourceOptions):
     topic: Annotated[tuple[kafka.Topic, ...], not_empty]
+    """A name, or a list of topics that have the same number of partitions."""
     group: str = "gpustream"
+    """The consumer group. Copies with the same name share the records, so each pipeline needs its
+    own."""
     from_: Literal["earliest", "latest"] = "earliest"
+    """Where a partition starts that the group has never read."""
 
 
 class KafkaSource(Source):

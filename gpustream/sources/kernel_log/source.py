@@ -41,10 +41,16 @@ _PLAUSIBLE_US = 300_000_000
 
 class KernelLogOptions(SourceOptions):
     path: Path = KMSG
+    """The kernel's own log, a text log, or a pipe such as `/dev/stdin`."""
     from_: Literal["start", "end"] | None = None
+    """Where to begin when no cursor is stored. Default: `start` for `/dev/kmsg`, `end` for a text
+    log."""
     timezone: Annotated[tzinfo, FromText(parse_zone)] | None = None
+    """For times that have none. Default: this machine's."""
     user_lines: bool = False
+    """Also takes what programs write to `/dev/kmsg`, for a rehearsal."""
     required: bool = False
+    """Whether its failure ends the run."""
 
 
 class KernelLogSource(Source):

@@ -44,12 +44,19 @@ def server(url: str) -> str:
 
 class PrometheusOptions(SourceOptions, Credentials):
     url: Annotated[str, server]
+    """The server, with any path prefix."""
     since: Past = 3600.0
+    """The range's start: how long ago, or a time such as `2025-03-28 15:02`."""
     until: Past = 0.0
+    """The range's end, written as `since` is. Default: `now`."""
     instances: Annotated[tuple[str, ...], not_empty] | None = None
+    """By the label `instance`, with or without the port. Default: all."""
     gpus: Selectors = ("all",)
+    """Indexes, UUIDs or PCI addresses."""
     fields: Fields | None = None
+    """Fields and sets, under any of their names. Default: all."""
     timeout: Span = 60.0
+    """For each request."""
 
     def __post_init__(self) -> None:
         self.check_against([self.url])

@@ -20,9 +20,13 @@ _MOST_REMEMBERED = 100
 
 class JobRuleOptions(TransformOptions):
     idle_below: Annotated[float, between(0, 100)] = 1.0
+    """The utilisation, in percent, under which a GPU is idle."""
     idle_for: Duration = 1800.0
+    """Before `job_idle` fires; `0` for never."""
     xid_jobs: Annotated[int, between(0, _MOST_REMEMBERED)] = 2
+    """How many jobs must have application Xids on one GPU for `xid_across_jobs`; `0` for never."""
     xid_within: Span = 86400.0
+    """The span for `xid_jobs`, and the quiet time that resolves its alert."""
 
 
 def _rules(options: JobRuleOptions) -> tuple[Rule, ...]:

@@ -80,13 +80,18 @@ Code = Annotated[str, _code]
 
 class Rise(Options):
     field: FieldName
+    """The one that must rise."""
     by: Annotated[Number, between(0)]
+    """How much."""
 
 
 class When(Options):
     field: str
+    """The one to look at, with exactly one of `above` and `below`."""
     above: Number | None = None
+    """It must be over this."""
     below: Number | None = None
+    """It must be under this."""
     otherwise: Rise | None = None
     """For a series that has never had `field`: a rise, while the rule's own condition holds."""
 
@@ -100,14 +105,27 @@ class Response(Options):
     """What can be set for a rule on events, and for each of its codes."""
 
     severity: Severity | None = None
+    """The alert's. Default: `warning`, or the event's."""
     action: Action | None = None
+    """What the alert advises. Default: absent, or the event's."""
     message: str | None = None
+    """The text of the firing alert. Default: the value and the limit, or the event's."""
     count: Annotated[int, between(1)] | None = None
+    """With `event`: how many it takes. More than one needs `within`. Default: `1`."""
     within: Span | None = None
+    """The span for `increase`, or for `count`."""
     quiet: Span | None = None
+    """With `until: quiet`: the time without a recurrence that resolves the alert. Default:
+    `within`, else `15m`."""
     until: Literal["quiet", "reset"] | None = None
+    """With `increase` or `event`: what resolves the alert. `reset` waits for a reboot, a reset or
+    `gpustream clear`. Default: `reset` for critical events, else `quiet`."""
     unless: tuple[str, ...] | None = None
+    """Alerts of this transform behind which it stays silent on the same device: `gpu_lost`,
+    `xid/79`, `nvlink_*`. `node:xid` is one of the node itself, or of any device if it calls for a
+    reboot."""
     min_severity: Severity | None = None
+    """With `event`: milder events do not count. Default: `info`."""
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -118,25 +136,49 @@ PerCode = dict[Code, Response | bool | Severity]
 
 class RuleSettings(Response):
     entity: Annotated[tuple[Entity, ...], not_empty] | None = None
+    """Only these entities. A rule on memory is otherwise on MIG instances and partitions too.
+    Default: any."""
     above: Limit | None = None
+    """Condition: the value is strictly over this number, or this other field."""
     below: Limit | None = None
+    """Condition: the value is strictly under this number, or this other field."""
     clear: Number | None = None
+    """With `above` or `below`: the alert resolves at or beyond this. Default: the limit."""
     bits: Annotated[tuple[Annotated[int, FromText(_bits)], ...], not_empty] | None = None
+    """Condition: any of these bits is set. Each is a number, or the name of a clock event
+    reason."""
     unchanged: Annotated[int, between(2)] | None = None
+    """Condition: this many samples in a row have the same value."""
     for_: Duration | None = None
+    """With `above`, `below`, `bits`, `unchanged` or `outlier`: how long the condition must hold
+    without a break. The alert fires on the first sample that shows it has. Default: `0`; `1m` for
+    `outlier`."""
     when: When | None = None
+    """With the same conditions as `for`: what must hold too for the alert to begin. Default:
+    always."""
     increase: Number | None = None
+    """Condition: a counter grows by at least this much `within` a span."""
     codes: Annotated[tuple[Code, ...], not_empty] | None = None
+    """With `event`: the codes that count. Default: all."""
     per_code: PerCode | None = None
+    """With `event`, by code: `off`, `on`, a severity, or its own settings. Naming a code overrides
+    `codes` and `min_severity`."""
 
 
 class Rule(RuleSettings):
     name: str
+    """Unique; its alerts have it as their `rule`."""
     field: str | None = None
+    """The one to judge. Every condition but `event` and `absent` needs it."""
     event: Annotated[str, str.lower] | None = None
+    """Condition: `count` events of this name and of one code come `within` a span."""
     absent: Annotated[Duration, between(1, 43200, format_duration)] | None = None
+    """Condition: a host or GPU has given no sample for this long."""
     outlier: Annotated[Distance, FromText(_distance)] | None = None
+    """Condition: a GPU's value is further than this from its peers' median, as a share such as
+    `15%` or in the field's unit."""
     side: Literal["above", "below"] | None = None
+    """With `outlier`: the side of the peers that counts. Default: both."""
 
     def __post_init__(self) -> None:
         conditions = [key for key in _CONDITIONS if getattr(self, key) is not None]

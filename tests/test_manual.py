@@ -1,13 +1,17 @@
 """The example pipelines, and the manual's examples, options and links, against the product."""
 
+import contextlib
 import dataclasses
 import re
+import shlex
 import subprocess
 import sys
 
+import click
 import pytest
 import yaml
 
+from gpustream.cli.main import main
 from gpustream.formats import jsonl
 from gpustream.pipeline import config, registry
 from gpustream.pipeline.schema import descriptions
@@ -16,7 +20,7 @@ from tests.support.agent import gpustream
 from tests.support.prerequisites import ROOT
 from tests.support.records import sample, write_recording
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(language, pages=PAGES):
@@ -47,6 +51,31 @@ def test_a_pipeline_in_the_manual_is_valid(text, tmp_path):
         if role not in yaml.safe_load(text):
             text += f"{role}: [{{type: {default}}}]\n"
     assert config.parse(text.encode(), tmp_path / "example.yaml").warnings == []
+
+
+def commands():
+    """Each use of `gpustream` in a shell block or between backticks, up to any pipe or comment."""
+    for page in PAGES:
+        text = page.read_text().replace("\\\n", " ")
+        shell = "\n".join(re.findall(r"^```sh\n(.*?)^```", text, re.M | re.S))
+        found = re.findall(r"(?:^|[ /(])gpustream ([a-z][^|#>&;)\n]*)", shell, re.M)
+        found += re.findall(r"`gpustream ([a-z][^`|]*)`", text)
+        yield from (
+            pytest.param(one, id=f"{page.stem}: {one.strip()}") for one in dict.fromkeys(found)
+        )
+
+
+@pytest.mark.parametrize("line", list(commands()))
+def test_a_command_in_the_manual_has_its_flags(line):
+    words, command = shlex.split(re.sub(r"[\[\]]", "", line)), main
+    while isinstance(command, click.Group) and words:
+        command = command.commands[words.pop(0)]
+    with contextlib.suppress(click.MissingParameter):
+        try:
+            command.make_context("gpustream", words)
+        except click.BadParameter as error:  # a capital word stands for a value
+            if not re.search(r"'[A-Z]+'", error.message):
+                raise
 
 
 @pytest.mark.parametrize("text", blocks("json"))

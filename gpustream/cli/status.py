@@ -95,7 +95,9 @@ def _source(sample: Record) -> list[str]:
     values = sample.values
     facts = [str(values.get("problem", "ok"))]
     if "partitions" in values:
-        facts += [counted(int(values["partitions"]), "partition"), f"lag {values['lag_records']:,}"]
+        facts.append(counted(int(values["partitions"]), "partition"))
+    if "lag_records" in values:
+        facts.append(f"lag {values['lag_records']:,}")
     if values.get("records_skipped"):
         facts.append(f"{values['records_skipped']:,} skipped")
     return [_name(sample), f"{values['records_in']:,}", "; ".join(facts)]

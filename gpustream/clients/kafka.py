@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Annotated, Any, Literal
 
@@ -90,6 +90,10 @@ class _Listener(logging.Handler):
 _logger = logging.getLogger("aiokafka")
 _logger.addHandler(_Listener(logging.WARNING))
 _logger.propagate = False
+# A request that is given up goes on in a task of aiokafka's, whose failure nobody looks at.
+logging.getLogger("asyncio").addFilter(
+    lambda record: not (record.exc_info and isinstance(record.exc_info[1], KafkaError))
+)
 
 
 async def start(client: Any) -> None:
@@ -104,12 +108,13 @@ async def start(client: Any) -> None:
         _complaints.reset(token)
 
 
-async def missing_topics(client: Any, topics: Iterable[str]) -> str | None:
-    """Asks for all topics, since asking for one by name can create it."""
-    known = (await client.fetch_all_metadata()).topics()
-    if missing := [topic for topic in topics if topic not in known]:
-        return f"the topic {missing[0]!r} does not exist, or this user may not see it"
-    return None
+async def partition_counts(client: Any, topics: Sequence[str], advice: str = "") -> list[int]:
+    """Raises GpustreamError. It asks for all topics, since asking for one can create it."""
+    cluster = await client.fetch_all_metadata()
+    for topic in set(topics) - cluster.topics():
+        problem = f"the topic {topic!r} does not exist, or this user may not see it"
+        raise GpustreamError(problem + advice)
+    return [len(cluster.partitions_for_topic(topic) or ()) for topic in topics]
 
 
 def _explain(complaint: str) -> str:

@@ -159,6 +159,8 @@ def parse(data: bytes, path: Path, with_sinks: bool = True) -> Pipeline:
     name = settings.name or path.stem
     host, state_dir = settings.host, settings.state_dir
     is_fleet = any(source.is_partitioned for source in sources)
+    if is_fleet and "host" not in root.items:  # apart from an agent on the same machine
+        host = f"{host}/{name}"
     if not state_dir and not is_fleet and any(source.is_endless() for source in sources):
         state_dir = places.state_folder(name, host)
         if any(source.is_made_up for source in sources):

@@ -38,6 +38,7 @@ class _Partition:
     unsampled: set[str] = field(default_factory=set)
     """Those of its hosts that have sent only other kinds."""
     alerts: dict[Value, Firing] = field(default_factory=dict)
+    """With the resolutions of those that were cleared, while warming up could raise them again."""
     held: deque[tuple[int, int]] = field(default_factory=deque)
     """Times and the offsets reached by then, while windows may hold what came before."""
     closed: int | None = None
@@ -128,6 +129,7 @@ class Fleet:
         closed_us = now_us - self._flow.hold_us() - _PATIENCE_US
         while partition.held and max(partition.held[0][0], clock.watched_since_us) < closed_us:
             partition.closed = partition.held.popleft()[1]
+        self._forget_clearings(partition)
         silent = {n: h for n, h in partition.hosts.items() if now_us - h.heard_us > _PATIENCE_US}
         times = {}
         for name, host in silent.items():
@@ -140,14 +142,22 @@ class Fleet:
                 times[name] = host.time_us + silence_us - _PATIENCE_US
         return times
 
+    def _forget_clearings(self, partition: _Partition) -> None:
+        for key, one in [item for item in partition.alerts.items() if not item[1].is_firing]:
+            newest_us = max((host.heard_us for host in partition.hosts.values()), default=0)
+            if newest_us - one.alert.time_us > self.warm_up_us():
+                del partition.alerts[key]
+                partition.is_changed = True
+
     def _expire(self, partition: _Partition, host: str, time_us: int) -> None:
         firing = [one for one in partition.alerts.values() if one.alert.tags["host"] == host]
-        for alert, is_own, sink in firing:
-            if is_own:
-                ended = resolution(alert, time_us, "expired", "its host has been silent for a day")
-                self._flow.outlets.commit([ended], None, None, only=sink)
+        for one in firing:
+            if one.is_own and one.is_firing:
+                how = "its host has been silent for a day"
+                ended = resolution(one.alert, time_us, "expired", how)
+                self._flow.outlets.commit([ended], None, None, only=one.sink)
             else:
-                del partition.alerts[alert.values["alert_id"]]
+                del partition.alerts[one.alert.values["alert_id"]]
                 partition.is_changed = True
         del partition.hosts[host]
         partition.unsampled.discard(host)
@@ -157,9 +167,9 @@ class Fleet:
         for one in firing:
             alert, host = one.alert, one.alert.tags["host"]
             partition.alerts[alert.values["alert_id"]] = one
-            if host not in partition.hosts and not self.is_sampled(host):
+            if one.is_firing and host not in partition.hosts and not self.is_sampled(host):
                 partition.hosts[host] = _Host(alert.time_us, alert.time_us)
-        self._flow.outlets.inherit(firing)
+        self._flow.outlets.inherit([one for one in firing if one.is_firing])
         own, hosts = [one.alert for one in firing if one.is_own], partition.hosts.keys()
         self._flow.commit([], lambda transform, _: transform.take_over(hosts, own))
         if own:
@@ -178,7 +188,10 @@ class Fleet:
         alert_id = alert.values["alert_id"]
         if alert.values.get("state") != "firing":
             for partition in self._all():
-                partition.is_changed |= bool(partition.alerts.pop(alert_id, None))
+                if firing := partition.alerts.pop(alert_id, None):
+                    partition.is_changed = True
+                    if firing.is_own and alert.values.get("reason") == "cleared":
+                        partition.alerts[alert_id] = firing._replace(alert=alert)
         elif self._current:
             partition, records = self._current
             is_own = not any(r.kind == "alert" and r.values is alert.values for r in records)
@@ -187,13 +200,15 @@ class Fleet:
     def _drop(self, is_gone: Callable[[str, _Partition], bool]) -> None:
         for name in [name for name, one in self._partitions.items() if is_gone(name, one)]:
             partition = self._partitions.pop(name)
-            self._forget(partition.hosts, partition.alerts)
+            # What is unsent is not committed, and would come after the next owner's news.
+            self._flow.outlets.withdraw(self._forget(partition.hosts, partition.alerts))
             for transform in self._flow.transforms():
                 transform.leave(name)
 
-    def _forget(self, hosts: Collection[str], alert_ids: Collection[Value]) -> None:
+    def _forget(self, hosts: Collection[str], alert_ids: Collection[Value]) -> set[str]:
         gone = {host for host in hosts if not any(host in one.hosts for one in self._all())}
         self._flow.forget(gone, alert_ids)
+        return gone
 
     def _all(self) -> Collection[_Partition]:
         return self._partitions.values()

@@ -210,6 +210,8 @@ class Flow:
 
     def finish(self) -> None:
         self.fleet.keep_sources(())  # the next owner fills the windows that are open
+        if self.pipeline.is_fleet:  # which will not remember
+            self.troubles.end_all("this copy has stopped")
         self.commit([], lambda transform, _: transform.finish())
 
     def _note_step(self, step_us: int) -> None:

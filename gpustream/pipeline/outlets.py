@@ -169,6 +169,12 @@ class Outlets:
         for current in filter(None, [self.current, *(route.current for route in self.routes)]):
             current.forget(hosts, alert_ids)
 
+    def withdraw(self, hosts: Collection[str]) -> None:
+        for delivery in self.deliveries if hosts else ():
+            delivery.queue.withdraw(hosts)
+            delivery.look_again()
+        self._on_progress()
+
     def flush(self) -> bool:
         for delivery in self.deliveries:
             delivery.flush()

@@ -1,6 +1,7 @@
 """One sink's bounded queue, and its books."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
@@ -47,6 +48,9 @@ class Queue:
         """The size at which it last dropped records."""
         self._taken: list[Chunk] = []
         self._taken_from = self.samples
+        self._unwanted: dict[str, int] = {}
+        """By host, the last commit whose records are withdrawn."""
+        self._commit = 0
         self._backlog: dict[str, Manifest] = {}
         self.configure(max_size)
 
@@ -78,7 +82,7 @@ class Queue:
 
     def put(self, records: list[Record], commit: int, now: float) -> bool:
         """Whether any of them is urgent."""
-        is_urgent = False
+        is_urgent, self._commit = False, commit
         for kind, run in groupby(records, attrgetter("kind")):
             lane, same = self.samples if kind == "sample" else self.urgent, list(run)
             for start in range(0, len(same), _CHUNK_RECORDS):
@@ -103,6 +107,15 @@ class Queue:
         self.counts.queued -= count
         self.counts.dropped += max(count, 0)
         self.counts.received += max(-count, 0)
+
+    def withdraw(self, hosts: Collection[str]) -> None:
+        """Their records in memory leave the books too, once no write is in progress."""
+        self._unwanted |= dict.fromkeys(hosts, self._commit)
+        if self._unwanted and not self._taken:
+            count = sum(lane.withdraw(self._unwanted) for lane in self.lanes)
+            self.counts.received -= count
+            self.counts.queued -= count
+            self._unwanted.clear()
 
     def shed(self) -> int:
         """Drop what does not fit, oldest first: samples, then events and jobs, alerts last."""
@@ -162,6 +175,7 @@ class Queue:
         self.counts.rejected += rejected
         self.counts.queued -= written + rejected
         self._take_up_backlog()
+        self.withdraw(())
 
     def oldest_commit(self) -> float:
         return min((lane.oldest.commit for lane in self.lanes if lane.oldest), default=math.inf)

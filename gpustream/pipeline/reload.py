@@ -81,6 +81,10 @@ class Reloader:
         if old.is_fleet != new.is_fleet:
             change = "a `kafka` source would come or go"
             raise GpustreamError(f"{old.origin.path}: {change}, which takes a restart")
+        names = [{branch.sink.options.name for branch in one.branches} for one in (old, new)]
+        if old.is_fleet and (gone := names[0] - names[1]):  # its queue would never be read again
+            change = f"the sink {gone.pop()!r} would go"
+            raise GpustreamError(f"{old.origin.path}: {change}, which takes a restart behind Kafka")
         if old.is_fleet and old.tags != new.tags:
             raise GpustreamError(f"{old.origin.path}: `tags` would change, which takes a restart")
         if old.api != new.api:

@@ -163,7 +163,6 @@ class Runner:
             if name not in self.counts() and (is_kept or queue in self.store.queues.in_use):
                 continue
             fate = " (in the spool)" if is_kept else " (those in memory are lost)"
-            fate = " (they will be read from Kafka again)" if self.pipeline.is_fleet else fate
             logger.log(
                 logging.WARNING if own.dropped or own.rejected or now.queued else logging.DEBUG,
                 "%s: of %s, %d written, %d dropped, %d rejected and %d left unsent%s",

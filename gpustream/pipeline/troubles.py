@@ -26,6 +26,10 @@ class Troubles:
         firing = self._firing.items()
         self._firing = {key: a for key, a in firing if key[0] != SOURCE_DOWN or key[1] in names}
 
+    def end_all(self, how: str) -> None:
+        firing, self._firing = self._firing, {}
+        self._emit([resolution(alert, now_us(), "removed", how) for alert in firing.values()])
+
     def alerts(self) -> list[Record]:
         return list(self._firing.values())
 

@@ -13,6 +13,11 @@ class Firing(NamedTuple):
     sink: str = ""
     """The one whose own transforms raised it."""
 
+    @property
+    def is_firing(self) -> bool:
+        """If not, it has lately been cleared."""
+        return self.alert.values.get("state") == "firing"
+
 
 class Turn(NamedTuple):
     """Where a batch is from."""

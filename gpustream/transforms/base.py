@@ -65,7 +65,7 @@ class Transform(Component, ABC):
         """Drop all that is known of it, without a word. It has gone, or to another copy."""
 
     def take_over(self, hosts: Collection[str], alerts: list[Record]) -> list[Record]:
-        """It has been warmed up on these hosts, and another copy left `alerts` firing.
+        """It has been warmed up on these hosts, and another copy left `alerts` firing, or cleared.
 
         Returns the firings that nobody has been told of.
         """

@@ -194,3 +194,25 @@ def test_what_nobody_has_announced_fires_at_the_take_over():
 def test_mistakes(text, said):
     with pytest.raises(BadPipeline, match=said):
         rules(text)
+
+
+def test_a_host_that_is_back_just_after_a_take_over_ends_its_alert():
+    old, new = rules(ABSENT), rules(ABSENT)
+    records = polls(40, is_silent=lambda second, host, _: host == "n2" and second >= 10)
+    [firing] = [one for one in old.process(records) if one.kind == "alert"]
+    new.process(polls(10))
+    assert new.take_over({"n1", "n2"}, [firing]) == []
+    assert told(new.process([sample(11, host="n2", up=1)])) == [(29, "resolved", "n2")]
+
+
+def test_an_outlier_holds_through_a_pause_but_not_through_an_outage():
+    def poll(second, util):
+        clocks = [1980, 1980, 1980, 1000]
+        return [
+            sample(second, n, sm_clock_mhz=c, gpu_util_percent=util) for n, c in enumerate(clocks)
+        ]
+
+    rule = OUTLIER + ", when: {field: gpu_util_percent, above: 50}}"
+    pausing = [one for second in range(15) for one in poll(second, 99.0 * (second != 5))]
+    assert told(rules(rule).process(pausing)) == [(10, "firing", "GPU-3")]
+    assert told(rules(rule).process([*poll(0, 99.0), *poll(3600, 99.0), *poll(3601, 99.0)])) == []

@@ -1,22 +1,33 @@
 """The `kafka` source, against the real broker."""
 
 import json
+import os
+import re
 import signal
+import subprocess
+import sys
 
 import jsonschema
 import pytest
 
 from gpustream.formats import jsonl
+from gpustream.records import Record
 from tests.support import broker
 from tests.support.agent import gpustream, json_lines, write_pipeline
-from tests.support.fleet import fresh
-from tests.support.records import alert, at, sample
+from tests.support.fleet import Fleet, fresh
+from tests.support.prerequisites import ROOT
+from tests.support.records import alert, at, event, sample
 from tests.support.servers import Influxd, free_port, unique_name
 from tests.support.status import figures
 from tests.support.waiting import eventually
 
 HOSTS = [f"n{number}" for number in range(12)]
 HOT = {"name": "hot", "field": "temperature_celsius", "above": 85, "for": "5s"}
+
+
+def alert_of(host):
+    one = alert(0, alert_id=host)
+    return Record("alert", one.time_us, one.tags | {"host": host}, one.values)
 
 
 def threshold(*rules):
@@ -114,12 +125,7 @@ def test_windows_rates_and_alerts_go_on_in_the_next_copy(fleet, number):
 def test_a_copy_joins_and_nothing_is_repeated_or_forgotten(fleet):
     pipeline = {"transforms": [{"type": "rate"}]}
     fleet.wait_until_reading(first := fleet.start(**pipeline))
-    theirs = [
-        jsonl.decode(
-            jsonl.encode(alert(0, alert_id=host)).replace(b'"n1"', b'"%b"' % host.encode())
-        )
-        for host in HOSTS
-    ]
+    theirs = map(alert_of, HOSTS)
     fleet.send([*theirs, *(sample(0, host=host, energy_joules=0.0) for host in HOSTS)])
     first.wait_for(lambda: len(first.records()) == 24)
     second = fleet.start(**pipeline)
@@ -217,3 +223,51 @@ def test_all_that_an_agent_writes_fits_the_schema_and_passes_through(fleet, kafk
         checker.validate(record)
     assert not checker.is_valid(written[0] | {"kind": "sample", "values": {"up": 0.5}})
     assert not checker.is_valid(written[0] | {"kind": "alert", "values": {"state": "firing"}})
+
+
+def test_a_cleared_alert_stays_cleared_in_the_next_copy(fleet):
+    pipeline = {"transforms": threshold({"name": "bad", "event": "xid", "until": "reset"})}
+    fleet.send([event(0)])
+    first = fleet.start(**pipeline)
+    first.wait_for(lambda: first.records("alert"))
+    assert gpustream("clear", "--socket", first.socket).returncode == 0
+    assert first.stop() == 0
+    fleet.send([sample(1, up=1)])
+    second = fleet.start(**pipeline)
+    second.wait_for(lambda: second.records("sample"))
+    assert [one["values"]["state"] for one in fleet.records("alert")] == ["firing", "resolved"]
+
+
+def test_what_a_stalled_sink_holds_of_a_lost_partition_is_not_sent_late(fleet, receiver):
+    receiver.statuses += [503] * 10_000
+    pipeline = {"sinks": [{"type": "webhook", "url": receiver.url}]}
+    fleet.send([alert_of(host) for host in HOSTS])
+    first = fleet.start(**pipeline)
+    first.wait_for(lambda: figures(first.socket).get("webhook", {}).get("records_queued") == 12)
+    fleet.wait_until_reading(first, fleet.start(**pipeline))
+    receiver.statuses.clear()
+    first.wait_for(lambda: fleet.committed() == 12)
+    assert sorted(one["tags"]["host"] for one in receiver.bodies) == sorted(HOSTS)
+    write_pipeline(
+        first.socket.parent, **json.loads(first.path.read_text()) | {"sinks": [{"type": "stdout"}]}
+    )
+    assert "'webhook' would go" in gpustream("reload", "--socket", first.socket).stderr
+
+
+def test_topics_must_have_as_many_partitions(fleet, kafka):
+    copy = fleet.start({"topic": [fleet.topic, kafka.create_topic()]})
+    copy.wait_for_log("differ in partitions")
+    assert copy.stop() == 0
+    assert [one["values"].get("reason") for one in copy.records("alert")] == [None, "removed"]
+
+
+def test_the_manuals_consumer(kafka, tmp_path):
+    [script] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/consumers.md").read_text(), re.S)
+    with Fleet(kafka, tmp_path, "gpu.telemetry") as fleet:
+        fleet.send([sample(0, up=1), None, alert(1)])
+    settings = {"stdout": subprocess.PIPE, "env": os.environ | {"KAFKA_BROKERS": kafka.address}}
+    with subprocess.Popen([sys.executable, "-u", "-c", script], **settings) as consumer:
+        try:
+            assert consumer.stdout.readline() == b"n1 firing hot\n"
+        finally:
+            consumer.kill()

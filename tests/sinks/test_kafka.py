@@ -11,6 +11,7 @@ from confluent_kafka import Producer
 
 from gpustream.clients.kafka import SaslOptions
 from gpustream.clients.tls import TlsOptions
+from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl, line
 from gpustream.options import Secret
 from gpustream.records import Record
@@ -114,7 +115,7 @@ async def test_tls_and_sasl(kafka, listener, tls, mechanism):
     ],
 )
 async def test_a_failed_connection_says_why(kafka, listener, settings, said):
-    with pytest.raises(Retry, match=said) as raised:
+    with pytest.raises(GpustreamError, match=said) as raised:
         await send(kafka, [alert(0)], listener, topic="t", **security(kafka, **settings))
     assert "hunter2" not in str(raised.value)
 

@@ -19,8 +19,8 @@ def fresh(host, gpu=0, **values):
 
 
 class Fleet:
-    def __init__(self, kafka, folder):
-        self.topic = kafka.create_topic(partitions=PARTITIONS, retention_ms=-1)
+    def __init__(self, kafka, folder, topic=None):
+        self.topic = kafka.create_topic(topic, partitions=PARTITIONS, retention_ms=-1)
         self.group = unique_name()
         self.source = {"type": "kafka", "brokers": kafka.address, "topic": self.topic}
         self.source["group"] = self.group
@@ -54,7 +54,7 @@ class Fleet:
         pipeline = {"sinks": [{"type": "stdout"}], "host": "consumer", "socket": "sock"} | pipeline
         path = write_pipeline(folder, sources=[self.source | (source or {})], **pipeline)
         self.copies.append(copy := Agent(path))
-        copy.socket = folder / "sock"
+        copy.path, copy.socket = path, folder / "sock"
         return copy
 
     def wait_until_reading(self, *copies):

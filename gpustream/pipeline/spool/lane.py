@@ -108,6 +108,16 @@ class Lane:
                 return length
         return 0
 
+    def withdraw(self, hosts: dict[str, int]) -> int:
+        """Each host's records up to a commit, unless they have a file."""
+        count = 0
+        for segment in [one for one in self._segments if not one.has_file]:
+            count += segment.length
+            with self._changing(segment):
+                segment.sift(lambda record, commit: commit > hosts.get(record.tags["host"], -1))
+            count -= segment.length
+        return count
+
     def prepend(self, manifests: dict[str, Manifest]) -> int:
         """The files that an earlier run left. Nothing may be taken meanwhile."""
         names = sorted((name for name in manifests if name.endswith(self._suffix)), reverse=True)

@@ -2,11 +2,12 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from gpustream.pipeline.spool.frames import Frame
+from gpustream.pipeline.spool.frames import Frame, frame
+from gpustream.records import Record
 
 _CHUNK_OVERHEAD_BYTES = 200
 
@@ -103,6 +104,14 @@ class Segment:
                         self.commit,
                     )
                 )
+
+    def sift(self, is_wanted: Callable[[Record, int], bool]) -> None:
+        """`is_wanted` is given each record and its commit."""
+        chunks, self.chunks = self.chunks or (), deque()
+        self.length = self.size = self.alerts = self.alerts_size = 0
+        for chunk in chunks:
+            if records := [one for one in chunk.frame.records() if is_wanted(one, chunk.commit)]:
+                self.append(replace(chunk, frame=frame(records, chunk.frame.start)))
 
     def keep_only_alerts(self) -> None:
         if self.chunks is not None:

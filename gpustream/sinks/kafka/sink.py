@@ -11,7 +11,6 @@ from aiokafka.partitioner import murmur2
 
 from gpustream.clients import kafka
 from gpustream.component import Check
-from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl, line
 from gpustream.records import Kind, Record
 from gpustream.sinks.base import Blocked, Rejected, Retry, Sink
@@ -49,8 +48,8 @@ class Kafka(Sink):
         topics = sorted(self._unchecked_topics)
         try:
             await self._connect()
-            if problem := await kafka.missing_topics(self._producer.client, topics):
-                raise GpustreamError(f"{problem}; create it, unless the brokers create topics")
+            advice = "; create it, unless the brokers create topics"
+            await kafka.partition_counts(self._producer.client, topics, advice)
         finally:
             await self.close()
         return f"found {', '.join(topics)}"

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 FETCH_SECONDS = 0.25
 HAND_OVER_SECONDS = 5.0
 _COMMIT_SECONDS = 1.0
-_SILENCE_SECONDS = 20.0
+_SILENCE_SECONDS, _JOIN_SECONDS, _HELD_UP_SECONDS = 20.0, 60.0, 5.0
 # Few enough to stay in the processor's cache on their way to a sink.
 _MOST_AT_ONCE = 512
 
@@ -47,11 +47,13 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self._dealt: set[TopicPartition] | None = None
         self._round = 0
         self._looked = self._committed = self._answered = anyio.current_time()
+        self._left = math.inf
+        """When `read` last returned, unless it is running."""
         self._polled_ms = 0
         self._changed = Signal()
 
     async def on_partitions_revoked(self, revoked: set[TopicPartition]) -> None:
-        had_them = self.is_assigned
+        had_them, self._answered = self.is_assigned, min(anyio.current_time(), self._left)
         self.is_assigned, self._dealt, self._round = False, None, self._round + 1
         if had_them:
             await self.hand_over(HAND_OVER_SECONDS)
@@ -59,6 +61,12 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     def on_partitions_assigned(self, assigned: set[TopicPartition]) -> None:
         self._consumer.pause(*assigned)  # until each has been given its place
         self._dealt = assigned
+        # At once, since `read` may be waiting for a sink.
+        self.readers = {one: reader for one, reader in self.readers.items() if one in assigned}
+        kept = {reader.name for reader in self.readers.values()}
+        self._batches = deque(b for b in self._batches if b.turn and b.turn.clock.partition in kept)
+        self._custodian.keep(self._name, kept)
+        logger.info("%s: reading %s", self._name, counted(len(assigned), "partition"))
 
     async def hand_over(self, seconds: float) -> None:
         """What the sinks have not taken by then, the next owner reads again."""
@@ -75,22 +83,43 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             reader.safe = mark
             self._changed.notify()
 
-    def lag(self) -> int:
-        if not self.is_assigned:
-            return 0
+    def lag(self) -> int | None:
+        """None while it is not being read, as nothing is fetched then."""
+        if not self.is_assigned or self._is_held_up():
+            return None
         ends = ((self._consumer.highwater(one), own) for one, own in self.readers.items())
         return sum(max(0, (end or 0) - reader.offset) for end, reader in ends)
 
+    def blind_spot(self) -> str | None:
+        readers = self.readers.values()
+        if self._is_held_up():
+            return "it waits for a sink"
+        if not self.is_assigned:
+            return "the group is dealing out its partitions"
+        if any(reader.is_warming for reader in readers):
+            return "it is warming up from earlier messages"
+        limit_ms = self._polled_ms - _SILENCE_SECONDS * 1000
+        if count := sum(0 < reader.polled_ms < limit_ms for reader in readers):
+            return f"no broker answers for {counted(count, 'partition')}"
+        return None
+
     async def read(self) -> Batch:
-        self._answered = anyio.current_time()  # a wait for the sinks is not the brokers' silence
+        # A wait for the sinks is not the brokers' silence.
+        self._answered += max(0.0, anyio.current_time() - self._left)
+        self._left = math.inf
         while not self._batches:
-            is_in_doubt = bool(self.readers) or not self.is_assigned
-            patience = _SILENCE_SECONDS * (1 if self.is_assigned else 3)
-            if is_in_doubt and anyio.current_time() - self._answered > patience:
+            silence = anyio.current_time() - self._answered
+            if self.is_assigned and self.readers and silence > _SILENCE_SECONDS:
                 raise GpustreamError("no broker answers")
+            if not self.is_assigned and silence > _JOIN_SECONDS:
+                raise GpustreamError("it cannot join its group; do the brokers answer?")
             with anyio.move_on_after(_SILENCE_SECONDS):
                 await self._step()
+        self._left = anyio.current_time()
         return self._batches.popleft()
+
+    def _is_held_up(self) -> bool:
+        return anyio.current_time() - self._left > _HELD_UP_SECONDS
 
     async def _step(self) -> None:
         now = anyio.current_time()
@@ -143,9 +172,11 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             if self._round != began:
                 return
             polled_ms, end = consumer.last_poll_timestamp(partition), consumer.highwater(partition)
-            if polled_ms and polled_ms > self._polled_ms:
-                self._polled_ms, self._answered = polled_ms, anyio.current_time()
-            if polled_ms and offset >= end:
+            if (polled_ms or 0) <= reader.polled_ms:
+                continue
+            reader.polled_ms, self._answered = polled_ms, anyio.current_time()
+            self._polled_ms = max(self._polled_ms, polled_ms)
+            if offset >= end:
                 self._batches += reader.reach_end(offset, polled_ms * 1000)
 
     async def _take(self, dealt: set[TopicPartition]) -> None:
@@ -167,8 +198,6 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         consumer.resume(*dealt)
         self._offsets.keep(committed)
         self._custodian.keep(self._name, committed)
-        if readers.keys() != self.readers.keys() or not readers:
-            logger.info("%s: reading %s", self._name, counted(len(readers), "partition"))
         self.readers, self._by_name = readers, {one.name: one for one in readers.values()}
         self._dealt, self.is_assigned, self._answered = None, True, anyio.current_time()
 

@@ -47,6 +47,8 @@ class Reader:
         """The next to be read, and the one that was committed."""
         self.seeks_warm_up = False
         """Whether the message before `start` is wanted for its time."""
+        self.polled_ms = 0
+        """When its broker last answered."""
         self.safe: Mark | None = None
         self._place, self._decoder, self._skips = place, decoder, skips
         self._note: Note | None = note or Note(start, [])

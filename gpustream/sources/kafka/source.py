@@ -99,16 +99,14 @@ class KafkaSource(Source):
             self._member.acknowledge(position)
 
     def blind_spot(self) -> str | None:
-        if not self._member or not self._member.is_assigned:
-            return "the group is dealing out its partitions"
-        if any(reader.is_warming for reader in self._member.readers.values()):
-            return "it is warming up from earlier messages"
-        return None
+        return self._member.blind_spot() if self._member else None
 
     def figures(self) -> dict[str, Value]:
         figures: dict[str, Value] = {"records_skipped": self._skips.count}
         if member := self._member:
-            figures |= {"partitions": len(member.readers), "lag_records": member.lag()}
+            figures["partitions"] = len(member.readers)
+            if (lag := member.lag()) is not None:
+                figures["lag_records"] = lag
         return figures
 
     async def close(self) -> None:
@@ -127,8 +125,9 @@ class KafkaSource(Source):
         try:
             with anyio.fail_after(_CONNECT_SECONDS):
                 await kafka.start(consumer)
-                if problem := await kafka.missing_topics(consumer._client, self.options.topic):
-                    raise GpustreamError(problem)
+                widths = await kafka.partition_counts(consumer._client, self.options.topic)
+            if len(set(widths)) > 1:
+                raise GpustreamError("its topics differ in partitions, which would split a host")
         except BaseException as error:
             await _stop(consumer)
             if isinstance(error, TimeoutError):

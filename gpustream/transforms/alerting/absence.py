@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from gpustream.records import OF_ONE_DEVICE, PartitionTime, Record, Value
+from gpustream.records import OF_ONE_DEVICE, PartitionTime, Record, Series, Value
 from gpustream.transforms.alerting.life import Life
 from gpustream.transforms.alerting.rules import Rule
 from gpustream.transforms.alerting.subjects import Alert, Subject
@@ -60,7 +60,6 @@ class AbsenceJudge:
     def catch_up(self) -> None:
         if self._clock is not _ONE_STREAM:
             self._pass_time(self._clock.time_us)
-            self.turn_to(_ONE_STREAM)  # which the pipeline's samples of itself are in
 
     def leave(self, partition: str) -> None:
         self._partitions.pop(partition, None)
@@ -69,6 +68,17 @@ class AbsenceJudge:
         self._hosts.pop(host, None)
         for partition in self._partitions.values():
             partition.heard.pop(host, None)
+
+    def give_up(self, series: Series, time_us: int) -> None:
+        """Another copy found it silent at this time. Unless it is back, it is not waited for."""
+        name, entity, identity = series
+        if not (host := self._hosts.get(name)):
+            return
+        if entity == "node" and host.time_us < time_us:
+            for partition in self._partitions.values():
+                partition.heard.pop(name, None)
+        elif host.devices.get((entity, identity), time_us) < time_us:
+            del host.devices[entity, identity]
 
     def on_event(self, event: Record) -> None:
         name, host = event.tags.get("event"), self._hosts.get(event.tags["host"])
@@ -82,16 +92,17 @@ class AbsenceJudge:
 
     def on_sample(self, subject: Subject, sample: Record) -> None:
         name, entity, identity = sample.series
+        if entity == "component":  # a copy's samples of itself are from no partition
+            return
         now, partition = sample.time_us, self._partition
         if now > partition.time_us:
             self._pass_time(min(now, self._clock.time_us))
         if (host := self._hosts.get(name)) is None:
             host = self._hosts[name] = _Host(sample.tags, now, now)
-        if name in partition.heard:
-            partition.heard.move_to_end(name)
-        elif node := self._life.subjects.get((name, "node", name)):
-            self._end(node, now)
         partition.heard[name] = partition.time_us
+        partition.heard.move_to_end(name)
+        if (node := self._life.subjects.get((name, "node", name))) and node.alerts:
+            self._end(node, now)
         if now > host.time_us:
             if now - host.time_us > self._span_us // 2:  # all were silent, and one is first back
                 host.since_us = now

@@ -103,6 +103,12 @@ class Life:
             alert.due_us = alert.last_us + quiet_us
             self.await_due(key, alert)
 
+    def dismiss(self, key: str, resolution: Record) -> None:
+        """It was cleared on another copy, which warming up knows nothing of."""
+        subject = self.subjects[resolution.series]
+        if (alert := subject.alerts.get(key)) and alert.last_us <= resolution.time_us:
+            del subject.alerts[key]
+
     def forget(self, host: str) -> None:
         self.subjects.forget(host)
         self._deadlines.forget(host)

@@ -13,6 +13,8 @@ from gpustream.transforms.alerting.subjects import Alert, Subject, Track
 from gpustream.units import format_duration, microseconds
 
 _LEAST_PEERS = 3
+_CLEAR_SHARE = 0.75
+_LONGEST_INTERVAL_US = 90_000_000
 _MOST_JOBS = 256
 _MOST_IN_A_POLL = 1024
 
@@ -114,7 +116,10 @@ class OutlierJudge(FieldJudge):
         rule, (subject, track, now, value) = self.rule, reading
         alert = subject.alerts.get(rule.name)
         side = "below" if value < usual else "above"
-        is_far = abs(value - usual) > self._distance.at(usual) and rule.side in (None, side)
+        distance = self._distance.at(usual) * (_CLEAR_SHARE if alert else 1)
+        is_far = abs(value - usual) > distance and rule.side in (None, side)
+        is_after_gap = now - track.compared_us > max(self._hold_us, _LONGEST_INTERVAL_US)
+        track.compared_us = now
         if alert:
             alert.values["value"] = float(value)
             if is_far:
@@ -124,7 +129,7 @@ class OutlierJudge(FieldJudge):
                 self._life.end(subject, rule.name, now, "recovered", how)
         elif not is_far:
             track.since_us = None
-        elif track.since_us is None:
+        elif track.since_us is None or is_after_gap:
             track.since_us = now
         elif now - track.since_us >= self._hold_us:
             message = (
@@ -136,8 +141,8 @@ class OutlierJudge(FieldJudge):
             self._life.begin(subject, rule.name, alert, rule.unless)
 
     def _leave_out(self, reading: _Reading) -> None:
-        reading.track.since_us = None
+        """A wait for `for` goes on, as a busy GPU pauses now and then."""
         alert = reading.subject.alerts.get(self.rule.name)
         if alert and reading.time_us - alert.last_us >= self._hold_us:
-            how = "it has no peers to be compared with any more"
+            how = "it is not compared any more, for want of peers or by `when`"
             self._life.end_all(reading.subject, [self.rule.name], reading.time_us, "expired", how)

@@ -25,6 +25,8 @@ class Track(msgspec.Struct, omit_defaults=True, gc=False):
     low: int | float | None = None
     """Until then, the least of the field that stands in, since the condition began to hold."""
     repeats: int = 0
+    compared_us: int = 0
+    """When it was last compared with its peers."""
     growth: list[tuple[int, int | float]] | None = None
 
 
@@ -73,6 +75,7 @@ class Subject(msgspec.Struct, omit_defaults=True):
         for track in self.tracks.values():
             if track.time_us >= 0:
                 track.time_us = max(0, track.time_us + step_us)
+            track.compared_us += step_us if track.compared_us else 0
             if track.since_us is not None:
                 track.since_us += step_us
             track.growth = [(at + step_us, amount) for at, amount in track.growth or ()] or None

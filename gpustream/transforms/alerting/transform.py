@@ -95,14 +95,9 @@ class RuleTransform(Transform):
         rules = {rule.name: rule for rule in self.rules}
         for alert in alerts:
             rule, code = rules.get(alert.tags.get("rule", "")), alert.tags.get("code", "")
-            if rule and (rule := rule.for_code(code) if rule.event else rule):
-                key, severity = rule.name, alert.tags["severity"]
-                until: Until = (rule.until or "quiet") if rule.increase else "recovered"
-                if rule.event:
-                    key, until = event_key(rule, code, severity), event_until(rule, severity)
-                if alert.values.get("field", "") == rule.own_field:
-                    now_us = self._sweeps.get(alert.tags["host"], 0) + endings.SWEEP_US
-                    self._life.adopt(key, alert, until, quiet_us(rule), now_us)
+            rule = rule.for_code(code) if rule and rule.event else rule
+            if rule and alert.values.get("field", "") == rule.own_field:
+                self._adopt(rule, alert)
         return super().take_over(hosts, alerts)
 
     def turn_to(self, clock: PartitionTime) -> None:
@@ -157,6 +152,20 @@ class RuleTransform(Transform):
             own.alerts, own.past = subject.alerts | own.alerts, subject.past | own.past
             for key, alert in own.alerts.items():
                 self._life.await_due(key, alert)
+
+    def _adopt(self, rule: Rule, alert: Record) -> None:
+        key, severity = rule.name, alert.tags["severity"]
+        until: Until = (rule.until or "quiet") if rule.increase else "recovered"
+        if rule.event:
+            key = event_key(rule, alert.tags.get("code", ""), severity)
+            until = event_until(rule, severity)
+        if alert.values.get("state") == "firing":
+            now_us = self._sweeps.get(alert.tags["host"], 0) + endings.SWEEP_US
+            self._life.adopt(key, alert, until, quiet_us(rule), now_us)
+        else:
+            self._life.dismiss(key, alert)
+        for absence in (one for one in self._absences if one.rule is rule):
+            absence.give_up(alert.series, alert.time_us)
 
     def _supersedes(self, record: Record) -> bool:
         """Whether it makes this alert or job record itself, so that a recorded one is dropped."""

@@ -1,0 +1,40 @@
+"""The quick paths of `rate` and of plain limits, against the careful ones."""
+
+import json
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.records import sample, transform
+
+VALUES = st.dictionaries(
+    st.sampled_from(["pcie_replays", "retired_pages"]), st.integers(0, 4), min_size=1
+) | st.fixed_dictionaries({"pcie_replays": st.integers(0, 4), "retired_pages": st.just(2)})
+STEPS = st.lists(st.tuples(st.sampled_from([1, 1, 1, 2, 0, -1]), VALUES), max_size=40)
+
+
+def samples(steps):
+    second = 100
+    return [sample(second := second + step, **values) for step, values in steps]
+
+
+@given(STEPS)
+def test_rates_are_those_of_a_transform_that_is_restored_for_each_sample(steps):
+    records, expected, state = samples(steps), [], None
+    for record in records:
+        careful = transform("{type: rate}")
+        if state:
+            careful.restore(state)
+        expected += careful.process([record])
+        state = json.loads(json.dumps(careful.snapshot()))
+    assert transform("{type: rate}").process(records) == expected
+
+
+@given(STEPS)
+def test_alerts_are_those_of_rules_that_are_not_plain(steps):
+    def output(more):
+        high = f"{{name: a, field: pcie_replays, above: 2, clear: 1, for: 1s{more}}}"
+        low = f"{{name: b, field: retired_pages, below: 1{more}}}"
+        return transform(f"{{type: threshold, rules: [{high}, {low}]}}").process(samples(steps))
+
+    assert output("") == output(", entity: gpu")

@@ -10,6 +10,10 @@ from typing import NamedTuple
 from gpustream.wording import printable
 
 
+def now_us() -> int:
+    return time.time_ns() // 1000
+
+
 def short_name() -> str:
     return socket.gethostname().partition(".")[0]
 

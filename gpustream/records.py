@@ -18,6 +18,10 @@ VERSION = 1
 KINDS: tuple[Kind, ...] = get_args(Kind)
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 
+SLICES = ("mig", "partition")
+SOURCE_DOWN, STORAGE_DOWN = "source_down", "storage_down"
+"""The rules of the alerts that the agent raises about itself."""
+
 SERIES_TAGS = ("host", "entity", "id")
 JOB_TAGS = ("job_id", "user", "scheduler", "namespace", "pod", "container")
 """What a record takes from the job that it belongs to."""
@@ -106,6 +110,12 @@ class Record(msgspec.Struct, frozen=True, gc=False, tag_field="v", tag=VERSION, 
         tags = self.tags
         return tags["host"], tags["entity"], tags["id"]
 
+    @property
+    def rank(self) -> int:
+        """Its severity's place among SEVERITIES. An unknown one counts as a warning."""
+        severity = self.tags.get("severity")
+        return SEVERITIES.index(severity if severity in SEVERITIES else "warning")
+
     def with_values(self, values: dict[str, Value]) -> "Record":
         return Record(self.kind, self.time_us, self.tags, values, self.extra)
 
@@ -115,3 +125,10 @@ class Record(msgspec.Struct, frozen=True, gc=False, tag_field="v", tag=VERSION, 
             return self
         merged = self.tags | tags | self.tags
         return Record(self.kind, self.time_us, merged, self.values, self.extra)
+
+
+def info_event(
+    time_us: int, name: str, tags: dict[str, str], message: str, more: dict[str, Value]
+) -> Record:
+    values: dict[str, Value] = {"message": message, "action": "none", "count": 1}
+    return Record("event", time_us, tags | {"event": name, "severity": "info"}, values | more)

@@ -58,7 +58,7 @@ def commands():
     for page in PAGES:
         text = page.read_text().replace("\\\n", " ")
         shell = "\n".join(re.findall(r"^```sh\n(.*?)^```", text, re.M | re.S))
-        found = re.findall(r"(?:^|[ /(])gpustream ([a-z][^|#>&;)\n]*)", shell, re.M)
+        found = re.findall(r"(?:^|(?<!-n) |bin/|\()gpustream ([a-z][^|#>&;)\n]*)", shell, re.M)
         found += re.findall(r"`gpustream ([a-z][^`|]*)`", text)
         yield from (
             pytest.param(one, id=f"{page.stem}: {one.strip()}") for one in dict.fromkeys(found)

@@ -1,7 +1,7 @@
 """What the control socket and the API on TCP both tell."""
 
+from gpustream.node import now_us
 from gpustream.pipeline import control
-from gpustream.pipeline.clock import now_us
 from gpustream.pipeline.runner import Runner
 from gpustream.transforms.jobs import Jobs
 

@@ -1,6 +1,5 @@
 """`gpustream alerts` and `gpustream clear`."""
 
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import click
 import msgspec
 
 from gpustream.cli.client import Client
+from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl, text
 from gpustream.records import SEVERITIES, Record
@@ -39,14 +39,11 @@ class Selection(NamedTuple):
     def holds(self, alert: Record) -> bool:
         tags = alert.tags
         return (
-            _rank(alert) >= _RANKS[self.severity]
+            alert.rank >= SEVERITIES.index(self.severity)
             and (not self.gpus or any(_is_on(alert, gpu) for gpu in self.gpus))
             and (not self.rules or tags.get("rule") in self.rules)
             and (not self.codes or tags.get("code") in self.codes)
         )
-
-
-_RANKS: dict[str, int] = {severity: rank for rank, severity in enumerate(SEVERITIES)}
 
 
 def show(socket: Path | None, selection: Selection, as_json: bool) -> None:
@@ -59,7 +56,7 @@ def show(socket: Path | None, selection: Selection, as_json: bool) -> None:
     else:
         click.echo("No alert is firing.")
     for spot in answer["blind"]:
-        click.echo(printable(f"gpustream: a fault could go unseen: {spot}"), err=True)
+        note(f"a fault could go unseen: {spot}")
 
 
 def show_history(socket: Path | None, selection: Selection, as_json: bool) -> None:
@@ -72,7 +69,11 @@ def show_history(socket: Path | None, selection: Selection, as_json: bool) -> No
 
     def cells(alert: Record) -> list[str]:
         last = latest[alert.values["alert_id"]]
-        ended = f"{_clock(last.time_us)} {last.values['reason']}" if "reason" in last.values else ""
+        ended = (
+            f"{text.local_time(last.time_us)} {last.values['reason']}"
+            if "reason" in last.values
+            else ""
+        )
         return [alert.tags["severity"], _since(alert), ended or "firing"]
 
     alerts = [
@@ -137,7 +138,7 @@ def clear(socket: Path | None, names: tuple[str, ...], selection: Selection, as_
         [alert] = _records([outcome["alert"]])
         name = f"{alert.values['alert_id']} ({text.subject(alert.tags)}, {_rule(alert)})"
         if outcome["refused"]:
-            click.echo(printable(f"gpustream: not cleared: {name}: {outcome['refused']}"), err=True)
+            note(f"not cleared: {name}: {outcome['refused']}")
         else:
             click.echo(jsonl.encode(alert) if as_json else printable(f"cleared {name}"))
     return int(any(outcome["refused"] for outcome in outcomes))
@@ -147,12 +148,8 @@ def _records(items: Any) -> list[Record]:
     return msgspec.convert(items, list[Record])
 
 
-def _rank(alert: Record) -> int:
-    return _RANKS.get(alert.tags.get("severity", ""), _RANKS["warning"])
-
-
 def _worst_first(alerts: Iterable[Record]) -> list[Record]:
-    return sorted(alerts, key=lambda alert: (-_rank(alert), alert.time_us))
+    return sorted(alerts, key=lambda alert: (-alert.rank, alert.time_us))
 
 
 def _is_on(alert: Record, gpu: str) -> bool:
@@ -170,12 +167,8 @@ def _rule(alert: Record) -> str:
     return " ".join(filter(None, map(alert.tags.get, ("rule", "code"))))
 
 
-def _clock(time_us: int) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(time_us // 1_000_000))
-
-
 def _since(alert: Record) -> str:
-    return _clock(int(alert.values.get("since_us", alert.time_us)))
+    return text.local_time(int(alert.values.get("since_us", alert.time_us)))
 
 
 def _print_table(

@@ -1,11 +1,10 @@
 """Jobs' figures, for people to read."""
 
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gpustream.cli.output import table
-from gpustream.formats.text import part_name
+from gpustream.formats.text import local_time, part_name
 from gpustream.records import Record
 from gpustream.units import format_size
 from gpustream.wording import printable, shorten
@@ -89,4 +88,4 @@ def _state(job: Record) -> str:
 
 
 def _started(job: Record) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(int(job.values["start_us"]) // 10**6))
+    return local_time(int(job.values["start_us"]))

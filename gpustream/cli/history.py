@@ -16,10 +16,9 @@ from gpustream.cli.logs import logging_to_stderr
 from gpustream.errors import GpustreamError, describe
 from gpustream.formats.saved_files import small_text
 from gpustream.health.twins import Twins
-from gpustream.jobs.meter import SLICES
 from gpustream.node import default_host
 from gpustream.options import OptionError, Secret
-from gpustream.records import Record
+from gpustream.records import SLICES, Record
 from gpustream.sources.base import Source, SourceContext
 from gpustream.sources.replay import ReplayOptions, ReplaySource
 from gpustream.watch.pool import open_pool
@@ -122,12 +121,12 @@ class History:
         return ReplaySource(options)
 
     def _server(self, url: str, fields: tuple[str, ...] | None) -> Source:
+        from gpustream.clients.http import header_text
         from gpustream.sources.prometheus.source import PrometheusOptions, PrometheusSource, server
 
         try:
-            token = self.token_file and small_text(self.token_file).strip()
-            if token is not None and not (token and token.isascii() and token.isprintable()):
-                raise ValueError("a token is one line of ASCII text")
+            if (token := self.token_file and header_text(small_text(self.token_file))) == "":
+                raise ValueError("the file is empty")
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="--token-file") from None
         try:

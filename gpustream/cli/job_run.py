@@ -19,11 +19,10 @@ from gpustream.errors import DriverUnavailable
 from gpustream.fields import lookup
 from gpustream.formats import csv, jsonl
 from gpustream.jobs.books import Report
-from gpustream.jobs.meter import SLICES, names_device
+from gpustream.jobs.meter import names_device
 from gpustream.jobs.notices import job_start, job_stop, job_tags
-from gpustream.node import default_host
-from gpustream.pipeline.clock import now_us
-from gpustream.records import Record
+from gpustream.node import default_host, now_us
+from gpustream.records import SLICES, Record
 from gpustream.transforms.jobs import Jobs, JobsOptions
 from gpustream.watch.engine import Want
 from gpustream.watch.feed import Feed

@@ -10,6 +10,7 @@ import msgspec
 from gpustream.cli import bills
 from gpustream.cli.client import PATIENCE_SECONDS, Client
 from gpustream.cli.output import print_json
+from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError
 from gpustream.jobs.notices import LONGEST_NAME
 from gpustream.records import Record
@@ -40,12 +41,12 @@ def start(
 def stop(socket: Path | None, job_id: str, as_json: bool) -> None:
     answer, records = _ask(socket, "stop", job_id, {"wait_seconds": PATIENCE_SECONDS - 1})
     if not records:
-        _note(f"{_unknown(job_id)}, so there is nothing to stop")
+        note(f"{_unknown(job_id)}, so there is nothing to stop")
         return
     if records[0].values["state"] != "ended":
-        _note("it is stopped; these totals are not final until the next samples have come")
+        note("it is stopped; these totals are not final until the next samples have come")
     elif not answer["changed"]:
-        _note("it had ended already")
+        note("it had ended already")
     if as_json:
         print_json(records[:1])
     else:
@@ -88,14 +89,10 @@ def _records(answer: dict[str, Any]) -> list[Record]:
 
 def _text(given: str, name: str) -> str:
     text = os.fsencode(given).decode(errors="backslashreplace")
-    if len(text) > LONGEST_NAME * (16 if name == "--gpus" else 1):
-        raise click.BadParameter(f"can have at most {LONGEST_NAME} characters", param_hint=name)
+    if len(text) > (limit := LONGEST_NAME * (16 if name == "--gpus" else 1)):
+        raise click.BadParameter(f"can have at most {limit} characters", param_hint=name)
     return text
 
 
 def _unknown(job_id: str) -> str:
     return f"the agent knows no job {shorten(job_id, 80)!r}"
-
-
-def _note(text: str) -> None:
-    click.echo(printable(f"gpustream: {text}"), err=True)

@@ -10,7 +10,16 @@ from gpustream.cli import agent_commands
 from gpustream.cli.drop_ins import dcgm_exporter, rdc
 from gpustream.cli.history_commands import export, profile
 from gpustream.cli.job_commands import job
-from gpustream.cli.usage import DRIVER, Running, fail, json_option, parsed_by, run_options, warn
+from gpustream.cli.usage import (
+    DRIVER,
+    Running,
+    collect_hang_ups,
+    fail,
+    json_option,
+    parsed_by,
+    run_options,
+    warn,
+)
 from gpustream.errors import GpustreamError
 
 if TYPE_CHECKING:
@@ -68,11 +77,7 @@ def run(pipeline: Path | None, **flags: Any) -> None:
 
     With no PIPELINE file, print every GPU once a second, with events and alerts.
     """
-    import signal
-
-    hang_ups: list[int] = []
-    if pipeline:  # before the slow imports, or an early reload would end the process
-        signal.signal(signal.SIGHUP, lambda number, _: hang_ups.append(number))
+    hang_ups = collect_hang_ups(bool(pipeline))
     from gpustream.cli import lifecycle
 
     lifecycle.run(lambda: _load(pipeline), Running(**flags), hang_ups)

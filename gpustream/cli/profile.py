@@ -11,6 +11,7 @@ import numpy as np
 
 from gpustream.cli.history import History
 from gpustream.cli.output import print_json, print_table
+from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError, describe
 from gpustream.fields import lookup, outside
 from gpustream.formats import text
@@ -146,7 +147,7 @@ def _draw(profiles: list[_Profile], path: Path) -> None:
     from matplotlib.figure import Figure
 
     if len(profiles) > _MOST_PLOTS:
-        click.echo(f"gpustream: drawing the first {_MOST_PLOTS} GPUs; choose with --gpu", err=True)
+        note(f"drawing the first {_MOST_PLOTS} GPUs; choose with --gpu")
     profiles = profiles[:_MOST_PLOTS]
     figure = Figure(figsize=(10, 0.6 + 1.9 * len(profiles)), layout="constrained")
     rows = figure.subplots(len(profiles), sharex=True, squeeze=False)[:, 0]

@@ -14,6 +14,7 @@ from typing import NamedTuple, cast, get_args
 
 import click
 
+from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError, describe
 from gpustream.formats import jsonl
 from gpustream.formats.kernel_log.parser import WHY_REFUSED
@@ -74,8 +75,8 @@ def show(path: Path, missing: Missing, user_lines: bool, as_json: bool) -> None:
     if as_json and (count := summary.undated):
         advice = "" if missing.boot_time else "; for times since the boot, give --boot-time"
         notes.append(f"no date was found for {counted(count, 'event')}, so it is 1970{advice}")
-    for note in notes:
-        click.echo(printable(f"gpustream: {note}"), err=True)
+    for remark in notes:
+        note(remark)
 
 
 @contextlib.contextmanager

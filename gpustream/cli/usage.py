@@ -28,6 +28,12 @@ class Running(NamedTuple):
     log_format: str
 
 
+def note(text: str) -> None:
+    from gpustream.wording import printable
+
+    warn(printable(f"gpustream: {text}"))
+
+
 def warn(message: str) -> None:
     _say(message, _WARNING)
 
@@ -52,6 +58,16 @@ def _say(message: str, level: int) -> None:
 def _note_log_format(context: click.Context, parameter: click.Parameter, form: str) -> str:
     context.meta["log_format"] = form
     return form
+
+
+def collect_hang_ups(is_wanted: bool) -> list[int]:
+    """To be called before the slow imports, or an early reload would end the process."""
+    import signal
+
+    hang_ups: list[int] = []
+    if is_wanted:
+        signal.signal(signal.SIGHUP, lambda number, _: hang_ups.append(number))
+    return hang_ups
 
 
 def parsed_by(parser: str) -> Callable[[click.Context, click.Parameter, str | None], Any]:

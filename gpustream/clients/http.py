@@ -64,13 +64,13 @@ def server_url(text: str, example: str, api_path: str) -> str:
     return text.rstrip("/")
 
 
-def _header_safe(secret: Secret) -> Secret:
-    if not (text := secret.reveal().strip()).isascii() or not text.isprintable():
+def header_text(text: str) -> str:
+    if not (text := text.strip()).isascii() or not text.isprintable():
         raise ValueError("a token or a header is one line of ASCII text")
-    return Secret(text)
+    return text
 
 
-HeaderText = Annotated[Secret, _header_safe]
+HeaderText = Annotated[Secret, lambda secret: Secret(header_text(secret.reveal()))]
 
 
 class Credentials(Options):

@@ -1,11 +1,11 @@
-"""TLS options, the same for every network sink."""
+"""TLS options, the same for every client."""
 
 import ssl
 from pathlib import Path
 
 from gpustream.component import Check
 from gpustream.options import OptionError, Options, Secret
-from gpustream.serving.options import why_unusable
+from gpustream.serving.options import blaming, load_identity
 
 
 class TlsOptions(Options):
@@ -32,16 +32,10 @@ class TlsOptions(Options):
 
     def context(self) -> ssl.SSLContext:
         """Reads the files each time, so that a reconnect picks up renewed certificates."""
-        option = "ca"
-        try:
+        with blaming("ca"):
             context = ssl.create_default_context(cafile=self.ca)
-            if self.cert:
-                option = "key" if self.key and self.cert.exists() else "cert"
-                # With no password at all, OpenSSL would ask for one on the terminal.
-                password = self.key_password.reveal() if self.key_password else ""
-                context.load_cert_chain(self.cert, self.key, password)
-        except OSError as error:
-            raise OptionError(why_unusable(error, option), option) from None
+        if self.cert:
+            load_identity(context, self.cert, self.key, self.key_password)
         if not self.verify:
             context.check_hostname = False
             context.verify_mode = ssl.CERT_NONE

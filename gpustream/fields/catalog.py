@@ -20,11 +20,11 @@ from gpustream.fields.field import (
     dcgm,
     rdc,
 )
+from gpustream.records import SLICES
 
 # GPM wants its two samples more than 100 ms apart, also when the first was taken late.
 LEAST_PROFILING_INTERVAL = 0.2
 
-_SLICES = ("mig", "partition")
 _LINK_TRAFFIC_IDS = (*range(440, 446), *range(475, 481), *range(446, 449), *range(494, 497))
 # In the order of RDC's ids. XGMI's block has its fields among the errors.
 _ECC_BLOCKS = (
@@ -75,11 +75,11 @@ FIELDS = (
     Field("memory_util_percent", float, "gauge", "default", "Share of time that memory was busy",
           (dcgm(204, "MEM_COPY_UTIL"), rdc(505, "FI_GPU_MEMORY_ACTIVITY"))),
     Field("memory_used_bytes", int, "gauge", "default", "Memory in use",
-          (dcgm(252, "FB_USED", unit=MIB), rdc(501, "FI_GPU_MEMORY_USAGE")), _SLICES),
+          (dcgm(252, "FB_USED", unit=MIB), rdc(501, "FI_GPU_MEMORY_USAGE")), SLICES),
     Field("memory_free_bytes", int, "gauge", "default", "Memory that can still be allocated",
-          (dcgm(251, "FB_FREE", unit=MIB),), _SLICES),
+          (dcgm(251, "FB_FREE", unit=MIB),), SLICES),
     Field("memory_total_bytes", int, "gauge", "default", "Memory installed",
-          (dcgm(250, "FB_TOTAL", unit=MIB), rdc(502, "FI_GPU_MEMORY_TOTAL")), _SLICES),
+          (dcgm(250, "FB_TOTAL", unit=MIB), rdc(502, "FI_GPU_MEMORY_TOTAL")), SLICES),
     Field("power_watts", float, "gauge", "default", "Power draw, often a mean over 1 s",
           (dcgm(155, "POWER_USAGE", "BOARD_POWER_WATTS"),
            rdc(300, "FI_POWER_USAGE", MICROWATTS))),
@@ -210,7 +210,7 @@ FIELDS = (
     Field("memory_reserved_bytes", int, "gauge", "all", "Memory that the driver keeps for itself",
           (dcgm(253, "FB_RESERVED", unit=MIB),), ("mig",)),
     Field("memory_used_percent", float, "gauge", "all", "Memory in use, of what is not reserved",
-          (dcgm(254, "FB_USED_PERCENT", "FB_USED_RATIO", unit=RATIO),), _SLICES),
+          (dcgm(254, "FB_USED_PERCENT", "FB_USED_RATIO", unit=RATIO),), SLICES),
     Field("memory_peak_bytes_per_second", float, "gauge", "all", "The memory's greatest bandwidth",
           (rdc(506, "FI_GPU_MEMORY_MAX_BANDWIDTH", GB_PER_SECOND),)),
     Field("memory_estimated_bytes_per_second", float, "gauge", "all",
@@ -268,7 +268,7 @@ FIELDS = (
     Field("node_gpus", int, "gauge", "all", "This vendor's GPUs in the node",
           (dcgm(4, "COUNT", "_SYSTEM_GPU_QUANTITY"), rdc(1, "FI_GPU_COUNT"))),
     Field("compute_units", int, "gauge", "all", "AMD's compute units, or a MIG instance's SMs",
-          (rdc(7, "FI_NUM_OF_COMPUTE_UNITS"),), _SLICES),
+          (rdc(7, "FI_NUM_OF_COMPUTE_UNITS"),), SLICES),
     Field("partitions", int, "gauge", "all", "Compute partitions; 1 for a whole GPU",
           (rdc(9, "FI_GPU_PARTITION_COUNT"),)),
     Field("mig_enabled", int, "flag", "all", "MIG mode is on", (dcgm(67, "MIG_MODE"),)),

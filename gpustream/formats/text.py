@@ -22,6 +22,10 @@ def encode_lines(records: Sequence[Record], colour: bool = False) -> bytes:
     return "".join(lines).encode()
 
 
+def local_time(time_us: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(time_us // 1_000_000))
+
+
 def sparkline(values: Iterable[float | None], low: float, high: float) -> str:
     """A gap is blank."""
     top, span = len(SPARKS) - 1, (high - low) or 1

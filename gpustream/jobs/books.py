@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpustream.jobs.meter import SLICES, Meter, Stretch, fractions, names_device
+from gpustream.jobs.meter import Meter, Stretch, fractions, names_device
 from gpustream.jobs.processes import Processes
 from gpustream.jobs.sharing import Claim, Share, shares
 from gpustream.jobs.totals import Holding, Job, figures
-from gpustream.records import Record, Value
+from gpustream.records import SLICES, Record, Value
 
 _FORGET_US = 600_000_000
 # A fault can be logged after its job has been reported as ended.
@@ -33,8 +33,8 @@ class Pages(msgspec.Struct):
 
 
 class Books:
-    def __init__(self, idle_below: float, pages: Pages | None = None) -> None:
-        self.pages = pages or Pages()
+    def __init__(self, idle_below: float) -> None:
+        self.pages = Pages()
         self.processes = Processes()
         self._idle_below = idle_below
         self._recent: deque[Job] = deque(maxlen=_MOST_RECENT)

@@ -10,7 +10,6 @@ from gpustream.fields.catalog import CLOCK_EVENT_BITS
 from gpustream.records import Record, Value
 from gpustream.watch.selectors import names_gpu
 
-SLICES = ("mig", "partition")
 _ECC_FIELDS = ("ecc_correctable_errors", "ecc_uncorrectable_errors")
 _COUNTERS = ("energy_joules", *_ECC_FIELDS)
 _THROTTLES = sum(

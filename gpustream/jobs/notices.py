@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from gpustream.records import Record, Value
+from gpustream.records import Record, Value, info_event
 
 LONGEST_NAME = 1024
 Origin = Literal["command", "cgroup", "folder", "kubelet"]
@@ -48,6 +48,5 @@ def _notice(
     more: dict[str, Value],
     attempt: int | None,
 ) -> Record:
-    values: dict[str, Value] = {"message": f"the job {news}", "action": "none", "count": 1}
-    values |= more if attempt is None else more | {"attempt": attempt}
-    return Record("event", time_us, tags | {"event": name, "severity": "info"}, values)
+    more = more if attempt is None else more | {"attempt": attempt}
+    return info_event(time_us, name, tags, f"the job {news}", more)

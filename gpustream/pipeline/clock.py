@@ -2,15 +2,12 @@
 
 import time
 
+from gpustream.node import now_us
 from gpustream.records import Record
 
 _LEAST_STEP_US = 100_000
 # How long a sample can be on its way. A smaller step cannot be told from that.
 _ON_THE_WAY_US = 2_000_000
-
-
-def now_us() -> int:
-    return time.time_ns() // 1000
 
 
 class WallClock:

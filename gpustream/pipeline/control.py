@@ -5,8 +5,7 @@ from typing import NamedTuple
 from gpustream.pipeline.flow import own_event
 from gpustream.pipeline.registry import is_built_in
 from gpustream.pipeline.runner import Runner
-from gpustream.pipeline.troubles import SOURCE_DOWN, STORAGE_DOWN
-from gpustream.records import Record
+from gpustream.records import SOURCE_DOWN, STORAGE_DOWN, Record
 from gpustream.transforms.alerting.transform import RuleTransform
 
 _OF_THE_ALERT = ("rule", "severity", "code")

@@ -15,7 +15,7 @@ from gpustream.jobs.books import Books, Report
 from gpustream.jobs.meter import names_device
 from gpustream.jobs.notices import FINDERS, LONGEST_NAME, job_start, job_stop, job_tags
 from gpustream.jobs.totals import Job
-from gpustream.pipeline.clock import now_us
+from gpustream.node import now_us
 from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.store import Store
 from gpustream.records import Record

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from gpustream import node
-from gpustream.pipeline.clock import now_us
+from gpustream.node import now_us
 from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.inlets import Inlets
 from gpustream.pipeline.queue import Queue

@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection
 import msgspec
 
 from gpustream import node
+from gpustream.node import now_us
 from gpustream.pipeline.chain import Chain, Then, advance_to
-from gpustream.pipeline.clock import WallClock, now_us
+from gpustream.pipeline.clock import WallClock
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.fleet import Fleet
 from gpustream.pipeline.ledger import Ledger
@@ -15,7 +16,7 @@ from gpustream.pipeline.outlets import Outlets
 from gpustream.pipeline.registry import is_built_in
 from gpustream.pipeline.store import Position, State, Store
 from gpustream.pipeline.troubles import Troubles, resolution
-from gpustream.records import Kind, PartitionTime, Record, Value
+from gpustream.records import Kind, PartitionTime, Record, Value, info_event
 from gpustream.sources.base import Batch, Source
 from gpustream.transforms.alerting.transform import RuleTransform
 from gpustream.transforms.base import Keeper, Transform
@@ -163,10 +164,10 @@ class Flow:
         if source.live:
             self.note_clock()
             records = self._clock.adjust(records)
+            self._live_hosts.update(record.tags["host"] for record in records)
         if records and records[-1].kind == "sample":
             self._sampled_us = records[-1].time_us
         if source.live:
-            self._live_hosts.update(record.tags["host"] for record in records)
             self.commit(records, None, position, may_drop=not self.pipeline.is_fleet)
             return
         times = {r.tags["host"]: r.time_us for r in records if r.kind == "sample"}
@@ -263,5 +264,4 @@ def _chains_of(pipeline: Pipeline) -> list[Chain]:
 
 
 def own_event(name: str, tags: dict[str, str], message: str, more: dict[str, Value]) -> Record:
-    values: dict[str, Value] = {"message": message, "action": "none", "count": 1}
-    return Record("event", now_us(), tags | {"event": name, "severity": "info"}, values | more)
+    return info_event(now_us(), name, tags, message, more)

@@ -10,7 +10,7 @@ from gpustream.pipeline.chain import is_same
 from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.intake import Intake
 from gpustream.pipeline.store import State
-from gpustream.pipeline.troubles import SOURCE_DOWN
+from gpustream.records import SOURCE_DOWN
 from gpustream.sources.base import Source, SourceContext
 from gpustream.wakeup import Signal
 

@@ -10,8 +10,8 @@ import anyio
 from anyio.abc import TaskGroup
 
 from gpustream import places
+from gpustream.node import now_us
 from gpustream.pipeline.chain import Chain, Then
-from gpustream.pipeline.clock import now_us
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.delivery import Delivery
 from gpustream.pipeline.ledger import Ledger

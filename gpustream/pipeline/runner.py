@@ -19,7 +19,7 @@ from gpustream.pipeline.queue import Counts
 from gpustream.pipeline.release import Release
 from gpustream.pipeline.reload import Reloader
 from gpustream.pipeline.store import State, Store
-from gpustream.pipeline.troubles import STORAGE_DOWN
+from gpustream.records import STORAGE_DOWN
 from gpustream.sources.base import SourceContext
 from gpustream.watch.pool import EnginePool, open_pool
 from gpustream.wording import counted

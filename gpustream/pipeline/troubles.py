@@ -3,10 +3,8 @@
 import hashlib
 from collections.abc import Callable, Iterable
 
-from gpustream.pipeline.clock import now_us
-from gpustream.records import Record, Value
-
-SOURCE_DOWN, STORAGE_DOWN = "source_down", "storage_down"
+from gpustream.node import now_us
+from gpustream.records import SOURCE_DOWN, STORAGE_DOWN, Record, Value
 
 
 class Troubles:

@@ -1,12 +1,12 @@
 """The records of one test, in order of time."""
 
 import heapq
-import time
 from collections.abc import Iterable, Iterator
 from datetime import UTC
 from itertools import chain
 from pathlib import Path
 
+from gpustream import node
 from gpustream.errors import GpustreamError
 from gpustream.formats.kernel_log.saved import SavedLog
 from gpustream.formats.kernel_log.times import Calendar
@@ -25,7 +25,7 @@ _NOT_FAULTS = {"boot": "the node has booted", "clear": "cleared"}
 
 def records(case: Case, host: str, fields: set[str] | None) -> Iterator[Record]:
     """Of the `fields` that the pipeline's sources watch, so that no test passes on any other."""
-    log = SavedLog(host, Calendar(time.time_ns() // 1000, UTC))
+    log = SavedLog(host, Calendar(node.now_us(), UTC))
     streams = [_stream(one, host, log, fields) for one in sorted(case.input, key=lambda i: i.at)]
     return heapq.merge(*streams, key=lambda record: record.time_us)
 

@@ -1,7 +1,10 @@
 """Where to listen, and for whom."""
 
+import contextlib
+import os
 import re
 import ssl
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -51,22 +54,33 @@ class ServerTls(Options):
         self.context()
 
     def context(self) -> ssl.SSLContext:
-        context, option = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "client_ca"
-        try:
-            if self.client_ca:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        if self.client_ca:
+            with blaming("client_ca"):
                 context.load_verify_locations(self.client_ca)
-                context.verify_mode = ssl.CERT_REQUIRED
-            option = "key" if self.key and self.cert.exists() else "cert"
-            # With no password at all, OpenSSL would ask for one on the terminal.
-            password = self.key_password.reveal() if self.key_password else ""
-            context.load_cert_chain(self.cert, self.key, password)
-        except OSError as error:
-            raise OptionError(why_unusable(error, option), option) from None
+            context.verify_mode = ssl.CERT_REQUIRED
+        load_identity(context, self.cert, self.key, self.key_password)
         return context
 
 
-def why_unusable(error: OSError, option: str) -> str:
-    """Of a file that a TLS option names."""
+def load_identity(
+    context: ssl.SSLContext, cert: Path, key: Path | None, password: Secret | None
+) -> None:
+    with blaming("key" if key and os.path.exists(cert) else "cert"):  # noqa: PTH110
+        # With no password at all, OpenSSL would ask for one on the terminal.
+        context.load_cert_chain(cert, key, password.reveal() if password else "")
+
+
+@contextlib.contextmanager
+def blaming(option: str) -> Iterator[None]:
+    """Raises OptionError if the file that this TLS option names cannot be used."""
+    try:
+        yield
+    except OSError as error:
+        raise OptionError(_why_unusable(error, option), option) from None
+
+
+def _why_unusable(error: OSError, option: str) -> str:
     if not isinstance(error, ssl.SSLError):
         return f"cannot be read: {error.strerror}"
     if option.endswith("ca"):

@@ -13,6 +13,8 @@ from gpustream.records import KINDS, Kind, Record, Severity
 from gpustream.sinks.current import CurrentState
 from gpustream.units import format_duration, format_size
 
+FlushInterval = Annotated[Duration, between(0, 3600, format_duration)]
+
 
 class Retry(GpustreamError):
     """The write may work later; `after` seconds from now at the earliest, if given."""
@@ -60,7 +62,7 @@ class OutputOptions(Options):
 
 
 class SinkOptions(OutputOptions):
-    flush_interval: Annotated[Duration, between(0, 3600, format_duration)] = 1.0
+    flush_interval: FlushInterval = 1.0
     """How long samples gather into a batch. Other kinds go at once."""
     timeout: Span | None = 10.0
     """The deadline for one connection or write."""

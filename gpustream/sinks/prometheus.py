@@ -1,7 +1,6 @@
 """The `prometheus` sink: `/metrics` and `/health`."""
 
 import contextlib
-import gzip
 import os
 import platform
 import re
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from aiohttp import web
+from isal import igzip
 
 from gpustream import node
 from gpustream.component import Check
@@ -23,7 +23,6 @@ from gpustream.formats.prometheus.native import Native
 from gpustream.formats.prometheus.rdc import Rdc
 from gpustream.formats.prometheus.tally import Tally
 from gpustream.formats.prometheus.text import CONTENT_TYPE, Page, labels
-from gpustream.formats.saved_files import small_text
 from gpustream.options import FromText, OptionError, Options, Span, not_empty
 from gpustream.records import Record
 from gpustream.serving import server
@@ -86,11 +85,6 @@ class PrometheusOptions(ViewOptions, ListenOptions):
                 raise OptionError(f"these options need `dialect: {name}`", name)
 
 
-def read_counters(path: Path | None) -> counters.Counters:
-    """Raises ValueError."""
-    return counters.parse(small_text(path) if path else counters.DEFAULT_COUNTERS)
-
-
 class Prometheus(View):
     options: PrometheusOptions
 
@@ -121,7 +115,7 @@ class Prometheus(View):
 
     def _choose_dcgm(self, style: DcgmStyle, check: Check) -> None:
         try:
-            rows, skipped = read_counters(style.counters)
+            rows, skipped = counters.read(style.counters)
         except ValueError as error:
             check.error(str(error), "dcgm", "counters")
             return
@@ -187,7 +181,7 @@ class Prometheus(View):
             bodies = {False: self.render(current)}
             self._page = current.version, time.monotonic(), bodies
         if packed not in bodies:
-            bodies[True] = gzip.compress(bodies[False], compresslevel=1)
+            bodies[True] = igzip.compress(bodies[False], compresslevel=1)
         return bodies[packed]
 
 

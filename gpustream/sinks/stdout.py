@@ -9,9 +9,9 @@ import anyio.to_thread
 
 from gpustream.formats import text
 from gpustream.formats.encoders import ENCODERS, Format
-from gpustream.options import Duration, Span
+from gpustream.options import Span
 from gpustream.records import Record
-from gpustream.sinks.base import ReaderGone, Sink, SinkOptions
+from gpustream.sinks.base import FlushInterval, ReaderGone, Sink, SinkOptions
 
 _STDOUT = 1
 
@@ -20,7 +20,7 @@ class StdoutOptions(SinkOptions):
     format: Format | None = None
     """How records are written. `NO_COLOR` turns off colour. Default: `text` on a terminal, else
     `json`."""
-    flush_interval: Duration = 0.0
+    flush_interval: FlushInterval = 0.0
     # A write to a full pipe cannot be withdrawn, so trying again would only repeat it.
     timeout: Span | None = None
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from gpustream.component import Check
 from gpustream.options import OptionError, between
-from gpustream.records import OF_ONE_DEVICE, Record, Severity
+from gpustream.records import OF_ONE_DEVICE, SOURCE_DOWN, STORAGE_DOWN, Record, Severity
 from gpustream.transforms.alerting.census import SECOND_US, Census
 from gpustream.transforms.alerting.defaults import DEFAULT_RULES, HUNG, MISSING, NOT_ANSWERING
 from gpustream.transforms.alerting.judges import FieldJudge
@@ -35,7 +35,7 @@ class HealthOptions(TransformOptions):
     def tuned(self) -> tuple[Rule, ...]:
         rules = {rule.name: rule for rule in (*DEFAULT_RULES, HUNG, MISSING)}
         for name, setting in self.rules.items():
-            if name in ("source_down", "storage_down"):
+            if name in (SOURCE_DOWN, STORAGE_DOWN):
                 raise OptionError("the agent raises this itself; see `required`", "rules", name)
             if name == MISSING.name and getattr(setting, "below", None) is not None:
                 raise OptionError("its limit is `expect_gpus`", "rules", name, "below")
@@ -106,7 +106,7 @@ class Health(RuleTransform):
     def process(self, records: list[Record]) -> list[Record]:
         for record in records if self._counting else ():
             # With no GPU source running, none will ever give a sample.
-            if record.kind == "alert" and record.tags.get("rule") == "source_down":
+            if record.kind == "alert" and record.tags.get("rule") == SOURCE_DOWN:
                 self._enrol(record)
         return super().process(records)
 

@@ -9,10 +9,9 @@ import msgspec
 from gpustream.component import Check
 from gpustream.jobs.books import Books, Pages, Report
 from gpustream.jobs.history import History
-from gpustream.jobs.meter import SLICES
 from gpustream.jobs.totals import Job
 from gpustream.options import Duration, between
-from gpustream.records import JOB_TAGS, Record
+from gpustream.records import JOB_TAGS, SLICES, Record
 from gpustream.transforms.alerting.job_rules import JobRuleOptions, JobRules
 from gpustream.transforms.base import AGGREGATED, Keeper
 from gpustream.units import format_duration, microseconds

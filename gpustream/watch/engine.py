@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +12,7 @@ from gpustream.drivers.schedule import Request
 from gpustream.drivers.supervisor import Supervisor
 from gpustream.drivers.wire import Reading, ReadTimes
 from gpustream.health.meanings import as_stated, fault_event, meaning
+from gpustream.node import now_us
 from gpustream.records import Record, Value
 from gpustream.watch.notices import Notices
 from gpustream.watch.parts import samples_of
@@ -185,7 +185,7 @@ class Engine:
         stated = as_stated(meaning(name, code), "Fatal") if is_fatal else None
         options = self.supervisor.options
         if "events_since" in options:  # where the next process takes up the driver's history
-            options["events_since"] = min(max(options["events_since"], time_us), _now_us())
+            options["events_since"] = min(max(options["events_since"], time_us), now_us())
             if not self._event_keys:  # its source has failed, and is about to be opened again
                 self._held_events.append(event)
         for subscriber in self._shares_of(gpu, self._event_keys):
@@ -211,7 +211,7 @@ class Engine:
         tags = {"host": self._host, "entity": "node", "id": self._host}
         tags |= {"simulated": "true"} if self.driver == "simulated" else {}
         event = fault_event(
-            _now_us(),
+            now_us(),
             tags,
             "driver_crash",
             "process",
@@ -240,10 +240,6 @@ class Engine:
             self._shares.clear()
         self._shares[gpu, request_ids] = shares
         return shares
-
-
-def _now_us() -> int:
-    return time.time_ns() // 1000
 
 
 def _without_up(fields: tuple[str, ...]) -> tuple[str, ...]:

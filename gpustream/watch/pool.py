@@ -11,6 +11,7 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
+from gpustream import node
 from gpustream.drivers.protocol import DRIVERS, Tags
 from gpustream.errors import DriverAbsent, DriverUnavailable, UnknownName
 from gpustream.fields.catalog import FIELDS
@@ -88,7 +89,7 @@ class EnginePool:
             for alias in field.aliases
             if alias.program == "DCGM" and (size := alias.unit.size if alias.unit else 1)
         ]
-        own = {"address": address, "bindings": bindings, "events_since": time.time_ns() // 1000}
+        own = {"address": address, "bindings": bindings, "events_since": node.now_us()}
         return await self._start(key, "dcgm", own | {"catalog": catalog})
 
     def engines(self) -> list[Engine]:

@@ -86,7 +86,9 @@ def checker():
 
 
 def test_the_schema_takes_every_example(checker):
-    for path in ROOT.glob("pipelines/*.yaml"):
+    paths = list(ROOT.glob("pipelines/*.yaml"))
+    assert paths
+    for path in paths:
         checker.validate(yaml.safe_load(path.read_text()))
 
 

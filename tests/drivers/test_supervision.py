@@ -131,7 +131,8 @@ async def test_a_watch_gets_no_other_gpu_while_a_change_of_places_is_on_its_way(
         nvml.node.count.value, nvml.node.removed.value, late.handle.code = 2, 1, codes.UNKNOWN
         driver_processes()[0].kill()
         await until(lambda: last.latest()[0].tags["index"] == "1" and ups(last) == [1])
-        await anyio.sleep(0.1)  # for the plan to reach the child
+        cursor = last.since().cursor
+        await until(lambda: len(last.since(cursor)) > 5)  # so the plan has reached the child
         calls, late.handle.code = late.gpu_util.calls, 0
         eventually(lambda: late.gpu_util.calls > calls + 3)  # holds up the event loop
         await until(lambda: gpus.engines[0].gpus[0]["id"] == codes.uuid(1))

@@ -17,6 +17,7 @@ from tests.support.agent import gpustream, json_lines, write_pipeline
 from tests.support.fleet import Fleet, fresh
 from tests.support.prerequisites import ROOT
 from tests.support.records import alert, at, event, sample
+from tests.support.scraping import Endpoint
 from tests.support.servers import Influxd, free_port, unique_name
 from tests.support.status import figures
 from tests.support.waiting import eventually
@@ -271,3 +272,14 @@ def test_the_manuals_consumer(kafka, tmp_path):
             assert consumer.stdout.readline() == b"n1 firing hot\n"
         finally:
             consumer.kill()
+
+
+def test_views_show_only_this_copys_hosts(fleet):
+    ends = Endpoint(), Endpoint()
+    fleet.send([alert_of(host) for host in HOSTS])
+    sinks = [[{"type": "prometheus", "listen": f"127.0.0.1:{end.port}"}] for end in ends]
+    first = fleet.start(sinks=sinks[0])
+    first.wait_for(lambda: fleet.committed() == 12)
+    fleet.wait_until_reading(first, fleet.start(sinks=sinks[1]))
+    hosts = [{tags["host"] for tags, _ in end.series("gpustream_alert")} for end in ends]
+    assert all(hosts) and sorted([*hosts[0], *hosts[1]]) == sorted(HOSTS)

@@ -1,14 +1,13 @@
 """From a drop-in's plan to a running pipeline, or to the file that would be the same."""
 
 import re
-import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from gpustream.cli.usage import DRIVER, Running, fail, run_options, warn
+from gpustream.cli.usage import DRIVER, Running, collect_hang_ups, fail, note, run_options
 from gpustream.errors import GpustreamError
 
 if TYPE_CHECKING:
@@ -48,9 +47,7 @@ def launch(
     make_plan: Callable[[], Plan], flags: dict[str, Any], followed: Path | None = None
 ) -> None:
     """`followed` is a file that the plan is made from, and made again when it changes."""
-    hang_ups: list[int] = []
-    if followed:  # before the slow imports, or an early reload would end the process
-        signal.signal(signal.SIGHUP, lambda number, _: hang_ups.append(number))
+    hang_ups = collect_hang_ups(bool(followed))
 
     def first() -> "Pipeline":
         try:
@@ -58,7 +55,7 @@ def launch(
         except GpustreamError as error:
             fail(f"gpustream: {error}", 2)
         for warning in plan.warnings:
-            warn(f"gpustream: warning: {warning}")
+            note(f"warning: {warning}")
         if flags["print_pipeline"]:
             click.echo(_as_yaml(plan), nl=False)
         return pipeline

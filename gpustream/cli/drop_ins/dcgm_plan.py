@@ -76,9 +76,7 @@ def _fields(path: Path | None, source: str) -> tuple[list[str], bool, list[str]]
     if path and path.exists() and not (path.is_file() or path.is_dir()):
         raise GpustreamError(f"{path}: the counters must be in a file, which can be read again")
     try:
-        rows, skipped = counters_file.parse(
-            small_text(path) if path else counters_file.DEFAULT_COUNTERS
-        )
+        rows, skipped = counters_file.read(path)
     except ValueError as error:
         raise GpustreamError(f"{path}: {error}") from None
     fields, warnings = [], list(skipped)

@@ -133,9 +133,8 @@ def _spark(scene: Scene, gpu: Record, name: str, width: int) -> str:
 
 def _mark(scene: Scene, gpu: Record) -> tuple[str, str]:
     """A sign that needs no colour, and a style."""
-    own = (one.tags.get("severity") for one in scene.overview.alerts if one.series == gpu.series)
-    worst = max((one for one in own if one in SEVERITIES), key=SEVERITIES.index, default=None)
-    return ("!", _STYLES[worst]) if worst else (" ", "")
+    ranks = [one.rank for one in scene.overview.alerts if one.series == gpu.series]
+    return ("!", _STYLES[SEVERITIES[max(ranks)]]) if ranks else (" ", "")
 
 
 def _table(scene: Scene, names: dict[tuple[str, str], str], width: int) -> list[Text]:
@@ -184,13 +183,8 @@ def _tiles(scene: Scene, names: dict[tuple[str, str], str], width: int) -> list[
 
 
 def _troubles(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
-    def rank(alert: Record) -> int:
-        return -[None, *SEVERITIES].index(
-            s if (s := alert.tags.get("severity")) in SEVERITIES else None
-        )
-
     lines = []
-    for alert in sorted(scene.overview.alerts, key=rank):
+    for alert in sorted(scene.overview.alerts, key=lambda one: -one.rank):
         tags, values = alert.tags, alert.values
         name = names.get((tags["host"], tags["id"]), tags.get("index"))
         where, severity = f"GPU {name}" if name else tags["id"], tags.get("severity", "")

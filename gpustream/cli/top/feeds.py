@@ -13,17 +13,17 @@ import anyio.to_thread
 from gpustream.cli.client import Client
 from gpustream.errors import GpustreamError
 
-Feed = Callable[[], Awaitable[Any]]
+Fetch = Callable[[], Awaitable[Any]]
 """Raises GpustreamError."""
 
 
 @contextlib.asynccontextmanager
-async def of_agent(client: Client) -> AsyncIterator[Feed]:
+async def of_agent(client: Client) -> AsyncIterator[Fetch]:
     yield lambda: anyio.to_thread.run_sync(client.ask, "/v1/overview", abandon_on_cancel=True)
 
 
 @contextlib.asynccontextmanager
-async def direct(driver: str, interval: float) -> AsyncIterator[Feed]:
+async def direct(driver: str, interval: float) -> AsyncIterator[Fetch]:
     import msgspec
 
     from gpustream.api import reports

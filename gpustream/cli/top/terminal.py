@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.text import Text
 
 from gpustream.cli.top.drawing import Screen, draw
-from gpustream.cli.top.feeds import Feed
+from gpustream.cli.top.feeds import Fetch
 from gpustream.cli.top.scene import Scene
 from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl
@@ -30,21 +30,21 @@ _PLAIN_SPARKS = str.maketrans(SPARKS, "_.-:=+*#")
 
 
 def show(
-    opening: AbstractAsyncContextManager[Feed], interval: float, once: bool, as_json: bool
+    opening: AbstractAsyncContextManager[Fetch], interval: float, once: bool, as_json: bool
 ) -> None:
     logging.getLogger("gpustream").addHandler(logging.NullHandler())  # the screen says it all
     console = Console(highlight=False)
     is_live = console.is_terminal and not (console.is_dumb_terminal or once or as_json)
 
     async def run() -> None:
-        async with opening as feed:
+        async with opening as fetch:
             try:
-                scene = await _first_scene(feed)
+                scene = await _first_scene(fetch)
             except GpustreamError as error:
                 failures.append(error)  # raised here, it would come out inside a group
                 return
             if is_live:
-                await _Live(console, scene).run(feed, interval)
+                await _Live(console, scene).run(fetch, interval)
             else:
                 _print(console, scene, as_json)
 
@@ -55,12 +55,12 @@ def show(
         raise failures[0]
 
 
-async def _first_scene(feed: Feed) -> Scene:
+async def _first_scene(fetch: Fetch) -> Scene:
     scene, deadline = Scene(), anyio.current_time() + _FIRST_SAMPLE_SECONDS
-    scene.update(await feed())
+    scene.update(await fetch())
     while not scene.gpus() and anyio.current_time() < deadline:
         await anyio.sleep(0.1)
-        scene.update(await feed())
+        scene.update(await fetch())
     return scene
 
 
@@ -85,10 +85,10 @@ class _Live:
     def __init__(self, console: Console, scene: Scene) -> None:
         self._console, self._scene, self._skipped = console, scene, 0
 
-    async def run(self, feed: Feed, interval: float) -> None:
+    async def run(self, fetch: Fetch, interval: float) -> None:
         with self._console.screen() as self._screen, _keys_at_once() as has_keys:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._follow, feed, interval)
+                tasks.start_soon(self._follow, fetch, interval)
                 if has_keys:
                     tasks.start_soon(self._take_keys, tasks.cancel_scope)
                 await self._take_signals()
@@ -99,12 +99,12 @@ class _Live:
         lines, self._skipped = draw(self._scene, Screen(width, height, self._skipped))
         self._screen.update(_joined(self._console, lines))
 
-    async def _follow(self, feed: Feed, interval: float) -> None:
+    async def _follow(self, fetch: Fetch, interval: float) -> None:
         while True:
             self._draw()
             await anyio.sleep(interval)
             try:
-                self._scene.update(await feed())
+                self._scene.update(await fetch())
             except GpustreamError as error:
                 self._scene.fail(f"trying again: {error}")
 

@@ -103,8 +103,8 @@ def split(line: str, marker_at: int) -> tuple[Prefix, str]:
     prefix = Prefix(
         (sender and sender["host"]) or host,
         _date(parts) if "month" in parts else None,
-        _microseconds(parts.get("epoch")),
-        _microseconds(parts.get("up") or own["up"]),
+        _parse_seconds_us(parts.get("epoch")),
+        _parse_seconds_us(parts.get("up") or own["up"]),
         from_user,
         file,
         max(1, int(own["repeats"] or 1)),
@@ -145,7 +145,7 @@ def _date(parts: dict[str, str]) -> Date:
     )
 
 
-def _microseconds(seconds: str | None) -> int | None:
+def _parse_seconds_us(seconds: str | None) -> int | None:
     if seconds is None:
         return None
     whole, _, fraction = seconds.partition(".")

@@ -1,11 +1,13 @@
 """dcgm-exporter's counters file: a field, a Prometheus type and a help text on each line."""
 
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from gpustream.fields import lookup, outside
 from gpustream.fields.catalog import FIELDS
 from gpustream.fields.field import Alias, Field
+from gpustream.formats.saved_files import small_text
 from gpustream.wording import closest, hint, shorten
 
 XID_COUNT, CLOCK_EVENTS_COUNT = "DCGM_EXP_XID_ERRORS_COUNT", "DCGM_EXP_CLOCK_EVENTS_COUNT"
@@ -143,3 +145,8 @@ def old_names(alias: Alias) -> list[str]:
     own = (alias.id, *(name.lower() for name in alias.names))
     regular = alias.names[0].lower().replace("dcgm_fi_dev_", "dcgm_")
     return [regular, *(f"dcgm_{short}" for short, one in _IRREGULAR.items() if one in own)]
+
+
+def read(path: Path | None) -> Counters:
+    """With no path, dcgm-exporter's defaults. Raises ValueError."""
+    return parse(small_text(path) if path else DEFAULT_COUNTERS)

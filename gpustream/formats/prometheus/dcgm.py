@@ -10,7 +10,7 @@ from gpustream.formats.prometheus.dialect import Dialect, Present
 from gpustream.formats.prometheus.tally import Tally, count_of
 from gpustream.formats.prometheus.text import Page, labels
 from gpustream.health.meanings import UNKNOWN, meaning
-from gpustream.records import Record, Series, Value
+from gpustream.records import SLICES, Record, Series, Value
 
 # DCGM's other numbers are integers.
 _DOUBLES = {155, 157, 160, 164, 254, *range(1001, 1009), *range(1013, 1017)}
@@ -146,7 +146,7 @@ class Dcgm(Dialect):
         slices: dict[str, tuple[str, dict[str, Value]]] = {}
         ids: dict[str, tuple[str, ...]] = {}
         for part in parts if style.devices != "g" else ():
-            if part.tags["entity"] in ("mig", "partition"):
+            if part.tags["entity"] in SLICES:
                 number = part.tags.get("gpu_instance_id") or part.tags.get("partition_id", "")
                 # The profile of the GPU instance, not of a compute instance in it.
                 profile = part.tags.get("profile", "").rpartition("c.")[2]

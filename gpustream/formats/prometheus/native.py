@@ -7,7 +7,7 @@ from gpustream.fields.catalog import CATALOG
 from gpustream.fields.internal import CYCLE_FIELDS, INTERNAL_COUNTERS, INTERNAL_FIELDS
 from gpustream.formats.prometheus.dialect import Dialect, Present
 from gpustream.formats.prometheus.text import Page, labels, safe_name
-from gpustream.records import JOB_TAGS, SEVERITIES
+from gpustream.records import JOB_TAGS, SEVERITIES, SLICES
 
 # They say nothing of which series it is, and a lost GPU's may be unknown.
 _DESCRIPTIVE = ("model", "pci", "serial")
@@ -32,7 +32,7 @@ class Native(Dialect):
                 if (family := families.get(name)) is None:
                     family = families[name] = page.family(*_metric(name))
                 family[own] = value
-            if sample.tags["entity"] in ("gpu", "nvswitch", "mig", "partition"):
+            if sample.tags["entity"] in ("gpu", "nvswitch", *SLICES):
                 info[labels(texts | sample.tags)] = 1
         self._write_jobs(page, present)
         self._write_events(page, present)

@@ -25,7 +25,7 @@ class Times:
 
     def parse(self, text: str) -> int:
         if found := _SECONDS.fullmatch(text):
-            self._last_us = int(found[1]) * 10**6 + _microseconds(found[2])
+            self._last_us = int(found[1]) * 10**6 + _fraction_us(found[2])
             return self._last_us
         if not (found := _YEAR_FIRST.fullmatch(text) or _DAY_FIRST.fullmatch(text)):
             raise self._complaint(text)
@@ -40,10 +40,10 @@ class Times:
                 raise ValueError
         except (ValueError, OverflowError):
             raise self._complaint(text) from None
-        time_us = _since_1970(moment) + _microseconds(found[7])
+        time_us = _since_1970(moment) + _fraction_us(found[7])
         # When summer time ends, an hour comes twice.
         if self._last_us is not None and time_us < self._last_us - 2_000_000:
-            time_us = _since_1970(moment.replace(fold=1)) + _microseconds(found[7])
+            time_us = _since_1970(moment.replace(fold=1)) + _fraction_us(found[7])
         self._last_us = time_us
         return time_us
 
@@ -60,5 +60,5 @@ def _since_1970(moment: datetime) -> int:
     return (moment.astimezone(UTC) - _EPOCH) // timedelta(microseconds=1)
 
 
-def _microseconds(digits: str | None) -> int:
+def _fraction_us(digits: str | None) -> int:
     return int((digits or "").ljust(6, "0")[:6])

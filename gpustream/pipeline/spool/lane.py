@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 
-from gpustream.pipeline.clock import now_us
+from gpustream.node import now_us
 from gpustream.pipeline.spool import frames
 from gpustream.pipeline.spool.files import Filing
 from gpustream.pipeline.spool.frames import Frame

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from gpustream.clients.http import header_text
 from gpustream.errors import GpustreamError, describe
 from gpustream.formats.saved_files import small_text
 
@@ -41,9 +42,7 @@ def locate(kubeconfig: Path | None, context: str | None, account: Path) -> Clust
 
 
 def _token(path: Path) -> str:
-    if not (token := path.read_text(errors="replace").strip()).isascii() or not token.isprintable():
-        raise ValueError("the token is not one line of ASCII text")
-    return token
+    return header_text(path.read_text(errors="replace"))
 
 
 def _from_file(path: Path, name: str | None) -> Cluster:

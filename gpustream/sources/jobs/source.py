@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -115,7 +114,7 @@ class JobsSource(Source):
 
     async def _look(self, is_first: bool) -> Batch:
         # From before the look, so that a job which is stopped meanwhile does not start again.
-        now, had_any = time.time_ns() // 1000, any(self._known.values())
+        now, had_any = node.now_us(), any(self._known.values())
         looks = await self._ask_finders()
         events = []
         for origin in dict.fromkeys([*self._known, *looks]):
@@ -167,7 +166,7 @@ class JobsSource(Source):
             job = known.setdefault(job_id, Sighting(seen.about, [], seen.cgroup, seen_us=now))
             if is_first or not set(seen.devices).issubset(job.devices):
                 job.devices = list(dict.fromkeys(job.devices + seen.devices))
-                time_us = time.time_ns() // 1000 + 1 if job_id in stopped else now
+                time_us = node.now_us() + 1 if job_id in stopped else now
                 tags = job_tags(self._host, job_id, job.about)
                 events.append(job_start(time_us, tags, origin, job.devices))
         return events

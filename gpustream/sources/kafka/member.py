@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import anyio
 from aiokafka import ConsumerRebalanceListener, TopicPartition, errors
 
+from gpustream import node
 from gpustream.errors import GpustreamError
 from gpustream.sources.base import Batch
 from gpustream.sources.kafka import note
@@ -143,7 +143,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         )
         if not self.is_assigned or self._round != began:
             return
-        now_us, firsts = time.time_ns() // 1000, {}
+        now_us, firsts = node.now_us(), {}
         for partition, messages in found.items():
             if (reader := self.readers[partition]).seeks_warm_up:
                 firsts[partition] = messages[0]

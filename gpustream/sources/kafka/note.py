@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpustream.records import SEVERITIES
 from gpustream.sources.partitions import Firing
 
 _PREFIX = "gpustream/1 "
@@ -23,7 +22,9 @@ class Note(NamedTuple):
 def encode(note: Note, room: int) -> tuple[str, int]:
     """The text, and how many alerts had to be left out of it."""
     # An agent resolves its own alerts whatever the next owner knows.
-    alerts = sorted(note.alerts, key=lambda one: (not one.is_own, -_rank(one), one.alert.time_us))
+    alerts = sorted(
+        note.alerts, key=lambda one: (not one.is_own, -one.alert.rank, one.alert.time_us)
+    )
     count = len(alerts)
     while len(text := _encode(Note(note.delivered, alerts[:count]))) > room and count:
         count = min(count - 1, count * room // len(text))
@@ -43,8 +44,3 @@ def decode(text: str) -> Note | None:
 
 def _encode(note: Note) -> str:
     return _PREFIX + base64.b85encode(zlib.compress(msgspec.msgpack.encode(note))).decode()
-
-
-def _rank(firing: Firing) -> int:
-    severity = firing.alert.tags.get("severity")
-    return SEVERITIES.index(severity) if severity in SEVERITIES else 0

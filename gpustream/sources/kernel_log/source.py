@@ -4,7 +4,6 @@ import logging
 import math
 import os
 import stat
-import time
 from datetime import tzinfo
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -149,7 +148,7 @@ class KernelLogSource(Source):
     def _digest(self, reading: Reading) -> list[Record]:
         if not (reading.lines or reading.lost):
             return []
-        now, now_us = anyio.current_time(), time.time_ns() // 1000
+        now, now_us = anyio.current_time(), node.now_us()
         calendar = Calendar(now_us, self.options.timezone, node.boot_time_us())
         refused = self._parser.refused
         faults = [fault for line in reading.lines if (fault := self._parser.read(line))]

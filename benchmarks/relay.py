@@ -117,15 +117,18 @@ def measure():
         topic = traffic.produce(kafka, GPUS, POLLS, jsonl.encode)
         stored = sum(path.stat().st_size for path in kafka.folder.glob(f"data/{topic}-*/*.log"))
         yield "a record in Kafka, with zstd", f"{stored / GPUS / POLLS:.0f} bytes", None
-        ours = _cost(_gpustream(kafka, topic))
+        sides = [_gpustream(kafka, topic)]
+        if processes.telegraf(kafka.folder, ""):
+            sides.append(_telegraf(kafka, traffic.produce(kafka, GPUS, POLLS, line.encode)))
+        rounds = [list(map(_cost, sides)) for _ in range(3)]
+        ours, *peers = map(max, zip(*rounds, strict=True))
         yield "gpustream: values a CPU second, and memory", str(ours), None
         yield "the same with gzip", str(_cost(_gpustream(kafka, topic, (), "gzip"))), None
-        if processes.telegraf(kafka.folder, ""):
-            peer = _cost(_telegraf(kafka, traffic.produce(kafka, GPUS, POLLS, line.encode)))
+        for peer in peers:
             ratio = ours.speed / peer.speed
             yield "Telegraf", str(peer), None
             yield "speed over Telegraf's (at least 1; aim 2)", f"{ratio:.2f} times", ratio >= 1
-        else:
+        if not peers:
             yield "speed over Telegraf's", processes.NO_TELEGRAF, None
         ours = _cost(_gpustream(kafka, topic, WITH_RULES), with_rates=True)
         peer = _cost(_script(kafka, topic), with_rates=True)

@@ -14,7 +14,11 @@ class DriverAbsent(DriverUnavailable):
 
 
 class NoAgent(GpustreamError):
-    """None is running where agents are looked for."""
+    """None is running where agents are looked for, or none that this user may talk to."""
+
+
+class Unproven(GpustreamError):
+    """A probe has found nothing wrong, but only a write could show that all is right."""
 
 
 class UnknownName(GpustreamError, LookupError):

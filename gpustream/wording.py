@@ -37,5 +37,11 @@ def hint(word: str, choices: Iterable[str], otherwise: str = "") -> str:
     return f"choose from {', '.join(choices)}" if choices else "there are none"
 
 
+def listed(numbers: list[str], separator: str = ",") -> str:
+    """A long run is given by its ends."""
+    is_run = numbers[:1] == ["0"] and numbers == list(map(str, range(len(numbers))))
+    return f"0-{numbers[-1]}" if is_run and len(numbers) > 4 else separator.join(numbers)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

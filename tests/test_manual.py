@@ -39,7 +39,11 @@ def _what_the_examples_need(tmp_path, monkeypatch):
     monkeypatch.setenv("KAFKA_PASSWORD", "password")
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("pipelines/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [*sorted(ROOT.glob("pipelines/*.yaml")), ROOT / "deploy/systemd/node.yaml"],
+    ids=lambda path: path.stem,
+)
 def test_an_example_pipeline_is_valid(path):
     done = gpustream("validate", path)
     assert (done.returncode, done.stderr) == (0, "")

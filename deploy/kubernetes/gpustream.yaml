@@ -77,9 +77,9 @@ spec:
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
           ports: [{name: metrics, containerPort: 9400}]
-          # No liveness probe: /health fails when the GPUs do, which a restart would not mend.
+          # Not /health, which fails when the GPUs do: that pod must still be scraped and updated.
           readinessProbe:
-            httpGet: {path: /health, port: metrics}
+            tcpSocket: {port: metrics}
           resources:
             requests: {cpu: 20m, memory: 128Mi}
             limits: {memory: 512Mi}

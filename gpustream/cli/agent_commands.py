@@ -157,7 +157,11 @@ def top(
         raise click.BadParameter("must be from 100ms to 1h", param_hint="--interval")
     try:
         client = None if direct or driver else Client(socket)
+        if client:
+            client.ask("/v1/status")
     except NoAgent:
+        if socket:
+            raise
         client = None
     feed = feeds.of_agent(client) if client else feeds.direct(driver or "auto", interval)
     terminal.show(feed, interval, once, as_json)

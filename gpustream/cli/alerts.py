@@ -57,6 +57,8 @@ def show(socket: Path | None, selection: Selection, as_json: bool) -> None:
         click.echo("No alert is firing.")
     for spot in answer["blind"]:
         note(f"a fault could go unseen: {spot}")
+    for sink in answer.get("failing", ()):
+        note(f"the sink {sink} is failing; see `gpustream status`")
 
 
 def show_history(socket: Path | None, selection: Selection, as_json: bool) -> None:

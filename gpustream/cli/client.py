@@ -49,7 +49,8 @@ class Client:
                         raise http.client.HTTPException(f"HTTP {response.status} for {route}")
                     yield response
             except _FAILURES as error:
-                raise GpustreamError(self._explain(error)) from None
+                kind = NoAgent if isinstance(error, PermissionError) else GpustreamError
+                raise kind(self._explain(error)) from None
 
     def _explain(self, error: Exception) -> str:
         path = self._path

@@ -41,6 +41,12 @@ class _Commands(click.Group):
             fail(f"gpustream: {error}", 1)
 
 
+def _field_names(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
+    from gpustream.fields.catalog import CATALOG, SETS
+
+    return [name for name in (*SETS, *CATALOG) if name.startswith(begun)]
+
+
 def _load(path: Path | None) -> "Pipeline":
     from dataclasses import replace
 
@@ -103,7 +109,7 @@ def validate(pipeline: Path, connect: bool, as_json: bool) -> None:
     """Check a pipeline. Without --connect, this uses no GPU and no network."""
     from gpustream.cli import validate
 
-    loaded = _load(pipeline)
+    loaded = validate.load_as_json(pipeline) if as_json else _load(pipeline)
     if not as_json:
         validate.summarise(pipeline, loaded)
     if connect:
@@ -153,7 +159,7 @@ def devices(driver: str, as_json: bool) -> None:
 
 
 @main.command()
-@click.argument("names", metavar="[NAME]...", nargs=-1)
+@click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=_field_names)
 @json_option
 def fields(names: tuple[str, ...], as_json: bool) -> None:
     """List the catalog of fields.

@@ -127,6 +127,8 @@ def _row(profile: _Profile) -> list[str]:
     use = [f"{values[n]:.0f}%" if n in values else "-" for n in (f"{_USE}_mean", f"{_USE}_max")]
     memory = format_size(float(values[n])) if (n := f"{_MEMORY}_max") in values else "-"
     field = str(values.get("cycle_field", "-"))
+    if len(own := profile.trace.values) > 1 and min(own) == max(own):
+        field += f" (always {own[0]:g})"
     where = text.subject(profile.record.tags)
     return [where, _verdict(profile.cycle), *use, memory, field, _sparkline(profile.trace)]
 

@@ -1,10 +1,14 @@
 """`gpustream validate`."""
 
+import json
+import sys
 from pathlib import Path
 
 import click
 
+from gpustream.pipeline import config
 from gpustream.pipeline.config import Pipeline
+from gpustream.pipeline.problems import BadPipeline
 from gpustream.wording import counted, printable
 
 
@@ -16,6 +20,17 @@ def summarise(path: Path, pipeline: Pipeline) -> None:
         counted(len(pipeline.branches), "sink"),
     )
     click.echo(printable(f"{path} is valid: {', '.join(parts)}"))
+
+
+def load_as_json(path: Path) -> Pipeline:
+    """Prints the verdict, and exits unless it is valid."""
+    try:
+        pipeline = config.load(path)
+        problems = pipeline.warnings
+    except BadPipeline as error:
+        pipeline, problems = None, str(error).splitlines()
+    click.echo(json.dumps({"file": str(path), "valid": bool(pipeline), "problems": problems}))
+    return pipeline or sys.exit(2)
 
 
 def connect(pipeline: Pipeline, as_json: bool) -> int:
@@ -31,6 +46,7 @@ def connect(pipeline: Pipeline, as_json: bool) -> int:
     if as_json:
         print_json(trial._asdict() for trial in trials)
     else:
-        rows = ((t.part, t.name, "ok" if t.works else "FAILED", t.detail) for t in trials)
+        results = {(True, True): "ok", (True, False): "unproven", (False, True): "FAILED"}
+        rows = ((t.part, t.name, results[t.works, t.is_proven], t.detail) for t in trials)
         print_table(("PART", "NAME", "RESULT", "DETAIL"), rows)
     return 0 if all(trial.works for trial in trials) else 1

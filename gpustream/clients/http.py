@@ -114,7 +114,11 @@ class Credentials(Options):
     def redact(self, text: str) -> str:
         """A server or proxy may quote the request."""
         for secret in sorted(filter(None, self.secrets()), key=len, reverse=True):
-            text = text.replace(secret, "<secret>")
+            # To blank a short one inside ordinary words would give it away.
+            pattern = (
+                re.escape(secret) if len(secret) >= 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
+            )
+            text = re.sub(pattern, "<secret>", text)
         return text
 
 
@@ -125,6 +129,8 @@ def is_https(url: str) -> bool:
 def cause(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientConnectorError):
         own = error.os_error
+        if "WRONG_VERSION_NUMBER" in str(own):
+            return "it does not speak TLS; should the url begin http://?"
         is_plain = isinstance(own, ConnectionError) and own.errno
         return f"{os.strerror(own.errno or 0)}; is it running?" if is_plain else describe(own)
     return describe(error)

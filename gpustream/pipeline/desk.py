@@ -21,6 +21,7 @@ from gpustream.pipeline.store import Store
 from gpustream.records import Record
 from gpustream.transforms.jobs import MOST_JOBS, Jobs
 from gpustream.watch.pool import EnginePool
+from gpustream.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -151,7 +152,9 @@ class Desk:
             if (sampled or (known and name.isdigit())) and not any(
                 names_device(name, tags) for tags in known
             ):
-                here = ", ".join(dict.fromkeys(tags.get("index", tags["id"]) for tags in known))
+                here = listed(
+                    [*dict.fromkeys(tags.get("index", tags["id"]) for tags in known)], ", "
+                )
                 problem = f"there is no GPU {name!r}; this node has {here}"
                 if request.strict:
                     raise GpustreamError(problem)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import anyio
 
 from gpustream import places
-from gpustream.errors import GpustreamError, describe
+from gpustream.errors import GpustreamError, Unproven, describe
 from gpustream.health.twins import Twins
 from gpustream.pipeline.config import Pipeline
 from gpustream.serving import server
@@ -27,6 +27,7 @@ class Trial(NamedTuple):
     name: str
     works: bool
     detail: str
+    is_proven: bool = True
 
 
 async def try_all(pipeline: Pipeline) -> list[Trial]:
@@ -42,8 +43,13 @@ async def try_all(pipeline: Pipeline) -> list[Trial]:
             tasks.start_soon(try_sink, number)
         sources = await _try_sources(pipeline)
     own = []
-    if pipeline.state_dir:
-        own.append(await _try("agent", "state_dir", partial(_folder, pipeline.state_dir), None))
+    folders = {
+        "state_dir": pipeline.state_dir,
+        "socket": pipeline.socket and pipeline.socket.parent,
+    }
+    for key, folder in folders.items():
+        if folder:
+            own.append(await _try("agent", key, partial(_folder, key, folder), None))
     if pipeline.api:
         own.append(await _try("agent", "api", partial(_port, pipeline.api.listen), None))
     return [*sources, *(trials[number] for number in sorted(trials)), *own]
@@ -65,14 +71,16 @@ async def _try(
         with anyio.move_on_after(seconds):
             return Trial(part, str(name), True, await probe())
         problem = f"no answer within {format_duration(seconds or 0)}; is a firewall in the way?"
+    except Unproven as doubt:
+        return Trial(part, str(name), True, str(doubt), is_proven=False)
     except Exception as error:
         problem = describe(error)
     return Trial(part, str(name), False, problem)
 
 
-async def _folder(path: Path) -> str:
+async def _folder(key: str, path: Path) -> str:
     if obstacle := places.why_unwritable(path):
-        raise GpustreamError(f"{obstacle}; set `state_dir` to a folder of this user's")
+        raise GpustreamError(f"{obstacle}; choose another `{key}`")
     return f"{path} can be written to"
 
 

@@ -39,7 +39,9 @@ class Release:
         self._ends = anyio.current_time() + seconds
         self._changed.notify()
         engines.set_released(True)
-        self._tell("release", f"{user} has the GPUs, for {format_duration(seconds)} at most")
+        self._tell(
+            "release", f"the GPUs are released by {user}, for {format_duration(seconds)} at most"
+        )
         with anyio.move_on_after(_PATIENCE_SECONDS):
             while engines.holds_gpus():  # noqa: ASYNC110 - a process's exit has no event
                 await anyio.sleep(0.02)

@@ -165,12 +165,9 @@ class Runner:
             fate = " (in the spool)" if is_kept else " (those in memory are lost)"
             logger.log(
                 logging.WARNING if own.dropped or own.rejected or now.queued else logging.DEBUG,
-                "%s: of %s, %d written, %d dropped, %d rejected and %d left unsent%s",
+                "%s: of %s, %s written, %s dropped, %s rejected and %s left unsent%s",
                 name,
                 counted(own.received + before.queued, "record"),
-                own.written,
-                own.dropped,
-                own.rejected,
-                now.queued,
+                *(f"{count:,}" for count in (own.written, own.dropped, own.rejected, now.queued)),
                 fate * bool(now.queued),
             )

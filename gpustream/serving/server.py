@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import hmac
 import ipaddress
 import logging
@@ -62,12 +63,7 @@ def bind(address: Address) -> socket.socket:
 
 
 def try_binding(address: Address) -> str:
-    try:
-        _listen(address).close()
-    except GpustreamError as error:
-        is_taken = "in use" in str(error)
-        advice = "; unless this pipeline is running already, choose another `listen`" * is_taken
-        raise GpustreamError(f"{error}{advice}") from None
+    _listen(address).close()
     return f"{address} is free"
 
 
@@ -81,6 +77,8 @@ def _listen(address: Address) -> socket.socket:
         return socket.create_server(place, family=family)
     except (OSError, UnicodeError) as error:
         why = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            why += "; stop what has the port, such as dcgm-exporter or gpustream, or choose another"
         raise GpustreamError(f"cannot listen on {address}: {why}") from None
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from gpustream.component import Component
-from gpustream.errors import GpustreamError
+from gpustream.errors import GpustreamError, Unproven
 from gpustream.options import Duration, Options, Size, Span, between, not_empty
 from gpustream.records import KINDS, Kind, Record, Severity
 from gpustream.sinks.current import CurrentState
@@ -91,7 +91,7 @@ class Output(Component):
 
     async def probe(self, host: str) -> str:
         """For `validate --connect`: raises what is wrong, or says what it found. Writes nothing."""
-        return "not tried: it has no way to tell without writing"
+        raise Unproven("it has no way to tell without writing")
 
 
 class Sink(Output, ABC):

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from gpustream.clients.http import Answer, Credentials, HeaderText, cause, is_https
+from gpustream.errors import Unproven
 from gpustream.sinks.base import Rejected, Retry, SinkOptions
 from gpustream.wording import shorten
 
@@ -54,7 +55,7 @@ class Poster:
         """Most servers answer only a POST in earnest, so only a 401 proves anything wrong."""
         if (answer := await self._request("HEAD", None)).status == 401:
             self._judge(answer)
-        return f"{self._server} answers; only a real post can prove the path and the credentials"
+        raise Unproven(f"{self._server} answers; only a post can prove the path and credentials")
 
     async def _request(self, method: str, body: bytes | None) -> Answer:
         session = self._session = self._session or self._connect()

@@ -155,7 +155,8 @@ class Recording:
     def _skip(self, number: int, why: str) -> None:
         self.bad += 1
         self._first_fault = self._first_fault or why
-        if self.bad <= _BAD_LINES_NAMED:
+        is_hopeless = not self.good and why == self._first_fault and self.bad > 3
+        if self.bad <= _BAD_LINES_NAMED and not is_hopeless:
             logger.warning("%s: line %d skipped: %s", self.path, number, why)
 
     def _counted(self, records: list[Record]) -> list[Record]:

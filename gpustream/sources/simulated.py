@@ -26,6 +26,10 @@ class Fault(Options):
     """Reads of the GPU block, for good or for this long."""
     ecc: Annotated[int, between(0, 10**9)] | bool = 0
     """`ecc_uncorrectable_errors` rises by this many."""
+    count: Annotated[int, between(1, 1000)] = 1
+    """How many times it happens, for a burst."""
+    every: Span = 0.1
+    """Between two of those."""
 
     def __post_init__(self) -> None:
         if not (self.xid or self.lost or self.hang or self.ecc):
@@ -78,9 +82,10 @@ class SimulatedSource(GpuSource):
     def driver_options(self) -> dict[str, Any]:
         options = self.options
         faults = [
-            vars(fault)
+            {"at": fault.at + number * fault.every, "gpu": fault.gpu, "xid": fault.xid}
             | {"lost": _seconds(fault.lost), "hang": _seconds(fault.hang), "ecc": int(fault.ecc)}
             for fault in options.faults
+            for number in range(fault.count)
         ]
         return {
             "count": options.count,

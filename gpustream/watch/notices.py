@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from gpustream.drivers.protocol import Tags, driver_class
 from gpustream.drivers.wire import Reading
 from gpustream.fields.catalog import CATALOG
+from gpustream.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -83,5 +84,5 @@ class Notices:
 
 def _name(indexes: Sequence[str]) -> str:
     gpus = [index for index in indexes if index.isdigit()]
-    names = [f"GPU{'s' if len(gpus) > 1 else ''} {','.join(gpus)}"] if gpus else []
+    names = [f"GPU{'s' if len(gpus) > 1 else ''} {listed(gpus)}"] if gpus else []
     return ", ".join(names + [index for index in indexes if not index.isdigit()])

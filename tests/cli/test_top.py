@@ -8,6 +8,7 @@ import subprocess
 import termios
 
 import msgspec
+import psutil
 import pyte
 import pytest
 from hypothesis import given
@@ -79,7 +80,15 @@ def test_it_shows_an_agents_64_gpus_at_80_by_24_and_outlives_the_agent(start):
     agent = start(sources=[gpus], transforms=[{"type": "health"}, {"type": "jobs"}], sinks=[dead])
     agent.wait_for(lambda: gpustream("job", "start", "train-7", "--gpus", "0,1").returncode == 0)
     with Terminal(NO_COLOR="1") as top:
-        top.wait_for("64 GPUs", "63!", "CRITICAL GPU 63 xid 79", "influxdb FAILING", "train-7")
+        top.wait_for("64 GPUs", "63!", "CRITICAL GPU 63 xid 79", "influxdb FAILING")
+        os.write(top.master, b"a")
+        eventually(lambda: "63!" not in (text := top.text()) and "train-7" in text)
+        os.write(top.master, b"a")
+        top.process.send_signal(signal.SIGTSTP)
+        eventually(lambda: top.text() and psutil.Process(top.process.pid).status() == "stopped")
+        assert termios.tcgetattr(top.slave) == top.mode
+        top.process.send_signal(signal.SIGCONT)
+        eventually(lambda: top.text() and termios.tcgetattr(top.slave) != top.mode)
         assert b"\x1b[31m" not in top.raw and b";31m" not in top.raw
         assert agent.stop(signal.SIGKILL)
         eventually(lambda: "trying again" in (text := top.text()) and "63!" not in text)
@@ -147,7 +156,7 @@ def test_it_fits_any_screen(width, height, gpus, alerts, text, skipped):
     lines = draw(own, Screen(width, height, skipped)).lines
     assert len(lines) <= height and all(line.cell_len <= width for line in lines)
     assert not any(char < " " or "\x7f" <= char <= "\x9f" for line in lines for char in line.plain)
-    if alerts and height >= 8 and width >= 8:
+    if alerts and height >= 8 and width >= 9:
         assert any(line.plain.startswith("CRITICAL") for line in lines)
 
 

@@ -18,7 +18,9 @@ from tests.support.servers import Alertmanager, free_port, unique_name
 def trials(folder, sources, sinks, **more):
     path = write_pipeline(folder, sources=sources, sinks=sinks, **more)
     done = gpustream("validate", "--connect", "--json", path)
-    found = {one["name"]: one for one in json_lines(done.stdout)}
+    verdict, *results = json_lines(done.stdout)
+    assert verdict == {"file": str(path), "valid": True, "problems": []}
+    found = {one["name"]: one for one in results}
     assert done.returncode == (0 if all(one["works"] for one in found.values()) else 1)
     return found
 
@@ -40,6 +42,8 @@ def test_what_works_is_left_untouched(tmp_path, nvml, kafka, influxd, victoria_m
         found = trials(tmp_path, [{"type": "nvml"}], sinks, state_dir="state")
         assert alertmanager.alerts() == []
     assert [one for one in found.values() if not one["works"]] == [] and len(found) == 10
+    unproven = {name for name, one in found.items() if not one["is_proven"]}
+    assert unproven == {"influxdb", "webhook"}
     assert found["nvml"]["detail"] == "found 3 GPUs"
     assert database not in str(influxd.query("SHOW DATABASES"))
     assert kafka.messages(topic) == receiver.requests == []
@@ -66,7 +70,7 @@ def test_each_failure_says_what_to_fix(tmp_path, kafka, influxd):
                 "create_database": False,
             },
             "onnection refused": {"type": "webhook", "url": f"http://{nobody}"},
-            "another `listen`": {
+            "or choose another": {
                 "type": "prometheus",
                 "listen": f"127.0.0.1:{taken.getsockname()[1]}",
             },
@@ -138,3 +142,9 @@ def test_every_line_of_a_json_log_is_json(tmp_path, source, status, level):
     lines = json_lines(done.stderr)
     assert done.returncode == status and level in [line["level"] for line in lines]
     assert all(line.keys() == {"time", "level", "message"} for line in lines)
+
+
+def test_a_bad_file_as_json(tmp_path):
+    done = gpustream("validate", "--json", write_pipeline(tmp_path, sources=[{"type": "nvmll"}]))
+    [verdict] = json_lines(done.stdout)
+    assert (done.returncode, verdict["valid"], len(verdict["problems"])) == (2, False, 2)

@@ -223,7 +223,7 @@ async def test_nothing_is_left_behind(nvml):
         nvml.gpus[0].delay_ms.value = 600_000
         await until(lambda: nvml.gpus[0].gpu_util.calls > calls)
     assert not driver_processes()
-    assert psutil.Process().num_fds() == descriptors
+    assert psutil.Process().num_fds() <= descriptors  # an earlier test's may have been collected
 
 
 async def test_nor_when_the_stop_comes_as_the_driver_is_opened_again(nvml, monkeypatch):

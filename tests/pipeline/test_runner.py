@@ -129,7 +129,9 @@ async def test_a_live_source_never_waits_and_the_loss_is_counted(monkeypatch, ca
     assert counts.dropped > 150
     assert counts.dropped + counts.queued == 201
     assert caplog.text.count("is full") == 1
-    assert f"{counts.dropped} dropped, 0 rejected and {counts.queued} left unsent" in caplog.text
+    assert (
+        f"{counts.dropped:,} dropped, 0 rejected and {counts.queued:,} left unsent" in caplog.text
+    )
 
 
 async def test_a_recording_waits_rather_than_drops():

@@ -96,3 +96,9 @@ def test_simulated_faults(start):
         (e["tags"]["index"], e["tags"]["code"], e["tags"]["severity"], e["values"]["action"])
         for e in agent.records("event")
     ] == [("2", "13", "warning", "restart_app"), ("0", "79", "critical", "reboot_node")]
+
+
+def test_a_burst_of_xids_can_be_rehearsed(start):
+    source = {"type": "simulated", "faults": [{"xid": 13, "count": 20, "every": "10ms"}]}
+    agent = start(sources=[source], sinks=[{"type": "stdout", "records": "event"}])
+    agent.wait_for(lambda: sum(one["values"]["count"] for one in agent.records()) == 20)

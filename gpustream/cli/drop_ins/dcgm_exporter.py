@@ -113,7 +113,9 @@ def _option(flag: _Flag) -> click.Option:
     kinds = {bool: click.BOOL, int: click.IntRange(1, _LONGEST_MS)}
     return click.Option(
         [f"--{long}", *(f"-{name}" for name in short)],
-        type=kinds.get(type(flag.default), click.STRING),
+        type=kinds.get(
+            type(flag.default), click.Path(readable=False) if long == "collectors" else click.STRING
+        ),
         metavar={bool: "[=BOOL]", int: "MS"}.get(type(flag.default)),
         default=flag.default,
         show_default=bool(flag.default),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 from rich.text import Text
 
 from gpustream.cli.top.scene import TRENDS, Scene, number
@@ -16,6 +16,7 @@ from gpustream.wording import counted, printable
 _STYLES = {"info": "cyan", "warning": "yellow", "critical": "bold red"}
 _HEADINGS = ("UTIL", "MEMORY GiB", "POWER", "TEMP")
 _FIGURE_WIDTHS = (4, 10, 5, 4)
+_LEAST_ALERT_LINES = 5
 _TILE_WIDTH = 17
 
 
@@ -25,6 +26,7 @@ class Screen(NamedTuple):
     """None has room for everything."""
     skipped: int = 0
     """Rows of GPUs, scrolled past."""
+    hides_gpus: bool = False
 
 
 class Drawing(NamedTuple):
@@ -36,12 +38,14 @@ def draw(scene: Scene, screen: Screen) -> Drawing:
     names = _names(scene)
     sections = [_troubles(scene, names), _jobs(scene, names), _processes(scene, names)]
     head = [_title(scene), *_health(scene)]
-    gpus = _table(scene, names, screen.width)
+    gpus = [] if screen.hides_gpus else _table(scene, names, screen.width)
     skipped = 0
     if screen.height is not None:
+        head[0].append(
+            "  a: alerts  q: quit" * (head[0].cell_len + 20 <= screen.width), "not bold dim"
+        )
         room = max(screen.height - len(head), 2)
-        # The GPUs leave room for the worst alerts, and for a line on each other section.
-        own = max(room - min(len(sections[0]), 3) - sum(map(bool, sections[1:])), 2)
+        own = max(room - min(len(sections[0]), _LEAST_ALERT_LINES), 2)
         if len(gpus) > own:
             gpus = _tiles(scene, names, screen.width)
         if len(gpus) > own:
@@ -51,8 +55,8 @@ def draw(scene: Scene, screen: Screen) -> Drawing:
         sections = _shortened(sections, room - len(gpus))
     lines = [*head, *gpus, *(line for section in sections for line in section)][: screen.height]
     for line in lines:
-        line.truncate(screen.width)
         line.rstrip()
+        line.truncate(screen.width, overflow="ellipsis")
     return Drawing(lines, skipped)
 
 
@@ -61,7 +65,9 @@ def _line(text: str, style: str = "") -> Text:
 
 
 def _cell(text: str, width: int) -> str:
-    return set_cell_size(printable(text), width)
+    cell = Text(printable(text))
+    cell.truncate(width, overflow="ellipsis", pad=True)
+    return cell.plain if width else ""
 
 
 def _names(scene: Scene) -> dict[tuple[str, str], str]:
@@ -84,7 +90,9 @@ def _title(scene: Scene) -> Text:
     name = agent.tags["id"].removeprefix("agent/")
     facts = [
         f"{agent.tags['host']} ({name})",
-        counted(len(gpus) + scene.overview.left_out, "GPU"),
+        "GPUs RELEASED"
+        if agent.values.get("released")
+        else counted(len(gpus) + scene.overview.left_out, "GPU"),
         *[f"the first {len(gpus)} shown"] * bool(scene.overview.left_out),
         *[f"{sum(filter(None, watts)):,.0f} W"] * any(watts),
         counted(len(scene.overview.alerts), "alert"),
@@ -195,7 +203,7 @@ def _troubles(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
     sinks = (one for one in scene.overview.components if one.values.get("failing"))
     lines += [_line(f"SINK {s.tags['id']}: {s.values.get('last_error', '')}", "red") for s in sinks]
     lines += [_line(f"BLIND {spot}", "yellow") for spot in scene.overview.blind]
-    return [_line("ALERTS", "reverse"), *lines] if lines else []
+    return [_line("TROUBLE", "reverse"), *lines] if lines else []
 
 
 def _jobs(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
@@ -236,15 +244,15 @@ def _section(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[Tex
 
 
 def _shortened(sections: list[list[Text]], room: int) -> list[list[Text]]:
-    """The earlier ones first, but each keeps a line, if only for the first word of each row."""
+    """Trouble comes first. Of the rest, each keeps a line while there is room, if only a count."""
     shortened = []
     for at, section in enumerate(sections):
-        own = max(room - sum(map(bool, sections[at + 1 :])), 1)
+        own = max(
+            room - sum(map(bool, sections[at + 1 :])), min(room, 1 if at else _LEAST_ALERT_LINES)
+        )
         if len(section) > own:
-            heading = f"{section[0].plain.rstrip()}  ({len(section) - own} not shown)"
-            if own == 1:
-                heading = " ".join(word for line in section for word in line.plain.split()[:1])
-            section = [Text(heading, "reverse"), *section[1:own]]
+            heading = f"{section[0].plain.rstrip()}  ({len(section) - own} more)" if own else ""
+            section = [Text(heading, "reverse"), *section[1:]][: max(own, 0)]
         shortened.append(section)
         room -= len(section)
     return shortened

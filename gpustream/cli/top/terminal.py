@@ -4,11 +4,12 @@ import contextlib
 import logging
 import os
 import re
+import select
 import signal
 import sys
 import termios
 import tty
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager
 
 import anyio
@@ -26,7 +27,8 @@ from gpustream.formats.text import SPARKS
 _FIRST_SAMPLE_SECONDS = 3.0
 _SCROLLS = {b"A": -1, b"k": -1, b"B": 1, b"j": 1, b"5~": -10, b"6~": 10, b" ": 10}
 _KEY = re.compile(rb"\x1b[\[O]([0-9;]*.)|(.)", re.DOTALL)
-_PLAIN_SPARKS = str.maketrans(SPARKS, "_.-:=+*#")
+_PLAIN_SPARKS = str.maketrans(SPARKS + "…", "_.-:=+*#~")
+_SIGNALS = signal.SIGWINCH, signal.SIGTSTP, signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 def show(
@@ -83,21 +85,30 @@ def _joined(console: Console, lines: list[Text]) -> Text:
 
 class _Live:
     def __init__(self, console: Console, scene: Scene) -> None:
-        self._console, self._scene, self._skipped = console, scene, 0
+        self._console, self._scene, self._screen = console, scene, Screen(0)
+        self._has_keys = bool(sys.stdin and sys.stdin.isatty())
+        self._terminal = contextlib.ExitStack()
 
     async def run(self, fetch: Fetch, interval: float) -> None:
-        with self._console.screen() as self._screen, _keys_at_once() as has_keys:
+        with anyio.open_signal_receiver(*_SIGNALS) as signals, self._terminal:
+            self._take_terminal()
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._follow, fetch, interval)
-                if has_keys:
+                if self._has_keys:
                     tasks.start_soon(self._take_keys, tasks.cancel_scope)
-                await self._take_signals()
+                await self._take_signals(signals)
                 tasks.cancel_scope.cancel()
+
+    def _take_terminal(self) -> None:
+        self._page = self._terminal.enter_context(self._console.screen())
+        if self._has_keys:
+            self._terminal.enter_context(_keys_at_once())
 
     def _draw(self) -> None:
         width, height = self._console.size
-        lines, self._skipped = draw(self._scene, Screen(width, height, self._skipped))
-        self._screen.update(_joined(self._console, lines))
+        lines, skipped = draw(self._scene, self._screen._replace(width=width, height=height))
+        self._screen = self._screen._replace(skipped=skipped)
+        self._page.update(_joined(self._console, lines))
 
     async def _follow(self, fetch: Fetch, interval: float) -> None:
         while True:
@@ -108,33 +119,37 @@ class _Live:
             except GpustreamError as error:
                 self._scene.fail(f"trying again: {error}")
 
-    async def _take_signals(self) -> None:
-        numbers = signal.SIGWINCH, signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-        with anyio.open_signal_receiver(*numbers) as signals:
-            async for number in signals:
-                if number != signal.SIGWINCH:
-                    return
-                self._draw()
+    async def _take_signals(self, signals: AsyncIterator[signal.Signals]) -> None:
+        async for number in signals:
+            if number == signal.SIGTSTP:
+                self._terminal.close()
+                os.kill(os.getpid(), signal.SIGSTOP)
+                self._take_terminal()
+            elif number != signal.SIGWINCH:
+                return
+            self._draw()
 
     async def _take_keys(self, everything: anyio.CancelScope) -> None:
         while True:
             await anyio.wait_readable(0)
+            if not select.select([0], [], [], 0)[0]:  # the shell has had it, during a Ctrl-Z
+                continue
             keys = [special or plain for special, plain in _KEY.findall(os.read(0, 1024))]
             if not keys or {b"q", b"Q", b"\x04"} & {*keys}:
                 everything.cancel()
-            self._skipped += sum(_SCROLLS.get(key, 0) for key in keys)
+            self._screen = self._screen._replace(
+                skipped=self._screen.skipped + sum(_SCROLLS.get(key, 0) for key in keys),
+                hides_gpus=self._screen.hides_gpus ^ (b"a" in keys),
+            )
             self._draw()
 
 
 @contextlib.contextmanager
-def _keys_at_once() -> Iterator[bool]:
-    if not sys.stdin or not sys.stdin.isatty():
-        yield False
-        return
+def _keys_at_once() -> Iterator[None]:
     before = termios.tcgetattr(0)
     try:
         tty.setcbreak(0)
-        yield True
+        yield
     finally:
         with contextlib.suppress(termios.error):  # the terminal may have gone
             termios.tcsetattr(0, termios.TCSAFLUSH, before)

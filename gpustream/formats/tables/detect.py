@@ -3,7 +3,7 @@
 from gpustream.formats import jsonl
 from gpustream.formats.tables import smi
 from gpustream.formats.tables.own import Own, is_own_header
-from gpustream.formats.tables.table import Hints, Table
+from gpustream.formats.tables.table import Hints, Table, Unusable
 from gpustream.records import Record
 
 
@@ -16,6 +16,8 @@ def detect(line: str, hints: Hints) -> Table | None:
     """The reader for this line and those after it. Raises Unusable or BadRecord."""
     if line.startswith("{"):
         return JsonLines()
+    if line.startswith(("# HELP ", "# TYPE ")):
+        raise Unusable("it is one scrape, with no history; read that from the Prometheus server")
     if is_own_header(line):
         return Own(hints, line)
     if smi.is_dmon_header(line):

@@ -10,6 +10,7 @@ from isal import igzip
 
 from gpustream.clients.http import Answer, cause, is_https
 from gpustream.component import Check
+from gpustream.errors import Unproven
 from gpustream.formats import line
 from gpustream.records import Record
 from gpustream.sinks.base import Rejected, Retry, Sink
@@ -48,7 +49,9 @@ class InfluxDb(Sink):
         finally:
             await self.close()
         if options.database and options.create_database and b"database not f" in answer.body:
-            return f"the database {options.database!r} will be created, if this user may"
+            raise Unproven(
+                f"there is no database {options.database!r}; it is created if this user may"
+            )
         if answer.status != 204 and isinstance(refusal := self._refusal(answer), Retry):
             raise refusal
         return f"it may write to {options.bucket or options.database!r}"
@@ -84,6 +87,9 @@ class InfluxDb(Sink):
         if answer.status in ABOUT_THE_RECORDS and not _ABOUT_THE_SET_UP.search(said):
             return Rejected(message)
         advice = _ADVICE.get(answer.status)
+        if answer.status == 404 and self.options.database:
+            tried = ", which could not be created" if self.options.create_database else ""
+            advice = f"check the url and the database{tried}"
         if answer.status < 400:
             advice = "InfluxDB confirms a write with 204; is the url that of a proxy or login page?"
         return Retry(f"{message} ({advice})" if advice else message, answer.retry_after())

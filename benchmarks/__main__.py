@@ -16,6 +16,7 @@ BENCHMARKS = {
     "fast": node.measure_pace,
     "peers": node.measure_peers,
     "relay": relay.measure,
+    "rules": relay.measure_rules,
     "scale": relay.measure_scale,
     "scrape": scrape.measure_cost,
     "scrapers": scrape.measure_crowd,

@@ -1,6 +1,7 @@
 """From Kafka to InfluxDB's write API, beside Telegraf and a plain script."""
 
 import json
+import statistics
 import sys
 import tempfile
 import time
@@ -130,12 +131,19 @@ def measure():
             yield "speed over Telegraf's (at least 1; aim 2)", f"{ratio:.2f} times", ratio >= 1
         if not peers:
             yield "speed over Telegraf's", processes.NO_TELEGRAF, None
-        ours = _cost(_gpustream(kafka, topic, WITH_RULES), with_rates=True)
-        peer = _cost(_script(kafka, topic), with_rates=True)
-        ratio = ours.speed / peer.speed
-        yield "gpustream with `rate` and ten rules", str(ours), None
-        yield "the plain script", str(peer), None
-        yield "speed over the script's (at least 4; aim 6)", f"{ratio:.2f} times", ratio >= 4
+
+
+def measure_rules():
+    with _broker() as kafka:
+        topic = traffic.produce(kafka, GPUS, POLLS, jsonl.encode)
+        ours = _gpustream(kafka, topic, WITH_RULES)
+        sides = ours, _script(kafka, topic), ours
+        before, peer, after = (_cost(side, with_rates=True) for side in sides)
+    ratio = statistics.harmonic_mean([before.speed, after.speed]) / peer.speed
+    yield "gpustream with `rate` and ten rules", str(before), None
+    yield "the plain script", str(peer), None
+    yield "gpustream again", str(after), None
+    yield "speed over the script's (at least 4; aim 6)", f"{ratio:.2f} times", ratio >= 4
 
 
 def measure_scale():

@@ -75,9 +75,8 @@ class Deadlines(Generic[Key]):
     def forget(self, host: str) -> None:
         self._heaps.pop(host, None)
 
-    def is_due(self, host: str, time_us: int) -> bool:
-        heap = self._heaps.get(host)
-        return heap[0][0] <= time_us if heap else False
+    def __contains__(self, host: str) -> bool:
+        return bool(self._heaps.get(host))
 
     def take(self, host: str, time_us: int) -> Iterator[tuple[int, Key]]:
         """Those at or before `time_us`, earliest first, including any added meanwhile."""

@@ -27,7 +27,7 @@ HAND_OVER_SECONDS = 5.0
 _COMMIT_SECONDS = 1.0
 _SILENCE_SECONDS, _JOIN_SECONDS, _HELD_UP_SECONDS = 20.0, 60.0, 5.0
 # Few enough to stay in the processor's cache on their way to a sink.
-_MOST_AT_ONCE = 512
+_MOST_AT_ONCE = 256
 
 NewReader = Callable[[str, int, note.Note | None], Reader]
 

@@ -114,7 +114,7 @@ class Life:
         self._deadlines.forget(host)
 
     def advance(self, time_us: int, host: str) -> None:
-        if not self._deadlines.is_due(host, time_us):
+        if host not in self._deadlines:
             return
         for due_us, (series, key) in self._deadlines.take(host, time_us):
             subject = self.subjects.get(series)

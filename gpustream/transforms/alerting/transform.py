@@ -201,7 +201,9 @@ class RuleTransform(Transform):
             self._judge(subject, sample, judges)
         if series[1] == "gpu":
             self._hosts_with_gpus.add(series[0])
-        if series[1] == "gpu" or series[0] not in self._hosts_with_gpus:
+        elif series[0] in self._hosts_with_gpus:
+            return
+        if not 0 <= sample.time_us - self._sweeps.get(series[0], -1) < endings.SWEEP_US:
             self._sweep(series[0], sample.time_us)
 
     def _sweep(self, host: str, time_us: int) -> None:

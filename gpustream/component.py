@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from gpustream.fields import lookup
 from gpustream.options import Options, Place
@@ -69,6 +69,9 @@ class Component:
     """A subclass names its options class by annotating `options`. Constructing does no I/O."""
 
     options: Options
+
+    takes_compact: ClassVar[bool] = False
+    """Whether a sample's values may be `CompactValues`, and not a dict."""
 
     def __init__(self, options: Options) -> None:
         self.options = options

@@ -1,7 +1,7 @@
 """The one envelope for samples, events, alerts and jobs."""
 
 from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import msgspec
 
@@ -58,17 +58,24 @@ class SharedTags(dict[str, str]):
 
 
 class CompactValues(Mapping[str, Value]):
-    """Stands in for the dict of a sample that is only relayed, which would cost a third more."""
+    """Stands in for a sample's dict where all of a pipeline takes it, which saves a quarter.
+
+    Its numbers are finite, of their declared types and within 63 bits.
+    """
 
     __slots__ = ("struct",)
 
     def __init__(self, struct: msgspec.Struct) -> None:
         self.struct = struct
 
+    def get(self, name: str, default: Any = None) -> Any:
+        # A struct's only attributes that do not begin with an underscore are its fields.
+        return default if name[:1] == "_" else getattr(self.struct, name, default)
+
     def __getitem__(self, name: str) -> Value:
-        if name not in self.struct.__struct_fields__:
+        value: Value | None = self.get(name)
+        if value is None:
             raise KeyError(name)
-        value: Value = getattr(self.struct, name)
         return value
 
     def __iter__(self) -> Iterator[str]:

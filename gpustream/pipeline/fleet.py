@@ -60,10 +60,10 @@ class Fleet:
             return 0
         return self._flow.hold_us() + max(one.memory_us for one in transforms) + _WARM_UP_MARGIN_US
 
-    def only_relays(self) -> bool:
+    def takes_compact(self) -> bool:
         sinks = (branch.sink for branch in self._flow.pipeline.branches)
-        is_simple = all(one.takes_compact or "sample" not in one.kinds() for one in sinks)
-        return is_simple and not self._flow.transforms() and not self._flow.outlets.current
+        parts = [*self._flow.transforms(), *(one for one in sinks if "sample" in one.kinds())]
+        return all(one.takes_compact for one in parts) and not self._flow.outlets.current
 
     def keep(self, source: str, partitions: Collection[str]) -> None:
         self._drop(lambda name, one: one.source == source and name not in partitions)
@@ -80,7 +80,7 @@ class Fleet:
         flow, clock = self._flow, turn.clock
         if (partition := self._partitions.get(clock.partition)) is None:
             partition = self._partitions[clock.partition] = _Partition(source)
-        if turn.is_compact and not self.only_relays():
+        if turn.is_compact and not self.takes_compact():
             records = [one.with_values(dict(one.values)) for one in records]  # since a reload
         self._current = partition, records
         times = self._hear(partition, records, clock.time_us)

@@ -82,9 +82,6 @@ class ViewOptions(OutputOptions):
 class Output(Component):
     options: OutputOptions
 
-    takes_compact: ClassVar[bool] = False
-    """Whether a sample's values may be `CompactValues`, and not a dict."""
-
     def kinds(self) -> tuple[Kind, ...]:
         """The kinds of record that it is given."""
         return self.options.records or KINDS

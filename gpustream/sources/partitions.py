@@ -46,8 +46,8 @@ class Custodian(Protocol):
     def warm_up_us(self) -> int:
         """How far back the transforms look."""
 
-    def only_relays(self) -> bool:
-        """Whether samples go straight to sinks that take `CompactValues`."""
+    def takes_compact(self) -> bool:
+        """Whether all that samples pass through takes `CompactValues`."""
 
     def keep(self, source: str, partitions: Collection[str]) -> None:
         """The source's other partitions are gone, with all that is known of their hosts."""

@@ -1,19 +1,20 @@
 """The `rate` and `derivative` transforms: change per second, from one value to the next."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import compress
 from operator import itemgetter, ne
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import msgspec
+from msgspec.structs import astuple
 
 from gpustream.component import Check
 from gpustream.fields.catalog import CATALOG, SETS
 from gpustream.fields.field import Nature
 from gpustream.options import not_empty
-from gpustream.records import Record, Value
+from gpustream.records import CompactValues, Record, Value
 from gpustream.transforms.base import AGGREGATED, FieldName, Transform, TransformOptions
 from gpustream.transforms.state import SeriesStates
 
@@ -31,6 +32,10 @@ class _Plan(NamedTuple):
     pick: Callable[[dict[str, Value]], tuple[Any, ...]]
     unchanged: dict[str, Value]
     """The sample's keys, and a change of 0 for each output."""
+    places: Callable[[tuple[Any, ...]], tuple[Any, ...]]
+    """Picks the inputs from all its values."""
+    struct: Any
+    """Of its fields and then the outputs, if `CompactValues` can hold those."""
 
 
 class _Last(msgspec.Struct, gc=False):
@@ -50,6 +55,10 @@ class _Last(msgspec.Struct, gc=False):
         return self.time_us < before_us and max(others, default=-1) < before_us
 
 
+def _picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
+    return itemgetter(*keys) if len(keys) > 1 else lambda values: (values[keys[0]],)
+
+
 class ChangeOptions(TransformOptions):
     fields: Annotated[tuple[FieldName, ...], not_empty] | None = None
     """Fields and sets. Default: every counter for `rate`, every gauge for `derivative`."""
@@ -57,6 +66,7 @@ class ChangeOptions(TransformOptions):
 
 class _Change(Transform):
     options: ChangeOptions
+    takes_compact = True
     suffix: ClassVar[str]
     default_nature: ClassVar[Nature]
     signed: ClassVar[bool]
@@ -100,29 +110,50 @@ class _Change(Transform):
         if not (inputs := tuple(name for name in names if name in self._outputs)):
             return None  # as for a process, which soon goes
         outputs = tuple(self._outputs[name] for name in inputs)
-        pick = itemgetter(*inputs) if len(inputs) > 1 else lambda values: (values[inputs[0]],)
-        return _Plan(inputs, outputs, pick, dict.fromkeys((*names, *outputs), 0.0))
+        unchanged: dict[str, Value] = dict.fromkeys((*names, *outputs), 0.0)
+        is_plain = all(name.isidentifier() and name[0] != "_" for name in unchanged)
+        struct = None
+        if is_plain and len(unchanged) == len(names) + len(outputs):  # else an agent has added some
+            struct = msgspec.defstruct("Values", list(unchanged), gc=False)
+        places = _picker([names.index(name) for name in inputs])
+        return _Plan(inputs, outputs, _picker(inputs), unchanged, places, struct)
 
     def _extend(self, sample: Record) -> Record:
-        now, values = sample.time_us, sample.values
-        if not (plan := self._plan(tuple(values))):
+        now = sample.time_us
+        values: Any = sample.values
+        compact: Any = values.struct if type(values) is CompactValues else None
+        if not (plan := self._plan(compact.__struct_fields__ if compact else tuple(values))):
             return sample
         if (last := self._last.get(series := sample.series)) is None:
             # A new series is often an old one's successor.
             self._last.prune(series[0], lambda own: own.is_old(now - _KEPT_US))
             last = self._last[series]
-        if last.inputs is plan.inputs and now > last.time_us:
-            extended, new, old = plan.unchanged | values, plan.pick(values), last.values
-            # Most counters are of errors, and stand still.
-            for at in compress(range(len(new)), map(ne, new, old)):
-                if (change := self._per_second(old[at], new[at], now - last.time_us)) is None:
-                    break
-                extended[plan.outputs[at]] = change
-            else:
-                if len(extended) == len(values) + len(new):  # else an agent has added some
-                    last.time_us, last.values = now, new
-                    return sample.with_values(extended)
+        if plan.struct and last.inputs is plan.inputs and now > last.time_us:
+            numbers = astuple(compact) if compact else ()
+            new = plan.places(numbers) if compact else plan.pick(values)
+            if (changes := self._changes(last.values, new, now - last.time_us)) is not None:
+                last.time_us, last.values = now, new
+                if compact:
+                    rates = [0.0] * len(new)
+                    for at, change in changes:
+                        rates[at] = change
+                    values = CompactValues(plan.struct(*numbers, *rates))
+                else:
+                    values = plan.unchanged | values
+                    values.update([(plan.outputs[at], change) for at, change in changes])
+                return Record("sample", now, sample.tags, values, sample.extra)
         return self._extend_by_field(sample, plan, last)
+
+    def _changes(
+        self, old: tuple[Any, ...], new: tuple[Any, ...], span_us: int
+    ) -> list[tuple[int, float]] | None:
+        """Of those that have moved, which few counters do. None unless each has one to give."""
+        changes = []
+        for at in compress(range(len(new)), map(ne, new, old)):
+            if (change := self._per_second(old[at], new[at], span_us)) is None:
+                return None
+            changes.append((at, change))
+        return changes
 
     def _extend_by_field(self, sample: Record, plan: _Plan, last: _Last) -> Record:
         now, readings = sample.time_us, last.readings()
@@ -142,7 +173,7 @@ class _Change(Transform):
         if all(readings.get(name) == (now, sample.values[name]) for name in plan.inputs):
             last.time_us, last.inputs, last.values = now, plan.inputs, new
         last.others = {n: one for n, one in readings.items() if n not in last.inputs} or None
-        return sample.with_values(sample.values | added) if added else sample
+        return sample.with_values({**sample.values, **added}) if added else sample
 
     def _per_second(self, before: int | float, value: Value, span_us: int) -> float | None:
         if isinstance(value, str) or not (self.signed or value >= before):

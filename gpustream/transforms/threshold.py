@@ -17,6 +17,7 @@ class ThresholdOptions(TransformOptions):
 
 class Threshold(RuleTransform):
     options: ThresholdOptions
+    takes_compact = True
 
     def __init__(self, options: ThresholdOptions) -> None:
         super().__init__(options, options.rules)

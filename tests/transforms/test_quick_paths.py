@@ -5,6 +5,8 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpustream.formats import jsonl, line
+from gpustream.formats.jsonl_stream import StreamDecoder
 from tests.support.records import sample, transform
 
 VALUES = st.dictionaries(
@@ -38,3 +40,28 @@ def test_alerts_are_those_of_rules_that_are_not_plain(steps):
         return transform(f"{{type: threshold, rules: [{high}, {low}]}}").process(samples(steps))
 
     assert output("") == output(", entity: gpu")
+
+
+@given(STEPS)
+def test_compact_values_give_what_dicts_do(steps):
+    def output(is_compact):
+        decoder = StreamDecoder(1000, {})
+        decoder.is_compact = is_compact
+        decoder.decode(jsonl.encode(sample(0, pcie_replays=0, retired_pages=0)))
+        records = [decoder.decode(jsonl.encode(one)) for one in samples(steps)]
+        rules = "{name: a, field: pcie_replays_rate, above: 1}"
+        for text in (
+            "{type: rate}",
+            "{type: derivative, fields: pcie_replays}",
+            f"{{type: threshold, rules: [{rules}]}}",
+        ):
+            records = transform(text).process(records)
+        return [
+            (
+                json.loads(jsonl.encode(one)),
+                sorted(line.encode(one).replace(b" ", b",").split(b",")),
+            )
+            for one in records
+        ]
+
+    assert output(True) == output(False)

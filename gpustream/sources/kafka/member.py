@@ -148,7 +148,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             if (reader := self.readers[partition]).seeks_warm_up:
                 firsts[partition] = messages[0]
             else:
-                self._batches += reader.batches(messages, now_us, self._custodian.only_relays())
+                self._batches += reader.batches(messages, now_us, self._custodian.takes_compact())
         if firsts:
             await self._go_back(firsts)
 

@@ -1,9 +1,9 @@
 """Checks all plain limits in one go, since nearly every sample is within them."""
 
-from operator import ge, itemgetter, le
+from operator import attrgetter, ge, itemgetter, le
 from typing import Any
 
-from gpustream.records import Record
+from gpustream.records import CompactValues, Record
 from gpustream.transforms.alerting.judges import FieldJudge, LevelJudge
 from gpustream.transforms.alerting.rules import Number
 from gpustream.transforms.alerting.subjects import Subject, Track
@@ -14,12 +14,12 @@ class Calm:
         plain = [one for one in judges if _is_plain(one)]
         self._all, self._others = judges, [one for one in judges if one not in plain]
         self._names = [one.name for one in plain]
-        self._checks: list[tuple[Any, Any, list[Any]]] = []
+        self._checks: list[tuple[Any, Any, Any, list[Any]]] = []
         for compare, condition in ((le, "above"), (ge, "below")):
             if own := [one for one in plain if one.rule.condition == condition]:
-                fields = [one.field for one in own]
-                pick = itemgetter(*fields, fields[0])  # of one field alone it gives no tuple
-                self._checks.append((compare, pick, [one.rule.limit for one in own]))
+                fields = [one.field for one in (*own, own[0])]  # one alone would give no tuple
+                picks = itemgetter(*fields), attrgetter(*fields)
+                self._checks.append((compare, *picks, [one.rule.limit for one in own]))
 
     def judges(self, subject: Subject, sample: Record) -> list[FieldJudge]:
         """Those that have to see this sample."""
@@ -32,11 +32,13 @@ class Calm:
         return self._all
 
     def _holds(self, sample: Record) -> bool:
+        values: Any = sample.values
         try:
-            for compare, pick, limits in self._checks:
-                if not all(map(compare, pick(sample.values), limits)):
+            for compare, by_key, by_name, limits in self._checks:
+                own = by_name(values.struct) if type(values) is CompactValues else by_key(values)
+                if not all(map(compare, own, limits)):
                     return False
-        except (KeyError, TypeError):
+        except (KeyError, AttributeError, TypeError):
             return False
         return bool(self._checks)
 
@@ -53,4 +55,5 @@ class Calm:
 def _is_plain(judge: FieldJudge) -> bool:
     rule = judge.rule
     is_level = isinstance(judge, LevelJudge) and isinstance(rule.limit, Number)
+    is_level &= judge.field.isidentifier()
     return is_level and not rule.when and not rule.entity

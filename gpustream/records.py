@@ -58,7 +58,7 @@ class SharedTags(dict[str, str]):
 
 
 class CompactValues(Mapping[str, Value]):
-    """Stands in for a sample's dict where all of a pipeline takes it, which saves a quarter.
+    """Stands in for a sample's dict where all of a pipeline takes it, which saves a fifth.
 
     Its numbers are finite, of their declared types and within 63 bits.
     """

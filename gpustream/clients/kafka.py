@@ -111,8 +111,8 @@ async def start(client: Any) -> None:
 async def partition_counts(client: Any, topics: Sequence[str], advice: str = "") -> list[int]:
     """Raises GpustreamError. It asks for all topics, since asking for one can create it."""
     cluster = await client.fetch_all_metadata()
-    for topic in set(topics) - cluster.topics():
-        problem = f"the topic {topic!r} does not exist, or this user may not see it"
+    if missing := set(topics) - cluster.topics():
+        problem = f"the topic {missing.pop()!r} does not exist, or this user may not see it"
         raise GpustreamError(problem + advice)
     return [len(cluster.partitions_for_topic(topic) or ()) for topic in topics]
 

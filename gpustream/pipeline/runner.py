@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, nullcontext
-from dataclasses import replace
 
 import anyio
 from anyio.abc import TaskGroup
@@ -117,8 +116,10 @@ class Runner:
         async with open_pool(host, remembered) as engines, AsyncExitStack() as stack:
             stack.push_async_callback(self.inlets.close)
             self.engines = self.figures.engines = engines
-            context = SourceContext(host, engines, Twins(), self.figures.samples)
-            context = replace(context, tags=self.pipeline.tags, custodian=self.flow.fleet)
+            tags, fleet = self.pipeline.tags, self.flow.fleet
+            context = SourceContext(
+                host, engines, Twins(), self.figures.samples, tags=tags, custodian=fleet
+            )
             if not await self.inlets.open(context):
                 return
             self._counts_before = {name: Counts(**vars(c)) for name, c in self.counts().items()}

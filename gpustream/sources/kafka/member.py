@@ -143,14 +143,14 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         )
         if not self.is_assigned or self._round != began:
             return
-        now_us, firsts = node.now_us(), {}
+        now_us, lasts = node.now_us(), {}
         for partition, messages in found.items():
             if (reader := self.readers[partition]).seeks_warm_up:
-                firsts[partition] = messages[0]
+                lasts[partition] = messages[0]
             else:
                 self._batches += reader.batches(messages, now_us, self._custodian.takes_compact())
-        if firsts:
-            await self._go_back(firsts)
+        if lasts:
+            await self._go_back(lasts)
 
     async def _go_back(self, lasts: dict[TopicPartition, Any]) -> None:
         """From each one's last message before its start, by as much as the transforms need."""

@@ -5,11 +5,16 @@ from gpustream.drivers.nvml.driver import Nvml
 from gpustream.errors import UnknownName
 from gpustream.fields import lookup
 from gpustream.fields.catalog import CATALOG, FIELDS, SETS
+from gpustream.fields.internal import CYCLE_FIELDS, INTERNAL_FIELDS
 from gpustream.records import BUILT_IN_TAGS, VALUE_TYPES
 
 
 def test_the_catalog_and_the_drivers_tables_agree():
     assert {"up", *Nvml.fields, *AmdSmi.fields, *SETS["switches"]} == CATALOG.keys()
+
+
+def test_no_name_has_two_meanings():
+    assert CATALOG.keys().isdisjoint(INTERNAL_FIELDS | CYCLE_FIELDS)
 
 
 def test_every_name_selects_one_field():

@@ -94,8 +94,8 @@ def _span(seconds: Value) -> str:
 def _source(sample: Record) -> list[str]:
     values = sample.values
     facts = [str(values.get("problem", "ok"))]
-    if "partitions" in values:
-        facts.append(counted(int(values["partitions"]), "partition"))
+    if "assigned_partitions" in values:
+        facts.append(counted(int(values["assigned_partitions"]), "partition"))
     if "lag_records" in values:
         facts.append(f"lag {values['lag_records']:,}")
     if values.get("records_skipped"):

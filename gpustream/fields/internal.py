@@ -5,7 +5,8 @@ from gpustream.records import Value
 _INTEGERS = (
     *("records_in", "records_written", "records_queued", "records_dropped", "records_rejected"),
     *("records_damaged", "queue_bytes", "failing", "watchers", "cache_bytes", "resident_bytes"),
-    *("alerts_firing", "released", "reloads", "records_skipped", "lag_records", "partitions"),
+    *("alerts_firing", "released", "reloads", "records_skipped", "lag_records"),
+    "assigned_partitions",
 )
 _FLOATS = (
     *("oldest_age_seconds", "last_error_age_seconds", "interval_seconds", "read_seconds"),

@@ -1,6 +1,7 @@
 """Has a running agent take up its pipeline file again."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -74,21 +75,8 @@ class Reloader:
             raise GpustreamError("this agent was not started from a pipeline file")
         # In a thread, since a new kind of sink can take half a second to import.
         new = await anyio.to_thread.run_sync(old.origin.load, abandon_on_cancel=True)
-        for key in ("name", "host", "state_dir", "socket"):
-            if (before := getattr(old, key)) != (after := getattr(new, key)):
-                change = f"`{key}` would change from {before} to {after}"
-                raise GpustreamError(f"{old.origin.path}: {change}, which takes a restart")
-        if old.is_fleet != new.is_fleet:
-            change = "a `kafka` source would come or go"
+        if change := next(_lasting_changes(old, new), None):
             raise GpustreamError(f"{old.origin.path}: {change}, which takes a restart")
-        names = [{branch.sink.options.name for branch in one.branches} for one in (old, new)]
-        if old.is_fleet and (gone := names[0] - names[1]):  # its queue would never be read again
-            change = f"the sink {gone.pop()!r} would go"
-            raise GpustreamError(f"{old.origin.path}: {change}, which takes a restart behind Kafka")
-        if old.is_fleet and old.tags != new.tags:
-            raise GpustreamError(f"{old.origin.path}: `tags` would change, which takes a restart")
-        if old.api != new.api:
-            raise GpustreamError(f"{old.origin.path}: `api` would change, which takes a restart")
         return new
 
     async def _take_over(self, pipeline: Pipeline) -> None:
@@ -105,6 +93,24 @@ class Reloader:
         self.problems = await self._inlets.replace(pipeline.sources)
         self.count, self.error = self.count + 1, None
         logger.info("reloaded %s", pipeline.origin and pipeline.origin.path)
+
+
+def _lasting_changes(old: Pipeline, new: Pipeline) -> Iterator[str]:
+    """Those that a running agent cannot make."""
+    for key in ("name", "host", "state_dir", "socket"):
+        if (before := getattr(old, key)) != (after := getattr(new, key)):
+            yield f"`{key}` would change from {before} to {after}"
+    if old.is_fleet != new.is_fleet:
+        yield "a `kafka` source would come or go"
+    if old.api != new.api:
+        yield "`api` would change"
+    if old.is_fleet:
+        if old.tags != new.tags:
+            yield "`tags` would change behind Kafka"
+        kept = {branch.sink.options.name for branch in new.branches}
+        for branch in old.branches:
+            if (name := branch.sink.options.name) not in kept:  # its queue would never be read
+                yield f"the sink {name!r} would go from behind Kafka"
 
 
 def _stamp(path: Path) -> object:

@@ -62,8 +62,8 @@ class Fleet:
 
         def is_settled():
             own = [figures(copy.socket).get("source/kafka", {"problem": 1}) for copy in copies]
-            is_ready = all("problem" not in one and one["partitions"] for one in own)
-            return is_ready and sum(one["partitions"] for one in own) == PARTITIONS
+            shares = [0 if "problem" in one else one["assigned_partitions"] for one in own]
+            return all(shares) and sum(shares) == PARTITIONS
 
         copies[0].wait_for(is_settled)
 

@@ -72,7 +72,7 @@ def _cell(text: str, width: int) -> str:
 
 def _names(scene: Scene) -> dict[tuple[str, str], str]:
     """What each GPU and slice is called, by host and id."""
-    gpus = scene.gpus()
+    gpus = scene.gpus
     with_host, with_vendor = (len({g.tags.get(t) for g in gpus}) > 1 for t in ("host", "vendor"))
     names = {}
     for one in (*gpus, *scene.of("mig"), *scene.of("partition")):
@@ -86,7 +86,7 @@ def _title(scene: Scene) -> Text:
     agent = next((c for c in scene.overview.components if c.tags["role"] == "agent"), None)
     if scene.problem or not agent:
         return _line(scene.problem or "opening the GPUs...", "bold red" if scene.problem else "")
-    gpus, watts = scene.gpus(), [number(gpu, "power_watts") for gpu in scene.gpus()]
+    gpus, watts = scene.gpus, [number(gpu, "power_watts") for gpu in scene.gpus]
     name = agent.tags["id"].removeprefix("agent/")
     facts = [
         f"{agent.tags['host']} ({name})",
@@ -146,7 +146,7 @@ def _mark(scene: Scene, gpu: Record) -> tuple[str, str]:
 
 
 def _table(scene: Scene, names: dict[tuple[str, str], str], width: int) -> list[Text]:
-    if not (gpus := scene.gpus()):
+    if not (gpus := scene.gpus):
         return []
     name_width = max(3, *map(cell_len, names.values()))
     model_width = max(0, min(24, (width - 60) // 2))
@@ -175,7 +175,7 @@ def _tiles(scene: Scene, names: dict[tuple[str, str], str], width: int) -> list[
     """Several GPUs to a row, each with the same figures but no trends."""
     name_width = max(map(cell_len, names.values()))
     across = max(1, (width + 1) // (name_width + _TILE_WIDTH + 1))
-    gpus = scene.gpus()
+    gpus = scene.gpus
     heading = f"{'#':>{name_width}}  U%  M%    W   C|"
     lines = [Text(heading * across, "reverse"), *(Text() for _ in range(0, len(gpus), across))]
     for place, gpu in enumerate(gpus):
@@ -224,7 +224,7 @@ def _jobs(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
 
 
 def _processes(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
-    if not scene.overview.watches_processes and scene.gpus():
+    if not scene.overview.watches_processes and scene.gpus:
         return [_line("processes: the agent does not watch them; --direct does", "dim")]
     rows = []
     for one in sorted(scene.of("process"), key=lambda p: -(number(p, "process_memory_bytes") or 0)):

@@ -25,11 +25,12 @@ class Scene:
     def __init__(self) -> None:
         self.overview = Overview()
         self.problem: str | None = None
+        self.gpus: list[Record] = []
         self._past: dict[Series, deque[tuple[int, list[float | None]]]] = {}
 
     def update(self, answer: Any) -> None:
         self.overview, self.problem = msgspec.convert(answer, Overview), None
-        gpus = self.gpus()
+        gpus = self.gpus = sorted(self.of("gpu"), key=_place)
         self._past = {
             g.series: self._past.get(g.series, deque(maxlen=_LONGEST_TREND)) for g in gpus
         }
@@ -40,10 +41,7 @@ class Scene:
 
     def fail(self, problem: str) -> None:
         """Old values must not pass for present ones."""
-        self.overview, self.problem = Overview(), problem
-
-    def gpus(self) -> list[Record]:
-        return sorted(self.of("gpu"), key=_place)
+        self.overview, self.gpus, self.problem = Overview(), [], problem
 
     def of(self, entity: str) -> list[Record]:
         return [one for one in self.overview.samples if one.tags["entity"] == entity]

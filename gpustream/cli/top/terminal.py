@@ -60,7 +60,7 @@ def show(
 async def _first_scene(fetch: Fetch) -> Scene:
     scene, deadline = Scene(), anyio.current_time() + _FIRST_SAMPLE_SECONDS
     scene.update(await fetch())
-    while not scene.gpus() and anyio.current_time() < deadline:
+    while not scene.gpus and anyio.current_time() < deadline:
         await anyio.sleep(0.1)
         scene.update(await fetch())
     return scene

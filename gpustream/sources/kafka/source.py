@@ -104,7 +104,7 @@ class KafkaSource(Source):
     def figures(self) -> dict[str, Value]:
         figures: dict[str, Value] = {"records_skipped": self._skips.count}
         if member := self._member:
-            figures["partitions"] = len(member.readers)
+            figures["assigned_partitions"] = len(member.readers)
             if (lag := member.lag()) is not None:
                 figures["lag_records"] = lag
         return figures

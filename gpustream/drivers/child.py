@@ -1,15 +1,13 @@
 """The driver process: `python -m gpustream.drivers.child PARENT_PID`, spoken to on stdio."""
 
 import ctypes
+import math
 import os
-import select
 import signal
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Iterable
-from typing import Any
 
 from gpustream.drivers.attachment import Attachments
 from gpustream.drivers.listener import Listener
@@ -19,7 +17,8 @@ from gpustream.drivers.read_times import ReadTimer
 from gpustream.drivers.reader import Reader
 from gpustream.drivers.schedule import Request, shortest_intervals
 from gpustream.drivers.suspects import Traced
-from gpustream.drivers.wire import Reading, Unframer, frame
+from gpustream.drivers.uplink import Uplink
+from gpustream.drivers.wire import Reading
 from gpustream.errors import DriverAbsent, DriverUnavailable, describe
 
 _PR_SET_PDEATHSIG = 1
@@ -31,41 +30,8 @@ _ADMISSION_SECONDS = 1.0
 _ALL_DOWN_SECONDS = 10.0
 
 
-class _Agent:
-    """The pipes to the agent."""
-
-    def __init__(self) -> None:
-        # A vendor library that prints must not corrupt the messages.
-        self._output = os.fdopen(os.dup(1), "wb")
-        os.dup2(2, 1)
-        self._lock = threading.Lock()
-        self._unframer = Unframer()
-        self._inbox: deque[Any] = deque()
-        self.last_sent = time.monotonic()
-
-    def send(self, *message: object) -> None:
-        self.send_all(message)
-
-    def send_all(self, *messages: object) -> None:
-        with self._lock:
-            try:
-                self._output.write(b"".join(map(frame, messages)))
-                self._output.flush()
-            except BrokenPipeError:
-                os._exit(0)
-            self.last_sent = time.monotonic()
-
-    def receive(self, timeout: float | None) -> Any:
-        """The next message, or None after the timeout. EOFError when the agent is done."""
-        while not self._inbox and select.select([0], [], [], timeout)[0]:
-            if not (data := os.read(0, 65536)):
-                raise EOFError
-            self._inbox.extend(self._unframer.feed(data))
-        return self._inbox.popleft() if self._inbox else None
-
-
 class _Session:
-    def __init__(self, agent: _Agent, driver: Driver) -> None:
+    def __init__(self, agent: Uplink, driver: Driver) -> None:
         self._agent, self._driver = agent, driver
         self._versions = driver.open()
         self._count = len(driver.entities())
@@ -81,6 +47,8 @@ class _Session:
         self._admitted_at: dict[int, float] = {}
         self._admitting = threading.Lock()
         self._requests: list[Request] = []
+        self._next_poll_seconds = math.inf
+        """Within which there is another, if readings may wait for it."""
         self._timer, self._timed = ReadTimer(), 0.0
         self._poller = Poller(
             lambda gpu: Reader(driver, gpu, self._obstacle, self._timer, lambda: self._requests),
@@ -93,7 +61,7 @@ class _Session:
         try:
             while not self._all_down():
                 if (plan := self._agent.receive(_WATCHDOG_SECONDS)) is not None:
-                    self._follow([Request(*request) for request in plan[0]], plan[1])
+                    self._follow([Request(*request) for request in plan[0]], *plan[1:])
                 self._poller.watch_over()
                 self._admit_latecomers()
                 self._tell_of_lost()
@@ -105,12 +73,16 @@ class _Session:
                     self._agent.send("readings", [tuple(reading) for reading in news])
                 if time.monotonic() - self._agent.last_sent > _HEARTBEAT_SECONDS:
                     self._agent.send("readings", [])
+                elif not self._agent.can_wait(0):  # the poll that they wait for has stalled
+                    self._agent.send_all()
             self._agent.send("failed", "every GPU that is watched is unreadable")
         finally:
             if self._poller.stop(timeout=0.3) and self._listener.stop() and not self._unattached:
                 self._driver.close()
 
-    def _follow(self, requests: list[Request], listened: Iterable[int]) -> None:
+    def _follow(self, requests: list[Request], listened: Iterable[int], gathers: bool) -> None:
+        intervals = (request.interval_ns / 1e9 for request in requests if gathers)
+        self._next_poll_seconds = min(intervals, default=math.inf)
         self._watched = {gpu for request in requests for gpu in request.gpus}
         self._listened = set(listened)
         self._listen()
@@ -158,17 +130,22 @@ class _Session:
             self._send(readings, now)
 
     def _send(self, readings: list[Reading], now: float) -> None:
+        is_news = False
         for reading in readings:
-            if reading.problem:
-                self._down[reading.gpu] = self._down.get(reading.gpu, (now,))[0], now
-            elif reading.requests:
-                self._down.pop(reading.gpu, None)
-        message = "readings", [tuple(reading) for reading in readings]
+            if reading.problem or reading.statuses or reading.gpu in self._down:
+                is_news = True
+                if reading.problem:
+                    self._down[reading.gpu] = self._down.get(reading.gpu, (now,))[0], now
+                elif reading.requests:
+                    self._down.pop(reading.gpu, None)
+        self._agent.gather(readings)
+        if not is_news and self._agent.can_wait(self._next_poll_seconds):
+            return
         if now - self._timed < _TIMES_SECONDS:
-            self._agent.send(*message)
+            self._agent.send_all()
         else:  # in the same write, which spares the agent a wake-up
             self._timed = now
-            self._agent.send_all(message, ("times", self._timer.take()))
+            self._agent.send_all(("times", self._timer.take()))
 
     def _all_down(self) -> bool:
         spans = (self._down.get(gpu, (0, 0)) for gpu in self._watched)
@@ -187,7 +164,7 @@ def _die_with(parent: int) -> None:
 
 def main() -> None:
     _die_with(int(sys.argv[1]))
-    agent = _Agent()
+    agent = Uplink()
 
     def fail(error: BaseException | None) -> None:
         word = "absent" if isinstance(error, DriverAbsent) else "failed"

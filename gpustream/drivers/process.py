@@ -1,12 +1,15 @@
 """The agent's end of one driver process."""
 
+import asyncio
 import contextlib
 import fcntl
 import os
 import signal
 import subprocess
 import sys
+import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import anyio
@@ -49,6 +52,7 @@ class DriverProcess:
             fcntl.fcntl(self._output, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         self._unframer = Unframer()
         self._inbox: deque[Any] = deque()
+        self._heard_at = 0.0
         self._stopped = False
 
     @property
@@ -61,31 +65,67 @@ class DriverProcess:
 
     async def send(self, message: object) -> None:
         data = frame(message)
-        with contextlib.suppress(BrokenPipeError):  # `receive` reports the exit
+        with contextlib.suppress(BrokenPipeError):  # `relay` reports the exit
             while data:
                 await anyio.wait_writable(self._input)
                 with contextlib.suppress(BlockingIOError):
                     data = data[os.write(self._input, data) :]
 
-    async def receive(self, timeout: float) -> Any:
-        """DriverUnavailable if the process has exited, given up or gone silent."""
-        while not self._inbox:
-            # In halves, so that a pause of both processes, however long, uses up only one.
-            for _ in range(2):
-                with anyio.move_on_after(timeout / 2):
-                    await anyio.wait_readable(self._output)
-                    break
+    async def relay(self, take: Callable[[Any], bool | None], timeout: float) -> None:
+        """Gives `take` each message, until it returns True.
+
+        DriverUnavailable if the process has exited, given up or gone silent. `take` is called
+        straight from the event loop, since a task that waits anew for each poll costs far more.
+        """
+        loop, ended = asyncio.get_running_loop(), anyio.Event()
+        failures: list[Exception] = []
+
+        def look() -> None:
+            try:
+                if not ended.is_set() and self._pass_on(take):
+                    ended.set()
+            except Exception as error:
+                failures.append(error)
+                ended.set()
+
+        self._heard_at = loop.time()
+        loop.add_reader(self._output, look)
+        try:
+            look()
+            while not ended.is_set():
+                # In halves, so that a pause of both processes, however long, uses up only one.
+                heard_at = since = self._heard_at
+                for _ in range(2):
+                    with anyio.CancelScope(deadline=since + timeout / 2):
+                        await ended.wait()
+                    look()
+                    if ended.is_set() or self._heard_at != heard_at:
+                        break
+                    since = loop.time()
+                else:
+                    raise DriverUnavailable(f"no answer for {timeout:g} s")
+        finally:
+            loop.remove_reader(self._output)
+        for error in failures:
+            raise Crashed(await self._how_it_ended()) if type(error) is EOFError else error
+
+    def _pass_on(self, take: Callable[[Any], bool | None]) -> bool:
+        if not self._inbox:
             try:
                 data = os.read(self._output, 65536)
             except BlockingIOError:
-                raise DriverUnavailable(f"no answer for {timeout:g} s") from None
+                return False
             if not data:
-                raise Crashed(await self._how_it_ended())
+                raise EOFError
+            self._heard_at = time.monotonic()
             self._inbox.extend(self._unframer.feed(data))
-        message = self._inbox.popleft()
-        if message[0] in ("failed", "absent"):
-            raise (DriverAbsent if message[0] == "absent" else DriverUnavailable)(message[1])
-        return message
+        while self._inbox:
+            message = self._inbox.popleft()
+            if message[0] in ("failed", "absent"):
+                raise (DriverAbsent if message[0] == "absent" else DriverUnavailable)(message[1])
+            if take(message):
+                return True
+        return False
 
     async def stop(self) -> None:
         """End the process, taking about a second at most. One stuck in the kernel lives on."""

@@ -1,35 +1,36 @@
 """How long each field has taken to read. Fields that share a call share its time."""
 
-import threading
+from collections import defaultdict, deque
+from collections.abc import Sequence
 
-from gpustream.drivers.protocol import Readout
 from gpustream.drivers.wire import ReadTimes
+
+_Calls = Sequence[tuple[tuple[str, ...], int]]
 
 
 class ReadTimer:
-    """Sums by call, which is all that a poll pays for; fields are worked out when asked for."""
+    """A poll only hands in its calls, from any thread. They are added up when asked for."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._totals: dict[tuple[str, ...], int] = {}
-        self._latest: dict[int, dict[tuple[str, ...], int]] = {}
+        self._polls: deque[tuple[int, _Calls]] = deque()
 
-    def note(self, gpu: int, readout: Readout) -> None:
-        with self._lock:
-            totals, latest = self._totals, self._latest.setdefault(gpu, {})
-            for fields, nanoseconds in readout.calls:
-                totals[fields] = totals.get(fields, 0) + nanoseconds
-                latest[fields] = nanoseconds
+    def note(self, gpu: int, calls: _Calls) -> None:
+        self._polls.append((gpu, calls))
 
     def take(self) -> ReadTimes:
         """Of the fields that have been read since the last call."""
-        with self._lock:
-            totals, latest, self._totals, self._latest = self._totals, self._latest, {}, {}
-        times: dict[str, list[float]] = {}
-        for fields, nanoseconds in totals.items():
-            last = sum(calls.get(fields, 0) for calls in latest.values())
+        spans: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        latest: dict[int, dict[tuple[str, ...], int]] = defaultdict(dict)
+        while self._polls:
+            gpu, calls = self._polls.popleft()
+            latest[gpu].update(calls)
+            for fields, nanoseconds in calls:
+                spans[fields].append(nanoseconds)
+        times: ReadTimes = {}
+        for fields, own in spans.items():
+            total = sum(own) / len(fields) / 1e9
+            last = sum(calls.get(fields, 0) for calls in latest.values()) / len(fields) / 1e9
             for name in fields:
-                own = times.setdefault(name, [0.0, 0.0])
-                own[0] += nanoseconds / len(fields) / 1e9
-                own[1] += last / len(fields) / 1e9
-        return {name: (total, last) for name, (total, last) in times.items()}
+                before = times.get(name, (0.0, 0.0))
+                times[name] = before[0] + total, before[1] + last
+        return times

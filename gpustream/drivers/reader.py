@@ -63,7 +63,7 @@ class Reader:
             is_verdict = self._driver.has_history and isinstance(error, GpuLost)
             return lost._replace(values=None) if is_verdict else lost
         if self._timer:
-            self._timer.note(self.gpu, readout)
+            self._timer.note(self.gpu, readout.calls)
         changes = self._note_statuses(readout, parts)
         values = None if self._driver.has_history else readout.values
         took, rows = monotonic() - started, [(*part,) for part in parts.parts]

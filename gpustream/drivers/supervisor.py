@@ -58,6 +58,7 @@ class Supervisor:
         self._has_opened = False
         self._requests: list[Request] = []
         self._listened: tuple[int, ...] = ()
+        self._gathers = False
         self._replanned = anyio.Event()
         self._processes: list[DriverProcess] = []
         self._suspects = Suspects()
@@ -70,8 +71,8 @@ class Supervisor:
         self._holding, self._lifetime = anyio.CancelScope(), anyio.CancelScope()
         self._changed = Signal()
 
-    def plan(self, requests: list[Request], listened: tuple[int, ...]) -> None:
-        self._requests, self._listened = requests, listened
+    def plan(self, requests: list[Request], listened: tuple[int, ...], gathers: bool) -> None:
+        self._requests, self._listened, self._gathers = requests, listened, gathers
         self._replanned.set()
 
     def pids(self) -> list[int]:
@@ -149,17 +150,25 @@ class Supervisor:
         except OSError as error:
             raise DriverUnavailable(f"no process could be started: {describe(error)}") from None
         options = self.options | {"restarted": self._has_opened} | self._suspects.options() | more
+        opened: list[_Opened] = []
+
+        def take(message: Any) -> bool:
+            if message[0] == "call":
+                self._suspects.note_call(*message[1:])
+            else:
+                opened.append(_Opened(process, *message[1:]))
+            return bool(opened)
+
         try:
             await process.send((self._name, options))
-            while (message := await process.receive(OPEN_SECONDS))[0] == "call":
-                self._suspects.note_call(*message[1:])
+            await process.relay(take, OPEN_SECONDS)
         except BaseException as error:
             if isinstance(error, Crashed):
                 self._suspects.note_crash()
             await process.stop()
             raise
         self._has_opened = True
-        return _Opened(process, *message[1:])
+        return opened[0]
 
     def _adopt(self, opened: _Opened) -> DriverProcess:
         self._down, self._staleness = set(), anyio.Event()
@@ -194,8 +203,7 @@ class Supervisor:
             tasks.start_soon(self._seek_second_opinion, better, tasks.cancel_scope)
             tasks.start_soon(self._replace_if_stale, better, tasks.cancel_scope)
             try:
-                while True:
-                    self._dispatch(*await process.receive(SILENCE_SECONDS))
+                await process.relay(self._dispatch, SILENCE_SECONDS)
             except DriverUnavailable as ended:
                 why = str(ended)
                 if isinstance(ended, Crashed):
@@ -204,7 +212,8 @@ class Supervisor:
                 tasks.cancel_scope.cancel()
         return why
 
-    def _dispatch(self, kind: str, *content: Any) -> None:
+    def _dispatch(self, message: Any) -> None:
+        kind, *content = message
         if kind == "opened":
             self._listener.on_opened(*content)
         elif kind == "event":
@@ -218,7 +227,7 @@ class Supervisor:
         elif kind == "lost":
             self._down, self._count = set(content[0]), content[1]
         elif content[0]:
-            self._listener.on_readings([Reading(*reading) for reading in content[0]])
+            self._listener.on_readings(list(map(Reading._make, content[0])))
 
     async def _seek_second_opinion(self, better: list[_Opened], relay: anyio.CancelScope) -> None:
         """A GPU that has been reset may answer only a new process. The old one polls meanwhile."""
@@ -253,7 +262,7 @@ class Supervisor:
     async def _send_plans(self, process: DriverProcess) -> None:
         while True:
             self._replanned = replanned = anyio.Event()
-            await process.send(([tuple(request) for request in self._requests], self._listened))
+            await process.send((list(map(tuple, self._requests)), self._listened, self._gathers))
             await replanned.wait()
 
     async def _report_down(self, why: str) -> None:

@@ -1,8 +1,8 @@
 """Reads fields from a table that says, for each, which vendor call holds it and where."""
 
-import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
+from time import perf_counter_ns, time_ns
 from typing import Any, NamedTuple
 
 from gpustream.drivers.protocol import Part, Parts, Readout, Status, Tags
@@ -26,8 +26,8 @@ Table = Mapping[str, tuple[Route, ...]]
 """Each field's routes, best first. The next is tried only when one is unsupported."""
 
 
-_Step = tuple[Call, tuple[str, ...], tuple[Pick, ...]]
-"""A call, and the fields whose best route it is."""
+_Step = tuple[Call, tuple[str, ...], tuple[tuple[str, Pick], ...], bool]
+"""A call, the fields whose best route it is, their picks, and whether the energy is one."""
 _steps: dict[tuple[int, tuple[str, ...]], list[_Step]] = {}
 
 
@@ -44,34 +44,42 @@ def read_fields(
 
     def follow(steps: Iterable[_Step]) -> None:
         nonlocal energy_time_ns
-        for call, names, picks in steps:
+        for call, names, picks, has_energy in steps:
             if (answer := answers.get(call)) is None:
-                began_ns = time.perf_counter_ns()
+                began_ns = perf_counter_ns()
                 try:
                     answer = answers[call] = call(device)
                 except Exception as error:
                     answer = answers[call] = classify(error)
-                calls.append((names, time.perf_counter_ns() - began_ns))
-            if "energy_joules" in names:
-                energy_time_ns = time.time_ns()
-            for name, pick in zip(names, picks, strict=True):
+                calls.append((names, perf_counter_ns() - began_ns))
+            if has_energy:
+                energy_time_ns = time_ns()
+            if type(answer) is Status:
+                values.update(dict.fromkeys(names, answer))
+                continue
+            for name, pick in picks:
                 try:
-                    values[name] = answer if type(answer) is Status else pick(answer)
+                    values[name] = pick(answer)
                 except Exception as error:
                     values[name] = classify(error)
 
     follow(_steps.get((id(table), fields)) or _plan(table, fields))
     statuses: dict[str, Status] = {}
-    for name in [name for name, value in values.items() if type(value) is Status]:
-        for call, pick, _ in table.get(name, ())[1:]:
-            if values[name] is Status.UNSUPPORTED:
-                follow([(call, (name,), (pick,))])
-        if type(values[name]) is Status:
-            statuses[name] = values.pop(name)
+    if Status in map(type, values.values()):
+        for name in [name for name, value in values.items() if type(value) is Status]:
+            for call, pick, _ in table.get(name, ())[1:]:
+                if values[name] is Status.UNSUPPORTED:
+                    follow([_step(call, {name: pick})])
+            if type(values[name]) is Status:
+                statuses[name] = values.pop(name)
     # One time stands for all the calls. It is the energy's, so that a slow call beside that
     # one cannot bend its rate.
-    time_ns = energy_time_ns if "energy_joules" in values else time.time_ns()
-    return Readout(time_ns, values, statuses, calls)
+    read_ns = energy_time_ns if "energy_joules" in values else time_ns()
+    return Readout(read_ns, values, statuses, calls)
+
+
+def _step(call: Call, picks: dict[str, Pick]) -> _Step:
+    return call, tuple(picks), tuple(picks.items()), "energy_joules" in picks
 
 
 def _plan(table: Table, fields: tuple[str, ...]) -> list[_Step]:
@@ -81,7 +89,7 @@ def _plan(table: Table, fields: tuple[str, ...]) -> list[_Step]:
             picks.setdefault(call, {})[name] = pick
     if len(_steps) >= 1024:
         _steps.clear()
-    steps = [(call, tuple(own), tuple(own.values())) for call, own in picks.items()]
+    steps = [_step(call, own) for call, own in picks.items()]
     return _steps.setdefault((id(table), fields), steps)
 
 

@@ -1,6 +1,7 @@
 """Messages between the agent and a driver process: marshalled tuples behind a length.
 
-    to the child     (driver name, options), then each new plan: (Requests, GPUs to listen to)
+    to the child     (driver name, options), then each new plan: (Requests, GPUs to listen to,
+                     whether readings may gather)
     from the child   ("opened", GPUs, those unattached, versions, other fields), at first and when
                      a GPU has been attached late; ("readings", [Reading]); ("stale",);
                      ("event", *DriverEvent);
@@ -21,6 +22,9 @@ from typing import Any, NamedTuple
 
 from gpustream.drivers.protocol import Tags, Values
 from gpustream.drivers.schedule import Request
+
+GATHER_SECONDS = 0.3
+"""Quicker polls can share a message, as waking the agent costs more than a poll does."""
 
 _LENGTH = struct.Struct("=I")
 

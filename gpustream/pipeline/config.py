@@ -108,6 +108,12 @@ class Pipeline:
     def is_fleet(self) -> bool:
         return any(source.is_partitioned for source in self.sources)
 
+    @property
+    def is_unhurried(self) -> bool:
+        """Whether it has sinks that batch, and each lets samples wait a second anyway."""
+        sinks = (branch.sink for branch in self.branches if isinstance(branch.sink, Sink))
+        return min((sink.options.flush_interval for sink in sinks), default=0) >= 1
+
     def intervals(self, own: list[Transform]) -> dict[str, float]:
         """The most seconds between two values of a field, after its transforms and these."""
         least = max([0.0, *(one.interval for one in (*self.transforms, *own))])

@@ -27,6 +27,8 @@ FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 5.0
 LONGEST_RETRY_AFTER_SECONDS = 600.0
 CLOSE_SECONDS = 2.0
+# Samples that come this far into a flush interval go at once, since the next would come too late.
+_NEARLY = 0.85
 
 
 class _TimedOut(Retry):
@@ -48,6 +50,7 @@ class Delivery:
         self._sink = sink
         self._on_progress = on_progress
         self._flush_interval = sink.options.flush_interval
+        self._gathering_since = math.inf
         self._changed = Signal()
         self._waiting_until: float | None = None
         self._pause = anyio.CancelScope()
@@ -67,6 +70,10 @@ class Delivery:
                 format_size(self.queue.limit_reached),
                 counted(self.queue.counts.dropped, "record"),
             )
+        if (sampled_at := self.queue.sampled_at) is not None:
+            self._gathering_since = min(self._gathering_since, sampled_at)
+            if sampled_at - self._gathering_since > _NEARLY * self._flush_interval:
+                self.queue.flushed_at = self._gathering_since = sampled_at
         self.look_again()
 
     def look_again(self) -> None:

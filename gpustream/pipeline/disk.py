@@ -17,8 +17,8 @@ class Work:
     removed: list[str] = field(default_factory=list)
     wanted: list[str] = field(default_factory=list)
     sync: bool = False
-    probe: bool = False
-    """Whether samples would fit, though there may be none just now."""
+    room: float = 0.0
+    """How many times its reserve the disk must have free, though no samples may wait just now."""
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -63,8 +63,8 @@ class Disk:
             if work.sync:
                 self._files.sync()
                 self.database.sync()
-            if work.probe:  # with a margin, or a disk at the very limit would come and go
-                self._files.require_room(margin=1.1)
+            if work.room:
+                self._files.require_room(work.room)
         except FAILURES as error:
             outcome.error = error
         # Whether or not it was committed, or a spool that has filled the disk could never drain.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 import msgspec
 
 from gpustream import node
+from gpustream.drivers.wire import GATHER_SECONDS
 from gpustream.node import now_us
 from gpustream.pipeline.chain import Chain, Then, advance_to
 from gpustream.pipeline.clock import WallClock
@@ -127,6 +128,7 @@ class Flow:
             self.outlets.commit([ended], None, None, only=self.ledger.origin(alert))
 
     def state(self) -> State:
+        self._is_settled = True
         state = self.ledger.state(self._own_alerts()) | {"boot_id": self._boot_id}
         state["time_us"] = self._sampled_us or self._store.saved.get("time_us")
         # What no transform of this pipeline owns would only mislead a later one of its name.
@@ -141,8 +143,11 @@ class Flow:
 
     def can_lag(self) -> bool:
         """Whether the state may be saved less often than the queues, as it holds no records."""
-        is_settled, self._is_settled = self._is_settled, True
-        return is_settled and all(is_built_in(one) and not one.lag_us for one in self.transforms())
+        transforms = self.transforms()
+        return self._is_settled and all(is_built_in(one) and not one.lag_us for one in transforms)
+
+    def is_pressing(self) -> bool:
+        return any(isinstance(one, Keeper) and one.is_busy() for one in self.transforms())
 
     def alerts(self) -> list[Record]:
         return self.ledger.active(self._own_alerts())
@@ -168,7 +173,9 @@ class Flow:
         if records and records[-1].kind == "sample":
             self._sampled_us = records[-1].time_us
         if source.live:
-            self.commit(records, None, position, may_drop=not self.pipeline.is_fleet)
+            # The second that a kill may lose counts from the poll.
+            age = min((now_us() - records[0].time_us) / 1e6, GATHER_SECONDS) if records else 0
+            self.commit(records, None, position, not self.pipeline.is_fleet, age=max(age, 0))
             return
         times = {r.tags["host"]: r.time_us for r in records if r.kind == "sample"}
         self._sampled_hosts.update(times)
@@ -241,6 +248,7 @@ class Flow:
         may_drop: bool = False,
         muted: tuple[Kind, ...] = (),
         clock: PartitionTime | None = None,
+        age: float = 0.0,
     ) -> None:
         """Takes records through the transforms to the sinks."""
         if clock:
@@ -250,7 +258,7 @@ class Flow:
         output = self._chain.process(records, then)
         # An event changes the state though no sink wants it.
         self._is_settled &= len(output) == len(records) and all(r.kind == "sample" for r in records)
-        self.outlets.commit(output, then, position, may_drop, muted=muted)
+        self.outlets.commit(output, then, position, may_drop, muted=muted, age=age)
 
 
 def _chains_of(pipeline: Pipeline) -> list[Chain]:

@@ -45,6 +45,7 @@ class Inlets:
 
     async def open(self, context: SourceContext) -> bool:
         """Whether the run can begin. If not, `failure` says why."""
+        context.engines.let_gather(self._flow.pipeline.is_unhurried)
         for intake in sorted(self.intakes, key=lambda one: one.source.explains_others):
             await intake.open(context)
             if intake.problem and (intake.source.options.required or _will_end(intake.source)):
@@ -68,6 +69,7 @@ class Inlets:
         """Those that have not changed read on undisturbed. Returns why others could not open."""
         assert self._running
         context, old = self._running[1], {intake.name: intake for intake in self.intakes}
+        context.engines.let_gather(self._flow.pipeline.is_unhurried)
         kept = [
             old[n] for s in sources if (n := s.options.name) in old and is_same(old[n].source, s)
         ]

@@ -133,8 +133,12 @@ class Outlets:
         may_drop: bool = False,
         only: str = "",
         muted: tuple[Kind, ...] = (),
+        age: float = 0.0,
     ) -> None:
-        """Never waits. `only` is the one sink that the records are for."""
+        """Never waits. `only` is the one sink that the records are for.
+
+        They count as having waited for `age` seconds already.
+        """
         if "alert" not in muted:
             self._ledger.note(records)
         entries = []
@@ -147,7 +151,7 @@ class Outlets:
             self.current.update([record for record in records if record.kind not in muted])
         if not muted:
             self._recent += records[-_MOST_RECENT:]
-        self._store.commit(entries, position, anyio.current_time())
+        self._store.commit(entries, position, anyio.current_time() - age)
         for delivery in self.deliveries:
             delivery.on_commit(may_drop)
 

@@ -44,6 +44,8 @@ class Queue:
         """The last commit whose urgent records may go out."""
         self.samples, self.urgent = self.lanes = Lane(SAMPLES), Lane(URGENT)
         self.flushed_at = -math.inf
+        self.sampled_at: float | None = None
+        """When it was last given a sample."""
         self.limit_reached = 0
         """The size at which it last dropped records."""
         self._taken: list[Chunk] = []
@@ -87,7 +89,10 @@ class Queue:
             lane, same = self.samples if kind == "sample" else self.urgent, list(run)
             for start in range(0, len(same), _CHUNK_RECORDS):
                 lane.append(same[start : start + _CHUNK_RECORDS], commit, now)
-            is_urgent |= lane is self.urgent
+            if lane is self.urgent:
+                is_urgent = True
+            else:
+                self.sampled_at = now
         self.counts.received += len(records)
         self.counts.queued += len(records)
         return is_urgent

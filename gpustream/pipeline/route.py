@@ -43,7 +43,7 @@ class Route:
             CurrentState(self._view.options.stale_after, intervals, pulse) if self._view else None
         )
         self._ledger = ledger
-        self._kinds = self.sink.kinds()
+        self._kinds = frozenset(self.sink.kinds())
         self._too_mild = SEVERITIES[: SEVERITIES.index(self.sink.options.min_severity)]
         self._viewing = anyio.CancelScope()
         self._ended = anyio.Event()
@@ -86,7 +86,7 @@ class Route:
             records = self.chain.process(records, then)
             if "alert" not in muted:
                 self._ledger.note(records, self.name)
-        kinds = [kind for kind in self._kinds if kind not in muted]
+        kinds = self._kinds.difference(muted) if muted else self._kinds
         return [
             record
             for record in records

@@ -41,6 +41,7 @@ class Runner:
         self.store = Store(pipeline.state_dir)
         self.flow = Flow(pipeline, self.store, on_reader_gone=self.stop)
         self.store.on_late_state = self.flow.restore
+        self.store.is_state_due = self._is_state_due
         self.inlets = Inlets(self.flow)
         self.reloader = Reloader(self.flow, self.inlets)
         self.release = Release(self.flow)
@@ -91,13 +92,22 @@ class Runner:
         """Little while only samples have changed it, and not for long. It is most of a save."""
         if self.pipeline.is_fleet:  # whose state is worked out again from Kafka
             return {}
-        now = anyio.current_time()
-        first, last = self._state_times or (now, -math.inf)
-        if self.flow.can_lag() and is_routine and now - last < min(_STATE_SECONDS, last - first):
+        if is_routine and self._can_lag():
             return self.flow.pressing_state()
-        self._state_times = first, now
+        now = anyio.current_time()
+        self._state_times = self._state_times[0] if self._state_times else now, now
         state = self.flow.state() | self.inlets.state()
         return state | {"gpus": self.engines.inventories()} if self.engines else state
+
+    def _is_state_due(self) -> bool:
+        return not self.pipeline.is_fleet and (self.flow.is_pressing() or not self._can_lag())
+
+    def _can_lag(self) -> bool:
+        if not self._state_times:
+            return False
+        first, last = self._state_times
+        is_recent = anyio.current_time() - last < min(_STATE_SECONDS, last - first)
+        return is_recent and self.flow.can_lag()
 
     async def _run_parts(self, saving: TaskGroup, duration: float | None) -> None:
         async with anyio.create_task_group() as background:

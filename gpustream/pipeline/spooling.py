@@ -68,6 +68,14 @@ class Queues:
             for name, queue in self.by_name.items()
         }
 
+    def waiting(self) -> list[Segment]:
+        """The oldest of each lane that is kept on disk."""
+        lanes = (lane for queue in self.in_use for lane in queue.lanes if lane.is_durable)
+        return [oldest for lane in lanes if (oldest := lane.oldest)]
+
+    def has_spent_files(self) -> bool:
+        return any(lane.removed for queue in self.in_use for lane in queue.lanes)
+
     def needs_the_disk(self) -> bool:
         """At once: to read a backlog on, or so that a kill does not repeat an alert."""
         return any(lane.wanted() for queue in self.in_use for lane in queue.lanes) or any(

@@ -1,7 +1,8 @@
 """The one commit point: a batch enters every queue, and its position is noted, in one step.
 
 With a state folder, that step reaches the disk together with the state of the transforms: within a
-second, and before any sink sees an event, an alert or a job.
+second, and before any sink sees an event, an alert or a job. Samples that every sink takes within
+that second need no save, so a healthy node all but leaves its disk alone.
 """
 
 import asyncio
@@ -54,6 +55,7 @@ class Store:
         """An earlier run has left a state that cannot be read yet."""
         self.on_release: Callable[[], None] = lambda: None
         self.on_late_state: Callable[[], None] = lambda: None
+        self.is_state_due: Callable[[], bool] = lambda: False
         self._disk = Disk(folder) if folder else None
         self._failure: str | None = None
         self._commits = self._released = 0
@@ -117,22 +119,42 @@ class Store:
             self._release(self._commits)
         elif self._is_urgent:
             self.hurry()
-        if any(records for _, records in entries) or position:
-            self._note_change(now)
+        self._plan_save(now)
 
     def on_progress(self) -> None:
         """A sink has taken records."""
         self._acknowledge()
         if self.queues.needs_the_disk():
             self.hurry()
+        self._plan_save(anyio.current_time())
 
-    def _note_change(self, now: float) -> None:
-        # Right after a poll is the cheapest time, as the process is awake anyway.
-        if now >= self._began + SAVE_SECONDS:
+    def _plan_save(self, now: float) -> None:
+        """Now is the cheapest time for one, unless samples are about to be sent."""
+        if not self._disk:
+            return
+        since = now - self._began
+        if waiting := self.queues.waiting():
+            is_now = since >= SAVE_SECONDS and any(segment.has_file for segment in waiting)
+        elif self.queues.has_spent_files() and not self._failure:
+            is_now = True
+        elif since >= _IDLE_SECONDS - SAVE_SECONDS or self.is_state_due():
+            is_now = since >= SAVE_SECONDS
+        else:
+            self._set_due(math.inf)
+            return
+        if is_now:
             self.hurry()
-        elif self._due == math.inf:
-            self._due = now + SAVE_SECONDS
-            self._waiting.deadline = min(self._waiting.deadline, self._due)
+        else:
+            self._set_due(min(self._due, now + SAVE_SECONDS))
+
+    def _set_due(self, due: float) -> None:
+        if due != self._due:
+            self._due = due
+            self._waiting.deadline = self._next_save()
+
+    def _next_save(self) -> float:
+        is_restless = self._failure or self._needs_sync
+        return min(self._due, self._began + (SAVE_SECONDS if is_restless else _IDLE_SECONDS))
 
     def hurry(self) -> None:
         self._is_wanted = True
@@ -149,9 +171,7 @@ class Store:
         """Saves until `close`. `collect` is told whether only samples have come since the last."""
         self._is_running, is_last = True, False
         while (disk := self._disk) and not is_last:
-            is_restless = self._failure or self._needs_sync
-            due = min(self._due, self._began + (SAVE_SECONDS if is_restless else _IDLE_SECONDS))
-            with anyio.CancelScope(deadline=due) as self._waiting:
+            with anyio.CancelScope(deadline=self._next_save()) as self._waiting:
                 while not (self._is_closing or self._is_wanted):
                     await self._wanted.wait()
             is_last, self._is_wanted = self._is_closing, False
@@ -194,7 +214,9 @@ class Store:
         commit, is_urgent, self._is_urgent = self._commits, self._is_urgent, False
         # An alert is synced by the save after its own, which nothing waits for.
         work = Work(dict(self._unwritten), sync=is_last or (self._needs_sync and not is_urgent))
-        work.probe = bool(self._failure) and any(q.samples.is_durable for q in self.queues.in_use)
+        if any(queue.samples.is_durable for queue in self.queues.in_use):
+            # Without a margin, a disk at the very limit would come and go.
+            work.room = 1.1 if self._failure else 1.0
         self.queues.plan(work)
         outcome = await self._do(disk, work) if work else Outcome(is_committed=True)
         if outcome.is_committed:

@@ -63,7 +63,7 @@ class OutputOptions(Options):
 
 class SinkOptions(OutputOptions):
     flush_interval: FlushInterval = 1.0
-    """How long samples gather into a batch. Other kinds go at once."""
+    """The longest that a sample waits for others to join its batch. Other kinds go at once."""
     timeout: Span | None = 10.0
     """The deadline for one connection or write."""
     buffer: BufferOptions = field(default_factory=BufferOptions)

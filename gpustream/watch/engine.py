@@ -13,7 +13,7 @@ from gpustream.drivers.supervisor import Supervisor
 from gpustream.drivers.wire import Reading, ReadTimes
 from gpustream.health.meanings import as_stated, fault_event, meaning
 from gpustream.node import now_us
-from gpustream.records import Record, Value
+from gpustream.records import Record, SharedTags, Value
 from gpustream.watch.notices import Notices
 from gpustream.watch.parts import samples_of
 from gpustream.wording import counted
@@ -74,6 +74,12 @@ class Engine:
         self._requests: list[Request] = []
         self._event_keys: tuple[int, ...] = ()
         self._shares: dict[tuple[int, tuple[int, ...]], _Shares] = {}
+        self._may_gather = False
+
+    def let_gather(self, may_gather: bool) -> None:
+        """Whether the pipeline can take quick polls a few at a time. A program's watch cannot."""
+        self._may_gather = may_gather
+        self._replan()
 
     def subscribe(self, subscriber: Subscriber, wants: Sequence[Want]) -> None:
         """Replace the subscriber's wants. New ones are polled at once."""
@@ -106,7 +112,8 @@ class Engine:
         self._shares.clear()
         self._event_keys = tuple(key for key, (_, want) in self._wants.items() if want.events)
         listened = {gpu for r in self._requests if r.id in self._event_keys for gpu in r.gpus}
-        self.supervisor.plan(self._requests, tuple(listened))
+        gathers = self._may_gather and all(one.feeds_pipeline for one, _ in self._wants.values())
+        self.supervisor.plan(self._requests, tuple(listened), gathers)
 
     def on_opened(
         self, found: list[Tags], unattached: list[int], versions: str, others: dict[str, str]
@@ -117,7 +124,7 @@ class Engine:
         if (len(self.inventory.gpus), versions) != (len(self.gpus), self.versions):
             count = sum(tags.get("entity", "gpu") == "gpu" for tags in found)
             logger.info("%s: %s (%s)", self.driver, counted(count, "GPU"), versions)
-        self.gpus = [{"host": self._host} | gpu for gpu in self.inventory.gpus]
+        self.gpus = [SharedTags({"host": self._host} | gpu) for gpu in self.inventory.gpus]
         self.versions = versions
         for key, (subscriber, want) in list(self._wants.items()):
             # A watch owes its program a sample of each GPU, and a new key is polled at once.
@@ -157,8 +164,9 @@ class Engine:
         # A program's new watch waits for a first sample, though a history may have nothing new.
         if read is None and (for_pipeline or not is_first or any(p.tags is tags for p in parts)):
             return parts
-        values: dict[str, Value] = {"up": 1}
-        values.update({name: read[name] for name in fields if name in read} if read else ())
+        values: dict[str, Value] = {"up": 1, **read} if read else {"up": 1}
+        if read and len(reading.requests) > 1:  # else it has this watch's fields, in their order
+            values = {name: values[name] for name in ("up", *fields) if name in values}
         return [Record("sample", reading.time_us, tags, values), *parts]
 
     def _is_outage(self, reading: Reading) -> bool:

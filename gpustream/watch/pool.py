@@ -32,7 +32,7 @@ Inventories = dict[str, list[Tags]]
 class EnginePool:
     def __init__(self, tasks: TaskGroup, host: str, remembered: Inventories) -> None:
         self._remembered = remembered
-        self.is_released = False
+        self.is_released = self._may_gather = False
         self._others: list[Engine] = []
         """Those that are opening, or have been closed, and may have a process."""
         self._openings: set[anyio.CancelScope] = set()
@@ -102,6 +102,11 @@ class EnginePool:
         for engine in self.engines():
             engine.supervisor.set_released(is_released)
 
+    def let_gather(self, may_gather: bool) -> None:
+        self._may_gather = may_gather
+        for engine in self.engines():
+            engine.let_gather(may_gather)
+
     def holds_gpus(self) -> bool:
         return any(engine.supervisor.pids() for engine in (*self._others, *self.engines()))
 
@@ -149,6 +154,7 @@ class EnginePool:
                     await self._tasks.start(engine.supervisor.run)
                     self._engines[key] = engine
                     engine.supervisor.set_released(self.is_released)
+                    engine.let_gather(self._may_gather)
                     return engine
             finally:
                 self._openings.remove(scope)

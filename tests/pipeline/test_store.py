@@ -1,9 +1,11 @@
 """The commit point with a disk behind it, and sources that fail."""
 
+import asyncio
 import sqlite3
 import threading
 import time
 
+import anyio
 import pytest
 
 from gpustream import node
@@ -15,7 +17,7 @@ from gpustream.pipeline.spool.files import Files
 from gpustream.plugin import Batch
 from gpustream.records import Record
 from tests.support.records import alert, sample, tags, transform
-from tests.support.scripted import Recorder, Script, make, refuse, running
+from tests.support.scripted import Recorder, Script, make, refuse, running, stall
 from tests.support.waiting import until
 
 
@@ -104,16 +106,55 @@ async def test_a_nearly_full_disk_is_one_warning_though_the_sink_keeps_up(tmp_pa
         looks.append(margin)
         raise OSError("nearly full")
 
-    looks = []
+    looks, sink = [], Recorder(flush_interval=0)
     monkeypatch.setattr(Files, "require_room", nearly_full)
-    agent = make(
-        Script([sample(0, up=1)], ends=False),
-        sink := Recorder(flush_interval=0.1),
-        state_dir=tmp_path,
-    )
+    agent = make(Script([sample(0, up=1)], ends=False), sink, state_dir=tmp_path)
     async with running(agent):
         await until(lambda: len(sink.records) >= 2 and len(looks) > 30)
     assert [r.values["state"] for r in sink.records if r.kind == "alert"] == ["firing"]
+
+
+async def test_samples_are_written_to_disk_only_if_their_sink_is_late(tmp_path, monkeypatch):
+    def poll():
+        skipped.append(100)
+        agent.flow.take(source, Batch([sample(len(skipped), up=1)]), print)
+
+    loop, skipped, source, sink = asyncio.get_running_loop(), [], Script(ends=False), Recorder()
+    monkeypatch.setattr(loop, "time", lambda: time.monotonic() + sum(skipped))
+    monkeypatch.setattr(store, "SAVE_SECONDS", 90)
+    monkeypatch.setattr(store, "_IDLE_SECONDS", 10_000)
+    monkeypatch.setattr(runner, "DRAIN_SECONDS", 0.01)
+    monkeypatch.setattr(runner, "_TICK_SECONDS", 10_000)
+    agent = make(source, sink, state_dir=tmp_path)
+    agent.store.is_state_due = lambda: False
+    async with running(agent):
+        await until(lambda: sink.calls)
+        await anyio.wait_all_tasks_blocked()
+        for _ in range(3):
+            poll()
+            await until(lambda: len(sink.records) == len(skipped))
+        assert not (tmp_path / "spool").exists()
+        sink.trouble = stall
+        poll()
+        skipped.append(90)
+        await until(lambda: list(tmp_path.glob("spool/sink/*.samples")))
+
+
+async def test_a_sample_waits_only_if_another_may_join_it(monkeypatch):
+    async def note(records):
+        batches.append([record.time_us for record in records])
+
+    loop, now, batches = asyncio.get_running_loop(), 0, []
+    monkeypatch.setattr(loop, "time", lambda: time.monotonic() + now)
+    polls = {second: sample(second, up=1) for second in (0, 450, 900, 1900, 2000, 2900)}
+    agent = make(source := Script(ends=False), Recorder(trouble=note, flush_interval=1000))
+    async with running(agent):
+        await agent.started.wait()
+        for now, record in polls.items():
+            agent.flow.take(source, Batch([record]), print)
+            if now in (900, 1900, 2900):
+                await until(lambda last=record.time_us: batches and batches[-1][-1] == last)
+    assert list(map(len, batches)) == [3, 1, 2]
 
 
 async def test_a_state_that_can_only_be_read_late_is_not_lost(tmp_path):

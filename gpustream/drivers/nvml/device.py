@@ -2,8 +2,9 @@
 
 import ctypes
 import struct
-from collections.abc import Callable
 from functools import lru_cache
+from itertools import compress
+from operator import and_, eq
 from typing import Any
 
 from gpustream.drivers.memory import Remembering
@@ -27,23 +28,19 @@ LOST = {
 NOT_FOUND = 6
 ALL_ONES = (2**32 - 1, 2**64 - 1)
 
-# nvmlFieldValue_t, skipping to valueType, nvmlReturn and the value's eight bytes.
-_ENTRY = struct.Struct("=24xIIQ")
-_UNSIGNED_64 = 3
-_DECODERS: dict[int, Callable[[int], float]] = {
-    0: lambda bits: struct.unpack("=d", struct.pack("=Q", bits))[0],
-    1: lambda bits: bits & 0xFFFFFFFF,
-    2: int,
-    3: int,
-    4: lambda bits: ctypes.c_int64(bits).value,
-    5: lambda bits: ctypes.c_int32(bits).value,
-    6: lambda bits: bits & 0xFFFF,
-}
+# By nvmlValueType_t.
+_MASKS = {1: 2**32 - 1, 2: 2**64 - 1, 3: 2**64 - 1}
+_OTHER_KINDS = {0: "=d", 4: "=q", 5: "=i", 6: "=H"}
 
 Key = tuple[int, int]
 """A field id and its scope."""
-Entries = dict[Key, Any]
-"""Numbers, and Statuses."""
+
+
+class Entries(dict[Key, Any]):
+    """Whole numbers, and Statuses."""
+
+    __slots__ = ("device",)
+    device: "Device"
 
 
 class Device(Remembering):
@@ -60,37 +57,54 @@ class Device(Remembering):
 
     def field_values(self, keys: tuple[Key, ...]) -> Entries:
         """In one call. pynvml's own wrapper would rebuild the array."""
-        blank = _blank(keys)
+        blank, array, layout = _request(keys)
         # A fresh copy: an entry that the library leaves alone reads as unsupported, not as old.
-        entries = (ctypes.c_uint64 * (len(blank) // 8)).from_buffer_copy(blank)
+        entries = array.from_buffer_copy(blank)
         if code := self.nvml.nvmlLib.nvmlDeviceGetFieldValues(self.handle, len(keys), entries):
             raise self.nvml.NVMLError(code)
-        return {
-            key: bits
-            if kind == _UNSIGNED_64 and not code and bits < 2**63
-            else _value(kind, code, bits)
-            for key, (kind, code, bits) in zip(keys, _ENTRY.iter_unpack(entries), strict=True)
-        }
+        flat = layout.unpack(entries)
+        kinds, codes, bits = flat[::3], flat[1::3], flat[2::3]
+        masks = _masks(kinds, codes)
+        values: list[Any] = list(map(and_, bits, masks))
+        for at in compress(range(len(keys)), map(eq, values, masks)):  # all ones, or no mask
+            values[at] = _value(kinds[at], codes[at], bits[at])
+        found = Entries(zip(keys, values, strict=True))
+        found.device = self
+        return found
 
 
 @lru_cache(maxsize=256)
-def _blank(keys: tuple[Key, ...]) -> bytes:
-    return b"".join(struct.pack("=II20xI8x", *key, 3) for key in keys)
+def _request(keys: tuple[Key, ...]) -> tuple[bytes, Any, struct.Struct]:
+    """An nvmlFieldValue_t for each, and where their valueType, nvmlReturn and value will be."""
+    blank = b"".join(struct.pack("=II20xI8x", *key, 3) for key in keys)
+    return blank, ctypes.c_uint64 * (len(blank) // 8), struct.Struct("=" + "24xIIQ" * len(keys))
 
 
-def _value(kind: int, code: int, bits: int) -> Any:
+@lru_cache(maxsize=256)
+def _masks(kinds: tuple[int, ...], codes: tuple[int, ...]) -> list[int]:
+    """For the usual entries, which are unsigned; 0 for the rest."""
+    return [0 if code else _MASKS.get(kind, 0) for kind, code in zip(kinds, codes, strict=True)]
+
+
+def _value(kind: int, code: int, bits: int) -> int | Status:
     if code:
         return status_of(code)
-    if kind not in _DECODERS:
+    if kind in _MASKS:
+        return Status.UNSUPPORTED
+    try:
+        return int(struct.unpack_from(_OTHER_KINDS[kind], struct.pack("=Q", bits))[0])
+    except (KeyError, ValueError, OverflowError):
         return Status.FAILED
-    value = _DECODERS[kind](bits)
-    return Status.UNSUPPORTED if value == (2**32 - 1 if kind == 1 else 2**64 - 1) else value
 
 
 def total_of(entries: Entries, keys: tuple[Key, ...]) -> Any:
     """Their sum, or the Status of one that has no value."""
-    values = [entries[key] for key in keys]
-    return next((value for value in values if type(value) is Status), None) or sum(values)
+    total = 0
+    for key in keys:
+        if type(value := entries[key]) is Status:
+            return value
+        total += value
+    return total
 
 
 def status_of(code: int) -> Status:

@@ -5,6 +5,7 @@ import ctypes
 import threading
 import time
 from collections.abc import Mapping
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -45,7 +46,6 @@ _EVENTS = {
 }
 _OFF_THE_BUS = 79
 _NO_INSTANCE = 0xFFFFFFFF
-_OF_INSTANCES = tuple(MIG_TABLE)
 
 
 class _Gpu(Device):
@@ -104,14 +104,14 @@ class Nvml(Driver):
 
     def parts(self, position: int, fields: tuple[str, ...]) -> Parts:
         gpu, found = self._devices[position], Parts([], {})
-        of_processes = among(fields, processes.FIELDS)
-        if of_processes or among(fields, _OF_INSTANCES):
+        of_instances, of_processes, of_links = _of_parts(fields)
+        if of_processes or of_instances:
             instances = gpu.mig.instances()
             if instances:
-                found.add(gpu.mig.read(instances, fields))
+                found.add(gpu.mig.read(instances, of_instances))
             if of_processes:
                 found.add(gpu.processes.read(instances, of_processes))
-        if of_links := among(fields, links.FIELDS):
+        if of_links:
             found.add(links.read(gpu, of_links))
         return found
 
@@ -165,6 +165,11 @@ class Nvml(Driver):
         for device in self._devices:
             device.finish_errands()
         self._nvml.nvmlShutdown()
+
+
+@lru_cache(maxsize=256)
+def _of_parts(fields: tuple[str, ...]) -> list[tuple[str, ...]]:
+    return [among(fields, own) for own in (tuple(MIG_TABLE), processes.FIELDS, links.FIELDS)]
 
 
 def _address(handle: Any) -> int | None:

@@ -29,26 +29,27 @@ def _keys(fields: tuple[str, ...]) -> tuple[Key, ...]:
     return tuple(sorted({key for route in routes for key in route.batch_ids}))
 
 
-def _batch(device: Device) -> tuple[Entries, Device]:
-    return device.field_values(_keys(device.fields)), device
+def _batch(device: Device) -> Entries:
+    return device.field_values(_keys(device.fields))
 
 
 @cache
 def _getter(name: str, *arguments: int) -> Call:
     function = "nvmlDeviceGet" + name
-    return lambda device: getattr(device.nvml, function)(device.handle, *arguments)
+
+    def call(device: Device) -> Any:
+        raw = getattr(device.nvml, function)(device.handle, *arguments)
+        return Status.UNSUPPORTED if type(raw) is int and raw in ALL_ONES else raw
+
+    return call
 
 
 def _call(name: str, *arguments: int, to: Pick = int) -> Route:
-    return Route(_getter(name, *arguments), _unless_all_ones(to))
+    return Route(_getter(name, *arguments), to)
 
 
 def _fact(name: str, *arguments: int, to: Pick = text) -> tuple[Route, ...]:
-    return (Route(rarely(_getter(name, *arguments)), _unless_all_ones(to)),)
-
-
-def _unless_all_ones(to: Pick) -> Pick:
-    return lambda raw: Status.UNSUPPORTED if type(raw) is int and raw in ALL_ONES else to(raw)
+    return (Route(rarely(_getter(name, *arguments)), to),)
 
 
 def _of_the_node(function: str, to: Pick = text) -> tuple[Route, ...]:
@@ -62,39 +63,43 @@ def _tag(name: str) -> tuple[Route, ...]:
 _tags: Call = attrgetter("tags")
 
 
-def _batched(*field_ids: int, scope: int = 0, to: Pick = int) -> Route:
+def _batched(*field_ids: int, scope: int = 0, to: Pick | None = None) -> Route:
     """The sum of these NVML field ids."""
     keys = tuple((field_id, scope) for field_id in field_ids)
-
-    def pick(answer: tuple[Entries, Device]) -> Any:
-        total = total_of(answer[0], keys) if len(keys) > 1 else answer[0][keys[0]]
-        return total if type(total) is Status else to(total)
-
-    return Route(_batch, pick, keys)
+    get: Pick = partial(total_of, keys=keys) if len(keys) > 1 else itemgetter(*keys)
+    if not to:
+        return Route(_batch, get, keys)
+    return Route(_batch, lambda all_: raw if type(raw := get(all_)) is Status else to(raw), keys)
 
 
 def _interconnect(before_nvlink5: tuple[int, ...], since: tuple[int, ...]) -> tuple[Route, ...]:
     return (
-        _batched(*before_nvlink5, scope=_ALL_LINKS, to=lambda kib: int(kib) * 1024),
+        _batched(*before_nvlink5, scope=_ALL_LINKS, to=lambda kib: kib * 1024),
         _batched(*since, scope=_ALL_LINKS),
     )
 
 
 def _per_second(name: str, counter: Route) -> Route:
-    def pick(answer: tuple[Entries, Device]) -> Any:
-        total = counter.pick(answer)
-        return total if type(total) is Status else answer[1].per_second(name, 0, total)
+    def pick(entries: Entries) -> Any:
+        total = counter.pick(entries)
+        return total if type(total) is Status else entries.device.per_second(name, 0, total)
 
     return counter._replace(pick=pick)
 
 
-def _memory(get: Pick) -> tuple[Route, ...]:
-    def pick(memory: Any) -> Any:
+@cache
+def _memory_call(*version: int) -> Call:
+    def call(device: Device) -> Any:
+        memory = device.nvml.nvmlDeviceGetMemoryInfo(device.handle, *version)
         # A GPU that shares the host's memory may answer with zeros.
-        return get(memory) if 0 < memory.total < 2**63 else Status.UNSUPPORTED
+        return memory if 0 < memory.total < 2**63 else Status.UNSUPPORTED
 
+    return call
+
+
+def _memory(pick: Pick) -> tuple[Route, ...]:
     # Version 1, for drivers before 510, counts the driver's own reservation as used.
-    return _call("MemoryInfo", 0x02000028, to=pick), _call("MemoryInfo", to=pick)
+    return Route(_memory_call(0x02000028), pick), Route(_memory_call(), pick)
 
 
 def _remapped(field_id: int, position: int) -> tuple[Route, ...]:
@@ -125,7 +130,7 @@ def _profiled(name: str) -> Route:
 def _pcie(name: str, direction: int) -> tuple[Route, ...]:
     # That call sleeps for 20 ms. The byte counters, ids 197 and 198, wrap too often to be of use.
     window = in_background(_getter("PcieThroughput", direction), 0.25, name)
-    return _profiled(name), Route(window, _unless_all_ones(lambda kib: kib * 1024.0))
+    return _profiled(name), Route(window, lambda kib: kib * 1024.0)
 
 
 @cache

@@ -31,8 +31,8 @@ def read(gpu: Device, fields: tuple[str, ...]) -> Parts:
         return Parts(
             [], dict.fromkeys(fields, count if type(count) is Status else Status.UNSUPPORTED)
         )
-    keys = _keys(fields, count := int(count))
-    entries = attempt(lambda: gpu.field_values(keys), classify) if keys else {}
+    keys = _keys(fields, count)
+    entries = attempt(lambda: gpu.field_values(keys), classify) if keys else Entries()
     links = (
         (link_tags(link), {name: _value(gpu, entries, name, link) for name in fields})
         for link in range(count)
@@ -54,7 +54,7 @@ def _value(gpu: Device, entries: Entries | Status, name: str, link: int) -> Any:
     for ids, unit in _COUNTERS[name]:
         total = total_of(entries, tuple((one, link) for one in ids))
         if type(total) is not Status:
-            total = int(total) * unit
+            total = total * unit
             return gpu.per_second(name, link, total) if name.endswith("_second") else total
         if total is not Status.UNSUPPORTED:
             break

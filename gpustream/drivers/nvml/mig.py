@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from gpustream.drivers.nvml.device import NOT_FOUND, Device, classify
@@ -9,6 +10,9 @@ from gpustream.drivers.nvml.fields import MIG_TABLE
 from gpustream.drivers.nvml.gpm import ACTIVITIES, Gpm
 from gpustream.drivers.protocol import Parts, Status, Tags, present
 from gpustream.drivers.table import attempt, gather_slices, read_fields
+
+# Quicker polls do not each ask whether MIG is still off.
+_OFF_SECONDS = 0.9
 
 _Key = tuple[str, int, tuple[tuple[str, str], ...]]
 """Its UUID, its GPU instance's id and its other tags. Where one changes, it is another."""
@@ -18,12 +22,18 @@ class Mig:
     def __init__(self, gpu: Device) -> None:
         self._gpu = gpu
         self._known: dict[_Key, Device] = {}
+        self._off_until = 0.0
 
     def instances(self) -> list[Device] | None:
         """None unless MIG is on."""
+        if monotonic() < self._off_until:
+            return None
         nvml, handle = self._gpu.nvml, self._gpu.handle
         mode = attempt(lambda: nvml.nvmlDeviceGetMigMode(handle)[0], classify)
-        if mode is Status.FAILED and self._known:
+        if mode != 1 and not self._known:
+            self._off_until = monotonic() + _OFF_SECONDS
+            return None
+        if mode is Status.FAILED:
             return []
         found = dict(self._find()) if mode == 1 else {}
         for key in self._known.keys() - found.keys():
@@ -32,7 +42,6 @@ class Mig:
         return list(found.values()) if mode == 1 else None
 
     def read(self, instances: list[Device], fields: tuple[str, ...]) -> Parts:
-        fields = tuple(name for name in fields if name in MIG_TABLE)
         seen, found = set(), []
         for instance in instances if fields else ():
             # Compute instances share their GPU instance's memory and counters, which count once.

@@ -50,7 +50,8 @@ def frame(records: list[Record], start: int) -> Frame:
 
 
 def loose_frame(records: list[Record], start: int) -> Frame:
-    return frame(records[:1], start)._replace(length=len(records), loose=records)
+    first = records[0]
+    return Frame(first.kind, len(records), start, first.time_us, pack(records[:1]), records)
 
 
 def encode(one: Frame) -> bytes:

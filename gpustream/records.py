@@ -85,6 +85,11 @@ class CompactValues(Mapping[str, Value]):
         return len(self.struct.__struct_fields__)
 
 
+def can_be_compact(name: str) -> bool:
+    """Whether `CompactValues` can hold a field of this name."""
+    return name.isascii() and name.isidentifier() and name[0] != "_"
+
+
 def plain(values: object) -> object:
     """For msgspec's encoders, as their `enc_hook`."""
     if not isinstance(values, CompactValues):

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from gpustream.fields.lookup import value_type
 from gpustream.formats import jsonl
-from gpustream.records import CompactValues, Record, SharedTags
+from gpustream.records import CompactValues, Record, SharedTags, can_be_compact
 
 _MOST_SERIES = 50_000
 _LONGEST_TAGS = 2048
@@ -89,7 +89,7 @@ class StreamDecoder:
 @lru_cache(maxsize=_MOST_SHAPES)
 def _decoder(names: tuple[str, ...]) -> Any:
     """For samples with exactly these fields, which it checks and converts natively."""
-    if not all(name.isascii() and name.isidentifier() and name[0] != "_" for name in names):
+    if not all(map(can_be_compact, names)):
         return None
     types = {int: _INTEGER, float: float, str: str, None: _INTEGER | float | str}
     strict: dict[str, Any] = {"forbid_unknown_fields": True, "gc": False}

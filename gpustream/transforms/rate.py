@@ -14,7 +14,7 @@ from gpustream.component import Check
 from gpustream.fields.catalog import CATALOG, SETS
 from gpustream.fields.field import Nature
 from gpustream.options import not_empty
-from gpustream.records import CompactValues, Record, Value
+from gpustream.records import CompactValues, Record, Value, can_be_compact
 from gpustream.transforms.base import AGGREGATED, FieldName, Transform, TransformOptions
 from gpustream.transforms.state import SeriesStates
 
@@ -111,7 +111,7 @@ class _Change(Transform):
             return None  # as for a process, which soon goes
         outputs = tuple(self._outputs[name] for name in inputs)
         unchanged: dict[str, Value] = dict.fromkeys((*names, *outputs), 0.0)
-        is_plain = all(name.isidentifier() and name[0] != "_" for name in unchanged)
+        is_plain = all(map(can_be_compact, unchanged))
         struct = None
         if is_plain and len(unchanged) == len(names) + len(outputs):  # else an agent has added some
             struct = msgspec.defstruct("Values", list(unchanged), gc=False)

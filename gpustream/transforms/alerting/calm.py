@@ -3,7 +3,7 @@
 from operator import attrgetter, ge, itemgetter, le
 from typing import Any
 
-from gpustream.records import CompactValues, Record
+from gpustream.records import CompactValues, Record, can_be_compact
 from gpustream.transforms.alerting.judges import FieldJudge, LevelJudge
 from gpustream.transforms.alerting.rules import Number
 from gpustream.transforms.alerting.subjects import Subject, Track
@@ -55,5 +55,4 @@ class Calm:
 def _is_plain(judge: FieldJudge) -> bool:
     rule = judge.rule
     is_level = isinstance(judge, LevelJudge) and isinstance(rule.limit, Number)
-    is_level &= judge.field.isidentifier()
-    return is_level and not rule.when and not rule.entity
+    return is_level and can_be_compact(judge.field) and not rule.when and not rule.entity

@@ -19,6 +19,7 @@ from gpustream.errors import DriverAbsent, DriverUnavailable
 
 # Room for about 2,000 readings of the default fields, should the agent be held up.
 _PIPE_BYTES = 1 << 20
+GRACE_SECONDS = 0.6
 
 
 class Crashed(DriverUnavailable):
@@ -134,7 +135,7 @@ class DriverProcess:
         self._stopped = True
         os.close(self._input)
         with anyio.CancelScope(shield=True):
-            if not await self._exits_within(0.6):
+            if not await self._exits_within(GRACE_SECONDS):
                 self._popen.kill()
                 await self._exits_within(0.4)
         os.close(self._output)

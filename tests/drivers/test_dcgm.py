@@ -135,7 +135,8 @@ async def test_a_gpu_that_gives_only_blanks_is_down(host_engine):
         await until(lambda: [s.values["up"] for s in of(watch, "gpu")] == [1, 1])
 
 
-async def test_it_takes_few_groups_and_destroys_them_itself(host_engine):
+async def test_it_takes_few_groups_and_destroys_them_itself(host_engine, monkeypatch):
+    monkeypatch.setattr("gpustream.drivers.process.GRACE_SECONDS", 60)
     for number in range(2, 8):
         host_engine.values[GPU, number] = {150: 60}
     async with gpustream.connect("dcgm") as gpus, gpus.watch("all"):

@@ -30,7 +30,10 @@ def job() -> None:
 def start(
     job_id: str, gpus: str | None, user: str, scheduler: str, socket: Path | None, as_json: bool
 ) -> None:
-    """Tell the running agent that a job has started, on all GPUs unless --gpus says which."""
+    """Start counting a job in the running agent.
+
+    It has all GPUs, unless --gpus says which.
+    """
     from gpustream.cli import jobs
 
     jobs.start(socket, job_id, gpus, {"user": user, "scheduler": scheduler}, as_json)
@@ -41,7 +44,7 @@ def start(
 @socket_option
 @json_option
 def stop(job_id: str, socket: Path | None, as_json: bool) -> None:
-    """Tell the running agent that a job has ended, and print its totals."""
+    """Stop counting a job, and print its totals."""
     from gpustream.cli import jobs
 
     jobs.stop(socket, job_id, as_json)

@@ -132,6 +132,11 @@ def above_zero(to: Pick) -> Pick:
     return lambda raw: to(raw) if raw else Status.UNSUPPORTED
 
 
+def in_64_bits(count: int) -> int | Status:
+    """For a sum or a multiple of counters, which only garbage makes larger."""
+    return count if count < 2**64 else Status.FAILED
+
+
 def text(raw: str) -> str | Status:
     return Status.UNSUPPORTED if raw.strip() in ("", "N/A") else raw.strip()
 

@@ -27,8 +27,8 @@ FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 5.0
 LONGEST_RETRY_AFTER_SECONDS = 600.0
 CLOSE_SECONDS = 2.0
-# Samples that come this far into a flush interval go at once, since the next would come too late.
-_NEARLY = 0.85
+# Of a flush interval. The rest is for the write, which then ends before the spool is needed.
+_GATHERING_SHARE = 0.83
 
 
 class _TimedOut(Retry):
@@ -49,8 +49,7 @@ class Delivery:
         self.queue = queue
         self._sink = sink
         self._on_progress = on_progress
-        self._flush_interval = sink.options.flush_interval
-        self._gathering_since = math.inf
+        self._gathering = sink.options.flush_interval * _GATHERING_SHARE
         self._changed = Signal()
         self._waiting_until: float | None = None
         self._pause = anyio.CancelScope()
@@ -70,14 +69,10 @@ class Delivery:
                 format_size(self.queue.limit_reached),
                 counted(self.queue.counts.dropped, "record"),
             )
-        if (sampled_at := self.queue.sampled_at) is not None:
-            self._gathering_since = min(self._gathering_since, sampled_at)
-            if sampled_at - self._gathering_since > _NEARLY * self._flush_interval:
-                self.queue.flushed_at = self._gathering_since = sampled_at
         self.look_again()
 
     def look_again(self) -> None:
-        if self.queue.due(self._flush_interval) != self._waiting_until:
+        if self.queue.due(self._gathering) != self._waiting_until:
             self._changed.notify()
 
     def flush(self) -> None:
@@ -87,7 +82,7 @@ class Delivery:
 
     def hurry(self) -> None:
         """No more is coming: write what there is without waiting for a fuller batch."""
-        self._flush_interval = 0.0
+        self._gathering = 0.0
         self._failures = min(self._failures, 1)
         self._changed.notify()
         self._pause.cancel()
@@ -124,7 +119,7 @@ class Delivery:
                 await self._back_off(asked)
 
     async def _wait_until_due(self) -> None:
-        while (due := self.queue.due(self._flush_interval)) is None or due > anyio.current_time():
+        while (due := self.queue.due(self._gathering)) is None or due > anyio.current_time():
             self._waiting_until = due
             with anyio.CancelScope(deadline=math.inf if due is None else due):
                 await self._changed.wait()

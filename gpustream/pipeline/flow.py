@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 import msgspec
 
 from gpustream import node
-from gpustream.drivers.wire import GATHER_SECONDS
 from gpustream.node import now_us
 from gpustream.pipeline.chain import Chain, Then, advance_to
 from gpustream.pipeline.clock import WallClock
@@ -24,6 +23,9 @@ from gpustream.transforms.base import Keeper, Transform
 from gpustream.units import format_duration, microseconds
 
 logger = logging.getLogger(__name__)
+
+# That a poll can be on its way from a driver process. Beyond it, a record's time tells nothing.
+_OLDEST_SECONDS = 0.8
 
 
 class Flow:
@@ -174,7 +176,7 @@ class Flow:
             self._sampled_us = records[-1].time_us
         if source.live:
             # The second that a kill may lose counts from the poll.
-            age = min((now_us() - records[0].time_us) / 1e6, GATHER_SECONDS) if records else 0
+            age = min((now_us() - records[0].time_us) / 1e6, _OLDEST_SECONDS) if records else 0
             self.commit(records, None, position, not self.pipeline.is_fleet, age=max(age, 0))
             return
         times = {r.tags["host"]: r.time_us for r in records if r.kind == "sample"}

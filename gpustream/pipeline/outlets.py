@@ -151,7 +151,7 @@ class Outlets:
             self.current.update([record for record in records if record.kind not in muted])
         if not muted:
             self._recent += records[-_MOST_RECENT:]
-        self._store.commit(entries, position, anyio.current_time() - age)
+        self._store.commit(entries, position, anyio.current_time(), age)
         for delivery in self.deliveries:
             delivery.on_commit(may_drop)
 

@@ -46,6 +46,9 @@ class Queue:
         self.flushed_at = -math.inf
         self.sampled_at: float | None = None
         """When it was last given a sample."""
+        self.takes_windows = False
+        """Whether its samples too wait for their commit, as a window closed twice would differ."""
+        self._pace = 0.0
         self.limit_reached = 0
         """The size at which it last dropped records."""
         self._taken: list[Chunk] = []
@@ -82,17 +85,17 @@ class Queue:
         """All that it holds, or will be at the next save."""
         return all(lane.is_durable or lane.is_filed for lane in self.lanes)
 
-    def put(self, records: list[Record], commit: int, now: float) -> bool:
-        """Whether any of them is urgent."""
+    def put(self, records: list[Record], commit: int, now: float, age: float = 0.0) -> bool:
+        """Whether any of them is urgent. They count as having waited for `age` already."""
         is_urgent, self._commit = False, commit
         for kind, run in groupby(records, attrgetter("kind")):
             lane, same = self.samples if kind == "sample" else self.urgent, list(run)
             for start in range(0, len(same), _CHUNK_RECORDS):
-                lane.append(same[start : start + _CHUNK_RECORDS], commit, now)
+                lane.append(same[start : start + _CHUNK_RECORDS], commit, now - age)
             if lane is self.urgent:
                 is_urgent = True
-            else:
-                self.sampled_at = now
+            elif now != self.sampled_at:
+                self._pace, self.sampled_at = now - (self.sampled_at or now), now
         self.counts.received += len(records)
         self.counts.queued += len(records)
         return is_urgent
@@ -141,13 +144,13 @@ class Queue:
     def due(self, flush_interval: float) -> float | None:
         """When there is a batch to write; None if there is nothing."""
         times = [self.urgent.held_until] if self._has_urgent(math.inf) else []
-        if first := self.samples.head:
+        if (first := self.samples.head) and not self._is_early(self.samples, first):
+            gathered = first.arrived + flush_interval
             is_full = self.size >= min(BATCH_BYTES, self.max_size // 2)
-            gathered = (
-                -math.inf
-                if is_full or first.arrived <= self.flushed_at
-                else first.arrived + flush_interval
-            )
+            # At this pace, no more would come in time to join them.
+            is_complete = (self.sampled_at or -math.inf) + self._pace > gathered
+            if is_full or is_complete or first.arrived <= self.flushed_at:
+                gathered = -math.inf
             times.append(max(gathered, self.samples.held_until))
         return min(times, default=None)
 
@@ -157,8 +160,8 @@ class Queue:
         records: list[Record] = []
         size = 0
         for chunk in lane.chunks():
-            is_early = lane is self.urgent and chunk.commit > self.released
-            if is_early or len(records) >= enough or (records and size + chunk.size > BATCH_BYTES):
+            is_enough = len(records) >= enough or (records and size + chunk.size > BATCH_BYTES)
+            if is_enough or self._is_early(lane, chunk):
                 break
             records += chunk.frame.records()
             size += chunk.size
@@ -190,6 +193,9 @@ class Queue:
 
     def _memory(self) -> int:
         return self.samples.memory + self.urgent.memory
+
+    def _is_early(self, lane: Lane, chunk: Chunk) -> bool:
+        return chunk.commit > self.released and (lane is self.urgent or self.takes_windows)
 
     def _has_urgent(self, now: float) -> bool:
         first = self.urgent.head

@@ -71,6 +71,7 @@ class Route:
         queue = store.queues.get(self.name)
         usual = DISK_BYTES if is_spooled else TRANSIT_BYTES if is_fleet else MEMORY_BYTES
         queue.configure(buffer.max_size or usual, is_spooled, bool(folder) and kind != "memory")
+        queue.takes_windows = bool(self.chain.lag_us) and not is_fleet
         queue.samples.is_transit = is_fleet and not is_spooled
         if folder and not letters.path:
             letters = replace(

@@ -28,7 +28,9 @@ logger = logging.getLogger(__name__)
 
 # With time for the save itself, so that a kill loses less than a second.
 SAVE_SECONDS = 0.9
-_IDLE_SECONDS = 5.0
+_IDLE_SECONDS = 4.5
+# A save that nothing presses for waits this much longer for a moment with no samples on their way.
+_LULL_SECONDS = 2.0
 RECOVERY_SECONDS = 3.0
 # An alert waits no longer than this for the disk.
 _PATIENCE_SECONDS = 0.5
@@ -105,11 +107,15 @@ class Store:
         self.on_progress()
 
     def commit(
-        self, entries: list[tuple[Queue, list[Record]]], position: Position | None, now: float
+        self,
+        entries: list[tuple[Queue, list[Record]]],
+        position: Position | None,
+        now: float,
+        age: float = 0.0,
     ) -> None:
         self._commits += 1
         for queue, records in entries:
-            self._is_urgent |= queue.put(records, self._commits, now)
+            self._is_urgent |= queue.put(records, self._commits, now, age)
         if position:
             if len(self._positions) >= _MOST_POSITIONS:
                 self._positions.pop()
@@ -117,9 +123,9 @@ class Store:
             self._acknowledge()
         if not self._disk or self._is_bypassed:
             self._release(self._commits)
-        elif self._is_urgent:
+        elif self._is_urgent or any(own and queue.takes_windows for queue, own in entries):
             self.hurry()
-        self._plan_save(now)
+        self._plan_save(now, age)
 
     def on_progress(self) -> None:
         """A sink has taken records."""
@@ -128,24 +134,24 @@ class Store:
             self.hurry()
         self._plan_save(anyio.current_time())
 
-    def _plan_save(self, now: float) -> None:
+    def _plan_save(self, now: float, age: float = 0.0) -> None:
         """Now is the cheapest time for one, unless samples are about to be sent."""
         if not self._disk:
             return
         since = now - self._began
         if waiting := self.queues.waiting():
             is_now = since >= SAVE_SECONDS and any(segment.has_file for segment in waiting)
-        elif self.queues.has_spent_files() and not self._failure:
-            is_now = True
-        elif since >= _IDLE_SECONDS - SAVE_SECONDS or self.is_state_due():
+        elif self.is_state_due():
             is_now = since >= SAVE_SECONDS
+        elif since >= (SAVE_SECONDS if self.queues.has_spent_files() else _IDLE_SECONDS):
+            is_now = True
         else:
             self._set_due(math.inf)
             return
         if is_now:
             self.hurry()
         else:
-            self._set_due(min(self._due, now + SAVE_SECONDS))
+            self._set_due(min(self._due, now - age + SAVE_SECONDS))
 
     def _set_due(self, due: float) -> None:
         if due != self._due:
@@ -154,7 +160,8 @@ class Store:
 
     def _next_save(self) -> float:
         is_restless = self._failure or self._needs_sync
-        return min(self._due, self._began + (SAVE_SECONDS if is_restless else _IDLE_SECONDS))
+        pause = SAVE_SECONDS if is_restless else _IDLE_SECONDS + _LULL_SECONDS
+        return min(self._due, self._began + pause)
 
     def hurry(self) -> None:
         self._is_wanted = True
@@ -214,7 +221,7 @@ class Store:
         commit, is_urgent, self._is_urgent = self._commits, self._is_urgent, False
         # An alert is synced by the save after its own, which nothing waits for.
         work = Work(dict(self._unwritten), sync=is_last or (self._needs_sync and not is_urgent))
-        if any(queue.samples.is_durable for queue in self.queues.in_use):
+        if any(one.samples.is_durable and one.sampled_at for one in self.queues.in_use):
             # Without a margin, a disk at the very limit would come and go.
             work.room = 1.1 if self._failure else 1.0
         self.queues.plan(work)

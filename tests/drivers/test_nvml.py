@@ -57,6 +57,13 @@ async def test_the_value_type_picks_the_union_member(nvml, kind, raw):
     assert first.values == {"up": 1, "nvlink_crc_flit_errors": raw}
 
 
+async def test_a_counter_that_would_not_fit_in_64_bits_is_absent(nvml):
+    nvml.gpus[0].field(138).value = 2**60
+    first, *rest = await read(["interconnect_tx_bytes", "link_tx_bytes"])
+    assert first.values == {"up": 1}
+    assert max(max(sample.values.values()) for sample in rest) < 2**63
+
+
 @pytest.mark.parametrize("nvml", ["old-nvml"], indirect=True)
 async def test_missing_symbols_fall_back_to_older_calls(nvml):
     first, _, _ = await read()

@@ -76,6 +76,37 @@ async def test_no_sink_sees_an_alert_before_the_disk_has_it(tmp_path, monkeypatc
     assert sink.calls == ["open", "write", "close"]
 
 
+async def test_no_sink_sees_a_window_before_the_disk_knows_that_it_is_closed(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_PATIENCE_SECONDS", 60)
+    written, write, known = {}, Database.write, []
+
+    def slowly(self, changes):
+        time.sleep(0.05)
+        write(self, changes)
+        written.update(changes)
+
+    async def look(records):
+        known.append(b"222.0" in written.get("transform/aggregate", b""))
+
+    monkeypatch.setattr(Database, "write", slowly)
+    source = Script([sample(1, power_watts=111.0), sample(75, power_watts=222.0)], ends=False)
+    sink, means = (
+        Recorder(trouble=look, flush_interval=0),
+        transform("{type: aggregate, every: 1m}"),
+    )
+    monkeypatch.setattr(runner, "_TICK_SECONDS", 3600)
+    async with running(make(source, sink, transforms=[means], state_dir=tmp_path)):
+        await until(lambda: known)
+    assert (known[0], sink.records[0].values) == (True, {"power_watts": 111.0})
+
+
+async def test_a_nearly_full_disk_is_nothing_to_a_sink_without_samples(tmp_path, monkeypatch):
+    monkeypatch.setattr(Files, "require_room", lambda *_: pytest.fail("it asked for room"))
+    agent, sink = monitor(tmp_path, [xid(48), sample(0, up=1)])
+    await agent.run()
+    assert story(sink) == [("xid", "firing")]
+
+
 async def test_a_disk_that_hangs_holds_up_no_alert(tmp_path, monkeypatch):
     freed = threading.Event()
     monkeypatch.setattr(Database, "write", lambda self, changes: freed.wait())
@@ -146,13 +177,13 @@ async def test_a_sample_waits_only_if_another_may_join_it(monkeypatch):
 
     loop, now, batches = asyncio.get_running_loop(), 0, []
     monkeypatch.setattr(loop, "time", lambda: time.monotonic() + now)
-    polls = {second: sample(second, up=1) for second in (0, 450, 900, 1900, 2000, 2900)}
+    polls = {second: sample(second, up=1) for second in (0, 300, 600, 1600, 1700, 2500)}
     agent = make(source := Script(ends=False), Recorder(trouble=note, flush_interval=1000))
     async with running(agent):
         await agent.started.wait()
         for now, record in polls.items():
             agent.flow.take(source, Batch([record]), print)
-            if now in (900, 1900, 2900):
+            if now in (600, 1600, 2500):
                 await until(lambda last=record.time_us: batches and batches[-1][-1] == last)
     assert list(map(len, batches)) == [3, 1, 2]
 

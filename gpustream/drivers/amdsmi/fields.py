@@ -10,7 +10,17 @@ from gpustream.drivers.amdsmi.device import ALL_ONES, Device
 from gpustream.drivers.amdsmi.rocm import library_version
 from gpustream.drivers.memory import in_background, rarely
 from gpustream.drivers.protocol import Status
-from gpustream.drivers.table import Call, Pick, Route, Table, above_zero, celsius, percent, text
+from gpustream.drivers.table import (
+    Call,
+    Pick,
+    Route,
+    Table,
+    above_zero,
+    celsius,
+    in_64_bits,
+    percent,
+    text,
+)
 
 _WRONG_ON_APU = ("power_info", "energy_count")
 _XGMI_BLOCK = 0x80
@@ -99,7 +109,7 @@ def _decoders(table: Any) -> float | Status:
 def _xgmi_bytes(*counters: Iterable[int]) -> int | Status:
     # A board with no links may fill them with 0.
     kib = sum(one for links in counters for one in links if one != 2**64 - 1)
-    return kib * 1024 or Status.UNSUPPORTED
+    return in_64_bits(kib * 1024) or Status.UNSUPPORTED
 
 
 def _xgmi_traffic(answer: tuple[Any, Device]) -> float | Status:

@@ -9,7 +9,7 @@ from gpustream.drivers.amdsmi.fields import TABLE, mean_percent
 from gpustream.drivers.memory import rarely
 from gpustream.drivers.owners import MOST_PROCESSES, process_tags
 from gpustream.drivers.protocol import Parts, Status, link_tags
-from gpustream.drivers.table import among, attempt, gather, gather_slices, read_fields
+from gpustream.drivers.table import among, attempt, gather, gather_slices, in_64_bits, read_fields
 
 _MEMORY = ("memory_used_bytes", "memory_free_bytes", "memory_total_bytes", "memory_used_percent")
 PARTITION_FIELDS = ("gpu_util_percent", "compute_units", *_MEMORY)
@@ -74,7 +74,8 @@ def links(gpu: Device, fields: tuple[str, ...]) -> Parts:
             continue
         values: dict[str, Any] = {"link_active": state} if state in (0, 1) else {}
         if is_counted:
-            values |= {"link_tx_bytes": written * 1024, "link_rx_bytes": read * 1024}
+            values["link_tx_bytes"] = in_64_bits(written * 1024)
+            values["link_rx_bytes"] = in_64_bits(read * 1024)
             if (name := "link_bytes_per_second") in fields:
                 values[name] = gpu.per_second(name, number, (read + written) * 1024)
         found.append((link_tags(number), {n: values.get(n, Status.UNSUPPORTED) for n in fields}))

@@ -9,6 +9,7 @@ from typing import Any
 
 from gpustream.drivers.memory import Remembering
 from gpustream.drivers.protocol import GpuLost, Status, Tags
+from gpustream.drivers.table import in_64_bits
 
 STATUSES = {
     2: Status.UNSUPPORTED,  # invalid argument: a field id or scope that this driver lacks
@@ -104,7 +105,7 @@ def total_of(entries: Entries, keys: tuple[Key, ...]) -> Any:
         if type(value := entries[key]) is Status:
             return value
         total += value
-    return total
+    return in_64_bits(total)
 
 
 def status_of(code: int) -> Status:

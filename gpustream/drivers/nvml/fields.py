@@ -9,7 +9,17 @@ from gpustream.drivers.memory import in_background, rarely
 from gpustream.drivers.nvml.device import ALL_ONES, Device, Entries, Key, total_of
 from gpustream.drivers.nvml.gpm import ACTIVITIES, TRAFFIC, Gpm
 from gpustream.drivers.protocol import Status
-from gpustream.drivers.table import Call, Pick, Route, Table, above_zero, celsius, percent, text
+from gpustream.drivers.table import (
+    Call,
+    Pick,
+    Route,
+    Table,
+    above_zero,
+    celsius,
+    in_64_bits,
+    percent,
+    text,
+)
 
 _ALL_LINKS = 0xFFFFFFFF
 _BRANDS = (
@@ -74,7 +84,7 @@ def _batched(*field_ids: int, scope: int = 0, to: Pick | None = None) -> Route:
 
 def _interconnect(before_nvlink5: tuple[int, ...], since: tuple[int, ...]) -> tuple[Route, ...]:
     return (
-        _batched(*before_nvlink5, scope=_ALL_LINKS, to=lambda kib: kib * 1024),
+        _batched(*before_nvlink5, scope=_ALL_LINKS, to=lambda kib: in_64_bits(kib * 1024)),
         _batched(*since, scope=_ALL_LINKS),
     )
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from gpustream.drivers.nvml.device import Device, Entries, Key, classify, total_of
 from gpustream.drivers.protocol import Parts, Status, link_tags
-from gpustream.drivers.table import attempt, gather
+from gpustream.drivers.table import attempt, gather, in_64_bits
 
 _COUNT = (91, 0)
 _MOST_LINKS = 64
@@ -53,8 +53,7 @@ def _value(gpu: Device, entries: Entries | Status, name: str, link: int) -> Any:
         return entries
     for ids, unit in _COUNTERS[name]:
         total = total_of(entries, tuple((one, link) for one in ids))
-        if type(total) is not Status:
-            total = total * unit
+        if type(total) is not Status and type(total := in_64_bits(total * unit)) is not Status:
             return gpu.per_second(name, link, total) if name.endswith("_second") else total
         if total is not Status.UNSUPPORTED:
             break

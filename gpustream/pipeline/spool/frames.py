@@ -27,11 +27,13 @@ class Frame(NamedTuple):
     """Of that record."""
     packed: bytes
     loose: list[Record] | None = None
-    """The records as they are. Then only the first is in `packed`, to tell their size by."""
+    """The records as they are, which spares unpacking them."""
+    is_sketch: bool = False
+    """Whether only the first is in `packed`, to tell their size by."""
 
     @property
     def size(self) -> int:
-        return len(self.packed) * (self.length if self.loose else 1)
+        return len(self.packed) * (self.length if self.is_sketch else 1)
 
     @property
     def end(self) -> int:
@@ -50,12 +52,15 @@ def frame(records: list[Record], start: int) -> Frame:
 
 
 def loose_frame(records: list[Record], start: int) -> Frame:
-    first = records[0]
-    return Frame(first.kind, len(records), start, first.time_us, pack(records[:1]), records)
+    return Frame(records[0].kind, len(records), start, records[0].time_us, pack(records), records)
+
+
+def sketch(records: list[Record], start: int) -> Frame:
+    return frame(records[:1], start)._replace(length=len(records), loose=records, is_sketch=True)
 
 
 def encode(one: Frame) -> bytes:
-    one = frame(one.loose, one.start) if one.loose else one
+    one = frame(one.records(), one.start) if one.is_sketch else one
     body = _HEADER.pack(KINDS.index(one.kind), *one[1:4], len(one.packed)) + one.packed
     return _CHECKSUM.pack(_MAGIC, zlib.crc32(body)) + body
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from gpustream.node import now_us
 from gpustream.pipeline.spool import frames
-from gpustream.pipeline.spool.files import SAMPLES, Filing
+from gpustream.pipeline.spool.files import Filing
 from gpustream.pipeline.spool.frames import Frame
 from gpustream.pipeline.spool.segment import Chunk, Manifest, Segment
 from gpustream.records import Record
@@ -61,11 +61,11 @@ class Lane:
             # From the clock, to come after the files of a run whose state cannot be read yet.
             self._number = max(self._number + 1, now_us())
             self._segments.append(Segment(f"{self._number:020}{self._suffix}"))
-        # While a sink keeps up, its samples are gone before packing them could pay.
-        is_short = self._suffix == SAMPLES and self.size < self.segment_bytes // 2
+        # While its sink keeps up, a lane is short enough to hold its records in both forms.
+        make = frames.loose_frame if self.size < self.segment_bytes // 2 else frames.frame
         with self._changing(last := self._segments[-1]):
-            make = frames.loose_frame if is_short or self.is_transit else frames.frame
-            last.append(Chunk(make(records, last.end), commit, now))
+            one = frames.sketch(records, last.end) if self.is_transit else make(records, last.end)
+            last.append(Chunk(one, commit, now))
             last.is_sealed = last.given >= self.segment_bytes
 
     def consume(self, count: int) -> None:

@@ -1,8 +1,12 @@
 """`gpustream export`: a CSV file for each host and GPU, with a column for each field."""
 
 import csv
+import signal
+import sqlite3
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -32,6 +36,8 @@ class _Sheet:
     spool: Path
     columns: dict[str, None] = field(default_factory=dict)
     buffer: bytearray = field(default_factory=bytearray)
+    last_us: int = 0
+    is_in_order: bool = True
 
     def flush(self) -> None:
         with self.spool.open("ab") as file:
@@ -42,7 +48,7 @@ class _Sheet:
         """Samples of one time are joined."""
         decode, last = msgspec.json.Decoder(_Row).decode, None
         with self.spool.open("rb") as file:
-            for row in map(decode, file):
+            for row in map(decode, file if self.is_in_order else self._sorted(file)):
                 if last and last[0] == row[0]:
                     last[1].update(row[1])
                     continue
@@ -51,6 +57,16 @@ class _Sheet:
                 last = row
         if last:
             yield last
+
+    def _sorted(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        """On disk, so that memory stays flat. Those of one time keep their order."""
+        timed = ((int(line[1 : line.index(b",")]), place, line) for place, line in enumerate(lines))
+        with closing(sqlite3.connect(self.spool.with_suffix(".db"))) as db:
+            db.execute("CREATE TABLE rows (time, place, line, UNIQUE (time, place))")
+            db.executemany("INSERT INTO rows VALUES (?, ?, ?)", timed)
+            yield from (
+                line for (line,) in db.execute("SELECT line FROM rows ORDER BY time, place")
+            )
 
     def save(self, path: Path) -> int:
         count, draft = 0, self.spool.with_suffix(".csv")
@@ -87,6 +103,8 @@ class _Sheets:
                 raise GpustreamError(
                     f"a GPU has over {_MOST_COLUMNS:,} fields; choose with --field"
                 )
+        sheet.is_in_order &= sample.time_us >= sheet.last_us
+        sheet.last_us = sample.time_us
         sheet.buffer += (line := msgspec.json.encode((sample.time_us, values)) + b"\n")
         self._buffered += len(line)
         if self._buffered > _MOST_BUFFERED:
@@ -116,6 +134,7 @@ def write(history: History, names: tuple[str, ...], folder: Path) -> None:
         fields = (*lookup.expand([n for n in names if n not in added], str), *added) or None
     except UnknownName as error:
         raise click.BadParameter(str(error), param_hint="--field") from None
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to tidy up first
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
@@ -128,5 +147,5 @@ def write(history: History, names: tuple[str, ...], folder: Path) -> None:
                 if history.file and path.exists() and path.resolve() == history.file.resolve():
                     raise GpustreamError(f"{path} is the file that was read; choose another --out")
                 click.echo(printable(f"{path}: {counted(sheet.save(path), 'row')}"))
-    except OSError as error:
+    except (OSError, sqlite3.Error) as error:
         raise GpustreamError(describe(error)) from None

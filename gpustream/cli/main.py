@@ -1,5 +1,7 @@
 """Commands and flags. Each command imports what it needs, which keeps `--help` instant."""
 
+import errno
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,6 +41,12 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except GpustreamError as error:
             fail(f"gpustream: {error}", 1)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            # Or Python would try what is left of the output again, and say so, as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            fail(f"gpustream: the output cannot be written: {error.strerror}", 1)
 
 
 def _field_names(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:

@@ -167,5 +167,7 @@ def _draw(profiles: list[_Profile], path: Path) -> None:
     rows[-1].set_xlabel("seconds")
     try:
         figure.savefig(path)
-    except (OSError, ValueError) as error:
+    except OSError as error:
         raise GpustreamError(f"--plot: {describe(error)}") from None
+    except ValueError as error:  # a format that matplotlib lacks
+        raise GpustreamError(f"--plot: {error}") from None

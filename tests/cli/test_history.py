@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 from pytest import approx
@@ -173,6 +174,23 @@ def test_export_joins_on_time_and_writes_nothing_that_runs_or_escapes(tmp_path):
         "2025-12-25T04:00:01.000000Z,1,'@SUM(1),-1.5",
         "2025-12-25T04:00:02.000000Z,1,,",
     ]
+
+
+def test_export_sorts_files_that_were_joined_in_any_order(tmp_path):
+    stream = [sample(second, power_watts=float(second)) for second in (10, 11, 2, 3, 10, 1)]
+    stream.append(sample(3, power_watts=30.0))
+    gpustream("export", write_recording(tmp_path / "recording", stream), "--out", tmp_path)
+    rows = sheet(tmp_path / "n1_gpu0.csv")
+    assert [row["power_watts"] for row in rows] == ["1.0", "2.0", "30.0", "10.0", "11.0"]
+
+
+def test_a_full_disk_under_stdout_is_named(recording):
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(
+            [GPUSTREAM, "profile", recording], stdout=full, stderr=subprocess.PIPE
+        )
+    assert done.stderr == b"gpustream: the output cannot be written: No space left on device\n"
+    assert done.returncode == 1
 
 
 def test_an_export_can_be_read_again_and_shows_its_progress_on_a_terminal(recording, tmp_path):

@@ -155,6 +155,24 @@ def test_a_bad_row_swaps_no_gpus(damage):
     assert all(int(index) == values["temperature_celsius"] for _, index, values in found)
 
 
+def test_a_shell_loop_has_a_header_for_each_poll():
+    poll = "name, utilization.gpu [%]\n" + "".join(f"A100, {use} %\n" for use in (95, 90, 0))
+    found = {
+        (one.tags["index"], one.values["gpu_util_percent"])
+        for one in records(poll * 60, interval=1)
+    }
+    assert found == {("0", 95), ("1", 90), ("2", 0)}
+
+
+@pytest.mark.parametrize(
+    ("cells", "up"),
+    [("[Unknown Error], [Unknown Error]", 0), ("ERR!, N/A", 0), ("ERR!, 5", 1), ("N/A, N/A", 1)],
+)
+def test_a_row_of_nothing_but_errors_is_down(cells, up):
+    [row] = records(f"index, fan.speed, memory.used\n0, {cells}\n", interval=1)
+    assert row.values["up"] == up
+
+
 def test_a_row_that_cannot_name_its_gpu_is_no_others():
     rows = [
         "5.00, GPU-a",

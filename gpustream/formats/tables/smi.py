@@ -36,6 +36,8 @@ class _Log(Table):
         self._turns: Turns | None = None
         self._waiting: list[Row | None] = []
         """Until it is known how many GPUs take turns."""
+        self._headers: list[int] = []
+        """After how many of those rows a header came."""
         self._last_us: dict[tuple[str, str], tuple[int, int]] = {}
         """Each GPU's last time as the log has it, and as it was given out."""
 
@@ -45,6 +47,7 @@ class _Log(Table):
 
     def read(self, line: str, is_whole: bool) -> list[Record]:
         if (cells := self._cells(line)) is None:
+            self._headers += [len(self._waiting)] * (not self._turns and bool(self._waiting))
             return []
         if any(column and column.name in _NAMES for column in self._columns):
             time_us, tags, values = self._row(cells, line, is_whole)
@@ -59,7 +62,7 @@ class _Log(Table):
     def finish(self) -> list[Record]:
         rows, self._waiting, records = self._waiting, [], []
         if rows and not self._turns:
-            self._turns = Turns([row for row in rows if row], self._hints)
+            self._turns = Turns([row for row in rows if row], self._headers, self._hints)
         for row in rows:
             assert self._turns
             index = self._turns.next(row and row[0])
@@ -125,7 +128,7 @@ class _Log(Table):
                     self._hints.warn(f"{column.name}: {shorten(cell, 40)!r} is taken as missing")
             elif column.name not in values or column.name == "up":
                 values[column.name] = smi_columns.value_of(column, cell)
-        is_lost = smi_columns.says_lost(line) and not any(type(v) is float for v in values.values())
+        is_lost = smi_columns.is_unreadable(line, values)
         date, when = texts.pop(DATE, None), texts.pop(TIME, None)
         if clock := texts.pop(CLOCK, None):
             when = f"{date} {clock}" if date else self._dated(clock)

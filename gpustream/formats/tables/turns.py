@@ -13,17 +13,19 @@ _LONGEST_WITHIN_A_POLL_US = 250_000
 
 
 class Turns:
-    def __init__(self, rows: list[Row], hints: Hints) -> None:
-        """Judges by the first rows."""
+    def __init__(self, rows: list[Row], headers: list[int], hints: Hints) -> None:
+        """Judges by the first rows, and by after how many of them a header came."""
         times = [time_us for time_us, _, _ in rows if time_us is not None]
         burst, self._pause_us = _bursts([after - before for before, after in pairwise(times)])
         stated = next((v["node_gpus"] for _, _, v in rows if "node_gpus" in v), None)
-        self._count = hints.gpu_count or burst or _repeating_tags(rows) or 1
+        looped = 0 if times else _rows_a_header(headers)
+        self._count = hints.gpu_count or burst or looped or _repeating_tags(rows) or 1
         if not (hints.gpu_count or burst or times) and stated:
             self._count = int(stated)
         if not hints.gpu_count and (self._count > 1 or not (times or stated)):
             whose = f"{self._count} in turn" if self._count > 1 else "one"
-            hints.warn(f"no column names the GPU; taking the rows to be of {whose}")
+            advice = "`gpu_count` (--gpu-count) can say otherwise"
+            hints.warn(f"no column names the GPU; taking the rows to be of {whose}; {advice}")
         self._turn = 0
         self._last_us: int | None = None
 
@@ -44,6 +46,12 @@ def _bursts(gaps: list[int]) -> tuple[int, int]:
     is_quick = sorted(gaps)[len(gaps) // 3] <= _LONGEST_WITHIN_A_POLL_US
     is_even = times >= max(2, 0.7 * (len(ends) - 1))
     return (size, pause_us) if size > 1 and is_quick and is_even else (0, 0)
+
+
+def _rows_a_header(headers: list[int]) -> int:
+    """In a shell loop, each run of nvidia-smi prints a header and a row for each GPU."""
+    sizes = {after - before for before, after in pairwise([0, *headers]) if after > before}
+    return sizes.pop() if len(sizes) == 1 and len(headers) >= 3 else 0
 
 
 def _repeating_tags(rows: list[Row]) -> int:

@@ -25,14 +25,14 @@ def _energy(joules: float) -> str:
 
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "GPU TIME": ("gpu_seconds", _span),
+    "TIME": ("gpu_seconds", _span),
     "ENERGY": ("energy_joules", _energy),
     "POWER": ("power_avg_watts", "{:.0f} W".format),
     "UTIL": ("gpu_util_avg_percent", "{:.0f}%".format),
     "P95": ("gpu_util_p95_percent", "{:.0f}%".format),
     "MEMORY": ("memory_peak_bytes", format_size),
     "IDLE": ("idle_seconds", _span),
-    "THROTTLED": ("throttled_seconds", _span),
+    "SLOWED": ("throttled_seconds", _span),
     "ECC": ("ecc_errors", str),
     "XIDS": ("xids", str),
     "SEEN": ("coverage_percent", "{:.0f}%".format),

@@ -1,10 +1,13 @@
 """`gpustream job run`: one command's GPU bill, with no agent."""
 
 import contextlib
+import errno
 import os
+import shutil
 import signal
 import subprocess
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -31,6 +34,7 @@ from gpustream.wording import printable
 
 _PATIENCE_SECONDS = 2.0
 _CAVEAT = "Energy and the rest are those of the whole GPUs, idle draw and other programs included."
+_OF_SLICES = " An instance or partition gets its share of its GPU's energy."
 
 
 def run(
@@ -52,7 +56,8 @@ def run(
         status, report = anyio.run(_Measurement(command, file).run, names, interval, driver)
     if report:
         records = [report.job, *report.devices]
-        bill = f"\n{bills.bill(records, report.job.tags['id'])}\n{_CAVEAT}\n"
+        caveat = _CAVEAT + _OF_SLICES * any("parent" in one.tags for one in report.devices)
+        bill = f"\n{bills.bill(records, report.job.tags['id'])}\n{caveat}\n"
         _say(jsonl.encode_lines(records) if as_json else bill.encode())
     return status
 
@@ -85,13 +90,16 @@ class _Measurement:
                 while any(gpu["id"] not in self._books.pages.meters for gpu in pool.gpus()):
                     self._jobs.process(await feed.take())
             known = [*pool.gpus(), *(meter.tags for meter in self._books.pages.meters.values())]
-            start = job_start(now_us(), self._tags, "command", _chosen(names, known))
-            self._jobs.process([start])
+            if not (chosen := _chosen(names, known)):
+                feed.close()
+                return await self._execute(), None
+            self._jobs.process([job_start(now_us(), self._tags, "command", chosen)])
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._follow, feed)
                 status = await self._execute()
                 self._jobs.process([job_stop(now_us(), self._tags, "command", is_final=True)])
-                tasks.cancel_scope.deadline = anyio.current_time() + interval + _PATIENCE_SECONDS
+                feed.poll_now()
+                tasks.cancel_scope.deadline = anyio.current_time() + _PATIENCE_SECONDS
         self._jobs.finish()
         return status, self._jobs.reports(now_us())[-1] if self._has_run else None
 
@@ -105,7 +113,7 @@ class _Measurement:
 
     async def _execute(self) -> int:
         try:
-            process = subprocess.Popen(self._command, close_fds=False)  # noqa: ASYNC220
+            process = _start(self._command)
         except OSError as error:
             _warn(f"{self._command[0]}: {error.strerror}")
             return 127 if isinstance(error, FileNotFoundError) else 126
@@ -121,6 +129,17 @@ class _Measurement:
         except OSError as error:  # no reason to disturb the command
             self._file = None
             _warn(f"the samples are not saved any more: {error.strerror}")
+
+
+def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
+    try:
+        return subprocess.Popen(command, close_fds=False)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # A script with no `#!` line, which a shell would run too.
+    script = shutil.which(command[0]) or command[0]
+    return subprocess.Popen(["/bin/sh", script, *command[1:]], close_fds=False)
 
 
 def _is_of(record: Record, devices: set[str]) -> bool:
@@ -145,9 +164,18 @@ def _chosen(names: list[str] | None, known: list[dict[str, str]]) -> list[str]:
         )
     if names or not (visible := _visible()):
         return names or ["all"]
-    if unknown := missing(names := [name.strip() for name in visible.split(",")]):
-        _warn(f"the environment names a GPU {unknown[0]!r} that is not here; counting all")
-    return ["all"] if unknown else names
+    # As CUDA reads it: the start of a UUID will do, and the list ends at a name that is no GPU's.
+    listed = [_in_full(name.strip(), known) for name in visible.split(",")]
+    usable = list(takewhile(lambda name: not missing([name]), listed))
+    if len(usable) < len(listed):
+        outcome = "its list ends there" if usable else "there will be no bill; see --gpus"
+        _warn(f"the environment's {listed[len(usable)]!r} is no GPU here, so {outcome}")
+    return usable
+
+
+def _in_full(name: str, known: list[dict[str, str]]) -> str:
+    ids = {tags["id"] for tags in known if tags["id"].lower().startswith(name.lower())}
+    return ids.pop() if len(ids) == 1 and name.startswith(("GPU-", "MIG-")) else name
 
 
 @contextlib.contextmanager

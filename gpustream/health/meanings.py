@@ -40,7 +40,7 @@ def table() -> dict[str, dict[str, Meaning]]:
 
 
 def event_names() -> list[str]:
-    own = "boot", "clear", "clock_step", "release", "resume", "job_start", "job_stop"
+    own = "boot", "clear", "clock_step", "release", "resume", "restart", "job_start", "job_stop"
     return [*table(), *own, "log_overrun"]
 
 

@@ -84,6 +84,8 @@ class Flow:
             if not is_late:  # else some alerts are this boot's, and times must tell which
                 values["boot_id"] = self._boot_id
             self.inject([own_event("boot", self.node_tags, "the node has booted", values)])
+        if not is_late and self.is_pressing():  # or a replay would bridge the time it was down
+            self.inject([own_event("restart", self.node_tags, "the agent has started again", {})])
 
     def reconfigure(self, pipeline: Pipeline) -> None:
         """Transforms that have not changed carry on; others take up the state of their name."""

@@ -137,7 +137,10 @@ class Runner:
             self.flow.begin()
             await self.desk.begin(engines)
             self.started.set()
-            saving.start_soon(self.store.run, self._state)
+            with anyio.CancelScope(shield=True):
+                await saving.start(self.store.run, self._state)
+            # Samples need no save, and would else overtake the news of a boot or a restart.
+            await self.store.flush()
             background.start_soon(self._stop_after, math.inf if duration is None else duration)
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._follow_clock)

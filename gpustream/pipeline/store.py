@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import anyio
 import anyio.to_thread
 import msgspec
+from anyio.abc import TaskStatus
 
 from gpustream.pipeline.database import FAILURES, Refused
 from gpustream.pipeline.disk import Disk, Outcome, Work
@@ -174,9 +175,10 @@ class Store:
         while self._released < commit and self._is_running:
             await self._progress.wait()
 
-    async def run(self, collect: Callable[[bool], State]) -> None:
+    async def run(self, collect: Callable[[bool], State], *, task_status: TaskStatus[None]) -> None:
         """Saves until `close`. `collect` is told whether only samples have come since the last."""
         self._is_running, is_last = True, False
+        task_status.started()
         while (disk := self._disk) and not is_last:
             with anyio.CancelScope(deadline=self._next_save()) as self._waiting:
                 while not (self._is_closing or self._is_wanted):

@@ -186,7 +186,7 @@ class Jobs(JobRules, Keeper):
             if is_proof:  # the counters have started again, and the indexes may have changed
                 books.pages.meters.clear()
                 books.review()
-        elif name == "release":
+        elif name in ("release", "restart"):
             for meter in books.pages.meters.values():
                 meter.interrupt()
         elif name == "clock_step" and isinstance(step_us := event.values.get("step_us"), int):

@@ -19,8 +19,12 @@ class Feed:
         self._engines, self._wants = engines, wants
         self._records: list[Record] = []
         self._arrived = anyio.Event()
-        for engine in engines:
-            engine.subscribe(self, wants)
+        self.poll_now()
+
+    def poll_now(self) -> None:
+        """A watch that is new to its engine is polled at once."""
+        for engine in self._engines:
+            engine.subscribe(self, self._wants)
 
     def deliver(self, records: list[Record], read_seconds: float) -> None:
         self._records += records

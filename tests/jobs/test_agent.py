@@ -10,8 +10,9 @@ import sys
 import pytest
 from pytest import approx
 
+from gpustream.formats import jsonl
 from tests.support.agent import GPUSTREAM, gpustream, json_lines
-from tests.support.jobs import finals, job, start_agent
+from tests.support.jobs import ended, finals, job, run, start_agent
 from tests.support.scraping import Endpoint
 from tests.support.servers import unique_name
 from tests.support.waiting import eventually
@@ -102,6 +103,21 @@ def test_a_kill_loses_no_energy_and_no_job(start, nvml):
     assert agent.wait_for(lambda: finals(agent)) == [final]
 
 
+def test_a_replay_does_not_bridge_a_restart_either(start):
+    agent = start_agent(start)
+    job("start", "a")
+    agent.wait_for_samples(len(agent.records("sample")) + 8)
+    agent.stop()
+    recording = agent.records()
+    agent = start_agent(start)
+    [live] = job("stop", "a")
+    agent.stop()
+    records = [jsonl.decode(json.dumps(one).encode()) for one in (*recording, *agent.records())]
+    replayed = ended(run(records, is_sorted=True))["a"]
+    assert replayed["coverage_percent"] == approx(live["values"]["coverage_percent"], abs=1)
+    assert replayed["coverage_percent"] < 99
+
+
 def test_an_alert_resolves_under_the_job_that_it_fired_under(start, nvml):
     nvml.healthy()
     agent = start_agent(start, {"type": "nvml"})
@@ -143,10 +159,27 @@ def test_run_prints_the_bill_and_passes_on_the_status(nvml, tmp_path):
     assert {(row["index"], row["value"]) for row in rows} == {("1", "612.437")}
 
 
-def test_run_counts_the_gpus_that_the_command_can_see(nvml):
-    variables = os.environ | {"CUDA_VISIBLE_DEVICES": "2,0"}
+@pytest.mark.parametrize(
+    ("visible", "rows"),
+    [("2,0", [None, "0", "2"]), ("1,9,2", [None, "1"]), ("-1", []), ("GPU-5b4e", [])],
+)
+def test_run_counts_the_gpus_that_the_command_can_see(nvml, visible, rows):
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": visible}
     done = gpustream("job", "run", "--json", "true", env=variables)
-    assert [one["tags"].get("index") for one in json_lines(done.stderr)] == [None, "0", "2"]
+    bill = "".join(line for line in done.stderr.splitlines(True) if line.startswith("{"))
+    assert (done.returncode, [one["tags"].get("index") for one in json_lines(bill)]) == (0, rows)
+
+
+def test_run_takes_the_start_of_a_uuid_and_a_bare_script_and_waits_for_no_interval(tmp_path):
+    third = json_lines(gpustream("devices", "--driver", "simulated", "--json").stdout)[2]
+    (script := tmp_path / "script").write_text('exit "$1"')
+    script.chmod(0o755)
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": third["tags"]["id"][:12]}
+    flags = "--driver", "simulated", "--interval", "10s", "--json"
+    done = gpustream("job", "run", *flags, script, 5, env=variables)
+    total, row = json_lines(done.stderr)
+    assert (done.returncode, row["tags"]["index"]) == (5, "2")
+    assert total["values"]["coverage_percent"] == approx(100)
 
 
 @pytest.mark.parametrize(

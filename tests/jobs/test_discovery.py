@@ -138,6 +138,18 @@ def test_the_mapping_folder_gives_hpc_job(start, nvml, tmp_path):
     agent.wait_for(lambda: labelled(end, "GPU_I_ID", "hpc_job") == {("0", None, None), *others})
 
 
+def test_jobs_of_one_look_each_end_if_they_go_while_the_agent_is_down(start, tmp_path):
+    (folder := tmp_path / "jobs").mkdir()
+    for number in range(3):
+        (folder / str(number)).write_text(f"job{number}")
+    finder = FINDER | {"cgroups": False, "mapping_dir": folder, "interval": "1h"}
+    start_agent(start, sources=[finder]).stop()
+    (folder / "2").unlink()
+    agent = start_agent(start, sources=[finder])
+    [final] = agent.wait_for(lambda: finals(agent))
+    assert (final["tags"]["id"], final["values"]["reason"]) == ("job2", "vanished")
+
+
 def test_the_kubelet_gives_pods_their_names_and_its_absence_ends_none(
     start, nvml, tmp_path_factory
 ):

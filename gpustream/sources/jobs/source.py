@@ -121,6 +121,9 @@ class JobsSource(Source):
             events += self._compare(origin, looks.get(origin, {}), now, is_first)
         # Records of one job and time differ in their values alone, which does not tell them apart.
         events = [msgspec.structs.replace(e, time_us=e.time_us + n) for n, e in enumerate(events)]
+        for event in (one for one in events if one.tags["event"] == "job_start"):
+            # After a restart its stop is timed by this, and one before its start would not count.
+            self._known[str(event.values["origin"])][event.tags["id"]].seen_us = event.time_us + 1
         if not (had_any or events):
             return Batch([])
         return Batch(events, msgspec.to_builtins(_Position(_VERSION, node.boot_id(), self._known)))

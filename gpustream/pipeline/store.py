@@ -143,7 +143,7 @@ class Store:
         if waiting := self.queues.waiting():
             is_now = since >= SAVE_SECONDS and any(segment.has_file for segment in waiting)
         elif self.is_state_due():
-            is_now = since >= SAVE_SECONDS
+            is_now = since >= SAVE_SECONDS * 0.8  # the next lull would come too late
         elif since >= (SAVE_SECONDS if self.queues.has_spent_files() else _IDLE_SECONDS):
             is_now = True
         else:

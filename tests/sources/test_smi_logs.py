@@ -159,7 +159,9 @@ def test_a_shell_loop_has_a_header_for_each_poll():
     poll = "name, utilization.gpu [%]\n" + "".join(f"A100, {use} %\n" for use in (95, 90, 0))
     found = {
         (one.tags["index"], one.values["gpu_util_percent"])
-        for one in records(poll * 60, interval=1)
+        for one in records(
+            poll * 9 + "Unable to determine the device handle\n" + poll * 60, interval=1
+        )
     }
     assert found == {("0", 95), ("1", 90), ("2", 0)}
 

@@ -36,7 +36,7 @@ class _Log(Table):
         self._turns: Turns | None = None
         self._waiting: list[Row | None] = []
         """Until it is known how many GPUs take turns."""
-        self._headers: list[int] = []
+        self._headers: set[int] = set()
         """After how many of those rows a header came."""
         self._last_us: dict[tuple[str, str], tuple[int, int]] = {}
         """Each GPU's last time as the log has it, and as it was given out."""
@@ -47,7 +47,7 @@ class _Log(Table):
 
     def read(self, line: str, is_whole: bool) -> list[Record]:
         if (cells := self._cells(line)) is None:
-            self._headers += [len(self._waiting)] * (not self._turns and bool(self._waiting))
+            self._headers.add(len(self._waiting))
             return []
         if any(column and column.name in _NAMES for column in self._columns):
             time_us, tags, values = self._row(cells, line, is_whole)
@@ -60,12 +60,14 @@ class _Log(Table):
         return self.finish() if self._turns or len(self._waiting) >= _ROWS_TO_JUDGE else []
 
     def finish(self) -> list[Record]:
-        rows, self._waiting, records = self._waiting, [], []
-        if rows and not self._turns:
-            self._turns = Turns([row for row in rows if row], self._headers, self._hints)
-        for row in rows:
-            assert self._turns
-            index = self._turns.next(row and row[0])
+        if not self._waiting:
+            return []
+        rows, headers, records = self._waiting, self._headers, []
+        self._waiting, self._headers = [], set()
+        if not self._turns:
+            self._turns = Turns([row for row in rows if row], sorted(headers), self._hints)
+        for place, row in enumerate(rows):
+            index = self._turns.next(row and row[0], follows_a_header=place in headers)
             if row:
                 records.append(self._record(row[0], row[1] | {"index": str(index)}, row[2]))
         return records

@@ -29,7 +29,8 @@ class Turns:
         self._turn = 0
         self._last_us: int | None = None
 
-    def next(self, time_us: int | None) -> int:
+    def next(self, time_us: int | None, follows_a_header: bool) -> int:
+        self._turn *= not follows_a_header
         if time_us is not None and self._last_us is not None and self._pause_us:
             self._turn *= time_us - self._last_us <= self._pause_us  # a new poll begins
         index, self._turn, self._last_us = self._turn % self._count, self._turn + 1, time_us
@@ -50,8 +51,9 @@ def _bursts(gaps: list[int]) -> tuple[int, int]:
 
 def _rows_a_header(headers: list[int]) -> int:
     """In a shell loop, each run of nvidia-smi prints a header and a row for each GPU."""
-    sizes = {after - before for before, after in pairwise([0, *headers]) if after > before}
-    return sizes.pop() if len(sizes) == 1 and len(headers) >= 3 else 0
+    sizes = Counter(after - before for before, after in pairwise(headers))
+    size, times = next(iter(sizes.most_common(1)), (0, 0))
+    return size if times >= max(3, 0.7 * sizes.total()) else 0
 
 
 def _repeating_tags(rows: list[Row]) -> int:

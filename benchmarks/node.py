@@ -72,7 +72,7 @@ def _node(make_gpus):
             yield folder, kafka, victoria
 
 
-def _run(make_gpus, interval, fields="default", jobs=0, with_rules=True, compression="gzip"):
+def _run(make_gpus, interval, fields="default", jobs=0, with_rules=True, **to_kafka):
     with _node(make_gpus) as (folder, kafka, victoria):
         topic = kafka.create_topic()
         (log := folder / "kern.log").touch()
@@ -93,12 +93,7 @@ def _run(make_gpus, interval, fields="default", jobs=0, with_rules=True, compres
             * with_rules,
             sinks=[
                 {"type": "influxdb", "url": victoria.url, "org": "o", "bucket": "b", "token": "t"},
-                {
-                    "type": "kafka",
-                    "brokers": kafka.address,
-                    "topic": topic,
-                    "compression": compression,
-                },
+                {"type": "kafka", "brokers": kafka.address, "topic": topic, **to_kafka},
             ],
         )
         agent = Agent(pipeline)
@@ -177,6 +172,9 @@ def measure_peers():
     ours, with_rules = (
         _run(nvidia_gpus, "100ms", with_rules=rules, compression="zstd") for rules in (False, True)
     )
+    hurried = _run(
+        nvidia_gpus, "100ms", with_rules=False, compression="zstd", flush_interval="999ms"
+    )
     yield "gpustream at 100 ms", f"{ours.percent:.2f}%, {ours.mib:.0f} MiB", None
     with _node(nvidia_gpus) as (folder, kafka, victoria):
         with processes.running(sys.executable, processes.PEERS / "bare_loop.py") as loop:
@@ -187,6 +185,7 @@ def measure_peers():
         yield "a bare pynvml loop", f"{bare:.2f}%", None
         yield "CPU over the loop's (at most 3; aim 1.5)", f"{ratio:.2f} times", ratio <= 3
         yield "the same with `rate` and `health`", f"{with_rules.percent / bare:.2f} times", None
+        yield "the same with every poll at once", f"{hurried.percent / bare:.2f} times", None
         if mib := _telegrafs_memory(folder, kafka, victoria, ours.last_poll):
             figure = f"{ours.mib / mib:.2f} (of {mib:.0f} MiB)"
             yield "memory over Telegraf's (under 1; aim 0.5)", figure, ours.mib < mib

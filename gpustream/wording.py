@@ -45,3 +45,7 @@ def listed(numbers: list[str], separator: str = ",") -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def still_trying(problem: str) -> str:
+    return problem + (" It" if problem.endswith("?") else ";") + " will keep trying"

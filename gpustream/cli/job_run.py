@@ -146,8 +146,12 @@ def _is_of(record: Record, devices: set[str]) -> bool:
     return record.kind == "sample" and record.tags["id"] in devices
 
 
+def _variables() -> list[str | None]:
+    return [os.environ.get(f"{kind}_VISIBLE_DEVICES") for kind in ("CUDA", "ROCR")]
+
+
 def _visible() -> str | None:
-    given = [os.environ.get(f"{kind}_VISIBLE_DEVICES") for kind in ("CUDA", "ROCR")]
+    given = _variables()
     return next(filter(None, given), "" if "" in given else None)
 
 
@@ -164,12 +168,17 @@ def _chosen(names: list[str] | None, known: list[dict[str, str]]) -> list[str]:
         )
     if names or not (visible := _visible()):
         return names or ["all"]
+    is_stacked = len(set(filter(None, _variables()))) > 1
+    if is_stacked or any(tags["entity"] == "partition" for tags in known):
+        why = "two variables list the GPUs" if is_stacked else "ROCm counts partitions as GPUs"
+        _warn(f"there will be no bill, as {why}, so the numbers are not the driver's; see --gpus")
+        return []
     # As CUDA reads it: the start of a UUID will do, and the list ends at a name that is no GPU's.
     listed = [_in_full(name.strip(), known) for name in visible.split(",")]
     usable = list(takewhile(lambda name: not missing([name]), listed))
     if len(usable) < len(listed):
         outcome = "its list ends there" if usable else "there will be no bill; see --gpus"
-        _warn(f"the environment's {listed[len(usable)]!r} is no GPU here, so {outcome}")
+        _warn(f"the environment's {listed[len(usable)]!r} names no one GPU, so {outcome}")
     return usable
 
 

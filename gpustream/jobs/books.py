@@ -16,6 +16,7 @@ from gpustream.records import SLICES, Record, Value
 _FORGET_US = 600_000_000
 # A fault can be logged after its job has been reported as ended.
 _MOST_RECENT = 64
+_MOST_BREAKS = 16
 
 
 class Report(NamedTuple):
@@ -38,6 +39,8 @@ class Books:
         self.processes = Processes()
         self._idle_below = idle_below
         self._recent: deque[Job] = deque(maxlen=_MOST_RECENT)
+        self.breaks: deque[int] = deque(maxlen=_MOST_BREAKS)
+        """When sampling was known to pause. Word of that can overtake the samples before it."""
         self._claims: dict[str, list[Claim]] = {}
         self._fractions: dict[str, dict[str, float]] = {}
         self.review()
@@ -117,6 +120,8 @@ class Books:
             self.review()
         if now <= meter.sampled_us:
             return
+        if any(meter.sampled_us < break_us <= now for break_us in self.breaks):
+            meter.interrupt()
         if sample.values.get("up") != 0:
             meter.tags = tags
         stretches = list(meter.read(sample))
@@ -149,6 +154,7 @@ class Books:
             job.shift(step_us)
         for meter in self.pages.meters.values():
             meter.shift(step_us)
+        self.breaks.clear()
 
     def tidy(self, time_us: int) -> None:
         """Forgets the devices that have gone and that no job holds."""

@@ -19,7 +19,7 @@ from gpustream.sinks.base import Blocked, ReaderGone, Rejected, Retry, Sink
 from gpustream.throttle import Throttle
 from gpustream.units import format_duration, format_size
 from gpustream.wakeup import Signal
-from gpustream.wording import counted
+from gpustream.wording import counted, still_trying
 
 logger = logging.getLogger(__name__)
 
@@ -194,9 +194,7 @@ class Delivery:
         self.last_error, self.is_failing = (describe(error), time.monotonic()), True
         if allowed := throttle.allows():
             queued = counted(self.queue.counts.queued, "record")
-            logger.warning(
-                "%s: %s; will keep trying (%s queued)", self.name, describe(error), queued
-            )
+            logger.warning("%s: %s (%s queued)", self.name, still_trying(describe(error)), queued)
         return allowed
 
     def _note_success(self) -> None:

@@ -48,7 +48,7 @@ class Flow:
         self._boot_id: str | None = None
         self._has_begun = self._is_settled = False
         self._clock = WallClock()
-        self._sampled_us = 0
+        self._sampled_us, self._started_us = 0, now_us()
         self.node_tags = {"host": pipeline.host, "entity": "node", "id": pipeline.host}
 
     def restore(self) -> None:
@@ -85,7 +85,8 @@ class Flow:
                 values["boot_id"] = self._boot_id
             self.inject([own_event("boot", self.node_tags, "the node has booted", values)])
         if not is_late and self.is_pressing():  # or a replay would bridge the time it was down
-            self.inject([own_event("restart", self.node_tags, "the agent has started again", {})])
+            values = {"since_us": self._started_us}
+            self.inject([own_event("restart", self.node_tags, "the agent is back", values)])
 
     def reconfigure(self, pipeline: Pipeline) -> None:
         """Transforms that have not changed carry on; others take up the state of their name."""

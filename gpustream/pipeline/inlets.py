@@ -13,6 +13,7 @@ from gpustream.pipeline.store import State
 from gpustream.records import SOURCE_DOWN
 from gpustream.sources.base import Source, SourceContext
 from gpustream.wakeup import Signal
+from gpustream.wording import still_trying
 
 logger = logging.getLogger(__name__)
 
@@ -158,7 +159,7 @@ class Inlets:
             if intake.has_ended:
                 if source.is_endless() and self._is_any_open():
                     intake.problem = "its input has ended"
-                    self._report_down(intake, "")
+                    self._report_down(intake, is_final=True)
                 return
             if context.engines.is_released and not intake.is_open:  # which may be all that is wrong
                 while context.engines.is_released:  # noqa: ASYNC110
@@ -171,7 +172,7 @@ class Inlets:
                 if _will_end(source) and len(self.intakes) > 1:  # the exit may be far off
                     logger.error("%s", self.failure)
                 return
-            self._report_down(intake, "; will keep trying")
+            self._report_down(intake)
             await intake.reopen(context)
 
     def _is_fatal(self, intake: Intake) -> bool:
@@ -189,8 +190,8 @@ class Inlets:
             intake.problem if is_a_page else f"{intake.name}: {intake.problem}"
         )
 
-    def _report_down(self, intake: Intake, prospect: str) -> None:
+    def _report_down(self, intake: Intake, is_final: bool = False) -> None:
         problem = f"{intake.name}: {intake.summary()}"
         if intake.is_news(problem):
-            logger.warning("%s%s", problem, prospect)
+            logger.warning("%s", problem if is_final else still_trying(problem))
         self._flow.troubles.report(SOURCE_DOWN, intake.name, problem)

@@ -22,6 +22,7 @@ from gpustream.sinks.base import Sink, View
 from gpustream.sinks.current import CurrentState
 from gpustream.sinks.pulse import Pulse
 from gpustream.throttle import Throttle
+from gpustream.wording import still_trying
 
 logger = logging.getLogger(__name__)
 
@@ -139,5 +140,5 @@ class Route:
                     await view.serve(current)
                 except Exception as error:
                     if throttle.allows():
-                        logger.warning("%s: %s; will keep trying", self.name, describe(error))
+                        logger.warning("%s: %s", self.name, still_trying(describe(error)))
                 await anyio.sleep(LONGEST_PAUSE_SECONDS)

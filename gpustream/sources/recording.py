@@ -80,7 +80,8 @@ class Recording:
             logger.warning("%s: skipped %s of %s", self.path, skipped, f"{self.lines:,}")
         if self._backward:
             logger.warning(
-                "%s: transforms ignore the %s that came after newer ones; join files oldest first",
+                "%s: %s came after newer ones, which a pipeline's transforms would ignore; "
+                "for those, join files oldest first",
                 self.path,
                 counted(self._backward, "sample"),
             )

@@ -186,7 +186,9 @@ class Jobs(JobRules, Keeper):
             if is_proof:  # the counters have started again, and the indexes may have changed
                 books.pages.meters.clear()
                 books.review()
-        elif name in ("release", "restart"):
+        elif name == "restart":
+            books.breaks.append(int(event.values.get("since_us", event.time_us)))
+        elif name == "release":
             for meter in books.pages.meters.values():
                 meter.interrupt()
         elif name == "clock_step" and isinstance(step_us := event.values.get("step_us"), int):

@@ -170,6 +170,12 @@ def test_run_counts_the_gpus_that_the_command_can_see(nvml, visible, rows):
     assert (done.returncode, [one["tags"].get("index") for one in json_lines(bill)]) == (0, rows)
 
 
+def test_run_does_not_guess_what_two_different_lists_mean(nvml):
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": "0", "ROCR_VISIBLE_DEVICES": "2"}
+    said = gpustream("job", "run", "true", env=variables).stderr
+    assert "no bill" in said and "ENERGY" not in said
+
+
 def test_run_takes_the_start_of_a_uuid_and_a_bare_script_and_waits_for_no_interval(tmp_path):
     third = json_lines(gpustream("devices", "--driver", "simulated", "--json").stdout)[2]
     (script := tmp_path / "script").write_text('exit "$1"')

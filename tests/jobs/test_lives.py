@@ -7,6 +7,7 @@ import pytest
 
 from gpustream.health.meanings import fault_event
 from gpustream.jobs.notices import job_stop, job_tags
+from gpustream.records import info_event
 from tests.support.jobs import ended, run, started, stopped
 from tests.support.records import at, sample, tags, transform
 
@@ -45,6 +46,16 @@ def test_a_job_is_reported_at_its_start_at_intervals_and_once_at_its_end():
 def test_a_recording_gives_the_same_records_again_and_not_twice():
     output = run([*load(range(200)), started(5, "a"), stopped(130, "a")])
     assert of_kind(run(output, is_sorted=True), "job") == of_kind(output, "job")
+
+
+@pytest.mark.parametrize("place", [0, 5, 11])
+def test_a_restart_is_a_gap_however_early_its_event_comes(place):
+    node = {"host": "n1", "entity": "node", "id": "n1"}
+    records = load([*range(11), *range(20, 31)])
+    records.insert(place, info_event(at(20.1), "restart", node, "", {"since_us": at(19)}))
+    stream = [started(0, "a"), *records, stopped(30, "a")]
+    values = ended(run(stream, is_sorted=True))["a"]
+    assert (values["energy_joules"], round(values["coverage_percent"])) == (2000, 67)
 
 
 def test_a_requeued_job_is_another_though_its_stop_was_lost():

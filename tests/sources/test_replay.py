@@ -67,7 +67,7 @@ def test_a_recording_that_is_out_of_order_or_empty_gets_a_warning(tmp_path):
     done = replay(tmp_path, jsonl.encode_lines(records))
     assert (done.returncode, len(json_lines(done.stdout))) == (0, 4)
     assert "line 3 goes back in time" in done.stderr
-    assert "ignore the 2 samples" in done.stderr
+    assert "2 samples came after newer ones" in done.stderr
     assert "is empty" in replay(tmp_path, b"\n").stderr
 
 

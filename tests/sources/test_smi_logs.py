@@ -168,11 +168,16 @@ def test_a_shell_loop_has_a_header_for_each_poll():
 
 @pytest.mark.parametrize(
     ("cells", "up"),
-    [("[Unknown Error], [Unknown Error]", 0), ("ERR!, N/A", 0), ("ERR!, 5", 1), ("N/A, N/A", 1)],
+    [("[Unknown Error], [Unknown Error]", 0), ("ERR!, N/A", 1), ("ERR!, 5", 1), ("N/A, N/A", 1)],
 )
 def test_a_row_of_nothing_but_errors_is_down(cells, up):
     [row] = records(f"index, fan.speed, memory.used\n0, {cells}\n", interval=1)
     assert row.values["up"] == up
+
+
+def test_runs_that_were_appended_are_of_one_gpu():
+    run = "utilization.gpu [%], power.draw [W]\n" + "5 %, 70.00 W\n" * 30
+    assert {one.tags["index"] for one in records(run * 5, interval=1)} == {"0"}
 
 
 def test_a_row_that_cannot_name_its_gpu_is_no_others():

@@ -97,7 +97,7 @@ _MISSING = re.compile(
     re.I,
 )
 _LOST = re.compile(r"gpu is lost|gpu requires reset", re.I)
-_LOST_OR_FAILING = re.compile(_LOST.pattern + "|unknown error|err!", re.I)
+_FAILING = re.compile(r"unknown error|err!", re.I)
 _NUMBER = re.compile(r"([-+]?[0-9][0-9.,'\s]{0,30}(?:e[-+]?[0-9]{1,2})?)\s*°?([a-z%]*)", re.ASCII)
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,][0-9]{3})+")
 _WORDS = {"yes": 1, "no": 0, "enabled": 1, "disabled": 0} | {f"p{n}": n for n in range(16)}
@@ -134,7 +134,8 @@ def is_a_remark(column: Column, cell: str) -> bool:
 def is_unreadable(line: str, values: dict[str, Value]) -> bool:
     """The driver may still remember a lost GPU's memory and clocks. One sensor can fail alone."""
     kinds = [type(value) for name, value in values.items() if name != "up"]
-    return float not in kinds and bool((_LOST if int in kinds else _LOST_OR_FAILING).search(line))
+    is_failing = int not in kinds and len(_FAILING.findall(line)) > 1
+    return float not in kinds and (is_failing or bool(_LOST.search(line)))
 
 
 def value_of(column: Column, cell: str) -> Value:

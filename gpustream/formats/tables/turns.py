@@ -10,6 +10,8 @@ Row = tuple[int | None, dict[str, str], dict[str, Value]]
 """Its time if it has one, its tags and its values."""
 
 _LONGEST_WITHIN_A_POLL_US = 250_000
+# More rows than this to a header are more likely those of one run that went on for a while.
+_MOST_IN_A_LOOP = 16
 
 
 class Turns:
@@ -53,7 +55,7 @@ def _rows_a_header(headers: list[int]) -> int:
     """In a shell loop, each run of nvidia-smi prints a header and a row for each GPU."""
     sizes = Counter(after - before for before, after in pairwise(headers))
     size, times = next(iter(sizes.most_common(1)), (0, 0))
-    return size if times >= max(3, 0.7 * sizes.total()) else 0
+    return size if size <= _MOST_IN_A_LOOP and times >= max(3, 0.7 * sizes.total()) else 0
 
 
 def _repeating_tags(rows: list[Row]) -> int:

@@ -23,7 +23,7 @@ from gpustream.sinks.current import CurrentState
 from gpustream.sinks.kubernetes import annotations
 from gpustream.sinks.kubernetes.cluster import locate
 from gpustream.units import format_duration
-from gpustream.wording import shorten
+from gpustream.wording import shorten, still_trying
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ class Kubernetes(View):
             except GpustreamError as error:
                 problem = str(error)
             if problem != said:
-                news = f"{problem}; will keep trying" if problem else "working again"
+                news = still_trying(problem) if problem else "working again"
                 logger.log(
                     logging.WARNING if problem else logging.INFO, "%s: %s", self.options.name, news
                 )

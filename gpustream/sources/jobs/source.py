@@ -21,6 +21,7 @@ from gpustream.sources.jobs.folder import FolderFinder
 from gpustream.sources.jobs.kubelet import KubeletFinder
 from gpustream.sources.jobs.processes import ProcessFinder
 from gpustream.units import format_duration
+from gpustream.wording import still_trying
 
 logger = logging.getLogger(__name__)
 
@@ -141,7 +142,7 @@ class JobsSource(Source):
         if len(problems) == len(self._finders):
             raise GpustreamError("; ".join(problems))
         for problem in set(problems) - self._problems:
-            logger.warning("%s: %s; will keep trying", self.options.name, problem)
+            logger.warning("%s: %s", self.options.name, still_trying(problem))
         self._problems = set(problems)
         return looks
 

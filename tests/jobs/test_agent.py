@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -35,11 +36,8 @@ def test_a_job_from_start_to_stop(start):
     assert [row["tags"].get("index") for row in job("show", "a")] == [None, "1", "3"]
     heading, _, *rows = gpustream("job", "show", "a").stdout.splitlines()
     assert heading.startswith("job a (ann, simulated): started")
-    assert [(row.split()[0], "400 W" in row) for row in rows] == [
-        ("1", True),
-        ("3", True),
-        ("all", False),
-    ]
+    watts = {row.split()[0]: int(re.search(r"(\d+) W\b", row)[1]) for row in rows}
+    assert watts == approx({"1": 400, "3": 400, "all": 800}, rel=0.01)
     assert [one["tags"]["event"] for one in agent.records("event")] == ["job_start", "job_stop"]
 
 

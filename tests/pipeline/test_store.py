@@ -159,8 +159,8 @@ async def test_samples_are_written_to_disk_only_if_their_sink_is_late(tmp_path, 
     agent = make(source, sink, state_dir=tmp_path)
     agent.store.is_state_due = lambda: False
     async with running(agent):
-        await until(lambda: sink.calls)
-        await anyio.wait_all_tasks_blocked()
+        await agent.started.wait()
+        await anyio.wait_all_tasks_blocked()  # or the first save would find the first sample
         for _ in range(3):
             poll()
             await until(lambda: len(sink.records) == len(skipped))

@@ -70,7 +70,9 @@ class Poller:
             self._stopping = True
             self._lock.notify_all()
         self._thread.join(timeout)
-        return not self._thread.is_alive() and not self._aside
+        with self._lock:
+            is_busy = any(aside.started or aside.owed for aside in self._aside.values())
+        return not (is_busy or self._thread.is_alive())
 
     def _set_aside_if_slow(self) -> None:
         if self._current and time.monotonic() - self._current[1] > SLOW_SECONDS:

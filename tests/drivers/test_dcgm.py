@@ -1,10 +1,12 @@
 """The `dcgm` driver and source, against a stand-in host engine behind stand-in bindings."""
 
 import re
+import time
 
 import pytest
 
 import gpustream
+from gpustream.drivers.poller import SLOW_SECONDS
 from gpustream.fields.catalog import CATALOG
 from tests.standins import dcgm as codes
 from tests.standins import nvml as nvml_codes
@@ -135,12 +137,20 @@ async def test_a_gpu_that_gives_only_blanks_is_down(host_engine):
         await until(lambda: [s.values["up"] for s in of(watch, "gpu")] == [1, 1])
 
 
-async def test_it_takes_few_groups_and_destroys_them_itself(host_engine, monkeypatch):
+@pytest.mark.parametrize("delay", [0, 2 * SLOW_SECONDS])
+async def test_it_takes_few_groups_and_destroys_them_itself(host_engine, monkeypatch, delay):
+    def answer(client, name, *arguments):
+        time.sleep(delays.pop(name, 0))
+        return promptly(client, name, *arguments)
+
+    promptly, delays = host_engine._answer, {"since": delay}
+    monkeypatch.setattr(host_engine, "_answer", answer)
     monkeypatch.setattr("gpustream.drivers.process.GRACE_SECONDS", 60)
     for number in range(2, 8):
         host_engine.values[GPU, number] = {150: 60}
-    async with gpustream.connect("dcgm") as gpus, gpus.watch("all"):
+    async with gpustream.connect("dcgm") as gpus, gpus.watch("all", interval=60):
         assert len(host_engine.groups) == len(host_engine.field_groups) == 4
+        delays["unwatch"] = delay  # by when a process that does not wait has gone
     eventually(lambda: hasattr(host_engine, "left_behind"))
     assert host_engine.left_behind == 0
 

@@ -117,7 +117,7 @@ class Chain:
                 state |= {f"{key}#{slot}": data for slot, data in transform.archive().items()}
             try:
                 if (snapshot := transform.snapshot()) is not None:
-                    saved = {"type": type(transform).__name__, "state": snapshot}
+                    saved = {"type": transform.stored_as, "state": snapshot}
                     state[self._key_of(transform)] = msgspec.Raw(msgspec.json.encode(saved))
             except Exception as error:
                 guard.complain(f"its state cannot be saved: {describe(error)}")
@@ -129,7 +129,7 @@ class Chain:
                 continue
             saved = state.get(self._key_of(transform))
             try:
-                if saved and saved["type"] == type(transform).__name__:
+                if saved and saved["type"] == transform.stored_as:
                     transform.restore(saved["state"])
                 if isinstance(transform, Keeper):
                     start = f"{self._key_of(transform)}#"

@@ -43,6 +43,7 @@ class _Window(msgspec.Struct, array_like=True):
 
 class Aggregate(Transform):
     options: AggregateOptions
+    stored_as = "Aggregate"
     lag_us = _GRACE_US
 
     def __init__(self, options: AggregateOptions) -> None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
@@ -28,6 +28,13 @@ class Transform(Component, ABC):
 
     options: TransformOptions
 
+    stored_as: ClassVar[str]
+    """The name that its state is saved under. The default is the name of the class.
+
+    State saved under another name is not restored, so set this to the old name when you rename
+    the class.
+    """
+
     lag_us: int = 0
     """How long after a record's time it may still give it out. Time after it runs that late."""
 
@@ -36,6 +43,12 @@ class Transform(Component, ABC):
 
     memory_us: int = 0
     """How long a record can bear on its results. That much is read again after a rebalance."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        # A subclass may keep other state than its parent does, so it does not inherit the name.
+        if "stored_as" not in vars(cls):
+            cls.stored_as = cls.__name__
 
     def fields(self, incoming: set[str]) -> set[str]:
         """The fields that samples can hold after this transform, given those before it."""

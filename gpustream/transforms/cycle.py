@@ -33,6 +33,7 @@ class CycleOptions(TransformOptions):
 
 class Cycle(Transform):
     options: CycleOptions
+    stored_as = "Cycle"
 
     def __init__(self, options: CycleOptions) -> None:
         super().__init__(options)

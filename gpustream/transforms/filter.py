@@ -44,6 +44,7 @@ class FilterOptions(TransformOptions):
 
 class Filter(Transform):
     options: FilterOptions
+    stored_as = "Filter"
 
     def check(self, check: Check) -> None:
         for side, match in (("keep", self.options.keep), ("drop", self.options.drop)):

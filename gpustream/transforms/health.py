@@ -68,6 +68,7 @@ def _tune(rule: Rule, changes: dict[str, object], *place: str) -> Rule:
 
 class Health(RuleTransform):
     options: HealthOptions
+    stored_as = "Health"
 
     def __init__(self, options: HealthOptions) -> None:
         super().__init__(options, options.tuned())

@@ -39,6 +39,7 @@ class JobsOptions(JobRuleOptions):
 
 class Jobs(JobRules, Keeper):
     options: JobsOptions
+    stored_as = "Jobs"
 
     def __init__(self, options: JobsOptions) -> None:
         super().__init__(options)

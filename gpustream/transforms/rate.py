@@ -196,12 +196,14 @@ class _Change(Transform):
 
 
 class Rate(_Change):
+    stored_as = "Rate"
     suffix = "_rate"
     default_nature = "counter"
     signed = False  # a counter that falls has been reset
 
 
 class Derivative(_Change):
+    stored_as = "Derivative"
     suffix = "_derivative"
     default_nature = "gauge"
     signed = True

@@ -17,6 +17,7 @@ class ThresholdOptions(TransformOptions):
 
 class Threshold(RuleTransform):
     options: ThresholdOptions
+    stored_as = "Threshold"
     takes_compact = True
 
     def __init__(self, options: ThresholdOptions) -> None:

@@ -13,6 +13,7 @@ import anyio
 import click
 
 from gpustream.cli.logs import logging_to_stderr
+from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError, describe
 from gpustream.formats.saved_files import small_text
 from gpustream.health.twins import Twins
@@ -53,6 +54,10 @@ class History:
             raise click.UsageError("give either a FILE or --prometheus")
         if self.interval == 0:
             raise click.BadParameter("must be more than 0", param_hint="--interval")
+        for_files = {"--columns": self.columns, "--interval": self.interval}
+        for flag, value in (for_files | {"--gpu-count": self.gpu_count}).items():
+            if self.prometheus and value:
+                note(f"warning: {flag} is not used, because it is only for a FILE")
         try:
             self._selection = parse_selection(self.gpus or ["all"])
         except ValueError as error:

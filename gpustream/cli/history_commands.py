@@ -39,7 +39,9 @@ def _input_options(command: Callable[..., None]) -> Callable[..., None]:
                 "--token-file", type=click.Path(path_type=Path), help="Prometheus's bearer token."
             ),
             click.option(
-                "--columns", metavar="LIST", help="For a log with no header: its --query-gpu."
+                "--columns",
+                metavar="LIST",
+                help="The names of a CSV log's columns, in place of any header that it has.",
             ),
             click.option(
                 "--interval",
@@ -80,7 +82,7 @@ def _input_options(command: Callable[..., None]) -> Callable[..., None]:
 def profile(field: str | None, plot: Path | None, as_json: bool, **flags: Any) -> None:
     """Tell whether each GPU's load repeats, and how busy it was.
 
-    FILE is a recording of gpustream's or a log of nvidia-smi's; - is stdin.
+    FILE is a recording of gpustream's or a log of nvidia-smi, dcgmi or amd-smi; - is stdin.
     """
     from gpustream.cli import history, profile
 
@@ -100,7 +102,7 @@ def profile(field: str | None, plot: Path | None, as_json: bool, **flags: Any) -
 def export(fields: tuple[str, ...], out: Path, **flags: Any) -> None:
     """Write history as a CSV file for each host and GPU.
 
-    FILE is a recording of gpustream's or a log of nvidia-smi's; - is stdin.
+    FILE is a recording of gpustream's or a log of nvidia-smi, dcgmi or amd-smi; - is stdin.
     """
     from gpustream.cli import export, history
 

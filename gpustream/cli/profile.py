@@ -22,8 +22,13 @@ from gpustream.records import Record, Series, Value
 from gpustream.units import format_size
 from gpustream.wording import printable
 
-_CHOICES = ("memory_util_percent", "gpu_util_percent", "graphics_active_percent", "power_watts")
-_USE, _MEMORY = "gpu_util_percent", "memory_used_bytes"
+_CHOICES = (
+    *("memory_util_percent", "gpu_util_percent", "graphics_active_percent", "power_watts"),
+    *("sm_active_percent", "dram_active_percent", "tensor_active_percent"),
+)
+# MIG instances have only the second, and so do many logs of `dcgmi dmon`.
+_USES = "gpu_util_percent", "graphics_active_percent"
+_MEMORY = "memory_used_bytes"
 _SPARK_WIDTH = 32
 _MOST_PLOTS = 32
 
@@ -69,7 +74,7 @@ def show(history: History, chosen: str | None, plot: Path | None, as_json: bool)
     if plot and not find_spec("matplotlib"):
         raise click.UsageError("--plot needs matplotlib: pip install 'gpustream[plot]'")
     choices = (chosen,) if chosen else _CHOICES
-    fields = tuple(dict.fromkeys((*choices, _USE, _MEMORY)))
+    fields = tuple(dict.fromkeys((*choices, *_USES, _MEMORY)))
     devices: dict[Series, tuple[Record, dict[str, _Trace]]] = {}
 
     def take(sample: Record) -> None:
@@ -88,7 +93,9 @@ def show(history: History, chosen: str | None, plot: Path | None, as_json: bool)
         key=lambda one: (one.record.tags["host"], one.record.tags.get("index", "").zfill(6))
     )
     if not any(one.trace.values for one in profiles):
-        raise GpustreamError(f"no sample has {' or '.join(choices)}; choose another --field")
+        advice = ", or name a CSV log's columns with --columns" if history.file else ""
+        wanted = chosen or "a GPU's use or power"
+        raise GpustreamError(f"no sample has {wanted}; choose another --field{advice}")
     if as_json:
         print_json(one.record for one in profiles)
     else:
@@ -102,13 +109,18 @@ def _profile(last: Record, traces: dict[str, _Trace], choices: tuple[str, ...]) 
     for trace in traces.values():
         trace.sort()
     name = next((name for name in choices if traces[name].values), choices[0])
+    use_name = next((name for name in _USES if traces[name].values), _USES[0])
+    # Some GPUs always report their memory as idle, which would hide the cycle of a busy one.
+    is_blind = name == "memory_util_percent" and not any(traces[name].values)
+    if is_blind and use_name in choices and any(traces[use_name].values):
+        name = use_name
     trace = traces[name]
     cycle = find_cycle(trace.times, trace.values)
     values: dict[str, Value] = {"cycle_verdict": cycle.verdict}
     if trace.values:
         values |= {"cycle_field": name} | cycle_values(cycle, max(trace.values))
-    if (use := traces[_USE]).values:
-        values |= {f"{_USE}_mean": round(use.mean(), 2), f"{_USE}_max": max(use.values)}
+    if (use := traces[use_name]).values:
+        values |= {f"{use_name}_mean": round(use.mean(), 2), f"{use_name}_max": max(use.values)}
     if memory := traces[_MEMORY].values:
         values[f"{_MEMORY}_max"] = int(max(memory))
     return _Profile(last.with_values(values), name, trace, cycle)
@@ -124,7 +136,8 @@ def _verdict(cycle: Cycle) -> str:
 
 def _row(profile: _Profile) -> list[str]:
     values = profile.record.values
-    use = [f"{values[n]:.0f}%" if n in values else "-" for n in (f"{_USE}_mean", f"{_USE}_max")]
+    name = next((name for name in _USES if f"{name}_mean" in values), None)
+    use = [f"{values[f'{name}_{figure}']:.0f}%" if name else "-" for figure in ("mean", "max")]
     memory = format_size(float(values[n])) if (n := f"{_MEMORY}_max") in values else "-"
     field = str(values.get("cycle_field", "-"))
     if len(own := profile.trace.values) > 1 and min(own) == max(own):

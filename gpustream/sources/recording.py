@@ -10,7 +10,7 @@ from typing import Any
 from gpustream.errors import GpustreamError, describe
 from gpustream.formats.jsonl import BadRecord
 from gpustream.formats.saved_files import UNREADABLE, encoding_of, unpacked
-from gpustream.formats.tables.detect import JsonLines, detect, is_headless
+from gpustream.formats.tables.detect import JsonLines, detect, is_headless, why_no_table
 from gpustream.formats.tables.table import Hints, Table, Unusable
 from gpustream.records import Record, Series
 from gpustream.wording import counted
@@ -23,9 +23,11 @@ _BATCH_RECORDS = 1000
 _BAD_LINES_NAMED = 20
 _MOST_TITLES = 100
 _MOST_ODD_TITLES = 10
+_MOST_QUIET_TITLES = 5
 _MOST_SERIES = 100_000
 _FORMATS = (
-    "gpustream's JSON lines or CSV, nor a log of `nvidia-smi --query-gpu` or `nvidia-smi dmon`"
+    "gpustream's JSON lines or CSV, nor a log of `nvidia-smi --query-gpu`, `nvidia-smi dmon`, "
+    "`dcgmi dmon`, `amd-smi monitor` or `amd-smi metric --csv`"
 )
 
 
@@ -40,6 +42,8 @@ class Recording:
         self._titles: list[int] = []
         self._rows = 0
         """Those of the titles that look like rows."""
+        self._other_output: str | None = None
+        """What one of the titles shows the file to be, should no table follow."""
         self._first_fault = ""
         self._newest: dict[Series, int] = {}
         self._file = path.open("rb")
@@ -105,10 +109,13 @@ class Recording:
         logger.warning("%s is empty", self.path)
 
     def _unknown(self) -> GpustreamError:
+        if self._other_output:
+            return GpustreamError(f"{self.path} is {self._other_output}")
         if self._rows < len(self._titles) / 2:
             return GpustreamError(f"{self.path} is not {_FORMATS}")
+        lack = "no header" if self._rows == len(self._titles) else "no header that gpustream knows"
         return GpustreamError(
-            f"{self.path} has no header; give its `columns` as they were given to nvidia-smi, "
+            f"{self.path} has {lack}; give its `columns` by nvidia-smi's or amd-smi's names, "
             "such as timestamp,utilization.gpu,memory.used"
         )
 
@@ -146,11 +153,14 @@ class Recording:
         self._table = detect(line.strip(), self._hints)
         if not self._table:
             self._titles.append(self.lines)
+            self._other_output = self._other_output or why_no_table(line.strip())
             self._rows += is_headless(line)
             if len(self._titles) > _MOST_TITLES or self._rows > _MOST_ODD_TITLES:
                 raise self._unknown()
         for number in self._titles if isinstance(self._table, JsonLines) else ():
             self._skip(number, "it is not a record")
+        if self._table and len(self._titles) > _MOST_QUIET_TITLES and not self.bad:
+            self._hints.warn(f"the {len(self._titles)} lines before its header are left out")
         return self._table
 
     def _skip(self, number: int, why: str) -> None:

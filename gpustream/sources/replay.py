@@ -1,4 +1,4 @@
-"""The `replay` source: a recording of gpustream's, or a log of nvidia-smi's."""
+"""The `replay` source: a recording of gpustream's, or a log of nvidia-smi, dcgmi or amd-smi."""
 
 import re
 from collections import deque
@@ -11,7 +11,7 @@ import anyio.to_thread
 
 from gpustream.component import Check
 from gpustream.errors import describe
-from gpustream.formats.tables import smi_columns
+from gpustream.formats.tables import csv_log, smi_dmon
 from gpustream.formats.tables.table import Hints
 from gpustream.options import FromText, OptionError, Span, between, not_empty
 from gpustream.records import KINDS, Kind, Record
@@ -41,11 +41,12 @@ class ReplayOptions(SourceOptions):
     """The kinds to read. `[sample]` leaves out the alerts that were recorded, which the same rules
     would raise a second time."""
     columns: Annotated[tuple[str, ...], not_empty] | None = None
-    """For a log with no header: the names that were given to `--query-gpu`."""
+    """For a CSV log with no header, or with a header of its own: the name of each column, as
+    nvidia-smi, amd-smi or gpustream has it."""
     timezone: Annotated[tzinfo, FromText(parse_zone)] | None = None
     """For times that have none. Default: this machine's."""
     interval: Span | None = None
-    """For a log with no times: between its polls. Default: none, or `1s` for dmon."""
+    """For a log with no times: between its polls. Default: none, or `1s` for either dmon."""
     start: Annotated[datetime, FromText(parse_moment)] | None = None
     """For a log with no times: when its first poll was. Default: 1970."""
     gpu_count: Annotated[int, between(1, 1024)] | None = None
@@ -53,7 +54,8 @@ class ReplayOptions(SourceOptions):
     the times."""
 
     def __post_init__(self) -> None:
-        if self.columns and not any(map(smi_columns.find, self.hints("").columns or ())):
+        names = list(self.hints("").columns or ())
+        if names and not any(csv_log.columns_of(names)) and not smi_dmon.is_header(" ".join(names)):
             raise OptionError(
                 "expected nvidia-smi's names, such as timestamp,power.draw", "columns"
             )

@@ -2,9 +2,6 @@
 
 import gzip
 import re
-import tempfile
-from datetime import UTC
-from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -13,12 +10,11 @@ from hypothesis import strategies as st
 
 from gpustream.errors import GpustreamError
 from gpustream.formats import csv
-from gpustream.formats.tables.table import Hints
 from gpustream.records import Record
-from gpustream.sources.recording import Recording
 from tests.support.agent import gpustream, json_lines, write_pipeline
 from tests.support.prerequisites import ROOT
 from tests.support.records import alert, at, tags
+from tests.support.tables import records
 
 HEADER = (
     "timestamp, index, name, utilization.gpu [%], memory.used [MiB], "
@@ -42,18 +38,6 @@ DMON = """# gpu  pwr gtemp  sm  jpg  fb
     1   70    30  12    0   -
 """
 SHARED = ROOT.parent / "shared/data"
-
-
-def records(data, **hints):
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "log")).write_bytes(data if type(data) is bytes else data.encode())
-        recording, found = Recording(path, Hints(**{"host": "n1", "zone": UTC} | hints)), []
-        try:
-            while more := recording.read():
-                found += more
-        finally:
-            recording.close()
-    return found
 
 
 def read(data, **hints):

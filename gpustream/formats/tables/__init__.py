@@ -1,1 +1,1 @@
-"""Tables of samples that people have: logs of nvidia-smi, and gpustream's own CSV."""
+"""Tables of samples that people have: logs of the vendors' tools, and gpustream's own CSV."""

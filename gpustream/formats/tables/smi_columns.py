@@ -1,24 +1,10 @@
-"""The columns of nvidia-smi's logs, and their cells."""
+"""The columns of nvidia-smi's logs, by their headings."""
 
 import re
 from fractions import Fraction
-from typing import NamedTuple
 
 from gpustream.fields import lookup
-from gpustream.formats.jsonl import BadRecord
-from gpustream.records import Value
-from gpustream.wording import shorten
-
-TIME, DATE, CLOCK = "time", "date", "clock"
-TAGS = ("host", "index", "id", "model", "pci", "serial")
-
-
-class Column(NamedTuple):
-    name: str
-    """A field, one of TAGS, or a part of the time."""
-    unit: str = ""
-    size: Fraction = Fraction(1)
-
+from gpustream.formats.tables.columns import CLOCK, DATE, TIME, Column
 
 _MIB = "mib", Fraction(2**20)
 _US = "us", Fraction(1, 10**6)
@@ -88,19 +74,19 @@ DMON = {
     "pci": Column("pcie_replays"),
     "rxpci": Column("pcie_rx_bytes_per_second", "", Fraction(2**20)),
     "txpci": Column("pcie_tx_bytes_per_second", "", Fraction(2**20)),
+    # These come with --gpm-metrics.
+    "gract": Column("graphics_active_percent"), "smutil": Column("sm_active_percent"),
+    "smocc": Column("sm_occupancy_percent"), "intutil": Column("integer_active_percent"),
+    "mmaact": Column("tensor_active_percent"), "dram": Column("dram_active_percent"),
+    "fp64": Column("fp64_active_percent"), "fp32": Column("fp32_active_percent"),
+    "fp16": Column("fp16_active_percent"),
+    "pcirx": Column("pcie_rx_bytes_per_second", "", Fraction(2**20)),
+    "pcitx": Column("pcie_tx_bytes_per_second", "", Fraction(2**20)),
+    "nvlrx": Column("nvlink_rx_bytes_per_second", "", Fraction(2**20)),
+    "nvltx": Column("nvlink_tx_bytes_per_second", "", Fraction(2**20)),
 }
 # fmt: on
 _UNIT = re.compile(r"\s*[\[(]([^\])]*)[\])]$")
-_MISSING = re.compile(
-    r"|-+|\[.*\]|#?n/?a|nan|none|null|err!?|not (supported|available)|unknown error|#\w+[!?]"
-    r"|insufficient permissions|no permission",
-    re.I,
-)
-_LOST = re.compile(r"gpu is lost|gpu requires reset", re.I)
-_FAILING = re.compile(r"unknown error|err!", re.I)
-_NUMBER = re.compile(r"([-+]?[0-9][0-9.,'\s]{0,30}(?:e[-+]?[0-9]{1,2})?)\s*°?([a-z%]*)", re.ASCII)
-_GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,][0-9]{3})+")
-_WORDS = {"yes": 1, "no": 0, "enabled": 1, "disabled": 0} | {f"p{n}": n for n in range(16)}
 
 
 def _plain(name: str) -> str:
@@ -119,53 +105,3 @@ def find(heading: str) -> Column | None:
     own = name.strip().lower()
     is_dcgms = own.startswith("dcgm_fi_") and not lookup.find(own)
     return Column(own) if lookup.value_type(own) or is_dcgms else None
-
-
-def is_missing(cell: str) -> bool:
-    return bool(_MISSING.fullmatch(cell))
-
-
-def is_a_remark(column: Column, cell: str) -> bool:
-    """Words where a number belongs."""
-    is_words = cell[0].isalpha() and cell.lower() not in _WORDS
-    return is_words and lookup.value_type(column.name) is not str
-
-
-def is_unreadable(line: str, values: dict[str, Value]) -> bool:
-    """The driver may still remember a lost GPU's memory and clocks. One sensor can fail alone."""
-    kinds = [type(value) for name, value in values.items() if name != "up"]
-    is_failing = int not in kinds and len(_FAILING.findall(line)) > 1
-    return float not in kinds and (is_failing or bool(_LOST.search(line)))
-
-
-def value_of(column: Column, cell: str) -> Value:
-    kind = lookup.value_type(column.name)
-    if kind is str:
-        return cell
-    text = cell.lower().replace("\xa0", " ").replace("\u202f", " ").replace("°", "")
-    if kind is int and (text in _WORDS or re.fullmatch(r"0x[0-9a-f]{1,16}", text)):
-        return _WORDS[text] if text in _WORDS else int(text, 16)
-    found = _NUMBER.fullmatch(text)
-    if not found or found[2] not in ("", column.unit):
-        unit = f" in {column.unit.upper().replace('MIB', 'MiB').replace('HZ', 'Hz')}" * bool(
-            column.unit
-        )
-        raise BadRecord(f"{column.name}: expected a number{unit}, not {shorten(cell, 40)!r}")
-    digits = re.sub(r"['\s]", "", found[1])
-    # nvidia-smi writes these whole, so there a mark before three digits divides thousands.
-    if (kind is int or column.unit == "us") and _GROUPED.fullmatch(digits):
-        digits = re.sub(r"[.,]", "", digits)
-    whole, mark, fraction = digits.replace(",", ".").rpartition(".")
-    try:
-        number = (
-            Fraction(whole.replace(".", "") + mark + fraction)
-            if mark or "e" in digits
-            else int(digits)
-        )
-    except ValueError:
-        raise BadRecord(f"{column.name}: {shorten(cell, 40)!r} is not a number") from None
-    exact = number if column.size == 1 else number * column.size
-    is_no_share = column.name.endswith("util_percent") and not 0 <= exact <= 100
-    if is_no_share or (kind is int and not 0 <= exact < 2**64):
-        raise BadRecord(f"{column.name}: {shorten(cell, 40)!r} is out of range")
-    return round(exact) if kind is int else float(exact)

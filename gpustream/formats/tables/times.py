@@ -10,7 +10,8 @@ from gpustream.wording import shorten
 _CLOCK = r"[T ]\s*(\d\d?):(\d\d):(\d\d)(?:[.,](\d{1,9}))?\s*(Z|UTC|[+-]\d\d:?\d\d)?"
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.]?(\d\d?)[-/.]?(\d\d?)" + _CLOCK, re.ASCII | re.I)
 _DAY_FIRST = re.compile(r"(\d\d?)\.(\d\d?)\.(\d{4})" + _CLOCK, re.ASCII | re.I)
-_SECONDS = re.compile(r"(\d{10})(?:[.,](\d{1,9}))?", re.ASCII)
+# Since 1970, in seconds, or in milliseconds, microseconds or nanoseconds.
+_SECONDS = re.compile(r"(\d{10})(?:[.,](\d{1,9})|((?:\d{3}){1,3}))?", re.ASCII)
 _MANGLED = {
     r"\d\d?[-/]\d\d?[-/]\d{2,4}\b.*": "does not tell the day from the month",
     r"\d\d?:\d\d([.,]\d+)?|.* \d\d?:\d\d( ?[AP]M)?|\d{5}[.,]\d+": "has lost its date or seconds",
@@ -25,7 +26,7 @@ class Times:
 
     def parse(self, text: str) -> int:
         if found := _SECONDS.fullmatch(text):
-            self._last_us = int(found[1]) * 10**6 + _fraction_us(found[2])
+            self._last_us = int(found[1]) * 10**6 + _fraction_us(found[2] or found[3])
             return self._last_us
         if not (found := _YEAR_FIRST.fullmatch(text) or _DAY_FIRST.fullmatch(text)):
             raise self._complaint(text)

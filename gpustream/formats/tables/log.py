@@ -1,14 +1,26 @@
-"""The logs of `nvidia-smi --query-gpu=... --format=csv` and of `nvidia-smi dmon`."""
+"""What the logs of the vendors' tools have in common: a header, and a row for each GPU and poll.
+
+A row may lack the time, the GPU's name, or both. Times are then counted from `start` by the
+interval, and GPUs are told apart by the order in which their rows come (see `turns`).
+"""
 
 import re
 from abc import abstractmethod
-from datetime import datetime
 
 from gpustream.drivers.protocol import pci_address
 from gpustream.formats.jsonl import BadRecord
-from gpustream.formats.tables import smi_columns
-from gpustream.formats.tables.smi_columns import CLOCK, DATE, TAGS, TIME, Column
-from gpustream.formats.tables.table import Hints, Table, Unusable, cells_of, delimiter_of
+from gpustream.formats.tables.columns import (
+    CLOCK,
+    DATE,
+    TAGS,
+    TIME,
+    Column,
+    is_a_remark,
+    is_missing,
+    is_unreadable,
+    value_of,
+)
+from gpustream.formats.tables.table import Hints, Table, Unusable
 from gpustream.formats.tables.times import Times
 from gpustream.formats.tables.turns import Row, Turns
 from gpustream.records import Record, Value
@@ -20,16 +32,28 @@ _NAMES = ("id", "pci", "index")
 _MOST_KNOWN = 4096
 _ROWS_TO_JUDGE = 128
 _FINISHED_CELL = re.compile(r".*[A-Za-z%\]]|[0-9]+[.,][0-9]{2}")
+# A data frame writes 0.0 for 0.
+_INDEX = re.compile(r"(\d{1,9})(?:[.,]0+)?")
 _PCI = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.I)
 
 _Names = tuple[tuple[str, str], ...]
 
 
-class _Log(Table):
+class Log(Table):
+    """A subclass splits lines into cells and calls `_take_up` at each header."""
+
+    _vendor = "nvidia"
+
     def __init__(self, hints: Hints) -> None:
         self._hints = hints
         self._columns: list[Column | None] = []
+        self._headings: list[str] = []
+        self._has_readings = False
+        self._is_in_other_table = False
+        """Whether the lines now coming are those of a table that is not about GPUs."""
         self._named: set[str] = set()
+        """The headings and fields that a warning has named."""
+        self._warned: set[str] = set()
         self._times = Times(hints.zone)
         self._gpus: dict[_Names, None] = {}
         self._last_gpu: _Names = ()
@@ -43,13 +67,17 @@ class _Log(Table):
 
     @abstractmethod
     def _cells(self, line: str) -> list[str] | None:
-        """None for a header, which it takes up."""
+        """Return a row's cells, or None for a header or another line that is no row."""
 
     def read(self, line: str, is_whole: bool) -> list[Record]:
         if (cells := self._cells(line)) is None:
             self._headers.add(len(self._waiting))
             return []
-        if any(column and column.name in _NAMES for column in self._columns):
+        if self._is_in_other_table:
+            return []
+        if not self._has_readings and len(cells) == len(self._columns):
+            raise Unusable(self._why_nothing_is_read())
+        if _names_the_gpu(self._columns):
             time_us, tags, values = self._row(cells, line, is_whole)
             return [self._record(time_us, self._identify(tags, values), values)]
         try:
@@ -91,21 +119,44 @@ class _Log(Table):
         return tags | dict(key)
 
     def _take_up(self, headings: list[str], columns: list[Column | None]) -> None:
-        if columns != self._columns and all(
-            not one or one.name not in (TIME, CLOCK) for one in columns
-        ):
-            self._require_interval()
-        self._columns = columns
+        """Read the rows that follow by these columns. None is a column that has no field."""
+        self._is_in_other_table = False
+        if (headings, columns) == (self._headings, self._columns):
+            return
+        self._headings, self._columns = headings, columns
+        self._has_readings = any(one and one.is_reading for one in columns)
+        if not self._has_readings:  # The line may yet prove to be a title.
+            return
+        has_times = any(one and one.name in (TIME, CLOCK) for one in columns)
+        if has_times and self._hints.interval:
+            self._warn_once("`interval` is not used, because the log has its own times")
+        elif not has_times and not self._hints.interval:
+            self._assume_an_interval()
+        if self._hints.gpu_count and _names_the_gpu(columns):
+            self._warn_once("`gpu_count` is not used, because the log names each row's GPU")
         pairs = zip(headings, columns, strict=True)
         if unknown := [name for name, one in pairs if name and not one and name not in self._named]:
             self._named.update(unknown)
-            more = f" and {len(unknown) - _MOST_NAMED} more" * (len(unknown) > _MOST_NAMED)
-            names = ", ".join(shorten(name, 60) for name in unknown[:_MOST_NAMED])
-            self._hints.warn(f"these columns are not read: {names}{more}")
+            self._hints.warn(f"these columns are not read: {_listed(unknown)}")
 
-    def _require_interval(self) -> None:
-        if not self._hints.interval:
-            raise Unusable("it has no timestamp column; give the `interval` at which it was taken")
+    def _pass_over_table(self, what: str, advice: str) -> None:
+        """Leave out a table whose rows are not GPUs', or refuse a log that begins with one."""
+        if not self._has_readings:
+            raise Unusable(f"it is {what}; {advice}")
+        self._is_in_other_table = True
+        self._warn_once(f"a part is left out, because it is {what}")
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned and len(self._warned) < _MOST_NAMED:
+            self._warned.add(text)
+            self._hints.warn(text)
+
+    def _why_nothing_is_read(self) -> str:
+        return f"gpustream has no field for any of its readings: {_listed(self._headings)}"
+
+    def _assume_an_interval(self) -> None:
+        """Only a tool that repeats at a known pace by default lets its logs go without one."""
+        raise Unusable("it has no timestamp column; give the `interval` at which it was taken")
 
     def _row(self, cells: list[str], line: str, is_whole: bool) -> Row:
         while len(cells) > len(self._columns) and not cells[-1]:
@@ -120,17 +171,17 @@ class _Log(Table):
         texts: dict[str, str] = {}
         values: dict[str, Value] = {"up": 1}
         for column, cell in zip(self._columns, cells, strict=True):
-            if not column or (smi_columns.is_missing(cell) and column.name != TIME):
+            if not column or (is_missing(cell) and column.name != TIME):
                 continue
             if column.name in TAGS or column.name in (TIME, DATE, CLOCK):
                 texts[column.name] = cell
-            elif smi_columns.is_a_remark(column, cell):
+            elif is_a_remark(column, cell):
                 if column.name not in self._named:
                     self._named.add(column.name)
                     self._hints.warn(f"{column.name}: {shorten(cell, 40)!r} is taken as missing")
             elif column.name not in values or column.name == "up":
-                values[column.name] = smi_columns.value_of(column, cell)
-        is_lost = smi_columns.is_unreadable(line, values)
+                values[column.name] = value_of(column, cell)
+        is_lost = is_unreadable(line, values)
         date, when = texts.pop(DATE, None), texts.pop(TIME, None)
         if clock := texts.pop(CLOCK, None):
             when = f"{date} {clock}" if date else self._dated(clock)
@@ -138,8 +189,10 @@ class _Log(Table):
             if not _PCI.fullmatch(pci):
                 raise BadRecord(f"{shorten(pci, 40)!r} is not a PCI address")
             texts["pci"] = pci_address(pci)
-        if not texts.get("index", "0").isdecimal():
-            raise BadRecord(f"{shorten(texts['index'], 40)!r} is not a GPU's index")
+        if index := texts.get("index"):
+            if not (found := _INDEX.fullmatch(index)):
+                raise BadRecord(f"{shorten(index, 40)!r} is not a GPU's index")
+            texts["index"] = str(int(found[1]))
         return (
             None if when is None else self._times.parse(when),
             texts,
@@ -151,7 +204,7 @@ class _Log(Table):
 
     def _record(self, time_us: int | None, own: dict[str, str], values: dict[str, Value]) -> Record:
         name = own.get("id") or own.get("pci") or own["index"]
-        tags = {"host": self._hints.host, "entity": "gpu", "id": name, "vendor": "nvidia"} | own
+        tags = {"host": self._hints.host, "entity": "gpu", "id": name, "vendor": self._vendor} | own
         stated_us, given_us = self._last_us.get(key := (tags["host"], name), (None, 0))
         if time_us is None:
             step_us = microseconds(self._hints.interval or 1)
@@ -160,62 +213,10 @@ class _Log(Table):
         return Record("sample", self._last_us[key][1], tags, values)
 
 
-class Query(_Log):
-    def __init__(self, hints: Hints, first_line: str) -> None:
-        super().__init__(hints)
-        self._delimiter = delimiter_of(first_line)
-        if hints.columns and not is_query_header(first_line):
-            self._take_up(list(hints.columns), list(map(smi_columns.find, hints.columns)))
-
-    def _cells(self, line: str) -> list[str] | None:
-        cells = cells_of(line, self._delimiter)
-        # A row has digits, which few headings have, so most lines are spared the search.
-        if (cells[0][:1].isdigit() and self._columns) or not is_query_header(line):
-            return cells
-        cells = cells_of(line.lstrip("# "), self._delimiter)
-        self._take_up(cells, list(map(smi_columns.find, cells)))
-        return None
+def _names_the_gpu(columns: list[Column | None]) -> bool:
+    return any(column and column.name in _NAMES for column in columns)
 
 
-class Dmon(_Log):
-    _day = 0
-    _last_clock = ""
-
-    def _cells(self, line: str) -> list[str] | None:
-        cells = re.findall(r"[^\s,;#]+", line.lower())
-        if is_dmon_header(line):
-            self._take_up(cells, list(map(smi_columns.DMON.get, cells)))
-            return None
-        return None if line.startswith("#") or "idx" in cells else cells
-
-    def _require_interval(self) -> None:
-        if not self._hints.interval and not self._columns:
-            self._hints.warn("it has no times; taking dmon's usual 1s as the `interval`")
-
-    def _dated(self, clock: str) -> str:
-        """With `-o T` alone, the days count from that of `start`."""
-        self._day += clock.zfill(8) < self._last_clock
-        self._last_clock = clock.zfill(8)
-        day = max(self._hints.start_us // 10**6, 86400) + self._day * 86400
-        return f"{datetime.fromtimestamp(day, self._hints.zone):%Y-%m-%d} {clock}"
-
-
-def is_query_header(line: str) -> bool:
-    cells = [cell for cell in cells_of(line.lstrip("# "), delimiter_of(line)) if cell]
-    known = [column for cell in cells if (column := smi_columns.find(cell))]
-    has_values = any(column.name not in TAGS for column in known)
-    is_no_title = len(known) > 1 or len(known) == len(cells) or TIME in (one.name for one in known)
-    return has_values and is_no_title and not any(cell[0].isdigit() for cell in cells)
-
-
-def is_dmon_header(line: str) -> bool:
-    words = re.findall(r"[^\s,;#]+", line.lower())
-    own = smi_columns.DMON.keys() - {"gpu", "date", "time", "temp"}
-    return "gpu" in words[:3] and words[0] in ("gpu", "date", "time") and not own.isdisjoint(words)
-
-
-def is_row(line: str) -> bool:
-    """Of numbers, as opposed to a title."""
-    cells = [cell for cell in cells_of(line, delimiter_of(line)) if cell]
-    numbers = sum(cell[0].isdigit() or smi_columns.is_missing(cell) for cell in cells)
-    return bool(numbers) and numbers >= len(cells) / 2
+def _listed(headings: list[str]) -> str:
+    more = f" and {len(headings) - _MOST_NAMED} more" if len(headings) > _MOST_NAMED else ""
+    return ", ".join(shorten(name, 60) for name in headings[:_MOST_NAMED]) + more

@@ -1,0 +1,88 @@
+"""What a column of a log holds, and how its cells become values."""
+
+import re
+from fractions import Fraction
+from typing import NamedTuple
+
+from gpustream.fields import lookup
+from gpustream.formats.jsonl import BadRecord
+from gpustream.records import Value
+from gpustream.wording import shorten
+
+TIME, DATE, CLOCK = "time", "date", "clock"
+TAGS = ("host", "index", "id", "model", "pci", "serial")
+
+
+class Column(NamedTuple):
+    name: str
+    """A field, one of TAGS, or a part of the time."""
+    unit: str = ""
+    """The unit that may follow a cell's number, in lower case."""
+    size: Fraction = Fraction(1)
+    """How many of the field's units one of the column's holds."""
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether the column holds a value, as opposed to a name or a time."""
+        return self.name not in (*TAGS, TIME, DATE, CLOCK)
+
+
+_SPELLINGS = {"mib": "MiB", "mhz": "MHz", "us": "us"}
+_MISSING = re.compile(
+    r"|-+|\[.*\]|#?n/?a|nan|none|null|err!?|not (supported|available)|unknown error|#\w+[!?]"
+    r"|insufficient permissions|no permission",
+    re.I,
+)
+_LOST = re.compile(r"gpu is lost|gpu requires reset", re.I)
+_FAILING = re.compile(r"unknown error|err!", re.I)
+_NUMBER = re.compile(r"([-+]?[0-9][0-9.,'\s]{0,30}(?:e[-+]?[0-9]{1,2})?)\s*°?([a-z%]*)", re.ASCII)
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,][0-9]{3})+")
+_WORDS = {"yes": 1, "no": 0, "enabled": 1, "disabled": 0} | {f"p{n}": n for n in range(16)}
+
+
+def is_missing(cell: str) -> bool:
+    return bool(_MISSING.fullmatch(cell))
+
+
+def is_a_remark(column: Column, cell: str) -> bool:
+    """Words where a number belongs."""
+    is_words = cell[0].isalpha() and cell.lower() not in _WORDS
+    return is_words and lookup.value_type(column.name) is not str
+
+
+def is_unreadable(line: str, values: dict[str, Value]) -> bool:
+    """The driver may still remember a lost GPU's memory and clocks. One sensor can fail alone."""
+    kinds = [type(value) for name, value in values.items() if name != "up"]
+    is_failing = int not in kinds and len(_FAILING.findall(line)) > 1
+    return float not in kinds and (is_failing or bool(_LOST.search(line)))
+
+
+def value_of(column: Column, cell: str) -> Value:
+    kind = lookup.value_type(column.name)
+    if kind is str:
+        return cell
+    text = cell.lower().replace("\xa0", " ").replace("\u202f", " ").replace("°", "")
+    if kind is int and (text in _WORDS or re.fullmatch(r"0x[0-9a-f]{1,16}", text)):
+        return _WORDS[text] if text in _WORDS else int(text, 16)
+    found = _NUMBER.fullmatch(text)
+    if not found or found[2] not in ("", column.unit):
+        unit = f" in {_SPELLINGS.get(column.unit, column.unit.upper())}" if column.unit else ""
+        raise BadRecord(f"{column.name}: expected a number{unit}, not {shorten(cell, 40)!r}")
+    digits = re.sub(r"['\s]", "", found[1])
+    # nvidia-smi writes these whole, so there a mark before three digits divides thousands.
+    if (kind is int or column.unit == "us") and _GROUPED.fullmatch(digits):
+        digits = re.sub(r"[.,]", "", digits)
+    whole, mark, fraction = digits.replace(",", ".").rpartition(".")
+    try:
+        number = (
+            Fraction(whole.replace(".", "") + mark + fraction)
+            if mark or "e" in digits
+            else int(digits)
+        )
+    except ValueError:
+        raise BadRecord(f"{column.name}: {shorten(cell, 40)!r} is not a number") from None
+    exact = number if column.size == 1 else number * column.size
+    is_no_share = column.name.endswith("util_percent") and not 0 <= exact <= 100
+    if is_no_share or (kind is int and not 0 <= exact < 2**64):
+        raise BadRecord(f"{column.name}: {shorten(cell, 40)!r} is out of range")
+    return round(exact) if kind is int else float(exact)

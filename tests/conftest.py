@@ -1,11 +1,17 @@
+import ctypes
 import os
+import sys
+from contextlib import ExitStack
 
+import pynvml
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.standins import amdsmi as amdsmi_standin
 from tests.standins import dcgm as dcgm_standin
 from tests.standins import nvml as nvml_standin
+from tests.standins.boards.amd import AmdNode
+from tests.standins.boards.nvidia import NvidiaNode
 from tests.support import prerequisites
 from tests.support.agent import Agent, write_pipeline
 from tests.support.broker import KafkaBroker
@@ -87,7 +93,7 @@ def _use(standin, monkeypatch):
 
 @pytest.fixture
 def nvml(request, _libraries, tmp_path, monkeypatch):
-    """Three NVIDIA GPUs, for every driver process that the test starts."""
+    """Three NVIDIA GPUs that answer every field, for each driver process that the test starts."""
     library = _libraries[0] / getattr(request, "param", "nvml")
     return _use(nvml_standin.NvmlStandIn(library, tmp_path / "nvml.state", 3), monkeypatch)
 
@@ -108,6 +114,44 @@ def amd(request, _libraries, tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(prerequisites.older_amdsmi())
     standin = amdsmi_standin.AmdSmiStandIn(folder, types, tmp_path / "amdsmi.state")
     return _use(standin, monkeypatch)
+
+
+@pytest.fixture
+def nvidia_node(_libraries, tmp_path, monkeypatch):
+    """Call it with a name from `boards.NVIDIA_BOARDS` to get a node of those GPUs, all idle.
+
+    The node answers child processes, and also `pynvml` in the test's own process.
+    """
+    with ExitStack() as stack:
+
+        def make(board, count=None, **options):
+            library = _libraries[0] / "nvml"
+            node = NvidiaNode(library, tmp_path / "nvml.state", board, count, **options)
+            monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(node.standin.library)))
+            monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+            stack.callback(node.stop_real_time)
+            return _use(node, monkeypatch)
+
+        yield make
+
+
+@pytest.fixture
+def amd_node(amd):
+    """Call it with a name from `boards.AMD_BOARDS` to get a node of those GPUs, all idle.
+
+    The node answers child processes, and also `amdsmi` if the test then imports it.
+    """
+    with ExitStack() as stack:
+
+        def make(board, count=None):
+            node = AmdNode(amd, board, count)
+            stack.callback(node.stop_real_time)
+            return node
+
+        yield make
+    # The wrapper binds its library as it is imported, and the next test may have another.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "amdsmi"]:
+        del sys.modules[name]
 
 
 @pytest.fixture

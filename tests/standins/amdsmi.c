@@ -28,6 +28,13 @@ static int answer(Gpu gpu, int slot, void *out) {
     return code;
 }
 
+/* Returns the handle that has this index once those that are HIDDEN are passed over. */
+static Gpu listed(uint32_t index) {
+    Gpu gpu = node + SLOTS;
+    while (gpu[HIDDEN].code || index--) gpu += SLOTS;
+    return gpu;
+}
+
 int amdsmi_init(uint64_t flags) {
     int file = open(getenv("AMDSMI_STANDIN"), O_RDWR);
     node = mmap(NULL, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
@@ -39,7 +46,7 @@ int amdsmi_shut_down(void) { return answer(node, SHUT_DOWN, NULL); }
 
 int amdsmi_get_socket_handles(uint32_t *count, void **out) {
     int code = answer(node, COUNT, count);
-    for (uint32_t index = 0; out && index < *count; index++) out[index] = node + (index + 1) * SLOTS;
+    for (uint32_t index = 0; out && index < *count; index++) out[index] = listed(index);
     return code;
 }
 
@@ -63,6 +70,13 @@ int amdsmi_get_gpu_ecc_enabled(Gpu gpu, void *out) { return answer(gpu, ECC_BLOC
 int amdsmi_get_gpu_memory_usage(Gpu gpu, int kind, void *out) { return kind ? 2 : answer(gpu, USED, out); }
 int amdsmi_get_gpu_memory_total(Gpu gpu, int kind, void *out) { return kind ? 2 : answer(gpu, TOTAL, out); }
 int amdsmi_gpu_xgmi_error_status(Gpu gpu, void *out) { return answer(gpu, XGMI_STATUS, out); }
+int amdsmi_get_gpu_xgmi_link_status(Gpu gpu, void *out) { return answer(gpu, XGMI_LINKS, out); }
+int amdsmi_get_gpu_total_ecc_count(Gpu gpu, void *out) { return answer(gpu, TOTAL_ECC, out); }
+
+int amdsmi_get_energy_count(Gpu gpu, void *ticks, float *microjoules_per_tick, uint64_t *time) {
+    *microjoules_per_tick = 15.3, *time = 0;
+    return answer(gpu, ENERGY, ticks);
+}
 
 /* The answer is an array, whose length is in the slot after its own. */
 static int list(Gpu gpu, int slot, uint32_t *count, void *out) {
@@ -98,7 +112,8 @@ int amdsmi_set_gpu_event_notification_mask(Gpu gpu, uint64_t mask) {
 int amdsmi_get_gpu_event_notification(int milliseconds, uint32_t *count, Gpu *out) {
     uint32_t handles = *(uint32_t *)node[COUNT].bytes;
     for (int round = 0; round < 2; round++) {
-        for (Gpu gpu = node + SLOTS; gpu <= node + handles * SLOTS; gpu += SLOTS) {
+        for (uint32_t index = 0; index < handles; index++) {
+            Gpu gpu = listed(index);
             if (gpu[EVENT].code) continue;
             memcpy(out, gpu[EVENT].bytes, gpu[EVENT].size);
             *out = gpu, *count = 1, gpu[EVENT].code = 2;
@@ -111,9 +126,9 @@ int amdsmi_get_gpu_event_notification(int milliseconds, uint32_t *count, Gpu *ou
 
 int amdsmi_get_gpu_ecc_count(Gpu gpu, uint64_t block, void *out) {
     if (block == 1 || block == 0x80) return answer(gpu, block == 1 ? MEMORY_ECC : XGMI_ECC, out);
-    /* Any other has 100 and 200 more than the number of its bit. */
+    /* Unless its slot has an answer, any other has 100 and 200 more than the number of its bit. */
     ((uint64_t *)out)[0] = 100 + __builtin_ctzll(block), ((uint64_t *)out)[1] = 200 + __builtin_ctzll(block);
-    return answer(gpu, OTHER_ECC, NULL);
+    return answer(gpu, OTHER_ECC, out);
 }
 
 int amdsmi_get_temp_metric(Gpu gpu, int sensor, int metric, void *out) {

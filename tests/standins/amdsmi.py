@@ -10,18 +10,19 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+from tests.standins import amdsmi_calls, sysfs
 from tests.standins.build import compile_library
 from tests.support.waiting import eventually
 
 NOT_SUPPORTED, API_FAILED, NO_PERMISSION, FILE_ERROR, NO_DRIVER = 2, 7, 10, 14, 34
-UNEXPECTED_DATA = 43
+INVALID, BUSY, UNEXPECTED_DATA, CORRUPT_EEPROM = 1, 30, 43, 56
 
 _NAMES = [
-    *("init", "shut_down", "count", "every_call", "blocked", "uuid", "bdf", "asic"),
+    *("init", "shut_down", "count", "every_call", "blocked", "hidden", "uuid", "bdf", "asic"),
     *("metrics", "activity", "power", "cap", "pcie", "memory_ecc", "ecc_blocks", "other_ecc"),
     *("pages", "bad_pages", "processes", "process_count", "memory_partition", "page_limit"),
     *("eeprom", "fan", "fan_most", "driver", "vbios", "sleepers"),
-    *("edge_critical", "hotspot_critical"),
+    *("edge_critical", "hotspot_critical", "xgmi_links", "total_ecc", "energy"),
     *("partition", "used", "board_info", "listen", "event"),
     *("total", "xgmi_ecc", "xgmi_status", "edge", "hotspot", "vram", "gfx_clock", "memory_clock"),
 ]
@@ -77,14 +78,19 @@ def _filled(kind, fill=0, **members):
 
 
 class Handle:
-    def __init__(self, slots, types, sysfs):
-        self._slots, self._types, self._sysfs = slots, types, sysfs
+    def __init__(self, slots, types, tree):
+        self._slots, self._types, self._sysfs = slots, types, tree
         self._table = {}
         for name in _NAMES[_NAMES.index("uuid") :]:
             getattr(self, name).code = NOT_SUPPORTED
 
     def __getattr__(self, name):
         return self._slots[_NAMES.index(name)]
+
+    def apply(self, answers):
+        """Take answers in the form that `amdsmi_calls` describes."""
+        amdsmi_calls.apply(self, answers)
+        return self
 
     def set(self, slot, struct, fill=0, **members):
         getattr(self, slot).answer(_filled(getattr(self._types, struct), fill, **members))
@@ -102,8 +108,7 @@ class Handle:
         self.set_list("processes", "process_count", "amdsmi_proc_info_t", items)
 
     def file(self, name, text):
-        self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / name).write_text(f"{text}\n")
+        self._sysfs.write(self._address, name, text)
 
     def table(self, **members):
         """Changes the metrics table. What a board does not fill is all ones."""
@@ -116,7 +121,9 @@ class Handle:
         self.set("event", "amdsmi_evt_notification_data_t", event=number, message=message)
 
     def board(self, name, device_id, bus, uuid, function=0, target=0x942, units=304, oam_id=5):
-        self._folder = self._sysfs / f"bus/pci/devices/0000:{bus:02x}:00.{function}"
+        self._address = f"0000:{bus:02x}:00.{function}"
+        kind = {0x942: sysfs.ACCELERATOR, 0x90A: sysfs.DISPLAY}.get(target, sysfs.VGA)
+        self._sysfs.add(self._address, sysfs.AMD, device_id, kind, "amdgpu")
         self.set("driver", "amdsmi_driver_info_t", driver_version=b"6.12.12")
         self.set("vbios", "amdsmi_vbios_info_t", version=b"022.040.003.043.000001")
         self.run()
@@ -207,16 +214,16 @@ class Handle:
 
 class AmdSmiStandIn:
     def __init__(self, rocm, types, state_file):
-        sysfs = state_file.with_name("sys")
+        self.sysfs = sysfs.Sysfs(state_file.with_name("sys"))
         layout = (Slot * len(_NAMES)) * 11
         state_file.write_bytes(bytes(ctypes.sizeof(layout)))
         with state_file.open("r+b") as file:
             rows = layout.from_buffer(mmap.mmap(file.fileno(), 0))
-        self.node, *self._handles = (Handle(row, types, sysfs) for row in rows)
+        self.node, *self._handles = (Handle(row, types, self.sysfs) for row in rows)
         self._count = 0
         self.node.count.answer(ctypes.c_uint32(0))
         self.environment = {"ROCM_HOME": str(rocm), "AMDSMI_STANDIN": str(state_file)}
-        self.environment["GPUSTREAM_SYSFS"] = str(sysfs)
+        self.environment["GPUSTREAM_SYSFS"] = str(self.sysfs.root)
 
     def add(self):
         self._count += 1

@@ -1,7 +1,8 @@
 /* A stand-in for libnvidia-ml.so.1, with NVML's own signatures, structs and error codes.
  *
  * Its answers come from the file $NVML_STANDIN, which a test maps too and changes while the agent
- * runs. slots.h, written by nvml.py, names the slots. With OLD_DRIVER, newer symbols are missing.
+ * runs. slots.h, written by nvml.py, names the slots, and getters.h has the plain getters of
+ * nvml_calls.py. With OLD_DRIVER, newer symbols are missing.
  */
 #include <fcntl.h>
 #include <stdint.h>
@@ -14,8 +15,11 @@
 
 #include "slots.h"
 
-typedef struct { volatile uint64_t value, code, type, calls; } Slot;
+typedef struct { volatile uint64_t value, code, type, calls; char text[96]; } Slot;
 typedef Slot *Gpu;
+typedef struct { volatile uint64_t value, code; } Cell;
+/* The answers of a field or call for each link. The last cell is for the scope of all links. */
+typedef struct { volatile uint64_t is_used; Cell cells[MAX_LINKS + 1]; } Table;
 
 typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } Pci;
 typedef struct { unsigned gpu, memory; } Utilization;
@@ -32,13 +36,13 @@ typedef struct {
 
 typedef struct { unsigned pid; uint64_t memory; unsigned gpu_instance, compute_instance; } Process;
 typedef struct { unsigned pid; uint64_t time; unsigned sm, memory, encoder, decoder; } ProcessUse;
-typedef struct { unsigned version; char cluster[16]; unsigned status, clique; char state; unsigned health; } Fabric;
 typedef struct { int supported; unsigned count, feature, state; } Licences;
 typedef struct { Gpu gpu; uint64_t time; } GpmSample;
 typedef struct { unsigned id, code; double value; const char *names[3]; } GpmMetric;
 typedef struct { unsigned version, count; GpmSample *older, *newer; GpmMetric metrics[]; } GpmRequest;
 
-/* Row 0 is the node. The GPUs follow, and then seven rows for each one's MIG instances. */
+/* Row 0 is the node. The GPUs follow, and then seven rows for each one's MIG instances.
+ * After the rows come each GPU's tables. */
 static Slot *node;
 
 #define CHECK(gpu, slot) do { int code = enter(gpu, slot); if (code) return code; } while (0)
@@ -69,10 +73,50 @@ static int wide_number(Gpu gpu, int slot, uint64_t *out) {
     return 0;
 }
 
-static int text(Gpu gpu, int slot, char *out, unsigned size, const char *words) {
+static int text(Gpu gpu, int slot, char *out, unsigned size) {
     CHECK(gpu, slot);
-    return !snprintf(out, size, "%s", words);
+    return snprintf(out, size, "%s", gpu[slot].text) < size ? 0 : 7;
 }
+
+static unsigned index_of(Gpu gpu) { return (gpu - node) / SLOTS - 1; }
+
+/* Returns NULL where every scope has the same answer. */
+static Table *table_of(Gpu gpu, unsigned number) {
+    if (index_of(gpu) >= node[ROWS].value) return NULL;
+    Table *table = (Table *)(node + (1 + 8 * node[ROWS].value) * SLOTS) + index_of(gpu) * TABLES + number;
+    return table->is_used ? table : NULL;
+}
+
+static int scoped(Gpu gpu, unsigned number, unsigned scope, uint64_t *out) {
+    Table *table = table_of(gpu, number);
+    if (!table) return 3;
+    if (scope >= MAX_LINKS && scope != ALL_LINKS) return 2;
+    Cell *cell = &table->cells[scope == ALL_LINKS ? MAX_LINKS : scope];
+    *out = cell->value;
+    return cell->code;
+}
+
+/* Returns the GPU that has this index once those that are HIDDEN are passed over. */
+static Gpu listed(unsigned index) {
+    Gpu gpu = node + SLOTS;
+    while (gpu[HIDDEN].value || index--) gpu += SLOTS;
+    return gpu;
+}
+
+/* Counts, on the node, each call that begins while another of its kind is in progress. */
+static inline void begin_exclusive(int *in_progress, int overlaps, unsigned delay_ms) {
+    if (__atomic_fetch_add(in_progress, 1, __ATOMIC_SEQ_CST))
+        __atomic_fetch_add(&node[overlaps].value, 1, __ATOMIC_SEQ_CST);
+    if (delay_ms) usleep(1000 * delay_ms);
+}
+
+static inline int end_exclusive(int *in_progress, int code) {
+    __atomic_fetch_sub(in_progress, 1, __ATOMIC_SEQ_CST);
+    return code;
+}
+
+#include "getters.h"
+#include "nvml_health.c"
 
 static uint64_t microseconds(clockid_t clock) {
     struct timespec now;
@@ -90,43 +134,23 @@ int nvmlInitWithFlags(unsigned flags) {
 
 int nvmlShutdown(void) { return enter(node, SHUTDOWN); }
 const char *nvmlErrorString(int code) { return "an error of the stand-in"; }
-int nvmlSystemGetDriverVersion(char *out, unsigned size) { return !snprintf(out, size, "570.1"); }
-int nvmlSystemGetNVMLVersion(char *out, unsigned size) { return !snprintf(out, size, "12.570.1"); }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { return !snprintf(out, size, "%s", node[DRIVER_VERSION].text); }
+int nvmlSystemGetNVMLVersion(char *out, unsigned size) { return !snprintf(out, size, "12.%s", node[DRIVER_VERSION].text); }
 int nvmlDeviceGetCount_v2(unsigned *out) { return number(node, COUNT, out); }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu *out) {
     /* As when a GPU is removed: those after it are renumbered. */
     if (node[REMOVED].value && index + 1 >= node[REMOVED].value) index++;
-    *out = node + (index + 1) * SLOTS;
+    *out = listed(index);
     return enter(*out, HANDLE);
-}
-
-static unsigned index_of(Gpu gpu) { return (gpu - node) / SLOTS - 1; }
-
-int nvmlDeviceGetUUID(Gpu gpu, char *out, unsigned size) {
-    CHECK(gpu, UUID);
-    const char *kind = index_of(gpu) < node[ROWS].value ? "GPU" : "MIG";
-    return !snprintf(out, size, "%s-5b4e0000-1111-2222-3333-%012x", kind, index_of(gpu));
-}
-
-int nvmlDeviceGetName(Gpu gpu, char *out, unsigned size) {
-    static const char *names[] = {MODELS};
-    return text(gpu, NAME, out, size, names[gpu[NAME].value]);
-}
-
-int nvmlDeviceGetSerial(Gpu gpu, char *out, unsigned size) {
-    CHECK(gpu, SERIAL);
-    return !snprintf(out, size, "165012400000%u", index_of(gpu));
 }
 
 int nvmlEventSetCreate(void **out) { return !(*out = node); }
 
 int nvmlEventSetFree(void *set) {
-    for (unsigned row = 1; row <= node[COUNT].value; row++) node[row * SLOTS + REGISTERED].value = 0;
+    for (unsigned row = 1; row <= node[ROWS].value; row++) node[row * SLOTS + REGISTERED].value = 0;
     return 0;
 }
-
-int nvmlDeviceGetSupportedEventTypes(Gpu gpu, uint64_t *out) { return wide_number(gpu, EVENT_TYPES, out); }
 
 int nvmlDeviceRegisterEvents(Gpu gpu, uint64_t types, void *set) {
     CHECK(gpu, REGISTERED);
@@ -142,7 +166,8 @@ int nvmlEventSetWait_v2(void *set, EventData *out, unsigned milliseconds) {
     /* A benchmark's wait is one sleep, as a real driver's is. */
     unsigned step = node[VARY].value ? milliseconds : 5;
     for (unsigned waited = 0; waited < milliseconds; waited += step) {
-        for (Gpu gpu = node + SLOTS; index_of(gpu) < node[COUNT].value; gpu += SLOTS) {
+        for (unsigned index = 0; index < node[COUNT].value; index++) {
+            Gpu gpu = listed(index);
             Slot *event = &gpu[EVENT];
             if (gpu[REGISTERED].value && gpu[EVERY_CALL].code) return gpu[EVERY_CALL].code;
             if (!event->calls) continue;
@@ -158,14 +183,16 @@ int nvmlEventSetWait_v2(void *set, EventData *out, unsigned milliseconds) {
 int nvmlDeviceGetPciInfo_v3(Gpu gpu, Pci *out) {
     CHECK(gpu, PCI);
     out->domain = gpu[PCI].value;
-    out->id = 0x233010DE;
-    out->bus = 0x1A + index_of(gpu);
-    return !snprintf(out->bus_id, sizeof out->bus_id, "%08X:%02X:00.0", out->domain, out->bus);
+    out->id = gpu[PCI_ID].value;
+    out->bus = gpu[PCI_BUS].value;
+    out->device = gpu[PCI_DEVICE].value;
+    return !snprintf(out->bus_id, sizeof out->bus_id, "%08X:%02X:%02X.0", out->domain, out->bus, out->device);
 }
 
 int nvmlDeviceGetUtilizationRates(Gpu gpu, Utilization *out) {
     CHECK(gpu, GPU_UTIL);
     out->gpu = reading(gpu, GPU_UTIL, 4);
+    if (node[VARY].value && out->gpu > 100) out->gpu = 100;
     out->memory = reading(gpu, MEMORY_UTIL, 20);
     return 0;
 }
@@ -193,38 +220,23 @@ int nvmlDeviceGetClockInfo(Gpu gpu, unsigned kind, unsigned *out) {
 }
 
 int nvmlDeviceGetTotalEccErrors(Gpu gpu, unsigned uncorrected, unsigned lifetime, uint64_t *out) {
-    return lifetime ? 3 : wide_number(gpu, uncorrected ? ECC_UNCORRECTED : ECC_CORRECTED, out);
+    if (lifetime) return wide_number(gpu, uncorrected ? LIFETIME_UNCORRECTED : LIFETIME_CORRECTED, out);
+    return wide_number(gpu, uncorrected ? ECC_UNCORRECTED : ECC_CORRECTED, out);
 }
 
-int nvmlDeviceGetRemappedRows(Gpu gpu, unsigned *cor, unsigned *unc, unsigned *pending, unsigned *failed) {
-    CHECK(gpu, REMAPPED);
-    *cor = gpu[REMAPPED].value, *unc = *cor + 1, *pending = 1, *failed = 0;
-    return 0;
-}
-
-int nvmlDeviceGetEnforcedPowerLimit(Gpu gpu, unsigned *out) { return number(gpu, POWER_LIMIT, out); }
-int nvmlDeviceGetCurrPcieLinkWidth(Gpu gpu, unsigned *out) { return number(gpu, WIDTH, out); }
-int nvmlDeviceGetMaxPcieLinkWidth(Gpu gpu, unsigned *out) { return number(gpu, MAX_WIDTH, out); }
-int nvmlDeviceGetPcieReplayCounter(Gpu gpu, unsigned *out) { return number(gpu, REPLAYS, out); }
-int nvmlDeviceGetTotalEnergyConsumption(Gpu gpu, uint64_t *out) { return wide_number(gpu, ENERGY, out); }
 int nvmlDeviceGetCurrentClocksThrottleReasons(Gpu gpu, uint64_t *out) { return wide_number(gpu, REASONS, out); }
 
-int nvmlDeviceGetPowerManagementLimit(Gpu gpu, unsigned *out) { return number(gpu, SET_LIMIT, out); }
-int nvmlDeviceGetCurrPcieLinkGeneration(Gpu gpu, unsigned *out) { return number(gpu, GENERATION, out); }
-int nvmlDeviceGetFanSpeed(Gpu gpu, unsigned *out) { return number(gpu, FAN, out); }
-int nvmlDeviceGetPerformanceState(Gpu gpu, unsigned *out) { return number(gpu, PSTATE, out); }
-int nvmlDeviceGetBrand(Gpu gpu, unsigned *out) { return number(gpu, BRAND, out); }
 int nvmlDeviceGetEncoderUtilization(Gpu gpu, unsigned *out, unsigned *period) { return number(gpu, ENCODER, out); }
 int nvmlDeviceGetDecoderUtilization(Gpu gpu, unsigned *out, unsigned *period) { return number(gpu, DECODER, out); }
-int nvmlDeviceGetVbiosVersion(Gpu gpu, char *out, unsigned size) { return text(gpu, VBIOS, out, size, "96.00.A5.00.01"); }
-int nvmlDeviceGetInforomImageVersion(Gpu gpu, char *out, unsigned size) { return text(gpu, INFOROM, out, size, "G520.0200.00.05"); }
 
 int nvmlDeviceGetInforomVersion(Gpu gpu, unsigned object, char *out, unsigned size) {
-    return object > 2 ? 2 : text(gpu, INFOROM, out, size, (const char *[]){"2.1", "7.16", "1.3"}[object]);
+    CHECK(gpu, INFOROM);
+    return object > 2 ? 2 : text(gpu, (int[]){INFOROM_OEM, INFOROM_ECC, INFOROM_POWER}[object], out, size);
 }
 
 int nvmlDeviceGetTemperatureThreshold(Gpu gpu, unsigned kind, unsigned *out) {
-    return kind == 1 ? number(gpu, SLOWDOWN, out) : 3;
+    static const int slots[] = {SHUTDOWN_TEMPERATURE, SLOWDOWN, MAX_MEMORY_TEMPERATURE, MAX_TEMPERATURE};
+    return kind > 3 ? 3 : number(gpu, slots[kind], out);
 }
 
 /* It sleeps, for as long as PCIE_SLEEPS says. */
@@ -232,13 +244,6 @@ int nvmlDeviceGetPcieThroughput(Gpu gpu, unsigned receiving, unsigned *out) {
     gpu[PCIE_SLEEPS].calls++;
     do usleep(20000); while (gpu[PCIE_SLEEPS].value);
     return number(gpu, receiving ? PCIE_RX : PCIE_TX, out);
-}
-
-/* The slot has a bit for each link that is up. */
-int nvmlDeviceGetNvLinkState(Gpu gpu, unsigned link, unsigned *out) {
-    CHECK(gpu, LINKS_UP);
-    *out = gpu[LINKS_UP].value >> link & 1;
-    return 0;
 }
 
 /* A process's slot has its pid as `type`, its load as `calls`, and for a graphics one a `code`. */
@@ -275,13 +280,6 @@ int nvmlDeviceGetProcessUtilization(Gpu gpu, ProcessUse *out, unsigned *count, u
 int nvmlDeviceGetComputeRunningProcesses_v3(Gpu gpu, unsigned *count, Process *out) { return processes(gpu, 0, count, out); }
 int nvmlDeviceGetGraphicsRunningProcesses_v3(Gpu gpu, unsigned *count, Process *out) { return processes(gpu, 1, count, out); }
 
-int nvmlDeviceGetGpuFabricInfoV(Gpu gpu, Fabric *out) {
-    if (out->version != (2u << 24 | sizeof *out)) return 25;
-    CHECK(gpu, FABRIC_STATE);
-    out->state = gpu[FABRIC_STATE].value, out->status = gpu[FABRIC_STATUS].value, out->health = 0xAA;
-    return 0;
-}
-
 int nvmlDeviceGetGridLicensableFeatures_v4(Gpu gpu, Licences *out) {
     CHECK(gpu, LICENSED);
     *out = (Licences){1, 1, 1, gpu[LICENSED].value};
@@ -317,9 +315,11 @@ int nvmlGpmSampleFree(GpmSample *sample) {
 }
 
 int nvmlGpmSampleGet(Gpu gpu, GpmSample *out) {
-    CHECK(gpu, GPM_SAMPLE);
-    *out = (GpmSample){gpu, microseconds(CLOCK_MONOTONIC)};
-    return 0;
+    static int in_progress;
+    begin_exclusive(&in_progress, GPM_OVERLAPS, gpu[GPM_DELAY_MS].value);
+    int code = enter(gpu, GPM_SAMPLE);
+    if (!code) *out = (GpmSample){gpu, microseconds(CLOCK_MONOTONIC)};
+    return end_exclusive(&in_progress, code);
 }
 
 int nvmlGpmMigSampleGet(Gpu gpu, unsigned id, GpmSample *out) {
@@ -335,7 +335,7 @@ int nvmlGpmMetricsGet(GpmRequest *request) {
     if (request->version != 1 || !gpu || gpu != request->older->gpu) return 2;
     if (request->newer->time <= request->older->time + 100000) return gpu[GPM_TOO_SOON].calls++, 2;
     for (GpmMetric *metric = request->metrics; metric < request->metrics + request->count; metric++) {
-        Slot *slot = &gpu[FIELD_0 + 256 + metric->id % 64];
+        Slot *slot = &gpu[FIELD_0 + FIELD_IDS + metric->id % METRIC_IDS];
         if (slot->type && slot->type != request->older->time) gpu[GPM_GAPS].calls++;
         slot->calls++, slot->type = request->newer->time;
         metric->code = slot->code;
@@ -363,29 +363,52 @@ int nvmlDeviceGetMemoryInfo_v2(Gpu gpu, MemoryV2 *out) {
     return 0;
 }
 
-int nvmlDeviceGetFieldValues(Gpu gpu, int count, FieldValue *entries) {
+static int is_nvlink5(unsigned id) { return id > 200 && id < 223; }
+
+static int field(Gpu gpu, FieldValue *entry, uint64_t *value) {
+    if (entry->id >= FIELD_IDS) return 3;
+    Slot *slot = &gpu[FIELD_0 + entry->id];
+    slot->calls++;
+    entry->type = slot->type;
+    if (slot->code) return slot->code;
+    uint64_t growth = node[VARY].value ? entry->timestamp % 1000000000000 : 0;
+    int is_traffic = entry->id >= 138 && entry->id <= 141;
+    if (table_of(gpu, entry->id)) {
+        int code = scoped(gpu, entry->id, entry->scope, value);
+        if (is_traffic) *value += entry->scope == ALL_LINKS ? growth : growth / 18;
+        return code;
+    }
+    *value = slot->value + (is_traffic ? growth : entry->id == 83 ? growth * 6 / 10 : 0);
+    /* Without a table, link n has a tenth of the slot's value, and n more. */
+    int is_of_link = is_traffic || (entry->id >= 161 && entry->id <= 163) || is_nvlink5(entry->id);
+    if (is_of_link && entry->scope != ALL_LINKS) *value = *value / 10 + entry->scope;
+    return 0;
+}
+
+static int field_values(Gpu gpu, int count, FieldValue *entries) {
     CHECK(gpu, BATCH);
-    uint64_t now = microseconds(CLOCK_REALTIME);
+    int has_corrected_ecc = 0, has_nvlink5 = 0;
+    for (FieldValue *entry = entries; entry < entries + count; entry++)
+        has_corrected_ecc |= entry->id == 3, has_nvlink5 |= is_nvlink5(entry->id);
+    if (has_corrected_ecc && has_nvlink5) CHECK(gpu, MIXED_BATCH);
+    uint64_t now = microseconds(CLOCK_REALTIME), value = 0;
     for (FieldValue *entry = entries; entry < entries + count; entry++) {
-        Slot *slot = &gpu[FIELD_0 + entry->id % 256];
-        slot->calls++;
         entry->timestamp = now;
-        entry->code = slot->code;
-        entry->type = slot->type;
+        entry->code = field(gpu, entry, &value);
         /* What NVML does not fill is garbage. */
         memset(&entry->value, 0xAB, sizeof entry->value);
         if (entry->code) continue;
-        uint64_t value = slot->value;
-        /* These are one link's unless all links are asked for. Link n has a tenth, and n more. */
-        int is_of_link = (entry->id >= 138 && entry->id <= 141) || (entry->id >= 161 && entry->id <= 163);
-        if (entry->id >= 138 && entry->id <= 139 && node[VARY].value) value += now % 1000000000000;
-        if ((is_of_link || (entry->id > 200 && entry->id < 223)) && entry->scope != 0xFFFFFFFF)
-            value = value / 10 + entry->scope;
-        if (entry->id == 83 && node[VARY].value) value += entry->timestamp % 1000000000000 * 6 / 10;
         if (entry->type == 0) entry->value.d = value;
-        else if (entry->type == 1) entry->value.u32 = value;
+        else if (entry->type == 1 || entry->type == 5) entry->value.u32 = value;
         else entry->value.u64 = value;
+        if (entry->type == INTEGER_MARKED_AS_DOUBLE) entry->type = 0;
     }
     return 0;
+}
+
+int nvmlDeviceGetFieldValues(Gpu gpu, int count, FieldValue *entries) {
+    static int in_progress;
+    begin_exclusive(&in_progress, BATCH_OVERLAPS, gpu[BATCH_DELAY_MS].value);
+    return end_exclusive(&in_progress, field_values(gpu, count, entries));
 }
 #endif

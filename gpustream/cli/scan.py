@@ -6,7 +6,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from pathlib import Path
@@ -17,11 +17,13 @@ import click
 from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError, describe
 from gpustream.formats import jsonl
+from gpustream.formats.kernel_log.forms import NotAKernelLog, refusal
+from gpustream.formats.kernel_log.journal import Damaged
 from gpustream.formats.kernel_log.parser import WHY_REFUSED
 from gpustream.formats.kernel_log.saved import Found, SavedLog
 from gpustream.formats.kernel_log.times import Calendar
 from gpustream.formats.saved_files import chunks
-from gpustream.health.meanings import meaning
+from gpustream.health.meanings import is_mended_by_a_start, meaning
 from gpustream.records import SEVERITIES, Action
 from gpustream.wording import counted, printable
 
@@ -42,6 +44,12 @@ class _Row:
     first: Found
     last: Found
     count: int = 0
+    is_over: bool = False
+    """Whether the GPU or the driver has started since its last failure to."""
+
+    @property
+    def action(self) -> str:
+        return "none" if self.is_over else str(self.last.event.values["action"])
 
 
 _Device = tuple[str, str, str]
@@ -51,7 +59,7 @@ _Rows = dict[tuple[str, ...], _Row]
 def show(path: Path, missing: Missing, user_lines: bool, as_json: bool) -> None:
     with _opened(path) as (file, name):
         log = SavedLog(missing.host, _calendar(file, missing), user_lines)
-        found = log.events(chunks(file, name))
+        found = _checked(log, chunks(file, name), name)
         summary = _Summary(missing.zone)
         try:
             for one in found:
@@ -77,6 +85,21 @@ def show(path: Path, missing: Missing, user_lines: bool, as_json: bool) -> None:
         notes.append(f"no date was found for {counted(count, 'event')}, so it is 1970{advice}")
     for remark in notes:
         note(remark)
+
+
+def _checked(log: SavedLog, data: Iterable[bytes], name: str) -> Iterator[Found]:
+    """Yield the log's events, and then raise if finding no more of them would prove nothing."""
+    try:
+        yield from log.events(data)
+    except NotAKernelLog as what:
+        raise GpustreamError(refusal(name, what)) from None
+    except Damaged as why:
+        raise GpustreamError(f"{name} cannot be read to its end: {why}") from None
+    if doubt := log.evidence.doubt():
+        raise GpustreamError(refusal(name, doubt))
+    if count := log.parser.damaged:
+        lines = counted(count, "line")
+        raise GpustreamError(f"{name} has {lines} of damaged or unknown JSON that may hold a fault")
 
 
 @contextlib.contextmanager
@@ -120,12 +143,17 @@ class _Summary:
         if not tabulate:
             return
         rows = self._devices.setdefault(event.series, {})
-        key = *(event.tags.get(tag, "") for tag in ("event", "code", "severity")), _action(found)
+        if event.tags["event"] == "started":
+            for (name, code, *_), row in rows.items():
+                row.is_over |= is_mended_by_a_start(name, code, event.tags["code"])
+        kind = (event.tags.get(tag, "") for tag in ("event", "code", "severity"))
+        key = *kind, str(event.values["action"]), str(event.values["message"])
         if key not in rows:
             if (count := self._rows + 1) > MOST_ROWS:
                 raise GpustreamError(f"over {MOST_ROWS:,} different faults; use --json")
             self._rows, rows[key] = count, _Row(found, found)
         row = rows[key]
+        row.is_over = False
         row.count += int(event.values["count"])
         if event.time_us < row.first.event.time_us:
             row.first = found
@@ -141,19 +169,23 @@ class _Summary:
         tables = (sorted(rows.values(), key=_order) for rows in self._devices.values() if rows)
         for number, rows in enumerate(sorted(tables, key=lambda rows: _order(rows[0]))):
             click.echo("\n" * bool(number) + printable(_title(rows)))
-            print_table(headings, map(self._cells, rows))
+            is_broken = rows[0].last.event.tags["severity"] == "critical" and not rows[0].is_over
+            print_table(headings, (self._cells(row, is_broken) for row in rows))
 
-    def _cells(self, row: _Row) -> list[str]:
+    def _cells(self, row: _Row, is_broken: bool) -> list[str]:
         tags, values = row.last.event.tags, row.last.event.values
         summary = str(values["message"]).partition(f"Xid {tags.get('code')}: ")[2]
-        if _is_the_applications(row):
-            summary = f"{summary or values['message']}; usually the application's fault"
+        summary = summary or str(values["message"])
+        if row.is_over:
+            summary += "; that is over"
+        elif _is_the_applications(row) and not is_broken:  # a broken GPU makes sound programs fail
+            summary += "; usually the application's fault"
         return [
             *(tags.get(tag, "-") for tag in ("event", "code", "severity")),
             f"{row.count:,}",
             *map(self._when, (row.first, row.last)),
-            _action(row.last),
-            summary or str(values["message"]),
+            row.action,
+            summary,
         ]
 
     def _when(self, found: Found) -> str:
@@ -161,10 +193,6 @@ class _Summary:
         if not found.is_dated:
             return f"boot+{seconds}s" if seconds else "-"
         return datetime.fromtimestamp(seconds, self._zone).strftime("%Y-%m-%d %H:%M:%S")
-
-
-def _action(found: Found) -> str:
-    return str(found.event.values["action"])
 
 
 def _is_the_applications(row: _Row) -> bool:
@@ -175,7 +203,7 @@ def _is_the_applications(row: _Row) -> bool:
 def _order(row: _Row) -> tuple[int, int]:
     """The worst first."""
     severity = cast(list[str], SEVERITIES).index(row.last.event.tags["severity"])
-    return -severity, -get_args(Action).index(_action(row.last))
+    return 0 if row.is_over else -severity, -get_args(Action).index(row.action)
 
 
 def _title(rows: list[_Row]) -> str:
@@ -189,4 +217,4 @@ def _title(rows: list[_Row]) -> str:
     elif known:
         name += f" ({', '.join(known)})"
     events = counted(sum(row.count for row in rows), "event")
-    return f"{name}: {events}; action: {_action(rows[0].last)}"
+    return f"{name}: {events}; action: {rows[0].action}"

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from gpustream import node
 from gpustream.drivers.protocol import Tags
 
 
@@ -14,12 +15,16 @@ class Inventory:
         """In the driver's order, then those that have gone, so that they report `up: 0`."""
         self.predecessors: dict[str, list[Tags]] = {}
         """By id: what stood in that GPU's place before, or it itself before its UUID was known."""
+        self.attached_us: dict[str, int] = {}
+        """By PCI address: when the driver was last opened with that GPU working."""
         self._settled: set[str] = set()
         """Ids that values may have gone out under. A new one would strand their alerts."""
 
     def update(self, found: list[Tags], unattached: Collection[int]) -> None:
         gone = {tags["id"]: tags for tags in self.gpus}
         gpus = _identify(found)
+        attached = (tags for at, tags in enumerate(gpus) if at not in unattached)
+        self.attached_us = {tags["pci"]: node.now_us() for tags in attached if "pci" in tags}
         for position in unattached if not self.gpus else ():
             gpus[position] = self._recognise(gpus[position], gpus)
         newcomers = [tags for tags in gpus if gone.pop(tags["id"], None) is None]

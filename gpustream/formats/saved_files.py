@@ -25,7 +25,14 @@ _NOT_TEXT = {
     b"LPKSHHRH": "a binary journal; try `journalctl -k --file FILE | gpustream scan -`",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; try `zstdcat FILE | gpustream scan -`",
     b"PK\x03\x04": "a zip archive; try `unzip -p FILE | gpustream scan -`",
+    b"\x04\x22\x4d\x18": "compressed with lz4; try `lz4cat FILE | gpustream scan -`",
+    b"7z\xbc\xaf\x27\x1c": "a 7-Zip archive; try `7z x -so FILE | gpustream scan -`",
+    b"\x7fELF": "a program or a memory dump",
+    b"%PDF-": "a PDF document",
+    b"{\\rtf": "a document in Rich Text Format; save it as plain text",
+    b"SQLite format 3\0": "an SQLite database",
 }
+_TAR_MAGIC_AT = 257
 
 
 def encoding_of(start: bytes) -> str:
@@ -50,12 +57,17 @@ def unpacked(file: Any, start: bytes) -> Any:
     return opener(file) if opener else file
 
 
+def describe_binary(start: bytes) -> str | None:
+    """Say what a file that should be text is instead, from its first bytes after `unpacked`."""
+    if start.startswith(tuple(_ARCHIVES)):
+        return "compressed twice; unpack it once, for example with `zcat FILE | gpustream scan -`"
+    if start.startswith((b"ustar\0", b"ustar  \0"), _TAR_MAGIC_AT):
+        return "a tar archive; try `tar -xOf FILE PATH/OF/THE/LOG | gpustream scan -`"
+    return next((what for magic, what in _NOT_TEXT.items() if start.startswith(magic)), None)
+
+
 def chunks(file: io.BufferedReader, name: str) -> Iterator[bytes]:
-    start = file.peek(8)
-    for magic, what in _NOT_TEXT.items():
-        if start.startswith(magic):
-            raise GpustreamError(f"{name} is {what}")
-    stream = unpacked(file, start)
+    stream = unpacked(file, file.peek(8))
     try:
         while chunk := stream.read1(_CHUNK_BYTES):
             yield chunk

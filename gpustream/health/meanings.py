@@ -48,6 +48,15 @@ def meaning(event: str, code: str) -> Meaning:
     return table().get(event, {}).get(code, UNKNOWN)
 
 
+def is_mended_by_a_start(event: str, code: str, started: str) -> bool:
+    """Whether the event `started`, with the code `started`, shows that this fault is over."""
+    if started == "gpu":
+        return event == "init_failed" or (event, code) == ("pcie_error", "link_down")
+    # Loading the driver initialises every GPU again, but that brings none back to the bus.
+    is_lasting = code in ("gpu_lost", "uvm_fatal")
+    return event in ("driver_mismatch", "driver_error", "init_failed") and not is_lasting
+
+
 def as_stated(known: Meaning, word: str) -> Meaning:
     """By the driver's own Fatal or Nonfatal."""
     if word != "Fatal":

@@ -136,6 +136,11 @@ class EnginePool:
         found = (gpu for engine in self._engines.values() for gpu in engine.gpus)
         return [gpu for gpu in found if gpu["entity"] == "gpu"]
 
+    def attached_us(self, address: str) -> int:
+        """Return when a driver was last opened with the GPU at this address working, or 0."""
+        inventories = (engine.inventory for engine in self._engines.values())
+        return max((one.attached_us.get(address, 0) for one in inventories), default=0)
+
     def gpu_at(self, address: str) -> Tags | None:
         """The tags of the GPU that is or was at a PCI address, whatever the function."""
         earlier = (gpu for gpus in self._remembered.values() for gpu in gpus)

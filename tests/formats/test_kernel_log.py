@@ -42,7 +42,11 @@ PREFIXES = [
     ("\x1b[32m[    7.000250] \x1b[0m\x1b[33m", "here", us(2025, 1, 1, 0, 0, 7, 250)),
     ("[Sun Feb  2 16:24:18 2025] ", "here", us(2025, 2, 2, 16, 24, 18)),
     ("[  +0.000012] ", "here", 0),
-    ("[So Mär  2 16:24:18 2025] ", "here", 0),
+    ("[So Mär  2 16:24:18 2025] ", "here", us(2025, 3, 2, 16, 24, 18)),
+    ("[日  3月  2 16:24:18 2025] ", "here", us(2025, 3, 2, 16, 24, 18)),
+    ("[dim. févr.  2 16:24:18 2025] ", "here", us(2025, 2, 2, 16, 24, 18)),
+    ("[Пн мая 12 16:24:18 2025] ", "here", us(2025, 5, 12, 16, 24, 18)),
+    ("[Mar02 16:24] ", "here", 0),
     (
         "kern  :warn  : 2025-01-21T04:41:44,283302+01:00 ",
         "here",
@@ -63,7 +67,18 @@ PREFIXES = [
     ("<4>Mar 28 15:02:27 fd00::7 kernel: ", "fd00::7", us(2025, 3, 28, 15, 2, 27)),
     ("10.0.0.2: kern: warning: [2025-01-21T04:41:44Z]: ", "10.0.0.2", us(2025, 1, 21, 4, 41, 44)),
     ("2025-05-05T00:00:00.1Z [Sun Feb  2 16:24:18 2025] ", "here", us(2025, 2, 2, 16, 24, 18)),
-    ("Okt 21 04:41:44 n7 kernel: ", "n7", 0),
+    ("Okt 21 04:41:44 n7 kernel: ", "n7", us(2024, 10, 21, 4, 41, 44)),
+    ("nov 12 03:14:09 n7 kernel: ", "n7", us(2024, 11, 12, 3, 14, 9)),
+    ("april 21 10:40:33 n7 kernel: ", "n7", us(2025, 4, 21, 10, 40, 33)),
+    ("MAY 21 10:40:33 n7 kernel: ", "n7", us(2025, 5, 21, 10, 40, 33)),
+    ("janv. 21 10:40:33 n7 kernel: ", "n7", us(2025, 1, 21, 10, 40, 33)),
+    ("huhti\N{NO-BREAK SPACE} 21 10:40:33 n7 kernel: ", "n7", us(2025, 4, 21, 10, 40, 33)),
+    ("11月 12 03:14:09 n7 kernel: ", "n7", us(2024, 11, 12, 3, 14, 9)),
+    (" 4月 21 10:40:33 n7 kernel: ", "n7", us(2025, 4, 21, 10, 40, 33)),
+    ("n.log:11월 12 03:14:09 n7 kernel: ", "n7", us(2024, 11, 12, 3, 14, 9)),
+    ("十一月 12 03:14:09 n7 kernel: ", "n7", us(2024, 11, 12, 3, 14, 9)),
+    ("mar. 2025-01-21 04:41:44 UTC n7 kernel: ", "n7", us(2025, 1, 21, 4, 41, 44)),
+    ("lip 21 04:41:44 n7 kernel: ", "n7", 0),  # July in Polish, but June in Croatian
     ("\0\0\0Mar 28 15:02:27 n7 kernel: ", "n7", us(2025, 3, 28, 15, 2, 27)),
     ("Mar 99 15:02:27 n7 kernel: ", "n7", 0),
 ]
@@ -145,7 +160,10 @@ def test_every_code_of_the_tables_has_its_severity_and_action(event):
         (154, "changed from 0x0 (None) to 0x2 (Node Reboot Required)", "critical", "reboot_node"),
         (154, "changed from 0x0 (None) to 0x4 (Drain and Reset)", "critical", "reset_gpu"),
         (154, "changed from 0x1 (GPU Reset Required) to 0x0 (None)", "info", "none"),
-        (154, "changed from 0x0 (None) to 0x7 (Something New)", "warning", "none"),
+        (154, "changed from 0x0 (None) to 0x5 (Recover IMEX Domain)", "warning", "restart_app"),
+        (154, "changed from 0x0 (None) to 0x6 (Bus Reset)", "critical", "reset_gpu"),
+        (154, "changed from 0x0 (None) to 0x7 (System Reboot)", "critical", "reboot_node"),
+        (154, "changed from 0x0 (None) to 0x1f (Something New)", "warning", "none"),
     ],
 )
 def test_a_line_can_say_more_than_its_code(code, text, severity, action):
@@ -182,7 +200,7 @@ def test_a_message_that_syslog_says_was_repeated():
 
 def test_only_the_whole_banner_is_a_boot():
     lines = [b"Linux version 6[42]: segfault at 0", b"Linux version 6.1.0-9 (a@b) (gcc 12) #1 SMP"]
-    assert [fault and fault.event for fault in map(Parser().read, lines)] == [None, "boot"]
+    assert [[fault.event for fault in Parser().read(line)] for line in lines] == [[], ["boot"]]
 
 
 def test_a_failed_reset_is_one_event():

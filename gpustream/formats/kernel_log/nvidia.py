@@ -2,7 +2,8 @@
 
 import re
 
-from gpustream.formats.kernel_log.fault import ADDRESS, Fault, pci
+from gpustream.formats.kernel_log.fault import ADDRESS, Fault, device_tags, pci, remember
+from gpustream.formats.kernel_log.nvidia_driver import DriverFailures
 from gpustream.formats.kernel_log.prefix import Prefix
 from gpustream.health.meanings import Meaning, as_stated, meaning
 from gpustream.records import Action, Severity, Value
@@ -18,12 +19,11 @@ _SXID = re.compile(
 )
 _SXID_FOLLOW_UP = re.compile(r"Severity \d|Data \{", _FLAGS)
 _UUID = re.compile(rf"NVRM: GPU at (?:PCI:)?({ADDRESS}): (GPU-[0-9a-fA-F-]{{36}})$", _FLAGS)
-_SERIAL = re.compile(r"NVRM: GPU Board Serial Number: (?!0+$)(\w{1,64})$", _FLAGS)
+_SERIAL = re.compile(r"NVRM: GPU Board Serial Number:(?: (?!0+$)(\w{1,64})$)?", _FLAGS)
 _OFF_THE_BUS = re.compile(
     rf"NVRM: GPU (?:at )?(?:PCI:)?({ADDRESS})(?:: GPU)? has fallen off the bus", _FLAGS
 )
 _PROBE = re.compile(rf"NVRM: The NVIDIA GPU ({ADDRESS})", _FLAGS)
-_PROBE_GOES_ON = re.compile(r"NVRM: \(PCI ID", _FLAGS)
 _PROBE_ENDS = "fallen off the bus"
 _LINK = re.compile(r"\b[Ll]ink (\d{1,3})\b", _FLAGS)
 # Each of these two is longer than a process's name can be, and ends the line.
@@ -35,64 +35,90 @@ _RECOVERIES: dict[int, tuple[Severity, Action]] = {
     0: ("info", "none"),
     1: ("critical", "reset_gpu"),
     2: ("critical", "reboot_node"),
-    4: ("critical", "reset_gpu"),
+    3: ("warning", "restart_app"),  # drain peer-to-peer traffic
+    4: ("critical", "reset_gpu"),  # drain, then reset
+    5: ("warning", "restart_app"),  # recover the IMEX domain, which is no fault of this GPU
+    6: ("critical", "reset_gpu"),  # reset the bus
+    7: ("critical", "reboot_node"),  # reboot the system
 }
+_CAUSE = re.compile(r"caused by previous Xid (\d{1,6})$", _FLAGS)
 # A name may hold commas too. The driver's own text begins with a capital, or with "channel".
 _NAME = re.compile(r"(.{0,15}?), (?=[A-Z]|channel )|(.*?)(?:, |$)", _FLAGS)
-_MOST_GPUS = 4096
+# The lines of one report are written within moments of each other.
+_ONE_REPORT_SECONDS = 5
 
 
 class NvidiaMessages:
-    """Those of one host. Several take more than one line, so it remembers."""
+    """Reads the messages of one host. A report can take several lines, with others between them."""
 
     def __init__(self) -> None:
         self.gpus: dict[str, dict[str, str]] = {}
         """By address: the `id` and `serial` that the driver prints before a GPU's first Xid."""
-        self._introduced: str | None = None
+        self.failures = DriverFailures()
+        self._introduced: dict[str, Prefix] = {}
+        """The GPUs whose UUID has been printed, and whose serial number may come next."""
         self._probed: tuple[str, Prefix] | None = None
-        self._off_the_bus: set[str] = set()
+        self._off_the_bus: dict[str, bool] = {}
+        self._xids: dict[str, bool] = {}
+        """The Xids that have been seen, each as its GPU's address and its code."""
 
     def read(self, message: str, prefix: Prefix) -> Fault | None:
-        introduced, self._introduced = self._introduced, None
-        probed, self._probed = self._probed, None
+        fault = self._read(message, prefix)
+        if fault and fault.event == "xid":
+            address, stated = fault.tags["pci"], fault.meaning or meaning("xid", fault.code)
+            if stated.severity == "critical":
+                self.failures.note_critical(address, stated.action, prefix)
+            elif fault.code == "154" and stated.severity == "info":
+                self.failures.note_recovery(address)
+        return fault
+
+    def _read(self, message: str, prefix: Prefix) -> Fault | None:
         if match := _XID.match(message):
             return self._xid(match, prefix)
         if match := _SXID.match(message):
             return _sxid(match, prefix)
         if match := _OFF_THE_BUS.match(message):
-            if (address := pci(match[1])) not in self._off_the_bus:
-                return self._fallen(address, prefix)
-            self._off_the_bus.remove(address)  # this line follows its Xid 79
-        elif match := _UUID.match(message):
-            if len(self.gpus) >= _MOST_GPUS:
-                del self.gpus[next(iter(self.gpus))]
-            self._introduced = pci(match[1])
-            self.gpus[self._introduced] = {"id": match[2]}
-            self._off_the_bus.discard(self._introduced)
-        elif introduced and (match := _SERIAL.match(message)):
-            self.gpus[introduced]["serial"] = match[1]
+            follows_its_xid = self._off_the_bus.pop(pci(match[1]), False)
+            return None if follows_its_xid else self._fallen(pci(match[1]), prefix)
+        failure = self.failures.read(message, prefix)
+        if match := _UUID.match(message):
+            address = pci(match[1])
+            remember(self.gpus, address, {"id": match[2]})
+            remember(self._introduced, address, prefix)
+            self._off_the_bus.pop(address, None)
+        elif match := _SERIAL.match(message):
+            self._note_serial(match[1], prefix)
         elif match := _PROBE.match(message):
             if _PROBE_ENDS in message:
                 return self._fallen(pci(match[1]), prefix)
             self._probed = pci(match[1]), prefix
-        elif probed and _PROBE_GOES_ON.match(message):
-            self._probed = probed
-        elif probed and message.startswith(f"NVRM: {_PROBE_ENDS}"):
+        elif self._probed and message.startswith(f"NVRM: {_PROBE_ENDS}"):
+            probed, self._probed = self._probed, None
             return self._fallen(*probed)
-        return None
+        return failure
 
-    def _tags(self, address: str) -> dict[str, str]:
-        return {"entity": "gpu", "vendor": "nvidia", "pci": address} | self.gpus.get(address, {})
+    def _note_serial(self, serial: str | None, prefix: Prefix) -> None:
+        """The line names no GPU. If it could be either of two, a guess might condemn a good one."""
+        waiting = [
+            address
+            for address, introduced in self._introduced.items()
+            if introduced.is_within(_ONE_REPORT_SECONDS, prefix)
+        ]
+        self._introduced = {}
+        if serial and len(waiting) == 1 and waiting[0] in self.gpus:
+            self.gpus[waiting[0]]["serial"] = serial
 
     def _fallen(self, address: str, prefix: Prefix) -> Fault:
         values: dict[str, Value] = {"detail": "GPU has fallen off the bus."}
-        return Fault("xid", "79", self._tags(address), values, prefix=prefix)
+        return Fault("xid", "79", device_tags("nvidia", address), values, prefix=prefix)
 
     def _xid(self, match: re.Match[str], prefix: Prefix) -> Fault:
         address, gpu_instance, compute_instance, number, pid, has_name, text = match.groups()
         address, code = pci(address), str(int(number))
-        fault = Fault("xid", code, self._tags(address), prefix=prefix)
+        fault = Fault("xid", code, device_tags("nvidia", address), prefix=prefix)
         values = fault.values
+        self._introduced.pop(address, None)
+        remember(self._xids, f"{address} {code}", True)
         if pid and int(pid):
             values["pid"] = int(pid)
         if has_name and (name := _NAME.match(text)):
@@ -105,8 +131,11 @@ class NvidiaMessages:
             values["compute_instance"] = int(compute_instance)
         if text:
             values["detail"] = text
-        if code == "79" and len(self._off_the_bus) < _MOST_GPUS:
-            self._off_the_bus.add(address)
+        if code == "79":
+            remember(self._off_the_bus, address, True)
+        elif code == "45" and (cause := _CAUSE.search(text)):
+            cause_code = str(int(cause[1]))
+            fault.meaning = _torn_down(cause_code, f"{address} {cause_code}" in self._xids)
         elif 144 <= int(code) <= 150 and (link := _NVLINK5.search(text)):
             fault.meaning = as_stated(meaning("xid", code), link[1])
             if int(link[2]) >= 0:
@@ -116,6 +145,16 @@ class NvidiaMessages:
             summary = f"the driver's recovery action is now {recovery[2]}"
             fault.meaning = Meaning(summary, "driver", severity, action)
         return fault
+
+
+def _torn_down(code: str, is_in_the_log: bool) -> Meaning:
+    """Return what an Xid 45 means. It speaks for its cause only if the cause's line is missing."""
+    cause = meaning("xid", code)
+    summary = f"channel torn down, caused by Xid {code} ({cause.summary})"
+    if is_in_the_log or cause.cause in ("app", "info"):
+        return meaning("xid", "45")._replace(summary=summary)
+    action = "restart_app" if cause.action == "none" else cause.action
+    return cause._replace(summary=summary, action=action)
 
 
 def _sxid(match: re.Match[str], prefix: Prefix) -> Fault | None:

@@ -5,10 +5,14 @@ chose, such as a path in an audit record.
 """
 
 import re
+from datetime import datetime
 from typing import NamedTuple
 
-_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
-_MONTH = rf"(?P<month>{'|'.join(map(str.title, _MONTHS))})"
+from gpustream.formats.kernel_log.months import month_number
+
+# journalctl and dmesg name the month and the weekday in the user's language.
+_LETTER = r"[^\s\d:;,<>/\[\]-]"
+_MONTH = rf"(?P<month>\d\d? ?[月월]|Thg \d\d?|(?<!{_LETTER}){_LETTER}{{2,20}}+)"
 _TIME = r"(?P<hour>\d\d):(?P<minute>\d\d):(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,9}))?"
 _ZONE = r"(?P<zone>Z|[+-]\d\d(?::?\d\d)?)"
 _UPTIME = r"\[ *(?P<up>\d{1,10}\.\d{1,9})(?: *< *[\d.]+>)?\]"
@@ -24,12 +28,13 @@ _STAMPS = tuple(
         _compile,
         (
             _UPTIME,
-            rf"{_MONTH} +(?P<day>\d\d?) (?:(?P<year>\d{{4}}) )?{_TIME}",
-            rf"\[(?:\w{{3}} )?{_MONTH} +(?P<day>\d\d?) {_TIME} (?P<year>\d{{4}})(?: *<[^>]*>)?\]",
-            rf"\[?(?:\w{{3}} )?(?P<year>\d{{4}})-(?P<month>\d\d)-(?P<day>\d\d)[T ]{_TIME}"
+            rf" ?{_MONTH} +(?P<day>\d\d?) (?:(?P<year>\d{{4}}) )?{_TIME}",
+            rf"\[(?:\S{{1,12}} +)?{_MONTH} +(?P<day>\d\d?) {_TIME} (?P<year>\d{{4}})"
+            r"(?: *<[^>]*>)?\]",
+            rf"\[?(?:{_LETTER}{{1,5}} )?(?P<year>\d{{4}})-(?P<month>\d\d)-(?P<day>\d\d)[T ]{_TIME}"
             rf"(?: ?{_ZONE}| (?P<zone_name>[A-Z]{{3,5}})(?= \S+ kernel:))?\]?",
             r"(?P<epoch>1\d{9}\.\d{1,9})(?= )",
-            # dmesg -H, and dates in other languages: a prefix all the same, if not a time.
+            # dmesg -H, and dates in other forms: a prefix all the same, if not a time.
             r"\[[^][]{0,40}\d[^][]{0,40}\]",
             r"(?<![\d:])\d\d:\d\d:\d\d(?:[.,]\d+)?(?= )",
         ),
@@ -66,6 +71,13 @@ class Date(NamedTuple):
     offset: int | None
     """Seconds east of UTC."""
 
+    def wall_seconds(self) -> int | None:
+        """Seconds into the year by the clock on the wall, to compare two lines of one log."""
+        try:
+            return int((datetime(2000, *self[1:6]) - datetime(2000, 1, 1)).total_seconds())
+        except ValueError:
+            return None
+
 
 class Prefix(NamedTuple):
     host: str | None = None
@@ -77,6 +89,17 @@ class Prefix(NamedTuple):
     file: str = ""
     """As grep names it. Each may be another node's."""
     repeats: int = 1
+
+    def is_within(self, seconds: float, other: "Prefix") -> bool:
+        """Whether two lines are that close in time. Lines with no times are taken to be."""
+        if self.epoch_us is not None and other.epoch_us is not None:
+            return abs(self.epoch_us - other.epoch_us) <= seconds * 1e6
+        if self.date and other.date:
+            own, others = self.date.wall_seconds(), other.date.wall_seconds()
+            return own is None or others is None or abs(own - others) <= seconds
+        if self.uptime_us is not None and other.uptime_us is not None:
+            return abs(self.uptime_us - other.uptime_us) <= seconds * 1e6
+        return True
 
 
 def split(line: str, marker_at: int) -> tuple[Prefix, str]:
@@ -127,15 +150,17 @@ def _first_stamp(line: str, end: int) -> re.Match[str] | None:
     return min(filter(None, found), key=re.Match.start, default=None)
 
 
-def _date(parts: dict[str, str]) -> Date:
-    month, zone = parts["month"], parts.get("zone")
+def _date(parts: dict[str, str]) -> Date | None:
+    month, zone = month_number(parts["month"]), parts.get("zone")
+    if month is None:
+        return None
     offset = 0 if zone == "Z" or parts.get("zone_name") in ("UTC", "GMT") else None
     if zone and zone != "Z":
         minutes = int(zone[1:3]) * 60 + int(zone[3:].lstrip(":") or 0)
         offset = minutes * (60 if zone[0] == "+" else -60)
     return Date(
         int(parts["year"]) if parts["year"] else None,
-        int(month) if month.isdigit() else _MONTHS.index(month.lower()) + 1,
+        month,
         int(parts["day"]),
         int(parts["hour"]),
         int(parts["minute"]),

@@ -1,15 +1,26 @@
-"""A saved log's bytes as events."""
+"""Turns the bytes of a saved log, in any of its forms, into events."""
 
 import codecs
+from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
+from gpustream.formats.kernel_log import bug_report, journal
 from gpustream.formats.kernel_log.fault import Fault
+from gpustream.formats.kernel_log.forms import HEAD_BYTES, Form, LogEvidence, form_of
 from gpustream.formats.kernel_log.lines import LineFinder
 from gpustream.formats.kernel_log.parser import MARKERS, Parser
 from gpustream.formats.kernel_log.times import Calendar
 from gpustream.health.repeats import Spacing
 from gpustream.records import Record
+
+_REWRITERS = {
+    Form.JSON: journal.lines_of_json,
+    Form.EXPORT: journal.lines_of_export,
+    Form.VERBOSE: journal.lines_of_verbose,
+}
+_MORE_MARKERS = {Form.TEXT: (), Form.BUG_REPORT: bug_report.MARKERS}
 
 
 class Found(NamedTuple):
@@ -22,26 +33,54 @@ class SavedLog:
     def __init__(self, host: str, calendar: Calendar, user_lines: bool = False) -> None:
         self.parser = Parser(user_lines)
         self.finder = LineFinder(MARKERS)
+        self.evidence = LogEvidence()
         self._host, self._calendar = host, calendar
         self._spacing = Spacing()
 
     def events(self, chunks: Iterable[bytes]) -> Iterator[Found]:
-        """If `chunks` raises, all that came before is given first."""
-        held: list[Fault] = []
-        try:
-            for chunk in _as_utf8(chunks):
-                held += self._faults(chunk)
-                # The next chunk may name the process behind the last fault.
-                yield from map(self._found, held[:-1])
-                del held[:-1]
-        except Exception:
-            yield from map(self._found, held)
-            raise
-        yield from map(self._found, held + self._faults(b"\n"))
+        """Yield the log's events. If reading fails, all that came before is given first.
 
-    def _faults(self, data: bytes) -> list[Fault]:
-        faults = map(self.parser.read, self.finder.feed(data))
-        return [fault for fault in faults if fault and fault.event != "boot"]
+        Raises NotAKernelLog if the first bytes show the file to be something else, and
+        journal.Damaged if a structured log breaks off.
+        """
+        form, chunks = _decoded(chunks)
+        if form in _REWRITERS:
+            chunks = _REWRITERS[form](chunks)
+        self.evidence.is_found |= form is not Form.TEXT
+        self.finder = LineFinder((*MARKERS, *_MORE_MARKERS.get(form, journal.BYTES_MARKERS)))
+        read = self._read_report if form is Form.BUG_REPORT else self._read_log
+        for fault in read(self._lines(chunks)):
+            if fault.event != "boot" and not fault.is_withdrawn:
+                self.evidence.is_found = True
+                yield self._found(fault)
+
+    def _lines(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        for chunk in chain(chunks, [b"\n"]):
+            self.evidence.feed(chunk)
+            yield from self.finder.feed(chunk)
+
+    def _read_log(self, lines: Iterable[bytes]) -> Iterator[Fault]:
+        held: deque[Fault] = deque()
+        try:
+            for line in lines:
+                held += self.parser.read(line)
+                while held and not held[0].is_open:
+                    yield held.popleft()
+        except Exception:
+            yield from held
+            raise
+        yield from held
+
+    def _read_report(self, lines: Iterable[bytes]) -> Iterator[Fault]:
+        report = bug_report.BugReport(self.parser, self._calendar)
+        try:
+            for line in lines:
+                report.read(line)
+                self._calendar = report.calendar
+        except Exception:  # the script often hangs on a broken GPU, and is killed
+            yield from report.faults()
+            raise
+        yield from report.faults()
 
     def _found(self, fault: Fault) -> Found:
         time_us = self._calendar.time_us(fault.prefix)
@@ -52,13 +91,31 @@ class SavedLog:
         return Found(self._spacing.apart(event), is_dated)
 
 
-def _as_utf8(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """With newlines too. PowerShell saves in UTF-16, and some consoles end lines with CR."""
-    decoder, is_first, has_newlines = None, True, False
-    for chunk in chunks:
-        if is_first and chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            decoder = codecs.getincrementaldecoder("utf-16")("replace")
-        is_first = False
-        chunk = decoder.decode(chunk).encode() if decoder else chunk
-        has_newlines = has_newlines or b"\n" in chunk
-        yield chunk if has_newlines else chunk.replace(b"\r", b"\n")
+def _decoded(chunks: Iterable[bytes]) -> tuple[Form, Iterable[bytes]]:
+    """Return the log's form, and its bytes as UTF-8 with newlines."""
+    head, chunks = _with_head(chunks)
+    form = form_of(head)
+    if form is Form.UTF_16:  # as PowerShell saves
+        texts = codecs.iterdecode(chunks, "utf-16", "replace")
+        head, chunks = _with_head(text.encode() for text in texts)
+        form = form_of(head)
+    if form is Form.CARRIAGE_RETURNS:  # as some consoles end their lines
+        head, chunks = _with_head(chunk.replace(b"\r", b"\n") for chunk in chunks)
+        form = form_of(head)
+    return form, chunks
+
+
+def _with_head(chunks: Iterable[bytes]) -> tuple[bytes, Iterable[bytes]]:
+    """Return the first bytes, and all the chunks again. An error waits until its turn comes."""
+    rest, start = iter(chunks), b""
+    try:
+        while len(start) < HEAD_BYTES and (chunk := next(rest, None)) is not None:
+            start += chunk
+    except Exception as error:
+        rest = _raising(error)
+    return start[:HEAD_BYTES], chain([start], rest)
+
+
+def _raising(error: Exception) -> Iterator[bytes]:
+    yield b""
+    raise error

@@ -21,6 +21,10 @@ class Log(ABC):
     async def read(self) -> Reading:
         """The next lines, without waiting for any. Once there are none, `is_caught_up`."""
 
+    def doubt(self) -> str | None:
+        """Say why what has been read so far does not look like a kernel log."""
+        return None
+
     @abstractmethod
     async def wait(self) -> None:
         """Until there may be more."""

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import anyio
 
+from gpustream.errors import GpustreamError
 from gpustream.formats.kernel_log.lines import LineFinder
-from gpustream.formats.kernel_log.parser import MARKERS
+from gpustream.sources.kernel_log.inspection import MARKERS, Inspection
 from gpustream.sources.kernel_log.log import Log, Reading
 
 # `dmesg -w` and its likes begin with what was logged before.
@@ -20,6 +21,7 @@ class Pipe(Log):
         outlasts = path.resolve().exists() and os.access(path, os.W_OK)
         self._descriptor = os.open(path, (os.O_RDWR if outlasts else os.O_RDONLY) | os.O_NONBLOCK)
         self._finder = LineFinder(MARKERS)
+        self._inspection = Inspection(path)
         self._has_waited = False
         self._first_read = 0.0
 
@@ -29,13 +31,19 @@ class Pipe(Log):
         except BlockingIOError:
             self.is_caught_up = True
             return Reading([])
+        self._inspection.feed(data)
         self.is_caught_up = not data
         # A named pipe reads as ended before its first writer too, but is not readable then.
         self.has_ended = not data and self._has_waited
+        if self.has_ended and (doubt := self.doubt()):
+            raise GpustreamError(doubt)
         if data and not self._first_read:
             self._first_read = time.monotonic()
         may_be_old = time.monotonic() - self._first_read < _BACKLOG_SECONDS
         return Reading(self._finder.feed(b"\n" if self.has_ended else data), may_be_old)
+
+    def doubt(self) -> str | None:
+        return self._inspection.doubt()
 
     async def wait(self) -> None:
         await anyio.wait_readable(self._descriptor)

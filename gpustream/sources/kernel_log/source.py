@@ -19,6 +19,7 @@ from gpustream.drivers.inventory import has_uuid
 from gpustream.errors import GpustreamError, describe
 from gpustream.formats.kernel_log.fault import Fault
 from gpustream.formats.kernel_log.parser import WHY_REFUSED, Parser
+from gpustream.formats.kernel_log.pcie import Machine
 from gpustream.formats.kernel_log.times import Calendar
 from gpustream.health.repeats import Folding
 from gpustream.options import FromText
@@ -27,7 +28,9 @@ from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
 from gpustream.sources.kernel_log.kmsg import Kmsg
 from gpustream.sources.kernel_log.log import Log, Reading
 from gpustream.sources.kernel_log.pipe import Pipe
+from gpustream.sources.kernel_log.starts import Starts
 from gpustream.sources.kernel_log.tail import Tail
+from gpustream.sources.kernel_log.this_machine import ThisMachine
 from gpustream.units import parse_zone
 from gpustream.wording import counted
 
@@ -36,6 +39,10 @@ logger = logging.getLogger(__name__)
 KMSG = Path("/dev/kmsg")
 # A new line that claims to be older than this is in another zone than was thought.
 _PLAUSIBLE_US = 300_000_000
+# The line that names the GPU of a hang, or the Xid behind an error, follows within milliseconds.
+_FOLLOW_UP_SECONDS = 0.3
+_LOOK_FOR_STARTS_SECONDS = 5.0
+_POSITION_VERSION = 2
 
 
 class KernelLogOptions(SourceOptions):
@@ -76,13 +83,21 @@ class KernelLogSource(Source):
         except OSError as error:
             self._was_missing |= isinstance(error, FileNotFoundError)
             raise GpustreamError(self._explain(error)) from None
+        if doubt := self._log.doubt():
+            logger.warning("%s: %s", self.options.name, doubt)
         self._context = context
-        self._own_names = {None, "localhost", context.host.lower(), node.short_name().lower()}
-        self._parser = Parser(self.options.user_lines)
+        self._machine = machine = ThisMachine(context)
+        self._parser = Parser(
+            self.options.user_lines, lambda host: machine if machine.is_called(host) else Machine()
+        )
         self._folding = Folding()
         self._folding.spacing.restore(saved.get("times", []))
-        if isinstance(self._log, Tail) or saved.get("boot_id") == node.boot_id():
-            self._parser.restore(saved.get("gpus", {}))
+        if not (isinstance(self._log, Tail) or saved.get("boot_id") == node.boot_id()):
+            saved = saved | {"gpus": {}, "troubles": {}, "awaited": []}
+        self._parser.restore(saved.get("gpus", {}), saved.get("troubles", {}))
+        awaited = msgspec.convert(saved.get("awaited", []), list[Record])
+        self._starts = Starts(context.host, context.engines.attached_us, awaited)
+        self._opened_us = node.now_us()
         self._events = msgspec.convert(saved.get("folded", []), list[Record])
         self._told: Any = saved.get("cursor")
         self._has_caught_up = False
@@ -94,20 +109,27 @@ class KernelLogSource(Source):
             if log.has_ended:
                 return None
             if log.is_caught_up:
-                with anyio.CancelScope(deadline=folding.due() or math.inf):
+                with anyio.CancelScope(deadline=self._next_duty()):
                     await log.wait()
             await anyio.lowlevel.checkpoint()
-            events, self._events = self._events + self._digest(await log.read()), []
+            had_doubt = log.doubt() is not None
+            news = await self._read_events()
+            events, self._events = self._events + news, []
             events += folding.take(anyio.current_time())
             self._has_caught_up |= log.is_caught_up
+            if not had_doubt and (doubt := log.doubt()):
+                logger.warning("%s: %s", self.options.name, doubt)
             if events or log.cursor() != self._told:
                 self._told = log.cursor()
                 return Batch(events, self._position())
 
     def remaining(self) -> Batch:
-        return Batch(self._folding.take(math.inf), self._position())
+        events = self._fold(self._starts.release())
+        return Batch(events + self._folding.take(math.inf), self._position())
 
     def blind_spot(self) -> str | None:
+        if doubt := self._log.doubt():
+            return doubt
         return None if self._has_caught_up else "it is still reading what was logged before"
 
     async def close(self) -> None:
@@ -137,21 +159,43 @@ class KernelLogSource(Source):
 
     def _position(self) -> dict[str, Any]:
         return {
+            "version": _POSITION_VERSION,
             "path": str(self.options.path),
             "cursor": self._told,
             "boot_id": node.boot_id(),
             "gpus": self._parser.names(),
+            "troubles": self._parser.troubles(),
+            "awaited": msgspec.to_builtins(self._starts.awaited()),
             "times": self._folding.spacing.recent(),
-            "folded": msgspec.to_builtins(self._events + self._folding.held()),
+            "folded": msgspec.to_builtins(self._events + self._starts.held + self._folding.held()),
         }
 
-    def _digest(self, reading: Reading) -> list[Record]:
-        if not (reading.lines or reading.lost):
-            return []
-        now, now_us = anyio.current_time(), node.now_us()
-        calendar = Calendar(now_us, self.options.timezone, node.boot_time_us())
+    def _next_duty(self) -> float:
+        """Return when there is something to do though the log has no new line."""
+        due = self._folding.due() or math.inf
+        if self._starts.awaited():
+            return min(due, anyio.current_time() + _LOOK_FOR_STARTS_SECONDS)
+        return due
+
+    async def _read_events(self) -> list[Record]:
+        readings = [await self._log.read()]
+        faults = [self._parse(readings[0])]
+        if any(fault.awaits_device for fault in faults[0]) and not self._log.has_ended:
+            # A stop must not drop the faults in hand, which a pipe cannot give again.
+            with anyio.move_on_after(10 * _FOLLOW_UP_SECONDS, shield=True):
+                await anyio.sleep(0 if readings[0].may_be_old else _FOLLOW_UP_SECONDS)
+                readings.append(await self._log.read())
+                faults.append(self._parse(readings[1]))
+        events = [
+            event for pair in zip(readings, faults, strict=True) for event in self._digest(*pair)
+        ]
+        if self._log.is_caught_up:
+            events += self._starts.release() + self._starts.take_started()
+        return self._fold(events)
+
+    def _parse(self, reading: Reading) -> list[Fault]:
         refused = self._parser.refused
-        faults = [fault for line in reading.lines if (fault := self._parser.read(line))]
+        faults = [fault for line in reading.lines for fault in self._parser.read(line)]
         if self._parser.refused and not refused:
             logger.warning(
                 "%s: leaving out lines that %s: %s",
@@ -159,21 +203,37 @@ class KernelLogSource(Source):
                 WHY_REFUSED,
                 self._parser.first_refused,
             )
-        events = self._folding.add(self._overrun(reading.lost, now_us), now) if reading.lost else []
+        return faults
+
+    def _digest(self, reading: Reading, faults: list[Fault]) -> list[Record]:
+        if not (faults or reading.lost):
+            return []
+        now, now_us = anyio.current_time(), node.now_us()
+        calendar = Calendar(now_us, self.options.timezone, node.boot_time_us())
+        events = [self._overrun(reading.lost, now_us)] if reading.lost else []
         for fault in faults:
+            fault.is_open = False
+            if fault.is_withdrawn:
+                continue
             time_us = min(calendar.time_us(fault.prefix) or now_us, now_us)
             is_recent = now_us - time_us <= _PLAUSIBLE_US
             # The kernel's own clock drifts from the wall's, so a new line is better dated by ours.
-            if not reading.may_be_old and not (is_recent and fault.prefix.date):
+            has_date = fault.prefix.date or fault.prefix.epoch_us
+            if not reading.may_be_old and not (is_recent and has_date):
                 time_us, is_recent = now_us, True
             event = self._event(fault, time_us)
             if not is_recent or self._context.twins.is_news_from_log(event, now):
-                events += self._folding.add(event, now)
+                is_old = reading.may_be_old and time_us < self._opened_us
+                events += self._starts.sift(event, is_old)
         return events
+
+    def _fold(self, events: list[Record]) -> list[Record]:
+        now = anyio.current_time()
+        return [passed for event in events for passed in self._folding.add(event, now)]
 
     def _event(self, fault: Fault, time_us: int) -> Record:
         host, tags = fault.prefix.host, fault.tags
-        if host and not {host.lower(), host.lower().partition(".")[0]} & self._own_names:
+        if host and not self._machine.is_called(host):
             return fault.record(time_us, host)
         known = self._context.engines.gpu_at(tags["pci"]) if tags["entity"] == "gpu" else None
         if known and has_uuid(known) and tags.get("id", known["id"]) != known["id"]:

@@ -1,5 +1,6 @@
 """Follows a text log through rotation: by renaming or by copying, while running or not."""
 
+import contextlib
 import logging
 import time
 from collections import deque
@@ -10,15 +11,16 @@ import anyio.to_thread
 
 from gpustream.errors import GpustreamError, describe
 from gpustream.formats.kernel_log.lines import LineFinder
-from gpustream.formats.kernel_log.parser import MARKERS
 from gpustream.formats.saved_files import UNREADABLE
 from gpustream.sources.kernel_log.changes import Changes
+from gpustream.sources.kernel_log.inspection import MARKERS, Inspection
 from gpustream.sources.kernel_log.log import Log, Reading
 from gpustream.sources.kernel_log.log_file import LogFile, Place, rotated
 
 logger = logging.getLogger(__name__)
 
 _MISSING_SECONDS = 30.0
+_INSPECTED_BYTES = 256 << 10
 # For a second writer that has not moved to the new file yet.
 _AFTERMATH_SECONDS = 30.0
 
@@ -28,6 +30,9 @@ class Tail(Log):
         """Blocking."""
         self._path = path
         self._finder = LineFinder(MARKERS)
+        self._inspection = Inspection(path)
+        self._inspected = self._inspect_start()
+        """How many bytes at the start of the file the inspection has had."""
         self._files = deque([live := LogFile(path)])
         """The one being read, then any newer. The last is, or was, at `path`."""
         self._retired: tuple[LogFile, LineFinder, float] | None = None
@@ -47,6 +52,9 @@ class Tail(Log):
         self._note_cursor()
         return reading
 
+    def doubt(self) -> str | None:
+        return self._inspection.doubt()
+
     async def wait(self) -> None:
         await self._changes.wait()
 
@@ -58,6 +66,16 @@ class Tail(Log):
         self._retire(None)
         for file in self._files:
             file.close()
+
+    def _inspect_start(self) -> int:
+        """Reading may begin at the end, but it is the start that shows what a file is."""
+        with contextlib.closing(LogFile(self._path)) as file:
+            try:
+                while file.offset < _INSPECTED_BYTES and (data := file.read()):
+                    self._inspection.feed(data)
+            except UNREADABLE as error:
+                raise GpustreamError(f"{self._path} cannot be read: {describe(error)}") from None
+            return file.offset
 
     def _note_cursor(self) -> None:
         file = self._files[0]
@@ -77,6 +95,8 @@ class Tail(Log):
         if len(files) == 1:
             self._look_for_rotation()
         if data := files[0].read() if len(files) == 1 else self._read_rotated(files[0]):
+            if len(files) == 1 and (files[0].offset > self._inspected or not self._is_backlog):
+                self._inspection.feed(data)
             return Reading(self._finder.feed(data), self._is_backlog)
         if len(files) > 1:
             self._retire(files.popleft())

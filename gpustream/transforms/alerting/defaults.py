@@ -1,11 +1,10 @@
 """The rules of `health`. Each could be written under `threshold` just as it stands here."""
 
-from typing import Any
-
 from gpustream.fields.catalog import CLOCK_EVENT_BITS
-from gpustream.health.meanings import table
 from gpustream.transforms.alerting.judges import GPU_COUNT, QUIET_SECONDS
-from gpustream.transforms.alerting.rules import PerCode, Response, Rise, Rule, When
+from gpustream.transforms.alerting.log_rules import HANG_WITHOUT_A_GPU, LOG_RULES, UNUSABLE_GPU
+from gpustream.transforms.alerting.log_rules import event_rule as _events
+from gpustream.transforms.alerting.rules import Response, Rise, Rule, When
 
 _UNDER_LOAD = When(field="gpu_util_percent", above=10)
 # A log may have no utilisation, but only work heats a GPU.
@@ -15,22 +14,13 @@ _WORKING = When(
 _SLOWDOWNS = ("hw_slowdown", "hw_thermal", "sw_thermal", "hw_power_brake")
 
 # One fault shows in several ways. Whichever comes first speaks for those listed with it.
-_LOST = ("gpu_lost", "gpu_unavailable", "xid/79")
+_LOST = ("gpu_lost", "gpu_unavailable", "xid/79", *UNUSABLE_GPU)
 NOT_ANSWERING = (*_LOST, "xid/62", "xid/119", "xid/120", "gpu_reset/failed")
 _BAD_MEMORY = ("ecc_uncorrectable", "ecc_event", "ras", "xid/48", "xid/95", "xid/171", "xid/172")
 _RETIRING = (*_BAD_MEMORY, "xid/63", "xid/94", "row_remap_pending", "retired_pages")
 _NVLINK = ("nvlink_*", "xid/74", "xid/14[4-9]", "xid/150")
-_AMD_HANG = ("ring_timeout", "ring_reset", "compute_hang", "gpu_reset", "ras")
-
-
-def _events(event: str, name: str = "", **settings: Any) -> Rule:
-    """Every code but the mild ones and those that an application brings on itself."""
-    codes = table().get(event, {})
-    per_code: PerCode = {code: False for code, meaning in codes.items() if meaning.cause == "app"}
-    per_code |= settings.pop("per_code", {})
-    return Rule(
-        name=name or event, event=event, min_severity="warning", per_code=per_code, **settings
-    )
+_AMD_HANG: tuple[str, ...] = ("ring_timeout", "ring_reset", "compute_hang", "gpu_reset", "ras")
+_AMD_HANG += ("smu_hang", *UNUSABLE_GPU, *HANG_WITHOUT_A_GPU)
 
 
 def _growth(field: str, increase: int = 1, unless: tuple[str, ...] | None = None) -> Rule:
@@ -42,15 +32,16 @@ def _growth(field: str, increase: int = 1, unless: tuple[str, ...] | None = None
 # fmt: off
 DEFAULT_RULES = (
     _events("xid", per_code={
+        "45": Response(unless=("xid",)),
         "48": Response(unless=("ecc_uncorrectable", "ecc_event", "xid/171", "xid/172")),
-        "62": Response(unless=("gpu_lost",)),
+        "62": Response(unless=("gpu_lost", *UNUSABLE_GPU)),
         "63": Response(unless=_RETIRING),
         "64": Response(unless=("row_remap_failed",)),
         "79": Response(unless=_LOST),
         "95": Response(unless=("ecc_uncorrectable", "ecc_event")),
-        "119": Response(unless=("gpu_lost",)),
-        "120": Response(unless=("gpu_lost",)),
-        "154": Response(unless=("xid", "node:xid", *_LOST, *_BAD_MEMORY)),
+        "119": Response(unless=("gpu_lost", *UNUSABLE_GPU)),
+        "120": Response(unless=("gpu_lost", *UNUSABLE_GPU)),
+        "154": Response(unless=("xid", "node:xid", "node:driver_error", *_LOST, *_BAD_MEMORY)),
         "171": Response(unless=_BAD_MEMORY),
         "172": Response(unless=_BAD_MEMORY),
     }),
@@ -66,6 +57,7 @@ DEFAULT_RULES = (
     _events("overheat"),
     _events("log_overrun"),
     _events("driver_crash", unless=("driver_hung",)),
+    *LOG_RULES,
 
     # The wait lets an Xid, which says more, come first, and a driver process be started again.
     Rule(name="gpu_lost", field="up", below=1, for_=2, severity="critical", action="reboot_node",

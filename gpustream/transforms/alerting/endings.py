@@ -4,6 +4,7 @@ import math
 
 from gpustream.records import Record
 from gpustream.transforms.alerting.life import Life
+from gpustream.transforms.alerting.log_rules import end_mended
 from gpustream.transforms.alerting.subjects import Subject
 
 # More than any GPU draws, and more than its driver takes to start.
@@ -88,6 +89,8 @@ def on_event(life: Life, subject: Subject, event: Record) -> None:
     elif name == "gpu_reset" and _is_a_success(subject, event.tags.get("code")):
         if _reset(life, [subject], now, now):
             subject.reset_us = now
+    elif name == "started":
+        end_mended(life, event)
     elif name == "clear":
         wanted, how = event.values.get("alert_id"), str(event.values.get("message", "cleared"))
         for own in subjects:

@@ -167,6 +167,58 @@ def devices(driver: str, as_json: bool) -> None:
 
 
 @main.command()
+@click.option(
+    "--driver",
+    type=click.Choice(["auto", "nvml", "amdsmi"]),
+    default="auto",
+    show_default=True,
+    help="Where to look.",
+)
+@click.option(
+    "--record",
+    metavar="FILE",
+    type=click.Path(path_type=Path, readable=False),
+    help="Save the driver's raw answers for a bug report, without serials, UUIDs or names.",
+)
+@click.option(
+    "--polls",
+    type=click.IntRange(1, 3600),
+    default=10,
+    show_default=True,
+    help="How many polls to time, one a second.",
+)
+@click.option(
+    "--tool-timeout",
+    metavar="DURATION",
+    default="20s",
+    show_default=True,
+    callback=parsed_by("parse_duration"),
+    help="How long all the runs of nvidia-smi or amd-smi may take together.",
+)
+@click.option(
+    "--kernel-log",
+    metavar="FILE",
+    type=click.Path(path_type=Path, readable=False),
+    default="/dev/kmsg",
+    show_default=True,
+    help="The log that the agent's `kernel_log` source reads.",
+)
+@json_option
+def doctor(driver: str, record: Path | None, as_json: bool, **given: Any) -> None:
+    """Check gpustream against this machine's GPUs. It only reads.
+
+    It compares the fields with nvidia-smi or amd-smi, times the driver, and lists the default
+    rules that cannot fire here. Exit 1 on a disagreement, or if a GPU cannot be read.
+    """
+    from gpustream.cli import doctor
+    from gpustream.doctor.examination import Settings
+
+    drivers = ("nvml", "amdsmi") if driver == "auto" else (driver,)
+    settings = Settings(drivers, given["polls"], given["tool_timeout"], given["kernel_log"])
+    sys.exit(doctor.run(settings, record, as_json))
+
+
+@main.command()
 @click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=_field_names)
 @json_option
 def fields(names: tuple[str, ...], as_json: bool) -> None:

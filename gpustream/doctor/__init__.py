@@ -1,0 +1,1 @@
+"""Checks gpustream against the machine that it runs on. Everything here only reads."""

@@ -1,0 +1,210 @@
+"""Reads amd-smi's values under gpustream's field names."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from gpustream.doctor.tool import Query, Tool, ToolFailed, ToolGpu, quantity
+from gpustream.drivers.amdsmi.device import ALL_ONES
+from gpustream.drivers.protocol import Tags
+from gpustream.fields.catalog import CATALOG
+from gpustream.records import Value
+
+# A bare `amd-smi metric` also reads the XGMI error status, and reading that clears it.
+_METRIC_FLAGS = (
+    *("--usage", "--power", "--clock", "--temperature", "--pcie", "--ecc", "--ecc-blocks"),
+    *("--fan", "--energy", "--mem-usage"),
+)
+_STATIC_FLAGS = ("--asic", "--bus", "--vbios", "--ifwi", "--limit", "--driver", "--board")
+_GENERATIONS = {2.5: 1, 5: 2, 8: 3, 16: 4, 32: 5, 64: 6}
+# The tool's MB are 2^20 bytes.
+_BYTES, _CELSIUS, _WATTS = {"MB": 2**20}, {"C": 1, "\N{DEGREE SIGN}C": 1}, {"W": 1}
+_PERCENT, _MHZ = {"%": 1}, {"MHz": 1}
+
+_Values = dict[str, Value | None]
+
+
+class AmdSmi(Tool):
+    name = "amd-smi"
+
+    def __init__(self, seconds: float, only: list[Tags] | None) -> None:
+        super().__init__(seconds, only)
+        # ROCm does not put its programs on the PATH.
+        rocm = os.environ.get("ROCM_HOME") or os.environ.get("ROCM_PATH") or "/opt/rocm"
+        self.path = self.path or shutil.which(self.name, path=f"{rocm}/bin")
+        self._addresses: dict[int, str] = {}
+        self._flags: dict[str, list[str]] = {}
+
+    def queries(self) -> list[Query]:
+        return [
+            partial(self._query, "list", (), lambda row: {"device_uuid": _text(row, "uuid")}),
+            partial(self._query, "static", _STATIC_FLAGS, static_values),
+            partial(self._query, "metric", _METRIC_FLAGS, metric_values),
+            partial(self._query, "bad-pages", (), bad_page_values),
+        ]
+
+    async def _query(
+        self, command: str, flags: tuple[str, ...], values_of: Callable[[Any], _Values]
+    ) -> list[ToolGpu]:
+        if command not in ("list", "static") and not self._addresses:
+            return []  # Both have failed, which has been reported.
+        if flags and command not in self._flags:
+            # The flags differ by version, and a virtual machine has fewer.
+            offered = re.findall(r"--[\w-]+", await self.run(command, "--help"))
+            if not (known := [flag for flag in flags if flag in offered]):
+                raise ToolFailed(f"`amd-smi {command} --help` lists none of the usual flags")
+            self._flags[command] = known
+        names = [gpu.get("pci", gpu["index"]) for gpu in self.only or ()]
+        selection = ["--gpu", *names] if names else []
+        try:
+            text = await self.run(command, *self._flags.get(command, ()), "--json", *selection)
+            return self.parsed(partial(self._parse, values_of), text, command)
+        except ToolFailed as failure:
+            # A virtual machine has no such command. Older versions exit with 0 to say so.
+            if re.search(r"Command .{1,2}bad-pages.{1,2} is (not supp|invalid)", str(failure)):
+                return []
+            raise
+
+    def _parse(self, values_of: Callable[[Any], _Values], text: str) -> list[ToolGpu]:
+        gpus = []
+        for row in rows_of(text):
+            # Only `list` and `static` say which GPU has which index. A partition is listed like a
+            # GPU, at the same address but for the function. The first one speaks for the whole.
+            address = (_text(row, "bdf", "bus.bdf") or "").lower()
+            if address and address[:-1] not in (one[:-1] for one in self._addresses.values()):
+                self._addresses[row["gpu"]] = address
+            if row["gpu"] in self._addresses:
+                gpus.append(gpu := ToolGpu(pci=self._addresses[row["gpu"]]))
+                gpu.add({"pci_address": address or None} | values_of(row))
+        if not gpus:
+            raise ValueError("it gives the address of no GPU")
+        return gpus
+
+
+def rows_of(text: str) -> list[dict[str, Any]]:
+    """One for each GPU. ROCm 6 prints a list, and ROCm 7 puts most lists under `gpu_data`."""
+    # Warnings, such as that the user is not in the group `render`, come before the JSON.
+    if not (start := re.search(r"^[\[{]", text, re.MULTILINE)):
+        raise ValueError(f"it is not JSON: {text.strip()[:80]!r}")
+    document, _ = json.JSONDecoder().raw_decode(text, start.start())
+    if isinstance(document, dict):
+        document = document.get("gpu_data", [document])
+    rows = document if isinstance(document, list) else []
+    if not (rows := [row for row in rows if type(_at(row, "gpu")) is int]):
+        raise ValueError(f"it lists no GPU: {' '.join(text.split())[:120]!r}")
+    return rows
+
+
+def _at(row: Any, path: str) -> Any:
+    """A whole section can be "N/A"."""
+    for key in path.split("."):
+        row = row.get(key) if isinstance(row, dict) else None
+    return row
+
+
+def _text(row: Any, *paths: str) -> str | None:
+    texts = (text.strip() for path in paths if isinstance(text := _at(row, path), str))
+    return next((text for text in texts if text not in ("", "N/A")), None)
+
+
+def _number(row: Any, path: str, units: Mapping[str, float] | None = None) -> int | float | None:
+    found, sizes = _at(row, path), dict(units or {"": 1})
+    if isinstance(found, dict):
+        found = f"{found.get('value')} {found.get('unit')}"
+    number = quantity(str(found), sizes | {"": next(iter(sizes.values()))})
+    # Some versions print the all-ones value with which the library says "unsupported".
+    return None if number in ALL_ONES else number
+
+
+def _reading(row: Any, units: Mapping[str, float] | None, *paths: str) -> int | float | None:
+    """The first of these sensors that the board has. One that it lacks can give 0."""
+    return next(filter(None, (_number(row, path, units) for path in paths)), None)
+
+
+def _percent(row: Any, path: str) -> int | float | None:
+    number = _number(row, path, _PERCENT)
+    return number if number is not None and number <= 100 else None
+
+
+def metric_values(row: Any) -> _Values:
+    values: _Values = {
+        "gpu_util_percent": _percent(row, "usage.gfx_activity"),
+        "memory_util_percent": _percent(row, "usage.umc_activity"),
+        "fan_speed_percent": _percent(row, "fan.usage"),
+        "power_watts": _reading(row, _WATTS, "power.socket_power"),
+        "energy_joules": _reading(row, {"J": 1}, "energy.total_energy_consumption"),
+        "temperature_celsius": _reading(row, _CELSIUS, "temperature.edge", "temperature.hotspot"),
+        "memory_temperature_celsius": _reading(row, _CELSIUS, "temperature.mem"),
+        "sm_clock_mhz": _reading(row, _MHZ, "clock.gfx_0.clk"),
+        "memory_clock_mhz": _reading(row, _MHZ, "clock.mem_0.clk"),
+        "pcie_link_width": _reading(row, None, "pcie.width"),
+        "pcie_link_generation": _GENERATIONS.get(_number(row, "pcie.speed", {"GT/s": 1}) or 0),
+        "pcie_replays": _number(row, "pcie.replay_count"),
+    }
+    if _number(row, "mem_usage.total_vram", _BYTES):
+        for kind in ("total", "used", "free"):
+            values[f"memory_{kind}_bytes"] = _number(row, f"mem_usage.{kind}_vram", _BYTES)
+    blocks = _at(row, "ecc_blocks")
+    for kind in ("correctable", "uncorrectable"):
+        counts = {
+            block.lower(): count
+            for block in (blocks if isinstance(blocks, dict) else ())
+            if (count := _number(blocks[block], f"{kind}_count")) is not None
+        }
+        for block, count in counts.items():
+            name = f"xgmi_{kind}_errors" if block == "xgmi_wafl" else f"ecc_{block}_{kind}_errors"
+            values[name] = count if name in CATALOG else None
+        # A board without ECC has totals of 0 too.
+        total = _number(row, f"ecc.total_{kind}_count")
+        values[f"ecc_{kind}_errors"] = total if total or counts else None
+    return values
+
+
+def static_values(row: Any) -> _Values:
+    def hexadecimal(path: str) -> int | None:
+        text = _text(row, path) or ""
+        return int(text, 16) if re.fullmatch(r"0x(?!f{4})[0-9a-f]+", text.lower()) else None
+
+    def unless_blank(path: str, prefix: str = "") -> str | None:
+        text = _text(row, path)
+        return text if text and text.removeprefix(prefix).strip("0fF ") else None
+
+    limit = _reading(row, _WATTS, "limit.socket_power", "limit.ppt0.socket_power_limit")
+    slowdown = ("limit.slowdown_edge_temperature", "limit.slowdown_hotspot_temperature")
+    return {
+        "device_name": _text(row, "asic.market_name"),
+        "pci_device_id": hexadecimal("asic.device_id"),
+        "pci_revision": hexadecimal("asic.rev_id"),
+        "asic_serial": unless_blank("asic.asic_serial", "0x"),
+        "gfx_target": unless_blank("asic.target_graphics_version", "gfx"),
+        "oam_id": _number(row, "asic.oam_id"),
+        "compute_units": _reading(row, None, "asic.num_compute_units"),
+        "board_serial": unless_blank("board.product_serial"),
+        "driver_version": _text(row, "driver.version"),
+        "vbios_version": _text(row, "vbios.version", "ifwi.version"),
+        "pcie_link_max_width": _reading(row, None, "bus.max_pcie_width"),
+        "power_limit_watts": limit,
+        "power_limit_requested_watts": limit,
+        "slowdown_temperature_celsius": _reading(row, _CELSIUS, *slowdown),
+    }
+
+
+def bad_page_values(row: Any) -> _Values:
+    def count(pages: Any) -> int | None:
+        """The tool gives a list, one page without a list, or a sentence."""
+        if isinstance(pages, list | dict):
+            return len(pages) if isinstance(pages, list) else 1
+        return 0 if str(pages).startswith("No bad pages") else None
+
+    retired, pending, unreservable = (count(row.get(k)) for k in ("retired", "pending", "un_res"))
+    if retired is None or pending is None or unreservable is None:
+        return {}
+    return {
+        "retired_pages": retired + pending + unreservable,
+        "pending_pages": pending,
+        "page_retirement_pending": int(pending > 0),
+    }

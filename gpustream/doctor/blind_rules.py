@@ -1,0 +1,153 @@
+"""Works out which default rules cannot fire on this machine, from what each rule reads."""
+
+import stat
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from gpustream.doctor.report import BlindRule
+from gpustream.drivers.protocol import driver_class
+from gpustream.errors import describe
+from gpustream.fields.catalog import CATALOG
+from gpustream.sources.kernel_log.kmsg import Kmsg
+from gpustream.transforms.alerting.rules import Rule
+from gpustream.transforms.health import HealthOptions
+
+# An event comes from the kernel log, for either vendor, unless these tables say otherwise.
+_EVENTS_OF_THE_AGENT = ("driver_crash",)
+_EVENTS_NEVER_LOGGED = ("ecc",)
+_EVENTS_FROM_THE_LIBRARY = {
+    "nvml": ("xid", "ecc", "gpu_unavailable"),
+    "amdsmi": ("gpu_reset",),
+}
+_EVENTS_OF_ONE_VENDOR = {
+    **dict.fromkeys(("xid", "sxid", "ecc", "driver_mismatch", "driver_error"), "nvml"),
+    **dict.fromkeys(("ring_timeout", "ring_reset", "compute_hang", "gpu_reset"), "amdsmi"),
+    **dict.fromkeys(("ras", "bad_pages", "overheat", "page_fault", "smu_hang"), "amdsmi"),
+}
+# Fields go by the beginnings of their names here.
+_HIDDEN_BY_MIG = ("gpu_util", "memory_util", "row_remap", "remapped_rows", "nvlink_", "link")
+_NEEDING_ECC = ("ecc_", "row_remap", "remapped_rows")
+_FIRST_NVIDIA_DRIVER_WITH = {"recovery_action": 565}
+
+
+class Cause(NamedTuple):
+    kind: Literal["mendable", "no_such_part", "other_vendor"]
+    why: str
+    remedy: str | None = None
+
+
+_OTHER_VENDOR = Cause("other_vendor", "it is for the other vendor's GPUs")
+_REPORT_IT = "report it, with the file that `gpustream doctor --record FILE` writes"
+
+
+class GpuFacts(NamedTuple):
+    name: str
+    statuses: Mapping[str, str]
+    has_mig: bool = False
+    is_ecc_off: bool = False
+    driver_version: str = ""
+    misread: Collection[str] = ()
+    """The fields for which the vendor's tool has a value, while gpustream has none."""
+
+
+async def kernel_log_problem(path: Path) -> Cause | None:
+    """Open the log as the source `kernel_log` would, and say why that fails."""
+    try:
+        if stat.S_ISCHR(mode := path.stat().st_mode):  # noqa: ASYNC240
+            log = Kmsg(path, None, None, True)
+            try:
+                await log.read()
+            finally:
+                log.close()
+        elif not stat.S_ISFIFO(mode):  # To open a pipe could take lines from a running agent.
+            path.open("rb").close()
+    except OSError as error:
+        if isinstance(error, PermissionError) and path.parent == Path("/dev"):
+            remedy = "run as root or with CAP_SYSLOG (in a container, --cap-add SYSLOG)"
+        elif isinstance(error, PermissionError):
+            remedy = "add the user to the group that may read it, which is often adm"
+        else:
+            remedy = (
+                "give a container --device /dev/kmsg --cap-add SYSLOG, or set the `path` of the "
+                "source `kernel_log` to a text log, and name it here with --kernel-log"
+            )
+        return Cause("mendable", f"the kernel log cannot be read ({describe(error)})", remedy)
+    return None
+
+
+def blind_rules(driver: str, gpus: list[GpuFacts], log_problem: Cause | None) -> list[BlindRule]:
+    found: dict[tuple[str, Cause], list[str]] = defaultdict(list)
+    for rule in HealthOptions().tuned():
+        for gpu in gpus:
+            if rule.event:
+                causes = _causes_for_event(rule.event, driver, gpu, log_problem)
+            else:
+                causes = _causes_for_fields(rule, driver, gpu)
+            for cause in causes:
+                found[rule.name, cause].append(gpu.name)
+    return [BlindRule(rule, indexes, *cause) for (rule, cause), indexes in found.items()]
+
+
+def _causes_for_event(event: str, driver: str, gpu: GpuFacts, log: Cause | None) -> list[Cause]:
+    """The rule is blind only if every way in which its event can arrive is closed."""
+    if event in _EVENTS_OF_THE_AGENT:
+        return []
+    if _EVENTS_OF_ONE_VENDOR.get(event, driver) != driver:
+        return [_OTHER_VENDOR]
+    ways = [] if event in _EVENTS_NEVER_LOGGED else [log]
+    if event in _EVENTS_FROM_THE_LIBRARY[driver]:
+        ways.append(_cause_for_library_events(gpu.statuses.get("events")))
+    if event == "ecc":
+        ways = [_cause_for_field("ecc_uncorrectable_errors", driver, gpu) or ways[0]]
+    return [cause for cause in ways if cause] if all(ways) else []
+
+
+def _cause_for_library_events(status: str | None) -> Cause | None:
+    if status == "ok":
+        return None
+    if status == "unsupported":
+        return Cause("no_such_part", "the driver reports no events for this board")
+    if status == "denied":
+        remedy = "run as root, or as a user in the groups video and render"
+        return Cause("mendable", "the driver denies this user its events", remedy)
+    return Cause("mendable", "listening to the driver's events fails", _REPORT_IT)
+
+
+def _causes_for_fields(rule: Rule, driver: str, gpu: GpuFacts) -> list[Cause]:
+    fields = rule.fields()
+    if rule.when and rule.when.otherwise and gpu.statuses.get(rule.when.field) != "ok":
+        fields["when", "field"] = rule.when.otherwise.field
+    # A field from outside the catalog is one that `health` works out for itself.
+    names = [name for name in fields.values() if name in CATALOG and name != "up"]
+    causes = [cause for name in names if (cause := _cause_for_field(name, driver, gpu))]
+    # It is no use to mend one field while the board lacks another.
+    final = [cause for cause in causes if cause.kind != "mendable"]
+    return final[:1] or list(dict.fromkeys(causes))
+
+
+def _cause_for_field(name: str, driver: str, gpu: GpuFacts) -> Cause | None:
+    if (status := gpu.statuses.get(name)) == "ok":
+        return None
+    if name not in driver_class(driver).fields:
+        return _OTHER_VENDOR
+    if name in gpu.misread:
+        return Cause("mendable", f"gpustream misses {name}, which the tool has", _REPORT_IT)
+    if status == "denied":
+        remedy = "run as root"
+        if gpu.has_mig:
+            remedy += "; a container needs CAP_SYS_ADMIN and NVIDIA_MIG_MONITOR_DEVICES=all"
+        return Cause("mendable", f"the driver denies this user {name}", remedy)
+    if status != "unsupported":
+        return Cause("mendable", f"the driver fails to give {name}", _REPORT_IT)
+    if gpu.is_ecc_off and name.startswith(_NEEDING_ECC):
+        return Cause("mendable", "ECC is turned off", "run `nvidia-smi -e 1`, and reboot")
+    if gpu.has_mig and name.startswith(_HIDDEN_BY_MIG):
+        remedy = "turn MIG off where it is not needed, with `nvidia-smi -mig 0`"
+        return Cause("mendable", "MIG is on, and the driver then hides what they read", remedy)
+    major, needed = gpu.driver_version.partition(".")[0], _FIRST_NVIDIA_DRIVER_WITH.get(name, 0)
+    if driver == "nvml" and major.isdecimal() and int(major) < needed:
+        why = f"driver {gpu.driver_version} is too old to give {name}"
+        return Cause("mendable", why, f"install driver {needed} or later")
+    return Cause("no_such_part", f"this board does not report {name}")

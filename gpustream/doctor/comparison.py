@@ -1,0 +1,127 @@
+"""Runs a vendor's tool while gpustream polls, and compares the two field by field.
+
+gpustream polls before, during and after each run. A query whose values do not all fit is run
+again, and a field disagrees only if none of the tool's values fits. So a GPU whose load changes
+gives no disagreement, while a wrong unit or a wrong sensor gives one every time.
+"""
+
+from collections import defaultdict
+
+import anyio
+
+from gpustream.doctor.report import Comparison, ToolReport
+from gpustream.doctor.survey import Key, Survey
+from gpustream.doctor.tolerance import fits
+from gpustream.doctor.tool import Bits, Query, Tool, ToolFailed, ToolGpu, ToolHung
+from gpustream.drivers.protocol import Tags
+from gpustream.fields.catalog import CATALOG
+from gpustream.records import Value
+
+_MOST_ROUNDS = 5
+# Error counters are not read at every poll, so the next real reading can take this long.
+_SLOW_READING_SECONDS = 11.0
+# For a partitioned GPU, amd-smi gives these of a partition, and gpustream of the whole GPU.
+_OF_A_PARTITION = ("compute_units", "memory_total_bytes", "memory_used_bytes", "memory_free_bytes")
+
+
+class Comparer:
+    def __init__(self, survey: Survey, tool: Tool) -> None:
+        self._survey, self._tool = survey, tool
+        self._values: dict[tuple[str, Key], list[Value | Bits]] = defaultdict(list)
+        """What the tool has said, by the GPU's id and the key."""
+        self._askers: dict[tuple[str, Key], Query] = {}
+        self._problems: list[str] = []
+        self._unmatched: list[Comparison] = []
+        self.ecc_off: set[str] = set()
+        """The ids of the GPUs that have ECC, but have it turned off."""
+
+    async def compare(self) -> ToolReport:
+        tool = self._tool
+        if tool.path and self._survey.gpus_up():
+            await self._ask_until_settled()
+        comparisons = self._unmatched + [
+            self._comparison(gpu, key)
+            for gpu in self._survey.gpus_up()
+            for gpu_id, key in self._values
+            if gpu_id == gpu["id"]
+        ]
+        read = {name for own in self._survey.readings.values() for _, name in own}
+        rest = read - {one.field for one in comparisons} - {"up"}
+        return ToolReport(tool.name, bool(tool.path), self._problems, comparisons, sorted(rest))
+
+    async def _ask_until_settled(self) -> None:
+        queries = self._tool.queries()
+        for round_ in range(_MOST_ROUNDS):
+            left = self._tool.seconds_left
+            for query in queries:
+                try:
+                    gpus = await query()
+                except ToolFailed as failure:
+                    self._problems += [str(failure)] * (str(failure) not in self._problems)
+                    if isinstance(failure, ToolHung):
+                        break
+                    continue
+                self._note(query, gpus)
+                if not round_ and query is queries[0]:
+                    self._compare_lists(gpus)
+            # The first of these polls may have begun before the tool ended.
+            await self._survey.wait_for_polls(2)
+            queries = list(dict.fromkeys(self._askers[place] for place in self._misfits()))
+            if not queries or self._tool.seconds_left < left - self._tool.seconds_left:
+                break
+        with anyio.move_on_after(_SLOW_READING_SECONDS):
+            while any(map(self._may_catch_up, self._misfits())):
+                await self._survey.wait_for_polls(1)
+
+    def _match(self, theirs: ToolGpu) -> Tags | None:
+        """Never by index, since the tool numbers the GPUs in its own way."""
+        gpus = self._survey.engine.gpus
+        same = [gpu for gpu in gpus if gpu["id"] == theirs.uuid]
+        same = same or [gpu for gpu in gpus if theirs.pci and gpu.get("pci") == theirs.pci]
+        return same[0] if same else None
+
+    def _note(self, query: Query, gpus: list[ToolGpu]) -> None:
+        for theirs in gpus:
+            if not (gpu := self._match(theirs)):
+                continue
+            if theirs.is_ecc_off:
+                self.ecc_off.add(gpu["id"])
+            is_partitioned = self._survey.latest(gpu, "partitions") not in (None, 1)
+            for key, value in theirs.values.items():
+                if not (is_partitioned and key[1] in _OF_A_PARTITION):
+                    self._values[gpu["id"], key].append(value)
+                    self._askers.setdefault((gpu["id"], key), query)
+
+    def _compare_lists(self, gpus: list[ToolGpu]) -> None:
+        """A GPU that only one side lists is a disagreement about the field `up`."""
+        matches = [self._match(theirs) for theirs in gpus]
+        for theirs, match in zip(gpus, matches, strict=True):
+            if not match and (name := theirs.pci or theirs.uuid):
+                self._unmatched.append(Comparison(name, None, "up", False, [], [1]))
+        for gpu in self._survey.gpus_up():
+            if gpu not in matches:
+                self._unmatched.append(Comparison(gpu["index"], None, "up", False, [1], []))
+
+    def _readings(self, place: tuple[str, Key]) -> list[Value]:
+        return self._survey.readings[place[0]].get(place[1], [])
+
+    def _agrees(self, place: tuple[str, Key]) -> bool:
+        readings = self._readings(place)
+        return any(fits(place[1][1], value, readings) for value in self._values[place])
+
+    def _misfits(self) -> list[tuple[str, Key]]:
+        up = {gpu["id"] for gpu in self._survey.gpus_up()}
+        return [place for place in self._values if place[0] in up and not self._agrees(place)]
+
+    def _may_catch_up(self, place: tuple[str, Key]) -> bool:
+        readings, value = self._readings(place), self._values[place][0]
+        if not readings or CATALOG[place[1][1]].nature != "counter":
+            return False
+        return not isinstance(value, str | Bits) and value > float(readings[-1])
+
+    def _comparison(self, gpu: Tags, key: Key) -> Comparison:
+        place = gpu["id"], key
+        ordered = sorted(set(self._readings(place)))
+        theirs = (one.value if isinstance(one, Bits) else one for one in self._values[place])
+        own = ordered if len(ordered) < 2 else [ordered[0], ordered[-1]]
+        return Comparison(gpu["index"], *key, self._agrees(place), own, [*dict.fromkeys(theirs)])

@@ -1,0 +1,132 @@
+"""The whole check, step by step, and its verdict."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import anyio
+from anyio.abc import TaskGroup
+
+from gpustream import node
+from gpustream.doctor import recording
+from gpustream.doctor.amd_smi import AmdSmi
+from gpustream.doctor.blind_rules import Cause, GpuFacts, blind_rules, kernel_log_problem
+from gpustream.doctor.comparison import Comparer
+from gpustream.doctor.nvidia_smi import NvidiaSmi
+from gpustream.doctor.report import DriverReport, GpuReport, Report
+from gpustream.doctor.survey import Survey
+from gpustream.doctor.tool import Tool
+from gpustream.errors import DriverAbsent, DriverUnavailable
+from gpustream.watch.engine import Engine
+from gpustream.wording import counted
+
+_TOOLS: dict[str, type[Tool]] = {"nvml": NvidiaSmi, "amdsmi": AmdSmi}
+_KERNEL_MODULES = {"nvml": "module/nvidia", "amdsmi": "module/amdgpu"}
+
+
+class Settings(NamedTuple):
+    drivers: tuple[str, ...]
+    polls: int
+    """How many polls at 1 s are timed."""
+    tool_seconds: float
+    kernel_log: Path
+
+
+class Examination:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._reports: dict[str, DriverReport] = {}
+        self._unavailable: dict[str, str] = {}
+        self._broken: list[str] = []
+        self.recordings: dict[str, recording.Recording] = {}
+
+    async def run(self) -> Report:
+        log_problem = await kernel_log_problem(self._settings.kernel_log)
+        async with anyio.create_task_group() as supervisors:
+            async with anyio.create_task_group() as checks:
+                for driver in self._settings.drivers:
+                    checks.start_soon(self._check, driver, supervisors, log_problem)
+            supervisors.cancel_scope.cancel()
+        drivers = [self._reports[name] for name in self._settings.drivers if name in self._reports]
+        unavailable, broken = dict(sorted(self._unavailable.items())), sorted(self._broken)
+        return Report(version("gpustream"), drivers, unavailable, broken, *verdict(drivers, broken))
+
+    async def _check(self, driver: str, supervisors: TaskGroup, log_problem: Cause | None) -> None:
+        engine = Engine(driver, {}, node.default_host())
+        try:
+            await supervisors.start(engine.supervisor.run)
+        except DriverUnavailable as error:
+            self._unavailable[driver] = str(error)
+            if not isinstance(error, DriverAbsent):
+                self._broken.append(driver)
+                self.recordings[driver] = await recording.record(driver)
+            elif await anyio.Path(node.sysfs() / _KERNEL_MODULES[driver]).exists():
+                self._broken.append(driver)
+            return
+        report = self._reports[driver] = await self._survey(engine, log_problem)
+        # The engine still holds the GPUs, so the probe need not wait for them to start again.
+        calls = self.recordings[driver] = await recording.record(driver)
+        report.calls, report.call_problems = calls.times(), calls.problems
+
+    async def _survey(self, engine: Engine, log_problem: Cause | None) -> DriverReport:
+        survey = Survey(engine)
+        cost = await survey.measure_cost(self._settings.polls)
+        await survey.watch_everything()
+        only = survey.gpus_to_ask_about()
+        comparer = Comparer(survey, _TOOLS[engine.driver](self._settings.tool_seconds, only))
+        tool = await comparer.compare()
+        survey.stop()
+        statuses = engine.notices.statuses
+        misses = [one for one in tool.disagreements() if not one.gpustream]
+        facts = [
+            GpuFacts(
+                gpu["index"],
+                statuses[gpu["id"]],
+                has_mig=survey.latest(gpu, "mig_enabled") == 1,
+                is_ecc_off=gpu["id"] in comparer.ecc_off,
+                driver_version=str(survey.latest(gpu, "driver_version") or ""),
+                misread={one.field for one in misses if one.gpu == gpu["index"]},
+            )
+            for gpu in survey.gpus_up()
+        ]
+        gpus = [
+            GpuReport(gpu["index"], dict(gpu), survey.problem_of(gpu), statuses[gpu["id"]])
+            for gpu in engine.gpus
+        ]
+        blind = blind_rules(engine.driver, facts, log_problem)
+        return DriverReport(engine.driver, engine.versions, gpus, tool, cost, blind)
+
+
+def verdict(drivers: list[DriverReport], broken: list[str]) -> tuple[Any, str]:
+    """The report's status, and the same in a sentence."""
+    gpus = [gpu for driver in drivers for gpu in driver.gpus]
+    down = sum(bool(gpu.problem) for gpu in gpus)
+    if not gpus:
+        return "unreadable", "No GPU can be read."
+    sentences, statuses = [], set()
+    if down:
+        statuses.add("unreadable")
+        sentences.append(f"{down} of {counted(len(gpus), 'GPU')} could not be read.")
+    for tool in (driver.tool for driver in drivers):
+        count, wrong = len(tool.comparisons), len(tool.disagreements())
+        if wrong:
+            statuses.add("disagrees")
+            sentences.append(f"gpustream disagrees with {tool.name} on {wrong} of {count} values.")
+        elif not count:
+            statuses.add("not_compared")
+            why = "gave no values" if tool.is_installed else "is not installed"
+            sentences.append(f"Nothing was compared with {tool.name}, which {why}.")
+        else:
+            statuses.add("partly_compared" if tool.problems else "agrees")
+            rest = ", but it failed to give others" if tool.problems else ""
+            sentences.append(f"gpustream agrees with {tool.name} on {count} values{rest}.")
+    for name in broken:
+        statuses.add("partly_compared" if "agrees" in statuses else "not_compared")
+        sentences.append(f"The GPUs of {name}, if there are any, were not checked.")
+    blind = {one.rule for driver in drivers for one in driver.blind_rules if one.kind == "mendable"}
+    if blind:
+        sentences.append(f"{counted(len(blind), 'blind rule')} can be mended.")
+    if len(statuses) > 1:
+        statuses.add("partly_compared")
+    order = ("disagrees", "unreadable", "partly_compared", "not_compared", "agrees")
+    return min(statuses, key=order.index), " ".join(sentences)

@@ -1,0 +1,171 @@
+"""A child process that reads every field a few times, and reports each call into the library.
+
+    python -m gpustream.doctor.probe DRIVER FATAL_CALLS
+
+It prints a line of JSON before each call and another after it, so that the parent knows which
+call it was if this process hangs or crashes. FATAL_CALLS is a JSON list of the calls that have
+crashed an earlier probe. They are not made again, so that the other GPUs can be read.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from gpustream.doctor.privacy import IDENTIFYING
+from gpustream.doctor.raw_calls import Describer, buffers_of
+from gpustream.drivers.poller import HUNG_SECONDS
+from gpustream.drivers.protocol import Driver, driver_class
+from gpustream.node import sysfs
+
+_POLLS = 3
+_INTERVAL = 0.6
+_NVML_INSUFFICIENT_SIZE = 7
+
+
+class _WouldCrash(BaseException):
+    """It is no Exception, because the drivers would catch that and go on to the next call."""
+
+
+class _Tracer:
+    def __init__(self, fatal_calls: list[Any]) -> None:
+        # A vendor library that prints must not corrupt the output.
+        self._output = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+        self._fatal_calls = fatal_calls
+        self._describer = Describer()
+        self._lock = threading.RLock()
+        self._numbers = itertools.count()
+
+    def send(self, **message: Any) -> None:
+        with self._lock:
+            print(json.dumps(message), file=self._output, flush=True)
+
+    def call(self, function: Any, *arguments: Any) -> Any:
+        name, buffers = function.__name__, buffers_of(arguments, function.argtypes)
+        with self._lock:
+            number, asked = next(self._numbers), self._describer.asked(name, arguments, buffers)
+            self.send(call=number, function=name, asked=asked)
+        if [name, asked] in self._fatal_calls:
+            raise _WouldCrash
+        began = time.perf_counter()
+        code = function(*arguments)
+        seconds = time.perf_counter() - began
+        with self._lock:
+            values = {} if code else self._describer.answered(name, arguments, buffers)
+            # After a failure the buffers hold garbage, except for the size that a list needs.
+            if code == _NVML_INSUFFICIENT_SIZE and name.startswith("nvml"):
+                counts = ((at, one) for at, one in buffers.items() if type(one) is ctypes.c_uint)
+                values = {str(at): count.value for at, count in counts}
+            self.send(call=number, code=code, seconds=seconds, values=values)
+        return code
+
+
+class _TracedFunction:
+    """The bindings set `argtypes` and `restype`, which must reach the real function."""
+
+    def __init__(self, tracer: _Tracer, function: Any) -> None:
+        vars(self).update(tracer=tracer, function=function)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.tracer.call(self.function, *arguments)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.function, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.function, name, value)
+
+
+def _trace_libraries(tracer: _Tracer) -> None:
+    """Both vendors' bindings get their functions from ctypes, so that is where to listen."""
+    find = ctypes.CDLL.__getitem__
+
+    def find_and_trace(library: ctypes.CDLL, name: str) -> Any:
+        if not name.startswith(("nvml", "amdsmi_")) or name == "nvmlErrorString":
+            return find(library, name)
+        try:
+            return _TracedFunction(tracer, find(library, name))
+        except AttributeError:
+            tracer.send(missing=name)
+            raise
+
+    ctypes.CDLL.__getitem__ = find_and_trace  # type: ignore[method-assign]
+
+
+def _trace_sysfs(tracer: _Tracer) -> None:
+    """The drivers read a few facts about a PCI device from files."""
+    devices = sysfs() / "bus/pci/devices"
+
+    def traced(read: Callable[..., Any]) -> Callable[..., Any]:
+        def read_and_report(path: Path, *arguments: Any, **options: Any) -> Any:
+            content = read(path, *arguments, **options)
+            if path.is_relative_to(devices) and not IDENTIFYING.search(path.name):
+                text = content if isinstance(content, str) else content.decode(errors="replace")
+                tracer.send(file=str(path.relative_to(sysfs())), text=text)
+            return content
+
+        return read_and_report
+
+    for name in ("read_bytes", "read_text"):
+        setattr(Path, name, traced(getattr(Path, name)))
+
+
+def _returns(task: Callable[[], object]) -> bool:
+    """Run a task on a thread that can be left behind. An error is a way of returning."""
+    returned = threading.Event()
+
+    def run() -> None:
+        with contextlib.suppress(_WouldCrash):
+            with contextlib.suppress(Exception):
+                task()
+            returned.set()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(HUNG_SECONDS)
+    return returned.is_set()
+
+
+def _read_everything(driver: Driver) -> None:
+    driver.open()
+    fields, gpus = tuple(dict.fromkeys(driver.fields)), list(range(len(driver.entities())))
+    attached = []
+
+    def attach(gpu: int) -> None:
+        driver.attach(gpu)
+        attached.append(gpu)
+        driver.listen(gpu)
+
+    def poll(gpu: int) -> None:
+        driver.read(gpu, fields)
+        driver.parts(gpu, fields)
+
+    driver.plan(dict.fromkeys(gpus, dict.fromkeys(fields, _INTERVAL)))
+    gpus = [gpu for gpu in gpus if _returns(partial(attach, gpu)) and gpu in attached]
+    for number in range(_POLLS):
+        time.sleep(_INTERVAL if number else 0)
+        gpus = [gpu for gpu in gpus if _returns(partial(poll, gpu))]
+    _returns(partial(driver.wait_events, 0))
+
+
+def main() -> None:
+    tracer = _Tracer(json.loads(sys.argv[2]))
+    _trace_libraries(tracer)
+    _trace_sysfs(tracer)
+    # If the library does not start, the calls that were made say why.
+    with contextlib.suppress(Exception, _WouldCrash):
+        _read_everything(driver_class(sys.argv[1])({}))
+    os._exit(0)  # A vendor's exit handler can hang like any other call.
+
+
+if __name__ == "__main__":
+    main()

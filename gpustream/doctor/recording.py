@@ -1,0 +1,107 @@
+"""Collects the calls that the probe reports, for their timings and for `--record`."""
+
+import json
+import os
+import sys
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from gpustream.doctor.programs import how_it_ended, run_program
+from gpustream.doctor.report import CallTimes
+from gpustream.errors import describe
+
+FORMAT = "gpustream doctor recording"
+VERSION = 1
+_DEADLINE_SECONDS = 20.0
+# The drivers make these slow calls on other threads, so the end of the probe can cut one off.
+_BACKGROUND_CALLS = ("nvmlDeviceGetPcieThroughput", "amdsmi_gpu_validate_ras_eeprom")
+
+
+@dataclass
+class Recording:
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    """Each has a `function`, what it was `asked`, and its `answers` in order."""
+    missing: list[str] = field(default_factory=list)
+    """The functions that the library lacks."""
+    files: dict[str, str] = field(default_factory=dict)
+    """What was read under /sys."""
+    problems: list[str] = field(default_factory=list)
+
+    def times(self) -> list[CallTimes]:
+        spans: dict[str, list[float]] = defaultdict(list)
+        for call in self.calls:
+            for answer in call["answers"]:
+                spans[call["function"]] += answer.get("seconds", [])
+        times = (CallTimes(name, len(s), median(s), max(s)) for name, s in spans.items() if s)
+        return sorted(times, key=lambda one: -one.median_seconds)
+
+
+async def record(driver: str) -> Recording:
+    """Run the probe, and run it again without any call that crashes it."""
+    deadline, fatal = time.monotonic() + _DEADLINE_SECONDS, list[Any]()
+    environment = {"PYTHONPATH": os.pathsep.join(entry or "." for entry in sys.path)}
+    while True:
+        command = [sys.executable, "-P", "-m", "gpustream.doctor.probe", driver, json.dumps(fatal)]
+        try:
+            outcome = await run_program(command, deadline - time.monotonic(), environment)
+        except OSError as error:
+            return Recording(problems=[f"no process could be started: {describe(error)}"])
+        # The last line is either empty or cut short.
+        messages = [json.loads(line) for line in outcome.stdout.split("\n")[:-1]]
+        returned = {message["call"] for message in messages if "code" in message}
+        begun = (one for one in messages if "function" in one and one["call"] not in returned)
+        pending = [call for one in begun if (call := [one["function"], one["asked"]]) not in fatal]
+        if not outcome.status or not pending:
+            break
+        fatal.append(pending[-1])
+    recording = _collect(messages, fatal)
+    if outcome.status is None:
+        recording.problems.append(f"the calls were not finished after {_DEADLINE_SECONDS:g} s")
+    elif outcome.status:
+        recording.problems.append(f"the process that times them {how_it_ended(outcome.status)}")
+    return recording
+
+
+def _collect(messages: list[dict[str, Any]], fatal: list[Any]) -> Recording:
+    recording = Recording()
+    results = {message["call"]: message for message in messages if "code" in message}
+    calls: dict[str, dict[str, Any]] = {}
+    for message in messages:
+        if "missing" in message and message["missing"] not in recording.missing:
+            recording.missing.append(message["missing"])
+        if "file" in message:
+            recording.files[message["file"]] = message["text"]
+        if not (function := message.get("function")):
+            continue
+        identity, result = [function, message["asked"]], results.get(message["call"])
+        if not result and identity not in fatal and function in _BACKGROUND_CALLS:
+            continue
+        blank = {"function": function, "asked": message["asked"], "answers": []}
+        answers = calls.setdefault(json.dumps(identity), blank)["answers"]
+        if not result:
+            crashed = identity in fatal
+            answers.append({"code": "crashed" if crashed else "hung"})
+            problem = f"{function} {'crashed its process' if crashed else 'did not return'}"
+            recording.problems += [problem] * (problem not in recording.problems)
+            continue
+        answer = {"code": result["code"], "values": result["values"]}
+        # An answer that repeats the last one only adds its time to it.
+        if not answers or any(answers[-1].get(key) != answer[key] for key in answer):
+            answers.append(answer | {"seconds": []})
+        answers[-1]["seconds"].append(round(result["seconds"], 7))
+    recording.calls = list(calls.values())
+    return recording
+
+
+def as_text(recordings: dict[str, Recording], version: str) -> str:
+    """One JSON document with a line for each call, which is easy to review before it is sent."""
+    drivers = []
+    for driver, recording in recordings.items():
+        head = json.dumps({"missing": recording.missing, "files": recording.files})
+        calls = ",\n".join(map(json.dumps, recording.calls))
+        drivers.append(f'"{driver}": {head[:-1]}, "calls": [\n{calls}\n]}}')
+    head = json.dumps({"format": FORMAT, "v": VERSION, "gpustream": version})
+    return head[:-1] + ', "drivers": {\n' + ",\n".join(drivers) + "\n}}\n"

@@ -37,7 +37,8 @@ def story(records):
 @pytest.mark.parametrize("event", table())
 def test_every_code_alerts_as_its_table_says_but_for_users_bugs(event):
     for code, meaning in table()[event].items():
-        raised = alerts(health(), fault(0, code, event=event))
+        # Three times, because a PCIe error that is not fatal alerts only when it recurs.
+        raised = alerts(health(), *(fault(second, code, event=event) for second in range(3)))
         is_fault = meaning.cause != "app" and meaning.severity != "info"
         expected = [(code, meaning.severity, meaning.action)] * is_fault
         assert [

@@ -299,20 +299,50 @@ def test_two_gb200s_share_a_serial_number(first_gpu):
     assert first == second != third
 
 
-def test_calls_that_overlap_are_counted(first_gpu):
+def gpm_sample(handle):
+    nv.nvmlGpmSampleFree(nv.nvmlGpmSampleGet(handle, nv.nvmlGpmSampleAlloc()))
+
+
+@pytest.mark.parametrize(
+    ("call", "slot", "counter"),
+    [
+        (lambda handle: field(handle, 3), "batch", "batch_overlaps"),
+        (gpm_sample, "gpm_sample", "gpm_overlaps"),
+    ],
+)
+def test_calls_that_overlap_are_counted(first_gpu, call, slot, counter):
     gpu, handle = first_gpu("h100")
-    overlaps = gpu.node.standin.node.batch_overlaps
-    field(handle, 3), field(handle, 3)
-    assert overlaps.value == 0
-    gpu.row.blocked.value, calls = 1, gpu.row.batch.calls
+    slot, overlaps = getattr(gpu.row, slot), getattr(gpu.node.standin.node, counter)
+    call(handle), call(handle)
+    assert (slot.calls, overlaps.value) == (2, 0)
+    gpu.row.blocked.value = 1
     with ThreadPoolExecutor() as pool:
         try:
-            for waiting in (1, 2):
-                pool.submit(field, handle, 3)
-                eventually(lambda waiting=waiting: gpu.row.batch.calls == calls + waiting)
+            pool.submit(call, handle)
+            eventually(lambda: slot.calls == 3)
+            pool.submit(call, handle)
+            eventually(lambda: slot.calls == 4)
         finally:
             gpu.row.blocked.value = 0
     assert overlaps.value == 1
+
+
+def test_a_node_can_follow_the_real_clock(first_gpu):
+    gpu, handle = first_gpu("l40s")
+    before = ask("TotalEnergyConsumption", handle)
+    gpu.node.real_time()
+    eventually(lambda: ask("TotalEnergyConsumption", handle) > before)
+
+
+def test_a_gpu_can_change_its_identity_and_its_link(first_gpu):
+    gpu, handle = first_gpu("h100")
+    gpu.identify(uuid="GPU-1", serial="2", model="Other", address="0008:19:00.0").pcie(4, 2)
+    assert [ask(name, handle) for name in ("UUID", "Serial", "Name")] == ["GPU-1", "2", "Other"]
+    assert ask("PciInfo", handle).busId == "00000008:19:00.0"
+    assert (ask("CurrPcieLinkWidth", handle), ask("CurrPcieLinkGeneration", handle)) == (4, 2)
+    devices = gpu.node.sysfs.devices
+    assert (devices / "0008:19:00.0/current_link_speed").read_text() == "5.0 GT/s PCIe\n"
+    assert not (devices / "0000:53:00.0").exists()
 
 
 @pytest.mark.parametrize("board", NVIDIA_BOARDS)

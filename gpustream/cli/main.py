@@ -190,7 +190,7 @@ def devices(driver: str, as_json: bool) -> None:
 @click.option(
     "--tool-timeout",
     metavar="DURATION",
-    default="20s",
+    default="30s",
     show_default=True,
     callback=parsed_by("parse_duration"),
     help="How long all the runs of nvidia-smi or amd-smi may take together.",
@@ -214,7 +214,9 @@ def doctor(driver: str, record: Path | None, as_json: bool, **given: Any) -> Non
     from gpustream.doctor.examination import Settings
 
     drivers = ("nvml", "amdsmi") if driver == "auto" else (driver,)
-    settings = Settings(drivers, given["polls"], given["tool_timeout"], given["kernel_log"])
+    settings = Settings(
+        drivers, given["polls"], given["tool_timeout"], given["kernel_log"], bool(record)
+    )
     sys.exit(doctor.run(settings, record, as_json))
 
 

@@ -27,7 +27,8 @@ _EVENTS_OF_ONE_VENDOR = {
     **dict.fromkeys(("ras", "bad_pages", "overheat", "page_fault", "smu_hang"), "amdsmi"),
 }
 # Fields go by the beginnings of their names here.
-_HIDDEN_BY_MIG = ("gpu_util", "memory_util", "row_remap", "remapped_rows", "nvlink_", "link")
+_HIDDEN_BY_MIG = ("gpu_util", "memory_util", "row_remap", "remapped_rows")
+_OF_NVLINKS = ("nvlink", "link")
 _NEEDING_ECC = ("ecc_", "row_remap", "remapped_rows")
 _FIRST_NVIDIA_DRIVER_WITH = {"recovery_action": 565}
 
@@ -36,10 +37,11 @@ class Cause(NamedTuple):
     kind: Literal["mendable", "no_such_part", "other_vendor"]
     why: str
     remedy: str | None = None
+    field: str | None = None
 
 
 _OTHER_VENDOR = Cause("other_vendor", "it is for the other vendor's GPUs")
-_REPORT_IT = "report it, with the file that `gpustream doctor --record FILE` writes"
+_REPORT_IT = "send the maintainers the file that `gpustream doctor --record FILE` writes"
 
 
 class GpuFacts(NamedTuple):
@@ -128,26 +130,33 @@ def _causes_for_fields(rule: Rule, driver: str, gpu: GpuFacts) -> list[Cause]:
 
 
 def _cause_for_field(name: str, driver: str, gpu: GpuFacts) -> Cause | None:
-    if (status := gpu.statuses.get(name)) == "ok":
+    if gpu.statuses.get(name) == "ok":
         return None
+    return _why_no_value(name, driver, gpu)._replace(field=name)
+
+
+def _why_no_value(name: str, driver: str, gpu: GpuFacts) -> Cause:
+    status = gpu.statuses.get(name)
     if name not in driver_class(driver).fields:
         return _OTHER_VENDOR
     if name in gpu.misread:
-        return Cause("mendable", f"gpustream misses {name}, which the tool has", _REPORT_IT)
+        return Cause("mendable", "gpustream misses a value that the tool has", _REPORT_IT)
     if status == "denied":
         remedy = "run as root"
         if gpu.has_mig:
             remedy += "; a container needs CAP_SYS_ADMIN and NVIDIA_MIG_MONITOR_DEVICES=all"
-        return Cause("mendable", f"the driver denies this user {name}", remedy)
+        return Cause("mendable", "the driver denies this user a value", remedy)
     if status != "unsupported":
-        return Cause("mendable", f"the driver fails to give {name}", _REPORT_IT)
+        return Cause("mendable", "a call into the driver fails", _REPORT_IT)
     if gpu.is_ecc_off and name.startswith(_NEEDING_ECC):
         return Cause("mendable", "ECC is turned off", "run `nvidia-smi -e 1`, and reboot")
+    if gpu.has_mig and name.startswith(_OF_NVLINKS):
+        return Cause("no_such_part", "MIG is on, so the GPU uses no NVLink")
     if gpu.has_mig and name.startswith(_HIDDEN_BY_MIG):
         remedy = "turn MIG off where it is not needed, with `nvidia-smi -mig 0`"
-        return Cause("mendable", "MIG is on, and the driver then hides what they read", remedy)
+        return Cause("mendable", "MIG is on, and the driver then hides a value", remedy)
     major, needed = gpu.driver_version.partition(".")[0], _FIRST_NVIDIA_DRIVER_WITH.get(name, 0)
     if driver == "nvml" and major.isdecimal() and int(major) < needed:
-        why = f"driver {gpu.driver_version} is too old to give {name}"
+        why = f"driver {gpu.driver_version} is too old"
         return Cause("mendable", why, f"install driver {needed} or later")
-    return Cause("no_such_part", f"this board does not report {name}")
+    return Cause("no_such_part", "this board does not report the value")

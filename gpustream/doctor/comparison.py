@@ -17,19 +17,23 @@ from gpustream.drivers.protocol import Tags
 from gpustream.fields.catalog import CATALOG
 from gpustream.records import Value
 
-_MOST_ROUNDS = 5
+_MOST_ATTEMPTS = 5
+# With fewer answers than this, a value that moves can differ by chance.
+_LEAST_ATTEMPTS = 3
 # Error counters are not read at every poll, so the next real reading can take this long.
 _SLOW_READING_SECONDS = 11.0
 # For a partitioned GPU, amd-smi gives these of a partition, and gpustream of the whole GPU.
 _OF_A_PARTITION = ("compute_units", "memory_total_bytes", "memory_used_bytes", "memory_free_bytes")
 
+_Place = tuple[str, Key]
+"""A GPU's id, and which of its values."""
+
 
 class Comparer:
     def __init__(self, survey: Survey, tool: Tool) -> None:
         self._survey, self._tool = survey, tool
-        self._values: dict[tuple[str, Key], list[Value | Bits]] = defaultdict(list)
-        """What the tool has said, by the GPU's id and the key."""
-        self._askers: dict[tuple[str, Key], Query] = {}
+        self._values: dict[_Place, list[Value | Bits]] = defaultdict(list)
+        """What the tool has said."""
         self._problems: list[str] = []
         self._unmatched: list[Comparison] = []
         self.ecc_off: set[str] = set()
@@ -38,7 +42,7 @@ class Comparer:
     async def compare(self) -> ToolReport:
         tool = self._tool
         if tool.path and self._survey.gpus_up():
-            await self._ask_until_settled()
+            await self._ask_everything()
         comparisons = self._unmatched + [
             self._comparison(gpu, key)
             for gpu in self._survey.gpus_up()
@@ -49,29 +53,37 @@ class Comparer:
         rest = read - {one.field for one in comparisons} - {"up"}
         return ToolReport(tool.name, bool(tool.path), self._problems, comparisons, sorted(rest))
 
-    async def _ask_until_settled(self) -> None:
-        queries = self._tool.queries()
-        for round_ in range(_MOST_ROUNDS):
-            left = self._tool.seconds_left
-            for query in queries:
-                try:
-                    gpus = await query()
-                except ToolFailed as failure:
-                    self._problems += [str(failure)] * (str(failure) not in self._problems)
-                    if isinstance(failure, ToolHung):
-                        break
-                    continue
-                self._note(query, gpus)
-                if not round_ and query is queries[0]:
-                    self._compare_lists(gpus)
-            # The first of these polls may have begun before the tool ended.
-            await self._survey.wait_for_polls(2)
-            queries = list(dict.fromkeys(self._askers[place] for place in self._misfits()))
-            if not queries or self._tool.seconds_left < left - self._tool.seconds_left:
-                break
+    async def _ask_everything(self) -> None:
+        for number, query in enumerate(self._tool.queries()):
+            try:
+                await self._ask_until_it_fits(query, lists_gpus=not number)
+            except ToolFailed as failure:
+                self._problems.append(str(failure))
+                if isinstance(failure, ToolHung):
+                    break
         with anyio.move_on_after(_SLOW_READING_SECONDS):
             while any(map(self._may_catch_up, self._misfits())):
                 await self._survey.wait_for_polls(1)
+        if doubtful := list(filter(self._is_doubtful, self._misfits())):
+            names = ", ".join(sorted({name for _, (_, name) in doubtful}))
+            self._problems.append(f"{names} differed, but the tool could not be asked again")
+            for place in doubtful:
+                del self._values[place]
+
+    async def _ask_until_it_fits(self, query: Query, lists_gpus: bool) -> None:
+        for attempt in range(_MOST_ATTEMPTS):
+            had = self._tool.seconds_left
+            gpus = await query()
+            places = self._note(gpus)
+            if lists_gpus and not attempt:
+                self._compare_lists(gpus)
+            if places.isdisjoint(self._misfits()):
+                return
+            # The first of these polls may have begun before the tool ended.
+            await self._survey.wait_for_polls(2)
+            took = had - self._tool.seconds_left
+            if places.isdisjoint(self._misfits()) or self._tool.seconds_left < 2 * took:
+                return
 
     def _match(self, theirs: ToolGpu) -> Tags | None:
         """Never by index, since the tool numbers the GPUs in its own way."""
@@ -80,7 +92,8 @@ class Comparer:
         same = same or [gpu for gpu in gpus if theirs.pci and gpu.get("pci") == theirs.pci]
         return same[0] if same else None
 
-    def _note(self, query: Query, gpus: list[ToolGpu]) -> None:
+    def _note(self, gpus: list[ToolGpu]) -> set[_Place]:
+        places = set()
         for theirs in gpus:
             if not (gpu := self._match(theirs)):
                 continue
@@ -90,7 +103,8 @@ class Comparer:
             for key, value in theirs.values.items():
                 if not (is_partitioned and key[1] in _OF_A_PARTITION):
                     self._values[gpu["id"], key].append(value)
-                    self._askers.setdefault((gpu["id"], key), query)
+                    places.add((gpu["id"], key))
+        return places
 
     def _compare_lists(self, gpus: list[ToolGpu]) -> None:
         """A GPU that only one side lists is a disagreement about the field `up`."""
@@ -102,18 +116,23 @@ class Comparer:
             if gpu not in matches:
                 self._unmatched.append(Comparison(gpu["index"], None, "up", False, [1], []))
 
-    def _readings(self, place: tuple[str, Key]) -> list[Value]:
+    def _readings(self, place: _Place) -> list[Value]:
         return self._survey.readings[place[0]].get(place[1], [])
 
-    def _agrees(self, place: tuple[str, Key]) -> bool:
+    def _agrees(self, place: _Place) -> bool:
         readings = self._readings(place)
         return any(fits(place[1][1], value, readings) for value in self._values[place])
 
-    def _misfits(self) -> list[tuple[str, Key]]:
+    def _misfits(self) -> list[_Place]:
         up = {gpu["id"] for gpu in self._survey.gpus_up()}
         return [place for place in self._values if place[0] in up and not self._agrees(place)]
 
-    def _may_catch_up(self, place: tuple[str, Key]) -> bool:
+    def _is_doubtful(self, place: _Place) -> bool:
+        field = place[1][1]
+        moves = CATALOG[field].nature in ("gauge", "mask") or field == "performance_state"
+        return moves and bool(self._readings(place)) and len(self._values[place]) < _LEAST_ATTEMPTS
+
+    def _may_catch_up(self, place: _Place) -> bool:
         readings, value = self._readings(place), self._values[place][0]
         if not readings or CATALOG[place[1][1]].nature != "counter":
             return False

@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     """How many polls at 1 s are timed."""
     tool_seconds: float
     kernel_log: Path
+    is_recorded: bool
 
 
 class Examination:
@@ -59,7 +60,8 @@ class Examination:
             self._unavailable[driver] = str(error)
             if not isinstance(error, DriverAbsent):
                 self._broken.append(driver)
-                self.recordings[driver] = await recording.record(driver)
+                if self._settings.is_recorded:
+                    self.recordings[driver] = await recording.record(driver)
             elif await anyio.Path(node.sysfs() / _KERNEL_MODULES[driver]).exists():
                 self._broken.append(driver)
             return

@@ -66,6 +66,8 @@ class BlindRule(Struct):
     kind: Literal["mendable", "no_such_part", "other_vendor"]
     why: str
     remedy: str | None
+    field: str | None
+    """The field that gives no value, if that is the cause."""
 
 
 class DriverReport(Struct):

@@ -31,7 +31,7 @@ def test_nothing_is_blind_where_everything_works(driver):
 @pytest.mark.parametrize(
     ("status", "facts", "kind", "words"),
     [
-        ("unsupported", {}, "no_such_part", "does not report row_remap_failed"),
+        ("unsupported", {}, "no_such_part", "does not report"),
         ("unsupported", {"has_mig": True}, "mendable", "nvidia-smi -mig 0"),
         ("unsupported", {"is_ecc_off": True}, "mendable", "nvidia-smi -e 1"),
         ("unsupported", {"misread": {"row_remap_failed"}}, "mendable", "gpustream misses"),
@@ -42,7 +42,7 @@ def test_nothing_is_blind_where_everything_works(driver):
 )
 def test_a_field_that_gives_nothing_blinds_its_rule(status, facts, kind, words):
     rule = blind({"row_remap_failed": status}, **facts)["row_remap_failed"]
-    assert rule.kind == kind
+    assert (rule.kind, rule.field) == (kind, "row_remap_failed")
     assert words in f"{rule.why} {rule.remedy}"
     assert (rule.remedy is None) == (kind == "no_such_part")
 

@@ -91,6 +91,22 @@ async def test_a_tool_that_fails_or_hangs_is_named_and_agrees_on_nothing(nvml, n
     assert "pcie_replays" in report.not_compared
 
 
+async def test_one_answer_is_too_few_to_say_that_a_moving_value_disagrees(nvml, nvidia_smi):
+    class AnswersOnce(NvidiaSmi):
+        async def run(self, *arguments):
+            text = await super().run(*arguments)
+            if arguments[0].startswith("--query-gpu"):
+                self.seconds_left = 0
+            return text
+
+    nvidia_smi.set(says={"power.draw": "1.00 W", "name": "Another model"})
+    async with surveying("nvml") as survey:
+        report = await Comparer(survey, AnswersOnce(PATIENCE, None)).compare()
+    assert {field for _, field in wrong(report)} == {"device_name"}
+    assert "power_watts" in report.not_compared
+    assert "power_watts differed, but the tool could not be asked again" in report.problems
+
+
 async def test_the_tool_is_kept_away_from_a_hung_gpu(nvml, nvidia_smi):
     async with surveying("nvml") as survey:
         nvml.gpus[0].blocked.value = 1

@@ -80,6 +80,11 @@ def show(path: Path, missing: Missing, user_lines: bool, as_json: bool) -> None:
         )
     if count := log.finder.skipped:
         notes.append(f"left out {counted(count, 'line')} too long to be the kernel's")
+    if count := log.parser.hidden:
+        notes.append(
+            f"journalctl hid {counted(count, 'kernel message')} as blob data, and a fault may be "
+            "there; run it with --all"
+        )
     if as_json and (count := summary.undated):
         advice = "" if missing.boot_time else "; for times since the boot, give --boot-time"
         notes.append(f"no date was found for {counted(count, 'event')}, so it is 1970{advice}")

@@ -15,7 +15,8 @@ _COLOURS = {"critical": "\x1b[1;31m", "warning": "\x1b[1;33m", "resolved": "\x1b
 def encode_lines(records: Sequence[Record], colour: bool = False) -> bytes:
     lines = []
     for record in records:
-        line = printable(f"{_clock(record.time_us)} {subject(record.tags)}  {content(record)}")
+        when = _date_if_old(record) + _clock(record.time_us)
+        line = printable(f"{when} {subject(record.tags)}  {content(record)}")
         if colour and (code := _colour(record)):
             line = code + line + _RESET
         lines.append(line + "\n")
@@ -41,6 +42,12 @@ def format_value(name: str, value: Value) -> str:
     if isinstance(value, int):
         return hex(value) if name == "clock_event_reasons" else str(value)
     return f"{value:.1f}" if abs(value) >= 1 or not value else f"{value:.2g}"
+
+
+def _date_if_old(record: Record) -> str:
+    """A fault that is found in a log can be weeks old, and the time of day would hide that."""
+    is_old = record.kind in ("event", "alert") and time.time() - record.time_us / 1e6 > 12 * 3600
+    return local_time(record.time_us)[:11] if is_old else ""
 
 
 def _clock(time_us: int) -> str:

@@ -167,6 +167,12 @@ def non_fatal(status):
     )
 
 
+def from_the_firmware(severity, address, vendor, device_class):
+    fields = f"Error 0, type: {severity}", "section_type: PCIe error", f"device_id: {address}"
+    fields += f"vendor_id: 0x{vendor}, device_id: 0x2330", f"class_code: {device_class}"
+    return [f"{{1}}[Hardware Error]:   {field}" for field in fields]
+
+
 REBOOT, RESET, RESTART = "critical reboot_node", "critical reset_gpu", "warning restart_app"
 # fmt: off
 SICK = {
@@ -211,6 +217,11 @@ SICK = {
          RESET_REQUIRED],
         {"node driver_error/nvlink_discovery": 1, "node driver_error/reset_required": 1},
         [f"node driver_error {REBOOT}"]),
+    "reset required, in the words of older drivers": (
+        [RESET_REQUIRED.replace("NVRM:", "NVRM"),
+         "nvidia-modeset: ERROR: GPU:0: Failed to initialize display engine: 0x62 "
+         "(Reset required [NV_ERR_RESET_REQUIRED])"],
+        {"node driver_error/reset_required": 2}, [f"node driver_error {REBOOT}"]),
     "reset required after its Xid": (
         [xid(119), "NVRM: nvAssertFailedNoLog: Assertion failed: GPU marked for reset @ a.c:1",
          RESET_REQUIRED, 7200, RESET_REQUIRED],
@@ -252,6 +263,9 @@ SICK = {
          f"amdgpu {B}: Unable to change power state from D3cold to D0, device inaccessible"],
         {f"{A} gpu_unavailable/bus": 1, f"{B} gpu_unavailable/bus": 1},
         [f"{A} gpu_unavailable {REBOOT}", f"{B} gpu_unavailable {REBOOT}"]),
+    "the firmware reports a fatal error": (
+        from_the_firmware("fatal", A, "10de", "030200"),
+        {f"{A} pcie_error/fatal": 1}, [f"{A} pcie_error {REBOOT}"]),
     "a switch has a fatal error": (
         [FATAL, NO_HANDLER.replace("nvidia", "nvidia-nvswitch")],
         {f"{A} pcie_error/fatal": 1}, [f"{A} pcie_error {REBOOT}"]),
@@ -339,6 +353,10 @@ HEALTHY = {
         PORT + f"AER: Multiple Corrected error received: {A}",
         f"nvidia {A}: PCIe Bus Error: severity=Corrected, type=Physical Layer, (Receiver ID)",
         f"amdgpu {B}: PCIe Bus Error: severity=Correctable, type=Data Link Layer"],
+    "what else the firmware reports": [
+        *from_the_firmware("corrected", A, "10de", "030200"),
+        *from_the_firmware("fatal", "0000:1a:00.1", "10de", "040300"),
+        *from_the_firmware("fatal", B, "1a03", "030000")],
     "other devices' errors": [
         BRIDGE, ENABLED, "pci 0000:40:01.0: PCI bridge to [bus 41]",
         "pcieport 0000:40:01.0: AER: Uncorrected (Fatal) error received: 0000:41:00.0",

@@ -1,5 +1,6 @@
 import errno
 import gzip
+import json
 import os
 import shutil
 import socket
@@ -10,11 +11,12 @@ import anyio
 import pytest
 
 from gpustream import GpustreamError, node
+from gpustream.drivers.inventory import Inventory
 from gpustream.health.twins import Twins
 from gpustream.sources.base import SourceContext
-from gpustream.sources.kernel_log import kmsg, tail
+from gpustream.sources.kernel_log import kmsg, source, tail
 from gpustream.sources.kernel_log.source import KernelLogOptions, KernelLogSource
-from gpustream.watch.pool import open_pool
+from gpustream.watch.pool import EnginePool, open_pool
 from tests.support.logs import UUID, append, xid
 from tests.support.waiting import PATIENCE
 
@@ -24,15 +26,18 @@ KNOWN = {"entity": "gpu", "id": "GPU-known", "index": "4", "pci": "0000:1a:00.0"
 class Follower:
     """Runs of one source, each going on from the position that the last one reached."""
 
-    def __init__(self, path, **options):
+    def __init__(self, path, host="n1", **options):
+        self.host = host
         self.options = KernelLogOptions(name="log", path=path, **options)
         self.position = None
 
     @asynccontextmanager
     async def running(self):
         self.source = KernelLogSource(self.options)
-        async with open_pool("n1", {"nvml": [KNOWN]}) as engines:
-            await self.source.open(SourceContext("n1", engines, Twins(), position=self.position))
+        async with open_pool(self.host, {"nvml": [KNOWN]}) as engines:
+            await self.source.open(
+                SourceContext(self.host, engines, Twins(), position=self.position)
+            )
             try:
                 while self.source.blind_spot() and not self.options.from_ and not self.position:
                     assert await self._next() == []
@@ -192,6 +197,135 @@ async def test_whose_gpu_it_is(log):
     assert ours.tags.items() >= (KNOWN | {"host": "n1"}).items()
     assert theirs.series == ("n2", "gpu", "0000:1a:00.0")
     assert replaced.series == ("n1", "gpu", UUID)
+
+
+@pytest.mark.parametrize(
+    ("own", "logged", "is_the_same"),
+    [
+        ("gpu7.example.com", "gpu7", True),
+        ("gpu7", "GPU7.example.com", True),
+        ("GPU7.Example.com", "gpu7.example.com", True),
+        ("gpu7.example.com", "gpu7.example.org", False),
+        ("gpu7.example.com", "gpu70", False),
+        ("10.0.0.7", "10", False),
+    ],
+)
+async def test_a_host_is_known_with_or_without_its_domain(log, own, logged, is_the_same):
+    async with Follower(log, own).running() as follower:
+        append(log, f"Mar 28 15:02:27 {logged} kernel: {xid(79)}")
+        [event] = await follower.through(79)
+    expected = (own, "gpu", "GPU-known") if is_the_same else (logged, "gpu", KNOWN["pci"])
+    assert event.series == expected
+
+
+async def test_the_json_of_journalctl_is_followed(tmp_path):
+    def entry(message, transport):
+        return json.dumps({"_TRANSPORT": transport, "_HOSTNAME": "n1", "MESSAGE": message})
+
+    (log := tmp_path / "journal.json").touch()
+    async with Follower(log).running() as follower:
+        append(log, entry(xid(48), "stdout"), entry([*xid(79).encode()], "kernel"))
+        [event] = await follower.through(79)
+    assert event.series == ("n1", "gpu", "GPU-known")
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        (xid(79).encode("utf-16"), "is text in UTF-16, which `gpustream scan` reads"),
+        (xid(79).encode("utf-16-le"), "is not a kernel log: .* no byte order mark"),
+        (gzip.compress(gzip.compress(b"")), "is not a kernel log: it is compressed twice"),
+        (b'{"v":1,"kind":"sample"}\n', "is not a kernel log: it is gpustream's own"),
+        (b'{\n\t"MESSAGE" : "a"\n}\n', "is JSON whose entries are not one to a line"),
+    ],
+)
+async def test_what_it_cannot_follow_is_a_failure_at_the_start_or_later(log, data, said):
+    log.write_bytes(b"")
+    async with Follower(log).running() as follower:
+        log.write_bytes(data)
+        with pytest.raises(GpustreamError, match=said):
+            await follower.through(79)
+    with pytest.raises(GpustreamError, match=said):
+        async with Follower(log).running():
+            pass
+
+
+@pytest.mark.parametrize("data", [bytes(range(1, 256)), b"0, 312 W\n" * 9])
+async def test_it_is_blind_until_a_line_shows_the_file_to_be_a_log(log, data):
+    log.write_bytes(data)
+    async with Follower(log, from_="end").running() as follower:
+        assert "kern.log is not a kernel log" in follower.source.blind_spot()
+        append(log, "", xid(2))
+        await follower.through(2)
+        assert "not a kernel log" not in (follower.source.blind_spot() or "")
+
+
+async def test_a_ports_error_goes_to_the_gpu_that_the_machine_has_below_it(log, monkeypatch):
+    monkeypatch.setenv("GPUSTREAM_SYSFS", str(log.parent))
+    monkeypatch.setattr(EnginePool, "gpus", lambda self: [KNOWN | {"vendor": "nvidia"}])
+    for port, bus in (("0000:18:02.0", 0x1A), ("0000:18:03.0", 0x1B)):
+        (folder := log.parent / "bus/pci/devices" / port).mkdir(parents=True)
+        for name in ("secondary_bus_number", "subordinate_bus_number"):
+            (folder / name).write_text(f"{bus}\n")
+    async with Follower(log).running() as follower:
+        append(
+            log,
+            "pcieport 0000:18:03.0: pciehp: Slot(5): Link Down",
+            "Mar 28 15:02:27 n2 kernel: pcieport 0000:18:02.0: pciehp: Slot(4): Link Down",
+            "pcieport 0000:18:02.0: pciehp: Slot(4): Link Down",
+            "pci 0000:1a:00.0: AER: can't recover (no error_detected callback)",
+        )
+        events = await follower.through("unrecovered")
+    assert [(event.tags["code"], *event.series) for event in events] == [
+        (code, "n1", "gpu", "GPU-known") for code in ("link_down", "unrecovered")
+    ]
+
+
+async def test_a_hang_waits_a_moment_for_the_line_that_names_its_gpu(log, monkeypatch):
+    async def write_on(seconds):
+        if seconds == source._FOLLOW_UP_SECONDS:
+            append(log, "amdgpu 0000:1a:00.0: amdgpu: GPU reset begin!")
+
+    async with Follower(log).running() as follower:
+        monkeypatch.setattr(anyio, "sleep", write_on)
+        append(log, "[drm:amdgpu_job_timedout [amdgpu]] *ERROR* ring gfx timeout, signaled seq=1")
+        events = await follower.through("begun")
+    assert [(event.tags["code"], event.tags["id"]) for event in events] == [
+        ("hung", "GPU-known"),
+        ("begun", "GPU-known"),
+    ]
+
+
+def failed_start(address):
+    return f"[    0.000001] NVRM: GPU {address}: RmInitAdapter failed! (0x62:0x40:1860)"
+
+
+async def test_a_failure_to_start_is_over_once_the_driver_has_attached_the_gpu(log, monkeypatch):
+    inventory, gpus = Inventory(), [{"pci": KNOWN["pci"]}, {"pci": "0000:2a:00.0"}]
+    inventory.update(gpus, unattached=[1])
+    monkeypatch.setattr(EnginePool, "attached_us", lambda _, at: inventory.attached_us.get(at, 0))
+    append(log, *(failed_start(gpu["pci"]) for gpu in gpus))
+    follower = Follower(log, from_="start")
+    async with follower.running():
+        failures = (await follower.through("adapter"))[1:]
+    assert [event.tags["severity"] for event in failures] == ["info", "critical"]
+    inventory.update(gpus, unattached=[])
+    async with follower.running():
+        [started] = await follower.through("gpu")
+    assert (started.tags["event"], started.tags["pci"]) == ("started", "0000:2a:00.0")
+
+
+async def test_a_mismatch_that_a_reload_has_mended_is_no_fault_any_more(log):
+    mismatch, reload = "[ 0.000001] NVRM: API mismatch: Please", "NVRM: loading NVIDIA UNIX"
+    append(log, mismatch, *["a line that fills more than one reading"] * 1000, reload, mismatch)
+    follower = Follower(log, from_="start")
+    async with follower.running():
+        events = await follower.through("driver")
+        events += await follower.through("library")
+    assert [event.tags["severity"] for event in events[1:]] == ["info", "info", "critical"]
+    append(log, reload)
+    async with follower.running():
+        assert [event.tags["event"] for event in await follower.through("driver")] == ["started"]
 
 
 async def test_a_log_that_has_gone_is_a_failure(log, monkeypatch):

@@ -50,10 +50,13 @@ class BugReport:
         self._has_date = False
         self._sections = [_Section([])]
         self._count = 0
+        self._names: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
+        """By address and UUID: the tags of each GPU that a section has named."""
 
     def read(self, line: bytes) -> None:
         text = prefix.plain(line)
         if section := _SECTION.fullmatch(text):
+            self._note_names()
             self._parser.begin_again()
             self._sections.append(_Section([], bool(section[1] and int(section[1][:9]))))
         elif text.startswith("Date: ") and not self._has_date:
@@ -72,10 +75,20 @@ class BugReport:
         """Return each fault once, the oldest first, and all under one name for the host."""
         faults = [occurrence.fault for occurrence in _merged(self._sections)]
         host = next((fault.prefix.host for fault in faults if fault.prefix.host), self._host)
+        self._note_names()
         for fault in faults:
             fault.prefix = fault.prefix._replace(host=host)
+            # A section may begin after the line that names the GPU. Two names mean a replacement.
+            if len(gpus := self._names.get(fault.tags.get("pci", ""), {})) == 1:
+                fault.tags = fault.tags | next(iter(gpus.values()))
         # What has no date is only in dmesg, and so belongs to the last boot.
         return sorted(faults, key=lambda fault: self.calendar.time_us(fault.prefix) or 2**63)
+
+    def _note_names(self) -> None:
+        for gpus in self._parser.names().values():
+            for address, tags in gpus.items():
+                if "id" in tags:
+                    self._names[address].setdefault(tags["id"], {}).update(tags)
 
 
 def _merged(sections: list[_Section]) -> list[_Occurrence]:

@@ -47,7 +47,7 @@ def decode(line: str) -> Entry | None:
         fields = msgspec.json.decode(line[line.index("{") :].removesuffix(","), type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError):
         return None
-    if "MESSAGE" in fields:
+    if "MESSAGE" in fields or "__CURSOR" in fields:
         prefix = Prefix(
             host=_text(fields.get("_HOSTNAME")) or None,
             epoch_us=_microseconds(fields.get("__REALTIME_TIMESTAMP")),
@@ -56,7 +56,7 @@ def decode(line: str) -> Entry | None:
         )
         # Every entry has a transport, unless --output-fields has left it out.
         sender = _text(fields.get("_TRANSPORT", fields.get("SYSLOG_IDENTIFIER", "kernel")))
-        return Entry(prefix, _text(fields["MESSAGE"]).rstrip(), sender == "kernel")
+        return Entry(prefix, _text(fields.get("MESSAGE")).rstrip(), sender == "kernel")
     if "msg" in fields:
         priority, seconds = fields.get("pri"), fields.get("time")
         is_time = isinstance(seconds, int | float) and 0 <= seconds < 1e10

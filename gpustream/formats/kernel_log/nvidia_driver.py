@@ -43,8 +43,9 @@ _MISMATCH = re.compile(
 )
 _MISMATCH_GOES_ON = re.compile(r"NVRM: (?:this kernel module has|has the version|the version) ")
 _LINE_BREAK = re.compile(r"(?:#012|\n|\\n) *(?:NVRM: )?")
-# Newer drivers put their own number for the GPU first. It is not NVML's index, so it is not used.
-_FUNCTION = r"NVRM: (?:GPU\d+ )?\w+: "
+# The first open drivers put no colon after NVRM. The newest add their own number for the GPU, which
+# is not NVML's index and so is not used.
+_FUNCTION = r"(?:NVRM:? (?:GPU\d+ )?\w+|nvidia-modeset): "
 _ERRORS = tuple(
     (re.compile(_FUNCTION + pattern, _FLAGS), code)
     for pattern, code in (

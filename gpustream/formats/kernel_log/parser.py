@@ -12,7 +12,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from gpustream.formats.kernel_log import amd, journal, prefix
+from gpustream.formats.kernel_log import amd, firmware, journal, prefix
 from gpustream.formats.kernel_log.fault import ADDRESS, Fault, pci, remember
 from gpustream.formats.kernel_log.nvidia import NvidiaMessages
 from gpustream.formats.kernel_log.pcie import Machine, PcieMessages
@@ -21,17 +21,20 @@ from gpustream.wording import shorten
 
 # Each marker costs a pass over the log, and a long one is found faster than a short one.
 FAULT_MARKERS = (
-    *(b"NVRM:", b"SXid", b"nvidia", b"amdgpu", b"vfio-pci", b"pcieport", b"PCIe Bus Error"),
+    *(b"NVRM", b"SXid", b"nvidia", b"amdgpu", b"vfio-pci", b"pcieport", b"PCIe Bus Error"),
     *(b"can't recover", b"error status/mask", b"PCI bridge to", b"PCI error: detected"),
-    b" preemption",
+    *(b" preemption", b"[Hardware Error]: ", b"B blob data]"),
 )
 """Every line that bears on a fault holds one of these."""
 MARKERS = (*FAULT_MARKERS, b"Linux version ")
 WHY_REFUSED = "a program wrote, that only quote a fault, or whose prefix is unknown, such as"
 
+# Without --all, journalctl prints this in place of a message that has an unprintable character.
+_HIDDEN = r"\[[\d.]+K?B blob data\]$"
 _MESSAGE = re.compile(
-    r"NVRM: |(?:nvidia-nvswitch\d+: )?SXid \(|amdgpu[ :]|\[drm:[\w.]+ \[amdgpu|Linux version \d"
+    r"NVRM(?::| \w+:) |(?:nvidia-nvswitch\d+: )?SXid \(|amdgpu[ :]|\[drm:[\w.]+ \[amdgpu"
     r"|nvidia: probe of |nvidia-nvswitch: Version|kfd kfd: |\[drm\] (?:Initialized|PCI error)"
+    rf"|Linux version \d|nvidia-modeset: ERROR|{firmware.SENDER}|{_HIDDEN}"
     rf"|{amd.UNSIGNED}|(?<![\w-])[a-z][\w-]{{1,31}}+ {ADDRESS}(?::pcie\d+)?: ",
     re.ASCII,
 )
@@ -54,12 +57,15 @@ class _Host:
     def __init__(self, machine: Machine) -> None:
         self.nvidia = NvidiaMessages()
         self._amd = amd.AmdMessages()
+        self._firmware = firmware.FirmwareReports()
         self._pcie = PcieMessages(machine)
         self._nameless: dict[str, list[Fault]] = {}
         """By address: the faults of each NVIDIA GPU whose UUID has not been printed yet."""
 
     def read(self, message: str, before: prefix.Prefix) -> list[Fault]:
         faults = self._pcie.read(message, before)
+        if reported := self._firmware.read(message, before):
+            faults.append(reported)
         if gpu := _NVIDIA_GPU.match(message):
             self._pcie.note_gpu(pci(gpu[1]), "nvidia")
         for fault in faults:
@@ -109,6 +115,8 @@ class Parser:
         self.refused = 0
         """Lines that hold a fault but are not known to be the kernel's report of one."""
         self.first_refused = ""
+        self.hidden = 0
+        """The kernel's messages that journalctl did not show."""
         self.damaged = 0
         """Entries of JSON that may hold a fault but cannot be decoded."""
 
@@ -149,12 +157,10 @@ class Parser:
                 failures.suspect = suspect[0], suspect[1]
 
     def begin_again(self) -> None:
-        """Another copy of one host's log follows. Only the GPUs' names hold for it too."""
-        gpus = {at: tags for own in self.names().values() for at, tags in own.items()}
+        """Forget the lines so far, because another copy of the log follows."""
         self._hosts, self._host = {}, ""
         while self._open:
             self._open.pop()[1].is_open = False
-        self.restore({"": gpus}, {})
 
     def _read_text(self, text: str) -> list[Fault]:
         if not (marker := _MESSAGE.search(text)):
@@ -170,7 +176,7 @@ class Parser:
 
     def _read_json(self, text: str) -> list[Fault]:
         if (entry := journal.decode(text)) is None:
-            self.damaged += 1
+            self.damaged += bool(_MESSAGE.search(text) or '"MESSAGE"' in text)
             return []
         if not (marker := _MESSAGE.search(entry.message)):
             return []
@@ -182,6 +188,7 @@ class Parser:
         return self._read_message(entry.message, entry.prefix)
 
     def _read_message(self, message: str, before: prefix.Prefix) -> list[Fault]:
+        self.hidden += bool(re.match(_HIDDEN, message))
         if not message.startswith("Linux version"):
             return self._readers(self._host).read(message, before)
         if before.uptime_us or not _BANNER.match(message):

@@ -71,7 +71,7 @@ class _Incident:
     port: str = ""
     is_fatal: bool | None = None
     status: int = 0
-    """The bits of the errors that were reported and are not masked."""
+    """The bits of the errors that were last reported and are not masked."""
     reported: dict[tuple[str, str], Fault] = field(default_factory=dict)
     """By address and severity: the events so far."""
 
@@ -103,7 +103,7 @@ class PcieMessages:
         elif begins := _BEGINS.match(text):
             self._incident = _Incident(prefix, address, is_fatal=not begins[1])
         elif status := _STATUS.match(text):
-            self._current(prefix).status |= int(status[1], 16) & ~int(status[2], 16)
+            self._current(prefix).status = int(status[1], 16) & ~int(status[2], 16)
         elif recovery := _RECOVERY.match(text):
             return self._recovery_ended(address, recovery[1] == "failed", text, prefix)
         elif slot := _SLOT.match(text):

@@ -15,7 +15,7 @@ _LETTER = r"[^\s\d:;,<>/\[\]-]"
 _MONTH = rf"(?P<month>\d\d? ?[月월]|Thg \d\d?|(?<!{_LETTER}){_LETTER}{{2,20}}+)"
 _TIME = r"(?P<hour>\d\d):(?P<minute>\d\d):(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,9}))?"
 _ZONE = r"(?P<zone>Z|[+-]\d\d(?::?\d\d)?)"
-_UPTIME = r"\[ *(?P<up>\d{1,10}\.\d{1,9})(?: *< *[\d.]+>)?\]"
+_UPTIME = r"\[ *(?P<up>\d{1,10}\.\d{1,9})(?: *< *[\d.]+ ?>)?\]"
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

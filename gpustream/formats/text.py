@@ -47,7 +47,7 @@ def format_value(name: str, value: Value) -> str:
 def _date_if_old(record: Record) -> str:
     """A fault that is found in a log can be weeks old, and the time of day would hide that."""
     is_old = record.kind in ("event", "alert") and time.time() - record.time_us / 1e6 > 12 * 3600
-    return local_time(record.time_us)[:11] if is_old else ""
+    return f"{local_time(record.time_us)[:10]}T" if is_old else ""
 
 
 def _clock(time_us: int) -> str:

@@ -51,7 +51,9 @@ def meaning(event: str, code: str) -> Meaning:
 def is_mended_by_a_start(event: str, code: str, started: str) -> bool:
     """Whether the event `started`, with the code `started`, shows that this fault is over."""
     if started == "gpu":
-        return event == "init_failed" or (event, code) == ("pcie_error", "link_down")
+        # amdsmi still lists a GPU that did not wake, so to have attached it proves nothing.
+        has_not_started = event == "init_failed" and code != "resume"
+        return has_not_started or (event, code) == ("pcie_error", "link_down")
     # Loading the driver initialises every GPU again, but that brings none back to the bus.
     is_lasting = code in ("gpu_lost", "uvm_fatal")
     return event in ("driver_mismatch", "driver_error", "init_failed") and not is_lasting

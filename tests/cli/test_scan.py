@@ -88,3 +88,25 @@ def test_a_real_log_is_five_events_and_one_page(start):
     assert agent.records("event") == json_lines(gpustream("scan", REAL, "--json").stdout)
     [alert] = agent.records("alert")
     assert (alert["tags"]["severity"], alert["tags"]["id"][:12]) == ("critical", "GPU-509665ad")
+
+
+def test_the_source_and_a_replay_of_scan_give_the_same_pages(start, tmp_path):
+    names = "nvidia-init-failure", "pcie-fatal", "driver-mismatch", "amd-two-pages", "amd-smu-hang"
+    logs = (ROOT / f"tests/formats/kernel_logs/{name}.log" for name in names)
+    (log := tmp_path / "kern.log").write_text("".join(path.read_text() for path in logs))
+    (recording := tmp_path / "events.jsonl").write_text(gpustream("scan", log, "--json").stdout)
+    for source in (
+        {"type": "kernel_log", "path": log, "from": "start"},
+        {"type": "replay", "path": recording},
+    ):
+        agent = start(sources=[source], transforms=[{"type": "health"}], sinks=[{"type": "stdout"}])
+        agent.wait_for(lambda agent=agent: len(agent.records("event")) == 12)
+        agent.stop()
+        firing = [one for one in agent.records("alert") if one["values"]["state"] == "firing"]
+        assert sorted((one["tags"]["rule"], one["tags"]["id"]) for one in firing) == [
+            ("driver_mismatch", "node-c3"),
+            ("init_failed", "0000:4d:00.0"),
+            ("pcie_error", "0000:43:00.0"),
+            ("ring_timeout", "0000:2f:00.0"),
+            ("smu_hang", "0000:63:00.0"),
+        ]

@@ -191,6 +191,7 @@ def show(tmp_path, data):
 
 NO_LOGS = {
     "binary data": random.Random(1).randbytes(50_000),
+    "binary": random.Random(2).randbytes(5000).replace(b"\n", b"\r"),
     "UTF-16 with no byte order mark": LOG.decode().encode("utf-16-le"),
     "with no byte order mark": LOG.decode().encode("utf-16-be"),
     "in UTF-32": LOG.decode().encode("utf-32"),

@@ -48,7 +48,8 @@ _LOG_LINE = re.compile(
             rb"^\[\S+ ?\d\d \d\d:\d\d\] ",  # dmesg -H
             rb"T\d\d:\d\d:\d\d,\d{6}[+-]",  # dmesg --time-format iso
             rb"\bkernel(?:: | - - -)|\bkern *: *\w+ *: ",
-            rb"\d\d:\d\d:\d\d\S* [\w.-]+ [\w./@()-]+(?:\[\d+\])?: |^<\d{1,3}>",  # syslog
+            rb"\d\d:\d\d:\d\d\S* [\w.-]+ [\w./@()-]+(?:\[\d+\])?: ",  # syslog
+            rb"^<\d{1,3}>[ -~]{12}",
             rb"^-- (?:No entries|Logs begin|Journal begins|Boot )",  # journalctl
             rb'"(?:__CURSOR|_TRANSPORT|MESSAGE)" ?:',
             # The commonest messages, for a log with no prefixes, as from dmesg -t.
@@ -59,7 +60,7 @@ _LOG_LINE = re.compile(
     ),
     re.MULTILINE,
 )
-_CONTROLS = bytes({*range(32)} - {*b"\t\n\r\x1b"})
+_CONTROLS = bytes({*range(32)} - {*b"\0\t\n\r\x1b"})
 
 
 def form_of(head: bytes) -> Form:
@@ -73,7 +74,7 @@ def form_of(head: bytes) -> Form:
         )
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return Form.UTF_16
-    if b"\n" not in head and b"\r" in head.rstrip():
+    if b"\n" not in head and b"\r" in head.rstrip() and not _is_binary(head):
         return Form.CARRIAGE_RETURNS
     notices = _NOTICES.match(head)
     text = head[notices.end() if notices else 0 :]
@@ -114,8 +115,7 @@ class LogEvidence:
 
     @property
     def is_binary(self) -> bool:
-        controls = len(self._start) - len(self._start.translate(None, _CONTROLS))
-        return not self.is_found and controls > len(self._start) / 25
+        return not self.is_found and _is_binary(self._start)
 
     def doubt(self) -> str | None:
         """Say what the file is instead, in words that can follow "FILE is", or return None."""
@@ -126,6 +126,11 @@ class LogEvidence:
             return "binary data"
         first = printable(shorten(text.splitlines()[0], 80))
         return f"text with no line from dmesg, journalctl or syslog; it begins with: {first}"
+
+
+def _is_binary(data: bytes) -> bool:
+    """A tenth of random bytes are control characters, and text has next to none."""
+    return len(data) - len(data.translate(None, _CONTROLS)) > len(data) / 25
 
 
 def refusal(name: object, what: object) -> str:

@@ -20,6 +20,10 @@ _METRIC_FLAGS = (
     *("--fan", "--energy", "--mem-usage"),
 )
 _STATIC_FLAGS = ("--asic", "--bus", "--vbios", "--ifwi", "--limit", "--driver", "--board")
+# The first that a version has gives the state of each XGMI port.
+_LINK_FLAGS = ("--source-status", "--link-status")
+_NO_FLAGS = "lists none of the usual flags"
+_START_OF_JSON = re.compile(r"^[\[{]", re.MULTILINE)
 _GENERATIONS = {2.5: 1, 5: 2, 8: 3, 16: 4, 32: 5, 64: 6}
 # The tool's MB are 2^20 bytes.
 _BYTES, _CELSIUS, _WATTS = {"MB": 2**20}, {"C": 1, "\N{DEGREE SIGN}C": 1}, {"W": 1}
@@ -44,7 +48,8 @@ class AmdSmi(Tool):
             partial(self._query, "list", (), lambda row: {"device_uuid": _text(row, "uuid")}),
             partial(self._query, "static", _STATIC_FLAGS, static_values),
             partial(self._query, "metric", _METRIC_FLAGS, metric_values),
-            partial(self._query, "bad-pages", (), bad_page_values),
+            partial(_if_offered, partial(self._query, "bad-pages", (), bad_page_values)),
+            partial(_if_offered, partial(self._query, "xgmi", _LINK_FLAGS, lambda row: {})),
         ]
 
     async def _query(
@@ -56,18 +61,12 @@ class AmdSmi(Tool):
             # The flags differ by version, and a virtual machine has fewer.
             offered = re.findall(r"--[\w-]+", await self.run(command, "--help"))
             if not (known := [flag for flag in flags if flag in offered]):
-                raise ToolFailed(f"`amd-smi {command} --help` lists none of the usual flags")
-            self._flags[command] = known
+                raise ToolFailed(f"`amd-smi {command} --help` {_NO_FLAGS}")
+            self._flags[command] = known[:1] if flags is _LINK_FLAGS else known
         names = [gpu.get("pci", gpu["index"]) for gpu in self.only or ()]
         selection = ["--gpu", *names] if names else []
-        try:
-            text = await self.run(command, *self._flags.get(command, ()), "--json", *selection)
-            return self.parsed(partial(self._parse, values_of), text, command)
-        except ToolFailed as failure:
-            # A virtual machine has no such command. Older versions exit with 0 to say so.
-            if re.search(r"Command .{1,2}bad-pages.{1,2} is (not supp|invalid)", str(failure)):
-                return []
-            raise
+        text = await self.run(command, *self._flags.get(command, ()), "--json", *selection)
+        return self.parsed(partial(self._parse, values_of), text, command)
 
     def _parse(self, values_of: Callable[[Any], _Values], text: str) -> list[ToolGpu]:
         gpus = []
@@ -80,20 +79,33 @@ class AmdSmi(Tool):
             if row["gpu"] in self._addresses:
                 gpus.append(gpu := ToolGpu(pci=self._addresses[row["gpu"]]))
                 gpu.add({"pci_address": address or None} | values_of(row))
+                for port, state in link_states(row).items():
+                    gpu.add({"link_active": state}, f"link {port}")
         if not gpus:
             raise ValueError("it gives the address of no GPU")
         return gpus
 
 
+async def _if_offered(query: Query) -> list[ToolGpu]:
+    """A virtual machine or an older version lacks some commands, which is no failure."""
+    try:
+        return await query()
+    except ToolFailed as failure:
+        if re.search(f"Command .* is (not supported|invalid)|{_NO_FLAGS}", str(failure)):
+            return []
+        raise
+
+
 def rows_of(text: str) -> list[dict[str, Any]]:
-    """One for each GPU. ROCm 6 prints a list, and ROCm 7 puts most lists under `gpu_data`."""
-    # Warnings, such as that the user is not in the group `render`, come before the JSON.
-    if not (start := re.search(r"^[\[{]", text, re.MULTILINE)):
-        raise ValueError(f"it is not JSON: {text.strip()[:80]!r}")
-    document, _ = json.JSONDecoder().raw_decode(text, start.start())
-    if isinstance(document, dict):
-        document = document.get("gpu_data", [document])
-    rows = document if isinstance(document, list) else []
+    """One for each GPU. ROCm 6 prints a list, and ROCm 7 puts it under a key such as `gpu_data`."""
+    rows, end = [], 0
+    # Warnings, such as that the user is not in the group `render`, can come before the JSON.
+    # Some versions of `xgmi` print two documents.
+    while start := _START_OF_JSON.search(text, end):
+        document, end = json.JSONDecoder().raw_decode(text, start.start())
+        if isinstance(document, dict) and "gpu" not in document:
+            document = [row for own in document.values() if isinstance(own, list) for row in own]
+        rows += document if isinstance(document, list) else [document]
     if not (rows := [row for row in rows if type(_at(row, "gpu")) is int]):
         raise ValueError(f"it lists no GPU: {' '.join(text.split())[:120]!r}")
     return rows
@@ -191,6 +203,13 @@ def static_values(row: Any) -> _Values:
         "power_limit_requested_watts": limit,
         "slowdown_temperature_celsius": _reading(row, _CELSIUS, *slowdown),
     }
+
+
+def link_states(row: Any) -> dict[int, int]:
+    """By port. The tool prints U for up, D for down, and X for a port that is not in use."""
+    states = row.get("link_status")
+    ports = enumerate(states if isinstance(states, list) else ())
+    return {port: int(state == "U") for port, state in ports if state in ("U", "D")}
 
 
 def bad_page_values(row: Any) -> _Values:

@@ -199,6 +199,12 @@ def test_amd_smis_bad_pages_are_counted_in_each_shape():
     assert amd_smi.bad_page_values(dict.fromkeys(row, "N/A")) == {}
 
 
+def test_amd_smis_link_states_leave_out_the_ports_that_are_not_in_use():
+    _, row = amd_smi.rows_of('[{"gpu": 0}]\n[{"gpu": 0, "link_status": ["X", "U", "D"]}]')
+    assert amd_smi.link_states(row) == {1: 1, 2: 0}
+    assert amd_smi.link_states({"link_status": "N/A"}) == {}
+
+
 _KEYS = ("usage", "gfx_activity", "value", "unit", "ecc_blocks", "UMC", "asic", "device_id", "pcie")
 _JSON = st.recursive(
     st.none() | st.integers() | st.floats() | st.text(max_size=5),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gpustream.fields import nvidia_details
 from gpustream.fields.field import (
     GB_PER_SECOND,
     HERTZ,
@@ -298,6 +299,8 @@ FIELDS = (
           dcgm(80, "ECC_INFOROM_VER", "INFOROM_ECC_VERSION")),
     _text("inforom_power_version", "Of its power object",
           dcgm(81, "POWER_INFOROM_VER", "INFOROM_POWER_VERSION")),
+
+    *nvidia_details.FIELDS,
 
     Field("switch_temperature_celsius", float, "gauge", "switches", "An NvSwitch's temperature",
           (dcgm(858, "NVSWITCH_TEMPERATURE_CURRENT", "NVSWITCH_TEMP_CELSIUS"),)),

@@ -1,10 +1,11 @@
 """Finds fields by gpustream's, DCGM's or RDC's name, and types the derived ones."""
 
+import difflib
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from gpustream.errors import UnknownName
-from gpustream.fields import outside
+from gpustream.fields import equivalents, outside
 from gpustream.fields.catalog import CATALOG, FIELDS, LEAST_PROFILING_INTERVAL, SETS
 from gpustream.fields.field import Alias, Field
 from gpustream.fields.internal import CYCLE_FIELDS, INTERNAL_FIELDS
@@ -93,12 +94,43 @@ def suggestion(name: str) -> str:
         return f"gpustream gives it as the event `{event}`"
     if why := outside.why_left_out(name):
         return f"gpustream leaves it out: {why}"
-    is_foreign = name.lower().startswith(("dcgm_", "rdc_")) or outside.may_be_dcgms(name)
-    if is_foreign and not closest(name, names(), cutoff=0.9):
-        elsewhere = "; a `dcgm` source can watch any of DCGM's" * outside.may_be_dcgms(name)
-        return f"gpustream has none by this name, and {SEE_CATALOG}{elsewhere}"
+    if outside.may_be_dcgms(name):
+        if meant := misspelt_dcgm_name(name):
+            return f"did you mean {meant!r}?"
+        found = equivalents.find(name)
+        own_name = f"but has the same as {found[0].name}" if found else f"and {SEE_CATALOG}"
+        return (
+            f"gpustream has none by this name, {own_name}; a `dcgm` source can watch any of DCGM's"
+        )
+    if name.lower().startswith(("dcgm_", "rdc_")) and not closest(name, names(), cutoff=0.9):
+        return f"gpustream has none by this name, and {SEE_CATALOG}"
     own = [*CATALOG, *SETS]
     return hint(name, own if closest(name, own, cutoff=0.75) else [*own, *names()], SEE_CATALOG)
+
+
+def misspelt_dcgm_name(name: str) -> str | None:
+    """Return the name of DCGM's that this one is a slip for, if it plainly is one.
+
+    DCGM has about a thousand names, many a letter or a word apart, and gpustream does not know them
+    all. So a slip is only a misplaced underscore, or one word that is nearly the known name's and
+    is in no name that gpustream knows.
+    """
+    every = (*names(), *equivalents.names(), *outside.event_names())
+    known = {one: one.split("_") for one in every if one.startswith("DCGM_")}
+    vocabulary = {word for words in known.values() for word in words}
+    if (name := name.strip().upper()) in known:
+        return None
+    words = name.split("_")
+    for candidate, own in known.items():
+        if "".join(own) == "".join(words):
+            return candidate
+        differing = [pair for pair in zip(words, own, strict=False) if pair[0] != pair[1]]
+        if len(own) == len(words) and len(differing) == 1:
+            typed, meant = differing[0]
+            is_near = difflib.SequenceMatcher(None, typed, meant).ratio() >= 0.75
+            if is_near and typed.isalpha() and typed not in vocabulary:
+                return candidate
+    return None
 
 
 @lru_cache(maxsize=4096)

@@ -39,6 +39,10 @@ def event_for(name: str) -> str | None:
     return _EVENTS.get(name.strip().lower())
 
 
+def event_names() -> list[str]:
+    return [name.upper() for name in _EVENTS if not name.isdecimal()]
+
+
 def why_left_out(name: str) -> str | None:
     name = name.strip().lower()
     return next((why for names, why in _LEFT_OUT.items() if re.fullmatch(names, name)), None)

@@ -110,7 +110,8 @@ class Prometheus(View):
             served = tuple(one for one in style.fields if one.field or one.event)
             self._dialect = Rdc(served, style.gpu_indexes)
         needed = self._dialect.fields() if check.fields is not None else {}
-        if unwatched := [name for own, name in needed.items() if own not in (check.fields or ())]:
+        watched = set(check.fields or ())  # where a `dcgm` source has some by DCGM's own names
+        if unwatched := [name for own, name in needed.items() if not {own, name.lower()} & watched]:
             check.warn(f"no source watches {', '.join(unwatched)}", "dialect")
 
     def _choose_dcgm(self, style: DcgmStyle, check: Check) -> None:

@@ -21,6 +21,7 @@ from tests.standins.recorded import RecordedNode, read_recording
 from tests.support.waiting import until
 
 _IDENTIFIERS = ("device_uuid", "board_serial", "asic_serial")
+_IDENTIFIERS += ("chassis_serial", "platform_guid", "tray_host_id", "fabric_cluster_uuid")
 
 
 async def save(driver, path):
@@ -76,7 +77,8 @@ async def test_an_nvidia_node_replays_with_its_values_refusals_and_alerts(
     assert {"ok", "denied", "failed", "unsupported"} == {*statuses[0].values()}
     assert values[2]["MIG 3.0", "memory_total_bytes"] == 10 << 30
     assert (None, "sm_active_percent") in values[0]
-    assert [word for word in (uuid(0)[4:23], "16501240", '"pid": 31337') if word in text] == []
+    private = uuid(0)[4:23], "16501240", "1820425190259", '"pid": 31337'
+    assert [word for word in private if word in text] == []
     assert '"pid": ' in text
 
 

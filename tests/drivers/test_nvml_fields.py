@@ -9,6 +9,7 @@ import gpustream
 from gpustream.drivers.nvml.driver import Nvml
 from gpustream.fields.catalog import CATALOG, SETS
 from tests.drivers.expected import H100, H100_LINK_1, H100_MORE, H100_PROFILING
+from tests.drivers.expected_details import H100_DETAILS, NEED_A_NEWER_DRIVER
 from tests.standins import nvml as codes
 from tests.support.waiting import until
 from tests.support.watching import of, survey
@@ -22,11 +23,11 @@ async def test_every_field_has_its_value_unit_and_type(nvml):
     gpu.run(0, 77, 3 << 30, load=40)
     nvml.gpus[1].with_mig().add_instance(0, 2, "3g.40gb", 40)
     found = await survey("nvml", EVERYTHING, H100_PROFILING)
-    assert found["gpu", "0"][1] == H100 | H100_MORE | H100_PROFILING
+    assert found["gpu", "0"][1] == H100 | H100_MORE | H100_PROFILING | H100_DETAILS
     assert found["process", "/77"][1] == {"up": 1, "process_memory_bytes": 3 << 30} | PROCESS
     assert found["mig", "a"][1]["compute_units"] == 16
     values = {name: value for _, own in found.values() for name, value in own.items()}
-    assert values.keys() == {"up", *Nvml.fields}
+    assert values.keys() == {"up", *Nvml.fields} - NEED_A_NEWER_DRIVER
     assert all(type(value) is CATALOG[name].type for name, value in values.items())
 
 

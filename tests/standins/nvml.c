@@ -117,6 +117,7 @@ static inline int end_exclusive(int *in_progress, int code) {
 
 #include "getters.h"
 #include "nvml_health.c"
+#include "nvml_details.c"
 
 static uint64_t microseconds(clockid_t clock) {
     struct timespec now;
@@ -184,6 +185,7 @@ int nvmlDeviceGetPciInfo_v3(Gpu gpu, Pci *out) {
     CHECK(gpu, PCI);
     out->domain = gpu[PCI].value;
     out->id = gpu[PCI_ID].value;
+    out->subsystem = gpu[PCI_SUBSYSTEM].value;
     out->bus = gpu[PCI_BUS].value;
     out->device = gpu[PCI_DEVICE].value;
     return !snprintf(out->bus_id, sizeof out->bus_id, "%08X:%02X:%02X.0", out->domain, out->bus, out->device);
@@ -216,6 +218,7 @@ int nvmlDeviceGetTemperature(Gpu gpu, unsigned sensor, unsigned *out) {
 }
 
 int nvmlDeviceGetClockInfo(Gpu gpu, unsigned kind, unsigned *out) {
+    if (kind == 3) return number(gpu, VIDEO_CLOCK, out);
     return kind == 1 ? number(gpu, SM_CLOCK, out) : kind == 2 ? number(gpu, MEMORY_CLOCK, out) : 3;
 }
 

@@ -7,7 +7,7 @@ which suits tests of unit conversions. No real board does that. The real ones ar
 import ctypes
 import mmap
 
-from tests.standins import nvml_calls, sysfs
+from tests.standins import nvml_calls, nvml_details, sysfs
 from tests.standins.boards import nvidia_answers
 from tests.standins.boards.nvidia_profiles import H100
 from tests.standins.build import compile_library
@@ -60,6 +60,7 @@ _CALLS = {
     "gpu_max_generation": 6,
     "margin": 20,
     "pci_id": 0x233010DE,
+    "pci_subsystem": 0x16C110DE,
     "fabric_health": 0xAA,
     "fabric_summary": 1,
     "fabric_state": 3,
@@ -217,7 +218,7 @@ class Row:
         self.name.text = b"NVIDIA GeForce RTX 4090"
         self.brand.value, self.gpm.value, self.field(82).value = 5, 0, 0
         self.refuse("link_remote", "link_errors", 165, "ecc_mode", "retirement_pending", "margin")
-        self.refuse("sram_threshold", "unrepairable")
+        self.refuse("sram_threshold", "unrepairable").apply(nvml_details.REFUSALS)
         self.fabric_state.value = 0
         self.refuse(*_FIELDS.keys() - {*range(74, 80), 82, 83, 94, 186, 230})
         return self.refuse(
@@ -293,6 +294,7 @@ def _answer_every_field(gpu):
         slot = gpu.field(field_id)
         slot.value, slot.type = _FIELDS.get(field_id, (0, 0))
         slot.code = 0 if field_id in _FIELDS else NOT_SUPPORTED
+    gpu.apply(nvml_details.ANSWERS)
     for link, state in enumerate(_LINK_STATES):
         answers = {
             f"nvmlDeviceGetNvLinkState {link}": (0, state),

@@ -16,6 +16,8 @@ function and its slots are generated from that row. Any other call needs a C fun
 `HANDWRITTEN`.
 """
 
+from tests.standins import nvml_details
+
 INVALID_ARGUMENT, NOT_SUPPORTED = 2, 3
 DOUBLE, UINT32, UINT64, INT32 = 0, 1, 3, 5
 INTEGER_MARKED_AS_DOUBLE = 100
@@ -64,6 +66,7 @@ HANDWRITTEN = {
         "bus": "pci_bus",
         "device": "pci_device",
         "pciDeviceId": "pci_id",
+        "pciSubSystemId": "pci_subsystem",
     },
     "nvmlDeviceGetUtilizationRates": {"gpu": "gpu_util", "memory": "memory_util"},
     "nvmlDeviceGetMemoryInfo_v2": {
@@ -120,6 +123,8 @@ HANDWRITTEN = {
     "nvmlGpmQueryDeviceSupport": "gpm",
     "nvmlGpmSampleGet": "gpm_sample",
 }
+GETTERS |= nvml_details.GETTERS
+HANDWRITTEN |= nvml_details.HANDWRITTEN
 CALLS = {name: slots for name, (_, slots) in GETTERS.items()} | HANDWRITTEN
 
 # These calls take a link. Each has a slot for the call as a whole, and a table of the links'

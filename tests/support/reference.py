@@ -18,6 +18,7 @@ from gpustream.cli.fields import describe_field
 from gpustream.clients.http import Credentials
 from gpustream.clients.kafka import ClusterOptions, SaslOptions
 from gpustream.clients.tls import TlsOptions
+from gpustream.fields import equivalents, lookup
 from gpustream.fields.catalog import FIELDS
 from gpustream.fields.field import Alias, Field
 from gpustream.fields.rdc import RdcField
@@ -231,7 +232,10 @@ def _fields_page() -> str:
         "Each field is under the narrowest [set](gpus.md#fields) that holds it. "
         "[DCGM's and RDC's names](gpus.md#dcgm-and-rdc-names)\n"
         "follow their ids, with their unit where that is not gpustream's. "
-        "A fact is text, or a number that names something.",
+        "A fact is text, or a number that names something.\n"
+        "A name with † is served from that field in a "
+        "[counters file](migrating.md#the-counters-file). "
+        "In a pipeline, only a `dcgm` source takes it.",
     ]
     header = ("Field", "Type", "Nature", "Drivers", "Description", "DCGM", "RDC")
     for name in dict.fromkeys(field.set for field in FIELDS):
@@ -243,8 +247,9 @@ def _fields_page() -> str:
 def _field_row(field: Field) -> tuple[str, ...]:
     kind = {int: "integer", float: "float", str: "text"}[field.type]
     drivers = ", ".join(describe_field(field)["drivers"])
+    every = (*field.aliases, *equivalents.of(field))
     aliases = (
-        "<br>".join(_alias(alias) for alias in field.aliases if alias.program == program)
+        "<br>".join(_alias(alias) for alias in every if alias.program == program)
         for program in ("DCGM", "RDC")
     )
     return f"`{field.name}`", kind, field.nature, drivers, field.description, *aliases
@@ -253,7 +258,8 @@ def _field_row(field: Field) -> tuple[str, ...]:
 def _alias(alias: Alias) -> str:
     unit = f", in {alias.unit.name}" if alias.unit else ""
     link = "" if alias.link is None else f", of link {alias.link}"
-    return f"{alias.id} {_codes(alias.names)}{unit}{link}"
+    mark = "" if lookup.find(alias.names[0]) else "†"
+    return f"{alias.id or ''} {_codes(alias.names)}{mark}{unit}{link}".lstrip()
 
 
 def _table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:

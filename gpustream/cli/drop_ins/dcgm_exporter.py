@@ -4,10 +4,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
+from click.core import ParameterSource
 
 from gpustream.cli.drop_ins.common import launch, shared_options
+from gpustream.cli.usage import fail
+from gpustream.errors import GpustreamError
 
 USUAL_COUNTERS = Path("/etc/dcgm-exporter/default-counters.csv")
+# dcgm-exporter's image has these files, and the GPU Operator names the second. They hold the same
+# counters, so a deployment that mounts no file of its own there gets the defaults.
+_SHIPPED_COUNTERS = USUAL_COUNTERS.name, "dcp-metrics-included.csv"
 _LONGEST_MS = 86_400_000
 
 
@@ -17,7 +23,7 @@ class _Flag(NamedTuple):
     """With DCGM_EXPORTER_ for a leading underscore."""
     default: Any
     about: str
-    """For one that is not implemented, why not."""
+    """The help text, or for one that is not implemented, what happens without it."""
 
     @property
     def key(self) -> str:
@@ -25,13 +31,15 @@ class _Flag(NamedTuple):
 
     @property
     def envvar(self) -> str:
-        return f"DCGM_EXPORTER{self.variable}" if self.variable[0] == "_" else self.variable
+        return f"DCGM_EXPORTER{self.variable}" if self.variable[:1] == "_" else self.variable
 
 
 # fmt: off
 _FLAGS = (
     _Flag("collectors f", "_COLLECTORS", None,
           f"The counters file.  [default: {USUAL_COUNTERS}, or the same counters without it]"),
+    _Flag("config-file", "_CONFIG_FILE", None,
+          "A YAML file with the counters and the interval, where no flag gives them."),
     _Flag("address a", "_LISTEN", ":9400", "Where to listen; with no host, on every interface."),
     _Flag("collect-interval c", "_INTERVAL", 30000, "Milliseconds between polls."),
     _Flag("devices d", "_DEVICES_STR", "f",
@@ -58,44 +66,77 @@ _FLAGS = (
     _Flag("web-config-file", "_WEB_CONFIG_FILE", None, "TLS, in the exporter toolkit's format."),
     _Flag("debug", "_DEBUG", False, "The same as --log-level debug."),
 )
-_NO_PODS = "it knows of pods only what the kubelet's List tells"
-_NO_DUMPS = "it writes no dumps"
-_ALL_SWITCHES = "it serves every switch that a host engine has"
-_NOT_IMPLEMENTED = (
+_NO_PODS = "the series have only the labels pod, namespace and container"
+_NO_DUMPS = "gpustream writes no dumps"
+_NO_DCGM = "gpustream embeds no DCGM"
+_NO_HISTORY = "only the latest values are kept"
+_OWN_LIMITS = "gpustream has its own limits"
+_RELEASE = "`gpustream release` lets go of the GPUs"
+# Without these, every series that is served is still right. So they only get a warning, and a
+# deployment that sets them starts.
+_IGNORED = (
     _Flag("kubernetes-enable-pod-labels", "_KUBERNETES_ENABLE_POD_LABELS", False, _NO_PODS),
     _Flag("kubernetes-enable-pod-uid", "_KUBERNETES_ENABLE_POD_UID", False, _NO_PODS),
     _Flag("kubernetes-pod-label-allowlist-regex", "_KUBERNETES_POD_LABEL_ALLOWLIST_REGEX", "",
           _NO_PODS),
     _Flag("kubernetes-virtual-gpus", "KUBERNETES_VIRTUAL_GPUS", False,
           "a shared GPU always has series for each of its pods, with the whole GPU's values"),
-    _Flag("kubernetes-enable-dra", "KUBERNETES_ENABLE_DRA", False, _NO_PODS),
-    _Flag("configmap-data m", "_CONFIGMAP_DATA", "none", "mount it, and name the file with -f"),
-    _Flag("switch-devices s", "_OTHER_DEVICES_STR", "f", _ALL_SWITCHES),
-    _Flag("cpu-devices p", "_CPU_DEVICES_STR", "f", "it reads no CPUs"),
-    _Flag("fake-gpus", "_USE_FAKE_GPUS", False, "try --source simulated"),
-    _Flag("enable-dcgm-log", "_ENABLE_DCGM_LOG", False, "it embeds no DCGM"),
-    _Flag("dcgm-log-level", "_DCGM_LOG_LEVEL", "NONE", "it embeds no DCGM"),
+    _Flag("kubernetes-enable-dra", "KUBERNETES_ENABLE_DRA", False,
+          "a GPU that a pod holds through DRA has no pod's labels"),
+    _Flag("container-labels", "_CONTAINER_LABELS", False, "no container runtime is asked"),
+    _Flag("container-runtime-socket", "DCGM_CONTAINER_RUNTIME_SOCKET", "",
+          "no container runtime is asked"),
+    _Flag("configmap-data m", "_CONFIGMAP_DATA", "none",
+          "the counters are those of -f; mount the ConfigMap, and name its file there"),
+    _Flag("switch-devices s", "_OTHER_DEVICES_STR", "f",
+          "every switch that a host engine has is served"),
+    _Flag("cpu-devices p", "_CPU_DEVICES_STR", "f", "gpustream reads no CPUs"),
+    _Flag("enable-dcgm-log", "_ENABLE_DCGM_LOG", False, _NO_DCGM),
+    _Flag("dcgm-log-level", "_DCGM_LOG_LEVEL", "NONE", _NO_DCGM),
+    _Flag("dcgm-cleanup-timeout", "", "", _NO_DCGM),
+    _Flag("watch-max-keep-age", "_WATCH_MAX_KEEP_AGE", "", _NO_HISTORY),
+    _Flag("watch-max-keep-samples", "_WATCH_MAX_KEEP_SAMPLES", "", _NO_HISTORY),
     _Flag("dump-enabled", "_DUMP_ENABLED", False, _NO_DUMPS),
     _Flag("dump-directory", "_DUMP_DIRECTORY", "/tmp/dcgm-exporter-debug", _NO_DUMPS),
     _Flag("dump-retention", "_DUMP_RETENTION", "24", _NO_DUMPS),
     _Flag("dump-compression", "_DUMP_COMPRESSION", True, _NO_DUMPS),
-    _Flag("disable-startup-validate", "DISABLE_STARTUP_VALIDATE", False, "it has no such checks"),
-    _Flag("enable-gpu-bind-unbind-watch", "_ENABLE_GPU_BIND_UNBIND_WATCH", False,
-          "`gpustream release` lets go of the GPUs"),
-    _Flag("gpu-bind-unbind-poll-interval", "_GPU_BIND_UNBIND_POLL_INTERVAL", "1s",
-          "`gpustream release` lets go of the GPUs"),
-    _Flag("enable-pprof", "_ENABLE_PPROF", False, "it is not a Go program"),
-    _Flag("web-systemd-socket", "_SYSTEMD_SOCKET", False, "it opens its own port"),
+    _Flag("dump-min-interval", "_DUMP_MIN_INTERVAL", "", _NO_DUMPS),
+    _Flag("dump-max-file-bytes", "_DUMP_MAX_FILE_BYTES", "", _NO_DUMPS),
+    _Flag("dump-max-total-bytes", "_DUMP_MAX_TOTAL_BYTES", "", _NO_DUMPS),
+    _Flag("dump-max-files", "_DUMP_MAX_FILES", "", _NO_DUMPS),
+    _Flag("disable-startup-validate", "DISABLE_STARTUP_VALIDATE", False,
+          "gpustream has no such checks"),
+    _Flag("health-require-gpus", "_HEALTH_REQUIRE_GPUS", False,
+          "/health fails whenever sampling has stalled"),
+    _Flag("enable-gpu-bind-unbind-watch", "_ENABLE_GPU_BIND_UNBIND_WATCH", False, _RELEASE),
+    _Flag("gpu-bind-unbind-poll-interval", "_GPU_BIND_UNBIND_POLL_INTERVAL", "1s", _RELEASE),
+    _Flag("enable-pprof", "_ENABLE_PPROF", False, "gpustream is not a Go program"),
+    _Flag("enable-exporter-metrics", "_ENABLE_EXPORTER_METRICS", False,
+          "gpustream is not a Go program"),
+    _Flag("web-read-timeout", "_WEB_READ_TIMEOUT", "", _OWN_LIMITS),
+    _Flag("web-write-timeout", "_WEB_WRITE_TIMEOUT", "", _OWN_LIMITS),
+    _Flag("max-concurrent-scrapes", "_MAX_CONCURRENT_SCRAPES", "", _OWN_LIMITS),
+    _Flag("hpc-job-mapping-max-file-bytes", "DCGM_HPC_JOB_MAPPING_MAX_FILE_BYTES", "", _OWN_LIMITS),
+    _Flag("hpc-job-mapping-max-job-id-bytes", "DCGM_HPC_JOB_MAPPING_MAX_JOB_ID_BYTES", "",
+          _OWN_LIMITS),
+    _Flag("hpc-job-mapping-max-jobs-per-file", "DCGM_HPC_JOB_MAPPING_MAX_JOBS_PER_FILE", "",
+          _OWN_LIMITS),
+)
+# Without these it would serve other GPUs than were asked for, or on another address.
+_REFUSED = (
+    _Flag("fake-gpus", "_USE_FAKE_GPUS", False, "try --source simulated"),
+    _Flag("web-systemd-socket", "_SYSTEMD_SOCKET", False, "it opens its own port; give that to -a"),
 )
 # fmt: on
-_BY_NAME = {name: flag for flag in (*_FLAGS, *_NOT_IMPLEMENTED) for name in flag.names.split()}
+_ALL_FLAGS = (*_FLAGS, *_IGNORED, *_REFUSED)
+_BY_NAME = {name: flag for flag in _ALL_FLAGS for name in flag.names.split()}
 
 
 class _GoFlags(click.Command):
     """Go takes one dash or two before any name, and a switch's value only after `=`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        own, rest = [], iter(args)
+        own, resources, rest = [], [], iter(args)
         for word in rest:
             name, equals, value = word.lstrip("-").partition("=")
             if word[:1] != "-" or not (flag := _BY_NAME.get(name)):
@@ -104,13 +145,18 @@ class _GoFlags(click.Command):
                 )
                 continue
             given = value if equals else "true" if type(flag.default) is bool else next(rest, None)
+            if flag.key == "nvidia_resource_names" and given:  # which may be given many times
+                resources.append(given)
+                given = ",".join(resources)
             own.append(f"--{flag.names.split()[0]}" + ("" if given is None else f"={given}"))
         return super().parse_args(ctx, own)
 
 
 def _option(flag: _Flag) -> click.Option:
     long, *short = flag.names.split()
-    kinds = {bool: click.BOOL, int: click.IntRange(1, _LONGEST_MS)}
+    # An interval that is too short is raised to the least, later on.
+    least = None if long == "collect-interval" else 1
+    kinds = {bool: click.BOOL, int: click.IntRange(least, _LONGEST_MS)}
     return click.Option(
         [f"--{long}", *(f"-{name}" for name in short)],
         type=kinds.get(
@@ -119,14 +165,14 @@ def _option(flag: _Flag) -> click.Option:
         metavar={bool: "[=BOOL]", int: "MS"}.get(type(flag.default)),
         default=flag.default,
         show_default=bool(flag.default),
-        envvar=flag.envvar,
+        envvar=flag.envvar or None,
         show_envvar=True,
         help=flag.about,
-        hidden=flag in _NOT_IMPLEMENTED,
+        hidden=flag not in _FLAGS,
     )
 
 
-@click.command("dcgm-exporter", cls=_GoFlags, params=list(map(_option, _FLAGS + _NOT_IMPLEMENTED)))
+@click.command("dcgm-exporter", cls=_GoFlags, params=list(map(_option, _ALL_FLAGS)))
 @click.option(
     "--hostname-label",
     type=click.Choice(["Hostname", "hostname"]),
@@ -144,19 +190,43 @@ def _option(flag: _Flag) -> click.Option:
 def command(context: click.Context, /, **flags: Any) -> None:
     """Serve what dcgm-exporter does, from NVIDIA or AMD GPUs.
 
-    Its other flags and variables are refused, unless they have their default values.
+    Its other flags and variables get a warning that they are ignored. The few that cannot safely
+    be ignored are refused.
     """
     from gpustream.cli.drop_ins import dcgm_plan
 
-    for flag in _NOT_IMPLEMENTED:
+    def spelling(flag: _Flag) -> str:
+        is_variable = context.get_parameter_source(flag.key) is ParameterSource.ENVIRONMENT
+        return f"--{flag.names.split()[0]}" + f" (set by {flag.envvar})" * is_variable
+
+    for flag in _REFUSED:
         if flags[flag.key] != flag.default:
-            is_variable = (
-                context.get_parameter_source(flag.key) is click.core.ParameterSource.ENVIRONMENT
-            )
-            name = f"--{flag.names.split()[0]}" + f" (set by {flag.envvar})" * is_variable
-            raise click.UsageError(f"gpustream does not implement {name}: {flag.about}")
+            raise click.UsageError(f"gpustream does not implement {spelling(flag)}: {flag.about}")
+    ignored = [
+        f"{spelling(flag)} is ignored: {flag.about}"
+        for flag in _IGNORED
+        if flags[flag.key] != flag.default
+    ]
+    if flags["config_file"]:
+        ignored += _apply_config_file(context, flags)
     if flags["debug"]:
         flags["log_level"] = "debug"
     path = Path(flags["collectors"] or USUAL_COUNTERS).absolute()
-    counters = None if path == USUAL_COUNTERS and not path.exists() else path
-    launch(lambda: dcgm_plan.make(flags, counters), flags, path)
+    is_shipped = path.parent == USUAL_COUNTERS.parent and path.name in _SHIPPED_COUNTERS
+    counters = None if is_shipped and not path.exists() else path
+    launch(lambda: dcgm_plan.make(flags, counters, ignored), flags, path)
+
+
+def _apply_config_file(context: click.Context, flags: dict[str, Any]) -> list[str]:
+    """Take from the file what no flag or variable gives, and return the warnings about it."""
+    from gpustream.cli.drop_ins import dcgm_config
+
+    try:
+        config = dcgm_config.read(Path(flags["config_file"]))
+    except GpustreamError as error:
+        fail(f"gpustream: {error}", 2)
+    flags["collectors"] = flags["collectors"] or config.counters
+    is_unset = context.get_parameter_source("collect_interval") is ParameterSource.DEFAULT
+    if is_unset and config.interval_ms is not None:
+        flags["collect_interval"] = config.interval_ms
+    return config.warnings

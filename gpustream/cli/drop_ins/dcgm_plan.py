@@ -10,12 +10,13 @@ import yaml
 
 from gpustream.cli.drop_ins.common import Plan
 from gpustream.errors import GpustreamError
-from gpustream.fields import lookup
+from gpustream.fields import equivalents, lookup
+from gpustream.fields.catalog import LEAST_PROFILING_INTERVAL
 from gpustream.formats.prometheus import counters as counters_file
 from gpustream.formats.saved_files import small_text
 from gpustream.serving.options import parse_address
 from gpustream.units import format_duration
-from gpustream.wording import closest
+from gpustream.watch.engine import SHORTEST_INTERVAL
 
 _RANGES = re.compile(r"[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?)*")
 _TLS_FILES = {"cert_file": "cert", "key_file": "key", "client_ca_file": "client_ca"}
@@ -23,7 +24,8 @@ _FLAGS = {"interval": "-c", "kubelet": "-k", "mapping_dir": "--hpc-job-mapping-d
 _FLAGS |= {own: f"--web-config-file: {key}" for key, own in _TLS_FILES.items()}
 
 
-def make(flags: dict[str, Any], counters: Path | None) -> Plan:
+def make(flags: dict[str, Any], counters: Path | None, ignored: list[str]) -> Plan:
+    """`ignored` has a warning for each setting that the plan leaves out."""
     source, host = {"type": flags["source"]}, None
     if (remote := flags["remote_hostengine_info"]) is not None:
         if flags["source"] not in ("auto", "dcgm"):
@@ -31,8 +33,15 @@ def make(flags: dict[str, Any], counters: Path | None) -> Plan:
         source = {"type": "dcgm", "address": re.sub(r"^(tcp|unix)://", "", remote)}
         host = _remote_host(source["address"])
     fields, has_xids, warnings = _fields(counters, source["type"])
+    warnings = [*ignored, *warnings]
+    interval_ms, (least_ms, why) = (
+        flags["collect_interval"],
+        _least_interval(fields, source["type"]),
+    )
+    if interval_ms < least_ms:
+        warnings.append(f"-c {interval_ms} is raised to {least_ms}, the least{why}")
     devices, gpus = _devices(flags["devices"])
-    source |= {"gpus": gpus, "fields": fields, "interval": _duration(flags["collect_interval"])}
+    source |= {"gpus": gpus, "fields": fields, "interval": _duration(max(interval_ms, least_ms))}
     sources: list[dict[str, Any]] = [source]
     if source["type"] != "dcgm":
         source["required"] = True
@@ -81,20 +90,35 @@ def _fields(path: Path | None, source: str) -> tuple[list[str], bool, list[str]]
         raise GpustreamError(f"{path}: {error}") from None
     fields, warnings = [], list(skipped)
     for row in (row for row in rows if row.field_name):
-        if row.alias:  # under the file's own name, for the log to use
+        if row.is_equivalent:
+            # Only a host engine of 4.7 has the base units, but any has the field behind them.
+            is_passed_through = source == "dcgm" and not (
+                row.source in equivalents.BASE_UNITS and row.field and row.field.aliases
+            )
+            fields.append(row.source if is_passed_through else str(row.field_name))
+        elif row.alias:  # under the file's own name, for the log to use
             fields.append(row.name if lookup.find(row.name) else row.alias.names[0])
-        elif source == "dcgm" or row.source == counters_file.CLOCK_EVENTS_COUNT:
+        elif source == "dcgm" or row.source in counters_file.EXPORTERS_OWN:
             fields.append(str(row.field_name))
+        elif meant := lookup.misspelt_dcgm_name(row.source):
+            warnings.append(f"{row.name} is not served: did you mean {meant}?")
         else:
-            match = closest(row.source, lookup.names(), cutoff=0.9)
-            advice = f"; or did you mean {match}?" if match else ""
-            warnings.append(f"{row.name} is not served: it takes a host engine, with -r{advice}")
+            warnings.append(f"{row.name} is not served: it takes a host engine, with -r")
     has_xids = any("xid" in row.source.lower() for row in rows)
     if not fields and all(row.field_name for row in rows):
         raise GpustreamError(
             "\n".join([f"{path}: it names no counter that can be served", *warnings[:20]])
         )
-    return fields or ["up"], has_xids, warnings
+    return list(dict.fromkeys(fields)) or ["up"], has_xids, warnings
+
+
+def _least_interval(fields: list[str], source: str) -> tuple[int, str]:
+    """Return the shortest interval for these fields in milliseconds, and what makes it so."""
+    try:
+        lookup.require_pace(lookup.expand(fields, str), SHORTEST_INTERVAL, [source])
+    except ValueError:
+        return round(LEAST_PROFILING_INTERVAL * 1000), " with profiling fields"
+    return round(SHORTEST_INTERVAL * 1000), ""
 
 
 def _devices(text: str) -> tuple[str, list[int] | None]:

@@ -6,6 +6,7 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from gpustream.drivers.memory import in_background, rarely
+from gpustream.drivers.nvml import details
 from gpustream.drivers.nvml.device import ALL_ONES, Device, Entries, Key, total_of
 from gpustream.drivers.nvml.gpm import ACTIVITIES, TRAFFIC, Gpm
 from gpustream.drivers.protocol import Status
@@ -191,6 +192,7 @@ MIG_TABLE: Table = {
     **_MEMORY,
     **_ACTIVITIES,
     "compute_units": _fact("Attributes", to=attrgetter("multiprocessorCount")),
+    **details.MIG_TABLE,
 }
 
 # Field ids from 251 up were renumbered between driver versions: use none without a version check.
@@ -285,4 +287,5 @@ TABLE: Table = {
     "inforom_oem_version": _fact("InforomVersion", 0),
     "inforom_ecc_version": _fact("InforomVersion", 1),
     "inforom_power_version": _fact("InforomVersion", 2),
+    **details.TABLE,
 }

@@ -1,16 +1,20 @@
 """dcgm-exporter's counters file: a field, a Prometheus type and a help text on each line."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from gpustream.fields import lookup, outside
+from gpustream.fields import equivalents, lookup, outside
 from gpustream.fields.catalog import FIELDS
 from gpustream.fields.field import Alias, Field
 from gpustream.formats.saved_files import small_text
 from gpustream.wording import closest, hint, shorten
 
 XID_COUNT, CLOCK_EVENTS_COUNT = "DCGM_EXP_XID_ERRORS_COUNT", "DCGM_EXP_CLOCK_EVENTS_COUNT"
+XID_TOTAL, CLOCK_EVENTS_TOTAL = "DCGM_EXP_XID_ERRORS_TOTAL", "DCGM_EXP_CLOCK_EVENTS_TOTAL"
+EXPORTERS_OWN = XID_COUNT, CLOCK_EVENTS_COUNT, XID_TOTAL, CLOCK_EVENTS_TOTAL
+"""What dcgm-exporter works out itself, as opposed to the fields of DCGM."""
 MOST_COUNTERS = 2000
 
 _TYPES = ("gauge", "counter", "histogram", "summary", "label", "untyped")
@@ -36,6 +40,7 @@ _IRREGULAR = {
     "nvlink_data_crc_error_count_total": 419,
 }
 _CELL = r"""\s*(?:["']\s*)?([^\s,;"']*)(?:\s*["'])?\s*"""
+_CONFIG = re.compile(r"^metrics:", re.MULTILINE)
 _ROW = re.compile(rf"{_CELL}(?:[,;\t]{_CELL}(?:[,;\t]\s*(.*))?)?", re.DOTALL)
 
 # What dcgm-exporter serves when it is given no file.
@@ -59,16 +64,21 @@ class Counter(NamedTuple):
     kind: str
     about: str
     source: str
-    """DCGM's name or id for it, in lower case; or one of the two counts."""
+    """DCGM's name or id for it, in lower case; or one of EXPORTERS_OWN."""
     field: Field | None = None
     alias: Alias | None = None
 
     @property
+    def is_equivalent(self) -> bool:
+        """Whether a `dcgm` source gives it under `source`, and any other as `field`."""
+        return bool(self.field) and not lookup.find(self.source)
+
+    @property
     def field_name(self) -> str | None:
         """What a source must watch for it."""
-        if self.source == CLOCK_EVENTS_COUNT:
+        if self.source in (CLOCK_EVENTS_COUNT, CLOCK_EVENTS_TOTAL):
             return "clock_event_reasons"
-        if self.source == XID_COUNT or outside.event_for(self.source):
+        if self.source in (XID_COUNT, XID_TOTAL) or outside.event_for(self.source):
             return None
         return self.field.name if self.field else self.source
 
@@ -81,24 +91,61 @@ class Counters(NamedTuple):
 
 def parse(text: str) -> Counters:
     """Raises ValueError, with the line's number."""
+    counters = []
+    for place, line in _inline_rows(text) if _CONFIG.search(text) else _csv_rows(text):
+        try:
+            counters.append(_counter(line))
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
+    if any(counter.source in equivalents.BASE_UNITS for counter in counters):
+        counters = list(map(_as_in_dcgm_4_7, counters))
     rows: dict[object, Counter] = {}
     skipped = []
-    for number, line in enumerate(text.splitlines(), start=1):
-        if line.strip(" \t\xa0,;\"'")[:1] in ("", "#") or line.lower().startswith("sep="):
-            continue
-        try:
-            counter = _counter(line)
-        except ValueError as error:
-            raise ValueError(f"line {number}: {error}") from None
-        if why := _NOT_BUILT.get(counter.source) or outside.why_left_out(counter.source):
+    for counter in counters:
+        if why := _why_not_served(counter):
             skipped.append(f"{counter.name} is not served: {why}")
         else:  # of two rows for one field, dcgm-exporter takes the first
-            rows.setdefault(counter.alias.id if counter.alias else counter.source, counter)
+            rows.setdefault(counter.alias or counter.source, counter)
     if len(rows) > MOST_COUNTERS:
         raise ValueError(f"there can be at most {MOST_COUNTERS:,} counters")
     if all(row.kind == "label" for row in rows.values()):
-        raise ValueError("it names no counter that can be served")
+        raise ValueError("; ".join(["it names no counter that can be served", *skipped[:20]]))
     return Counters(tuple(rows.values()), tuple(skipped))
+
+
+def _csv_rows(text: str) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(text.splitlines(), start=1):
+        if line.strip(" \t\xa0,;\"'")[:1] not in ("", "#") and not line.lower().startswith("sep="):
+            yield f"line {number}", line
+
+
+def _inline_rows(text: str) -> Iterator[tuple[str, str]]:
+    """Yield the entries of `metrics.fields` in a `--config-file`, as the lines that they equal."""
+    import yaml
+
+    try:
+        entries = list(yaml.load(text, yaml.BaseLoader)["metrics"]["fields"])
+        for number, entry in enumerate(entries):
+            cells = entry["name"], entry["prometheusType"], entry.get("help", "")
+            yield f"metrics.fields[{number}]", ", ".join(cells)
+    except (yaml.YAMLError, RecursionError, LookupError, TypeError):
+        raise ValueError("expected metrics.fields, each with a name and a prometheusType") from None
+
+
+def _as_in_dcgm_4_7(counter: Counter) -> Counter:
+    if counter.source != equivalents.UTIL_RATIO.names[0].lower():
+        return counter
+    return counter._replace(alias=equivalents.UTIL_RATIO)
+
+
+def _why_not_served(counter: Counter) -> str | None:
+    if counter.source.startswith("DCGM_EXP_") and counter.source not in EXPORTERS_OWN:
+        meant = closest(counter.source, EXPORTERS_OWN, cutoff=0.95)
+        advice = f"; did you mean {meant}?" if meant else ""
+        return _NOT_BUILT.get(counter.source, f"gpustream does not know it{advice}")
+    if counter.field and counter.field.type is str and counter.kind != "label":
+        return "it is text, so its type must be label"
+    return outside.why_left_out(counter.source)
 
 
 def _counter(line: str) -> Counter:
@@ -114,8 +161,8 @@ def _counter(line: str) -> Counter:
         kind = kind if kind in _TYPES and kind != "label" else "gauge"
     if kind not in _TYPES:
         raise ValueError(f"{shorten(kind, 40)!r} is no Prometheus type; {hint(kind, _TYPES)}")
-    field, alias = lookup.find(source) or (None, None)
-    if field and field.type is str and kind != "label":
+    field, alias = lookup.find(source) or equivalents.find(source) or (None, None)
+    if field and field.aliases and field.type is str and kind != "label":
         raise ValueError(f"{name} is text, so its type must be label")
     if field and alias and not about:
         about = field.description + (f", in {alias.unit.name}" if alias.unit else "")
@@ -123,7 +170,7 @@ def _counter(line: str) -> Counter:
 
 
 def source_of(name: str) -> str:
-    if name.upper() in (XID_COUNT, CLOCK_EVENTS_COUNT, *_NOT_BUILT):
+    if re.fullmatch(r"DCGM_EXP_\w{1,100}", name.upper(), re.ASCII):
         return name.upper()
     folded = name.lower()
     if folded.startswith("dcgm_fi_") and outside.may_be_dcgms(folded):
@@ -135,7 +182,7 @@ def source_of(name: str) -> str:
         if is_known or (name == folded and outside.may_be_dcgms(classic)):
             return classic
     aliases = (alias for field in FIELDS for alias in field.aliases if alias.program == "DCGM")
-    match = closest(name, [XID_COUNT, CLOCK_EVENTS_COUNT, *(one.names[0] for one in aliases)])
+    match = closest(name, [*EXPORTERS_OWN, *(one.names[0] for one in aliases)])
     advice = f"; did you mean {match}?" if match else ""
     raise ValueError(f"{shorten(name, 60)!r} is not a field of DCGM's{advice}")
 

@@ -3,9 +3,15 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from gpustream.fields import outside
+from gpustream.fields import equivalents, outside
 from gpustream.fields.catalog import CLOCK_EVENT_BITS
-from gpustream.formats.prometheus.counters import CLOCK_EVENTS_COUNT, XID_COUNT, Counter
+from gpustream.formats.prometheus.counters import (
+    CLOCK_EVENTS_COUNT,
+    CLOCK_EVENTS_TOTAL,
+    XID_COUNT,
+    XID_TOTAL,
+    Counter,
+)
 from gpustream.formats.prometheus.dialect import Dialect, Present
 from gpustream.formats.prometheus.tally import Tally, count_of
 from gpustream.formats.prometheus.text import Page, labels
@@ -13,7 +19,7 @@ from gpustream.health.meanings import UNKNOWN, meaning
 from gpustream.records import SLICES, Record, Series, Value
 
 # DCGM's other numbers are integers.
-_DOUBLES = {155, 157, 160, 164, 254, *range(1001, 1009), *range(1013, 1017)}
+_DOUBLES = {155, 157, *range(160, 165), 254, *range(1001, 1009), *range(1013, 1017), 1216, 1218}
 _POD_TAGS = ("container", "namespace", "pod")
 _OLD_POD_LABELS = ("container_name", "pod_namespace", "pod_name")
 _COUNTED_BY = {XID_COUNT: "xid", CLOCK_EVENTS_COUNT: "clock_event"}
@@ -46,6 +52,7 @@ class Dcgm(Dialect):
         self._label_rows = sorted(row for row in counters if row.kind == "label")
         self._windows = {row.source for row in counters} & style.windows.keys()
         self._last_labels: dict[Series, dict[str, str]] = {}
+        self._counts_onsets = any(row.source == CLOCK_EVENTS_TOTAL for row in counters)
 
     def fields(self) -> dict[str, str]:
         return {row.field_name: row.name for row in reversed(self._counters) if row.field_name}
@@ -57,6 +64,8 @@ class Dcgm(Dialect):
         elif isinstance(mask := record.values.get("clock_event_reasons"), int):
             name = CLOCK_EVENTS_COUNT
             keys = {reason: 1 for reason, bit in CLOCK_EVENT_BITS.items() if mask & bit}
+            if self._counts_onsets:
+                tally.onsets.add(record.series, set(keys))
         if keys and name in self._windows:
             tally.window(name, self._style.windows[name]).add(record.series, now, keys)
 
@@ -67,12 +76,14 @@ class Dcgm(Dialect):
             family = page.family(row.name, row.kind, row.about)
             if row.source in _COUNTED_BY:
                 family.update(self._counts(row.source, [one for one, _ in devices], present))
+            elif row.source in (XID_TOTAL, CLOCK_EVENTS_TOTAL):
+                family.update(_totals(row.source, [one for one, _ in devices], present.tally))
             elif outside.event_for(row.source):
                 family.update(_last_codes(row, [one for one, _ in devices], present.tally))
             else:
                 for device, own in devices:
-                    if not isinstance(value := _value(row, device), str | None):
-                        family[own] = _number(row, value)
+                    if (text := _text(row, device, is_label=False)) is not None:
+                        family[own] = text
 
     def _with_jobs(
         self, devices: Iterator[_Device], holders: dict[tuple[str, str], list[Record]]
@@ -123,8 +134,8 @@ class Dcgm(Dialect):
             else:
                 continue
             for device in found:
-                values = ((row, _value(row, device)) for row in self._label_rows)
-                more = {row.name: _text(row, value) for row, value in values if value is not None}
+                texts = ((row, _text(row, device, is_label=True)) for row in self._label_rows)
+                more = {row.name: text for row, text in texts if text is not None}
                 # A GPU that is down has no values, and its Xid must not become another series.
                 if sample.values.get("up") == 0:
                     more = remembered.get(sample.series, more)
@@ -158,8 +169,9 @@ class Dcgm(Dialect):
         of_the_gpu = {
             name: gpu.values[name]
             for row in self._counters
-            if (name := row.field_name or "") in gpu.values
-            if not (row.field.slices if row.field else name.startswith("dcgm_fi_prof"))
+            for name in (row.field_name or "", row.source)
+            if name in gpu.values
+            if not (row.field.slices if row.field and name == row.field.name else "_prof_" in name)
         }
         for number, (profile, values) in slices.items():
             instance = {"GPU_I_PROFILE": profile, "GPU_I_ID": number}
@@ -184,27 +196,44 @@ class Dcgm(Dialect):
         return host | {"simulated": sample.tags.get("simulated", "")}
 
 
-def _value(row: Counter, device: _Device) -> Value | None:
-    link = row.alias.link if row.alias else None
-    values = device.values if link is None else device.links.get(link, {})
-    return values.get(row.field_name or "")
-
-
-def _number(row: Counter, value: int | float) -> str:
-    if row.alias and row.alias.unit:
-        value = row.alias.unit.from_ours(value)
-    is_double = row.alias.id in _DOUBLES if row.alias else isinstance(value, float)
+def _text(row: Counter, device: _Device, is_label: bool) -> str | None:
+    """Return the device's value for this row as dcgm-exporter writes it, if it has one."""
+    alias, value = row.alias, None
+    if row.field:
+        link = alias.link if alias else None
+        values = device.values if link is None else device.links.get(link, {})
+        value = values.get(row.field.name)
+    if value is None:  # A `dcgm` source passes through what has no alias, in DCGM's own unit.
+        alias, value = None, device.values.get(row.source)
+    if value is None or (isinstance(value, str) and not is_label):
+        return None
+    if isinstance(value, str):
+        return _bus_id(value) if row.field_name == "pci_address" else value
+    if alias and alias.unit:
+        value = alias.unit.from_ours(value)
+    is_double = isinstance(value, float)
+    if alias and alias.id != equivalents.NO_ID:
+        is_double = alias.id in _DOUBLES
     return f"{value:f}" if is_double else str(round(value))
-
-
-def _text(row: Counter, value: Value) -> str:
-    if not isinstance(value, str):
-        return _number(row, value)
-    return _bus_id(value) if row.field_name == "pci_address" else value
 
 
 def _bus_id(address: str) -> str:
     return address.upper().rjust(len("00000000:00:00.0"), "0") if address else ""
+
+
+def _totals(name: str, devices: list[_Device], tally: Tally) -> Iterator[tuple[str, int]]:
+    """Yield a series for each Xid, or each reason for holding clocks down, that has been seen."""
+    counts: dict[Series, dict[str, int]] = tally.onsets.counts
+    if name == XID_TOTAL:
+        counts = {}
+        for (series, event, code, _), total in tally.totals.items():
+            if event == "xid":
+                own = counts.setdefault(series, {})
+                own[code] = own.get(code, 0) + total.count
+    label = "xid" if name == XID_TOTAL else "clock_event"
+    for device in devices:
+        for key, count in counts.get(device.series, {}).items():
+            yield labels(device.labels | {label: key}), count
 
 
 def _last_codes(row: Counter, devices: list[_Device], tally: Tally) -> Iterator[tuple[str, int]]:

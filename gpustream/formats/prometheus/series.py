@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from gpustream.drivers.protocol import pci_address
-from gpustream.fields import lookup, outside
+from gpustream.fields import equivalents, lookup, outside
 from gpustream.fields.catalog import FIELDS
 from gpustream.fields.field import Alias
 from gpustream.formats.prometheus import counters
@@ -32,6 +32,8 @@ class Meaning(NamedTuple):
         if self.has_blanks and any(least <= number <= most for least, most in _BLANKS):
             return None
         exact = number if self.size == 1 else Fraction(text) * self.size
+        if self.field == "gpu_util_percent" and exact > 100:  # a percentage after all
+            exact = number
         if self.kind is int or (not self.kind and number.is_integer()):
             return round(exact) if -(2**63) <= exact < 2**64 else None
         return float(exact)
@@ -61,6 +63,7 @@ def _spellings(name: str) -> Iterator[str]:
     aliases = found[0].aliases if (found := lookup.find(name)) else ()
     for alias in (alias for alias in aliases if alias.program == "DCGM"):
         yield from (*alias.names, *counters.old_names(alias))
+    yield from (new for new, (field, _) in equivalents.BASE_UNITS.items() if field.name == name)
 
 
 def meaning(labels: Mapping[str, str]) -> Meaning | None:
@@ -101,7 +104,10 @@ def _of_dcgm(name: str, labels: Mapping[str, str], tags: dict[str, str]) -> Mean
         source = counters.source_of(name)
     except ValueError:
         return None
-    field, alias = lookup.find(source) or (None, None)
+    field, alias = lookup.find(source) or equivalents.BASE_UNITS.get(source) or (None, None)
+    # DCGM 4.7 made this percentage a ratio. dcgm-exporter 4.9 brought that, and also this label.
+    if source.upper() in equivalents.UTIL_RATIO.names and "DCGM_FI_SYSTEM_DRIVER_VERSION" in labels:
+        alias = equivalents.UTIL_RATIO
     if source.startswith("DCGM_EXP") or outside.event_for(source) or (field and field.type is str):
         return None
     if switch := labels.get("nvswitch", "").removeprefix("nvswitch"):

@@ -42,11 +42,32 @@ class Window:
         return entries
 
 
+class Onsets:
+    """Counts, by series and key, the times that a state began.
+
+    A state that holds at first sight began at an unknown time, so it counts from 0.
+    """
+
+    def __init__(self) -> None:
+        self.counts: dict[Series, dict[str, int]] = {}
+        self._holding: dict[Series, set[str]] = {}
+
+    def add(self, series: Series, holding: set[str]) -> None:
+        if series not in self.counts and len(self.counts) >= MOST_COUNTERS:
+            oldest = next(iter(self.counts))
+            del self.counts[oldest], self._holding[oldest]
+        counts, before = self.counts.setdefault(series, {}), self._holding.get(series, holding)
+        for key in sorted(holding):
+            counts[key] = counts.get(key, 0) + (key not in before)
+        self._holding[series] = holding
+
+
 class Tally:
     def __init__(self) -> None:
         self.totals: dict[tuple[Series, str, str, str], Total] = {}
         """By series, event, code and severity. The one that came longest ago is first."""
         self.windows: dict[str, Window] = {}
+        self.onsets = Onsets()
 
     def add(self, event: Record) -> None:
         # A count outlives jobs, and a series for each would have no end.

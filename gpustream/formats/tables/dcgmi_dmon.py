@@ -10,7 +10,7 @@ The layout is that of dcgmi/DeviceMonitor.cpp in https://github.com/NVIDIA/DCGM.
 
 import re
 
-from gpustream.fields import lookup
+from gpustream.fields import equivalents, lookup
 from gpustream.formats.jsonl import BadRecord
 from gpustream.formats.tables.columns import TIME, Column
 from gpustream.formats.tables.log import Log
@@ -28,7 +28,9 @@ _SHORT_NAMES = """
     200 TXTPT RXTPT RPCTR GPUTL MCUTL ACCDT ECUTL DCUTL
     235 PCIMG PCIMW PCILG PCILW 240 PVIOL TVIOL SBVIO BLVIO LUVIO RVIOL TAPCV TAPBC
     250 FBTTL FBFRE FBUSD FBRSV FBUSP 300 ECCUR ECPEN 310 ESVTL EDVTL ESATL EDATL
-    318 ESVDV EDVDV ESVRG EDVRG ESVTX EDVTX 328 ESADV EDADV ESARG EDARG ESATX EDATX
+    314 ESVL1 EDVL1 ESVL2 EDVL2 ESVDV EDVDV ESVRG EDVRG ESVTX EDVTX
+    324 ESAL1 EDAL1 ESAL2 EDAL2 ESADV EDADV ESARG EDARG ESATX EDATX ESVSHM EDVSHM ESVCBU EDVCBU
+    338 ESDSHM EDDSHM ESDCBU EDDCBU ESVSRM EDVSRM ESDSRM EDDSRM ECCTHRSRM
     385 RRAM RRAH RRAP RRAL RRAN RPSBE RPDBE RPPEN URMPS CRMPS RRF RRP
     409 NFELT 419 NDELT 429 NRELT 439 NRCLT 449 NBWLT 500 VMODE 526 VLCST
     1001 GRACT SMACT SMOCC TENSO DRAMA FP64A FP32A FP16A PCITX PCIRX NVLTX NVLRX TIMMA THMMA TDFMA
@@ -129,7 +131,8 @@ def is_header(line: str) -> bool:
 
 
 def _column(heading: str) -> Column | None:
-    field, alias = lookup.find(_IDS.get(heading.upper(), heading)) or (None, None)
+    name = _IDS.get(heading.upper(), heading)
+    field, alias = lookup.find(name) or equivalents.find(name) or (None, None)
     if not field or not alias or field.entities[0] != "gpu":
         return None
     return Column(field.name, "", alias.unit.size) if alias.unit else Column(field.name)

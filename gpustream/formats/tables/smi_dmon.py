@@ -15,7 +15,7 @@ _LOOKALIKES = {
     "session": "a log of nvidia-smi's video sessions, with a row for each session, not each GPU",
     "gi": "a log of `nvidia-smi dmon` with a row for each MIG instance, not each GPU",
 }
-_OWN_HEADINGS = {*DMON, "jpg", "ofa", "pviol", "tviol", "bar1", "ccpm"}
+_OWN_HEADINGS = {*DMON, "jpg", "ofa", "pviol", "tviol", "ccpm"}
 _ADVICE = "log the GPUs with `nvidia-smi dmon -o DT`"
 
 

@@ -1,0 +1,321 @@
+"""Where NVML has the finer details of a GPU: its limits, modes and identifiers, and rarer counters.
+
+Values have DCGM's numbering, where that differs from NVML's (see DcgmCacheManager.cpp in
+https://github.com/NVIDIA/DCGM). Only three cheap calls are made at each poll. Counters are read
+every few seconds and settings once a minute, and the polls in between repeat their answers.
+"""
+
+import ctypes
+import re
+import uuid
+from functools import cache
+from operator import attrgetter, itemgetter
+from typing import Any
+
+from gpustream.drivers.memory import in_background, rarely
+from gpustream.drivers.nvml.device import ALL_ONES, Device, Entries
+from gpustream.drivers.protocol import Status
+from gpustream.drivers.table import Call, Pick, Route, Table, above_zero, celsius, text
+
+_COUNTER_SECONDS = 4.5
+_ALL_LINKS = 0xFFFFFFFF
+_GRAPHICS, _SM, _MEMORY, _VIDEO = range(4)
+_SHUTDOWN, _MEMORY_MAX, _GPU_MAX = 0, 2, 3
+_SHUTDOWN_MARGIN, _GPU_MAX_MARGIN = 193, 196
+_DCGM_COMPUTE_MODES = {0: 0, 2: 1, 3: 2}
+_NUMA_NODE_SCOPE = 0
+# The field ids of the corrected errors since the driver loaded, and ever. Those of uncorrectable
+# errors are one higher.
+_ECC_IDS = {
+    "l1": (7, 18),
+    "l2": (9, 20),
+    "dram": (11, 22),
+    "register": (13, 24),
+    "texture": (15, 26),
+}
+# These have no full set of field ids, so they go by their nvmlMemoryLocation_t.
+_ECC_LOCATIONS = {"shared": 5, "cbu": 6, "sram": 7}
+_ECC_KINDS = [
+    (uncorrectable, lifetime, f"{'un' * uncorrectable}correctable{'_lifetime' * lifetime}_errors")
+    for uncorrectable in (0, 1)
+    for lifetime in (0, 1)
+]
+_NVLINK5_IDS = {
+    "nvlink_tx_packets": 201,
+    "nvlink_rx_packets": 203,
+    "nvlink_malformed_packets": 206,
+    "nvlink_overrun_packets": 207,
+    "nvlink_remote_errors": 209,
+    "nvlink_header_errors": 210,
+    "nvlink_integrity_errors": 211,
+    "nvlink_tx_discards": 212,
+    "nvlink_recoveries": 215,
+    "nvlink_effective_errors": 219,
+    "nvlink_effective_bit_error_code": 220,
+    "nvlink_symbol_bit_error_code": 222,
+}
+_C2C_IDS = {
+    "c2c_links": 170,
+    "c2c_link_active": 171,
+    "c2c_link_peak_bytes_per_second": 172,
+    "c2c_crc_errors": 231,
+    "c2c_replays": 232,
+    "c2c_repeated_replays": 233,
+    "c2c_link_low_power": 234,
+}
+_SLOWDOWNS = ("sw_thermal", "hw_thermal", "hw_power_brake")
+_PLATFORM_CODES = ("chassis_slot", "tray_index", "tray_host_id", "nvlink_peer_type", "module_id")
+
+
+@cache
+def _getter(name: str, *arguments: int) -> Call:
+    def call(device: Device) -> Any:
+        raw = getattr(device.nvml, f"nvmlDeviceGet{name}")(device.handle, *arguments)
+        return Status.UNSUPPORTED if type(raw) is int and raw in ALL_ONES else raw
+
+    return call
+
+
+def _setting(name: str, *arguments: int, to: Pick = int) -> tuple[Route, ...]:
+    return (Route(rarely(_getter(name, *arguments)), to),)
+
+
+def _counter(name: str, *arguments: int, to: Pick = int) -> tuple[Route, ...]:
+    return (Route(rarely(_getter(name, *arguments), _COUNTER_SECONDS), to),)
+
+
+def _batch(ids: dict[str, int], scope: int = 0) -> dict[str, tuple[Route, ...]]:
+    """Return routes to counters that are read together, in a call of their own."""
+    keys = tuple((field_id, scope) for field_id in ids.values())
+    call = rarely(lambda device: device.field_values(keys), _COUNTER_SECONDS)
+    return {name: (Route(call, itemgetter(key)),) for name, key in zip(ids, keys, strict=True)}
+
+
+def _converted(routes: tuple[Route, ...], to: Pick) -> tuple[Route, ...]:
+    [(call, pick, _)] = routes
+    return (Route(call, lambda answer: raw if type(raw := pick(answer)) is Status else to(raw)),)
+
+
+def _seconds(nanoseconds: int) -> float:
+    return nanoseconds / 1e9
+
+
+def _bit_error_percent(code: int) -> float:
+    mantissa, exponent = code >> 8 & 0xF, code & 0xFF
+    return float(f"{mantissa}e{2 - exponent}")
+
+
+def _slowdown_times(device: Device) -> dict[str, Any] | Status:
+    """Driver 580.82 renumbered these ids, and the numbers of either era mean other things in the
+    other, so a driver of neither is not asked."""
+    numbers = re.findall(r"[0-9]+", device.nvml.nvmlSystemGetDriverVersion())
+    if (version := tuple(map(int, numbers[:2]))) < (575,):
+        return Status.UNSUPPORTED
+    first = 269 if version >= (580, 82) else 251
+    entries: Entries = device.field_values(tuple((first + n, 0) for n in range(len(_SLOWDOWNS))))
+    return dict(zip(_SLOWDOWNS, entries.values(), strict=True))
+
+
+def _highest_working_temperature(device: Device) -> int:
+    """Return the temperature that T.Limit counts down to.
+
+    T.Limit is the margin of whichever sensor is nearest its limit. Under load that need not be the
+    core's: one H100 gave 41 + 46 when idle, and 53 + 24 when busy. So the highest sum seen is kept.
+    """
+    margin = device.nvml.nvmlDeviceGetMarginTemperature(device.handle)
+    total: int = device.nvml.nvmlDeviceGetTemperature(device.handle, 0) + margin
+    return max(total, device.facts.get(_highest_working_temperature, (0.0, total))[1])
+
+
+def _temperature_limit(threshold: int, margin_id: int) -> tuple[Route, ...]:
+    """nvml.h says that the call for thresholds is to lose Ada and later, which give margins."""
+
+    def from_margin(device: Device) -> int | Status:
+        margin = device.field_values(((margin_id, 0),))[margin_id, 0]
+        if isinstance(margin, Status):
+            return margin
+        return int(rarely(_highest_working_temperature)(device) - margin)
+
+    by_threshold = _setting("TemperatureThreshold", threshold, to=celsius)
+    return (*by_threshold, Route(rarely(from_margin), celsius))
+
+
+@cache
+def _fabric_info(version: int) -> Call:
+    def call(device: Device) -> Any:
+        suffix, function = (f"_v{version}", "V") if version > 1 else ("", "")
+        info = getattr(device.nvml, f"c_nvmlGpuFabricInfo{suffix}_t")()
+        ask = getattr(device.nvml, f"nvmlDeviceGetGpuFabricInfo{function}")
+        ask(device.handle, ctypes.byref(info))
+        return info if info.state else Status.UNSUPPORTED
+
+    return rarely(call, _COUNTER_SECONDS)
+
+
+def _fabric(pick: Pick) -> tuple[Route, ...]:
+    return Route(_fabric_info(2), pick), Route(_fabric_info(1), pick)
+
+
+def _member_bytes(struct: ctypes.Structure, name: str) -> bytes:
+    """pynvml would decode a member of chars as text, and end it at its first zero."""
+    member = getattr(type(struct), name)
+    return bytes(struct)[member.offset : member.offset + member.size]
+
+
+def _cluster_uuid(info: Any) -> str:
+    return str(uuid.UUID(bytes=_member_bytes(info, "clusterUuid")))
+
+
+@rarely
+def _platform(device: Device) -> dict[str, Any]:
+    info = device.nvml.c_nvmlPlatformInfo_v2_t()
+    device.nvml.nvmlDeviceGetPlatformInfo(device.handle, ctypes.byref(info))
+    members = "slotNumber", "trayIndex", "hostId", "peerType", "moduleId"
+    codes = (_member_bytes(info, member)[0] for member in members)
+    guid = int.from_bytes(_member_bytes(info, "ibGuid")[:8], "little")
+    # What the platform does not know is all ones, or for the serial number empty.
+    serial = _member_bytes(info, "chassisSerialNumber").partition(b"\0")[0].strip(b"\xff")
+    return {
+        name: Status.UNSUPPORTED if code == 0xFF else code
+        for name, code in zip(_PLATFORM_CODES, codes, strict=True)
+    } | {
+        "platform_guid": f"0x{guid:016x}" if 0 < guid < 2**64 - 1 else Status.UNSUPPORTED,
+        "chassis_serial": text(serial.decode(errors="replace")),
+    }
+
+
+def _most_mig_instances(device: Device) -> int:
+    if not device.nvml.nvmlDeviceGetMigMode(device.handle)[0]:
+        return 0
+    return int(device.nvml.nvmlDeviceGetMaxMigDeviceCount(device.handle))
+
+
+def _supports_profiling(device: Device) -> int:
+    return int(bool(device.nvml.nvmlGpmQueryDeviceSupport(device.handle).isSupportedDevice))
+
+
+def _confidential_computing(device: Device) -> int:
+    return int(bool(device.nvml.nvmlSystemGetConfComputeState().ccFeature))
+
+
+def _cuda_version(device: Device) -> int:
+    return int(device.nvml.nvmlSystemGetCudaDriverVersion_v2())
+
+
+def _signed_word(place: int) -> Pick:
+    return lambda words: ctypes.c_int64(words[place]).value
+
+
+def _bar1(member: str) -> tuple[Route, ...]:
+    def pick(memory: Any) -> int | Status:
+        return getattr(memory, member) if 0 < memory.bar1Total < 2**63 else Status.UNSUPPORTED
+
+    return (Route(_getter("BAR1MemoryInfo"), pick),)
+
+
+_MHZ = above_zero(int)
+_WATTS = above_zero(lambda milliwatts: milliwatts / 1000)
+_NVLINK5 = _batch(_NVLINK5_IDS, _ALL_LINKS)
+_C2C = _batch(_C2C_IDS)
+_VIOLATIONS = _batch({"application_clock": 80, "base_clock": 81})
+# The checksum is worked out from the flash chip, which is slow, so a thread waits for it.
+_checksum = rarely(in_background(_getter("InforomConfigurationChecksum"), 86400), 3600)
+
+MIG_TABLE: Table = {
+    "bar1_total_bytes": _bar1("bar1Total"),
+    "bar1_used_bytes": _bar1("bar1Used"),
+    "bar1_free_bytes": _bar1("bar1Free"),
+}
+
+TABLE: Table = {
+    **MIG_TABLE,
+    "video_clock_mhz": (Route(_getter("ClockInfo", _VIDEO), int),),
+    "sm_application_clock_mhz": _setting("ApplicationsClock", _GRAPHICS, to=_MHZ),
+    "memory_application_clock_mhz": _setting("ApplicationsClock", _MEMORY, to=_MHZ),
+    "sm_max_clock_mhz": _setting("MaxClockInfo", _SM, to=_MHZ),
+    "memory_max_clock_mhz": _setting("MaxClockInfo", _MEMORY, to=_MHZ),
+    "video_max_clock_mhz": _setting("MaxClockInfo", _VIDEO, to=_MHZ),
+    "auto_boost_enabled": _setting("AutoBoostedClocksEnabled", to=itemgetter(0)),
+    # No margin leads to this one, because the memory has no T.Limit of its own.
+    "memory_max_operating_temperature_celsius": _setting(
+        "TemperatureThreshold", _MEMORY_MAX, to=celsius
+    ),
+    "max_operating_temperature_celsius": _temperature_limit(_GPU_MAX, _GPU_MAX_MARGIN),
+    "shutdown_temperature_celsius": _temperature_limit(_SHUTDOWN, _SHUTDOWN_MARGIN),
+    "temperature_margin_celsius": (Route(_getter("MarginTemperature"), float),),
+    "power_limit_lowest_watts": _setting(
+        "PowerManagementLimitConstraints", to=lambda limits: _WATTS(limits[0])
+    ),
+    "power_limit_highest_watts": _setting(
+        "PowerManagementLimitConstraints", to=lambda limits: _WATTS(limits[1])
+    ),
+    "power_limit_default_watts": _setting("PowerManagementDefaultLimit", to=_WATTS),
+    **{f"{name}_throttle_seconds": _converted(own, _seconds) for name, own in _VIOLATIONS.items()},
+    **{
+        f"{name}_throttle_seconds": _converted(
+            (Route(rarely(_slowdown_times, _COUNTER_SECONDS), itemgetter(name)),), _seconds
+        )
+        for name in _SLOWDOWNS
+    },
+    "ecc_enabled": _setting("EccMode", to=itemgetter(0)),
+    "ecc_enabled_pending": _setting("EccMode", to=itemgetter(1)),
+    **_batch(
+        {
+            f"ecc_{location}_{kind}": ids[lifetime] + uncorrectable
+            for location, ids in _ECC_IDS.items()
+            for uncorrectable, lifetime, kind in _ECC_KINDS
+        }
+    ),
+    **{
+        f"ecc_{location}_{kind}": _counter("MemoryErrorCounter", uncorrectable, lifetime, number)
+        for location, number in _ECC_LOCATIONS.items()
+        for uncorrectable, lifetime, kind in _ECC_KINDS
+    },
+    **{
+        f"remap_{level}_spare_banks": _setting("RowRemapperHistogram", to=attrgetter(level))
+        for level in ("max", "high", "partial", "low", "none")
+    },
+    **_batch({"pcie_correctable_errors": 173, "nvlink_ecc_errors": 160}),
+    **_NVLINK5,
+    **{
+        f"nvlink_{kind}_bit_error_percent": _converted(
+            _NVLINK5[f"nvlink_{kind}_bit_error_code"], _bit_error_percent
+        )
+        for kind in ("symbol", "effective")
+    },
+    **_batch({f"nvlink_fec_bin_{n}_blocks": 235 + n for n in range(16)}, _ALL_LINKS),
+    **_C2C,
+    "c2c_link_peak_bytes_per_second": _converted(
+        _C2C["c2c_link_peak_bytes_per_second"], lambda megabytes: megabytes * 1e6
+    ),
+    "fabric_cluster_uuid": _fabric(_cluster_uuid),
+    "fabric_clique_id": _fabric(attrgetter("cliqueId")),
+    "fabric_health_verdict": (
+        Route(_fabric_info(3), lambda info: info.healthSummary or Status.UNSUPPORTED),
+    ),
+    **{
+        name: (Route(_platform, itemgetter(name)),)
+        for name in ("platform_guid", "chassis_serial", *_PLATFORM_CODES)
+    },
+    "compute_mode": _setting(
+        "ComputeMode", to=lambda mode: _DCGM_COMPUTE_MODES.get(mode, Status.UNSUPPORTED)
+    ),
+    "virtualization_mode": _setting("VirtualizationMode"),
+    "confidential_computing_enabled": (Route(rarely(_confidential_computing), int),),
+    "profiling_supported": (Route(rarely(_supports_profiling), int),),
+    "mig_max_instances": (Route(rarely(_most_mig_instances), int),),
+    "nvml_index": _setting("Index"),
+    "minor_number": _setting("MinorNumber"),
+    "pci_combined_id": _setting("PciInfo", to=lambda pci: above_zero(int)(pci.pciDeviceId)),
+    "pci_subsystem_id": _setting("PciInfo", to=lambda pci: above_zero(int)(pci.pciSubSystemId)),
+    "cuda_driver_version": (Route(rarely(_cuda_version), int),),
+    "cuda_compute_capability": _setting(
+        "CudaComputeCapability", to=lambda version: version[0] << 16 | version[1]
+    ),
+    "inforom_checksum": (Route(_checksum, int),),
+    **{f"cpu_affinity_{n}": _setting("CpuAffinity", 4, to=_signed_word(n)) for n in range(4)},
+    **{
+        f"memory_affinity_{n}": _setting("MemoryAffinity", 4, _NUMA_NODE_SCOPE, to=_signed_word(n))
+        for n in range(4)
+    },
+}

@@ -17,6 +17,7 @@ from gpustream.fields import lookup, outside
 from gpustream.formats import text
 from gpustream.formats.text import sparkline
 from gpustream.profiling.cycles import Cycle, find_cycle
+from gpustream.profiling.grid import Array
 from gpustream.profiling.summary import cycle_values
 from gpustream.records import Record, Series, Value
 from gpustream.units import format_size
@@ -29,6 +30,7 @@ _CHOICES = (
 # MIG instances have only the second, and so do many logs of `dcgmi dmon`.
 _USES = "gpu_util_percent", "graphics_active_percent"
 _MEMORY = "memory_used_bytes"
+_MOST_TIE_BREAK_SECONDS = 0.001
 _SPARK_WIDTH = 32
 _MOST_PLOTS = 32
 
@@ -41,7 +43,8 @@ class _Trace:
     def sort(self) -> None:
         """Files may have been joined in any order, and may overlap."""
         times, places = np.unique(self.times, return_index=True)
-        self.times, self.values = array("d", times), array("d", np.array(self.values)[places])
+        self.times = array("d", _spread_over_their_seconds(times))
+        self.values = array("d", np.array(self.values)[places])
 
     def mean(self) -> float:
         """By time. A value stands for the time before it, up to three usual gaps."""
@@ -49,6 +52,19 @@ class _Trace:
         if not len(gaps):
             return self.values[0]
         return float(np.average(self.values[1:], weights=np.minimum(gaps, 3 * np.median(gaps))))
+
+
+def _spread_over_their_seconds(times: Array) -> Array:
+    """Give even times to the samples that a log stamped with the same whole second.
+
+    The reader of a log sets those a microsecond apart, which would pass for the pace of sampling.
+    """
+    seconds, firsts, counts = np.unique(np.floor(times), return_index=True, return_counts=True)
+    starts, sizes = np.repeat(seconds, counts), np.repeat(counts, counts)
+    if not np.all(times - starts < _MOST_TIE_BREAK_SECONDS):
+        return times
+    spread: Array = starts + (np.arange(len(times)) - np.repeat(firsts, counts)) / sizes
+    return spread
 
 
 class _Profile(NamedTuple):

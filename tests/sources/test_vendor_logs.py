@@ -114,6 +114,17 @@ def test_columns_take_the_place_of_any_header(header, caplog):
     assert ("is read as memory.used" in caplog.text) == ("memory.free" in header)
 
 
+def test_rows_that_share_a_whole_second_are_spread_over_it(tmp_path):
+    rows = (f"{START + n // 3},0,{96 if is_busy(n // 3) else 10}\n" for n in range(180))
+    assert profiled(tmp_path, "timestamp,gpu,gfx_activity\n" + "".join(rows)) == {"0": (8, 96)}
+
+
+def test_nvidia_smis_limits_and_modes():
+    text = "index, compute_mode, power.max_limit [W]\n0, Exclusive_Process, 700.00 W\n"
+    values = {"compute_mode": 2, "power_limit_highest_watts": 700}
+    assert readings(text, interval=1) == [("0", 0, values)]
+
+
 def test_a_profile_of_a_file_with_its_own_header(tmp_path):
     rows = (f"{START + n / 2:f},{90 if is_busy(n) else 10}, 4096, 15360\n" for n in range(48))
     text = "timestamp,gpu_utilization,memory_used,memory_total\n" + "".join(rows)

@@ -38,6 +38,11 @@ _FAILING = re.compile(r"unknown error|err!", re.I)
 _NUMBER = re.compile(r"([-+]?[0-9][0-9.,'\s]{0,30}(?:e[-+]?[0-9]{1,2})?)\s*°?([a-z%]*)", re.ASCII)
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,][0-9]{3})+")
 _WORDS = {"yes": 1, "no": 0, "enabled": 1, "disabled": 0} | {f"p{n}": n for n in range(16)}
+_COMPUTE_MODES = {"default": 0, "prohibited": 1, "exclusive_process": 2}
+
+
+def _words_of(column: Column) -> dict[str, int]:
+    return _COMPUTE_MODES if column.name == "compute_mode" else _WORDS
 
 
 def is_missing(cell: str) -> bool:
@@ -46,7 +51,7 @@ def is_missing(cell: str) -> bool:
 
 def is_a_remark(column: Column, cell: str) -> bool:
     """Words where a number belongs."""
-    is_words = cell[0].isalpha() and cell.lower() not in _WORDS
+    is_words = cell[0].isalpha() and cell.lower() not in _words_of(column)
     return is_words and lookup.value_type(column.name) is not str
 
 
@@ -62,8 +67,9 @@ def value_of(column: Column, cell: str) -> Value:
     if kind is str:
         return cell
     text = cell.lower().replace("\xa0", " ").replace("\u202f", " ").replace("°", "")
-    if kind is int and (text in _WORDS or re.fullmatch(r"0x[0-9a-f]{1,16}", text)):
-        return _WORDS[text] if text in _WORDS else int(text, 16)
+    words = _words_of(column)
+    if kind is int and (text in words or re.fullmatch(r"0x[0-9a-f]{1,16}", text)):
+        return words[text] if text in words else int(text, 16)
     found = _NUMBER.fullmatch(text)
     if not found or found[2] not in ("", column.unit):
         unit = f" in {_SPELLINGS.get(column.unit, column.unit.upper())}" if column.unit else ""

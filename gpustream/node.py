@@ -1,5 +1,6 @@
 """Facts about this machine."""
 
+import math
 import os
 import socket
 import time
@@ -63,3 +64,11 @@ def usage(pid: int) -> Usage:
     booted = round(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME))
     cpu_seconds = (int(stat[11]) + int(stat[12])) / hertz
     return Usage(cpu_seconds, resident * page, virtual * page, booted + int(stat[19]) / hertz)
+
+
+def uptime_seconds() -> float:
+    """Return the time since the boot, or infinity if that cannot be told."""
+    try:
+        return float((procfs() / "uptime").read_text().split()[0])
+    except OSError:
+        return math.inf

@@ -17,10 +17,13 @@ Series = tuple[str, str, str]
 VERSION = 1
 KINDS: tuple[Kind, ...] = get_args(Kind)
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+_ACTIONS = get_args(Action)
 
 SLICES = ("mig", "partition")
 SOURCE_DOWN, STORAGE_DOWN = "source_down", "storage_down"
 """The rules of the alerts that the agent raises about itself."""
+INVENTORY = "inventory"
+"""The event by which the agent says that a GPU is `missing` from its driver, or is `forgotten`."""
 
 SERIES_TAGS = ("host", "entity", "id")
 JOB_TAGS = ("job_id", "user", "scheduler", "namespace", "pod", "container")
@@ -40,7 +43,7 @@ VALUE_TYPES: dict[str, type[Value]] = {
     **dict.fromkeys(("detail", "boot_id"), str),
     "value": float,
     **dict.fromkeys(("devices", "origin"), str),
-    **dict.fromkeys(("attempt", "gpus", "ecc_errors", "xids"), int),
+    **dict.fromkeys(("attempt", "gpus", "expected_gpus", "ecc_errors", "xids"), int),
     **dict.fromkeys(("memory_peak_bytes", "memory_total_bytes"), int),
     **dict.fromkeys(
         ("duration_seconds", "gpu_seconds", "idle_seconds", "throttled_seconds"), float
@@ -137,6 +140,12 @@ class Record(msgspec.Struct, frozen=True, gc=False, tag_field="v", tag=VERSION, 
             return self
         merged = self.tags | tags | self.tags
         return Record(self.kind, self.time_us, merged, self.values, self.extra)
+
+
+def action_rank(values: Mapping[str, Value]) -> int:
+    """Return how drastic the action of an alert or event is, from 0 for none."""
+    action = values.get("action")
+    return _ACTIONS.index(action) if action in _ACTIONS else 0
 
 
 def info_event(

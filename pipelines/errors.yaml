@@ -13,7 +13,7 @@ sources:
 
 transforms:
   - type: health
-    # Without it, a GPU that was never there cannot be missed.
+    # Without it, the node should have the GPUs that it had before, and those on its PCI bus.
     expect_gpus: ${EXPECT_GPUS:-}
     # rules: {pcie_narrow: off, slowdown: {for: 5m}}
     # xids: {94: critical, 13: {count: 1000, within: 1h}}

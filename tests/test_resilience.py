@@ -22,7 +22,8 @@ FAST = {"type": "nvml", "interval": "100ms"}
 @pytest.fixture
 def monitor(nvml, start):
     nvml.healthy()
-    health = {"type": "health", "expect_gpus": 3}
+    at_once = {"gpu_lost": {"keep_for": 0}, "driver_hung": {"keep_for": 0}}
+    health = {"type": "health", "expect_gpus": 3, "rules": at_once}
     agent = start(state_dir="state", sources=[FAST], transforms=[health], sinks=[STDOUT])
     agent.wait_for_samples(6)
     return agent

@@ -11,6 +11,7 @@ _MOST_SHOWN = 2048
 def alerts(runner: Runner) -> dict[str, object]:
     return {
         "alerts": runner.flow.alerts(),
+        "suppressed": control.suppressed(runner),
         "blind": control.blind_spots(runner),
         "gpus": runner.engines.gpus() if runner.engines else [],
         "failing": [one.name for one in runner.flow.outlets.deliveries if one.is_failing],

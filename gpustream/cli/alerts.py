@@ -1,6 +1,8 @@
 """`gpustream alerts` and `gpustream clear`."""
 
+import re
 from collections.abc import Callable, Iterable
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +13,15 @@ from gpustream.cli.client import Client
 from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl, text
-from gpustream.records import SEVERITIES, Record
+from gpustream.health.meanings import table
+from gpustream.records import SEVERITIES, Record, action_rank
 from gpustream.watch.selectors import names_gpu
-from gpustream.wording import counted, printable, shorten
+from gpustream.wording import counted, hint, listed, printable, shorten
 
 FIRING_STATUS = 3
 _LEAST_ID = 4
+_AS_IN_TOP = re.compile(r"(?:([^:]+):)?([an]?)([0-9]{1,6})")
+_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
 class Selection(NamedTuple):
@@ -28,33 +33,64 @@ class Selection(NamedTuple):
     def among(self, items: Any) -> list[Record]:
         return [alert for alert in _records(items) if self.holds(alert)]
 
-    def unwatched(self, gpus: list[dict[str, str]], rules: list[str] | None) -> list[str]:
-        """A check on a mistyped name would pass for ever."""
-        unknown = [
-            f"GPU {name!r}" for name in self.gpus if not any(names_gpu(name, g) for g in gpus)
+    def mistakes(self, answer: dict[str, Any], alerts: list[Record]) -> list[str]:
+        """Describe each filter that can match nothing, and so would say "no alert" for ever.
+
+        `answer` is the agent's, and `alerts` are any that it has on record.
+        """
+        devices = [*answer["gpus"], *(alert.tags for alert in alerts)]
+        found = [
+            f"the agent has no GPU {name!r}; {_known_gpus(answer['gpus'])}"
+            for name in self.gpus
+            if not any(_is_on(tags, name) for tags in devices)
         ]
-        unknown += [f"rule {name!r}" for name in self.rules if rules and name not in rules]
-        return [f"the agent has no {what}" for what in unknown]
+        rules = [*(answer["rules"] or ()), *(alert.tags.get("rule", "") for alert in alerts)]
+        found += [
+            f"the agent has no rule {name!r}; {hint(name, rules, 'see its pipeline')}"
+            for name in self.rules
+            if answer["rules"] and name not in rules
+        ]
+        codes = [code for own in table().values() for code in own if not code.isdigit()]
+        codes += [alert.tags.get("code", "") for alert in alerts]
+        return found + [
+            f"no fault has the code {code!r}; {hint(code, codes, 'an Xid is written as a number')}"
+            for code in self.codes
+            if answer["rules"] and not _NUMBER.fullmatch(code) and code not in codes
+        ]
+
+    def require_valid(self, client: Client, alerts: list[Record]) -> None:
+        if self.gpus or self.rules or self.codes:
+            answer = client.ask("/v1/alerts")
+            # An agent behind Kafka has no list of GPUs, so any name of a GPU may come up there.
+            gpus = self.gpus if answer["gpus"] else tuple(filterfalse(_could_name_a_gpu, self.gpus))
+            known = alerts + _records(answer["alerts"])
+            if mistakes := self._replace(gpus=gpus).mistakes(answer, known):
+                raise GpustreamError("; ".join(mistakes))
 
     def holds(self, alert: Record) -> bool:
         tags = alert.tags
         return (
             alert.rank >= SEVERITIES.index(self.severity)
-            and (not self.gpus or any(_is_on(alert, gpu) for gpu in self.gpus))
+            and (not self.gpus or any(_concerns(alert, gpu) for gpu in self.gpus))
             and (not self.rules or tags.get("rule") in self.rules)
             and (not self.codes or tags.get("code") in self.codes)
         )
 
 
 def show(socket: Path | None, selection: Selection, as_json: bool) -> None:
-    answer = Client(socket).ask("/v1/alerts")
+    selection.require_valid(client := Client(socket), [])
+    answer = client.ask("/v1/alerts")
     alerts = _worst_first(selection.among(answer["alerts"]))
     if as_json:
         click.echo(jsonl.encode_lines(alerts), nl=False)
     elif alerts:
         _print_table(("ID", "SEVERITY", "SINCE"), alerts, lambda a: [a.tags["severity"], _since(a)])
     else:
-        click.echo("No alert is firing.")
+        click.echo(
+            "No alert is firing." if selection == Selection() else "No firing alert matches."
+        )
+    for alert in () if alerts else _suppressed(selection, answer):
+        note(f"another alert stands for this one: {_summary(alert)}")
     for spot in answer["blind"]:
         note(f"a fault could go unseen: {spot}")
     for sink in answer.get("failing", ()):
@@ -62,7 +98,9 @@ def show(socket: Path | None, selection: Selection, as_json: bool) -> None:
 
 
 def show_history(socket: Path | None, selection: Selection, as_json: bool) -> None:
-    records = selection.among(Client(socket).ask("/v1/alerts/history")["alerts"])
+    past = _records((client := Client(socket)).ask("/v1/alerts/history")["alerts"])
+    selection.require_valid(client, past)
+    records = list(filter(selection.holds, past))
     if as_json:
         click.echo(jsonl.encode_lines(records), nl=False)
         return
@@ -90,7 +128,8 @@ def show_history(socket: Path | None, selection: Selection, as_json: bool) -> No
 
 def follow(socket: Path | None, selection: Selection, history: bool, as_json: bool) -> None:
     encode = jsonl.encode_lines if as_json else text.encode_lines
-    for line in Client(socket).lines("/v1/alerts/follow" + "?history" * history):
+    selection.require_valid(client := Client(socket), [])
+    for line in client.lines("/v1/alerts/follow" + "?history" * history):
         if selection.holds(alert := jsonl.decode(line)):
             click.echo(encode([alert]), nl=False)
 
@@ -100,15 +139,16 @@ def check(socket: Path | None, selection: Selection, as_json: bool) -> int:
     try:
         answer = Client(socket).ask("/v1/alerts")
         alerts, blind = _worst_first(selection.among(answer["alerts"])), answer["blind"]
-        blind += selection.unwatched(answer["gpus"], answer["rules"])
+        blind += selection.mistakes(answer, _records(answer["alerts"]))
+        alerts = alerts or _suppressed(selection, answer)
     except GpustreamError as error:
         alerts, blind = [], [str(error)]
     if alerts:
-        worst, more = alerts[0], len(alerts) - 1
-        status, word = FIRING_STATUS, worst.tags["severity"]
-        action = worst.values.get("action", "none")
-        line = f"{text.subject(worst.tags)}: {worst.values.get('message', '')}"
-        line = shorten(line, 400) + ("" if action == "none" else f" (action: {action})")
+        status, word = FIRING_STATUS, alerts[0].tags["severity"]
+        # A milder alert may call for more, and whoever reads this line will do what it says.
+        strongest = max(alerts, key=lambda alert: action_rank(alert.values))
+        shown = [alerts[0]] if strongest is alerts[0] else [alerts[0], strongest]
+        line, more = "; ".join(map(_summary, shown)), len(alerts) - len(shown)
         line += f", and {counted(more, 'more alert')}" if more else ""
     elif blind:
         status, word, line = 1, "unknown", shorten("; ".join(blind), 400)
@@ -151,18 +191,50 @@ def _records(items: Any) -> list[Record]:
 
 
 def _worst_first(alerts: Iterable[Record]) -> list[Record]:
-    return sorted(alerts, key=lambda alert: (-alert.rank, alert.time_us))
+    return sorted(alerts, key=lambda one: (-one.rank, -action_rank(one.values), one.time_us))
 
 
-def _is_on(alert: Record, gpu: str) -> bool:
+def _suppressed(selection: Selection, answer: dict[str, Any]) -> list[Record]:
+    """Return the chosen faults that have no alert of their own, as one outside the choice has."""
+    is_narrow = selection.gpus or selection.rules or selection.codes
+    return _worst_first(selection.among(answer.get("suppressed", []))) if is_narrow else []
+
+
+def _summary(alert: Record) -> str:
+    line = shorten(f"{text.subject(alert.tags)}: {alert.values.get('message', '')}", 400)
+    action = alert.values.get("action", "none")
+    return line if action == "none" else f"{line} (action: {action})"
+
+
+def _known_gpus(gpus: list[dict[str, str]]) -> str:
+    indexes = list(dict.fromkeys(gpu["index"] for gpu in gpus))
+    return f"its GPUs are {listed(indexes)}" if gpus else "it reads no GPU itself"
+
+
+def _concerns(alert: Record, gpu: str) -> bool:
+    """Return whether the alert is on this GPU, or is the node's and names the GPU as missing."""
+    named = str(alert.values.get("devices", "")).split(",")
+    return _is_on(alert.tags, gpu) or any(names_gpu(gpu, {"id": one}) for one in named if one)
+
+
+def _is_on(tags: dict[str, str], gpu: str) -> bool:
+    # `top` puts the host, and the vendor's initial, before an index where it has to.
+    if (shown := _AS_IN_TOP.fullmatch(gpu)) and not names_gpu(gpu, tags):
+        host, initial, gpu = shown.groups()
+        if host not in (None, tags["host"]) or not tags.get("vendor", "").startswith(initial):
+            return False
     # A switch has an index too, but a bare number means a GPU.
-    is_gpu = alert.tags["entity"] == "gpu"
-    return alert.tags["id"] == gpu or (names_gpu(gpu, alert.tags) and (is_gpu or not gpu.isdigit()))
+    is_gpu = tags["entity"] == "gpu"
+    return tags["id"] == gpu or (names_gpu(gpu, tags) and (is_gpu or not gpu.isdigit()))
+
+
+def _could_name_a_gpu(name: str) -> bool:
+    return bool(_AS_IN_TOP.fullmatch(name)) or names_gpu(name, {"id": name})
 
 
 def _goes_by(alert: Record, name: str) -> bool:
     is_id = len(name) >= _LEAST_ID and str(alert.values["alert_id"]).startswith(name.lower())
-    return is_id or _is_on(alert, name)
+    return is_id or _concerns(alert, name)
 
 
 def _rule(alert: Record) -> str:

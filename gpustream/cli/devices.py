@@ -17,7 +17,7 @@ from gpustream.watch.engine import Engine
 from gpustream.watch.gpus import connect
 from gpustream.wording import printable
 
-_STATUSES = ("ok", "unsupported", "denied", "failed")
+_STATUSES = ("ok", "unsupported", "denied", "failed", "needs_reset")
 _SHOWN = ("gpu_util_percent", "memory_used_bytes", "power_watts", "temperature_celsius")
 # For the fields that are worked out from two readings, or that take a second to read.
 _PATIENCE_SECONDS = 1.8

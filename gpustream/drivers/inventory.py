@@ -64,7 +64,7 @@ class Inventory:
 
 
 def has_uuid(tags: Tags) -> bool:
-    return tags["id"] not in (tags.get("pci"), tags["index"])
+    return tags["id"] not in (tags.get("pci"), tags.get("index"))
 
 
 def _identify(found: list[Tags]) -> list[Tags]:

@@ -10,6 +10,8 @@ from gpustream.drivers.protocol import Status
 from gpustream.drivers.table import Call
 
 _FACT_SECONDS = 60.0
+SLOW_SECONDS = 4.5
+"""How long a costly health reading is reused: a watch at 5 s or slower gets a new one each time."""
 
 
 class Remembering:
@@ -42,7 +44,7 @@ class Remembering:
 
 @cache
 def rarely(call: Call, seconds: float = _FACT_SECONDS) -> Call:
-    """For what only an upgrade or an administrator changes."""
+    """Reuse the call's answer for `seconds`. The default suits what an administrator changes."""
 
     def remembered(device: Remembering) -> Any:
         until, answer = device.facts.get(call, (0.0, None))
@@ -83,7 +85,7 @@ class _Errand:
             self._timer.cancel()
         # A call that takes the whole interval has to follow on its own heels.
         self._is_due_again = self._calling.locked() and not next_after and self._is_recurring
-        if not self._calling.locked():
+        if not self._calling.locked() and (self._is_recurring or answer is Status.WAITING):
             self._timer = threading.Timer(next_after, self._run)
             self._timer.daemon = True
             self._timer.start()

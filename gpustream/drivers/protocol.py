@@ -25,11 +25,16 @@ class Status(Enum):
     UNSUPPORTED = "unsupported"
     DENIED = "denied"
     FAILED = "failed"
+    NEEDS_RESET = "needs_reset"  # the driver refuses the call until the GPU has been reset
     WAITING = "waiting"  # it is worked out from two readings
 
 
 class GpuLost(GpustreamError):
     """The GPU as a whole cannot be read."""
+
+
+NEEDS_RESET = "the driver refuses to read it until it has been reset"
+"""The reason for a GPU that is down although a reset, and not a reboot, would bring it back."""
 
 
 class Readout(NamedTuple):

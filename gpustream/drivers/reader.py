@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from time import monotonic
 
-from gpustream.drivers.protocol import Driver, GpuLost, Parts, Readout, Status
+from gpustream.drivers.protocol import NEEDS_RESET, Driver, GpuLost, Parts, Readout, Status
 from gpustream.drivers.read_times import ReadTimer
 from gpustream.drivers.schedule import Request
 from gpustream.drivers.wire import Reading, down
 from gpustream.errors import DriverUnavailable, describe
 
 # These need the GPU itself. Others may come from the driver's memory after the GPU has gone.
-_VITAL = ("gpu_util_percent", "temperature_celsius", "power_watts")
+VITAL_FIELDS = ("gpu_util_percent", "temperature_celsius", "power_watts")
 _OF_PARTS_ALONE = ("link_", "process_")
 _REFUSALS = (Status.UNSUPPORTED, Status.DENIED)
 # "Unsupported" is not always final: AMD's library says it during a reset.
@@ -128,14 +128,16 @@ class Reader:
 
     def _probe(self, readout: Readout) -> None:
         """A lost GPU often gives "unknown error" or "unsupported" rather than saying so."""
-        probe = self._driver.read(self.gpu, (*_VITAL, "memory_used_bytes"))
+        probe = self._driver.read(self.gpu, (*VITAL_FIELDS, "memory_used_bytes"))
         if not self._shows_life(probe):
-            failed = any(probe.statuses[name] is Status.FAILED for name in _VITAL)
+            if Status.NEEDS_RESET in probe.statuses.values():
+                raise GpuLost(NEEDS_RESET)
+            failed = any(probe.statuses[name] is Status.FAILED for name in VITAL_FIELDS)
             if self._has_vital_fields or failed or not (probe.values or readout.values):
                 raise GpuLost("it gives no readings")
 
     def _shows_life(self, readout: Readout) -> bool:
-        alive = not readout.values.keys().isdisjoint(_VITAL)
+        alive = not readout.values.keys().isdisjoint(VITAL_FIELDS)
         self._has_vital_fields |= alive
         return alive
 

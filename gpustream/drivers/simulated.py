@@ -32,6 +32,7 @@ _USUALLY_ZERO = re.compile(
     r".*(_errors|_pending|_failed|_throttle_\w+|_replays|_recoveries_\w+|coder_util_percent)"
     r"|(retired_pages|remapped_rows)(_\w*correctable)?|clock_event_reasons|recovery_action"
     r"|performance_state|pending_pages|mig_enabled|vgpu_licensed"
+    r"|interconnect_links_down|sram_threshold_exceeded|memory_unrepairable"
 )
 
 
@@ -109,6 +110,10 @@ class _Gpu:
             "pcie_link_width": 16,
             "pcie_link_max_width": 16,
             "pcie_link_generation": 5,
+            "pcie_link_max_generation": 5,
+            "interconnect_links_up": model.links,
+            "fabric_state": 3,
+            "persistence_mode": 1,
             "power_limit_requested_watts": model.limit_watts,
             "memory_reserved_bytes": 0,
             "memory_used_percent": round(100 * self._used_mib / model.memory_mib, 3),

@@ -52,6 +52,8 @@ class _Opened(NamedTuple):
 class Supervisor:
     def __init__(self, name: str, options: Mapping[str, Any], listener: Listener) -> None:
         self.is_open = self.is_released = False
+        self.lacks_gpus = False
+        """The driver should list more GPUs than it does. Only a new process would see them."""
         self._name = name
         self.options = dict(options)
         self._listener = listener
@@ -95,7 +97,7 @@ class Supervisor:
         opened: _Opened | None = await self._open_first()
         with self._lifetime:
             assert opened
-            self._listener.on_opened(*opened[1:])
+            self._adopt(opened)
             task_status.started()
             while True:
                 try:
@@ -171,7 +173,7 @@ class Supervisor:
         return opened[0]
 
     def _adopt(self, opened: _Opened) -> DriverProcess:
-        self._down, self._staleness = set(), anyio.Event()
+        self._down, self._count, self._staleness = set(), len(opened.found), anyio.Event()
         self._listener.on_opened(*opened[1:])
         return opened.process
 
@@ -233,9 +235,9 @@ class Supervisor:
         """A GPU that has been reset may answer only a new process. The old one polls meanwhile."""
         pause = SECOND_OPINION_SECONDS
         while True:
-            lost = self._down
+            lost = self._down or self.lacks_gpus
             await anyio.sleep(pause if lost else SECOND_OPINION_SECONDS / 3)
-            if not lost or not self._down:
+            if not lost or not (self._down or self.lacks_gpus):
                 pause = SECOND_OPINION_SECONDS
                 continue
             pause = min(2 * pause, _LONGEST_OPINION_SECONDS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
+from itertools import pairwise
 from time import perf_counter_ns, time_ns
 from typing import Any, NamedTuple
 
@@ -23,7 +24,11 @@ class Route(NamedTuple):
 
 
 Table = Mapping[str, tuple[Route, ...]]
-"""Each field's routes, best first. The next is tried only when one is unsupported."""
+"""Each field's routes, best first.
+
+The next route is tried when one is unsupported, and also when one that shares a batched call has
+failed, because that failure may be another field's doing.
+"""
 
 
 _Step = tuple[Call, tuple[str, ...], tuple[tuple[str, Pick], ...], bool]
@@ -67,9 +72,13 @@ def read_fields(
     statuses: dict[str, Status] = {}
     if Status in map(type, values.values()):
         for name in [name for name, value in values.items() if type(value) is Status]:
-            for call, pick, _ in table.get(name, ())[1:]:
+            for tried, (call, pick, _) in pairwise(table.get(name, ())):
+                why = values[name]
+                if why is not Status.UNSUPPORTED and not (why is Status.FAILED and tried.batch_ids):
+                    break
+                follow([_step(call, {name: pick})])
                 if values[name] is Status.UNSUPPORTED:
-                    follow([_step(call, {name: pick})])
+                    values[name] = why
             if type(values[name]) is Status:
                 statuses[name] = values.pop(name)
     # One time stands for all the calls. It is the energy's, so that a slow call beside that

@@ -32,6 +32,14 @@ _IN_BASE_UNITS = {
     "NVLINK_THROUGHPUT_BYTES_PER_SECOND": "interconnect_bytes_per_second",
 }
 # fmt: on
+HEALTH_FIELDS = {
+    "persistence_mode": dcgm(66, "PERSISTENCE_MODE", "GPU_PERSISTENCE_MODE"),
+    "inforom_valid": dcgm(84, "INFOROM_CONFIG_VALID", "INFOROM_VALID"),
+    "pcie_link_max_generation": dcgm(235, "PCIE_MAX_LINK_GEN"),
+    "sram_threshold_exceeded": dcgm(346, "THRESHOLD_SRM", "SRAM_EXCEEDED"),
+    "memory_unrepairable": dcgm(1507, "MEMORY_UNREPAIRABLE_FLAG", "MEMORY_UNREPAIRABLE"),
+}
+"""The default rules need these, so a `dcgm` source gives them under gpustream's names as well."""
 UTIL_RATIO = dcgm(NO_ID, "GPU_UTIL_RATIO", unit=RATIO)
 """DCGM 4.7's meaning of a name that in 4.6, and so in the catalog, is a percentage."""
 
@@ -44,6 +52,7 @@ def _base_unit_aliases() -> Iterator[tuple[str, Alias]]:
 
 def _other_aliases() -> Iterator[tuple[str, Alias]]:
     yield from ((row.name, row.aliases[0]) for row in nvidia_details.ROWS)
+    yield from HEALTH_FIELDS.items()
     # NVML answers these from the counters that it has for the two older violation times.
     reason = "CLOCKS_EVENT_REASON"
     yield "power_throttle_seconds", dcgm(1420, f"{reason}_SW_POWER_CAP_NS", unit=NANOSECONDS)

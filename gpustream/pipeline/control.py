@@ -6,6 +6,7 @@ from gpustream.pipeline.flow import own_event
 from gpustream.pipeline.registry import is_built_in
 from gpustream.pipeline.runner import Runner
 from gpustream.records import SOURCE_DOWN, STORAGE_DOWN, Record
+from gpustream.transforms.alerting.defaults import MISSING
 from gpustream.transforms.alerting.transform import RuleTransform
 
 _OF_THE_ALERT = ("rule", "severity", "code")
@@ -27,9 +28,16 @@ def blind_spots(runner: Runner) -> list[str]:
     if not judging and all(map(is_built_in, transforms)) and not runner.pipeline.is_fleet:
         spots.append("the pipeline has no rules; add `health` to its transforms")
     spots += (spot for one in judging for spot in one.blind_spots())
+    spots += runner.presence.blind_spots()
     if runner.store.is_unread:
         spots.append(f"what was firing before the start is unknown, as {runner.store.problem}")
     return [" ".join(spot.split()) for spot in spots]
+
+
+def suppressed(runner: Runner) -> list[Record]:
+    """Return the alerts that are silent because another speaks for them."""
+    transforms = runner.flow.transforms()
+    return [a for one in transforms if isinstance(one, RuleTransform) for a in one.suppressed()]
 
 
 def rule_names(runner: Runner) -> list[str] | None:
@@ -61,6 +69,8 @@ async def clear(runner: Runner, alert_ids: set[str], user: str) -> list[Outcome]
         else:
             flow.inject([Record("event", last_us, event.tags, event.values)])
             is_firing = any(other.values["alert_id"] == alert_id for other in flow.alerts())
+            if alert.tags["rule"] == MISSING.name and not is_firing:
+                runner.presence.accept()
             obstacle = "a transform kept the `clear` event from its rule" if is_firing else None
         outcomes.append(Outcome(alert, obstacle))
     latest = {record.values["alert_id"]: record for record in flow.ledger.history()}

@@ -20,6 +20,7 @@ from gpustream.records import Kind, PartitionTime, Record, Value, info_event
 from gpustream.sources.base import Batch, Source
 from gpustream.transforms.alerting.transform import RuleTransform
 from gpustream.transforms.base import Keeper, Transform
+from gpustream.transforms.health import Health
 from gpustream.units import format_duration, microseconds
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,9 @@ class Flow:
     ) -> None:
         self.pipeline, self._store = pipeline, store
         self.ledger = Ledger()
-        self.troubles = Troubles(pipeline.host, pipeline.tags, self.inject)
+        self.troubles = Troubles(pipeline.host, pipeline.tags, self.inject, self.ledger.active)
+        self.has_rebooted = False
+        """Whether the node has booted since the run that saved the state."""
         self.outlets = Outlets(store, self.ledger, on_reader_gone)
         self._chain, *self._branch_chains = _chains_of(pipeline)
         self.outlets.configure(pipeline, self._branch_chains)
@@ -80,6 +83,7 @@ class Flow:
             self._sampled_us = now
         before, self._boot_id = self._boot_id, node.boot_id()
         if before and self._boot_id and before != self._boot_id:
+            self.has_rebooted = True
             values: dict[str, Value] = {"since_us": node.boot_time_us()}
             if not is_late:  # else some alerts are this boot's, and times must tell which
                 values["boot_id"] = self._boot_id
@@ -126,7 +130,8 @@ class Flow:
     def end_orphans(self) -> None:
         """Resolves the agent's alerts that nothing in the pipeline would."""
         sources = {str(source.options.name) for source in self.pipeline.sources}
-        self.troubles.keep_sources(sources)
+        tuned = (one.options.agent_rules() for one in self.transforms() if isinstance(one, Health))
+        self.troubles.configure({k: v for rules in tuned for k, v in rules.items()}, sources)
         self.fleet.keep_sources(sources)
         for alert in self.ledger.orphans(self._own_alerts()):
             ended = resolution(alert, now_us(), "removed", "the pipeline no longer keeps it")

@@ -9,6 +9,7 @@ from gpustream.errors import GpustreamError
 from gpustream.pipeline.chain import is_same
 from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.intake import Intake
+from gpustream.pipeline.presence import GpuPresence
 from gpustream.pipeline.store import State
 from gpustream.records import SOURCE_DOWN
 from gpustream.sources.base import Source, SourceContext
@@ -19,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 # Within the time that `gpustream reload` waits for its answer.
 _OPEN_PATIENCE_SECONDS = 2.0
+# The kernel log may say why a driver does not open, and that is the better page.
+_LOG_FIRST_SECONDS = 0.5
 
 
 def _will_end(source: Source) -> bool:
@@ -27,7 +30,8 @@ def _will_end(source: Source) -> bool:
 
 
 class Inlets:
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: Flow, presence: GpuPresence) -> None:
+        self._presence = presence
         self.intakes: list[Intake] = []
         self.failure: GpustreamError | None = None
         self._flow = flow
@@ -194,4 +198,10 @@ class Inlets:
         problem = f"{intake.name}: {intake.summary()}"
         if intake.is_news(problem):
             logger.warning("%s", problem if is_final else still_trying(problem))
-        self._flow.troubles.report(SOURCE_DOWN, intake.name, problem)
+        if self._presence.has_had_gpus(intake.source):
+            problem = f"this node has had GPUs, and they cannot be read; {problem}"
+            grace = self._presence.boot_grace() if self._flow.has_rebooted else 0.0
+            grace = max(grace, _LOG_FIRST_SECONDS)
+            self._flow.troubles.report(SOURCE_DOWN, intake.name, problem, "critical", grace)
+        else:
+            self._flow.troubles.report(SOURCE_DOWN, intake.name, problem)

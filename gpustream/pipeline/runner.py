@@ -14,6 +14,7 @@ from gpustream.pipeline.desk import Desk
 from gpustream.pipeline.figures import Figures
 from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.inlets import Inlets
+from gpustream.pipeline.presence import GpuPresence
 from gpustream.pipeline.queue import Counts
 from gpustream.pipeline.release import Release
 from gpustream.pipeline.reload import Reloader
@@ -42,7 +43,8 @@ class Runner:
         self.flow = Flow(pipeline, self.store, on_reader_gone=self.stop)
         self.store.on_late_state = self.flow.restore
         self.store.is_state_due = self._is_state_due
-        self.inlets = Inlets(self.flow)
+        self.presence = GpuPresence(self.flow, self.store, lambda: self.inlets.intakes)
+        self.inlets: Inlets = Inlets(self.flow, self.presence)
         self.reloader = Reloader(self.flow, self.inlets)
         self.release = Release(self.flow)
         self.desk = Desk(self.flow, self.store)
@@ -96,7 +98,7 @@ class Runner:
             return self.flow.pressing_state()
         now = anyio.current_time()
         self._state_times = self._state_times[0] if self._state_times else now, now
-        state = self.flow.state() | self.inlets.state()
+        state = self.flow.state() | self.inlets.state() | self.presence.state()
         return state | {"gpus": self.engines.inventories()} if self.engines else state
 
     def _is_state_due(self) -> bool:
@@ -135,6 +137,7 @@ class Runner:
             self._counts_before = {name: Counts(**vars(c)) for name, c in self.counts().items()}
             self.flow.outlets.start(background)
             self.flow.begin()
+            self.presence.begin(engines)
             await self.desk.begin(engines)
             self.started.set()
             with anyio.CancelScope(shield=True):
@@ -144,6 +147,7 @@ class Runner:
             background.start_soon(self._stop_after, math.inf if duration is None else duration)
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._follow_clock)
+                tasks.start_soon(self.presence.reopen_drivers)
                 tasks.start_soon(self.desk.run)
                 tasks.start_soon(self.reloader.run)
                 tasks.start_soon(self.reloader.follow)
@@ -160,6 +164,8 @@ class Runner:
             self.flow.tick(anyio.current_time() - before + _CLOCK_LAG_SECONDS)
             self.flow.troubles.report(STORAGE_DOWN, "state", self.store.problem)
             self.inlets.note_recoveries()
+            self.flow.troubles.fire_due()
+            self.presence.review()
 
     async def _stop_after(self, seconds: float) -> None:
         await anyio.sleep(seconds)

@@ -1,18 +1,40 @@
 """The alerts that the agent raises about itself, such as `source_down`."""
 
 import hashlib
+import time
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from gpustream.node import now_us
-from gpustream.records import SOURCE_DOWN, STORAGE_DOWN, Record, Value
+from gpustream.records import SOURCE_DOWN, STORAGE_DOWN, Record, Severity, Value
+from gpustream.transforms.alerting.log_rules import UNUSABLE_DRIVER, UNUSABLE_GPU
+from gpustream.transforms.alerting.rules import RuleSettings
+
+_REASONS = {*UNUSABLE_DRIVER, *UNUSABLE_GPU, "xid/79"}
+
+
+class _Waiting(NamedTuple):
+    since: float
+    since_us: int
+    problem: str
+    severity: Severity
+    grace: float
 
 
 class Troubles:
     def __init__(
-        self, host: str, tags: dict[str, str], emit: Callable[[list[Record]], None]
+        self,
+        host: str,
+        tags: dict[str, str],
+        emit: Callable[[list[Record]], None],
+        active: Callable[[], list[Record]],
     ) -> None:
+        """`active` returns every alert that is firing."""
+        self._active = active
         self._host, self.tags, self._emit = host, tags, emit
         self._firing: dict[tuple[str, str], Record] = {}
+        self._settings: dict[str, RuleSettings | None] = {}
+        self._waiting: dict[tuple[str, str], _Waiting] = {}
         self._last_us = 0
 
     def restore(self, alerts: Iterable[Record]) -> None:
@@ -20,34 +42,86 @@ class Troubles:
             if (rule := alert.tags.get("rule", "")) in (SOURCE_DOWN, STORAGE_DOWN):
                 self._firing.setdefault((rule, alert.tags["id"]), alert)
 
-    def keep_sources(self, names: set[str]) -> None:
-        firing = self._firing.items()
-        self._firing = {key: a for key, a in firing if key[0] != SOURCE_DOWN or key[1] in names}
+    def configure(self, settings: dict[str, RuleSettings | None], sources: set[str]) -> None:
+        """Take a pipeline's settings, and drop the alerts whose rule is off or source has gone."""
+
+        def is_kept(rule: str, component: str) -> bool:
+            return self._is_on(rule) and (rule != SOURCE_DOWN or component in sources)
+
+        self._settings = settings
+        self._firing = {key: alert for key, alert in self._firing.items() if is_kept(*key)}
+        self._waiting = {key: one for key, one in self._waiting.items() if is_kept(*key)}
 
     def end_all(self, how: str) -> None:
-        firing, self._firing = self._firing, {}
+        firing, self._firing, self._waiting = self._firing, {}, {}
         self._emit([resolution(alert, now_us(), "removed", how) for alert in firing.values()])
 
     def alerts(self) -> list[Record]:
         return list(self._firing.values())
 
-    def report(self, rule: str, component: str, problem: str | None) -> None:
-        """Fires or resolves, if that is a change."""
-        alert = self._firing.get((rule, component))
-        if bool(alert) == bool(problem):
-            return
-        now = self._last_us = max(now_us(), self._last_us + 1)
-        if alert:
-            del self._firing[rule, component]
-            self._emit([resolution(alert, now, "recovered", "it works again")])
-            return
-        tags = {"host": self._host, "entity": "component", "id": component, "rule": rule}
-        digest = hashlib.blake2b(repr((tags, now)).encode(), digest_size=8).hexdigest()
-        values: dict[str, Value] = {"alert_id": digest, "state": "firing", "since_us": now}
-        values["message"] = problem or ""
-        alert = Record("alert", now, tags | {"severity": "warning"}, values).with_tags(self.tags)
-        self._firing[rule, component] = alert
-        self._emit([alert])
+    def report(
+        self,
+        rule: str,
+        component: str,
+        problem: str | None,
+        severity: Severity = "warning",
+        grace: float = 0.0,
+    ) -> None:
+        """Say that a component has a problem, or with None that it works.
+
+        `severity`, and the `grace` in seconds before the alert fires, apply unless the pipeline
+        sets its own.
+        """
+        key = rule, component
+        if not problem:
+            self._waiting.pop(key, None)
+            if alert := self._firing.pop(key, None):
+                self._emit([resolution(alert, self._next_time(), "recovered", "it works again")])
+        elif self._is_on(rule):
+            first = self._waiting.get(key) or _Waiting(
+                time.monotonic(), now_us(), "", severity, grace
+            )
+            self._waiting[key] = first._replace(problem=problem, severity=severity)
+            self.fire_due()
+
+    def fire_due(self) -> None:
+        """Raise the alerts whose problems have lasted long enough."""
+        for key, waiting in list(self._waiting.items()):
+            settings = self._settings.get(key[0]) or RuleSettings()
+            wait = waiting.grace if settings.for_ is None else settings.for_
+            severity, old = settings.severity or waiting.severity, self._firing.get(key)
+            if time.monotonic() - waiting.since < wait or (
+                old and old.tags["severity"] == severity
+            ):
+                continue
+            if waiting.severity == "critical" and self._is_explained():
+                continue
+            now = self._next_time()
+            tags = {"host": self._host, "entity": "component", "id": key[1], "rule": key[0]}
+            digest = hashlib.blake2b(repr((tags, now)).encode(), digest_size=8).hexdigest()
+            values: dict[str, Value] = {"alert_id": digest, "state": "firing"}
+            values |= {"since_us": waiting.since_us, "message": settings.message or waiting.problem}
+            values |= {"action": settings.action} if settings.action else {}
+            alert = Record("alert", now, tags | {"severity": severity}, values).with_tags(self.tags)
+            self._firing[key] = alert
+            ended = [resolution(old, now, "superseded", "a new alert replaces this")] if old else []
+            self._emit([alert, *ended])
+
+    def _is_explained(self) -> bool:
+        """Return whether an alert from the kernel log has said why the GPUs cannot be read."""
+        return any(
+            alert.tags["host"] == self._host and alert.tags.get("severity") == "critical"
+            for alert in self._active()
+            if (rule := alert.tags.get("rule")) in _REASONS
+            or f"{rule}/{alert.tags.get('code')}" in _REASONS
+        )
+
+    def _is_on(self, rule: str) -> bool:
+        return self._settings.get(rule, True) is not None
+
+    def _next_time(self) -> int:
+        self._last_us = max(now_us(), self._last_us + 1)
+        return self._last_us
 
 
 def resolution(alert: Record, time_us: int, reason: str, how: str) -> Record:

@@ -116,6 +116,9 @@ class GpuSource(Source):
                 for engine in engines:
                     engine.notices.spellings[found[0].name] = name
         self._feed = Feed(engines, [self._want(*pair, gpus) for pair in enumerate(self._watches())])
+        self._on_vendor_opened = context.engines.on_vendor_opened
+        if self.driver == "auto":
+            self._on_vendor_opened.add(self._feed.add)
         self._twins, self._events = context.twins, EventGate(context.twins)
 
     async def read(self) -> Batch | None:
@@ -140,7 +143,12 @@ class GpuSource(Source):
         return None
 
     async def close(self) -> None:
+        self._on_vendor_opened.discard(self._feed.add)
         self._feed.close()
+
+    def selection(self) -> list[str]:
+        """Return every name by which its watches choose GPUs."""
+        return sorted({name for one in self._watches() for name in one.gpus or self.options.gpus})
 
     def _own(self, records: list[Record]) -> list[Record]:
         """Without those that another source gives."""

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from gpustream.drivers.inventory import Inventory, has_uuid
-from gpustream.drivers.protocol import DriverEvent, Tags
+from gpustream.drivers.protocol import NEEDS_RESET, DriverEvent, Tags
 from gpustream.drivers.schedule import Request
 from gpustream.drivers.supervisor import Supervisor
 from gpustream.drivers.wire import Reading, ReadTimes
 from gpustream.health.meanings import as_stated, fault_event, meaning
+from gpustream.health.recovery import recovery_meaning
 from gpustream.node import now_us
 from gpustream.records import Record, SharedTags, Value
 from gpustream.watch.notices import Notices
@@ -141,6 +142,8 @@ class Engine:
                 last = Record("sample", reading.time_us, old, {"up": 1})
                 for subscriber in self._watchers(reading.gpu):
                     deliveries.setdefault(subscriber, []).append(last)
+            if reading.problem == NEEDS_RESET:
+                self._report_needed_reset(reading)
             self.outage = reading.problem if self._is_outage(reading) else self.outage
             is_first = reading.values is None and self._is_first(reading)
             for subscriber, fields in self._shares_of(reading.gpu, tuple(reading.requests)).items():
@@ -169,6 +172,13 @@ class Engine:
             values = {name: values[name] for name in ("up", *fields) if name in values}
         return [Record("sample", reading.time_us, tags, values), *parts]
 
+    def _report_needed_reset(self, reading: Reading) -> None:
+        """A sample of a GPU that is down cannot say why, so an event does, once."""
+        if self.notices.problems.get(self.gpus[reading.gpu]["id"]) != NEEDS_RESET:
+            self.on_event(
+                DriverEvent(reading.gpu, reading.time_us, "gpu_unavailable", "needs_reset", {})
+            )
+
     def _is_outage(self, reading: Reading) -> bool:
         return bool(reading.problem) and self.driver == "dcgm" and reading.values is not None
 
@@ -191,6 +201,10 @@ class Engine:
     def on_event(self, event: DriverEvent) -> None:
         gpu, time_us, name, code, values, is_fatal = event
         stated = as_stated(meaning(name, code), "Fatal") if is_fatal else None
+        if isinstance(number := values.pop("recovery_action", None), int):
+            asked = recovery_meaning(number)
+            stated = meaning(name, code)._replace(severity=asked.severity, action=asked.action)
+            values["detail"] = asked.summary
         options = self.supervisor.options
         if "events_since" in options:  # where the next process takes up the driver's history
             options["events_since"] = min(max(options["events_since"], time_us), now_us())

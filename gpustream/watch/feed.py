@@ -1,5 +1,6 @@
 """How a pipeline's source takes samples and events from engines."""
 
+import time
 from collections.abc import Sequence
 
 import anyio
@@ -9,6 +10,9 @@ from gpustream.errors import DriverUnavailable
 from gpustream.records import Record
 from gpustream.watch.engine import Engine, Want
 
+# One failed reading is no reason to take a node out of service.
+_FAILING_SECONDS = 2.0
+
 
 class Feed:
     """Several watches as one stream. It keeps nothing that has been taken."""
@@ -16,7 +20,7 @@ class Feed:
     feeds_pipeline = True
 
     def __init__(self, engines: Sequence[Engine], wants: Sequence[Want]) -> None:
-        self._engines, self._wants = engines, wants
+        self._engines, self._wants = list(engines), wants
         self._records: list[Record] = []
         self._arrived = anyio.Event()
         self.poll_now()
@@ -24,6 +28,12 @@ class Feed:
     def poll_now(self) -> None:
         """A watch that is new to its engine is polled at once."""
         for engine in self._engines:
+            engine.subscribe(self, self._wants)
+
+    def add(self, engine: Engine) -> None:
+        """Watch the GPUs of a driver that could not be opened at first."""
+        if engine not in self._engines:
+            self._engines.append(engine)
             engine.subscribe(self, self._wants)
 
     def deliver(self, records: list[Record], read_seconds: float) -> None:
@@ -59,7 +69,22 @@ class Feed:
                 return f"GPU {indexes} down: {problems[down[0]['id']]}"
             if unheard := [gpu["index"] for gpu in gpus if gpu["id"] not in engine.notices.heard]:
                 return f"no sample yet from GPU {','.join(unheard)}"
+            if failing := self._failing_fields(engine, gpus):
+                return failing
         return None
+
+    def _failing_fields(self, engine: Engine, gpus: list[Tags]) -> str | None:
+        indexes = {gpu["id"]: gpu["index"] for gpu in gpus}
+        wanted = {name for want in self._wants for name in want.fields}
+        failing = [
+            (indexes[gpu], field)
+            for (gpu, field), since in engine.notices.failing.items()
+            if gpu in indexes and field in wanted and time.monotonic() - since > _FAILING_SECONDS
+        ]
+        if not failing:
+            return None
+        where, fields = (dict.fromkeys(column) for column in zip(*failing, strict=True))
+        return f"{', '.join(fields)} cannot be read from GPU {','.join(where)}"
 
     def _watched(self, engine: Engine) -> list[Tags]:
         ids = {gpu for want in self._wants for gpu in engine.ids(want)}

@@ -1,6 +1,7 @@
 """Tells the operator, once, of each GPU that is down and each field that gives nothing."""
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -12,11 +13,17 @@ from gpustream.wording import listed
 logger = logging.getLogger(__name__)
 
 _MOST_NAMED = 30
+# A fault could go unseen while one of these fails.
+_HEALTH_FIELDS = frozenset(
+    {"ecc_uncorrectable_errors", "row_remap_pending", "row_remap_failed", "recovery_action"}
+    | {"fabric_state", "interconnect_links_up", "sram_threshold_exceeded", "memory_unrepairable"}
+)
 _PHRASES = {
     "unsupported": (logging.INFO, "not supported on"),
     "stopped": (logging.WARNING, "no longer reported by"),
     "denied": (logging.WARNING, "permission denied on"),
     "failed": (logging.WARNING, "could not be read from"),
+    "needs_reset": (logging.WARNING, "refused until a reset of"),
 }
 
 
@@ -32,6 +39,8 @@ class Notices:
         """Why each GPU that is down is."""
         self.heard: set[str] = set()
         """The GPUs that have been polled."""
+        self.failing: dict[tuple[str, str], float] = {}
+        """By GPU and field: since when a field that tells of faults has been unreadable."""
 
     def note(self, readings: list[Reading], gpus: Sequence[Tags]) -> None:
         news: dict[tuple[int, str, str], list[str]] = defaultdict(list)
@@ -75,11 +84,32 @@ class Notices:
         unsaid = defaultdict(list)
         for field, status in changes.items():
             stopped = status == "unsupported" and self.statuses[gpu].get(field) == "ok"
+            self._note_failure(gpu, field, status)
             if status != "ok" and (gpu, field, status) not in self._said:
                 self._said.add((gpu, field, status))
                 unsaid["stopped" if stopped else status].append(self.spellings.get(field, field))
         self.statuses[gpu].update(changes)
         return unsaid
+
+    def _note_failure(self, gpu: str, field: str, status: str) -> None:
+        """A board that lacks a field is not blind. One that has stopped giving it is."""
+        has_worked = self.statuses[gpu].get(field) == "ok" or (gpu, field) in self.failing
+        is_ecc = field == "ecc_uncorrectable_errors"
+        if status == "unsupported":
+            # The other fields become unsupported for a good reason, as when MIG is turned on.
+            is_failing = is_ecc and has_worked
+        else:
+            is_failing = field in _HEALTH_FIELDS and (has_worked or (is_ecc and status == "failed"))
+        if status == "needs_reset" or (is_failing and status != "ok"):
+            self.failing.setdefault((gpu, field), time.monotonic())
+        else:
+            self.failing.pop((gpu, field), None)
+
+    def note_release(self) -> None:
+        """The GPUs may come back set up differently, such as with ECC turned off."""
+        self.failing.clear()
+        for statuses in self.statuses.values():
+            statuses.pop("ecc_uncorrectable_errors", None)
 
 
 def _name(indexes: Sequence[str]) -> str:

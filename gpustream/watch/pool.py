@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from gpustream import node
 from gpustream.drivers.protocol import DRIVERS, Tags
 from gpustream.errors import DriverAbsent, DriverUnavailable, UnknownName
 from gpustream.fields.catalog import FIELDS
+from gpustream.fields.equivalents import HEALTH_FIELDS
 from gpustream.watch.engine import Engine
 from gpustream.wording import hint
 
@@ -39,6 +40,10 @@ class EnginePool:
         self._tasks = tasks
         self._host = host
         self._engines: dict[str, Engine] = {}
+        self.on_vendor_opened: set[Callable[[Engine], None]] = set()
+        """Each is told when a vendor's driver opens, which an `auto` source may be waiting for."""
+        self.failures: dict[str, str] = {}
+        """By driver: why one that is installed could not be opened, though another vendor's was."""
 
     async def open(self, driver: str, options: Mapping[str, Any] | None = None) -> list[Engine]:
         """The engine of a driver or, for `auto`, of each vendor that has GPUs here."""
@@ -57,9 +62,13 @@ class EnginePool:
 
         async def attempt(name: str) -> None:
             try:
-                await self._start(name, name, {})
+                engine = await self._start(name, name, {})
             except DriverUnavailable as error:
                 failures[name] = error
+            else:
+                self.failures.pop(name, None)
+                for tell in list(self.on_vendor_opened):
+                    tell(engine)
 
         async with anyio.create_task_group() as attempts:
             for name in names:
@@ -73,6 +82,8 @@ class EnginePool:
             )
         for name, failure in failures.items():
             is_installed = not isinstance(failure, DriverAbsent)
+            if is_installed:
+                self.failures[name] = str(failure)
             if is_installed or await anyio.Path(_KERNEL_DRIVERS[name]).exists():
                 logger.warning("%s: %s; its GPUs are not watched", name, failure)
         return [self._engines[name] for name in names if name not in failures]
@@ -90,10 +101,15 @@ class EnginePool:
             if alias.program == "DCGM" and (size := alias.unit.size if alias.unit else 1)
         ]
         own = {"address": address, "bindings": bindings, "events_since": node.now_us()}
-        return await self._start(key, "dcgm", own | {"catalog": catalog})
+        also = {name: alias.id for name, alias in HEALTH_FIELDS.items()}
+        return await self._start(key, "dcgm", own | {"catalog": catalog, "also": also})
 
     def engines(self) -> list[Engine]:
         return list(self._engines.values())
+
+    def by_key(self) -> dict[str, Engine]:
+        """Return the open engines, each under a key that is the same in the next run."""
+        return dict(self._engines)
 
     def set_released(self, is_released: bool) -> None:
         self.is_released = is_released
@@ -101,6 +117,8 @@ class EnginePool:
             scope.cancel()
         for engine in self.engines():
             engine.supervisor.set_released(is_released)
+            if is_released:
+                engine.notices.note_release()
 
     def let_gather(self, may_gather: bool) -> None:
         self._may_gather = may_gather
@@ -143,7 +161,9 @@ class EnginePool:
 
     def gpu_at(self, address: str) -> Tags | None:
         """The tags of the GPU that is or was at a PCI address, whatever the function."""
-        earlier = (gpu for gpus in self._remembered.values() for gpu in gpus)
+        # The index of a GPU that has gone may be another GPU's now.
+        remembered = (gpu for gpus in self._remembered.values() for gpu in gpus)
+        earlier = ({tag: gpu[tag] for tag in gpu if tag != "index"} for gpu in remembered)
         for gpu in itertools.chain(self.gpus(), earlier):
             if gpu.get("pci", "")[:-1] == address[:-1]:
                 return {"host": self._host} | gpu

@@ -3,7 +3,7 @@
 pipeline: ../errors.yaml
 
 tests:
-  - name: a busy, hot, power-capped GPU with full memory and old errors is healthy
+  - name: a busy, hot, power-capped GPU with full memory and old corrected errors is healthy
     input:
       - to: 50s
         values:
@@ -11,7 +11,7 @@ tests:
           temperature_celsius: 88
           memory_free_bytes: 0
           clock_event_reasons: 0x4
-          ecc_uncorrectable_errors: 3
+          ecc_correctable_errors: 300
           pcie_replays: 5000
     until: 1h
     expect: []
@@ -45,7 +45,7 @@ tests:
       - {rule: xid, code: 79, gpu: 1, severity: critical, action: reboot_node, at: 10s}
       - {rule: xid, code: 79, state: resolved, reason: reset, count: 1, at: 10m}
 
-  - name: a GPU that the reboot does not bring back pages again
+  - name: a GPU that the reboot does not bring back pages again, with other advice
     input:
       - {event: xid, code: 79, gpu: 1}
       - {to: 10s, gpu: 1, values: {up: 0}}
@@ -54,15 +54,27 @@ tests:
     expect:
       - {rule: xid, code: 79}
       - {rule: xid, state: resolved}
-      - {rule: gpu_lost, gpu: 1, at: 12m}
+      - {rule: gpu_missing, action: contact_support, at: 10m5s, message: "0000:02:00.0"}
 
-  - name: a GPU that stops answering pages until it answers
+  - name: a GPU that stops answering pages until it has answered for 30 s
     input:
       - {at: 5s, to: 20s, values: {up: 0}}
-      - {at: 21s, values: {up: 1}}
+      - {at: 21s, to: 1m, values: {up: 1}}
     expect:
       - {rule: gpu_lost, severity: critical, at: 7s}
-      - {rule: gpu_lost, state: resolved, reason: recovered, at: 21s}
+      - {rule: gpu_lost, state: resolved, reason: recovered, at: 51s}
+
+  - name: a GPU that comes and goes is one alert
+    input:
+      - {to: 4s, values: {up: 0}}
+      - {at: 5s, to: 7s, values: {up: 1}}
+      - {at: 8s, to: 12s, values: {up: 0}}
+      - {at: 13s, to: 15s, values: {up: 1}}
+      - {at: 16s, to: 20s, values: {up: 0}}
+      - {at: 21s, to: 10m, values: {up: 1}}
+    expect:
+      - {rule: gpu_lost, at: 2s}
+      - {rule: gpu_lost, state: resolved, at: 5m21s, message: "comes and goes: 3 times"}
 
   - name: a burst is one alert with a count, which stays until it is cleared
     input:
@@ -87,11 +99,19 @@ tests:
 
   - name: a new uncorrectable error pages without an Xid too
     input:
-      - {values: {ecc_uncorrectable_errors: 3}}
-      - {at: 1s, values: {ecc_uncorrectable_errors: 4}}
+      - {values: {ecc_uncorrectable_errors: 0}}
+      - {at: 1s, values: {ecc_uncorrectable_errors: 1}}
     until: 1d
     expect:
       - {rule: ecc_uncorrectable, severity: critical, action: reset_gpu, count: 1}
+
+  - name: uncorrectable errors from before the first sample warn, and page if they are not mended
+    input:
+      - {gpu: 0, values: {ecc_uncorrectable_errors: 12, row_remap_pending: 0}}
+      - {gpu: 1, values: {ecc_uncorrectable_errors: 12, row_remap_pending: 1}}
+    expect:
+      - {rule: ecc_uncorrectable, gpu: 0, severity: warning, count: 12}
+      - {rule: ecc_uncorrectable, gpu: 1, severity: critical, action: reset_gpu}
 
   - name: a warning ends after a quiet time, and an unknown code is one
     input:
@@ -128,6 +148,16 @@ tests:
       - {rule: ring_timeout, severity: warning}
       - {rule: ring_timeout, state: resolved, reason: quiet}
 
+  - name: an AMD GPU is not lost while its driver resets it
+    input:
+      - {gpu: [0, 1], values: {up: 1}}
+      - {at: 1s, log: "amdgpu 0000:01:00.0: amdgpu: GPU reset begin!"}
+      - {at: 2s, to: 40s, gpu: [0, 1], values: {up: 0}}
+      - {at: 41s, log: "amdgpu 0000:01:00.0: amdgpu: GPU reset(1) succeeded!"}
+      - {at: 42s, to: 1m, gpu: [0, 1], values: {up: 1}}
+    expect:
+      - {rule: gpu_reset, code: succeeded, severity: warning}
+
   - name: an AMD reset that fails is one page
     input:
       - log:
@@ -148,22 +178,43 @@ tests:
       - {rule: ras, severity: critical}
       - {rule: ras, state: resolved, reason: reset}
 
-  - name: a narrow PCIe link matters only under load
+  - name: a PCIe link is narrow when it has had more lanes, and only under load
     input:
-      - {to: 5m, every: 10s, values: {pcie_link_width: 1, pcie_link_max_width: 16, gpu_util_percent: 0}}
-      - {at: 6m, to: 7m, values: {pcie_link_width: 8, pcie_link_max_width: 16, gpu_util_percent: 90}}
-      - {at: 8m, values: {pcie_link_width: 8, pcie_link_max_width: 16, gpu_util_percent: 0}}
+      - {values: {pcie_link_width: 16, gpu_util_percent: 90}}
+      - {at: 1s, to: 5m, every: 10s, values: {pcie_link_width: 1, gpu_util_percent: 0}}
+      - {at: 6m, to: 7m, values: {pcie_link_width: 8, gpu_util_percent: 90}}
+      - {at: 8m, values: {pcie_link_width: 8, gpu_util_percent: 0}}
     expect:
       - {rule: pcie_narrow, severity: warning, at: 6m30s}
 
-  - name: link errors that rise together are one warning, and a few PCIe replays are none
+  - name: a GPU that is wired to 8 of its 16 lanes is healthy
+    input:
+      - {to: 10m, values: {pcie_link_width: 8, pcie_link_max_width: 16, gpu_util_percent: 90}}
+    expect: []
+
+  - name: a few link errors are nothing, and many that rise together are one warning
     input:
       - {values: {pcie_replays: 0, nvlink_crc_flit_errors: 0, nvlink_replay_errors: 0}}
       - {at: 1s, values: {pcie_replays: 9, nvlink_crc_flit_errors: 40, nvlink_replay_errors: 2}}
+      - {at: 2s, values: {nvlink_crc_flit_errors: 9000, nvlink_replay_errors: 9000}}
       - {at: 5m, values: {pcie_replays: 100}}
     expect:
-      - {rule: nvlink_crc_flit_errors, count: 40}
+      - {rule: nvlink_crc_flit_errors, count: 9000, at: 2s}
       - {rule: pcie_replays, at: 5m}
+
+  - name: links and the fabric get five minutes to start, and one cause is one page
+    input:
+      - {gpu: [0, 1], to: 6m, values: {fabric_state: 2, interconnect_links_up: 0, interconnect_links_down: 18}}
+    expect:
+      - {rule: fabric, severity: critical, at: 5m, message: "the same on GPU 1"}
+
+  - name: what the driver asks for decides the severity and the action
+    input:
+      - {gpu: 0, to: 5s, values: {recovery_action: 1}}
+      - {gpu: 1, to: 5s, values: {recovery_action: 3}}
+    expect:
+      - {rule: recovery_action, gpu: 0, severity: critical, action: reset_gpu}
+      - {rule: recovery_action, gpu: 1, severity: warning}
 
   - name: a slowdown has to last
     input:

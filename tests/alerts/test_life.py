@@ -132,13 +132,13 @@ def test_a_restart_fires_nothing_again(monitor, log, number):
 
 
 def test_a_counter_that_rose_while_the_agent_was_down_pages(monitor):
-    for errors in (3, 3, 4):
+    for errors in (0, 0, 1):
         agent = monitor(
             {"values": {"ecc_uncorrectable_errors": errors}}, sinks=[{"type": "stdout"}]
         )
         agent.wait_for_samples(6)
         agent.stop()
-        assert len(agent.records("alert")) == 2 * (errors - 3)
+        assert len(agent.records("alert")) == 2 * errors
 
 
 def test_an_alert_that_a_dead_sink_has_not_taken_outlives_a_kill(monitor, log, receiver):
@@ -237,8 +237,7 @@ def test_damage_is_never_fatal(monitor, log, tmp_path, damage):
 
 
 def test_the_shipped_error_monitor(nvml, log, monkeypatch, tmp_path):
-    for gpu in nvml.gpus:
-        gpu.field(144).value = 0
+    nvml.healthy()
     monkeypatch.setenv("KERNEL_LOG", str(log))
     monkeypatch.setenv("EXPECT_GPUS", "3")
     command = [GPUSTREAM, "run", ROOT / "pipelines/errors.yaml"]
@@ -258,3 +257,32 @@ def test_the_usual_runtime_folders_come_in_order(monkeypatch):
     monkeypatch.setenv("XDG_RUNTIME_DIR", "/run/c")
     first = list(map(str, places.runtime_folders()[:3]))
     assert first == ["/run/a", "/run/c/gpustream", "/run/gpustream"]
+
+
+def test_the_check_names_the_strongest_action(monitor, log):
+    agent = monitor()
+    append(log, xid(48), xid(79))
+    story(agent, 2)
+    assert ask("--check").stdout.endswith("(action: reboot_node), and 1 more alert\n")
+    append(log, xid(168, "0000:2a:00"))
+    story(agent, 3)
+    line = ask("--check").stdout
+    assert line.startswith("CRITICAL")
+    assert line.index("reboot_node") < line.index("contact_support")
+
+
+def test_a_filter_that_can_match_nothing_is_an_error(monitor, log):
+    agent = monitor()
+    for mode in ([], ["--history"], ["--follow"]):
+        wrong = ask(*mode, "--gpu", "9", "--rule", "xdi", "--code", "x79")
+        assert (wrong.returncode, wrong.stdout) == (1, "")
+        for said in ("no GPU '9'; its GPUs are 0,1", "did you mean 'xid'", "the code 'x79'"):
+            assert said in wrong.stderr
+    append(log, xid(48, "0000:2a:00"), xid(95, "0000:2a:00"))
+    agent.wait_for(lambda: len(agent.records("event")) == 2)
+    host = agent.records("alert")[0]["tags"]["host"]
+    statuses = [
+        ask("--check", "--gpu", name).returncode for name in ("n1", f"{host}:1", "n0", "a1")
+    ]
+    assert statuses == [3, 3, 0, 1]
+    assert ask("--check", "--code", "95").returncode == 3, "Xid 48 speaks for it, but it happened"

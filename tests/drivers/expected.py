@@ -1,6 +1,6 @@
 """What the stand-ins' raw numbers come to, worked out from the vendors' documented units."""
 
-H100 = {
+NVIDIA = {
     "up": 1,
     "gpu_util_percent": 93.0,
     "memory_util_percent": 41.0,
@@ -28,16 +28,16 @@ H100 = {
     "retired_pages": 11,
     "retired_pages_correctable": 5,
     "retired_pages_uncorrectable": 6,
-    "nvlink_crc_flit_errors": 11,
+    "nvlink_crc_flit_errors": 30 + 31 + 32,
     "nvlink_crc_data_errors": 12,
-    "nvlink_replay_errors": 13,
-    "nvlink_recovery_errors": 14,
+    "nvlink_replay_errors": 10 + 11 + 12,
+    "nvlink_recovery_errors": 20 + 21 + 22,
     "nvlink_rx_errors": 15,
     "nvlink_symbol_errors": 16,
     "nvlink_recoveries_successful": 17,
     "nvlink_recoveries_failed": 18,
 }
-H100_MORE = {
+NVIDIA_MORE = {
     "memory_reserved_bytes": 536_870_912,
     "memory_used_percent": 100 * 10240 / (81559 - 512),
     "page_retirement_pending": 1,
@@ -57,6 +57,15 @@ H100_MORE = {
     "low_util_throttle_seconds": 78.25,
     "reliability_throttle_seconds": 79.25,
     "pcie_link_generation": 5,
+    "pcie_link_max_generation": 5,
+    "interconnect_links_up": 2,
+    "interconnect_links_down": 1,
+    "channel_repair_pending": 0,
+    "tpc_repair_pending": 0,
+    "sram_threshold_exceeded": 0,
+    "memory_unrepairable": 0,
+    "inforom_valid": 1,
+    "persistence_mode": 1,
     "interconnect_tx_bytes": 1_024_000,
     "interconnect_rx_bytes": 2_048_000,
     "interconnect_bytes_per_second": 0.0,
@@ -80,7 +89,7 @@ H100_MORE = {
     "inforom_ecc_version": "7.16",
     "inforom_power_version": "1.3",
 }
-H100_PROFILING = {
+NVIDIA_PROFILING = {
     "graphics_active_percent": 1.5,
     "sm_active_percent": 2.5,
     "sm_occupancy_percent": 3.5,
@@ -98,7 +107,7 @@ H100_PROFILING = {
     "nvlink_rx_bytes_per_second": 63_438_848.0,
     "nvlink_tx_bytes_per_second": 64_487_424.0,
 }
-H100_LINK_1 = {
+NVIDIA_LINK_1 = {
     "up": 1,
     "link_active": 0,
     "link_tx_bytes": 103_424,
@@ -125,6 +134,7 @@ COMMON = {
     "memory_clock_mhz": 1300,
     "pcie_link_width": 8,
     "pcie_link_max_width": 16,
+    "pcie_link_generation": 4,
 }
 INSTINCT = COMMON | {
     "ecc_correctable_errors": 7,
@@ -132,6 +142,7 @@ INSTINCT = COMMON | {
     "xgmi_correctable_errors": 5,
     "xgmi_uncorrectable_errors": 1,
     "retired_pages": 3,
+    "page_retirement_pending": 1,
 }
 MI300 = INSTINCT | {
     "temperature_celsius": 71.0,
@@ -140,6 +151,9 @@ MI300 = INSTINCT | {
     "power_limit_watts": 750.0,
     "energy_joules": 10_000_000.5,
     "pcie_replays": 9,
+    "retired_pages_limit": 256,
+    "interconnect_links_up": 1,
+    "interconnect_links_down": 1,
 }
 MI250_SECOND_DIE = INSTINCT | {"temperature_celsius": 45.0, "clock_event_reasons": 0}
 _BLOCKS = "sdma gfx mmhub athub pcie_bif hdp - df smn sem mp0 mp1 fuse mca vcn jpeg ih mpio"
@@ -150,9 +164,7 @@ ECC_BY_BLOCK = {
     if block != "-"
 }
 MI300_MORE = {
-    "page_retirement_pending": 1,
     "pending_pages": 2,
-    "retired_pages_limit": 256,
     "ras_eeprom_valid": 1,
     "ecc_umc_correctable_errors": 2,
     "ecc_umc_uncorrectable_errors": 1,
@@ -162,7 +174,6 @@ MI300_MORE = {
     "decoder_util_percent": 25.0,
     "power_limit_requested_watts": 750.0,
     "slowdown_temperature_celsius": 100.0,
-    "pcie_link_generation": 4,
     "pcie_bytes_per_second": 10_000_000.0,
     "interconnect_tx_bytes": 307_200,
     "interconnect_rx_bytes": 30_720,

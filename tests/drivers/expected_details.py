@@ -5,7 +5,7 @@ _NVLINK = {"ecc_errors": 160, "tx_packets": 201, "rx_packets": 203, "malformed_p
 _NVLINK |= {"overrun_packets": 207, "remote_errors": 209, "header_errors": 210}
 _NVLINK |= {"integrity_errors": 211, "tx_discards": 212, "recoveries": 215, "effective_errors": 219}
 
-H100_DETAILS = {
+NVIDIA_DETAILS = {
     "bar1_total_bytes": 137_438_953_472,
     "bar1_used_bytes": 3_145_728,
     "bar1_free_bytes": 137_435_807_744,

@@ -86,7 +86,7 @@ async def test_nor_is_it_lower_when_the_memory_block_fails_from_the_start(amd):
 async def test_a_field_that_needs_permission_is_named(amd, caplog):
     amd.add().mi300().bad_pages.code = codes.NO_PERMISSION
     [sample] = await read()
-    assert sample.values.keys() == MI300.keys() - {"retired_pages"}
+    assert sample.values.keys() == MI300.keys() - {"retired_pages", "page_retirement_pending"}
     assert "permission denied on GPU 0: retired_pages" in caplog.text
 
 

@@ -44,7 +44,8 @@ async def test_every_field_has_its_value_unit_and_type(amd):
         "process_compute_units": 38,
     }
     values = {name: value for _, own in found.values() for name, value in own.items()}
-    assert {*values, *ECC_BY_BLOCK, "clock_event_reasons"} == {"up", *AmdSmi.fields}
+    of_real_boards = ("clock_event_reasons", "pcie_slot_width", "pcie_link_max_generation")
+    assert {*values, *ECC_BY_BLOCK, *of_real_boards} == {"up", *AmdSmi.fields}
     assert all(type(value) is CATALOG[name].type for name, value in values.items())
     assert gpu.sleepers.calls == 0, "they sleep while they hold the GPU's lock"
 

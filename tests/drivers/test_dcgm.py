@@ -44,7 +44,7 @@ async def test_values_come_in_gpustreams_units_and_blanks_are_absent(host_engine
     expected = {name: value for _, name, value in CONVERTED.values()} | {"retired_pages": 5}
     found = await survey("dcgm", "all", expected)
     tags, values = found["gpu", "0"]
-    assert values == {"up": 1} | expected
+    assert values == {"up": 1, "interconnect_links_up": 1} | expected
     assert all(type(value) is CATALOG[name].type for name, value in values.items())
     assert (tags["id"], tags["pci"], "serial" in tags) == (codes.uuid(0), "0000:1a:00.0", False)
     switch = found["nvswitch", ":05:00.0"][1]

@@ -10,7 +10,8 @@ STDOUT = [{"type": "stdout"}]
 def events(agent, count):
     agent.wait_for(lambda: len(agent.records("event")) >= count)
     return [
-        (e["tags"]["index"], e["tags"]["event"], e["tags"]["code"]) for e in agent.records("event")
+        (e["tags"].get("index"), e["tags"]["event"], e["tags"]["code"])
+        for e in agent.records("event")
     ]
 
 
@@ -92,7 +93,8 @@ def test_a_gpu_that_is_dead_or_gone_at_the_start_keeps_its_id(nvml, start, tmp_p
     append(log, xid(79, "0000:1c:00"))
     agent = start(**pipeline)
     events(agent, 1)
-    assert agent.records("event")[0]["tags"]["id"] == codes.uuid(2)
+    tags = agent.records("event")[0]["tags"]
+    assert (tags["id"], "index" in tags) == (codes.uuid(2), False), "its index may be another's now"
 
 
 def test_amdsmi(amd, start):

@@ -7,12 +7,12 @@ import time
 import pytest
 
 import gpustream
-from tests.drivers.expected import H100
+from tests.drivers.expected import NVIDIA
 from tests.standins import nvml as codes
 from tests.support.waiting import until
 
 
-async def read(fields=tuple(H100)):
+async def read(fields=tuple(NVIDIA)):
     async with gpustream.connect("nvml") as gpus, gpus.watch(fields, interval=3600) as watch:
         return watch.latest()
 
@@ -37,8 +37,9 @@ async def test_tags(nvml, monkeypatch):
 async def test_each_vendor_call_is_made_once_a_poll(nvml):
     await read()
     gpu = nvml.gpus[0]
-    slots = (gpu.batch, gpu.gpu_util, gpu.memory_total, gpu.field(29), gpu.field(83))
+    slots = (gpu.gpu_util, gpu.memory_total, gpu.field(29), gpu.field(83), gpu.field(208))
     assert [slot.calls for slot in slots] == [1] * 5
+    assert gpu.batch.calls == 4, "most fields; the number of links; their errors; NVLink5's"
     assert gpu.energy.calls == 0
 
 
@@ -51,10 +52,10 @@ async def test_leaving_shuts_the_library_down(nvml):
     ("kind", "raw"), [(codes.DOUBLE, 2**40), (codes.UINT32, 2**32 - 2), (codes.UINT64, 2**64 - 2)]
 )
 async def test_the_value_type_picks_the_union_member(nvml, kind, raw):
-    slot = nvml.gpus[0].field(38)
+    slot = nvml.gpus[0].field(94)
     slot.type, slot.value = kind, raw
-    first, _, _ = await read("nvlink_crc_flit_errors")
-    assert first.values == {"up": 1, "nvlink_crc_flit_errors": raw}
+    first, _, _ = await read("pcie_replays")
+    assert first.values == {"up": 1, "pcie_replays": raw}
 
 
 async def test_a_counter_that_would_not_fit_in_64_bits_is_absent(nvml):
@@ -69,7 +70,7 @@ async def test_missing_symbols_fall_back_to_older_calls(nvml):
     first, _, _ = await read()
     assert first.values == {
         name: value
-        for name, value in H100.items()
+        for name, value in NVIDIA.items()
         if not name.startswith(("nvlink", "retired", "memory_temperature", "power_instant"))
     } | {
         "memory_used_bytes": 11_274_289_152,
@@ -86,7 +87,7 @@ async def test_a_field_that_gives_nothing_is_absent_and_spoils_no_other(nvml):
     gpu = nvml.gpus[0]
     gpu.gpu_util.code = codes.NOT_SUPPORTED
     gpu.power_limit.code = codes.NO_PERMISSION
-    gpu.field(83).code = codes.UNKNOWN
+    gpu.field(83).code = gpu.energy.code = codes.UNKNOWN
     gpu.field(30).code = codes.NOT_SUPPORTED
     gpu.field(82).value = 0
     gpu.memory_total.value = 0
@@ -94,8 +95,8 @@ async def test_a_field_that_gives_nothing_is_absent_and_spoils_no_other(nvml):
     absent = {"gpu_util_percent", "memory_util_percent", "power_limit_watts", "energy_joules"}
     absent |= {"retired_pages", "retired_pages_uncorrectable", "memory_temperature_celsius"}
     absent |= {"memory_used_bytes", "memory_free_bytes", "memory_total_bytes"}
-    assert first.values == {name: H100[name] for name in H100.keys() - absent}
-    assert second.values == H100
+    assert first.values == {name: NVIDIA[name] for name in NVIDIA.keys() - absent}
+    assert second.values == NVIDIA
 
 
 async def test_an_unsupported_field_is_named_once_and_then_left_alone(nvml, caplog):
@@ -127,6 +128,8 @@ async def test_a_field_that_stops_is_reported_and_comes_back_at_once(nvml, caplo
 @pytest.mark.parametrize("code", [codes.GPU_LOST, codes.UNKNOWN])
 async def test_a_lost_gpu_is_down_and_the_others_go_on(nvml, code, fields):
     async with gpustream.connect("nvml") as gpus, gpus.watch(fields, interval=0.01) as watch:
+        if fields == "default":  # this one is read in the background, and so comes late
+            await until(lambda: all("inforom_valid" in one.values for one in watch.latest()))
         before = watch.latest()
         nvml.gpus[1].every_call.code = code
         await until(lambda: watch.latest()[1].values == {"up": 0})
@@ -191,5 +194,5 @@ async def test_a_driver_that_does_not_start_says_why(nvml, code, said):
 async def test_a_library_that_prints_corrupts_nothing(nvml, capfd):
     nvml.node.chatter.value = 1
     first, _, _ = await read()
-    assert first.values == H100
+    assert first.values == NVIDIA
     assert capfd.readouterr() == ("", "a vendor library talks\n")

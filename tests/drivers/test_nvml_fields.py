@@ -8,9 +8,10 @@ import pytest
 import gpustream
 from gpustream.drivers.nvml.driver import Nvml
 from gpustream.fields.catalog import CATALOG, SETS
-from tests.drivers.expected import H100, H100_LINK_1, H100_MORE, H100_PROFILING
-from tests.drivers.expected_details import H100_DETAILS, NEED_A_NEWER_DRIVER
+from tests.drivers.expected import NVIDIA, NVIDIA_LINK_1, NVIDIA_MORE, NVIDIA_PROFILING
+from tests.drivers.expected_details import NEED_A_NEWER_DRIVER, NVIDIA_DETAILS
 from tests.standins import nvml as codes
+from tests.standins import sysfs
 from tests.support.waiting import until
 from tests.support.watching import of, survey
 
@@ -18,12 +19,19 @@ EVERYTHING = ["all", "links", "processes"]
 PROCESS = {"process_util_percent": 40.0, "process_memory_util_percent": 20.0}
 
 
+def put_in_a_slot(tree, address, lanes):
+    tree.add("0000:00:01.0", sysfs.INTEL, 1, sysfs.PCI_BRIDGE, "pcieport", lanes, 4)
+    tree.add(address, 0x10DE, 2, 0x030200, "nvidia", port="0000:00:01.0")
+
+
 async def test_every_field_has_its_value_unit_and_type(nvml):
     gpu = nvml.gpus[0]
     gpu.run(0, 77, 3 << 30, load=40)
     nvml.gpus[1].with_mig().add_instance(0, 2, "3g.40gb", 40)
-    found = await survey("nvml", EVERYTHING, H100_PROFILING)
-    assert found["gpu", "0"][1] == H100 | H100_MORE | H100_PROFILING | H100_DETAILS
+    put_in_a_slot(nvml.sysfs, "0000:1a:00.0", lanes=8)
+    found = await survey("nvml", EVERYTHING, [*NVIDIA_PROFILING, "inforom_valid"])
+    in_its_slot = NVIDIA | {"pcie_slot_width": 8}
+    assert found["gpu", "0"][1] == in_its_slot | NVIDIA_MORE | NVIDIA_PROFILING | NVIDIA_DETAILS
     assert found["process", "/77"][1] == {"up": 1, "process_memory_bytes": 3 << 30} | PROCESS
     assert found["mig", "a"][1]["compute_units"] == 16
     values = {name: value for _, own in found.values() for name, value in own.items()}
@@ -36,7 +44,7 @@ async def test_each_link_has_its_own_counters(nvml):
         nvml.gpus[0].field(field_id).value = value
     found = await survey("nvml", "links", gpus=0)
     tags, values = found["link", "/1"]
-    assert values == H100_LINK_1
+    assert values == NVIDIA_LINK_1
     assert (tags["id"], tags["parent"]) == (f"{codes.uuid(0)}/1", codes.uuid(0))
     assert [found["link", f"/{n}"][1]["link_active"] for n in range(3)] == [1, 0, 1]
 
@@ -69,7 +77,8 @@ async def test_links_and_processes_cost_nothing_unless_asked_for(nvml):
     nvml.gpus[0].run(0, 77, 1 << 30)
     assert {entity for entity, _ in await survey("nvml", "all", polls=1)} == {"gpu"}
     gpu = nvml.gpus[0]
-    assert gpu.processes.calls == gpu.links_up.calls == gpu.field(161).calls == 0
+    assert gpu.processes.calls == 0
+    assert gpu.field(138).calls == 1, "the traffic of all links together, and not of each"
 
 
 async def test_a_geforce_and_a_gb10_give_no_sentinel_and_no_false_zero(nvml):
@@ -84,6 +93,7 @@ async def test_a_geforce_and_a_gb10_give_no_sentinel_and_no_false_zero(nvml):
     assert [name for name in gb10 if name.startswith(("memory_", "pcie_link", "perf"))] == [
         "memory_util_percent",
         "pcie_link_max_width",
+        "pcie_link_max_generation",
     ]
     assert "process_memory_bytes" not in found["process", "1/77"][1]
     assert "link" not in {entity for entity, _ in found}
@@ -114,7 +124,7 @@ async def test_a_call_that_sleeps_holds_up_no_poll(nvml):
 
 
 async def test_gpm_makes_the_call_that_sleeps_needless(nvml):
-    await survey("nvml", "profiling", H100_PROFILING)
+    await survey("nvml", "profiling", NVIDIA_PROFILING)
     assert nvml.gpus[0].pcie_sleeps.calls == 0
 
 

@@ -134,6 +134,13 @@ def test_peers_are_those_of_the_same_job():
     ]
 
 
+def test_peers_can_be_all_the_hosts_gpus():
+    alone = job_start(at(0), job_tags("n1", "a", {}), "command", ["3"])
+    records = [alone, *node(20, slow_third)]
+    assert told(rules(OUTLIER + "}").process(records)) == []
+    assert told(rules(OUTLIER + ", peers: host}").process(records)) == [(15, "firing", "GPU-3")]
+
+
 def test_an_outlier_whose_peers_have_gone_ends():
     alone = [sample(second, 3, sm_clock_mhz=1200) for second in range(20, 40)]
     output = rules(OUTLIER + "}").process(node(20, slow_third) + alone)

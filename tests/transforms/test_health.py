@@ -98,6 +98,11 @@ def test_a_rule_can_be_tuned():
             "goes with `event`",
         ),
         ("{type: threshold, rules: [{name: r, field: up, below: 1C}]}", "without a unit"),
+        ("{type: threshold, rules: [{name: r, field: problem, above: 0}]}", "holds text"),
+        ("{type: threshold, rules: [{name: r, field: up, above: device_name}]}", "holds text"),
+        ("{type: threshold, rules: [{name: r, field: up, above: 0, share: 5%}]}", "needs `for`"),
+        ("{type: health, rules: {fabric: {above: 1}}}", "has no `above`"),
+        ("{type: health, rules: {source_down: {above: 1}}}", "take severity"),
     ],
 )
 def test_mistakes_are_named(yaml, said):
@@ -129,7 +134,7 @@ def test_a_lost_gpu_keeps_its_address_and_serial_and_its_xid_is_no_second_page()
 
 
 def test_what_was_silent_fires_when_the_alert_before_it_recovers():
-    lost = [sample(0, up=0), sample(3, up=0), fault(4, 79), sample(5, up=1)]
+    lost = [sample(0, up=0), sample(3, up=0), fault(4, 79), *polls([5, 36], [0])]
     assert story(alerts(health(), *lost)) == [
         ("gpu_lost", "firing"),
         ("gpu_lost", "recovered"),
@@ -312,3 +317,159 @@ def test_each_firing_has_one_resolution_whenever_the_agent_restarts(options, ste
         assert (firing.values["state"], resolved.values["state"]) == ("firing", "resolved")
         assert firing.tags == resolved.tags
         assert firing.time_us < resolved.time_us
+
+
+def energy(seconds, joules, **values):
+    return sample(seconds, energy_joules=float(joules), **values)
+
+
+STANDING = {"ecc_uncorrectable_errors": 1, "row_remap_pending": 1}
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        [energy(3, 0), energy(4, 9_001_000)],
+        [energy(3, 500), energy(4, 9_001_000)],
+        [energy(3, 8_999_999.999), energy(4, 9_001_000)],
+        [energy(90, 500, **STANDING), energy(91, 900, **STANDING)],
+        [energy(t, t, ecc_uncorrectable_errors=0, row_remap_pending=1) for t in (90, 200)],
+    ],
+    ids=["reads 0", "reads low", "dips", "errors still stand", "the remap is still pending"],
+)
+@pytest.mark.parametrize("first", [fault(1, 48), sample(1, **STANDING)], ids=["xid", "counter"])
+def test_only_a_real_reset_ends_an_alert(first, later):
+    judge = health()
+    alerts(judge, energy(0, 9e6, ecc_uncorrectable_errors=0), first)
+    standing = STANDING if "row_remap_pending" in later[0].values else {}
+    assert alerts(judge, energy(2, 9e6, **standing), *later) == []
+
+
+@pytest.mark.parametrize(
+    ("persistence", "before", "is_reset"), [(1, {}, True), (0, {}, False), (0, STANDING, True)]
+)
+def test_without_persistence_mode_a_reset_must_have_mended_something(persistence, before, is_reset):
+    after = dict.fromkeys(before, 0) | {"persistence_mode": persistence}
+    records = [energy(0, 9e6), fault(1, 48), energy(2, 9e6, **before), energy(90, 500, **after)]
+    assert story(alerts(health(), *records))[1:] == [("xid", "reset")] * is_reset
+
+
+@pytest.mark.parametrize(
+    ("counts", "new"),
+    [
+        ([2, 0, 2, 2], 0),
+        ([500, 400, 400, 400, 500], 0),
+        ([500, 400, 400, 400, 401], 1),
+        ([2, 0, 3], 1),
+        ([2, 0, 0, 0, 2], 2),
+        ([12, 3, 3, 3], 3),
+    ],
+)
+def test_a_counter_that_falls_has_only_grown_by_what_is_new(counts, new):
+    samples = (sample(20 * n, nvlink_recovery_errors=count) for n, count in enumerate(counts))
+    assert [alert.values["count"] for alert in alerts(health(), *samples)] == [new] * bool(new)
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.booleans()), max_size=30))
+def test_single_readings_of_zero_never_add_to_a_count(steps):
+    judge, total, seconds = health("rules: {nvlink_rx_errors: {quiet: 1d}}"), 5, 0
+    alerts(judge, sample(0, nvlink_rx_errors=total))
+    for growth, is_misread in steps:
+        total += growth
+        for count in [0, total] if is_misread else [total]:
+            seconds += 1
+            alerts(judge, sample(seconds, nvlink_rx_errors=count))
+    assert sum(alert.values["count"] for alert in judge.alerts()) == total - 5
+
+
+@pytest.mark.parametrize("codes", [(48, 95), (95, 48), (48, 94), (119, "driver"), ("driver", 120)])
+def test_two_reports_of_one_fault_are_one_page(codes):
+    events = (
+        fault(n, code, event="gpu_unavailable" if code == "driver" else "xid")
+        for n, code in enumerate(codes)
+    )
+    assert len(alerts(health(), *events)) == 1
+
+
+def test_a_recovery_action_that_goes_back_to_none_ends_its_alert():
+    asked = fault(0, 154)
+    asked, over = (
+        Record("event", at(n), asked.tags | {"severity": severity}, asked.values)
+        for n, severity in enumerate(["critical", "info"])
+    )
+    assert story(alerts(health(), asked, over)) == [("xid", "firing"), ("xid", "recovered")]
+
+
+def test_a_reboot_that_the_driver_asks_for_is_not_hidden_by_a_reset_and_is_one_page():
+    raised = alerts(health(), fault(0, 48), *polls(range(1, 6), range(4), recovery_action=2))
+    assert [alert.values["action"] for alert in raised] == ["reset_gpu", "reboot_node"]
+
+
+def test_a_state_that_gets_worse_is_never_without_an_alert():
+    records = polls(range(5), [0], recovery_action=3) + polls(range(5, 9), [0], recovery_action=4)
+    raised = alerts(health(), *records)
+    assert [(a.tags["severity"], a.values.get("reason")) for a in raised] == [
+        ("warning", None),
+        ("critical", None),
+        ("warning", "superseded"),
+    ]
+
+
+def test_a_gpu_that_is_still_lost_after_a_reboot_needs_support():
+    records = [*down(range(5), [0]), control(100, "boot"), *down(range(101, 110), [0])]
+    raised = alerts(health(), *records)
+    assert [a.values.get("reason") or a.values["action"] for a in raised] == [
+        "reboot_node",
+        "reset",
+        "contact_support",
+    ]
+
+
+@pytest.mark.parametrize("end", [None, "failed"])
+def test_an_amd_reset_that_does_not_end_well_pages(end):
+    ending = [fault(20, end, event="gpu_reset")] if end else []
+    records = [fault(0, "begun", event="gpu_reset"), *down(range(20), [0]), *ending]
+    [page] = alerts(health(), *records, *down(range(21, 200), [0]))
+    assert (page.tags["rule"], page.time_us) == (
+        ("gpu_reset", at(20)) if end else ("gpu_lost", at(122))
+    )
+
+
+@pytest.mark.parametrize(("every", "fires"), [(2, True), (5, True), (20, False)])
+def test_a_slowdown_that_comes_and_goes_counts_by_its_share_of_the_time(every, fires):
+    samples = (sample(t, clock_event_reasons=0x40 * (t % every == 0)) for t in range(1800))
+    assert story(alerts(health(), *samples)) == [("slowdown", "firing")] * fires
+
+
+def test_a_gpu_that_is_lost_every_two_minutes_stops_paging():
+    raised = alerts(health(), *(sample(t, up=int(t % 120 > 5)) for t in range(1200)))
+    assert [alert.values["state"] for alert in raised] == ["firing", "resolved", "firing"]
+    assert "comes and goes" in raised[-1].values["message"]
+
+
+def test_one_burst_of_corrected_errors_is_no_storm_and_a_trickle_does_not_keep_one_going():
+    burst = [sample(t, ecc_correctable_errors=50_000 * (t > 5)) for t in range(0, 600, 5)]
+    assert alerts(health(), *burst) == []
+    storm = [sample(t, ecc_correctable_errors=100 * min(t, 300) + t) for t in range(0, 1500, 5)]
+    assert story(alerts(health(), *storm)) == [("ecc_storm", "firing"), ("ecc_storm", "quiet")]
+
+
+def test_link_errors_from_a_day_without_samples_are_no_rate():
+    samples = [sample(0, nvlink_crc_flit_errors=0), sample(86400, nvlink_crc_flit_errors=9000)]
+    assert alerts(health(), *samples) == []
+
+
+@pytest.mark.parametrize(
+    ("mask", "severity"),
+    [
+        (0xAA, None),
+        (0x1AA, None),
+        (0x80, None),
+        (0xA9, "warning"),
+        (0x9A, "critical"),
+        (0x5AA, "critical"),
+    ],
+)
+def test_the_fabrics_health_mask(mask, severity):
+    raised = alerts(health(), *polls(range(15), [0], fabric_state=3, fabric_health_mask=mask))
+    assert [alert.tags["severity"] for alert in raised] == [severity] * bool(severity)

@@ -21,6 +21,7 @@ LOST = {32: "amdsmi is no longer initialised", 34: "the amdgpu driver is not loa
 ALL_ONES = (2**16 - 1, 2**32 - 1, 2**64 - 1)
 # An integrated Radeon's metrics table has other units, and its power leaks through in those.
 _APU_TABLE_FORMATS = (2, 3)
+_MI100_DEVICE_IDS = (0x7388, 0x738C, 0x738E, 0x7390)
 _MI200_DEVICE_IDS = (0x7408, 0x740C, 0x740F, 0x7410)
 
 # What sets which bit of clock_event_reasons: MI300's counters of throttled time, and MI200's
@@ -46,7 +47,7 @@ class Device(Remembering):
         self.table: Any = None
         """The metrics of the poll in progress, once they have been read."""
         self.tags = present(pci=lambda: smi.amdsmi_get_gpu_device_bdf(handle))
-        self.is_apu = self._is_mi200 = False
+        self.is_apu = self.is_mi100 = self._is_mi200 = False
         self._ecc_blocks: set[int] = set()
         self._residencies: tuple[int, list[int]] | None = None
 
@@ -59,7 +60,9 @@ class Device(Remembering):
         )
         self.tags = named | self.tags
         facts = present(device=lambda: str(smi.amdsmi_get_gpu_asic_info(handle)["device_id"]))
-        self._is_mi200 = int(facts.get("device", "0"), 0) in _MI200_DEVICE_IDS
+        device_id = int(facts.get("device", "0"), 0)
+        self.is_mi100 = device_id in _MI100_DEVICE_IDS
+        self._is_mi200 = device_id in _MI200_DEVICE_IDS
 
     def is_partition_of(self, other: "Device") -> bool:
         mine, theirs = self.tags.get("pci"), other.tags.get("pci")
@@ -142,7 +145,7 @@ class Device(Remembering):
             return sum({bit for bit, old, new in grown if new > old})
         # Radeons set these bits while idle, and MI300 never sets them.
         bits = table.indep_throttle_status
-        if not self._is_mi200 or bits == 2**64 - 1:
+        if not (self.is_mi100 or self._is_mi200) or bits == 2**64 - 1:
             return Status.UNSUPPORTED
         return sum(bit for mask, bit in _THROTTLERS.items() if bits & mask)
 

@@ -3,15 +3,18 @@
 import time
 from collections.abc import Mapping
 
+from gpustream.drivers import pci
 from gpustream.drivers.amdsmi import parts
 from gpustream.drivers.amdsmi.device import LOST, NO_DATA, STATUSES, Device, classify
 from gpustream.drivers.amdsmi.fields import TABLE
 from gpustream.drivers.amdsmi.rocm import import_wrapper, library_version
 from gpustream.drivers.protocol import Driver, DriverEvent, Parts, Readout, Status, Tags, present
+from gpustream.drivers.reader import VITAL_FIELDS
 from gpustream.drivers.table import among, read_fields
-from gpustream.errors import DriverUnavailable
+from gpustream.errors import DriverAbsent, DriverUnavailable
 
 _LAYOUT_SECONDS = 5.0
+_LEAST_WATTS = 5.0  # an idle MI100 draws about 30
 _OF_THE_LAYOUT = (
     *("memory_total_bytes", "memory_used_bytes", "memory_free_bytes", "memory_used_percent"),
     *("compute_units", "partitions"),
@@ -35,7 +38,9 @@ class AmdSmi(Driver):
         try:
             smi.amdsmi_init()
             handles = smi.amdsmi_get_processor_handles()
-        except smi.AmdSmiException as error:
+        except OSError as error:  # newer wrappers import without their library, and fail here
+            raise DriverAbsent(f"amdsmi cannot load libamd_smi.so: {error}") from None
+        except (smi.AmdSmiException, AttributeError) as error:
             why = LOST.get(getattr(error, "err_code", -1), f"amdsmi did not start: {error}")
             raise DriverUnavailable(why) from None
         self._devices: list[Device] = []
@@ -69,6 +74,11 @@ class AmdSmi(Driver):
         for name in among(fields, _OF_THE_LAYOUT) if position in self._repartitioned else ():
             readout.values.pop(name, None)
             readout.statuses[name] = Status.WAITING
+        if device.is_mi100:
+            _drop_stuck_energy(device, readout)
+        is_unread = readout.statuses and readout.values.keys().isdisjoint(VITAL_FIELDS)
+        if is_unread and pci.is_suspended(device.tags.get("pci", "")):
+            _show_asleep(readout)
         return readout
 
     def parts(self, position: int, fields: tuple[str, ...]) -> Parts:
@@ -131,3 +141,19 @@ class AmdSmi(Driver):
         for device in self._devices:
             device.finish_errands()
         self._smi.amdsmi_shut_down()
+
+
+def _show_asleep(readout: Readout) -> None:
+    """amdgpu suspends an unused Radeon, and refuses to wake it for a sensor. It is up, and idle."""
+    readout.statuses.update(dict.fromkeys(readout.statuses, Status.WAITING))
+    if readout.statuses.pop("gpu_util_percent", None):
+        readout.values["gpu_util_percent"] = 0.0
+
+
+def _drop_stuck_energy(device: Device, readout: Readout) -> None:
+    """An MI100's counter is often stuck, or stays near 1 J, so each value must show real growth."""
+    if isinstance(joules := readout.values.get("energy_joules"), float):
+        watts = device.per_second("energy_joules", 0, round(joules))
+        if isinstance(watts, Status) or watts < _LEAST_WATTS:
+            del readout.values["energy_joules"]
+            readout.statuses["energy_joules"] = Status.WAITING

@@ -6,9 +6,10 @@ from functools import cache
 from operator import attrgetter, itemgetter
 from typing import Any
 
+from gpustream.drivers import pci
 from gpustream.drivers.amdsmi.device import ALL_ONES, Device
 from gpustream.drivers.amdsmi.rocm import library_version
-from gpustream.drivers.memory import in_background, rarely
+from gpustream.drivers.memory import SLOW_SECONDS, in_background, rarely
 from gpustream.drivers.protocol import Status
 from gpustream.drivers.table import (
     Call,
@@ -30,6 +31,7 @@ _ECC_BLOCKS = (
     *("mp0", "mp1", "fuse", "mca", "vcn", "jpeg", "ih", "mpio"),
 )
 _PAGE_IS_PENDING = 1
+_LINK_DOWN, _LINK_UP = 0, 1
 _CORRUPTED_EEPROM = 56
 _GENERATIONS = {2500: 1, 5000: 2, 8000: 3, 16000: 4, 32000: 5, 64000: 6}  # by MT/s
 
@@ -150,6 +152,34 @@ def _page_limit(device: Device) -> int:
     return 0 if limit.value in ALL_ONES else limit.value
 
 
+def _bad_pages(pick: Pick) -> tuple[Route, ...]:
+    return (Route(rarely(_getter("gpu_bad_page_info"), SLOW_SECONDS), pick),)
+
+
+def _xgmi_links(state: int) -> tuple[Route, ...]:
+    """Count the links in this state. The kernel fills the place of an unused port with ones."""
+
+    def count(table: Any) -> int | Status:
+        states = [one for one in table.xgmi_link_status if one in (_LINK_DOWN, _LINK_UP)]
+        return states.count(state) if states else Status.UNSUPPORTED
+
+    return _of_the_table(count)
+
+
+@rarely
+def _slot_width(device: Device) -> int | Status:
+    return pci.slot_width(device.tags["pci"]) or Status.UNSUPPORTED
+
+
+@rarely
+def _best_generation(device: Device) -> int | Status:
+    """The library gives the GPU's own best, and NVML's meaning of the field includes the slot."""
+    rate = device.smi.amdsmi_get_pcie_info(device.handle)["pcie_static"]["max_pcie_speed"]
+    if (own := _GENERATIONS.get(rate)) is None:
+        return Status.UNSUPPORTED
+    return min(own, pci.slot_generation(device.tags["pci"]) or own)
+
+
 def _pending(pages: list[dict[str, int]]) -> int:
     return sum(page["status"] == _PAGE_IS_PENDING for page in pages)
 
@@ -239,10 +269,14 @@ TABLE: Table = {
         _metric("pcie_link_width", _LANES),
         _call("pcie_info", key="pcie_metric.pcie_width", to=_LANES),
     ),
-    "pcie_link_max_width": (_call("pcie_info", key="pcie_static.max_pcie_width", to=_LANES),),
-    "retired_pages": (_call("gpu_bad_page_info", to=len),),
-    "pending_pages": (_call("gpu_bad_page_info", to=_pending),),
-    "page_retirement_pending": (_call("gpu_bad_page_info", to=lambda p: int(_pending(p) > 0)),),
+    "pcie_link_max_width": (_fact("pcie_info", key="pcie_static.max_pcie_width", to=_LANES),),
+    "pcie_slot_width": (Route(_slot_width, int),),
+    "pcie_link_max_generation": (Route(_best_generation, int),),
+    "interconnect_links_up": _xgmi_links(_LINK_UP),
+    "interconnect_links_down": _xgmi_links(_LINK_DOWN),
+    "retired_pages": _bad_pages(len),
+    "pending_pages": _bad_pages(_pending),
+    "page_retirement_pending": _bad_pages(lambda pages: int(_pending(pages) > 0)),
     "retired_pages_limit": (Route(rarely(_page_limit), above_zero(int)),),
     # It is read over a slow bus.
     "ras_eeprom_valid": (Route(rarely(in_background(_eeprom, 86400), 3600), int),),

@@ -34,12 +34,17 @@ def import_wrapper() -> Any:
     is_own = (own / "amdsmi" / "__init__.py").is_file()
     if is_own:
         sys.path.insert(0, str(own))
+        # Newer wrappers would ask the dynamic linker, which may find another ROCm's library.
+        if library := min((root / "lib").glob("libamd_smi.so*"), default=None):
+            os.environ.setdefault("AMDSMI_LIB_OVERRIDE", str(library))
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # it prints when it finds no library
             wrapper = import_module("amdsmi")
     except Exception as error:
         raise _why_not_imported(error, root) from None
-    if not is_own and not _fits(_numbers(_wrapper_version()), root):
+    # AMD's own wheel brings its library with it.
+    is_bundled = Path(str(wrapper.__file__)).with_name("libamd_smi_python.so").is_file()
+    if not is_own and not is_bundled and not _fits(_numbers(_wrapper_version()), root):
         raise DriverUnavailable(f"{_versions(root)}, and such a pair gives wrong values; {_ADVICE}")
     return wrapper
 

@@ -12,6 +12,7 @@ from gpustream.drivers.dcgm.lanes import MOST_FIELDS, Lane, Spec
 from gpustream.drivers.dcgm.recipes import Recipes, is_profiling, kinds_of
 from gpustream.drivers.dcgm.samples import TEMPERATURE, Inbox
 from gpustream.drivers.dcgm.topology import Member
+from gpustream.drivers.memory import SLOW_SECONDS
 from gpustream.drivers.protocol import (
     Driver,
     DriverEvent,
@@ -30,10 +31,11 @@ _EVENT_SECONDS = 1.0
 _FRAGILE = {*range(440, 450), *range(475, 497), *range(825, 844), *range(879, 898)}
 _TOPOLOGY_SECONDS = 10.0
 _RETRY_SECONDS = 60.0
+_LINKS_UP = "interconnect_links_up"
 
 
 class Dcgm(Driver):
-    """Options: address, bindings, catalog, and `events_since`, the time of the last one known."""
+    """Options: address, bindings, `catalog` and `also` for its Recipes, and `events_since`."""
 
     vendor = "nvidia"
     fields = ()
@@ -43,7 +45,9 @@ class Dcgm(Driver):
         connection = self._connection = Connection(
             self.options["address"], self.options["bindings"]
         )
-        self._recipes = Recipes(self.options["catalog"], connection.field_ids())
+        self._recipes = Recipes(
+            self.options["catalog"], connection.field_ids(), self.options["also"]
+        )
         self._tags = topology.tops(connection)
         self._tops = list(self._tags)
         self._lock = threading.RLock()
@@ -107,9 +111,11 @@ class Dcgm(Driver):
                 self._inbox.take(member, own, found)
             if "link_active" in fields:
                 self._add_link_states(top, found)
+            if _LINKS_UP in fields and top[0] == GPU:
+                self._add_link_count(top, found)
         for name in fields if top[0] == GPU else ():
             homes = [kinds_of(number) for number, _ in self._recipes.of(name)]
-            if not any(homes) and name not in ("link_active", "retired_pages"):
+            if not any(homes) and name not in ("link_active", _LINKS_UP, "retired_pages"):
                 found.statuses[name] = Status.UNSUPPORTED
         return found
 
@@ -170,10 +176,20 @@ class Dcgm(Driver):
             self._taken[lane] = set()
         self._taken[lane].add(top)
 
-    def _add_link_states(self, top: Entity, found: Parts) -> None:
-        if time.monotonic() - self._link_states[0] > 0.05:
+    def _states_of_links(self, top: Entity, most_age: float) -> dict[int, int]:
+        if time.monotonic() - self._link_states[0] > most_age:
             self._link_states = time.monotonic(), topology.link_states(self._connection)
-        states = dict(self._link_states[1].get(top, {}))
+        return dict(self._link_states[1].get(top, {}))
+
+    def _add_link_count(self, top: Entity, found: Parts) -> None:
+        """The engine keeps no history of this, so it joins the GPU's newest sample."""
+        states = self._states_of_links(top, SLOW_SECONDS)
+        found.statuses[_LINKS_UP] = None if states else Status.UNSUPPORTED
+        if states and (own := [part for part in found.parts if not part.tags]):
+            own[-1].values[_LINKS_UP] = sum(states.values())
+
+    def _add_link_states(self, top: Entity, found: Parts) -> None:
+        states = self._states_of_links(top, 0.05)
         found.statuses["link_active"] = None if states else Status.UNSUPPORTED
         for part in reversed(found.parts):
             if (number := int(part.tags.get("link_id", -1))) in states:

@@ -14,6 +14,13 @@ _OF_OTHERS = {*range(520, 526), *range(527, 571), *range(1100, 1200), *range(130
 # DCGM answers any other for an instance with its GPU's value.
 _OF_INSTANCES = {*range(250, 255), *range(1001, 1009), *range(1013, 1017)}
 _ALWAYS_BLANK = (200, 201)
+# On Hopper the older totals stay at 0 and only these ids count, though DCGM reads them for a GPU's
+# first link alone. Neither can be too high, so a total is the greater of the two.
+NEWER_LINK_ERRORS = {
+    "nvlink_crc_flit_errors": 497,
+    "nvlink_recovery_errors": 498,
+    "nvlink_replay_errors": 499,
+}
 
 
 class Recipe(NamedTuple):
@@ -46,8 +53,13 @@ def kinds_of(field: int) -> tuple[int, ...]:
 
 
 class Recipes:
-    def __init__(self, catalog: list[tuple[Any, ...]], ids: Mapping[str, int]) -> None:
-        """`catalog` has each alias's id, field, unit, type and link; `ids` is the bindings'."""
+    def __init__(
+        self, catalog: list[tuple[Any, ...]], ids: Mapping[str, int], also: Mapping[str, int]
+    ) -> None:
+        """`catalog` has each alias's id, field, unit, type and link; `ids` is the bindings'.
+
+        `also` has the ids of whole numbers that are fields of ours, and keep DCGM's names too.
+        """
         self._by_name: dict[str, list[tuple[int, Recipe]]] = {}
         ours = {}
         for number, name, size, type_name, link in catalog:
@@ -55,6 +67,9 @@ class Recipes:
             if number not in _ALWAYS_BLANK:
                 recipe = Recipe(name, size, _TYPES[type_name], link)
                 self._by_name.setdefault(name, []).append((number, recipe))
+        for name, number in (*NEWER_LINK_ERRORS.items(), *also.items()):
+            if number in ids.values():
+                self._by_name.setdefault(name, []).append((number, Recipe(name, type=int)))
         self.others: dict[str, str] = {}
         for name, number in ids.items():
             own = self.others[name] = ours.get(number, name)

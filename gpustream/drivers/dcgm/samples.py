@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 
 from gpustream.drivers.dcgm.bindings import Entity, Value
-from gpustream.drivers.dcgm.recipes import Recipe
+from gpustream.drivers.dcgm.recipes import NEWER_LINK_ERRORS, Recipe
 from gpustream.drivers.dcgm.topology import Member
 from gpustream.drivers.protocol import Part, Parts, Status, Values, link_tags
 
@@ -99,6 +99,9 @@ class Inbox:
             for field, value in one_pass.items():
                 for recipe in by_field.get(field, ()):
                     rows.setdefault(recipe.link, {})[recipe.name] = recipe.convert(value.value)
+            for name in NEWER_LINK_ERRORS.keys() & rows.get(None, {}).keys():
+                ids = [field for field, recipe in recipes if recipe.name == name]
+                rows[None][name] = self._greatest(entity, ids, one_pass)
             if all(name in rows.get(None, ()) for name in _RETIRED):
                 rows[None]["retired_pages"] = sum(int(rows[None][name]) for name in _RETIRED)
             for link, values in rows.items():
@@ -106,6 +109,11 @@ class Inbox:
                 time_us += self._stamped.get((entity, link)) == time_us
                 self._stamped[entity, link] = time_us
                 found.parts.append(Part(tags, values, time_us))
+
+    def _greatest(self, entity: Entity, ids: list[int], one_pass: dict[int, Value]) -> int:
+        """Return the greatest of these counters, each from this pass or else its last value."""
+        values = (one_pass.get(field) or self._last.get((entity, field)) for field in ids)
+        return max(int(one.value) for one in values if one and not isinstance(one.value, Status))
 
 
 def _passes(values: list[Value]) -> Iterator[dict[int, Value]]:

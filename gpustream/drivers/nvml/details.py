@@ -8,20 +8,19 @@ every few seconds and settings once a minute, and the polls in between repeat th
 import ctypes
 import re
 import uuid
-from functools import cache
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from gpustream.drivers.memory import in_background, rarely
-from gpustream.drivers.nvml.device import ALL_ONES, Device, Entries
+from gpustream.drivers.memory import SLOW_SECONDS, in_background, rarely
+from gpustream.drivers.nvml import fabric
+from gpustream.drivers.nvml.device import Device, Entries, getter
 from gpustream.drivers.protocol import Status
-from gpustream.drivers.table import Call, Pick, Route, Table, above_zero, celsius, text
+from gpustream.drivers.table import Pick, Route, Table, above_zero, celsius, text
 
-_COUNTER_SECONDS = 4.5
 _ALL_LINKS = 0xFFFFFFFF
 _GRAPHICS, _SM, _MEMORY, _VIDEO = range(4)
-_SHUTDOWN, _MEMORY_MAX, _GPU_MAX = 0, 2, 3
-_SHUTDOWN_MARGIN, _GPU_MAX_MARGIN = 193, 196
+_SHUTDOWN, _SLOWDOWN, _MEMORY_MAX, _GPU_MAX = range(4)
+_SHUTDOWN_MARGIN, _SLOWDOWN_MARGIN, _GPU_MAX_MARGIN = 193, 194, 196
 _DCGM_COMPUTE_MODES = {0: 0, 2: 1, 3: 2}
 _NUMA_NODE_SCOPE = 0
 # The field ids of the corrected errors since the driver loaded, and ever. Those of uncorrectable
@@ -67,27 +66,18 @@ _SLOWDOWNS = ("sw_thermal", "hw_thermal", "hw_power_brake")
 _PLATFORM_CODES = ("chassis_slot", "tray_index", "tray_host_id", "nvlink_peer_type", "module_id")
 
 
-@cache
-def _getter(name: str, *arguments: int) -> Call:
-    def call(device: Device) -> Any:
-        raw = getattr(device.nvml, f"nvmlDeviceGet{name}")(device.handle, *arguments)
-        return Status.UNSUPPORTED if type(raw) is int and raw in ALL_ONES else raw
-
-    return call
-
-
 def _setting(name: str, *arguments: int, to: Pick = int) -> tuple[Route, ...]:
-    return (Route(rarely(_getter(name, *arguments)), to),)
+    return (Route(rarely(getter(name, *arguments)), to),)
 
 
 def _counter(name: str, *arguments: int, to: Pick = int) -> tuple[Route, ...]:
-    return (Route(rarely(_getter(name, *arguments), _COUNTER_SECONDS), to),)
+    return (Route(rarely(getter(name, *arguments), SLOW_SECONDS), to),)
 
 
 def _batch(ids: dict[str, int], scope: int = 0) -> dict[str, tuple[Route, ...]]:
     """Return routes to counters that are read together, in a call of their own."""
     keys = tuple((field_id, scope) for field_id in ids.values())
-    call = rarely(lambda device: device.field_values(keys), _COUNTER_SECONDS)
+    call = rarely(lambda device: device.field_values(keys), SLOW_SECONDS)
     return {name: (Route(call, itemgetter(key)),) for name, key in zip(ids, keys, strict=True)}
 
 
@@ -138,22 +128,6 @@ def _temperature_limit(threshold: int, margin_id: int) -> tuple[Route, ...]:
 
     by_threshold = _setting("TemperatureThreshold", threshold, to=celsius)
     return (*by_threshold, Route(rarely(from_margin), celsius))
-
-
-@cache
-def _fabric_info(version: int) -> Call:
-    def call(device: Device) -> Any:
-        suffix, function = (f"_v{version}", "V") if version > 1 else ("", "")
-        info = getattr(device.nvml, f"c_nvmlGpuFabricInfo{suffix}_t")()
-        ask = getattr(device.nvml, f"nvmlDeviceGetGpuFabricInfo{function}")
-        ask(device.handle, ctypes.byref(info))
-        return info if info.state else Status.UNSUPPORTED
-
-    return rarely(call, _COUNTER_SECONDS)
-
-
-def _fabric(pick: Pick) -> tuple[Route, ...]:
-    return Route(_fabric_info(2), pick), Route(_fabric_info(1), pick)
 
 
 def _member_bytes(struct: ctypes.Structure, name: str) -> bytes:
@@ -210,7 +184,7 @@ def _bar1(member: str) -> tuple[Route, ...]:
     def pick(memory: Any) -> int | Status:
         return getattr(memory, member) if 0 < memory.bar1Total < 2**63 else Status.UNSUPPORTED
 
-    return (Route(_getter("BAR1MemoryInfo"), pick),)
+    return (Route(getter("BAR1MemoryInfo"), pick),)
 
 
 _MHZ = above_zero(int)
@@ -219,7 +193,7 @@ _NVLINK5 = _batch(_NVLINK5_IDS, _ALL_LINKS)
 _C2C = _batch(_C2C_IDS)
 _VIOLATIONS = _batch({"application_clock": 80, "base_clock": 81})
 # The checksum is worked out from the flash chip, which is slow, so a thread waits for it.
-_checksum = rarely(in_background(_getter("InforomConfigurationChecksum"), 86400), 3600)
+_checksum = rarely(in_background(getter("InforomConfigurationChecksum"), 86400), 3600)
 
 MIG_TABLE: Table = {
     "bar1_total_bytes": _bar1("bar1Total"),
@@ -229,7 +203,7 @@ MIG_TABLE: Table = {
 
 TABLE: Table = {
     **MIG_TABLE,
-    "video_clock_mhz": (Route(_getter("ClockInfo", _VIDEO), int),),
+    "video_clock_mhz": (Route(getter("ClockInfo", _VIDEO), int),),
     "sm_application_clock_mhz": _setting("ApplicationsClock", _GRAPHICS, to=_MHZ),
     "memory_application_clock_mhz": _setting("ApplicationsClock", _MEMORY, to=_MHZ),
     "sm_max_clock_mhz": _setting("MaxClockInfo", _SM, to=_MHZ),
@@ -241,8 +215,9 @@ TABLE: Table = {
         "TemperatureThreshold", _MEMORY_MAX, to=celsius
     ),
     "max_operating_temperature_celsius": _temperature_limit(_GPU_MAX, _GPU_MAX_MARGIN),
+    "slowdown_temperature_celsius": _temperature_limit(_SLOWDOWN, _SLOWDOWN_MARGIN),
     "shutdown_temperature_celsius": _temperature_limit(_SHUTDOWN, _SHUTDOWN_MARGIN),
-    "temperature_margin_celsius": (Route(_getter("MarginTemperature"), float),),
+    "temperature_margin_celsius": (Route(getter("MarginTemperature"), float),),
     "power_limit_lowest_watts": _setting(
         "PowerManagementLimitConstraints", to=lambda limits: _WATTS(limits[0])
     ),
@@ -253,7 +228,7 @@ TABLE: Table = {
     **{f"{name}_throttle_seconds": _converted(own, _seconds) for name, own in _VIOLATIONS.items()},
     **{
         f"{name}_throttle_seconds": _converted(
-            (Route(rarely(_slowdown_times, _COUNTER_SECONDS), itemgetter(name)),), _seconds
+            (Route(rarely(_slowdown_times, SLOW_SECONDS), itemgetter(name)),), _seconds
         )
         for name in _SLOWDOWNS
     },
@@ -288,10 +263,10 @@ TABLE: Table = {
     "c2c_link_peak_bytes_per_second": _converted(
         _C2C["c2c_link_peak_bytes_per_second"], lambda megabytes: megabytes * 1e6
     ),
-    "fabric_cluster_uuid": _fabric(_cluster_uuid),
-    "fabric_clique_id": _fabric(attrgetter("cliqueId")),
+    "fabric_cluster_uuid": fabric.routes(_cluster_uuid),
+    "fabric_clique_id": fabric.routes(attrgetter("cliqueId")),
     "fabric_health_verdict": (
-        Route(_fabric_info(3), lambda info: info.healthSummary or Status.UNSUPPORTED),
+        Route(fabric.info_call(3), lambda info: info.healthSummary or Status.UNSUPPORTED),
     ),
     **{
         name: (Route(_platform, itemgetter(name)),)

@@ -2,31 +2,33 @@
 
 import ctypes
 import struct
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import compress
 from operator import and_, eq
 from typing import Any
 
 from gpustream.drivers.memory import Remembering
+from gpustream.drivers.nvml.locks import FIELD_VALUES_LOCK
 from gpustream.drivers.protocol import GpuLost, Status, Tags
-from gpustream.drivers.table import in_64_bits
+from gpustream.drivers.table import Call, in_64_bits
 
 STATUSES = {
     2: Status.UNSUPPORTED,  # invalid argument: a field id or scope that this driver lacks
     3: Status.UNSUPPORTED,
     4: Status.DENIED,
     13: Status.UNSUPPORTED,  # no such function
+    16: Status.NEEDS_RESET,
     25: Status.UNSUPPORTED,  # no such struct version
 }
 LOST = {
     1: "NVML is no longer initialised",
     9: "the NVIDIA driver is not loaded",
     15: "it has fallen off the bus",
-    16: "it needs a reset",
     18: "the NVIDIA driver and its library differ in version",
     28: "the driver no longer finds it",
 }
 NOT_FOUND = 6
+_MEMORY_TEMPERATURE = 82
 ALL_ONES = (2**32 - 1, 2**64 - 1)
 
 # By nvmlValueType_t.
@@ -55,20 +57,35 @@ class Device(Remembering):
         self.fields: tuple[str, ...] = ()
         """Those of the poll in progress."""
         self.gpm: Any = None
+        self.link_errors: dict[Key, int] = {}
+        """The last count that each NVLink gave of each kind of error."""
 
     def field_values(self, keys: tuple[Key, ...]) -> Entries:
-        """In one call. pynvml's own wrapper would rebuild the array."""
+        """Read these field ids in one call or, if NVML fails that as a whole, one by one."""
+        if not isinstance(found := self._ask(keys), int):
+            return found
+        entries = Entries()
+        entries.device = self
+        for key in keys:
+            own = self._ask((key,)) if len(keys) > 1 else found
+            entries[key] = status_of(own) if isinstance(own, int) else own[key]
+        return entries
+
+    def _ask(self, keys: tuple[Key, ...]) -> Entries | int:
+        """Return the entries, or an error code. pynvml's wrapper would rebuild the array."""
         blank, array, layout = _request(keys)
         # A fresh copy: an entry that the library leaves alone reads as unsupported, not as old.
         entries = array.from_buffer_copy(blank)
-        if code := self.nvml.nvmlLib.nvmlDeviceGetFieldValues(self.handle, len(keys), entries):
-            raise self.nvml.NVMLError(code)
+        with FIELD_VALUES_LOCK:
+            code: int = self.nvml.nvmlLib.nvmlDeviceGetFieldValues(self.handle, len(keys), entries)
+        if code:
+            return code
         flat = layout.unpack(entries)
         kinds, codes, bits = flat[::3], flat[1::3], flat[2::3]
         masks = _masks(kinds, codes)
         values: list[Any] = list(map(and_, bits, masks))
         for at in compress(range(len(keys)), map(eq, values, masks)):  # all ones, or no mask
-            values[at] = _value(kinds[at], codes[at], bits[at])
+            values[at] = _value(keys[at][0], kinds[at], codes[at], bits[at])
         found = Entries(zip(keys, values, strict=True))
         found.device = self
         return found
@@ -87,15 +104,30 @@ def _masks(kinds: tuple[int, ...], codes: tuple[int, ...]) -> list[int]:
     return [0 if code else _MASKS.get(kind, 0) for kind, code in zip(kinds, codes, strict=True)]
 
 
-def _value(kind: int, code: int, bits: int) -> int | Status:
+def _value(field_id: int, kind: int, code: int, bits: int) -> int | Status:
     if code:
         return status_of(code)
     if kind in _MASKS:
         return Status.UNSUPPORTED
+    # Driver 545 marks this integer as a double. A real double's low half is never this small.
+    if field_id == _MEMORY_TEMPERATURE and 0 < (celsius := bits & 0xFFFFFFFF) <= 200:
+        return celsius
     try:
         return int(struct.unpack_from(_OTHER_KINDS[kind], struct.pack("=Q", bits))[0])
     except (KeyError, ValueError, OverflowError):
         return Status.FAILED
+
+
+@cache
+def getter(name: str, *arguments: int) -> Call:
+    """Return a call of pynvml's `nvmlDeviceGet<name>`. Equal arguments give the same call."""
+    function = "nvmlDeviceGet" + name
+
+    def call(device: Device) -> Any:
+        raw = getattr(device.nvml, function)(device.handle, *arguments)
+        return Status.UNSUPPORTED if type(raw) is int and raw in ALL_ONES else raw
+
+    return call
 
 
 def total_of(entries: Entries, keys: tuple[Key, ...]) -> Any:

@@ -11,10 +11,11 @@ from typing import Any
 
 from gpustream.drivers.nvml import links, processes
 from gpustream.drivers.nvml.device import LOST, STATUSES, Device, classify
-from gpustream.drivers.nvml.fields import MIG_TABLE, TABLE
+from gpustream.drivers.nvml.fields import MIG_TABLE, RECOVERY_ACTION, TABLE
 from gpustream.drivers.nvml.gpm import ACTIVITIES, TRAFFIC
 from gpustream.drivers.nvml.mig import Mig
 from gpustream.drivers.protocol import (
+    NEEDS_RESET,
     Driver,
     DriverEvent,
     GpuLost,
@@ -27,7 +28,7 @@ from gpustream.drivers.protocol import (
     present,
 )
 from gpustream.drivers.table import among, read_fields
-from gpustream.errors import DriverAbsent, DriverUnavailable
+from gpustream.errors import DriverAbsent, DriverUnavailable, GpustreamError
 
 _NO_LIBRARY = 12
 _WHY_NOT_OPEN = {
@@ -44,7 +45,10 @@ _EVENTS = {
     _XID: ("xid", ""),
     _UNAVAILABLE: ("gpu_unavailable", "driver"),
 }
-_OFF_THE_BUS = 79
+_RECOVERY_ACTION_XID = 154
+_RESET_THE_GPU = 1  # as a recovery_action
+# NVML's two notices of one fault come within this time of each other.
+_SAME_FAULT_US = 5_000_000
 _NO_INSTANCE = 0xFFFFFFFF
 
 
@@ -53,8 +57,16 @@ class _Gpu(Device):
         super().__init__(nvml)
         self.mig = Mig(self)
         self.processes = processes.Processes(self)
-        self.fell_as = 0
-        """The type of the last event that said it had fallen off the bus."""
+        self.unpaired_xids: dict[int, tuple[int, int]] = {}
+        """By Xid: the type and time of its last event, until the other type has come too."""
+
+    def is_second_notice(self, kind: int, xid: int, time_us: int) -> bool:
+        """Return whether this Xid has just been reported by the other type of event."""
+        first_kind, first_us = self.unpaired_xids.pop(xid, (kind, 0))
+        if first_kind != kind and time_us - first_us < _SAME_FAULT_US:
+            return True
+        self.unpaired_xids[xid] = kind, time_us
+        return False
 
 
 class Nvml(Driver):
@@ -84,7 +96,8 @@ class Nvml(Driver):
         try:
             handle = device.handle = nvml.nvmlDeviceGetHandleByIndex(position)
         except nvml.NVMLError as error:
-            raise GpuLost(f"NVML cannot open it: {error}") from None
+            needs_reset = STATUSES.get(error.value) is Status.NEEDS_RESET
+            raise GpuLost(NEEDS_RESET if needs_reset else f"NVML cannot open it: {error}") from None
 
         device.tags = present(
             model=lambda: nvml.nvmlDeviceGetName(handle),
@@ -94,13 +107,21 @@ class Nvml(Driver):
         try:
             device.tags = {"id": nvml.nvmlDeviceGetUUID(handle)} | device.tags
         except nvml.NVMLError as error:
-            if classify(error) is Status.FAILED:  # one that merely has none can still be read
+            if (why := classify(error)) is Status.NEEDS_RESET:
+                raise GpuLost(NEEDS_RESET) from None
+            if why is Status.FAILED:  # one that merely has none can still be read
                 raise GpuLost(f"NVML cannot identify it: {error}") from None
 
     def read(self, position: int, fields: tuple[str, ...]) -> Readout:
         device = self._devices[position]
         device.fields = fields
-        return read_fields(TABLE, fields, device, classify)
+        readout = read_fields(TABLE, fields, device, classify)
+        # Refusing a call for want of a reset is another way in which the driver asks for one.
+        if "recovery_action" in fields and Status.NEEDS_RESET in readout.statuses.values():
+            readout.statuses.pop("recovery_action", None)
+            asked_for = readout.values.get("recovery_action")
+            readout.values["recovery_action"] = asked_for or _RESET_THE_GPU
+        return readout
 
     def parts(self, position: int, fields: tuple[str, ...]) -> Parts:
         gpu, found = self._devices[position], Parts([], {})
@@ -142,16 +163,18 @@ class Nvml(Driver):
         if not data.device or _address(data.device) not in handles or kind not in _EVENTS:
             return []
         position = handles.index(_address(data.device))
-        if kind in (_XID, _UNAVAILABLE) and data.eventData == _OFF_THE_BUS:
-            device = self._devices[position]
-            told_as, device.fell_as = device.fell_as, kind
-            if told_as not in (0, kind):  # one fall, told in both ways
-                return []
-        elif kind != _XID:
+        device, xid = self._devices[position], data.eventData
+        # The "unavailable" notice has the Xid that caused it as its data, where the driver says.
+        if kind != _XID and not (kind == _UNAVAILABLE and xid):
             return [DriverEvent(position, time_us, *_EVENTS[kind], {})]
+        if device.is_second_notice(kind, xid, time_us):
+            return []
         instances = {"gpu_instance": data.gpuInstanceId, "compute_instance": data.computeInstanceId}
         values: Values = {name: id_ for name, id_ in instances.items() if id_ != _NO_INSTANCE}
-        return [DriverEvent(position, time_us, "xid", str(data.eventData), values)]
+        if xid == _RECOVERY_ACTION_XID:  # the event does not say which action is asked for now
+            values |= _recovery_action(device)
+        is_fatal = kind == _UNAVAILABLE
+        return [DriverEvent(position, time_us, "xid", str(xid), values, is_fatal)]
 
     def forget_events(self) -> None:
         """One lost GPU fails the wait for its whole set, and is left out of a new one."""
@@ -170,6 +193,13 @@ class Nvml(Driver):
 @lru_cache(maxsize=256)
 def _of_parts(fields: tuple[str, ...]) -> list[tuple[str, ...]]:
     return [among(fields, own) for own in (tuple(MIG_TABLE), processes.FIELDS, links.FIELDS)]
+
+
+def _recovery_action(device: Device) -> Values:
+    with contextlib.suppress(GpustreamError, AttributeError):
+        if isinstance(action := device.field_values((RECOVERY_ACTION,))[RECOVERY_ACTION], int):
+            return {"recovery_action": action}
+    return {}
 
 
 def _address(handle: Any) -> int | None:

@@ -1,13 +1,14 @@
 """Where NVML has each field of a GPU and of a MIG instance."""
 
-import ctypes
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from operator import attrgetter, itemgetter
 from typing import Any
 
+from gpustream.drivers import pci
 from gpustream.drivers.memory import in_background, rarely
-from gpustream.drivers.nvml import details
-from gpustream.drivers.nvml.device import ALL_ONES, Device, Entries, Key, total_of
+from gpustream.drivers.nvml import details, fabric, memory_health
+from gpustream.drivers.nvml.device import Device, Entries, Key, getter, total_of
 from gpustream.drivers.nvml.gpm import ACTIVITIES, TRAFFIC, Gpm
 from gpustream.drivers.protocol import Status
 from gpustream.drivers.table import (
@@ -28,39 +29,34 @@ _BRANDS = (
     *("NVIDIA Virtual PC", "NVIDIA Virtual Compute Server", "NVIDIA RTX Virtual Workstation"),
     *("NVIDIA vGaming", "Quadro RTX", "NVIDIA RTX", "NVIDIA", "GeForce RTX", "Titan RTX"),
 )
-_FABRIC_COMPLETED = 3
-# NVML's codes as DCGM's. Any other is its -8, "NVML error".
-_DCGM_CODES = {0: 0, 2: -1, 3: -6, 4: -17, 6: -14, 10: -11, 15: -18, 16: -19, 23: -49}
+RECOVERY_ACTION = (230, 0)
 _VGPU_FEATURE = 1
 
 
-@lru_cache(maxsize=256)
-def _keys(fields: tuple[str, ...]) -> tuple[Key, ...]:
-    routes = (route for name in fields for route in TABLE.get(name, ()))
-    return tuple(sorted({key for route in routes for key in route.batch_ids}))
+def _batch_of(is_member: Callable[[int], bool]) -> Call:
+    """Return a call that asks for those of a poll's field ids that belong to one batch."""
+
+    @lru_cache(maxsize=256)
+    def keys(fields: tuple[str, ...]) -> tuple[Key, ...]:
+        routes = (route for name in fields for route in TABLE.get(name, ()))
+        return tuple(sorted({k for route in routes for k in route.batch_ids if is_member(k[0])}))
+
+    return lambda device: device.field_values(keys(device.fields))
 
 
-def _batch(device: Device) -> Entries:
-    return device.field_values(_keys(device.fields))
-
-
-@cache
-def _getter(name: str, *arguments: int) -> Call:
-    function = "nvmlDeviceGet" + name
-
-    def call(device: Device) -> Any:
-        raw = getattr(device.nvml, function)(device.handle, *arguments)
-        return Status.UNSUPPORTED if type(raw) is int and raw in ALL_ONES else raw
-
-    return call
+# On a GB200, a call that asks for corrected ECC errors beside NVLink5's counters is reported to
+# give nothing at all (NVIDIA/DCGM#265), so NVLink's ids have a call of their own.
+_NVLINK_IDS = frozenset({*range(138, 142), *range(201, 223)})
+_main_batch = _batch_of(lambda field_id: field_id not in _NVLINK_IDS)
+_nvlink_batch = _batch_of(_NVLINK_IDS.__contains__)
 
 
 def _call(name: str, *arguments: int, to: Pick = int) -> Route:
-    return Route(_getter(name, *arguments), to)
+    return Route(getter(name, *arguments), to)
 
 
 def _fact(name: str, *arguments: int, to: Pick = text) -> tuple[Route, ...]:
-    return (Route(rarely(_getter(name, *arguments)), to),)
+    return (Route(rarely(getter(name, *arguments)), to),)
 
 
 def _of_the_node(function: str, to: Pick = text) -> tuple[Route, ...]:
@@ -78,9 +74,10 @@ def _batched(*field_ids: int, scope: int = 0, to: Pick | None = None) -> Route:
     """The sum of these NVML field ids."""
     keys = tuple((field_id, scope) for field_id in field_ids)
     get: Pick = partial(total_of, keys=keys) if len(keys) > 1 else itemgetter(*keys)
+    batch = _nvlink_batch if field_ids[0] in _NVLINK_IDS else _main_batch
     if not to:
-        return Route(_batch, get, keys)
-    return Route(_batch, lambda all_: raw if type(raw := get(all_)) is Status else to(raw), keys)
+        return Route(batch, get, keys)
+    return Route(batch, lambda all_: raw if type(raw := get(all_)) is Status else to(raw), keys)
 
 
 def _interconnect(before_nvlink5: tuple[int, ...], since: tuple[int, ...]) -> tuple[Route, ...]:
@@ -140,35 +137,13 @@ def _profiled(name: str) -> Route:
 
 def _pcie(name: str, direction: int) -> tuple[Route, ...]:
     # That call sleeps for 20 ms. The byte counters, ids 197 and 198, wrap too often to be of use.
-    window = in_background(_getter("PcieThroughput", direction), 0.25, name)
+    window = in_background(getter("PcieThroughput", direction), 0.25, name)
     return _profiled(name), Route(window, lambda kib: kib * 1024.0)
 
 
-@cache
-def _fabric_call(function: str, struct: str) -> Call:
-    def call(device: Device) -> Any:
-        info = getattr(device.nvml, struct)()
-        getattr(device.nvml, function)(device.handle, ctypes.byref(info))
-        return info if info.state else Status.UNSUPPORTED
-
-    return call
-
-
-def _fabric(pick: Pick) -> tuple[Route, ...]:
-    return (
-        Route(_fabric_call("nvmlDeviceGetGpuFabricInfoV", "c_nvmlGpuFabricInfo_v2_t"), pick),
-        Route(_fabric_call("nvmlDeviceGetGpuFabricInfo", "c_nvmlGpuFabricInfo_t"), pick),
-    )
-
-
-def _fabric_state(info: Any) -> int:
-    if info.state == _FABRIC_COMPLETED:
-        return 4 if info.status else 3
-    return int(info.state) if info.state < _FABRIC_COMPLETED else 5
-
-
-def _fabric_error(info: Any) -> int | Status:
-    return _DCGM_CODES.get(info.status, -8) if info.state == _FABRIC_COMPLETED else Status.WAITING
+@rarely
+def _slot_width(device: Device) -> int | Status:
+    return pci.slot_width(device.tags.get("pci", "")) or Status.UNSUPPORTED
 
 
 def _is_licensed(answer: Any) -> int:
@@ -213,7 +188,6 @@ TABLE: Table = {
         _call("Temperature", 0, to=celsius),
     ),
     "memory_temperature_celsius": (_batched(82, to=celsius),),
-    "slowdown_temperature_celsius": _fact("TemperatureThreshold", 1, to=celsius),
     "sm_clock_mhz": (_call("ClockInfo", 1),),
     "memory_clock_mhz": (_call("ClockInfo", 2),),
     "clock_event_reasons": (
@@ -238,8 +212,10 @@ TABLE: Table = {
     "ecc_uncorrectable_lifetime_errors": (_batched(6), _call("TotalEccErrors", 1, 1)),
     "pcie_replays": (_batched(94), _call("PcieReplayCounter")),
     "pcie_link_width": (_call("CurrPcieLinkWidth", to=above_zero(int)),),
-    "pcie_link_max_width": (_call("MaxPcieLinkWidth", to=above_zero(int)),),
+    "pcie_link_max_width": _fact("MaxPcieLinkWidth", to=above_zero(int)),
+    "pcie_slot_width": (Route(_slot_width, int),),
     "pcie_link_generation": (_call("CurrPcieLinkGeneration", to=above_zero(int)),),
+    "pcie_link_max_generation": _fact("MaxPcieLinkGeneration", to=above_zero(int)),
     "remapped_rows_correctable": _remapped(142, 0),
     "remapped_rows_uncorrectable": _remapped(143, 1),
     "row_remap_pending": _remapped(144, 2),
@@ -248,15 +224,9 @@ TABLE: Table = {
     "retired_pages_correctable": (_batched(29),),
     "retired_pages_uncorrectable": (_batched(30),),
     "page_retirement_pending": (_batched(31),),
-    "recovery_action": (_batched(230),),
-    "nvlink_crc_flit_errors": (_batched(38),),
-    "nvlink_crc_data_errors": (_batched(45),),
-    "nvlink_replay_errors": (_batched(52),),
-    "nvlink_recovery_errors": (_batched(59),),
-    "nvlink_rx_errors": (_batched(208, scope=_ALL_LINKS),),
-    "nvlink_symbol_errors": (_batched(221, scope=_ALL_LINKS),),
-    "nvlink_recoveries_successful": (_batched(213, scope=_ALL_LINKS),),
-    "nvlink_recoveries_failed": (_batched(214, scope=_ALL_LINKS),),
+    "recovery_action": (_batched(RECOVERY_ACTION[0]),),
+    **memory_health.TABLE,
+    **fabric.TABLE,
     "interconnect_tx_bytes": _interconnect((138,), (202,)),
     "interconnect_rx_bytes": _interconnect((139,), (204,)),
     "interconnect_bytes_per_second": tuple(
@@ -268,13 +238,11 @@ TABLE: Table = {
     "pcie_rx_bytes_per_second": _pcie("pcie_rx_bytes_per_second", 1),
     "nvlink_tx_bytes_per_second": (_profiled("nvlink_tx_bytes_per_second"),),
     "nvlink_rx_bytes_per_second": (_profiled("nvlink_rx_bytes_per_second"),),
-    "fabric_state": _fabric(_fabric_state),
-    "fabric_error_code": _fabric(_fabric_error),
-    "fabric_health_mask": _fabric(attrgetter("healthMask")),
     "mig_enabled": (_call("MigMode", to=itemgetter(0)),),
+    "persistence_mode": _fact("PersistenceMode", to=int),
     "vgpu_licensed": _fact("GridLicensableFeatures", to=_is_licensed),
     "node_gpus": _of_the_node("nvmlDeviceGetCount", int),
-    "pci_device_id": _fact("PciInfo", to=lambda pci: above_zero(int)(pci.pciDeviceId >> 16)),
+    "pci_device_id": _fact("PciInfo", to=lambda info: above_zero(int)(info.pciDeviceId >> 16)),
     "device_name": _tag("model"),
     "device_uuid": _tag("id"),
     "pci_address": _tag("pci"),

@@ -6,6 +6,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from gpustream.drivers.nvml.device import Device, status_of
+from gpustream.drivers.nvml.locks import GPM_SAMPLE_LOCK
 from gpustream.drivers.protocol import Status
 
 ACTIVITIES = {
@@ -72,7 +73,8 @@ class Gpm:
         slot = min(set(range(len(self._buffers) + 1)) - in_use)
         if slot == len(self._buffers):
             self._buffers.append(self._device.nvml.nvmlGpmSampleAlloc())
-        self._take(self._buffers[slot])
+        with GPM_SAMPLE_LOCK:
+            self._take(self._buffers[slot])
         return _Sample(slot, monotonic())
 
     def _between(self, old: _Sample, new: _Sample, names: list[str]) -> dict[str, float | Status]:

@@ -8,6 +8,7 @@ from gpustream.drivers.protocol import Parts, Status, link_tags
 from gpustream.drivers.table import attempt, gather, in_64_bits
 
 _COUNT = (91, 0)
+_STATE = 165
 _MOST_LINKS = 64
 # The ids to add up and their unit, best first.
 _COUNTERS: dict[str, tuple[tuple[tuple[int, ...], int], ...]] = {
@@ -25,17 +26,37 @@ _COUNTERS: dict[str, tuple[tuple[tuple[int, ...], int], ...]] = {
 FIELDS = ("link_active", *_COUNTERS)
 
 
+def link_count(gpu: Device) -> int | Status:
+    """Return how many NVLink ports the GPU has, connected or not."""
+    count: int | Status = attempt(lambda: gpu.field_values((_COUNT,))[_COUNT], classify)
+    return count if isinstance(count, Status) or 0 < count <= _MOST_LINKS else Status.UNSUPPORTED
+
+
+def link_states(gpu: Device, count: int) -> list[int | Status]:
+    """Return 1 for each port that is up and 0 for each that is down. Some ports refuse to say."""
+    keys = tuple((_STATE, link) for link in range(count))
+    entries = attempt(lambda: gpu.field_values(keys), classify)
+    if not isinstance(entries, Status) and any(type(state) is int for state in entries.values()):
+        # Only this field id tells a link that sleeps to save power from one that is down.
+        return [s if isinstance(s, Status) else int(s != 0) for s in entries.values()]
+    return [
+        attempt(lambda: gpu.nvml.nvmlDeviceGetNvLinkState(gpu.handle, link), classify)  # noqa: B023
+        for link in range(count)
+    ]
+
+
 def read(gpu: Device, fields: tuple[str, ...]) -> Parts:
-    count = attempt(lambda: total_of(gpu.field_values((_COUNT,)), (_COUNT,)), classify)
-    if type(count) is Status or not 0 < count <= _MOST_LINKS:
-        return Parts(
-            [], dict.fromkeys(fields, count if type(count) is Status else Status.UNSUPPORTED)
-        )
+    if isinstance(count := link_count(gpu), Status):
+        return Parts([], dict.fromkeys(fields, count))
     keys = _keys(fields, count)
     entries = attempt(lambda: gpu.field_values(keys), classify) if keys else Entries()
+    states = link_states(gpu, count) if "link_active" in fields else []
+
+    def value(name: str, link: int) -> Any:
+        return states[link] if name == "link_active" else _counter(gpu, entries, name, link)
+
     links = (
-        (link_tags(link), {name: _value(gpu, entries, name, link) for name in fields})
-        for link in range(count)
+        (link_tags(link), {name: value(name, link) for name in fields}) for link in range(count)
     )
     return gather(links, keep_empty=False)
 
@@ -46,9 +67,7 @@ def _keys(fields: tuple[str, ...], count: int) -> tuple[Key, ...]:
     return tuple((one, link) for one in sorted(ids) for link in range(count))
 
 
-def _value(gpu: Device, entries: Entries | Status, name: str, link: int) -> Any:
-    if name == "link_active":
-        return attempt(lambda: gpu.nvml.nvmlDeviceGetNvLinkState(gpu.handle, link), classify)
+def _counter(gpu: Device, entries: Entries | Status, name: str, link: int) -> Any:
     if isinstance(entries, Status):
         return entries
     for ids, unit in _COUNTERS[name]:

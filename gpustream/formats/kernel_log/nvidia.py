@@ -6,7 +6,8 @@ from gpustream.formats.kernel_log.fault import ADDRESS, Fault, device_tags, pci,
 from gpustream.formats.kernel_log.nvidia_driver import DriverFailures
 from gpustream.formats.kernel_log.prefix import Prefix
 from gpustream.health.meanings import Meaning, as_stated, meaning
-from gpustream.records import Action, Severity, Value
+from gpustream.health.recovery import recovery_meaning
+from gpustream.records import Value
 
 _FLAGS = re.ASCII | re.DOTALL
 _XID = re.compile(
@@ -31,16 +32,6 @@ _NVLINK5 = re.compile(
     r"\b(Fatal|Nonfatal) +XC\d +i\d+ +Link +(-?\d{1,3})(?: +\([0-9a-fA-Fx ]*\)?)?$", _FLAGS
 )
 _RECOVERY = re.compile(r"changed from 0x\w+ \([^()]*\) to 0x([0-9a-f]+) \(([^()]{1,60})\)$", _FLAGS)
-_RECOVERIES: dict[int, tuple[Severity, Action]] = {
-    0: ("info", "none"),
-    1: ("critical", "reset_gpu"),
-    2: ("critical", "reboot_node"),
-    3: ("warning", "restart_app"),  # drain peer-to-peer traffic
-    4: ("critical", "reset_gpu"),  # drain, then reset
-    5: ("warning", "restart_app"),  # recover the IMEX domain, which is no fault of this GPU
-    6: ("critical", "reset_gpu"),  # reset the bus
-    7: ("critical", "reboot_node"),  # reboot the system
-}
 _CAUSE = re.compile(r"caused by previous Xid (\d{1,6})$", _FLAGS)
 # A name may hold commas too. The driver's own text begins with a capital, or with "channel".
 _NAME = re.compile(r"(.{0,15}?), (?=[A-Z]|channel )|(.*?)(?:, |$)", _FLAGS)
@@ -141,9 +132,9 @@ class NvidiaMessages:
             if int(link[2]) >= 0:
                 values["link"] = int(link[2])
         elif code == "154" and (recovery := _RECOVERY.search(text)):
-            severity, action = _RECOVERIES.get(int(recovery[1], 16), ("warning", "none"))
+            asked = recovery_meaning(int(recovery[1], 16))
             summary = f"the driver's recovery action is now {recovery[2]}"
-            fault.meaning = Meaning(summary, "driver", severity, action)
+            fault.meaning = Meaning(summary, "driver", asked.severity, asked.action)
         return fault
 
 

@@ -54,5 +54,6 @@ class Calm:
 
 def _is_plain(judge: FieldJudge) -> bool:
     rule = judge.rule
-    is_level = isinstance(judge, LevelJudge) and isinstance(rule.limit, Number)
-    return is_level and can_be_compact(judge.field) and not rule.when and not rule.entity
+    is_level = type(judge) is LevelJudge and isinstance(rule.limit, Number)
+    has_more = rule.when or rule.entity or rule.share or rule.keep_for
+    return is_level and can_be_compact(judge.field) and not has_more

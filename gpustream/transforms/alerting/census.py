@@ -14,6 +14,9 @@ _RETURN_US = 5 * SECOND_US
 _PEERS_US = 15 * SECOND_US
 # Without persistence mode, a new driver process takes seconds for each GPU.
 _RESTART_US = 30 * SECOND_US
+# amdgpu refuses every sensor read during a reset, and the GPUs of an XGMI hive reset together.
+_RESET_US = 120 * SECOND_US
+_AFTER_RESET_US = 10 * SECOND_US
 
 Verdict = Literal["alone", "together", "too soon"]
 
@@ -35,10 +38,17 @@ class Census:
         self.tags = tags
         """Those of the node."""
         self.counted_us = self._crashed_us = 0
+        self.is_counted = False
+        """Whether this host's GPUs are watched, so that it matters how many there are."""
+        self.listed = 0
+        """How many GPUs the driver lists, until the first of them gives a sample."""
         self._gpus: dict[str, _Gpu] = {}
+        self._resets: dict[str, int] = {}
+        """By GPU: until when its reset explains why AMD GPUs do not answer."""
 
     def note(self, sample: Record) -> None:
         now, is_up = sample.time_us, sample.values.get("up") != 0
+        self.listed = 0
         if (gpu := self._gpus.get(sample.tags["id"])) is None:
             gpu = self._gpus[sample.tags["id"]] = _Gpu(sample.tags.get("vendor"), now, since_us=now)
             self._gpus = {name: self._gpus[name] for name in self.present()}
@@ -62,7 +72,20 @@ class Census:
     def note_crash(self, time_us: int) -> None:
         self._crashed_us = self._crashed_us or time_us
 
+    def note_reset(self, event: Record) -> None:
+        code, gpu = event.tags.get("code"), event.tags["id"]
+        if code == "begun":
+            self._resets[gpu] = event.time_us + _RESET_US
+        elif gpu in self._resets:
+            self._resets[gpu] = min(self._resets[gpu], event.time_us + _AFTER_RESET_US)
+
+    def is_resetting(self, sample: Record) -> bool:
+        """Return whether a reset by amdgpu explains why this GPU is down."""
+        until_us = max(self._resets.values(), default=0)
+        return sample.tags.get("vendor") != "nvidia" and sample.time_us < until_us
+
     def shift(self, step_us: int) -> None:
+        self._resets = {gpu: until_us + step_us for gpu, until_us in self._resets.items()}
         self.counted_us += step_us
         self._crashed_us += step_us if self._crashed_us else 0
         for gpu in self._gpus.values():

@@ -3,13 +3,11 @@
 import math
 
 from gpustream.records import Record
-from gpustream.transforms.alerting.life import Life
+from gpustream.transforms.alerting import resets
+from gpustream.transforms.alerting.life import Life, share_a_cause
 from gpustream.transforms.alerting.log_rules import end_mended
-from gpustream.transforms.alerting.subjects import Subject
+from gpustream.transforms.alerting.subjects import Alert, Subject
 
-# More than any GPU draws, and more than its driver takes to start.
-_MOST_WATTS = 3000
-_START_SECONDS = 30
 SWEEP_US = 10_000_000
 _FIRST_WAIT_US = 300_000_000
 
@@ -23,17 +21,8 @@ def on_sample(life: Life, subject: Subject, sample: Record) -> None:
         subject.is_sampled = True
         if values.get("up") != 0:
             _end_predecessors(life, subject, sample.time_us)
-    # NVIDIA's driver logs no reset, but its energy counter starts again. AMD's can wrap.
-    joules = values.get("energy_joules")
-    if isinstance(joules, float) and sample.tags.get("vendor") != "amd":
-        then_us, before = subject.energy or (-1, 0.0)
-        if sample.time_us > then_us:
-            subject.energy = sample.time_us, joules
-            seconds = (sample.time_us - then_us) / 1e6 + _START_SECONDS
-            if joules < before and joules <= seconds * _MOST_WATTS:
-                # The latest that the counter can have started. A later fault is a new one.
-                latest_us = max(then_us, sample.time_us - round(joules / _MOST_WATTS * 1e6))
-                _reset(life, [subject], latest_us, sample.time_us)
+    if (reset_us := resets.time_of_reset(subject, sample)) is not None:
+        _reset(life, [subject], reset_us, sample.time_us)
 
 
 def _note_presence(subject: Subject, time_us: int) -> None:
@@ -77,15 +66,21 @@ def on_event(life: Life, subject: Subject, event: Record) -> None:
     name, now = event.tags.get("event"), event.time_us
     subjects = life.subjects.of(event.tags["host"]) if event.tags["entity"] == "node" else [subject]
     if name == "boot":
-        # A new boot id is proof, whatever the clock says. A log's banner may be an old one.
-        booted_us = since if isinstance(since := event.values.get("since_us"), int) else now
-        before_us = math.inf if "boot_id" in event.values else booted_us
+        before_us = time_before_boot(event)
         _reset(life, subjects, before_us, now, is_reboot=True)
+        for own in subjects:
+            last_us = max((track.time_us for track in own.tracks.values()), default=0)
+            if last_us <= before_us:
+                own.restarted_us = last_us + 1
+                restart_waits(own)
     elif name == "clock_step" and isinstance(step_us := event.values.get("step_us"), int):
         life.shift(event.tags["host"], step_us)
-    elif name == "resume":  # nothing was watched meanwhile, so nothing has held that long
-        for track in (track for own in subjects for track in own.tracks.values()):
-            track.since_us, track.repeats = None, 0
+    elif name == "resume":
+        for own in subjects:
+            restart_waits(own)
+    elif (name, event.tags.get("code"), event.tags.get("severity")) == ("xid", "154", "info"):
+        keys = [key for key, alert in subject.alerts.items() if "xid/154" in alert.names()]
+        life.end_all(subject, keys, now, "recovered", "the driver no longer asks for that")
     elif name == "gpu_reset" and _is_a_success(subject, event.tags.get("code")):
         if _reset(life, [subject], now, now):
             subject.reset_us = now
@@ -101,7 +96,38 @@ def on_event(life: Life, subject: Subject, event: Record) -> None:
                 and wanted in (None, alert.values["alert_id"])
                 and not life.obstacle(own, alert, now)
             ]
+            for key in keys:
+                _accept(life, own.alerts[key])
             life.end_all(own, keys, now, "cleared", how)
+
+
+def time_before_boot(event: Record) -> float:
+    """Return the time up to which records are from before this boot.
+
+    A new boot id is proof, whatever the clock says. A banner in a log may be an old one.
+    """
+    since_us = event.values.get("since_us")
+    booted_us = since_us if isinstance(since_us, int) else event.time_us
+    return math.inf if "boot_id" in event.values else booted_us
+
+
+def restart_waits(subject: Subject) -> None:
+    """Nothing was being watched, so no condition has held meanwhile and links may be starting."""
+    for track in subject.tracks.values():
+        track.since_us, track.repeats, track.window_us, track.applies = None, 0, 0, False
+
+
+def _accept(life: Life, cleared: Alert) -> None:
+    """Make the present state the usual one, for this alert and for those that it speaks for."""
+    for subject in life.subjects.of(cleared.tags["host"]):
+        for alert in subject.alerts.values():
+            is_covered = alert.fired_us is None and share_a_cause(alert, cleared)
+            if not alert.can_be_accepted or not (alert is cleared or is_covered):
+                continue
+            if subject.tags.get("entity") == "node":
+                subject.missing, subject.survived_reboot = {}, False
+            else:
+                subject.accepted[alert.tags["rule"]] = float(alert.values["value"])
 
 
 def _is_a_success(subject: Subject, code: str | None) -> bool:
@@ -134,6 +160,10 @@ def _end_predecessors(life: Life, subject: Subject, time_us: int) -> None:
     for other in life.subjects.of(tags["host"]):
         is_here = (other.tags.get("entity"), other.tags.get("pci")) == place
         if is_here and other.is_sampled and other is not subject and tags["entity"] == "gpu":
-            how = f"{tags['id']} has taken its place"
-            life.end_all(other, list(other.alerts), time_us, "removed", how)
-            life.subjects.remove((tags["host"], "gpu", other.tags["id"]))
+            remove(life, other, time_us, f"{tags['id']} has taken its place")
+
+
+def remove(life: Life, gpu: Subject, time_us: int, how: str) -> None:
+    """End the alerts of a GPU that the node no longer has, and forget it."""
+    life.end_all(gpu, list(gpu.alerts), time_us, "removed", how)
+    life.subjects.remove((gpu.tags["host"], "gpu", gpu.tags["id"]))

@@ -6,20 +6,24 @@ from abc import ABC, abstractmethod
 from gpustream.fields import lookup
 from gpustream.fields.catalog import CLOCK_EVENT_BITS
 from gpustream.records import SEVERITIES, Record, Value
-from gpustream.transforms.alerting.life import Life
-from gpustream.transforms.alerting.rules import Number, Rule, show
+from gpustream.transforms.alerting import counters, resets
+from gpustream.transforms.alerting.life import FLAPPING_FACTOR, Life, note_relapse
+from gpustream.transforms.alerting.rules import SHARE_SPAN, Number, Rule, show
 from gpustream.transforms.alerting.subjects import Alert, Subject, Track, Until
 from gpustream.units import format_duration, microseconds
 
 QUIET_SECONDS = 900.0
-GPU_COUNT = "gpus"
-"""A field of the node that `health` works out for itself."""
 # Growth closer together than this share of `within` is stored as one entry.
 _MOST_GROWTH_ENTRIES = 1000
+# The driver does not say why a GPU is unavailable, so this event's action is only a guess.
+_VAGUE_EVENT = ("gpu_unavailable", "driver")
 _FROM_THE_EVENT = ("action", "detail", "pid", "process", "link", "gpu_instance", "compute_instance")
 
 
 class FieldJudge(ABC):
+    absent_value: Number | None = None
+    """What stands for its field in a sample that lacks it. With None, that is skipped."""
+
     def __init__(self, rule: Rule, life: Life) -> None:
         self.rule = rule
         self.name, self.field, self.entities = rule.name, rule.own_field, rule.entity
@@ -54,6 +58,7 @@ class LevelJudge(FieldJudge):
         self._mask = rule.mask
         self._limit = rule.limit
         self._hold_us = microseconds(rule.for_ or 0)
+        self._keep_us = microseconds(rule.keep_for or 0)
 
     def observe(self, subject: Subject, track: Track, sample: Record, value: Number) -> None:
         rule, now = self.rule, sample.time_us
@@ -67,8 +72,17 @@ class LevelJudge(FieldJudge):
                 self._life.renew(subject, rule.name, now)
             elif holds is not None:
                 shown = hex(int(value)) if rule.bits else show(value)
-                self._life.end(subject, rule.name, now, "recovered", f"is back at {shown}")
-        elif not holds or (rule.when and not track.applies and not stand_in):
+                track.recovered_us = now if self._keep_us and alert.fired_us is not None else 0
+                self._life.recover(subject, rule.name, now, f"is back at {shown}", self._keep_us)
+            return
+        holds = bool(holds) and (not rule.when or track.applies or bool(stand_in))
+        if rule.share and (share := self._share_of_span(track, now, holds)):
+            message = self._message(track, value).removesuffix(self._held())
+            span = format_duration(round((now - track.window_us) / 1e6))
+            self._fire(
+                subject, track, track.window_us, now, f"{message} for {share:.0%} of {span}", value
+            )
+        elif not holds:
             track.since_us, track.repeats, track.low = None, 0, None
         else:
             since_us = track.since_us = now if track.since_us is None else track.since_us
@@ -77,11 +91,40 @@ class LevelJudge(FieldJudge):
                 return
             # Only a sample can show that it held that long: one spike and then silence has not.
             if now - since_us >= self._hold_us and track.repeats + 1 >= (rule.unchanged or 0):
-                values = self._values(since_us, self._message(track, value), value)
-                gap_us = now - track.time_us if track.time_us >= 0 else 0
-                alert = Alert(self._tags(subject), values, "recovered", now, gap_us=gap_us)
-                track.since_us, track.repeats, track.low = None, 0, None
-                self._life.begin(subject, rule.name, alert, rule.unless)
+                self._fire(subject, track, since_us, now, self._message(track, value), value)
+
+    def _fire(
+        self, subject: Subject, track: Track, since_us: int, now: int, message: str, value: Number
+    ) -> None:
+        alert = self._new_alert(subject, self._values(since_us, message, value), now)
+        alert.gap_us = now - track.time_us if track.time_us >= 0 else 0
+        if track.recovered_us and since_us - track.recovered_us < FLAPPING_FACTOR * self._keep_us:
+            note_relapse(alert)
+        track.since_us, track.repeats, track.low, track.window_us = None, 0, None, 0
+        self._life.begin(subject, self.name, alert, self.rule.unless)
+
+    def _new_alert(self, subject: Subject, values: dict[str, Value], time_us: int) -> Alert:
+        return Alert(self._tags(subject), values, "recovered", time_us)
+
+    def _share_of_span(self, track: Track, now: int, holds: bool) -> float:
+        """Return the share of a whole span for which the condition has held, if that is enough.
+
+        A span begins and ends with a sample in which the condition holds. Each sample stands for
+        half of the time to the one before, and half of the time to the next.
+        """
+        if track.window_us:
+            halves = holds + (track.since_us is not None)
+            track.held_us += min(now - track.time_us, self._hold_us) * halves // 2
+        if not holds or (track.window_us and now - track.window_us < SHARE_SPAN * self._hold_us):
+            return 0.0
+        share = track.held_us / (now - track.window_us) if track.window_us else 0.0
+        if share >= (self.rule.share or 1):
+            return share
+        track.window_us, track.held_us = now, 0
+        return 0.0
+
+    def _held(self) -> str:
+        return f" for {format_duration(self.rule.for_)}" if self.rule.for_ else ""
 
     def _holds(
         self, track: Track, sample: Record, value: Number, clear: Number | None
@@ -100,13 +143,11 @@ class LevelJudge(FieldJudge):
 
     def _message(self, track: Track, value: Number) -> str:
         rule, limit = self.rule, self._limit
-        held = f" for {format_duration(rule.for_)}" if rule.for_ else ""
+        held = self._held()
         if rule.bits:
             return f"{self.field} has {self._name_bits(int(value) & self._mask)} set{held}"
         if limit is None:
             return f"{self.field} has stayed at {show(value)} for {track.repeats + 1} samples"
-        if self.field == GPU_COUNT:
-            return f"only {show(value)} of {limit} GPUs are present"
         shown = f"{limit} ({show(track.limit or 0)})" if isinstance(limit, str) else show(limit)
         return f"{self.field} is {show(value)}, {rule.condition} {shown}{held}"
 
@@ -121,31 +162,47 @@ class GrowthJudge(FieldJudge):
 
     def observe(self, subject: Subject, track: Track, sample: Record, value: Number) -> None:
         rule, now = self.rule, sample.time_us
-        if track.time_us < 0 or value == track.value:
+        if track.time_us < 0 or (value == track.value and not track.fall):
             return
-        amount, alert = value - track.value, subject.alerts.get(rule.name)
-        if alert:
-            alert.values["value"] = float(value)
-        if amount < 0:  # it was reset, and all that it holds is new
-            amount = value
-            if alert and alert.until == "reset":
-                alert = None
-                self._life.end(subject, rule.name, now, "reset", "has started again")
+        amount, has_restarted = counters.growth(subject, track, now, value)
+        if has_restarted:
+            amount = self._on_restart(subject, now, value)
         elif rule.until == "reset" and track.time_us < subject.reset_us:
             return  # from before the reset that has dealt with it
-        if amount <= 0:
-            return
-        if alert:
+        if amount > 0:
+            self._grow(subject, track, now, value, amount)
+
+    def _grow(
+        self, subject: Subject, track: Track, now: int, value: Number, amount: Number
+    ) -> None:
+        rule = self.rule
+        if alert := subject.alerts.get(rule.name):
+            alert.values["value"] = float(value)
             self._life.renew(subject, rule.name, now, amount, quiet_us(rule))
-        elif reached := _gather(track, now, amount, rule, rule.increase or 0):
+        elif reached := gather(track, now, amount, rule, rule.increase or 0):
             since_us, total = reached
             # The time since the value before is all that is known of when.
             gap, within = (now - track.time_us) / 1e6, rule.within or 0
             span = format_duration(within if gap <= within else math.ceil(gap))
             message = f"{self.field} rose by {show(total)} within {span}"
-            values = self._values(since_us, message, value)
-            alert = Alert(self._tags(subject), values, rule.until or "quiet", now, count=total)
-            self._life.begin(subject, rule.name, alert, rule.unless, quiet_us(rule))
+            self._fire(subject, self._values(since_us, message, value), now, total)
+
+    def _fire(self, subject: Subject, values: dict[str, Value], now: int, count: Number) -> None:
+        rule = self.rule
+        alert = Alert(self._tags(subject), values, rule.until or "quiet", now, count=count)
+        self._life.begin(subject, rule.name, alert, rule.unless, quiet_us(rule))
+
+    def _on_restart(self, subject: Subject, time_us: int, value: Number) -> Number:
+        """The counter has started again, which is a reset unless the GPU still asks for one.
+
+        Return how much of its value is new.
+        """
+        for key, alert in list(subject.alerts.items()):
+            if alert.tags["rule"] == self.name:
+                alert.values["value"] = float(value)
+                if alert.until == "reset" and not resets.awaits_reset(subject, self.field):
+                    self._life.end(subject, key, time_us, "reset", "has started again")
+        return value
 
 
 class EventJudge:
@@ -173,7 +230,7 @@ class EventJudge:
             self._life.renew(subject, key, now, amount, quiet_us(rule))
             return
         track = subject.tracks.setdefault(key, Track())
-        if not (reached := _gather(track, now, amount, rule, rule.count or 1)):
+        if not (reached := gather(track, now, amount, rule, rule.count or 1)):
             return
         del subject.tracks[key]
         since_us, total = reached
@@ -187,6 +244,8 @@ class EventJudge:
         tags = event.tags | _whereabouts(subject) | {"rule": rule.name, "severity": severity}
         del tags["event"]
         alert = Alert(tags, values, event_until(rule, severity), now, count=total)
+        if (rule.event, code) == _VAGUE_EVENT:
+            alert.is_action_firm = False
         self._life.begin(subject, key, alert, rule.unless, quiet_us(rule))
 
 
@@ -226,10 +285,11 @@ def memory_us(rule: Rule) -> int:
     spans = (max(quiet_us(one), microseconds(one.within or 0)) for one in variants)
     # Twice the usual time between a job's records, which say whose peer a GPU is.
     level = rule.held_for + (rule.absent or 0) + 120 * bool(rule.outlier) + (rule.unchanged or 0)
+    level += SHARE_SPAN * rule.held_for * bool(rule.share) + FLAPPING_FACTOR * (rule.keep_for or 0)
     return max(spans) if rule.event or rule.increase else microseconds(level)
 
 
-def _gather(
+def gather(
     track: Track, now: int, amount: Number, rule: Rule, enough: Number
 ) -> tuple[int, Number] | None:
     """Once the rule's span holds enough: when that began, and how much it is."""

@@ -3,11 +3,10 @@
 import hashlib
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from typing import get_args
 
 import msgspec
 
-from gpustream.records import SEVERITIES, Action, Record, Series, Value
+from gpustream.records import SEVERITIES, Record, Series, Value, action_rank
 from gpustream.transforms.alerting.subjects import Alert, Subject, Until
 from gpustream.transforms.state import Deadlines, SeriesStates
 from gpustream.units import format_duration
@@ -15,7 +14,9 @@ from gpustream.units import format_duration
 ON_THE_NODE = "node:"
 # How long a silent condition waits for a sample to end it, once nothing speaks for it any more.
 _LAST_CHANCE_US = 120_000_000
-_ACTIONS = get_args(Action)
+FLAPPING_FACTOR = 10
+"""An alert whose condition has come back is kept this many times as long as `keep_for`."""
+_COMES_AND_GOES = " (it comes and goes: "
 
 
 class Life:
@@ -35,11 +36,45 @@ class Life:
         quiet_us: int = 0,
     ) -> None:
         alert.unless = unless or ()
+        is_gpu = alert.tags["entity"] == "gpu"
+        if is_gpu and subject.survived_reboot and alert.values.get("action") == "reboot_node":
+            alert.values["action"] = "contact_support"
+            alert.values["message"] = f"{alert.values['message']}; a reboot has not helped"
         subject.alerts[key] = alert
         if alert.until == "quiet":
             alert.due_us = alert.last_us + quiet_us
             self.await_due(key, alert)
         self._fire_unless_covered(subject, key, alert.last_us)
+
+    def supersede(
+        self,
+        subject: Subject,
+        old_keys: list[str],
+        key: str,
+        alert: Alert,
+        unless: tuple[str, ...] | None,
+    ) -> None:
+        """Replace a rule's alerts with one of another severity or action.
+
+        The new one fires first, so that nobody sees a moment with neither.
+        """
+        self.begin(subject, key, alert, unless)
+        if old_keys:
+            self.end_all(
+                subject, old_keys, alert.last_us, "superseded", "a new alert replaces this"
+            )
+            if alert.fired_us is None:  # it may have been silent behind the one that it replaces
+                self._fire_unless_covered(subject, key, alert.last_us)
+
+    def recover(self, subject: Subject, key: str, time_us: int, how: str, keep_us: int) -> None:
+        """The alert's condition has ended. It resolves unless that comes back within `keep_us`."""
+        alert = subject.alerts[key]
+        if not keep_us or alert.fired_us is None:
+            self.end(subject, key, time_us, "recovered", how)
+        elif not alert.recovery:
+            alert.recovery = how
+            alert.due_us = time_us + keep_us * (FLAPPING_FACTOR if alert.relapses else 1)
+            self.await_due(key, alert)
 
     def renew(
         self, subject: Subject, key: str, time_us: int, amount: float = 0, quiet_us: int = 0
@@ -50,6 +85,9 @@ class Life:
             alert.gap_us, alert.last_us = time_us - alert.last_us, time_us
         if alert.count is not None:
             alert.count += amount
+        if alert.recovery:
+            alert.recovery = ""
+            note_relapse(alert)
         alert.due_us = alert.last_us + quiet_us if alert.until == "quiet" else 0
         if alert.fired_us is None:
             self._fire_unless_covered(subject, key, time_us)
@@ -58,6 +96,7 @@ class Life:
         """`how` follows the field's name where the rule's own condition has ended it."""
         alert = subject.alerts[key]
         by_itself = "field" in alert.values and alert.tags["entity"] != "node"
+        by_itself = by_itself and not alert.cause and not alert.relapses
         how = how if by_itself or reason != "recovered" else "that is over"
         self.end_all(subject, [key], time_us, reason, how, by_itself)
 
@@ -125,6 +164,8 @@ class Life:
                 self.await_due(key, alert)
             elif alert.until == "quiet":
                 self.end_if_quiet(subject, key, due_us)
+            elif alert.recovery:
+                self.end(subject, key, due_us, "recovered", alert.recovery)
             elif alert.due_us and time_us - due_us > _LAST_CHANCE_US / 2:
                 alert.due_us = time_us + _LAST_CHANCE_US  # nothing was being sampled meanwhile
                 self.await_due(key, alert)
@@ -153,13 +194,21 @@ class Life:
                 if alert.fired_us is not None:
                     yield Record("alert", alert.fired_us, alert.tags, _values(alert))
 
+    def suppressed(self) -> Iterator[Record]:
+        """Return the alerts that are silent behind another, and so have no id."""
+        for _, subject in self.subjects.items():
+            for alert in subject.alerts.values():
+                if alert.fired_us is None:
+                    yield Record("alert", alert.last_us, alert.tags, _values(alert))
+
     def obstacle(self, subject: Subject, alert: Alert, time_us: int) -> str | None:
         """Why the alert cannot be cleared: its condition holds, or that of one it speaks for."""
         for other in subject.alerts.values():
             is_fresh = time_us - other.last_us <= 3 * other.gap_us + 10_000_000
             as_bad = other.tags["severity"] == alert.tags["severity"]
             hides = other.fired_us is None and as_bad and _covers(alert, other, same_series=True)
-            if other.until == "recovered" and is_fresh and (other is alert or hides):
+            holds = other.until == "recovered" and is_fresh and not other.recovery
+            if holds and (hides or (other is alert and not alert.can_be_accepted)):
                 return str(other.values["message"])
         return None
 
@@ -177,10 +226,13 @@ class Life:
         self.output.append(Record("alert", alert.fired_us, alert.tags, _values(alert)))
 
     def _is_covered(self, subject: Subject, alert: Alert) -> bool:
-        return bool(alert.unless) and any(
-            other.fired_us is not None and _covers(other, alert, neighbour is subject)
+        if not alert.unless and not alert.shared_within_us:
+            return False
+        return any(
+            _covers(other, alert, neighbour is subject or _stands_for(other, subject))
             for neighbour in self.subjects.of(alert.tags["host"])
             for other in neighbour.alerts.values()
+            if other.fired_us is not None
         )
 
     def _uncover(self, host: str, time_us: int, is_cleared: bool) -> None:
@@ -211,22 +263,41 @@ def _values(alert: Alert) -> dict[str, Value]:
     return alert.values | {"count": round(min(alert.count, 2**63 - 1))}
 
 
+def note_relapse(alert: Alert) -> None:
+    """Count one more return of the alert's condition, and say so in its message."""
+    alert.relapses += 1
+    message = str(alert.values["message"]).partition(_COMES_AND_GOES)[0]
+    alert.values["message"] = f"{message}{_COMES_AND_GOES}{alert.relapses + 1} times so far)"
+
+
+def share_a_cause(one: Alert, other: Alert) -> bool:
+    """Return whether two devices' alerts are the same finding, from the same time."""
+    if not one.shared_within_us or one.cause != other.cause:
+        return False
+    apart_us = abs(int(one.values["since_us"]) - int(other.values["since_us"]))
+    return one.tags["rule"] == other.tags["rule"] and apart_us <= one.shared_within_us
+
+
+def _stands_for(speaker: Alert, subject: Subject) -> bool:
+    """Return whether another GPU's alert is in effect this GPU's too."""
+    return any(share_a_cause(own, speaker) for own in subject.alerts.values())
+
+
 def _covers(speaker: Alert, alert: Alert, same_series: bool) -> bool:
     ranks = [SEVERITIES.index(one.tags["severity"]) for one in (speaker, alert)]
     if speaker is alert or ranks[0] < ranks[1]:
         return False
-    # An event's action is the driver's own word, and must not hide behind a milder one.
-    if "field" not in alert.values and _force(speaker) < _force(alert):
+    # An action that is the driver's own word must not hide behind a milder one.
+    is_firm = "field" not in alert.values if alert.is_action_firm is None else alert.is_action_firm
+    if is_firm and action_rank(speaker.values) < action_rank(alert.values):
         return False
+    if share_a_cause(alert, speaker):
+        return True
     reaches = speaker.values.get("action") == "reboot_node" or speaker.tags["entity"] == "node"
+    is_about_it = same_series or alert.tags["id"] in str(speaker.values.get("devices")).split(",")
     return any(
         fnmatchcase(name, pattern.removeprefix(ON_THE_NODE))
         for pattern in alert.unless
-        if (reaches if pattern.startswith(ON_THE_NODE) else same_series)
+        if (reaches if pattern.startswith(ON_THE_NODE) else is_about_it)
         for name in speaker.names()
     )
-
-
-def _force(alert: Alert) -> int:
-    action = alert.values.get("action")
-    return _ACTIONS.index(action) if action in _ACTIONS else 0

@@ -18,7 +18,7 @@ name. In `unless`, each needs `node:` before it."""
 HANG_WITHOUT_A_GPU = ("node:ring_timeout", "node:compute_hang", "node:smu_hang/no_response")
 """An older amdgpu names no device, so its alert on the node speaks for what the GPU does next."""
 
-_LOST = (*UNUSABLE_GPU, "gpu_lost", "gpu_unavailable", "xid/79", "gpu_reset/failed")
+_LOST = (*UNUSABLE_GPU, "gpu_lost", "gpu_unavailable", "xid/79", "gpu_reset/failed", "gpu_missing")
 _EXPLANATIONS = ("xid", "ecc_uncorrectable", "ecc_event", "driver_error", *_LOST)
 
 

@@ -94,6 +94,7 @@ class OutlierJudge(FieldJudge):
                 self._leave_out(reading)
             else:
                 jobs = tags.get("job_id") or (host.jobs and self._jobs_of(host, tags)) or None
+                jobs = None if self.rule.peers == "host" else jobs
                 groups[jobs, tags["entity"], tags.get("model")].append(reading)
         for group in groups.values():
             values = sorted([reading.value for reading in group])

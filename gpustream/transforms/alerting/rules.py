@@ -16,18 +16,23 @@ Number = int | float
 
 # Each condition, and the options that go with it alone.
 _OF_A_LEVEL = ("for_", "when")
+_OF_A_LIMIT = (*_OF_A_LEVEL, "share", "keep_for")
 _OF_A_COUNT = ("within", "quiet", "until")
 _CONDITIONS = {
-    "above": (*_OF_A_LEVEL, "clear"),
-    "below": (*_OF_A_LEVEL, "clear"),
-    "bits": _OF_A_LEVEL,
+    "above": (*_OF_A_LIMIT, "clear"),
+    "below": (*_OF_A_LIMIT, "clear"),
+    "bits": _OF_A_LIMIT,
     "unchanged": _OF_A_LEVEL,
     "increase": _OF_A_COUNT,
     "event": (*_OF_A_COUNT, "codes", "min_severity", "count", "per_code"),
-    "outlier": (*_OF_A_LEVEL, "side"),
+    "outlier": (*_OF_A_LEVEL, "side", "peers"),
     "absent": (),
 }
 _OUTLIER_SECONDS = 60.0
+SHARE_SPAN = 5
+"""`share` is measured over this many times `for`."""
+USUAL = "usual"
+"""The limit of a default rule that compares a GPU with its own past and with its peers."""
 
 
 class Distance(NamedTuple):
@@ -48,6 +53,15 @@ def _distance(text: str) -> Distance:
     except ValueError:
         pass
     raise ValueError("expected a share such as 20%, or a number in the field's unit")
+
+
+def _share(text: str) -> float:
+    try:
+        if text.endswith("%") and 0 < (percent := float(text[:-1])) <= 100:
+            return percent / 100
+    except ValueError:
+        pass
+    raise ValueError("expected a share over 0% and up to 100%, such as 20%")
 
 
 def _bits(text: str) -> int:
@@ -153,6 +167,12 @@ class RuleSettings(Response):
     """With `above`, `below`, `bits`, `unchanged` or `outlier`: how long the condition must hold
     without a break. The alert fires on the first sample that shows it has. Default: `0`; `1m` for
     `outlier`."""
+    share: Annotated[float, FromText(_share)] | None = None
+    """With `above`, `below` or `bits`: a condition that comes and goes fires too, once it has held
+    for this share, such as `20%`, of five times `for`. Default: it must hold without a break."""
+    keep_for: Duration | None = None
+    """With `above`, `below` or `bits`: how long the condition must stay away before the alert
+    resolves. Once it has come back, that is ten times as long. Default: `0`."""
     when: When | None = None
     """With the same conditions as `for`: what must hold too for the alert to begin. Default:
     always."""
@@ -179,6 +199,9 @@ class Rule(RuleSettings):
     `15%` or in the field's unit."""
     side: Literal["above", "below"] | None = None
     """With `outlier`: the side of the peers that counts. Default: both."""
+    peers: Literal["job", "host"] | None = None
+    """With `outlier`: whether a GPU in a job is compared with that job's GPUs alone, or with all
+    the host's. Default: `job`."""
 
     def __post_init__(self) -> None:
         conditions = [key for key in _CONDITIONS if getattr(self, key) is not None]
@@ -197,6 +220,7 @@ class Rule(RuleSettings):
             self._check_event()
             return
         _check_unit(self, "above", "below", "increase", "clear")
+        self._check_numeric()
         self._check_level()
         self._check_increase()
         if self.bits and lookup.value_type(self.own_field) in (float, str):
@@ -232,7 +256,15 @@ class Rule(RuleSettings):
             (self.condition,): self.limit,
             ("when", "field"): self.when and lookup.canonical(self.when.field),
         }
-        return {place: name for place, name in named.items() if name and isinstance(name, str)}
+        return {
+            p: name
+            for p, name in named.items()
+            if isinstance(name, str) and name not in ("", USUAL)
+        }
+
+    def can_judge(self, fields: set[str]) -> bool:
+        """Return whether samples with these fields are enough for the rule to fire."""
+        return fields.issuperset(self.fields().values())
 
     def for_code(self, code: str) -> "Rule | None":
         """The rule as it applies to one code; None if it does not."""
@@ -274,7 +306,14 @@ class Rule(RuleSettings):
             except OptionError as error:
                 raise OptionError(str(error), "per_code", code, *error.place) from None
 
+    def _check_numeric(self) -> None:
+        for place, name in self.fields().items():
+            if lookup.value_type(name) is str:
+                raise OptionError(f"{name} holds text, and a rule needs a number", *place)
+
     def _check_level(self) -> None:
+        if self.share and not self.for_:
+            raise OptionError("`share` needs `for`, such as 1m", "share")
         if self.clear is None or (limit := self.limit) is None:
             return
         if isinstance(limit, str):

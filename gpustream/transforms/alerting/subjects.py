@@ -9,6 +9,16 @@ from gpustream.records import Value
 Until = Literal["recovered", "quiet", "reset"]
 
 
+class Fall(msgspec.Struct, gc=False):
+    """A counter that is lower than it was, for a reason that is not known yet."""
+
+    high_us: int
+    """The time of the last sample before the fall."""
+    since_us: int
+    high: int | float
+    low: int | float
+
+
 class Track(msgspec.Struct, omit_defaults=True, gc=False):
     """What one rule has seen of a field, or of one code."""
 
@@ -19,15 +29,25 @@ class Track(msgspec.Struct, omit_defaults=True, gc=False):
     limit: int | float | None = None
     """The last value of a limit that is a field."""
     applies: bool = False
-    """Whether the rule's `when` held, the last time that could be told."""
+    """Whether the rule's `when` held, the last time that could be told. For a rule on a standing
+    state: whether the GPU has been healthy since its driver last started."""
     is_told: bool = False
-    """Whether that could ever be told."""
+    """Whether that could ever be told. For a counter: whether its first value has been judged."""
     low: int | float | None = None
     """Until then, the least of the field that stands in, since the condition began to hold."""
     repeats: int = 0
     compared_us: int = 0
     """When it was last compared with its peers."""
     growth: list[tuple[int, int | float]] | None = None
+    fall: Fall | None = None
+    window_us: int = 0
+    """For `share`: when the span that is being measured began. For a rate: when it was last met."""
+    held_us: int = 0
+    """For `share`: how much of that span the condition has held."""
+    recovered_us: int = 0
+    """When the condition of a firing alert last stopped holding."""
+    finding: str = ""
+    """For a rule on a standing state: what was wrong in the last sample."""
 
 
 class Alert(msgspec.Struct, omit_defaults=True, gc=False):
@@ -46,6 +66,17 @@ class Alert(msgspec.Struct, omit_defaults=True, gc=False):
     """The time of its entry among the deadlines."""
     gap_us: int = 0
     """Between the last two samples that showed it."""
+    recovery: str = ""
+    """While `keep_for` holds it after its condition has ended: what its resolution will say."""
+    relapses: int = 0
+    """How often its condition has come back."""
+    can_be_accepted: bool = False
+    """Whether `clear` may end it while its condition holds, and make that the usual state."""
+    is_action_firm: bool | None = None
+    """Whether it must not stay silent behind a milder action. Default: if it is from an event."""
+    cause: str = ""
+    shared_within_us: int = 0
+    """It speaks for other GPUs' alerts of the same rule and cause that began this close to it."""
 
     def names(self) -> set[str]:
         """By which `unless` can refer to it."""
@@ -70,12 +101,34 @@ class Subject(msgspec.Struct, omit_defaults=True):
     """When that was first found to be overdue."""
     calm_us: int = 0
     """Its last sample, if that was within every plain limit. This stands in for their tracks."""
+    energy_fell: bool = False
+    """Its last energy reading was lower than `energy`, and has yet to be confirmed."""
+    restarted_us: int = 0
+    """When its driver was last found to have started afresh, and its counters with it."""
+    faults_seen: dict[str, bool] = {}
+    """The fields that have called for a reset during its alerts, and whether each still does."""
+    survived_reboot: bool = False
+    """The GPU was unusable, or the node lacked one, when the node last rebooted, and still is."""
+    is_mig_enabled: bool = False
+    slot: str = ""
+    """The PCI address at which `best` and `accepted` were noted."""
+    best: dict[str, int] = {}
+    """By rule: the most lanes or links that it has had."""
+    accepted: dict[str, float] = {}
+    """By rule: the value that an operator has declared to be its usual one, with `clear`."""
+    missing: dict[str, dict[str, str]] = {}
+    """Of a node: the tags of each GPU that it should have and has not, by id."""
 
     def shift(self, step_us: int) -> None:
         for track in self.tracks.values():
             if track.time_us >= 0:
                 track.time_us = max(0, track.time_us + step_us)
             track.compared_us += step_us if track.compared_us else 0
+            track.window_us += step_us if track.window_us else 0
+            track.recovered_us += step_us if track.recovered_us else 0
+            if track.fall:
+                track.fall.high_us += step_us
+                track.fall.since_us += step_us
             if track.since_us is not None:
                 track.since_us += step_us
             track.growth = [(at + step_us, amount) for at, amount in track.growth or ()] or None
@@ -85,5 +138,6 @@ class Subject(msgspec.Struct, omit_defaults=True):
         self.past = {key: (times, at + step_us) for key, (times, at) in self.past.items()}
         self.energy = self.energy and (self.energy[0] + step_us, self.energy[1])
         self.reset_us += step_us if self.reset_us else 0
+        self.restarted_us += step_us if self.restarted_us else 0
         self.calm_us += step_us if self.calm_us else 0
         self.seen, self.missed_us = self.seen and (self.seen[0] + step_us, self.seen[1]), 0

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from itertools import product
-from typing import Any
+from typing import Any, ClassVar
 
 from gpustream.component import Check
 from gpustream.health.meanings import event_names, table
@@ -26,6 +26,7 @@ from gpustream.transforms.alerting.judges import (
 from gpustream.transforms.alerting.life import ON_THE_NODE, Life
 from gpustream.transforms.alerting.outliers import OutlierJudge
 from gpustream.transforms.alerting.rules import Rule
+from gpustream.transforms.alerting.states import StateJudge, StateRule
 from gpustream.transforms.alerting.subjects import Alert, Subject, Track, Until
 from gpustream.transforms.base import Transform, TransformOptions
 from gpustream.transforms.state import SeriesStates
@@ -34,6 +35,8 @@ from gpustream.wording import closest, hint
 
 class RuleTransform(Transform):
     watches_health = True
+    own_judges: ClassVar[dict[str, type[FieldJudge]]] = {}
+    """By a rule's name: the judge to use in place of the usual one for its condition."""
 
     def __init__(self, options: TransformOptions, rules: tuple[Rule, ...]) -> None:
         super().__init__(options)
@@ -50,9 +53,11 @@ class RuleTransform(Transform):
                 self._event_judges[rule.event].append(EventJudge(rule, life))
             elif rule.outlier:
                 self._field_judges.append(OutlierJudge(rule, life))
-            elif not rule.absent:
-                judge = GrowthJudge if rule.increase else LevelJudge
-                self._field_judges.append(judge(rule, life))
+            elif isinstance(rule, StateRule):
+                self._field_judges.append(StateJudge(rule, life))
+            elif rule.field:
+                usual = GrowthJudge if rule.increase else LevelJudge
+                self._field_judges.append(self.own_judges.get(rule.name, usual)(rule, life))
         self._outliers = [one for one in self._field_judges if isinstance(one, OutlierJudge)]
         self._calm = Calm(self._field_judges)
         self._absences = [AbsenceJudge(rule, life) for rule in rules if rule.absent]
@@ -80,6 +85,10 @@ class RuleTransform(Transform):
 
     def alerts(self) -> list[Record]:
         return list(self._life.firing())
+
+    def suppressed(self) -> list[Record]:
+        """Return the alerts that would be firing if another did not speak for them."""
+        return list(self._life.suppressed())
 
     def forget(self, host: str) -> None:
         self._life.forget(host)
@@ -215,7 +224,7 @@ class RuleTransform(Transform):
     def _judge(subject: Subject, sample: Record, judges: list[FieldJudge]) -> None:
         tracks, now, values = subject.tracks, sample.time_us, sample.values
         for judge in judges:
-            value = values.get(judge.field)
+            value = values.get(judge.field, judge.absent_value)
             if value is None or isinstance(value, str):
                 continue
             if judge.entities and sample.tags["entity"] not in judge.entities:

@@ -1,0 +1,158 @@
+"""The health of a GPU's NVLinks taken together, and of the fabric that they join.
+
+Each link costs the driver a request to the GPU's firmware, and an H100 has 18 of them. So these
+calls are made every few seconds, and the polls in between repeat their answers.
+"""
+
+import ctypes
+from collections.abc import Iterable
+from functools import cache
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
+
+from gpustream.drivers import pci
+from gpustream.drivers.memory import SLOW_SECONDS, rarely
+from gpustream.drivers.nvml.device import Device, classify
+from gpustream.drivers.nvml.links import link_count, link_states
+from gpustream.drivers.protocol import Status
+from gpustream.drivers.table import Call, Pick, Route, Table, in_64_bits, read_fields
+
+_ALL_LINKS = 0xFFFFFFFF
+_LINKS_TO_SWITCHES = (147, 0)
+_IN_PROGRESS, _COMPLETED = 2, 3
+# NVML's codes as DCGM's. Any other is its -8, "NVML error".
+_DCGM_CODES = {0: 0, 2: -1, 3: -6, 4: -17, 6: -14, 10: -11, 15: -18, 16: -19, 23: -49}
+# These export models are sold with only this many of their chip's links in use.
+_REDUCED_MODELS, _REDUCED_LINKS = ("A800", "H800"), 8
+
+# Before NVLink5: each field's id for one link, and its older id for all links together. On Hopper
+# the older ids succeed and stay at 0 (DataDog/datadog-agent#55966), so they come second.
+_NVLINK4_ERRORS = {
+    "nvlink_crc_flit_errors": (163, 38),
+    "nvlink_crc_data_errors": (None, 45),
+    "nvlink_replay_errors": (161, 52),
+    "nvlink_recovery_errors": (162, 59),
+}
+_NVLINK5_ERRORS = {
+    "nvlink_rx_errors": 208,
+    "nvlink_symbol_errors": 221,
+    "nvlink_recoveries_successful": 213,
+    "nvlink_recoveries_failed": 214,
+}
+
+_link_count = rarely(link_count)
+
+
+class _Links(NamedTuple):
+    up: int
+    down: int | Status
+
+
+def _links(device: Device) -> _Links | Status:
+    if isinstance(count := _link_count(device), Status):
+        return count
+    states = link_states(device, count)
+    if all(isinstance(state, Status) for state in states):
+        return _worst(states)
+    if any(state is Status.FAILED for state in states):  # a count without it would be too low
+        return Status.FAILED
+    up, down = states.count(1), states.count(0)
+    if not _is_wired_to_a_fabric(device, up):
+        return _Links(up, Status.UNSUPPORTED)
+    if any(model in device.tags.get("model", "") for model in _REDUCED_MODELS):
+        down = min(down, max(_REDUCED_LINKS - up, 0))
+    return _Links(up, down)
+
+
+def _is_wired_to_a_fabric(device: Device, links_up: int) -> bool:
+    """Return whether every port should be up. On a PCIe card, ports with no bridge are down."""
+    # A virtual machine with one GPU of a larger board has that GPU's links turned off.
+    if not links_up and device.nvml.nvmlDeviceGetCount() == 1:
+        return False
+    state = read_fields(TABLE, ("fabric_state",), device, classify).values.get("fabric_state")
+    if isinstance(state, int) and (links_up or state >= _IN_PROGRESS):
+        return True
+    return bool(_has_switches(device))
+
+
+@rarely
+def _has_switches(device: Device) -> bool:
+    """An A100 reports no fabric state, so its NVSwitches are the evidence."""
+    links = device.field_values((_LINKS_TO_SWITCHES,))[_LINKS_TO_SWITCHES]
+    return (type(links) is int and links > 0) or pci.has_nvswitch()
+
+
+def _nvlink4_errors(device: Device) -> dict[str, int | Status] | Status:
+    if (count := _link_count(device)) is Status.UNSUPPORTED:
+        count = 0  # an old driver may still have the totals
+    elif isinstance(count, Status):
+        return count
+    keys = [(total, 0) for _, total in _NVLINK4_ERRORS.values()]
+    keys += [(one, link) for one, _ in _NVLINK4_ERRORS.values() if one for link in range(count)]
+    entries = device.field_values(tuple(keys))
+    # A link that goes down stops answering. Its last count stays in the sum, which would
+    # otherwise fall, and then seem to grow when the link came back.
+    device.link_errors.update({key: n for key, n in entries.items() if type(n) is int})
+    found: dict[str, int | Status] = {}
+    for name, (one, total) in _NVLINK4_ERRORS.items():
+        own = [(one, link) for link in range(count)] if one else []
+        if any(type(entries[key]) is int for key in own):
+            found[name] = in_64_bits(sum(device.link_errors.get(key, 0) for key in own))
+        elif (why := _worst(entries[key] for key in own)) is not Status.UNSUPPORTED:
+            found[name] = why
+        else:
+            found[name] = entries[total, 0]
+    return found
+
+
+def _nvlink5_errors(device: Device) -> dict[str, int | Status]:
+    entries = device.field_values(tuple((one, _ALL_LINKS) for one in _NVLINK5_ERRORS.values()))
+    return dict(zip(_NVLINK5_ERRORS, entries.values(), strict=True))
+
+
+def _worst(refusals: Iterable[Any]) -> Status:
+    """Return the first reason that is more than "unsupported", if there is one."""
+    return next((why for why in refusals if why is not Status.UNSUPPORTED), Status.UNSUPPORTED)
+
+
+@cache
+def info_call(version: int) -> Call:
+    """Return the call for this version of NVML's struct of facts about the fabric."""
+    suffix, function = (f"_v{version}", "V") if version > 1 else ("", "")
+
+    def call(device: Device) -> Any:
+        info = getattr(device.nvml, f"c_nvmlGpuFabricInfo{suffix}_t")()
+        ask = getattr(device.nvml, f"nvmlDeviceGetGpuFabricInfo{function}")
+        ask(device.handle, ctypes.byref(info))
+        return info if info.state else Status.UNSUPPORTED
+
+    return rarely(call, SLOW_SECONDS)
+
+
+def routes(pick: Pick) -> tuple[Route, ...]:
+    return Route(info_call(2), pick), Route(info_call(1), pick)
+
+
+def _fabric_state(info: Any) -> int:
+    if info.state == _COMPLETED:
+        return 4 if info.status else 3
+    return int(info.state) if info.state < _COMPLETED else 5
+
+
+def _fabric_error(info: Any) -> int | Status:
+    return _DCGM_CODES.get(info.status, -8) if info.state == _COMPLETED else Status.WAITING
+
+
+def _slow(call: Call, pick: Pick) -> tuple[Route, ...]:
+    return (Route(rarely(call, SLOW_SECONDS), pick),)
+
+
+TABLE: Table = {
+    "interconnect_links_up": _slow(_links, attrgetter("up")),
+    "interconnect_links_down": _slow(_links, attrgetter("down")),
+    **{name: _slow(_nvlink4_errors, itemgetter(name)) for name in _NVLINK4_ERRORS},
+    **{name: _slow(_nvlink5_errors, itemgetter(name)) for name in _NVLINK5_ERRORS},
+    "fabric_state": routes(_fabric_state),
+    "fabric_error_code": routes(_fabric_error),
+    "fabric_health_mask": routes(attrgetter("healthMask")),
+}

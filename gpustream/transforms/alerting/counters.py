@@ -1,0 +1,43 @@
+"""Works out how much a counter has really grown, though it sometimes falls.
+
+A counter falls for three reasons. It has started again, as at a reset. One reading was wrong. Or
+it is a sum, and one of its parts has stopped answering. Only after the first is all that it holds
+new, so a fall is watched for a while before it is believed.
+"""
+
+from typing import NamedTuple
+
+from gpustream.transforms.alerting.rules import Number
+from gpustream.transforms.alerting.subjects import Fall, Subject, Track
+
+_CONFIRMATION_US = 30_000_000
+
+
+class Growth(NamedTuple):
+    amount: Number
+    has_restarted: bool = False
+
+
+def growth(subject: Subject, track: Track, time_us: int, value: Number) -> Growth:
+    """Return what is new in `value`. `track` still holds the value before it."""
+    if (fall := track.fall) is None:
+        if value >= track.value:
+            return Growth(value - track.value)
+        fall = track.fall = Fall(track.time_us, time_us, track.value, value)
+    fall.low = min(fall.low, value)
+    # The driver is known to have started afresh, or the counter is plainly counting up from 0.
+    if subject.restarted_us > fall.high_us or 0 < value <= fall.high / 10:
+        track.fall = None
+        return Growth(value, has_restarted=True)
+    if value >= fall.high:
+        track.fall = None
+        return Growth(value - fall.high)
+    if time_us - fall.since_us < _CONFIRMATION_US:
+        return Growth(0)
+    if fall.low <= fall.high / 2:
+        track.fall = None
+        return Growth(value, has_restarted=True)
+    # The parts that still answer go on counting, and the absent part may come back on top.
+    amount, fall.low = value - fall.low, value
+    fall.high += amount
+    return Growth(amount)

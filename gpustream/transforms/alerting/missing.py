@@ -1,0 +1,113 @@
+"""The rule `gpu_missing`: the node has fewer GPUs than it should.
+
+There are three kinds of evidence. `expect_gpus` gives a number. An `inventory` event names a GPU
+that this machine has had, or that is on its bus, and that the driver does not list. And a GPU that
+was unusable when the node rebooted is missing until it gives a sample again.
+
+The GPUs that are known to be missing are kept with the node's other state, so the alert outlasts a
+restart. It is on the node, because a missing GPU's index now belongs to another GPU.
+"""
+
+from collections.abc import Collection
+
+from gpustream.records import Record, Value
+from gpustream.transforms.alerting.census import SECOND_US, Census
+from gpustream.transforms.alerting.life import Life
+from gpustream.transforms.alerting.rules import Rule
+from gpustream.transforms.alerting.subjects import Alert, Subject, Track
+from gpustream.units import microseconds
+
+_IDENTITY = ("id", "model", "serial", "pci")
+_MOST_NAMED = 8
+
+
+class MissingGpuJudge:
+    def __init__(self, rule: Rule, life: Life) -> None:
+        self.rule, self._life = rule, life
+        self._expected = int(rule.below or 0)
+
+    def note_missing(self, node: Subject, gpu_tags: dict[str, str]) -> None:
+        node.missing[gpu_tags["id"]] = {tag: gpu_tags[tag] for tag in _IDENTITY if tag in gpu_tags}
+
+    def note_sample(self, node: Subject, sample: Record) -> None:
+        """A GPU that gives a sample is not missing, and a new one replaces that at its address."""
+        node.missing.pop(sample.tags["id"], None)
+        is_new = not self._life.subjects[sample.series].is_sampled
+        for name, gpu in list(node.missing.items()):
+            if gpu.get("pci", "") == sample.tags.get("pci") and (is_new or name == gpu["pci"]):
+                del node.missing[name]
+
+    def note_boot(self, node: Subject, unusable: list[Subject]) -> None:
+        for gpu in unusable:
+            self.note_missing(node, gpu.tags)
+        node.survived_reboot = bool(node.missing) or self.rule.name in node.alerts
+        node.tracks.pop(self.rule.name, None)
+
+    def has_work(self, node: Subject) -> bool:
+        return bool(self._expected or node.missing or node.survived_reboot or node.alerts)
+
+    def judge(
+        self, node: Subject, census: Census, time_us: int, paged: Collection[str], at_once: bool
+    ) -> None:
+        """`paged` has the GPUs with a critical alert of their own, which need no second one."""
+        rule, life, name = self.rule, self._life, self.rule.name
+        alert, track = node.alerts.get(name), node.tracks.setdefault(name, Track())
+        accounted_for = () if alert else paged
+        present = max(len(census.present().union(accounted_for)), census.listed)
+        absent = [gpu for gpu in node.missing.values() if gpu["id"] not in accounted_for]
+        expected = self._expected or present + len(absent)
+        if present >= expected:
+            track.since_us = None
+            if self._expected or not node.missing:
+                node.missing, node.survived_reboot = {}, False
+            if alert:
+                life.end_all(node, [name], time_us, "recovered", "no GPU is missing any more")
+            return
+        values = self._values(present, expected, absent, node.survived_reboot)
+        if alert and alert.values.get("action") == values.get("action"):
+            alert.values |= values
+            life.renew(node, name, time_us)
+            return
+        since_us = track.since_us = time_us if track.since_us is None else track.since_us
+        if time_us - since_us < microseconds(rule.for_ or 0) and not at_once:
+            return
+        if alert:
+            life.end_all(node, [name], time_us, "reset", "the node has rebooted")
+        track.since_us, node.tags = None, census.tags
+        tags = census.tags | {"rule": name, "severity": rule.severity or "warning"}
+        alert = Alert(tags, {"since_us": since_us} | values, "recovered", time_us, gap_us=SECOND_US)
+        alert.can_be_accepted = not self._expected
+        life.begin(node, name, alert, rule.unless)
+
+    def blind_spot(self, node: Subject, census: Census | None) -> str | None:
+        if self._expected:
+            present = len(census.present()) if census else self._expected
+            is_short = present < self._expected
+            return f"only {present} of {self._expected} GPUs give samples" if is_short else None
+        return f"no sample from {_describe(list(node.missing.values()))}" if node.missing else None
+
+    def _values(
+        self, present: int, expected: int, absent: list[dict[str, str]], survived_reboot: bool
+    ) -> dict[str, Value]:
+        rule, action = self.rule, self.rule.action
+        message = f"only {present} of {expected} GPUs are present"
+        message += f"; missing: {_describe(absent)}" if absent else ""
+        if survived_reboot and action == "reboot_node":
+            action, message = "contact_support", f"{message}; a reboot has not helped"
+        values: dict[str, Value] = {"message": rule.message or message}
+        values |= {"field": rule.own_field, "value": float(present)}
+        if absent:
+            values["devices"] = ",".join(gpu["id"] for gpu in absent)
+        return values | {"action": action} if action else values
+
+
+def _describe(gpus: list[dict[str, str]]) -> str:
+    named = []
+    for gpu in gpus[:_MOST_NAMED]:
+        words = [gpu.get("model", "the GPU")]
+        if "serial" in gpu:
+            words.append(f"with serial {gpu['serial']}")
+        elif gpu["id"] != gpu.get("pci"):
+            words.append(f"with id {gpu['id']}")
+        named.append(" ".join(words) + (f" at {gpu['pci']}" if "pci" in gpu else ""))
+    return ", ".join(named) + ", and more" * (len(gpus) > _MOST_NAMED)

@@ -1,0 +1,148 @@
+"""Rules on standing states, whose severity and advice depend on what the GPU reports.
+
+Such a rule has a function in place of a limit. The function looks at a sample and returns a
+finding, or None if all is well. The judge here waits until the finding has lasted, raises its
+alert, and ends that when the finding has gone. While it waits, the node's health is unknown.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from gpustream.options import OptionError
+from gpustream.records import Action, Record, Severity, Value
+from gpustream.transforms.alerting.judges import FieldJudge
+from gpustream.transforms.alerting.life import Life
+from gpustream.transforms.alerting.rules import Number, Rule
+from gpustream.transforms.alerting.subjects import Alert, Subject, Track
+from gpustream.transforms.alerting.usual import UsualValues
+from gpustream.units import microseconds
+from gpustream.wording import listed
+
+_SETTINGS = ("severity", "action", "message", "unless", "for_", "keep_for")
+# GPUs whose equal findings begin within this time are taken to have one cause.
+_TOGETHER_US = 60_000_000
+
+
+class Finding(NamedTuple):
+    message: str
+    severity: Severity
+    action: Action
+    field: str
+    most_wait: float | None = None
+    """For a finding that a start-up cannot explain: the most seconds to wait, whatever `for` is."""
+    can_be_accepted: bool = False
+    """Whether the machine may be built this way, so that `clear` makes the state its usual one."""
+
+
+class Evidence(NamedTuple):
+    values: Mapping[str, Value]
+    gpu: Subject
+    track: Track
+    usual: UsualValues
+    life: Life
+
+    def other_gpus(self) -> list[Subject]:
+        subjects = self.life.subjects.of(self.gpu.tags["host"])
+        return [one for one in subjects if one is not self.gpu and one.tags.get("entity") == "gpu"]
+
+
+class StateRule(Rule):
+    diagnose: Callable[[Evidence], Finding | None]
+    any_of: tuple[str, ...]
+    """The fields that it judges. A board needs only one of them for the rule to work."""
+    is_shared: bool = False
+    """Whether one cause often gives several GPUs the same finding, which is then one alert."""
+
+    def __post_init__(self) -> None:
+        for key in self.given().keys() - {*_SETTINGS, "name", *StateRule.__annotations__}:
+            key = key.removesuffix("_")
+            allowed = ", ".join(name.removesuffix("_") for name in _SETTINGS)
+            raise OptionError(f"this rule has no `{key}`; it takes {allowed}", key)
+
+    @property
+    def condition(self) -> str:
+        return "state"
+
+    def fields(self) -> dict[tuple[str, ...], str]:
+        return {("field",): self.any_of[0]}
+
+    def can_judge(self, fields: set[str]) -> bool:
+        return not fields.isdisjoint(self.any_of)
+
+
+class StateJudge(FieldJudge):
+    rule: StateRule
+    absent_value = 0
+
+    def __init__(self, rule: StateRule, life: Life) -> None:
+        super().__init__(rule, life)
+        self.entities = ("gpu",)
+        self._usual = UsualValues(rule.name, life)
+        self._fields = frozenset(rule.any_of)
+
+    def observe(self, subject: Subject, track: Track, sample: Record, value: Number) -> None:
+        rule, now = self.rule, sample.time_us
+        if subject.is_down:  # its links start again when it comes back
+            track.since_us, track.applies = None, False
+        if self._fields.isdisjoint(sample.values):
+            return
+        finding = rule.diagnose(Evidence(sample.values, subject, track, self._usual, self._life))
+        if finding is None:
+            # A field that is absent from this sample says nothing about the alert that it raised.
+            for key in self._keys(subject) if subject.alerts else ():
+                if subject.alerts[key].values["field"] in sample.values:
+                    keep_us = microseconds(rule.keep_for or 0)
+                    self._life.recover(subject, key, now, "that is over", keep_us)
+            track.since_us, track.finding, track.applies = None, "", True
+            return
+        severity, action = rule.severity or finding.severity, rule.action or finding.action
+        key = f"{rule.name}/{action}/{severity}"
+        value = float(sample.values[finding.field])
+        track.finding = finding.message
+        if alert := subject.alerts.get(key):
+            if alert.cause != finding.message:
+                alert.cause = finding.message
+                alert.values["message"] = rule.message or finding.message
+            alert.values |= {"field": finding.field, "value": value}
+            self._life.renew(subject, key, now)
+            return
+        since_us = track.since_us = now if track.since_us is None else track.since_us
+        wait = rule.for_ or 0
+        wait = wait if finding.most_wait is None else min(wait, finding.most_wait)
+        if now - since_us < microseconds(wait):
+            return
+        track.since_us = None
+        values: dict[str, Value] = {"since_us": since_us, "action": action}
+        values["message"] = rule.message or finding.message + self._others(subject, since_us)
+        values |= {"field": finding.field, "value": value}
+        tags = subject.tags | {"rule": rule.name, "severity": severity}
+        alert = Alert(tags, values, "recovered", now)
+        alert.gap_us = now - track.time_us if track.time_us >= 0 else 0
+        alert.cause, alert.can_be_accepted = finding.message, finding.can_be_accepted
+        alert.is_action_firm = True
+        alert.shared_within_us = _TOGETHER_US * rule.is_shared
+        earlier = self._keys(subject)
+        self._life.supersede(subject, earlier, key, alert, rule.unless)
+
+    def waiting_for(self, subject: Subject) -> str | None:
+        """Return the finding that has been seen on this GPU, but has not yet lasted."""
+        track = subject.tracks.get(self.rule.name)
+        return track.finding if track and track.since_us is not None else None
+
+    def _keys(self, subject: Subject) -> list[str]:
+        return [
+            key for key, alert in subject.alerts.items() if alert.tags["rule"] == self.rule.name
+        ]
+
+    def _others(self, subject: Subject, since_us: int) -> str:
+        """Name the GPUs that are about to fire with the same finding, which this alert covers."""
+        own, name = subject.tracks[self.rule.name].finding, self.rule.name
+        indexes = [
+            other.tags.get("index", other.tags.get("id", "?"))
+            for other in self._life.subjects.of(subject.tags["host"])
+            if (track := other.tracks.get(name)) and track.since_us is not None
+            if track.finding == own and abs(track.since_us - since_us) <= _TOGETHER_US
+        ]
+        if not indexes or not self.rule.is_shared:
+            return ""
+        return f" (the same on GPU{'s' * (len(indexes) > 1)} {listed(indexes, ', ')})"

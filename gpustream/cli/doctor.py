@@ -140,13 +140,15 @@ def _blind_lines(driver: DriverReport) -> Iterator[str]:
     mendable, lacking = defaultdict(list), defaultdict(list)
     for rule in driver.blind_rules:
         if rule.kind == "mendable":
-            mendable[where(rule), rule.why, rule.remedy].append(rule)
+            mendable[
+                "PARTLY " * rule.is_partial + "BLIND" + where(rule), rule.why, rule.remedy
+            ].append(rule)
         elif rule.kind == "no_such_part":
             lacking[where(rule)].append(rule.rule)
     for place, rules in lacking.items():
         yield f"  The board reports nothing for these rules{place}: {', '.join(rules)}."
-    for (place, why, remedy), blind in mendable.items():
+    for (heading, why, remedy), blind in mendable.items():
         names = ", ".join(dict.fromkeys(one.rule for one in blind))
         fields = ", ".join(dict.fromkeys(one.field for one in blind if one.field))
-        yield f"  BLIND{place}: {names}, because {why}{fields and f' ({fields})'}."
+        yield f"  {heading}: {names}, because {why}{fields and f' ({fields})'}."
         yield f"    To mend it, {remedy}."

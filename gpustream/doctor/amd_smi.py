@@ -22,6 +22,7 @@ _METRIC_FLAGS = (
 _STATIC_FLAGS = ("--asic", "--bus", "--vbios", "--ifwi", "--limit", "--driver", "--board")
 # The first that a version has gives the state of each XGMI port.
 _LINK_FLAGS = ("--source-status", "--link-status")
+_XGMI_PORTS = 8
 _NO_FLAGS = "lists none of the usual flags"
 _START_OF_JSON = re.compile(r"^[\[{]", re.MULTILINE)
 _GENERATIONS = {2.5: 1, 5: 2, 8: 3, 16: 4, 32: 5, 64: 6}
@@ -49,7 +50,7 @@ class AmdSmi(Tool):
             partial(self._query, "static", _STATIC_FLAGS, static_values),
             partial(self._query, "metric", _METRIC_FLAGS, metric_values),
             partial(_if_offered, partial(self._query, "bad-pages", (), bad_page_values)),
-            partial(_if_offered, partial(self._query, "xgmi", _LINK_FLAGS, lambda row: {})),
+            partial(_if_offered, partial(self._query, "xgmi", _LINK_FLAGS, link_counts)),
         ]
 
     async def _query(
@@ -210,6 +211,13 @@ def link_states(row: Any) -> dict[int, int]:
     states = row.get("link_status")
     ports = enumerate(states if isinstance(states, list) else ())
     return {port: int(state == "U") for port, state in ports if state in ("U", "D")}
+
+
+def link_counts(row: Any) -> _Values:
+    """Some versions print only as many ports as there are GPUs, which gives no count."""
+    if not (states := list(link_states(row).values())) or len(row["link_status"]) < _XGMI_PORTS:
+        return {}
+    return {"interconnect_links_up": states.count(1), "interconnect_links_down": states.count(0)}
 
 
 def bad_page_values(row: Any) -> _Values:

@@ -9,9 +9,10 @@ from typing import Literal, NamedTuple
 from gpustream.doctor.report import BlindRule
 from gpustream.drivers.protocol import driver_class
 from gpustream.errors import describe
-from gpustream.fields.catalog import CATALOG
+from gpustream.fields.catalog import CATALOG, SETS
 from gpustream.sources.kernel_log.kmsg import Kmsg
 from gpustream.transforms.alerting.rules import Rule
+from gpustream.transforms.alerting.states import StateRule
 from gpustream.transforms.health import HealthOptions
 
 # An event comes from the kernel log, for either vendor, unless these tables say otherwise.
@@ -28,9 +29,14 @@ _EVENTS_OF_ONE_VENDOR = {
 }
 # Fields go by the beginnings of their names here.
 _HIDDEN_BY_MIG = ("gpu_util", "memory_util", "row_remap", "remapped_rows")
-_OF_NVLINKS = ("nvlink", "link")
+_OF_NVLINKS = ("nvlink", "link", "interconnect_links")
 _NEEDING_ECC = ("ecc_", "row_remap", "remapped_rows")
-_FIRST_NVIDIA_DRIVER_WITH = {"recovery_action": 565}
+# The first NVIDIA driver with each field, and a field that works on the boards that have it.
+_NEWER_FIELDS = {
+    "recovery_action": (565, "temperature_celsius"),
+    "channel_repair_pending": (580, "row_remap_failed"),
+    "tpc_repair_pending": (580, "row_remap_failed"),
+}
 
 
 class Cause(NamedTuple):
@@ -38,6 +44,7 @@ class Cause(NamedTuple):
     why: str
     remedy: str | None = None
     field: str | None = None
+    is_partial: bool = False
 
 
 _OTHER_VENDOR = Cause("other_vendor", "it is for the other vendor's GPUs")
@@ -49,6 +56,7 @@ class GpuFacts(NamedTuple):
     statuses: Mapping[str, str]
     has_mig: bool = False
     is_ecc_off: bool = False
+    is_asleep: bool = False
     driver_version: str = ""
     misread: Collection[str] = ()
     """The fields for which the vendor's tool has a value, while gpustream has none."""
@@ -85,6 +93,8 @@ def blind_rules(driver: str, gpus: list[GpuFacts], log_problem: Cause | None) ->
         for gpu in gpus:
             if rule.event:
                 causes = _causes_for_event(rule.event, driver, gpu, log_problem)
+            elif isinstance(rule, StateRule):
+                causes = _causes_for_any_field(rule, driver, gpu)
             else:
                 causes = _causes_for_fields(rule, driver, gpu)
             for cause in causes:
@@ -126,7 +136,17 @@ def _causes_for_fields(rule: Rule, driver: str, gpu: GpuFacts) -> list[Cause]:
     causes = [cause for name in names if (cause := _cause_for_field(name, driver, gpu))]
     # It is no use to mend one field while the board lacks another.
     final = [cause for cause in causes if cause.kind != "mendable"]
-    return final[:1] or list(dict.fromkeys(causes))
+    return final[:1] or causes
+
+
+def _causes_for_any_field(rule: StateRule, driver: str, gpu: GpuFacts) -> list[Cause]:
+    """One field is enough for such a rule to fire, but each one tells of another fault."""
+    names = [name for name in rule.any_of if name in SETS["default"]]
+    causes = [cause for name in names if (cause := _cause_for_field(name, driver, gpu))]
+    mendable = [cause for cause in causes if cause.kind == "mendable"]
+    if len(causes) < len(names):
+        return [cause._replace(is_partial=True) for cause in mendable]
+    return mendable or [cause for cause in causes if cause.kind == "no_such_part"][:1] or causes[:1]
 
 
 def _cause_for_field(name: str, driver: str, gpu: GpuFacts) -> Cause | None:
@@ -146,6 +166,12 @@ def _why_no_value(name: str, driver: str, gpu: GpuFacts) -> Cause:
         if gpu.has_mig:
             remedy += "; a container needs CAP_SYS_ADMIN and NVIDIA_MIG_MONITOR_DEVICES=all"
         return Cause("mendable", "the driver denies this user a value", remedy)
+    if status == "needs_reset":
+        return Cause("mendable", "the driver refuses a value until a reset", "reset the GPU")
+    if status is None and gpu.is_asleep:
+        return Cause("mendable", "the GPU is asleep", "run doctor again while a program uses it")
+    if status is None:  # The driver withholds what it cannot trust, such as an MI100's energy.
+        return Cause("no_such_part", "this board gave no usable value")
     if status != "unsupported":
         return Cause("mendable", "a call into the driver fails", _REPORT_IT)
     if gpu.is_ecc_off and name.startswith(_NEEDING_ECC):
@@ -155,8 +181,8 @@ def _why_no_value(name: str, driver: str, gpu: GpuFacts) -> Cause:
     if gpu.has_mig and name.startswith(_HIDDEN_BY_MIG):
         remedy = "turn MIG off where it is not needed, with `nvidia-smi -mig 0`"
         return Cause("mendable", "MIG is on, and the driver then hides a value", remedy)
-    major, needed = gpu.driver_version.partition(".")[0], _FIRST_NVIDIA_DRIVER_WITH.get(name, 0)
-    if driver == "nvml" and major.isdecimal() and int(major) < needed:
+    major, (needed, sign) = gpu.driver_version.partition(".")[0], _NEWER_FIELDS.get(name, (0, ""))
+    if major.isdecimal() and int(major) < needed and gpu.statuses.get(sign) == "ok":
         why = f"driver {gpu.driver_version} is too old"
         return Cause("mendable", why, f"install driver {needed} or later")
     return Cause("no_such_part", "this board does not report the value")

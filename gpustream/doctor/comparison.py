@@ -13,6 +13,7 @@ from gpustream.doctor.report import Comparison, ToolReport
 from gpustream.doctor.survey import Key, Survey
 from gpustream.doctor.tolerance import fits
 from gpustream.doctor.tool import Bits, Query, Tool, ToolFailed, ToolGpu, ToolHung
+from gpustream.drivers.memory import SLOW_SECONDS
 from gpustream.drivers.protocol import Tags
 from gpustream.fields.catalog import CATALOG
 from gpustream.records import Value
@@ -20,8 +21,6 @@ from gpustream.records import Value
 _MOST_ATTEMPTS = 5
 # With fewer answers than this, a value that moves can differ by chance.
 _LEAST_ATTEMPTS = 3
-# Error counters are not read at every poll, so the next real reading can take this long.
-_SLOW_READING_SECONDS = 11.0
 # For a partitioned GPU, amd-smi gives these of a partition, and gpustream of the whole GPU.
 _OF_A_PARTITION = ("compute_units", "memory_total_bytes", "memory_used_bytes", "memory_free_bytes")
 
@@ -61,7 +60,8 @@ class Comparer:
                 self._problems.append(str(failure))
                 if isinstance(failure, ToolHung):
                     break
-        with anyio.move_on_after(_SLOW_READING_SECONDS):
+        # Some health fields are read only every few seconds, and repeated in between.
+        with anyio.move_on_after(SLOW_SECONDS + 1):
             while any(map(self._may_catch_up, self._misfits())):
                 await self._survey.wait_for_polls(1)
         if doubtful := list(filter(self._is_doubtful, self._misfits())):
@@ -99,11 +99,17 @@ class Comparer:
                 continue
             if theirs.is_ecc_off:
                 self.ecc_off.add(gpu["id"])
+            statuses = self._survey.engine.notices.statuses[gpu["id"]]
             is_partitioned = self._survey.latest(gpu, "partitions") not in (None, 1)
             for key, value in theirs.values.items():
-                if not (is_partitioned and key[1] in _OF_A_PARTITION):
-                    self._values[gpu["id"], key].append(value)
-                    places.add((gpu["id"], key))
+                place = gpu["id"], key
+                if is_partitioned and key[1] in _OF_A_PARTITION:
+                    continue
+                # A field with no status is still waiting for a reading, as while a GPU sleeps.
+                is_excused = key in theirs.uncertain or key[1] not in statuses
+                if self._readings(place) or not is_excused:
+                    self._values[place].append(value)
+                    places.add(place)
         return places
 
     def _compare_lists(self, gpus: list[ToolGpu]) -> None:
@@ -133,10 +139,7 @@ class Comparer:
         return moves and bool(self._readings(place)) and len(self._values[place]) < _LEAST_ATTEMPTS
 
     def _may_catch_up(self, place: _Place) -> bool:
-        readings, value = self._readings(place), self._values[place][0]
-        if not readings or CATALOG[place[1][1]].nature != "counter":
-            return False
-        return not isinstance(value, str | Bits) and value > float(readings[-1])
+        return bool(self._readings(place)) and CATALOG[place[1][1]].set == "errors"
 
     def _comparison(self, gpu: Tags, key: Key) -> Comparison:
         place = gpu["id"], key

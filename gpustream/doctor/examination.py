@@ -16,6 +16,7 @@ from gpustream.doctor.nvidia_smi import NvidiaSmi
 from gpustream.doctor.report import DriverReport, GpuReport, Report
 from gpustream.doctor.survey import Survey
 from gpustream.doctor.tool import Tool
+from gpustream.drivers import pci
 from gpustream.errors import DriverAbsent, DriverUnavailable
 from gpustream.watch.engine import Engine
 from gpustream.wording import counted
@@ -86,6 +87,7 @@ class Examination:
                 statuses[gpu["id"]],
                 has_mig=survey.latest(gpu, "mig_enabled") == 1,
                 is_ecc_off=gpu["id"] in comparer.ecc_off,
+                is_asleep=pci.is_suspended(gpu.get("pci", "")),
                 driver_version=str(survey.latest(gpu, "driver_version") or ""),
                 misread={one.field for one in misses if one.gpu == gpu["index"]},
             )

@@ -90,6 +90,7 @@ _COLUMNS: dict[str, tuple[str, _Convert]] = {
     "clocks_event_reasons_counters.sw_power_cap": ("power_throttle_seconds", _SECONDS),
     "clocks_event_reasons_counters.sync_boost": ("sync_boost_throttle_seconds", _SECONDS),
     "pcie.link.gen.current": ("pcie_link_generation", _positive(_COUNT)),
+    "pcie.link.gen.max": ("pcie_link_max_generation", _positive(_COUNT)),
     "pcie.link.width.current": ("pcie_link_width", _positive(_COUNT)),
     "pcie.link.width.max": ("pcie_link_max_width", _positive(_COUNT)),
     "ecc.errors.corrected.volatile.total": ("ecc_correctable_errors", _COUNT),
@@ -104,6 +105,9 @@ _COLUMNS: dict[str, tuple[str, _Convert]] = {
     "remapped_rows.pending": ("row_remap_pending", _FLAG),
     "remapped_rows.failure": ("row_remap_failed", _FLAG),
     "gpu_recovery_action": ("recovery_action", _RECOVERY),
+    "ecc.errors.uncorrected.aggregate.sram.thresholdExceeded": ("sram_threshold_exceeded", _FLAG),
+    "inforom.checksum_validation": ("inforom_valid", _words({"valid": 1, "corrupted": 0})),
+    "persistence_mode": ("persistence_mode", _FLAG),
     "mig.mode.current": ("mig_enabled", _FLAG),
 }
 _OTHER_COLUMNS = ("ecc.mode.current", "fabric.state", "fabric.status")
@@ -112,6 +116,10 @@ _ELEMENTS: dict[str, tuple[str, _Convert]] = {
     "product_brand": ("device_brand", _text),
     "pci/replay_counter": ("pcie_replays", _COUNT),
     "temperature/gpu_temp_slow_threshold": ("slowdown_temperature_celsius", _CELSIUS),
+    "ecc_errors/aggregate/sram_threshold_exceeded": ("sram_threshold_exceeded", _FLAG),
+    "ecc_errors/channel_repair_pending": ("channel_repair_pending", _FLAG),
+    "ecc_errors/tpc_repair_pending": ("tpc_repair_pending", _FLAG),
+    "ecc_errors/unrepairable_memory": ("memory_unrepairable", _FLAG),
     "remapped_rows/remapped_row_corr": ("remapped_rows_correctable", _COUNT),
     "remapped_rows/remapped_row_unc": ("remapped_rows_uncorrectable", _COUNT),
     "remapped_rows/remapped_row_pending": ("row_remap_pending", _FLAG),
@@ -136,7 +144,7 @@ _FABRIC_VERDICTS = {"true": 1, "degraded": 1, "false": 2, "full": 2}
 _LINK_COUNTERS = {
     "replay errors": ("link_replay_errors", "nvlink_replay_errors"),
     "recovery errors": ("link_recovery_errors", "nvlink_recovery_errors"),
-    "crc errors": ("link_crc_errors", None),
+    "crc errors": ("link_crc_errors", "nvlink_crc_flit_errors"),
     "rx errors": ("link_rx_errors", "nvlink_rx_errors"),
     "symbol errors": ("link_symbol_errors", "nvlink_symbol_errors"),
     "link recovery successful events": (
@@ -152,6 +160,7 @@ _LINK_COUNTERS = {
 class NvidiaSmi(Tool):
     name = "nvidia-smi"
     _columns: list[str] | None = None
+    _with_a_link_down: frozenset[str | None] = frozenset()
 
     def queries(self) -> list[Query]:
         return [
@@ -182,7 +191,14 @@ class NvidiaSmi(Tool):
 
     async def _query_links(self, *flags: str) -> list[ToolGpu]:
         text = await self.run("nvlink", *flags, *self._selection())
-        return self.parsed(parse_links, text, "nvlink")
+        gpus = self.parsed(parse_links, text, "nvlink")
+        for gpu in gpus:
+            if any(name == "link_active" and not up for (_, name), up in gpu.values.items()):
+                self._with_a_link_down |= {gpu.uuid}
+            elif flags != ("-s",) and gpu.uuid in self._with_a_link_down:
+                # The tool leaves out a link that is down, whose count is still in the GPU's sums.
+                gpu.values = {key: value for key, value in gpu.values.items() if key[0]}
+        return gpus
 
 
 def known_columns(help_text: str) -> list[str]:
@@ -266,7 +282,16 @@ def parse_links(text: str) -> list[ToolGpu]:
             elif label.lower() in _LINK_COUNTERS:
                 name, total = _LINK_COUNTERS[label.lower()]
                 gpu.add({name: (count := quantity(number, {"": 1, "KiB": 1024}))}, f"link {link}")
-                if total and count is not None:
+                if count is not None:
                     totals[total] = totals.get(total, 0) + count
+        states = [state for (_, name), state in gpu.values.items() if name == "link_active"]
+        # A port that the board never uses is shown as inactive too.
+        gpu.uncertain = tuple(k for k, up in gpu.values.items() if k[1] == "link_active" and not up)
+        # A link in a state that is not known here, such as asleep, may count as up.
+        if states and len(states) == len(re.findall(r"Link \d+: [^:\n]*$", section, re.MULTILINE)):
+            totals["interconnect_links_up"] = states.count(1)
+        elif "information as all links are inactive" in section.lower():
+            totals["interconnect_links_up"] = 0
+            gpu.uncertain = ((None, "interconnect_links_up"),)
         gpu.add(totals)
     return gpus

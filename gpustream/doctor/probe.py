@@ -12,6 +12,7 @@ import ctypes
 import itertools
 import json
 import os
+import re
 import sys
 import threading
 import time
@@ -22,10 +23,12 @@ from typing import Any
 
 from gpustream.doctor.privacy import IDENTIFYING
 from gpustream.doctor.raw_calls import Describer, buffers_of
+from gpustream.drivers import pci
 from gpustream.drivers.poller import HUNG_SECONDS
 from gpustream.drivers.protocol import Driver, driver_class
 from gpustream.node import sysfs
 
+_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _POLLS = 3
 _INTERVAL = 0.6
 _NVML_INSUFFICIENT_SIZE = 7
@@ -53,7 +56,8 @@ class _Tracer:
         name, buffers = function.__name__, buffers_of(arguments, function.argtypes)
         with self._lock:
             number, asked = next(self._numbers), self._describer.asked(name, arguments, buffers)
-            self.send(call=number, function=name, asked=asked)
+            in_background = isinstance(threading.current_thread(), threading.Timer)
+            self.send(call=number, function=name, asked=asked, in_background=in_background)
         if [name, asked] in self._fatal_calls:
             raise _WouldCrash
         began = time.perf_counter()
@@ -102,15 +106,26 @@ def _trace_libraries(tracer: _Tracer) -> None:
 
 
 def _trace_sysfs(tracer: _Tracer) -> None:
-    """The drivers read a few facts about a PCI device from files."""
-    devices = sysfs() / "bus/pci/devices"
+    """The drivers read a few facts about a PCI device, and about the ports above it, from files."""
+    root = sysfs().resolve()
+
+    def report(path: Path, text: str) -> None:
+        # Only the addresses are kept, since in a virtual machine the other folders have GUIDs.
+        folders = [one for one in path.parents if _ADDRESS.fullmatch(one.name)]
+        if folders and path.is_relative_to(root) and not IDENTIFYING.search(path.name):
+            link = folders[0] / "driver"
+            tracer.send(
+                place="/".join(one.name for one in reversed(folders)),
+                driver=link.resolve().name if link.is_symlink() else None,
+                file=str(path.relative_to(folders[0])),
+                text=text,
+            )
 
     def traced(read: Callable[..., Any]) -> Callable[..., Any]:
         def read_and_report(path: Path, *arguments: Any, **options: Any) -> Any:
             content = read(path, *arguments, **options)
-            if path.is_relative_to(devices) and not IDENTIFYING.search(path.name):
-                text = content if isinstance(content, str) else content.decode(errors="replace")
-                tracer.send(file=str(path.relative_to(sysfs())), text=text)
+            text = content if isinstance(content, str) else content.decode(errors="replace")
+            report(path.resolve(), text)
             return content
 
         return read_and_report
@@ -136,6 +151,7 @@ def _returns(task: Callable[[], object]) -> bool:
 
 
 def _read_everything(driver: Driver) -> None:
+    pci.gpus()  # A GPU that the driver lacks may still be on the bus.
     driver.open()
     fields, gpus = tuple(dict.fromkeys(driver.fields)), list(range(len(driver.entities())))
     attached = []

@@ -11,13 +11,12 @@ from typing import Any
 
 from gpustream.doctor.programs import how_it_ended, run_program
 from gpustream.doctor.report import CallTimes
+from gpustream.drivers import pci
 from gpustream.errors import describe
 
 FORMAT = "gpustream doctor recording"
 VERSION = 1
 _DEADLINE_SECONDS = 20.0
-# The drivers make these slow calls on other threads, so the end of the probe can cut one off.
-_BACKGROUND_CALLS = ("nvmlDeviceGetPcieThroughput", "amdsmi_gpu_validate_ras_eeprom")
 
 
 @dataclass
@@ -26,8 +25,8 @@ class Recording:
     """Each has a `function`, what it was `asked`, and its `answers` in order."""
     missing: list[str] = field(default_factory=list)
     """The functions that the library lacks."""
-    files: dict[str, str] = field(default_factory=dict)
-    """What was read under /sys."""
+    pci_devices: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By the addresses from the root port down: the `driver`, and the `files` that were read."""
     problems: list[str] = field(default_factory=list)
 
     def times(self) -> list[CallTimes]:
@@ -65,20 +64,29 @@ async def record(driver: str) -> Recording:
     return recording
 
 
+def _pci_devices(messages: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Keep the GPU vendors' devices and the ports above them, and no other hardware."""
+    devices: dict[str, dict[str, Any]] = {}
+    for one in (message for message in messages if "file" in message):
+        device = devices.setdefault(one["place"], {"driver": one["driver"], "files": {}})
+        device["files"][one["file"]] = one["text"]
+    vendors = (f"{pci.NVIDIA:#06x}", f"{pci.AMD:#06x}", "")
+    own = [at for at, one in devices.items() if one["files"].get("vendor", "").strip() in vendors]
+    return {at: one for at, one in devices.items() if any(gpu.startswith(at) for gpu in own)}
+
+
 def _collect(messages: list[dict[str, Any]], fatal: list[Any]) -> Recording:
-    recording = Recording()
+    recording = Recording(pci_devices=_pci_devices(messages))
     results = {message["call"]: message for message in messages if "code" in message}
     calls: dict[str, dict[str, Any]] = {}
     for message in messages:
         if "missing" in message and message["missing"] not in recording.missing:
             recording.missing.append(message["missing"])
-        if "file" in message:
-            recording.files[message["file"]] = message["text"]
         if not (function := message.get("function")):
             continue
         identity, result = [function, message["asked"]], results.get(message["call"])
-        if not result and identity not in fatal and function in _BACKGROUND_CALLS:
-            continue
+        if not result and identity not in fatal and message["in_background"]:
+            continue  # It is a slow call that the end of the probe has cut off.
         blank = {"function": function, "asked": message["asked"], "answers": []}
         answers = calls.setdefault(json.dumps(identity), blank)["answers"]
         if not result:
@@ -100,7 +108,7 @@ def as_text(recordings: dict[str, Recording], version: str) -> str:
     """One JSON document with a line for each call, which is easy to review before it is sent."""
     drivers = []
     for driver, recording in recordings.items():
-        head = json.dumps({"missing": recording.missing, "files": recording.files})
+        head = json.dumps({"missing": recording.missing, "pci_devices": recording.pci_devices})
         calls = ",\n".join(map(json.dumps, recording.calls))
         drivers.append(f'"{driver}": {head[:-1]}, "calls": [\n{calls}\n]}}')
     head = json.dumps({"format": FORMAT, "v": VERSION, "gpustream": version})

@@ -13,7 +13,7 @@ class GpuReport(Struct):
     problem: str | None
     """Why the GPU was lost, hung or unreadable at some time during the check."""
     fields: dict[str, str]
-    """The status of each field, and of `events`: ok, unsupported, denied or failed."""
+    """The status of each field, and of `events`: ok, unsupported, denied, failed or needs_reset."""
 
 
 class Comparison(Struct):
@@ -68,6 +68,8 @@ class BlindRule(Struct):
     remedy: str | None
     field: str | None
     """The field that gives no value, if that is the cause."""
+    is_partial: bool
+    """The rule still sees the faults that its other fields show."""
 
 
 class DriverReport(Struct):

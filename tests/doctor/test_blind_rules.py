@@ -37,6 +37,8 @@ def test_nothing_is_blind_where_everything_works(driver):
         ("unsupported", {"misread": {"row_remap_failed"}}, "mendable", "gpustream misses"),
         ("denied", {}, "mendable", "run as root"),
         ("denied", {"has_mig": True}, "mendable", "NVIDIA_MIG_MONITOR_DEVICES"),
+        ("needs_reset", {}, "mendable", "reset the GPU"),
+        (None, {"is_asleep": True}, "mendable", "asleep"),
         ("failed", {}, "mendable", "--record"),
     ],
 )
@@ -51,6 +53,23 @@ def test_a_rule_is_blind_without_its_condition_unless_it_has_another():
     rules = blind({"gpu_util_percent": "unsupported"}, has_mig=True)
     assert "energy_frozen" in rules
     assert "power_frozen" not in rules
+
+
+def test_a_rule_on_several_flags_is_partly_blind_while_one_of_them_works():
+    assert blind({"sram_threshold_exceeded": "unsupported"}) == {}
+    assert blind({"sram_threshold_exceeded": "denied"})["memory_worn"].is_partial
+    both = dict.fromkeys(("sram_threshold_exceeded", "memory_unrepairable"), "unsupported")
+    rule = blind(both)["memory_worn"]
+    assert (rule.kind, rule.is_partial) == ("no_such_part", False)
+
+
+def test_a_newer_driver_is_advised_only_for_a_board_that_would_gain_by_it():
+    flags = ("channel_repair_pending", "tpc_repair_pending", "page_retirement_pending")
+    lacking = dict.fromkeys(flags, "unsupported")
+    assert "580" in blind(lacking, driver_version="570.86.15")["repair_pending"].remedy
+    assert blind(lacking, driver_version="580.65")["repair_pending"].kind == "no_such_part"
+    lacking["row_remap_failed"] = "unsupported"
+    assert blind(lacking, driver_version="570.86.15")["repair_pending"].kind == "no_such_part"
 
 
 def test_an_event_rule_is_blind_only_if_neither_the_log_nor_the_driver_can_tell():

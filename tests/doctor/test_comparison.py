@@ -107,6 +107,15 @@ async def test_one_answer_is_too_few_to_say_that_a_moving_value_disagrees(nvml, 
     assert "power_watts differed, but the tool could not be asked again" in report.problems
 
 
+async def test_a_counter_that_is_read_rarely_is_given_time_to_catch_up(nvidia_node, nvidia_smi):
+    (gpu,) = nvidia_node("h100", 1).gpus
+    async with surveying("nvml") as survey:
+        gpu.link_errors("crc", 500)
+        report = await compare(survey)
+    assert (wrong(report), report.problems) == (set(), [])
+    assert compared(report) >= {"nvlink_crc_flit_errors", "interconnect_links_up"}
+
+
 async def test_the_tool_is_kept_away_from_a_hung_gpu(nvml, nvidia_smi):
     async with surveying("nvml") as survey:
         nvml.gpus[0].blocked.value = 1

@@ -94,6 +94,17 @@ async def test_an_amd_node_replays_with_its_partitions_and_files(amd, tmp_path, 
     assert [word for word in private if word in text] == []
 
 
+async def test_a_board_replays_with_its_slot_and_its_switches(nvidia_node, tmp_path, monkeypatch):
+    node = nvidia_node("a100", 2)
+    node.gpus[1].links_down(2)
+    node.sysfs.add("0000:ee:00.0", 0x15B3, 0x1021, 0x020700, "mlx5_core")
+    _, values, _, text = await round_trip("nvml", tmp_path, monkeypatch)
+    assert values[1][None, "interconnect_links_down"] == 2
+    assert values[1][None, "pcie_slot_width"] == 16
+    assert "nvidia-nvswitch" in text
+    assert "mlx5" not in text
+
+
 async def test_a_call_that_hangs_or_crashes_is_recorded_and_costs_no_other_gpu(
     nvml, tmp_path, monkeypatch
 ):

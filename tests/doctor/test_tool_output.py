@@ -119,16 +119,26 @@ def test_links_are_read_one_by_one_and_summed():
         "\t Link 0: Data Tx: 2 KiB\n\t Link 0: FEC Errors - 0: 81\n\t Link 0: Symbol BER: 15e-255\n"
         "GPU 1: NVIDIA L40S (UUID: GPU-1)\nDevice does not have or support Nvlink\n"
     )
-    assert second.values == {}
+    assert (second.values, first.uncertain) == ({}, (("link 1", "link_active"),))
     assert first.values == {
         ("link 0", "link_active"): 1,
         ("link 1", "link_active"): 0,
         ("link 0", "link_replay_errors"): 4,
         ("link 2", "link_replay_errors"): 5,
         (None, "nvlink_replay_errors"): 9,
+        (None, "interconnect_links_up"): 1,
         ("link 0", "link_tx_bytes"): 2048,
         (None, "interconnect_tx_bytes"): 2048,
     }
+
+
+def test_links_that_are_all_inactive_may_be_those_of_a_board_without_any():
+    head = f"GPU 0: NVIDIA B200 (UUID: {_UUID})\n"
+    text = "NVML: Unable to retrieve Nvlink information as all links are inActive\n"
+    (gpu,) = nvidia_smi.parse_links(head + text)
+    assert gpu.values == dict.fromkeys(gpu.uncertain, 0) == {(None, "interconnect_links_up"): 0}
+    (gpu,) = nvidia_smi.parse_links(head + "\t Link 0: 50 GB/s\n\t Link 1: <sleep>\n")
+    assert gpu.values == {("link 0", "link_active"): 1}
 
 
 def test_every_field_that_a_parser_names_is_in_the_catalog():
@@ -202,7 +212,9 @@ def test_amd_smis_bad_pages_are_counted_in_each_shape():
 def test_amd_smis_link_states_leave_out_the_ports_that_are_not_in_use():
     _, row = amd_smi.rows_of('[{"gpu": 0}]\n[{"gpu": 0, "link_status": ["X", "U", "D"]}]')
     assert amd_smi.link_states(row) == {1: 1, 2: 0}
-    assert amd_smi.link_states({"link_status": "N/A"}) == {}
+    assert amd_smi.link_states({"link_status": "N/A"}) == amd_smi.link_counts(row) == {}
+    counts = {"interconnect_links_up": 5, "interconnect_links_down": 2}
+    assert amd_smi.link_counts({"link_status": list("UUUUUDDX")}) == counts
 
 
 _KEYS = ("usage", "gfx_activity", "value", "unit", "ecc_blocks", "UMC", "asic", "device_id", "pcie")

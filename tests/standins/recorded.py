@@ -50,11 +50,9 @@ class RecordedNode:
             f"runpy.run_path({__file__!r})['install']({str(Path(path).resolve())!r})\n"
         )
         sysfs = (folder / "sys").resolve()
-        for name, text in (one for own in drivers.values() for one in own["files"].items()):
-            if not (file := (sysfs / name).resolve()).is_relative_to(sysfs):
-                raise ValueError(f"{path} names a file outside sysfs: {name!r}")
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(text)
+        for driver in drivers.values():
+            for place, device in driver["pci_devices"].items():
+                _add_pci_device(sysfs, place, device)
         # As ROCm's own wrapper, the installed one is accepted whatever library was recorded.
         (wrappers := folder / "rocm/share/amd_smi").mkdir(parents=True)
         (wrappers / "amdsmi").symlink_to(Path(importlib.util.find_spec("amdsmi").origin).parent)
@@ -71,6 +69,24 @@ class RecordedNode:
         for name, value in self.environment.items():
             monkeypatch.setenv(name, value)
         return self
+
+
+def _add_pci_device(sysfs, place, device):
+    def inside(path):
+        if not path.resolve().is_relative_to(sysfs):
+            raise ValueError(f"the recording names a file outside sysfs: {path}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    folder = sysfs / "devices/pci" / place
+    for name, text in device["files"].items():
+        inside(folder / name).write_text(text)
+    links = {sysfs / "bus/pci/devices" / folder.name: folder}
+    if device["driver"]:
+        links[folder / "driver"] = sysfs / "bus/pci/drivers" / device["driver"]
+    for link, target in links.items():
+        if not link.is_symlink():
+            inside(link).symlink_to(inside(target))
 
 
 def install(path):

@@ -10,6 +10,12 @@ from typing import NamedTuple
 
 from gpustream.wording import printable
 
+_CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv", "/run/systemd/container")
+_CONFINING_VARIABLES = (
+    *("container", "KUBERNETES_SERVICE_HOST", "APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"),
+    *("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"),
+)
+
 
 def now_us() -> int:
     return time.time_ns() // 1000
@@ -21,6 +27,12 @@ def short_name() -> str:
 
 def default_host() -> str:
     return printable(os.environ.get("NODE_NAME") or short_name())
+
+
+def is_confined() -> bool:
+    """Return whether this process runs in a container or a scheduler's job."""
+    has_variable = any(name in os.environ for name in _CONFINING_VARIABLES)
+    return has_variable or any(Path(name).exists() for name in _CONTAINER_FILES)
 
 
 def procfs() -> Path:

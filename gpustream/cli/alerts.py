@@ -140,7 +140,7 @@ def check(socket: Path | None, selection: Selection, as_json: bool) -> int:
         answer = Client(socket).ask("/v1/alerts")
         alerts, blind = _worst_first(selection.among(answer["alerts"])), answer["blind"]
         blind += selection.mistakes(answer, _records(answer["alerts"]))
-        alerts = alerts or _suppressed(selection, answer)
+        alerts = alerts or _suppressed(selection, answer) or _of_every_gpu(selection, answer)
     except GpustreamError as error:
         alerts, blind = [], [str(error)]
     if alerts:
@@ -198,6 +198,15 @@ def _suppressed(selection: Selection, answer: dict[str, Any]) -> list[Record]:
     """Return the chosen faults that have no alert of their own, as one outside the choice has."""
     is_narrow = selection.gpus or selection.rules or selection.codes
     return _worst_first(selection.among(answer.get("suppressed", []))) if is_narrow else []
+
+
+def _of_every_gpu(selection: Selection, answer: dict[str, Any]) -> list[Record]:
+    """Return the critical faults of the driver or the fabric, from which no chosen GPU is safe."""
+    if not selection.gpus or not answer["gpus"]:
+        return []
+    alerts = selection._replace(gpus=(), severity="critical").among(answer["alerts"])
+    shared = (one for one in alerts if one.tags["entity"] in ("node", "nvswitch"))
+    return _worst_first(one for one in shared if one.tags.get("rule") != "gpu_missing")
 
 
 def _summary(alert: Record) -> str:

@@ -13,7 +13,6 @@ mislead in ordinary cases, so each has limits:
 
 import os
 from collections.abc import Collection
-from pathlib import Path
 from typing import NamedTuple
 
 from gpustream import node
@@ -24,11 +23,6 @@ from gpustream.drivers.protocol import Tags
 # By gpustream's driver: the vendor's PCI id, its kernel driver, and its tag.
 VENDORS = {"nvml": (pci.NVIDIA, "nvidia", "nvidia"), "amdsmi": (pci.AMD, "amdgpu", "amd")}
 
-_CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv", "/run/systemd/container")
-_CONFINING_VARIABLES = (
-    *("container", "KUBERNETES_SERVICE_HOST", "APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"),
-    *("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"),
-)
 _VISIBILITY_VARIABLES = (
     *("NVIDIA_VISIBLE_DEVICES", "AMD_VISIBLE_DEVICES"),
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
@@ -114,5 +108,4 @@ def _sees_every_gpu(driver: str) -> bool:
     given = os.environ.get("NVIDIA_VISIBLE_DEVICES" if driver == "nvml" else "AMD_VISIBLE_DEVICES")
     if given is not None:
         return given == "all"
-    is_confined = any(name in os.environ for name in _CONFINING_VARIABLES)
-    return not is_confined and not any(Path(name).exists() for name in _CONTAINER_FILES)
+    return not node.is_confined()

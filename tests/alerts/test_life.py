@@ -286,3 +286,10 @@ def test_a_filter_that_can_match_nothing_is_an_error(monitor, log):
     ]
     assert statuses == [3, 3, 0, 1]
     assert ask("--check", "--code", "95").returncode == 3, "Xid 48 speaks for it, but it happened"
+
+
+def test_no_gpu_is_well_while_its_driver_is_not(monitor, log):
+    agent = monitor()
+    append(log, "NVRM: API mismatch: the client has the version 570.86.15, but")
+    assert story(agent, 1) == [("library", None)]
+    assert ask("--check", "--gpu", "1").returncode == 3

@@ -27,6 +27,7 @@ from gpustream.records import Record, Value
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
 from gpustream.sources.kernel_log.kmsg import Kmsg
 from gpustream.sources.kernel_log.log import Log, Reading
+from gpustream.sources.kernel_log.mismatch import blame_the_program_if_the_node_is_sound
 from gpustream.sources.kernel_log.pipe import Pipe
 from gpustream.sources.kernel_log.starts import Starts
 from gpustream.sources.kernel_log.tail import Tail
@@ -238,7 +239,9 @@ class KernelLogSource(Source):
         known = self._context.engines.gpu_at(tags["pci"]) if tags["entity"] == "gpu" else None
         if known and has_uuid(known) and tags.get("id", known["id"]) != known["id"]:
             known = None  # the line is about a GPU that was in that place before
-        return fault.record(time_us, self._context.host, known)
+        pids = (pid for one in self._context.engines.engines() for pid in one.supervisor.pids())
+        event = fault.record(time_us, self._context.host, known)
+        return blame_the_program_if_the_node_is_sound(event, pids)
 
     def _overrun(self, lost: int, time_us: int) -> Record:
         tags = {"host": self._context.host, "entity": "component", "id": str(self.options.name)}

@@ -41,14 +41,15 @@ class Census:
         self.is_counted = False
         """Whether this host's GPUs are watched, so that it matters how many there are."""
         self.listed = 0
-        """How many GPUs the driver lists, until the first of them gives a sample."""
+        """How many GPUs the driver lists, until they have all given a sample."""
         self._gpus: dict[str, _Gpu] = {}
         self._resets: dict[str, int] = {}
         """By GPU: until when its reset explains why AMD GPUs do not answer."""
 
     def note(self, sample: Record) -> None:
         now, is_up = sample.time_us, sample.values.get("up") != 0
-        self.listed = 0
+        if len(self._gpus) >= self.listed:
+            self.listed = 0
         if (gpu := self._gpus.get(sample.tags["id"])) is None:
             gpu = self._gpus[sample.tags["id"]] = _Gpu(sample.tags.get("vendor"), now, since_us=now)
             self._gpus = {name: self._gpus[name] for name in self.present()}

@@ -46,8 +46,7 @@ def fabric(evidence: Evidence) -> Finding | None:
     if state in (_NOT_STARTED, _IN_PROGRESS):
         # A lone GPU with no link up and no sign of a switch may have no fabric to join.
         is_wired = values.get("interconnect_links_up") or "interconnect_links_down" in values
-        is_alone = not evidence.other_gpus() or values.get("interconnect_links_up") == 0
-        if state == _NOT_STARTED and is_alone and not is_wired:
+        if state == _NOT_STARTED and not is_wired and not evidence.other_gpus():
             return None
         message = (
             "the GPU has not joined the NVLink fabric, so CUDA cannot start; "

@@ -81,7 +81,7 @@ class MissingGpuJudge:
 
     def blind_spot(self, node: Subject, census: Census | None) -> str | None:
         if self._expected:
-            present = len(census.present()) if census else self._expected
+            present = len(census.present()) if census and census.is_counted else self._expected
             is_short = present < self._expected
             return f"only {present} of {self._expected} GPUs give samples" if is_short else None
         return f"no sample from {_describe(list(node.missing.values()))}" if node.missing else None

@@ -5,6 +5,7 @@ sources:
     fields: [default]
     interval: 1s
   - type: kernel_log
+    path: ${KERNEL_LOG:-/dev/kmsg}
 
 transforms:
   - {type: rate, fields: [energy_joules]}

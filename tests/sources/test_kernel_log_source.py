@@ -234,7 +234,10 @@ async def test_the_json_of_journalctl_is_followed(tmp_path):
     [
         (xid(79).encode("utf-16"), "is text in UTF-16, which `gpustream scan` reads"),
         (xid(79).encode("utf-16-le"), "is not a kernel log: .* no byte order mark"),
-        (gzip.compress(gzip.compress(b"")), "is not a kernel log: it is compressed twice"),
+        (
+            gzip.compress(gzip.compress(b"", mtime=0), mtime=0),
+            "is not a kernel log: it is compressed twice",
+        ),
         (b'{"v":1,"kind":"sample"}\n', "is not a kernel log: it is gpustream's own"),
         (b'{\n\t"MESSAGE" : "a"\n}\n', "is JSON whose entries are not one to a line"),
     ],

@@ -222,7 +222,7 @@ def test_a_damaged_entry_that_may_hold_a_fault_is_an_error(tmp_path):
     [
         b"",
         b"\n \n",
-        gzip.compress(b""),
+        gzip.compress(b"", mtime=0),
         b"-- No entries --\n",
         b"\0" * 5000 + b"[    0.000000] Booting\n",
         b"$ sudo dmesg -T\n[Sun Feb  2 16:24:18 2025] eth0: renamed\n",

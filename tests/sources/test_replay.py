@@ -26,7 +26,7 @@ def replay(folder, data, **options):
         codecs.BOM_UTF8 + CLEAN.replace(b"\n", b"\r\n\r\n"),
         CLEAN.replace(b"85.0", b"85").rstrip(),
         CLEAN.decode().encode("utf-16"),
-        gzip.compress(CLEAN),
+        gzip.compress(CLEAN, mtime=0),
     ],
     ids=["clean", "windows", "jq", "powershell", "gzip"],
 )

@@ -35,8 +35,6 @@ class Comparer:
         """What the tool has said."""
         self._problems: list[str] = []
         self._unmatched: list[Comparison] = []
-        self.ecc_off: set[str] = set()
-        """The ids of the GPUs that have ECC, but have it turned off."""
 
     async def compare(self) -> ToolReport:
         tool = self._tool
@@ -97,8 +95,6 @@ class Comparer:
         for theirs in gpus:
             if not (gpu := self._match(theirs)):
                 continue
-            if theirs.is_ecc_off:
-                self.ecc_off.add(gpu["id"])
             statuses = self._survey.engine.notices.statuses[gpu["id"]]
             is_partitioned = self._survey.latest(gpu, "partitions") not in (None, 1)
             for key, value in theirs.values.items():
@@ -139,7 +135,8 @@ class Comparer:
         return moves and bool(self._readings(place)) and len(self._values[place]) < _LEAST_ATTEMPTS
 
     def _may_catch_up(self, place: _Place) -> bool:
-        return bool(self._readings(place)) and CATALOG[place[1][1]].set == "errors"
+        field = CATALOG[place[1][1]]
+        return bool(self._readings(place)) and (field.set == "errors" or field.nature == "counter")
 
     def _comparison(self, gpu: Tags, key: Key) -> Comparison:
         place = gpu["id"], key

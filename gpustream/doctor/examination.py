@@ -86,7 +86,7 @@ class Examination:
                 gpu["index"],
                 statuses[gpu["id"]],
                 has_mig=survey.latest(gpu, "mig_enabled") == 1,
-                is_ecc_off=gpu["id"] in comparer.ecc_off,
+                is_ecc_off=survey.latest(gpu, "ecc_enabled") == 0,
                 is_asleep=pci.is_suspended(gpu.get("pci", "")),
                 driver_version=str(survey.latest(gpu, "driver_version") or ""),
                 misread={one.field for one in misses if one.gpu == gpu["index"]},

@@ -6,7 +6,8 @@ steps, such as a count of errors or a link's width, has no tolerance.
 """
 
 from collections.abc import Sequence
-from functools import reduce
+from fnmatch import fnmatchcase
+from functools import cache, reduce
 from operator import and_, or_
 from typing import NamedTuple
 
@@ -24,28 +25,30 @@ class Tolerance(NamedTuple):
     moves: bool = False
 
 
-# The first ending that a field's name has gives its tolerance. The tools round to these units.
-_BY_ENDING = {
-    "memory_total_bytes": Tolerance(2**20),
+# The first pattern that matches a field's name gives its tolerance. The tools round to these units.
+_BY_NAME = {
+    "*_total_bytes": Tolerance(2**20),
     "memory_reserved_bytes": Tolerance(2**20),
-    "memory_used_bytes": Tolerance(8 * 2**20, 0.01, moves=True),
-    "memory_free_bytes": Tolerance(8 * 2**20, 0.01, moves=True),
-    "_bytes": Tolerance(1024),
-    "power_limit_watts": Tolerance(1),
-    "power_limit_requested_watts": Tolerance(1),
-    "_watts": Tolerance(2, 0.05, moves=True),
-    "slowdown_temperature_celsius": Tolerance(),
-    "_celsius": Tolerance(2),
-    "_percent": Tolerance(5, moves=True),
-    "_mhz": Tolerance(15, 0.03, moves=True),
+    "memory_*_bytes": Tolerance(8 * 2**20, 0.01, moves=True),
+    "*_bytes": Tolerance(1024),
+    "power_limit_*": Tolerance(1),
+    "*_watts": Tolerance(2, 0.05, moves=True),
+    "*down_temperature_celsius": Tolerance(),
+    "*_operating_temperature_celsius": Tolerance(),
+    "*_celsius": Tolerance(2),
+    "*_percent": Tolerance(5, moves=True),
+    "*_max_clock_mhz": Tolerance(),
+    "*_application_clock_mhz": Tolerance(),
+    "*_mhz": Tolerance(15, 0.03, moves=True),
     # amd-smi takes a tick of energy for 15.3 microjoules, which is 0.27% too much.
-    "_joules": Tolerance(1, 0.005),
-    "_seconds": Tolerance(0.001),
+    "*_joules": Tolerance(1, 0.005),
+    "*_seconds": Tolerance(0.001),
 }
 
 
+@cache
 def tolerance_of(field: str) -> Tolerance:
-    return next((one for end, one in _BY_ENDING.items() if field.endswith(end)), Tolerance())
+    return next((one for name, one in _BY_NAME.items() if fnmatchcase(field, name)), Tolerance())
 
 
 def fits(field: str, value: Value | Bits, readings: Sequence[Value]) -> bool:

@@ -40,9 +40,8 @@ class ToolGpu:
     uuid: str | None = None
     pci: str | None = None
     values: dict[Key, Value | Bits] = field(default_factory=dict)
-    is_ecc_off: bool = False
     uncertain: tuple[Key, ...] = ()
-    """Values that the tool also prints for a board without the part, so gpustream may lack them."""
+    """Values that gpustream may rightly lack, as when the tool prints them for an absent part."""
 
     def add(self, found: Mapping[str, Value | Bits | None], part: str | None = None) -> None:
         self.values |= {(part, name): one for name, one in found.items() if one is not None}

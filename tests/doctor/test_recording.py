@@ -20,7 +20,10 @@ from tests.standins.nvml import NO_PERMISSION, UNKNOWN, uuid
 from tests.standins.recorded import RecordedNode, read_recording
 from tests.support.waiting import until
 
-_IDENTIFIERS = ("device_uuid", "board_serial", "asic_serial")
+_IDENTIFIERS = (
+    *("device_uuid", "board_serial", "asic_serial", "chassis_serial", "platform_guid"),
+    *("fabric_cluster_uuid", "fabric_clique_id", "tray_host_id"),
+)
 _IDENTIFIERS += ("chassis_serial", "platform_guid", "tray_host_id", "fabric_cluster_uuid")
 
 
@@ -103,6 +106,24 @@ async def test_a_board_replays_with_its_slot_and_its_switches(nvidia_node, tmp_p
     assert values[1][None, "pcie_slot_width"] == 16
     assert "nvidia-nvswitch" in text
     assert "mlx5" not in text
+
+
+async def test_a_rack_is_not_identified(nvidia_node, tmp_path, monkeypatch):
+    async def identifiers():
+        async with gpustream.connect("nvml") as gpus, gpus.watch(_IDENTIFIERS) as watch:
+            return {name: value for name, value in watch.latest()[0].values.items() if name != "up"}
+
+    nvidia_node("gb200", 1)
+    real = await identifiers()
+    await save("nvml", path := tmp_path / "node.json")
+    RecordedNode(path, tmp_path / "replay").use(monkeypatch)
+    replayed = await identifiers()
+    assert (
+        replayed.keys()
+        == real.keys()
+        >= {"fabric_cluster_uuid", "fabric_clique_id", "board_serial"}
+    )
+    assert [name for name in real if real[name] == replayed[name]] == []
 
 
 async def test_a_call_that_hangs_or_crashes_is_recorded_and_costs_no_other_gpu(

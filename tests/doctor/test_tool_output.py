@@ -49,8 +49,8 @@ def test_a_row_of_nvidia_smi_is_read_in_gpustreams_units():
         "fabric.status": "Timeout",
         "ecc.mode.current": "Disabled",
     }
-    assert (gpu := from_csv(cells)).is_ecc_off
-    assert of_the_gpu(gpu) == {
+    assert of_the_gpu(from_csv(cells)) == {
+        "ecc_enabled": 0,
         "device_uuid": _UUID,
         "pci_address": "0000:8a:00.0",
         "pci_device_id": 0x2335,
@@ -75,7 +75,7 @@ def test_a_row_of_nvidia_smi_is_read_in_gpustreams_units():
     ],
 )
 def test_each_spelling_of_missing_is_no_value(missing):
-    cells = dict.fromkeys(nvidia_smi._COLUMNS.keys() - {"uuid"}, missing)
+    cells = dict.fromkeys(nvidia_smi.COLUMNS.keys() - {"uuid"}, missing)
     assert of_the_gpu(from_csv(cells)) == {"device_uuid": _UUID}
 
 
@@ -142,9 +142,9 @@ def test_links_that_are_all_inactive_may_be_those_of_a_board_without_any():
 
 
 def test_every_field_that_a_parser_names_is_in_the_catalog():
-    tables = (nvidia_smi._COLUMNS, nvidia_smi._ELEMENTS, nvidia_smi._MIG_ELEMENTS)
+    tables = (nvidia_smi.COLUMNS, nvidia_smi.ELEMENTS, nvidia_smi.MIG_ELEMENTS)
     names = {name for table in tables for name, _ in table.values()}
-    names |= {name for pair in nvidia_smi._LINK_COUNTERS.values() for name in pair if name}
+    names |= {name for pair in nvidia_smi.LINK_COUNTERS.values() for name in pair if name}
     names |= {*amd_smi.metric_values({}), *amd_smi.static_values({})}
     assert names <= CATALOG.keys()
 
@@ -234,4 +234,4 @@ def test_strange_output_gives_known_fields_or_a_value_error(row, text):
         with contextlib.suppress(ValueError):
             assert _given(values_of(row)).keys() <= CATALOG.keys()
     with contextlib.suppress(ValueError):
-        assert of_the_gpu(from_csv(dict.fromkeys(nvidia_smi._COLUMNS, text))).keys() <= {*CATALOG}
+        assert of_the_gpu(from_csv(dict.fromkeys(nvidia_smi.COLUMNS, text))).keys() <= {*CATALOG}

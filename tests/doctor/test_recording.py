@@ -108,22 +108,25 @@ async def test_a_board_replays_with_its_slot_and_its_switches(nvidia_node, tmp_p
     assert "mlx5" not in text
 
 
-async def test_a_rack_is_not_identified(nvidia_node, tmp_path, monkeypatch):
+async def test_a_rack_is_not_identified(nvml, tmp_path, monkeypatch):
     async def identifiers():
         async with gpustream.connect("nvml") as gpus, gpus.watch(_IDENTIFIERS) as watch:
             return {name: value for name, value in watch.latest()[0].values.items() if name != "up"}
 
-    nvidia_node("gb200", 1)
     real = await identifiers()
-    await save("nvml", path := tmp_path / "node.json")
+    await save("nvml", path := tmp_path / "first.json")
+    # The C stand-in has no cluster UUID, so a recording is given one and is recorded in turn.
+    cluster = bytes(range(101, 117))
+    text = path.read_text().replace('"clusterUuid": []', f'"clusterUuid": {list(cluster)}')
+    path.write_text(text)
     RecordedNode(path, tmp_path / "replay").use(monkeypatch)
     replayed = await identifiers()
-    assert (
-        replayed.keys()
-        == real.keys()
-        >= {"fabric_cluster_uuid", "fabric_clique_id", "board_serial"}
-    )
-    assert [name for name in real if real[name] == replayed[name]] == []
+    assert replayed["fabric_cluster_uuid"].replace("-", "") == cluster.hex()
+    for name in ("chassis_serial", "platform_guid", "board_serial", "device_uuid"):
+        assert replayed[name] != real[name]
+    await save("nvml", second := tmp_path / "second.json")
+    assert "clusterUuid" in second.read_text()
+    assert "101, 102" not in second.read_text()
 
 
 async def test_a_call_that_hangs_or_crashes_is_recorded_and_costs_no_other_gpu(

@@ -91,29 +91,36 @@ def _add_pci_device(sysfs, place, device):
 
 def install(path):
     """Runs as each process starts."""
-    drivers, libraries, load = read_recording(path)["drivers"], {}, ctypes.CDLL
+    drivers, libraries = read_recording(path)["drivers"], {}
 
-    def load_recorded(name, *arguments, **options):
-        if not (driver := _LIBRARIES.get(Path(name or "").name)):
-            return load(name, *arguments, **options)
-        if driver not in drivers:
-            raise OSError(f"{name}: the recorded machine has no such library")
-        if driver not in libraries:
-            libraries[driver] = _Library(driver, drivers[driver])
-        return libraries[driver]
+    class RecordedCDLL(ctypes.CDLL):
+        _recorded = None
 
-    ctypes.CDLL = load_recorded
+        def __init__(self, name, *arguments, **options):
+            if not (driver := _LIBRARIES.get(Path(name or "").name)):
+                super().__init__(name, *arguments, **options)
+            elif driver not in drivers:
+                raise OSError(f"{name}: the recorded machine has no such library")
+            else:
+                if driver not in libraries:
+                    libraries[driver] = _Library(driver, drivers[driver])
+                self._recorded = libraries[driver]
+
+        def __getitem__(self, name):
+            return self._recorded.find(name) if self._recorded else super().__getitem__(name)
+
+    ctypes.CDLL = RecordedCDLL
 
 
 class _Function:
     argtypes = None
 
     def __init__(self, library, name):
-        self._library, self._name = library, name
+        self._library, self.__name__ = library, name
 
     def __call__(self, *arguments):
         buffers = raw_calls.buffers_of(arguments, self.argtypes)
-        return self._library.call(self._name, arguments, buffers)
+        return self._library.call(self.__name__, arguments, buffers)
 
 
 class _Library:
@@ -143,12 +150,12 @@ class _Library:
             for entry, value in answer.get("values", {}).items():
                 self._answers.setdefault(_key(function, [*asked[:-1], entry]), []).append(value)
 
-    def __getattr__(self, name):
-        if name in self._missing or name.startswith("_"):
+    def find(self, name):
+        if name in self._missing:
             raise AttributeError(f"undefined symbol: {name}")
         if name == "nvmlErrorString":
             return lambda code: b"an error of the recorded machine"
-        return vars(self).setdefault(name, _Function(self, name))
+        return _Function(self, name)
 
     def call(self, function, arguments, buffers):
         if function == "nvmlGpmSampleAlloc":

@@ -195,7 +195,7 @@ def _worst_first(alerts: Iterable[Record]) -> list[Record]:
 
 
 def _suppressed(selection: Selection, answer: dict[str, Any]) -> list[Record]:
-    """Return the chosen faults that have no alert of their own, as one outside the choice has."""
+    """Return the matching faults that are suppressed behind an alert which the filter excludes."""
     is_narrow = selection.gpus or selection.rules or selection.codes
     return _worst_first(selection.among(answer.get("suppressed", []))) if is_narrow else []
 

@@ -27,7 +27,7 @@ _EVENTS_OF_ONE_VENDOR = {
     **dict.fromkeys(("ring_timeout", "ring_reset", "compute_hang", "gpu_reset"), "amdsmi"),
     **dict.fromkeys(("ras", "bad_pages", "overheat", "page_fault", "smu_hang"), "amdsmi"),
 }
-# Fields go by the beginnings of their names here.
+# These are prefixes of field names.
 _HIDDEN_BY_MIG = ("gpu_util", "memory_util", "row_remap", "remapped_rows")
 _OF_NVLINKS = ("nvlink", "link", "interconnect_links")
 _NEEDING_ECC = ("ecc_", "row_remap", "remapped_rows")

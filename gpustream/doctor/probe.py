@@ -135,7 +135,7 @@ def _trace_sysfs(tracer: _Tracer) -> None:
 
 
 def _returns(task: Callable[[], object]) -> bool:
-    """Run a task on a thread that can be left behind. An error is a way of returning."""
+    """Run a task on a thread that can be left behind. An exception counts as finishing."""
     returned = threading.Event()
 
     def run() -> None:

@@ -93,6 +93,11 @@ def addresses_on_the_bus(driver: str) -> set[str]:
     return {one.address for one in _on_the_bus(driver) if not _is_handed_over(driver, one)}
 
 
+def are_all_handed_over(driver: str) -> bool:
+    """Return whether the vendor's GPUs are on the bus, but all belong to virtual machines."""
+    return bool(_on_the_bus(driver)) and not addresses_on_the_bus(driver)
+
+
 def _on_the_bus(driver: str) -> list[pci.PciDevice]:
     return (
         [one for one in pci.gpus() if one.vendor == VENDORS[driver][0]] if driver in VENDORS else []

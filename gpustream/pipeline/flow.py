@@ -38,8 +38,6 @@ class Flow:
         self.pipeline, self._store = pipeline, store
         self.ledger = Ledger()
         self.troubles = Troubles(pipeline.host, pipeline.tags, self.inject, self.ledger.active)
-        self.has_rebooted = False
-        """Whether the node has booted since the run that saved the state."""
         self.outlets = Outlets(store, self.ledger, on_reader_gone)
         self._chain, *self._branch_chains = _chains_of(pipeline)
         self.outlets.configure(pipeline, self._branch_chains)
@@ -83,7 +81,6 @@ class Flow:
             self._sampled_us = now
         before, self._boot_id = self._boot_id, node.boot_id()
         if before and self._boot_id and before != self._boot_id:
-            self.has_rebooted = True
             values: dict[str, Value] = {"since_us": node.boot_time_us()}
             if not is_late:  # else some alerts are this boot's, and times must tell which
                 values["boot_id"] = self._boot_id

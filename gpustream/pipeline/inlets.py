@@ -200,8 +200,7 @@ class Inlets:
             logger.warning("%s", problem if is_final else still_trying(problem))
         if self._presence.has_had_gpus(intake.source):
             problem = f"this node has had GPUs, and they cannot be read; {problem}"
-            grace = self._presence.boot_grace() if self._flow.has_rebooted else 0.0
-            grace = max(grace, _LOG_FIRST_SECONDS)
+            grace = max(self._presence.driver_grace(), _LOG_FIRST_SECONDS)
             self._flow.troubles.report(SOURCE_DOWN, intake.name, problem, "critical", grace)
         else:
             self._flow.troubles.report(SOURCE_DOWN, intake.name, problem)

@@ -49,8 +49,10 @@ class _Memory(msgspec.Struct):
     """By engine: the GPUs that it should list."""
     has_had: list[str] = []
     """The drivers that have listed GPUs on this machine."""
+    boot_id: str | None = None
+    """The boot in which one of them last did."""
     unwatched: list[str] = []
-    """The ids of those among them that the pipeline does not watch."""
+    """The ids of the listed GPUs that the pipeline does not watch."""
     accepted: list[str] = []
     """The addresses of GPUs on the bus that an operator has declared not to be missing."""
 
@@ -115,12 +117,13 @@ class GpuPresence:
         """Return whether this machine has had GPUs that only this source's driver can read."""
         if not isinstance(source, GpuSource) or not self._memory:
             return False
-        drivers = HARDWARE_DRIVERS if source.driver == "auto" else (source.driver,)
-        return any(name in self._memory.has_had for name in drivers if name in HARDWARE_DRIVERS)
+        own = set(self._memory.has_had).intersection(HARDWARE_DRIVERS, _drivers_of(source))
+        return any(not expected_gpus.are_all_handed_over(name) for name in own)
 
-    def boot_grace(self) -> float:
-        """Return how many more seconds a GPU's absence may be blamed on the boot."""
-        return max(0.0, _BOOT_SECONDS - node.uptime_seconds())
+    def driver_grace(self) -> float:
+        """Return how many more seconds a driver may take to load, if it has not since the boot."""
+        has_loaded = self._memory and self._memory.boot_id == node.boot_id()
+        return 0.0 if has_loaded else _boot_grace()
 
     def blind_spots(self) -> list[str]:
         if not self._pool or not self._has_rule():
@@ -149,11 +152,12 @@ class GpuPresence:
             self._memory = self._load()
         memory, machine = self._memory, expected_gpus.machine_identity()
         machine["host"] = self._flow.pipeline.host
-        selection = expected_gpus.visible_devices()
-        for source in self._flow.pipeline.sources:
-            if isinstance(source, GpuSource):
-                before = selection.get(source.driver, "").split()
-                selection[source.driver] = " ".join(sorted({*before, *source.selection()}))
+        sources = [one for one in self._flow.pipeline.sources if isinstance(one, GpuSource)]
+        chosen = sorted({name for source in sources for name in source.selection()})
+        selection = expected_gpus.visible_devices() | {"gpus": " ".join(chosen)}
+        # To watch every GPU, or to add a source beside one that does, gives up none of them.
+        if "all" in chosen and memory.selection:
+            memory.selection["gpus"] = selection["gpus"]
         # A fact that cannot be read in one of two runs, as by another user, proves nothing.
         is_same = all(memory.machine.get(name, fact) == fact for name, fact in machine.items())
         if not is_same or (memory.selection and memory.selection != selection):
@@ -165,6 +169,13 @@ class GpuPresence:
             if engines:
                 self._announce("forgotten", gone, "the machine, or the choice of GPUs, has changed")
         memory.machine, memory.selection = memory.machine | machine, selection
+        # The GPUs of a driver that no source reads any more are not expected either.
+        drivers = {name for source in sources for name in _drivers_of(source)}
+        for key in [key for key in memory.gpus if key not in engines and key not in drivers]:
+            if key in HARDWARE_DRIVERS or all(one.is_open for one in self._intakes()):
+                self._announce(
+                    "forgotten", memory.gpus.pop(key), "no source reads the GPU any more"
+                )
         return memory
 
     def _load(self) -> _Memory:
@@ -176,14 +187,14 @@ class GpuPresence:
             logger.warning("the list of this node's GPUs is damaged, and starts afresh: %s", error)
         # The list that names GPUs for the drivers also has those that were removed long ago, so
         # it can only show that the machine has had GPUs.
-        return _Memory(has_had=list(saved.get("gpus", ())))
+        return _Memory(has_had=list(saved.get("gpus", ())), boot_id=saved.get("boot_id"))
 
     def _compare(self, memory: _Memory, key: str, engine: Engine | None) -> None:
         listed = (
             [dict(gpu) for gpu in engine.inventory.gpus if gpu["entity"] == "gpu"] if engine else []
         )
         missing, forgotten = expected_gpus.compare(key, memory.gpus.get(key, []), listed)
-        # A GPU that is in no state to say who it is may be one of those.
+        # A listed GPU that gives no UUID may be one of the absent ones, so none is forgotten.
         if not all(map(has_uuid, listed)):
             forgotten = []
         if engine and any(want.gpus is None for _, want in engine.wants()):
@@ -200,7 +211,7 @@ class GpuPresence:
                 {gpu["id"] for gpu in self._watched(engine)},
             )
             memory.unwatched = sorted({*memory.unwatched} - ids | ids - watched)
-            memory.has_had = sorted({*memory.has_had, key})
+            memory.has_had, memory.boot_id = sorted({*memory.has_had, key}), node.boot_id()
             engine.supervisor.lacks_gpus = bool(missing)
         self._announce("forgotten", forgotten, "another GPU or driver has taken its place")
 
@@ -208,7 +219,7 @@ class GpuPresence:
         due = []
         for key, gpus in self._missing.items():
             # A GPU that is on the bus soon after a boot may be about to appear.
-            starting = expected_gpus.addresses_on_the_bus(key) if gpus and self.boot_grace() else ()
+            starting = expected_gpus.addresses_on_the_bus(key) if gpus and _boot_grace() else ()
             due += [gpu for gpu in gpus if gpu.get("pci") not in starting]
         new = [gpu for gpu in due if gpu["id"] not in self._announced]
         self._announced = {gpu["id"] for gpu in due}
@@ -244,3 +255,12 @@ class GpuPresence:
     @staticmethod
     def _watched(engine: Engine) -> list[Tags]:
         return [gpu for gpu in engine.gpus if gpu["entity"] == "gpu" and engine.watches(gpu["id"])]
+
+
+def _drivers_of(source: GpuSource) -> tuple[str, ...]:
+    return HARDWARE_DRIVERS if source.driver == "auto" else (source.driver,)
+
+
+def _boot_grace() -> float:
+    """Return how many more seconds a GPU's absence may be blamed on the boot."""
+    return max(0.0, _BOOT_SECONDS - node.uptime_seconds())

@@ -155,6 +155,9 @@ class Health(RuleTransform):
         for name in names + (_READ_AS_ZERO if "health" not in snapshot else []):
             for _, subject in self._life.subjects.items():
                 subject.tracks.pop(name, None)
+        for _, subject in self._life.subjects.items():
+            alerts = subject.alerts.items()
+            subject.alerts = {k: a for k, a in alerts if a.fired_us is not None or not a.cause}
 
     def advance(self, time_us: int, host: str) -> list[Record]:
         if host in self._censuses:
@@ -210,15 +213,23 @@ class Health(RuleTransform):
         for gpu in (gpu for gpu in gpus if gpu.is_sampled):
             gpu.tracks.pop("ecc_uncorrectable", None)  # so that its count is judged afresh
             if any(not alert.names().isdisjoint(NOT_ANSWERING) for alert in gpu.alerts.values()):
-                gpu.survived_reboot = True
+                gpu.reboot_did_not_help = True
                 unusable.append(gpu)
-        if not self._missing:
-            return
-        self._missing.note_boot(self._node(host), unusable)
-        # If one is still lost, it pages again with new advice; if it has gone, `gpu_missing` does.
-        for gpu in unusable:
-            if "gpu_lost" in gpu.alerts:
-                gpu.alerts["gpu_lost"].until = "reset"
+        if self._missing:
+            self._missing.note_boot(self._node(host), unusable)
+        # The reboot ends each alert that asked for one. If its fault is still there, it pages
+        # again with new advice. If its GPU has gone, `gpu_missing` does.
+        for subject in self._life.subjects.of(host):
+            for alert in subject.alerts.values():
+                rule, asked = alert.tags["rule"], alert.values.get("action") == "reboot_node"
+                if (
+                    alert.until == "recovered"
+                    and rule != MISSING.name
+                    and (asked or rule == "gpu_lost")
+                ):
+                    subject.rebooted_for[rule] = event.time_us
+                    if self._missing or rule != "gpu_lost":
+                        alert.until = "reset"
 
     def _on_inventory(self, event: Record) -> None:
         host, node = event.tags["host"], self._node(event.tags["host"])
@@ -228,14 +239,16 @@ class Health(RuleTransform):
             gpu.tags = event.tags
             endings.remove(self._life, gpu, event.time_us, "the GPU is no longer expected here")
         elif self._missing:
-            self._missing.note_missing(node, event.tags)
+            self._missing.note_missing(node, event.tags, is_confirmed=True)
             census = self._enrol(event)
             if not census.present():
                 census.listed = int(event.values.get("gpus", 0))
-            # The alerts that the reboot has just ended must not leave a time with none.
+            # The reboot has just ended the GPU's own alert, so this one fires without a wait.
             unheard = int(event.values.get("expected_gpus", 0)) - census.listed - len(node.missing)
-            if node.survived_reboot and census.listed and unheard <= 0:
-                self._missing.judge(node, census, event.time_us, self._paged(host), at_once=True)
+            if node.reboot_did_not_help and census.listed and unheard <= 0:
+                self._missing.judge(
+                    node, census, event.time_us, self._paged(host, NOT_ANSWERING), at_once=True
+                )
 
     def _on_sample(self, sample: Record) -> None:
         if sample.tags["entity"] == "gpu":
@@ -245,7 +258,7 @@ class Health(RuleTransform):
                 self._missing.note_sample(node, sample)
             self._count(census, sample.time_us)
             gpu, is_down = self._life.subjects[sample.series], sample.values.get("up") == 0
-            gpu.survived_reboot &= is_down
+            gpu.reboot_did_not_help &= is_down
             gpu.is_mig_enabled = bool(sample.values.get("mig_enabled", gpu.is_mig_enabled))
             is_resetting = is_down and census.is_resetting(sample)
             if is_resetting or (self._stalling and not self._look_for_stall(census, sample)):
@@ -265,8 +278,10 @@ class Health(RuleTransform):
         time_us, host = time_us // SECOND_US * SECOND_US, census.tags["host"]
         if self._missing and census.is_counted and time_us > census.counted_us:
             census.counted_us = time_us
-            if self._missing.has_work(node := self._node(host)):
-                self._missing.judge(node, census, time_us, self._paged(host), at_once=False)
+            if self._missing.needs_judging(node := self._node(host)):
+                self._missing.judge(
+                    node, census, time_us, self._paged(host, NOT_ANSWERING), at_once=False
+                )
 
     def _look_for_stall(self, census: Census, sample: Record) -> bool:
         """Whether the GPU can be judged by this sample. Until then, it may be one of many."""
@@ -294,14 +309,15 @@ class Health(RuleTransform):
     def _node(self, host: str) -> Subject:
         return self._life.subjects[host, "node", host]
 
-    def _paged(self, host: str, only: tuple[str, ...] = ()) -> set[str]:
+    def _paged(self, host: str, names: tuple[str, ...]) -> set[str]:
+        """Return the ids of the GPUs on which one of these alerts is firing as critical."""
         return {
             alert.tags["id"]
             for subject in self._life.subjects.of(host)
             for alert in subject.alerts.values()
             if alert.tags["entity"] == "gpu" and alert.tags["severity"] == "critical"
             if alert.fired_us is not None
-            if not only or not alert.names().isdisjoint(only)
+            if not alert.names().isdisjoint(names)
         }
 
     def _judge_stall(self, census: Census, time_us: int, is_up: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from gpustream.drivers.inventory import Inventory, has_uuid
-from gpustream.drivers.protocol import NEEDS_RESET, DriverEvent, Tags
+from gpustream.drivers.protocol import NEEDS_RESET, DriverEvent, Status, Tags
 from gpustream.drivers.schedule import Request
 from gpustream.drivers.supervisor import Supervisor
 from gpustream.drivers.wire import Reading, ReadTimes
@@ -142,7 +142,7 @@ class Engine:
                 last = Record("sample", reading.time_us, old, {"up": 1})
                 for subscriber in self._watchers(reading.gpu):
                     deliveries.setdefault(subscriber, []).append(last)
-            if reading.problem == NEEDS_RESET:
+            if reading.problem == NEEDS_RESET or reading.statuses:
                 self._report_needed_reset(reading)
             self.outage = reading.problem if self._is_outage(reading) else self.outage
             is_first = reading.values is None and self._is_first(reading)
@@ -173,11 +173,12 @@ class Engine:
         return [Record("sample", reading.time_us, tags, values), *parts]
 
     def _report_needed_reset(self, reading: Reading) -> None:
-        """A sample of a GPU that is down cannot say why, so an event does, once."""
-        if self.notices.problems.get(self.gpus[reading.gpu]["id"]) != NEEDS_RESET:
-            self.on_event(
-                DriverEvent(reading.gpu, reading.time_us, "gpu_unavailable", "needs_reset", {})
-            )
+        """A sample cannot say that the driver refuses calls until a reset, so an event does."""
+        gpu, refused = self.gpus[reading.gpu]["id"], Status.NEEDS_RESET.value
+        is_new = reading.problem == NEEDS_RESET and self.notices.problems.get(gpu) != NEEDS_RESET
+        if is_new or refused in (reading.statuses or {}).values():
+            event = DriverEvent(reading.gpu, reading.time_us, "gpu_unavailable", refused, {})
+            self.on_event(event)
 
     def _is_outage(self, reading: Reading) -> bool:
         return bool(reading.problem) and self.driver == "dcgm" and reading.values is not None

@@ -54,7 +54,7 @@ tests:
     expect:
       - {rule: xid, code: 79}
       - {rule: xid, state: resolved}
-      - {rule: gpu_missing, action: contact_support, at: 10m5s, message: "0000:02:00.0"}
+      - {rule: gpu_missing, action: contact_support, at: 690s, message: "0000:02:00.0"}
 
   - name: a GPU that stops answering pages until it has answered for 30 s
     input:

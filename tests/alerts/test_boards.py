@@ -94,7 +94,6 @@ FAULTS = [
     (once("recovery_action", 1), NVIDIA, "recovery_action", CRITICAL_RESET),
     (once("recovery_action", 2), NVIDIA, "recovery_action", REBOOT),
     (once("recovery_action", 3), NVIDIA, "recovery_action", ("warning", "restart_app")),
-    (once("needs_reset"), NVIDIA, "recovery_action", CRITICAL_RESET),
     (once("uncorrectable_errors", 1), ECC, "ecc_uncorrectable", CRITICAL_RESET),
     (at_each_poll("corrected_errors", 177_000, seconds=180), ECC, "ecc_storm", SUPPORT),
     (once("remap_pending"), REMAPPING, "row_remap_pending", WARNING_RESET),
@@ -164,7 +163,7 @@ def test_links_that_are_down_from_the_start_page_once_the_boot_cannot_explain_th
     assert page.values["message"].endswith("(the same on GPUs 1, 2)")
     for gpu in watched.node.gpus:
         gpu.links_down(0)
-    assert watched.run(20).firing() == watched.health.suppressed() == []
+    assert watched.run(50).firing() == watched.health.suppressed() == []
 
 
 def test_an_idle_h100_with_old_errors_dead_links_and_no_fabric_is_never_well(watch):

@@ -33,7 +33,7 @@ class Machine:
     def set_uptime(self, seconds):
         self._uptime.write_text(f"{seconds}.25 9.5\n")
 
-    def run(self, source=(), health=(), reboot=False):
+    def run(self, source=(), health=(), reboot=False, more_sources=()):
         if self.agent:
             assert self.agent.stop() == 0
         if reboot:
@@ -45,6 +45,7 @@ class Machine:
             sources=[
                 {"type": "auto", "interval": "200ms", **dict(source)},
                 {"type": "kernel_log", "path": self.log},
+                *more_sources,
             ],
             transforms=[{"type": "health", **health}],
             sinks=[{"type": "stdout"}],
@@ -98,8 +99,9 @@ def test_a_gpu_that_a_reboot_loses_is_named_until_it_is_back(node, machine):
     assert machine.check("--gpu", gone.uuid)["status"] == "critical"
     assert machine.story(1) == [("gpu_missing", "reboot_node")]
 
-    machine.run().wait_until("critical")
-    assert machine.agent.records("alert") == []
+    machine.run(more_sources=[{"type": "nvml", "fields": ["power_watts"]}])
+    machine.agent.wait_for_samples(30)
+    assert (machine.check()["status"], machine.agent.records("alert")) == ("critical", [])
     machine.run(reboot=True)
     assert machine.story(2) == [("gpu_missing", "reset"), ("gpu_missing", "contact_support")]
 
@@ -187,8 +189,9 @@ def test_a_driver_that_has_gone_is_critical_where_there_were_gpus(node, machine)
 def test_a_driver_gets_the_boot_to_load(node, machine):
     node.standin.node.init.code = codes.NO_DRIVER
     machine.set_uptime(20)
-    machine.run(reboot=True).agent.wait_for(lambda: machine.agent.log.count("not loaded"))
-    machine.agent.wait_for(lambda: "not loaded" in machine.check()["message"])
+    for reboot in (True, False):  # the agent may well be started again meanwhile
+        machine.run(reboot=reboot).agent.wait_for_log("not loaded")
+        machine.agent.wait_for(lambda: "not loaded" in machine.check()["message"])
     node.standin.node.init.code = 0
     assert machine.is_well()
 
@@ -200,3 +203,9 @@ def test_one_vendors_gpus_are_missed_while_the_others_answer(nvidia_node, amd_no
     node.standin.node.init.code = codes.NO_DRIVER
     assert "only 1 of 3 GPUs" in machine.run().wait_until("critical")["message"]
     assert len(json_lines(gpustream("alerts", "--json").stdout)) == 1
+
+
+def test_a_node_that_gives_all_its_gpus_to_virtual_machines_is_not_critical(node, machine):
+    for gpu in node.gpus:
+        gpu.unlist("vfio")
+    assert "no GPU" in machine.run().wait_until("warning")["message"]

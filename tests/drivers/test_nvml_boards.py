@@ -75,8 +75,7 @@ def test_a_gpu_that_refuses_until_it_is_reset_asks_for_a_reset(nvidia_node, star
     gpu.fall_off_bus(codes.RESET_REQUIRED) if is_whole else gpu.needs_reset()
     agent.wait_for(lambda: pages(agent))
     agent.wait_for_samples(30)
-    rule = ("gpu_unavailable", "needs_reset") if is_whole else ("recovery_action", None)
-    assert pages(agent) == [(*rule, "reset_gpu")]
+    assert pages(agent) == [("gpu_unavailable", "needs_reset", "reset_gpu")]
     last = next(r for r in reversed(agent.records("sample")) if r["tags"]["index"] == "1")
     assert ("power_watts" in last["values"]) != is_whole
 

@@ -194,7 +194,8 @@ async def test_whose_gpu_it_is(log):
             xid(4),
         )
         ours, theirs, replaced = await follower.through(4)
-    assert ours.tags.items() >= (KNOWN | {"host": "n1"}).items()
+    # The GPU is only remembered, so its index may be another's now.
+    assert (KNOWN | {"host": "n1"}).items() - ours.tags.items() == {("index", KNOWN["index"])}
     assert theirs.series == ("n2", "gpu", "0000:1a:00.0")
     assert replaced.series == ("n1", "gpu", UUID)
 

@@ -23,6 +23,9 @@ class WatchedNode:
         self._yaml, self.health = health, transform(health)
         for module in (memory, reader):
             monkeypatch.setattr(module, "monotonic", lambda: self.seconds)
+        for name in ("ROCM_PATH", "AMDSMI_LIB_OVERRIDE"):  # the driver sets these in its process
+            monkeypatch.setenv(name, "")
+            monkeypatch.delenv(name)
         self._open()
 
     def _open(self):

@@ -366,7 +366,7 @@ def test_without_persistence_mode_a_reset_must_have_mended_something(persistence
     ],
 )
 def test_a_counter_that_falls_has_only_grown_by_what_is_new(counts, new):
-    samples = (sample(20 * n, nvlink_recovery_errors=count) for n, count in enumerate(counts))
+    samples = (sample(20 * n, retired_pages=count) for n, count in enumerate(counts))
     assert [alert.values["count"] for alert in alerts(health(), *samples)] == [new] * bool(new)
 
 
@@ -473,3 +473,86 @@ def test_link_errors_from_a_day_without_samples_are_no_rate():
 def test_the_fabrics_health_mask(mask, severity):
     raised = alerts(health(), *polls(range(15), [0], fabric_state=3, fabric_health_mask=mask))
     assert [alert.tags["severity"] for alert in raised] == [severity] * bool(severity)
+
+
+def links(seconds, gpus, up, **more):
+    return polls(seconds, gpus, interconnect_links_up=up, interconnect_links_down=18 - up, **more)
+
+
+def test_links_that_a_lost_gpu_took_down_get_their_time_to_start_after_the_reboot():
+    lost = [*links(range(5), [0, 1], 18), fault(5, 79, gpu=1), *links(range(6, 60), [0], 12)]
+    booting = [control(100, "boot"), *links(range(101, 160), [0, 1], 0), *links([160], [0, 1], 18)]
+    assert story(alerts(health(), *lost, *booting)) == [("xid", "firing"), ("xid", "reset")]
+
+
+def test_gpus_that_join_the_fabric_one_by_one_page_no_more():
+    records = [
+        sample(t, gpu, fabric_state=3 if t > 400 + 20 * gpu else 2)
+        for t in range(0, 700, 5)
+        for gpu in range(8)
+    ]
+    assert story(alerts(health(), *records)) == [("fabric", "firing"), ("fabric", "recovered")]
+
+
+def test_a_link_that_comes_and_goes_is_one_alert():
+    records = [one for t in range(400) for one in links([t], [0], 17 if t % 40 >= 20 else 18)]
+    assert story(alerts(health(), *records)) == [("link_down", "firing")]
+
+
+@pytest.mark.parametrize(
+    ("values", "rule"),
+    [
+        ({"fabric_state": 2}, "fabric"),
+        ({"recovery_action": 2}, "recovery_action"),
+        ({"up": 0}, "driver_hung"),
+    ],
+)
+def test_a_fault_that_a_reboot_has_not_mended_no_longer_asks_for_one(values, rule):
+    before, after = (polls(range(t, t + 400, 5), range(3), **values) for t in (5, 1000))
+    raised = alerts(health(), *polls([0], range(3)), *before, control(999, "boot"), *after)
+    assert [(a.tags["rule"], a.values.get("reason") or a.values["action"]) for a in raised] == [
+        (rule, "reboot_node"),
+        (rule, "reset"),
+        (rule, "contact_support"),
+    ]
+
+
+def test_a_missing_gpus_other_alerts_give_way_to_gpu_missing():
+    missing = Record("event", at(9), tags(1, event="inventory", code="missing"), {"gpus": 1})
+    raised = alerts(health(), sample(0, 1, row_remap_failed=1), missing, *polls(range(10, 20), [0]))
+    assert story(raised)[1:] == [("gpu_missing", "firing"), ("row_remap_failed", "superseded")]
+
+
+@pytest.mark.parametrize(("persistence", "ends"), [(0, False), (1, True)])
+def test_an_error_count_that_starts_again_never_lets_its_xid_page(persistence, ends):
+    def counts(seconds, errors):
+        return polls(seconds, [0], ecc_uncorrectable_errors=errors, persistence_mode=persistence)
+
+    records = [*counts([0], 0), *counts([1], 1), fault(2, 48), *counts(range(100, 200, 5), 0)]
+    assert story(alerts(health(), *records))[1:] == [("ecc_uncorrectable", "reset")] * ends
+
+
+def test_a_new_uncorrectable_error_supersedes_the_warning_of_old_ones():
+    raised = alerts(health(), *(sample(n, ecc_uncorrectable_errors=3 + n) for n in range(2)))
+    assert [(a.tags["severity"], a.values.get("reason")) for a in raised] == [
+        ("warning", None),
+        ("critical", None),
+        ("warning", "superseded"),
+    ]
+
+
+def test_a_sum_over_links_that_loses_its_worst_link_and_gets_it_back_has_not_grown():
+    counts = [520, *[20] * 20, 520]
+    assert (
+        alerts(health(), *(sample(5 * n, nvlink_rx_errors=c) for n, c in enumerate(counts))) == []
+    )
+
+
+def test_errors_while_links_are_trained_do_not_count():
+    records = [links([t], [0], 18 * (t == 9), nvlink_rx_errors=t)[0] for t in range(10)]
+    assert alerts(health(), *records) == []
+
+
+def test_two_bursts_of_corrected_errors_are_no_storm():
+    bursts = (sample(t, ecc_correctable_errors=9000 * ((t > 5) + (t > 125))) for t in range(400))
+    assert alerts(health(), *bursts) == []

@@ -46,7 +46,6 @@ _EVENTS = {
     _UNAVAILABLE: ("gpu_unavailable", "driver"),
 }
 _RECOVERY_ACTION_XID = 154
-_RESET_THE_GPU = 1  # as a recovery_action
 # NVML's two notices of one fault come within this time of each other.
 _SAME_FAULT_US = 5_000_000
 _NO_INSTANCE = 0xFFFFFFFF
@@ -115,13 +114,7 @@ class Nvml(Driver):
     def read(self, position: int, fields: tuple[str, ...]) -> Readout:
         device = self._devices[position]
         device.fields = fields
-        readout = read_fields(TABLE, fields, device, classify)
-        # Refusing a call for want of a reset is another way in which the driver asks for one.
-        if "recovery_action" in fields and Status.NEEDS_RESET in readout.statuses.values():
-            readout.statuses.pop("recovery_action", None)
-            asked_for = readout.values.get("recovery_action")
-            readout.values["recovery_action"] = asked_for or _RESET_THE_GPU
-        return readout
+        return read_fields(TABLE, fields, device, classify)
 
     def parts(self, position: int, fields: tuple[str, ...]) -> Parts:
         gpu, found = self._devices[position], Parts([], {})

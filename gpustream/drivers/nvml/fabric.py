@@ -5,6 +5,7 @@ calls are made every few seconds, and the polls in between repeat their answers.
 """
 
 import ctypes
+import math
 from collections.abc import Iterable
 from functools import cache
 from operator import attrgetter, itemgetter
@@ -40,7 +41,7 @@ _NVLINK5_ERRORS = {
     "nvlink_recoveries_failed": 214,
 }
 
-_link_count = rarely(link_count)
+_link_count = rarely(link_count, math.inf)
 
 
 class _Links(NamedTuple):
@@ -52,10 +53,10 @@ def _links(device: Device) -> _Links | Status:
     if isinstance(count := _link_count(device), Status):
         return count
     states = link_states(device, count)
-    if all(isinstance(state, Status) for state in states):
-        return _worst(states)
-    if any(state is Status.FAILED for state in states):  # a count without it would be too low
-        return Status.FAILED
+    # On some boards a port that is down is "not supported". Any other refusal hides its state.
+    why = _worst(state for state in states if isinstance(state, Status))
+    if why is not Status.UNSUPPORTED:
+        return why
     up, down = states.count(1), states.count(0)
     if not _is_wired_to_a_fabric(device, up):
         return _Links(up, Status.UNSUPPORTED)

@@ -139,7 +139,7 @@ class Parser:
         }
 
     def troubles(self) -> dict[str, Any]:
-        """The faults by which later lines are read, by host, for `restore` in a later run."""
+        """Return each host's earlier faults that later lines depend on, for `restore`."""
         failures = ((name, host.nvidia.failures) for name, host in self._recent_hosts())
         return {
             name: {"suspect": own.suspect, "awaits_reload": own.awaits_reload}

@@ -131,7 +131,7 @@ class PcieMessages:
     def _tags(self, driver: str, address: str) -> dict[str, str] | None:
         if driver == "nvidia-nvswitch":
             return {"entity": "nvswitch", "vendor": "nvidia", "pci": address}
-        # The kernel signs for a device that has no driver at the moment.
+        # A device that has no driver at the moment is logged under the name "pci".
         vendor = self._known_gpus().get(address) if driver == "pci" else _VENDORS.get(driver)
         return device_tags(vendor, address) if vendor else None
 

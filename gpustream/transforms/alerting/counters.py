@@ -18,7 +18,9 @@ class Growth(NamedTuple):
     has_restarted: bool = False
 
 
-def growth(subject: Subject, track: Track, time_us: int, value: Number) -> Growth:
+def growth(
+    subject: Subject, track: Track, time_us: int, value: Number, may_restart_unseen: bool
+) -> Growth:
     """Return what is new in `value`. `track` still holds the value before it."""
     if (fall := track.fall) is None:
         if value >= track.value:
@@ -26,7 +28,7 @@ def growth(subject: Subject, track: Track, time_us: int, value: Number) -> Growt
         fall = track.fall = Fall(track.time_us, time_us, track.value, value)
     fall.low = min(fall.low, value)
     # The driver is known to have started afresh, or the counter is plainly counting up from 0.
-    if subject.restarted_us > fall.high_us or 0 < value <= fall.high / 10:
+    if subject.restarted_us > fall.high_us or (may_restart_unseen and 0 < value <= fall.high / 10):
         track.fall = None
         return Growth(value, has_restarted=True)
     if value >= fall.high:
@@ -34,7 +36,7 @@ def growth(subject: Subject, track: Track, time_us: int, value: Number) -> Growt
         return Growth(value - fall.high)
     if time_us - fall.since_us < _CONFIRMATION_US:
         return Growth(0)
-    if fall.low <= fall.high / 2:
+    if may_restart_unseen and fall.low <= fall.high / 2:
         track.fall = None
         return Growth(value, has_restarted=True)
     # The parts that still answer go on counting, and the absent part may come back on top.

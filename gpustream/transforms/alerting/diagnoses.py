@@ -84,7 +84,9 @@ def link_down(evidence: Evidence) -> Finding | None:
         "reset_gpu",
         "interconnect_links_up",
         # Links that have been up since the driver started are not still being trained.
-        most_wait=_SHORT_WAIT_SECONDS if evidence.track.applies and usual.value > up else None,
+        max_wait_seconds=_SHORT_WAIT_SECONDS
+        if evidence.track.was_healthy and usual.value > up
+        else None,
         can_be_accepted=not down,
     )
 
@@ -108,6 +110,6 @@ def repair_pending(evidence: Evidence) -> Finding | None:
     for field, message in PENDING_REPAIRS.items():
         if evidence.values.get(field):
             # amdgpu retires a page by itself, as soon as no program holds it.
-            most_wait = None if evidence.gpu.tags.get("vendor") == "amd" else 0
-            return Finding(message, "warning", "reset_gpu", field, most_wait)
+            max_wait_seconds = None if evidence.gpu.tags.get("vendor") == "amd" else 0
+            return Finding(message, "warning", "reset_gpu", field, max_wait_seconds)
     return None

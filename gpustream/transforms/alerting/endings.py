@@ -22,7 +22,7 @@ def on_sample(life: Life, subject: Subject, sample: Record) -> None:
         if values.get("up") != 0:
             _end_predecessors(life, subject, sample.time_us)
     if (reset_us := resets.time_of_reset(subject, sample)) is not None:
-        _reset(life, [subject], reset_us, sample.time_us)
+        end_by_reset(life, [subject], reset_us, sample.time_us)
 
 
 def _note_presence(subject: Subject, time_us: int) -> None:
@@ -67,7 +67,7 @@ def on_event(life: Life, subject: Subject, event: Record) -> None:
     subjects = life.subjects.of(event.tags["host"]) if event.tags["entity"] == "node" else [subject]
     if name == "boot":
         before_us = time_before_boot(event)
-        _reset(life, subjects, before_us, now, is_reboot=True)
+        end_by_reset(life, subjects, before_us, now, is_reboot=True)
         for own in subjects:
             last_us = max((track.time_us for track in own.tracks.values()), default=0)
             if last_us <= before_us:
@@ -82,7 +82,7 @@ def on_event(life: Life, subject: Subject, event: Record) -> None:
         keys = [key for key, alert in subject.alerts.items() if "xid/154" in alert.names()]
         life.end_all(subject, keys, now, "recovered", "the driver no longer asks for that")
     elif name == "gpu_reset" and _is_a_success(subject, event.tags.get("code")):
-        if _reset(life, [subject], now, now):
+        if end_by_reset(life, [subject], now, now):
             subject.reset_us = now
     elif name == "started":
         end_mended(life, event)
@@ -114,7 +114,7 @@ def time_before_boot(event: Record) -> float:
 def restart_waits(subject: Subject) -> None:
     """Nothing was being watched, so no condition has held meanwhile and links may be starting."""
     for track in subject.tracks.values():
-        track.since_us, track.repeats, track.window_us, track.applies = None, 0, 0, False
+        track.since_us, track.repeats, track.window_us, track.was_healthy = None, 0, 0, False
 
 
 def _accept(life: Life, cleared: Alert) -> None:
@@ -125,7 +125,7 @@ def _accept(life: Life, cleared: Alert) -> None:
             if not alert.can_be_accepted or not (alert is cleared or is_covered):
                 continue
             if subject.tags.get("entity") == "node":
-                subject.missing, subject.survived_reboot = {}, False
+                subject.missing, subject.reboot_did_not_help = {}, False
             else:
                 subject.accepted[alert.tags["rule"]] = float(alert.values["value"])
 
@@ -136,7 +136,7 @@ def _is_a_success(subject: Subject, code: str | None) -> bool:
     return code in (None, "succeeded")
 
 
-def _reset(
+def end_by_reset(
     life: Life, subjects: list[Subject], before_us: float, now: int, is_reboot: bool = False
 ) -> bool:
     """Whether there was anything to end. A reset mends nothing that calls for a repair."""

@@ -4,6 +4,7 @@ Each rule stays an ordinary one, so that a pipeline can tune it like any other.
 """
 
 from gpustream.records import Record, Value
+from gpustream.transforms.alerting import resets
 from gpustream.transforms.alerting.judges import (
     FieldJudge,
     GrowthJudge,
@@ -84,10 +85,13 @@ class UncorrectableErrorsJudge(GrowthJudge):
         rule, now = self.rule, sample.time_us
         was_reported = track.time_us >= 0 and rule.name in subject.past
         super().observe(subject, track, sample, value)
-        is_first_sight, track.is_told = not track.is_told and not was_reported, True
-        if not value or rule.name in subject.alerts:
-            return
+        is_first_sight = not track.is_first_value_judged and not was_reported
+        track.is_first_value_judged = True
         warning_key = f"{rule.name}/at_first_sight/warning"
+        if (critical := subject.alerts.get(rule.name)) and critical.fired_us is not None:
+            self._life.end_superseded(subject, [warning_key] * (warning_key in subject.alerts), now)
+        if not value or critical:
+            return
         if not is_first_sight and warning_key not in subject.alerts:
             return
         is_unmended = any(sample.values.get(name) for name in _UNMENDED_MEMORY)
@@ -95,7 +99,7 @@ class UncorrectableErrorsJudge(GrowthJudge):
             return
         errors = "an uncorrectable ECC error" if value == 1 else f"{value} uncorrectable ECC errors"
         message = f"the GPU has had {errors} since its driver was loaded"
-        message += ", and is not mended" * is_unmended
+        message += ", and still needs a reset or a repair" * is_unmended
         tags = self._tags(subject)
         if not is_unmended and tags["severity"] == "critical":
             tags["severity"] = "warning"
@@ -104,22 +108,33 @@ class UncorrectableErrorsJudge(GrowthJudge):
         earlier = [warning_key] * (warning_key in subject.alerts)
         self._life.supersede(subject, earlier, key, alert, rule.unless)
 
+    def _on_restart(self, subject: Subject, time_us: int, value: Number) -> None:
+        """Without persistence mode this count starts again though nothing has been mended."""
+        if subject.lacks_persistence_mode or resets.awaits_reset(subject, self.field):
+            return
+        # The Xid that was suppressed behind this alert must not take its place.
+        for key, alert in list(subject.alerts.items()):
+            if alert.fired_us is None and alert.until == "reset" and self.name in alert.unless:
+                del subject.alerts[key]
+        super()._on_restart(subject, time_us, value)
+
 
 class LinkErrorJudge(GrowthJudge):
     """A rule on a link's errors. Training a link causes some, such as 150 replays on an H100.
 
-    So what the counter holds after a boot or a reset is not counted.
+    So what the counter holds after a boot or a reset, or gains while links start, is not counted.
     """
 
+    may_restart_unseen = False  # a sum falls deeply when its worst link goes down
+
     def observe(self, subject: Subject, track: Track, sample: Record, value: Number) -> None:
-        if subject.restarted_us > track.time_us:
+        links = subject.tracks.get("link_down")
+        were_starting = track.were_links_starting
+        track.were_links_starting = bool(links and links.since_us and not links.was_healthy)
+        if were_starting or subject.restarted_us > track.time_us:
             track.fall = track.growth = None
         else:
             super().observe(subject, track, sample, value)
-
-    def _on_restart(self, subject: Subject, time_us: int, value: Number) -> Number:
-        super()._on_restart(subject, time_us, value)
-        return 0
 
 
 class ErrorRateJudge(LinkErrorJudge):
@@ -144,10 +159,10 @@ class ErrorRateJudge(LinkErrorJudge):
                 subject, rule.name, now if reached else alert.last_us, amount, quiet_us(rule)
             )
         elif reached:
-            has_paused = now - track.window_us > max(2 * within_us, now - track.time_us)
+            has_paused = track.time_us - track.rate_met_us > within_us
             if track.since_us is None or has_paused:
                 track.since_us = reached[0]
-            since_us, track.window_us = track.since_us, now
+            since_us, track.rate_met_us = track.since_us, now
             if now - since_us >= (self.spans - 1) * within_us:
                 track.since_us, total = None, round(reached[1])
                 values = self._values(since_us, self._message(total, now - since_us), value)

@@ -28,6 +28,7 @@ class FieldJudge(ABC):
         self.rule = rule
         self.name, self.field, self.entities = rule.name, rule.own_field, rule.entity
         self._life = life
+        self._keep_us = microseconds(rule.keep_for or 0)
         self._when_field = lookup.canonical(rule.when.field) if rule.when else ""
 
     @abstractmethod
@@ -39,6 +40,16 @@ class FieldJudge(ABC):
         if when and isinstance(other := sample.values.get(self._when_field), Number):
             track.applies = other < (when.below or 0) if when.above is None else other > when.above
             track.is_told = True
+
+    def _recover(self, subject: Subject, track: Track, key: str, now: int, how: str) -> None:
+        if self._keep_us and subject.alerts[key].fired_us is not None:
+            track.recovered_us = now
+        self._life.recover(subject, key, now, how, self._keep_us)
+
+    def _note_if_it_has_come_back(self, track: Track, alert: Alert, since_us: int) -> None:
+        """An alert that fires soon after it resolved is flapping too, and is kept for longer."""
+        if track.recovered_us and since_us - track.recovered_us < FLAPPING_FACTOR * self._keep_us:
+            note_relapse(alert)
 
     def _tags(self, subject: Subject) -> dict[str, str]:
         return subject.tags | {"rule": self.rule.name, "severity": self.rule.severity or "warning"}
@@ -58,7 +69,6 @@ class LevelJudge(FieldJudge):
         self._mask = rule.mask
         self._limit = rule.limit
         self._hold_us = microseconds(rule.for_ or 0)
-        self._keep_us = microseconds(rule.keep_for or 0)
 
     def observe(self, subject: Subject, track: Track, sample: Record, value: Number) -> None:
         rule, now = self.rule, sample.time_us
@@ -72,8 +82,7 @@ class LevelJudge(FieldJudge):
                 self._life.renew(subject, rule.name, now)
             elif holds is not None:
                 shown = hex(int(value)) if rule.bits else show(value)
-                track.recovered_us = now if self._keep_us and alert.fired_us is not None else 0
-                self._life.recover(subject, rule.name, now, f"is back at {shown}", self._keep_us)
+                self._recover(subject, track, rule.name, now, f"is back at {shown}")
             return
         holds = bool(holds) and (not rule.when or track.applies or bool(stand_in))
         if rule.share and (share := self._share_of_span(track, now, holds)):
@@ -98,8 +107,7 @@ class LevelJudge(FieldJudge):
     ) -> None:
         alert = self._new_alert(subject, self._values(since_us, message, value), now)
         alert.gap_us = now - track.time_us if track.time_us >= 0 else 0
-        if track.recovered_us and since_us - track.recovered_us < FLAPPING_FACTOR * self._keep_us:
-            note_relapse(alert)
+        self._note_if_it_has_come_back(track, alert, since_us)
         track.since_us, track.repeats, track.low, track.window_us = None, 0, None, 0
         self._life.begin(subject, self.name, alert, self.rule.unless)
 
@@ -160,13 +168,16 @@ class LevelJudge(FieldJudge):
 class GrowthJudge(FieldJudge):
     """`increase`."""
 
+    may_restart_unseen = True
+    """Whether a deep fall of the counter is by itself a sign that it has started again."""
+
     def observe(self, subject: Subject, track: Track, sample: Record, value: Number) -> None:
         rule, now = self.rule, sample.time_us
         if track.time_us < 0 or (value == track.value and not track.fall):
             return
-        amount, has_restarted = counters.growth(subject, track, now, value)
+        amount, has_restarted = counters.growth(subject, track, now, value, self.may_restart_unseen)
         if has_restarted:
-            amount = self._on_restart(subject, now, value)
+            self._on_restart(subject, now, value)
         elif rule.until == "reset" and track.time_us < subject.reset_us:
             return  # from before the reset that has dealt with it
         if amount > 0:
@@ -192,17 +203,13 @@ class GrowthJudge(FieldJudge):
         alert = Alert(self._tags(subject), values, rule.until or "quiet", now, count=count)
         self._life.begin(subject, rule.name, alert, rule.unless, quiet_us(rule))
 
-    def _on_restart(self, subject: Subject, time_us: int, value: Number) -> Number:
-        """The counter has started again, which is a reset unless the GPU still asks for one.
-
-        Return how much of its value is new.
-        """
+    def _on_restart(self, subject: Subject, time_us: int, value: Number) -> None:
+        """The counter has started again, which is a reset unless the GPU still asks for one."""
         for key, alert in list(subject.alerts.items()):
             if alert.tags["rule"] == self.name:
                 alert.values["value"] = float(value)
                 if alert.until == "reset" and not resets.awaits_reset(subject, self.field):
                     self._life.end(subject, key, time_us, "reset", "has started again")
-        return value
 
 
 class EventJudge:

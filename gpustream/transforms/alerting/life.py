@@ -7,13 +7,14 @@ from fnmatch import fnmatchcase
 import msgspec
 
 from gpustream.records import SEVERITIES, Record, Series, Value, action_rank
-from gpustream.transforms.alerting.subjects import Alert, Subject, Until
+from gpustream.transforms.alerting.subjects import Alert, Subject, Track, Until
 from gpustream.transforms.state import Deadlines, SeriesStates
 from gpustream.units import format_duration
 
-ON_THE_NODE = "node:"
+ON_THE_NODE, ON_ANY_DEVICE = "node:", "any:"
 # How long a silent condition waits for a sample to end it, once nothing speaks for it any more.
 _LAST_CHANCE_US = 120_000_000
+_SOON_AFTER_A_REBOOT_US = 900_000_000
 FLAPPING_FACTOR = 10
 """An alert whose condition has come back is kept this many times as long as `keep_for`."""
 _COMES_AND_GOES = " (it comes and goes: "
@@ -36,8 +37,7 @@ class Life:
         quiet_us: int = 0,
     ) -> None:
         alert.unless = unless or ()
-        is_gpu = alert.tags["entity"] == "gpu"
-        if is_gpu and subject.survived_reboot and alert.values.get("action") == "reboot_node":
+        if alert.values.get("action") == "reboot_node" and _has_tried_a_reboot(subject, alert):
             alert.values["action"] = "contact_support"
             alert.values["message"] = f"{alert.values['message']}; a reboot has not helped"
         subject.alerts[key] = alert
@@ -59,12 +59,10 @@ class Life:
         The new one fires first, so that nobody sees a moment with neither.
         """
         self.begin(subject, key, alert, unless)
-        if old_keys:
-            self.end_all(
-                subject, old_keys, alert.last_us, "superseded", "a new alert replaces this"
-            )
-            if alert.fired_us is None:  # it may have been silent behind the one that it replaces
-                self._fire_unless_covered(subject, key, alert.last_us)
+        self.end_superseded(subject, old_keys, alert.last_us)
+
+    def end_superseded(self, subject: Subject, keys: list[str], time_us: int) -> None:
+        self.end_all(subject, keys, time_us, "superseded", "a new alert replaces this")
 
     def recover(self, subject: Subject, key: str, time_us: int, how: str, keep_us: int) -> None:
         """The alert's condition has ended. It resolves unless that comes back within `keep_us`."""
@@ -97,7 +95,7 @@ class Life:
         alert = subject.alerts[key]
         by_itself = "field" in alert.values and alert.tags["entity"] != "node"
         by_itself = by_itself and not alert.cause and not alert.relapses
-        how = how if by_itself or reason != "recovered" else "that is over"
+        how = how if by_itself or reason != "recovered" else "this is no longer so"
         self.end_all(subject, [key], time_us, reason, how, by_itself)
 
     def end_all(
@@ -229,7 +227,7 @@ class Life:
         if not alert.unless and not alert.shared_within_us:
             return False
         return any(
-            _covers(other, alert, neighbour is subject or _stands_for(other, subject))
+            _covers(other, alert, neighbour is subject or _shares_cause_with(other, subject))
             for neighbour in self.subjects.of(alert.tags["host"])
             for other in neighbour.alerts.values()
             if other.fired_us is not None
@@ -241,7 +239,11 @@ class Life:
             for key, alert in list(subject.alerts.items()):
                 if alert.fired_us is not None or self._is_covered(subject, alert):
                     continue
-                if alert.until == "recovered":
+                if alert.cause:
+                    # A standing state may be about to pass as well, so it has its wait again.
+                    del subject.alerts[key]
+                    subject.tracks.setdefault(alert.tags["rule"], Track()).since_us = time_us
+                elif alert.until == "recovered":
                     alert.due_us = time_us + _LAST_CHANCE_US
                     self.await_due(key, alert)
                 elif is_cleared:
@@ -278,7 +280,14 @@ def share_a_cause(one: Alert, other: Alert) -> bool:
     return one.tags["rule"] == other.tags["rule"] and apart_us <= one.shared_within_us
 
 
-def _stands_for(speaker: Alert, subject: Subject) -> bool:
+def _has_tried_a_reboot(subject: Subject, alert: Alert) -> bool:
+    rebooted_us = subject.rebooted_for.get(alert.tags["rule"])
+    if rebooted_us is not None and alert.last_us - rebooted_us < _SOON_AFTER_A_REBOOT_US:
+        return True
+    return alert.tags["entity"] == "gpu" and subject.reboot_did_not_help
+
+
+def _shares_cause_with(speaker: Alert, subject: Subject) -> bool:
     """Return whether another GPU's alert is in effect this GPU's too."""
     return any(share_a_cause(own, speaker) for own in subject.alerts.values())
 
@@ -295,9 +304,16 @@ def _covers(speaker: Alert, alert: Alert, same_series: bool) -> bool:
         return True
     reaches = speaker.values.get("action") == "reboot_node" or speaker.tags["entity"] == "node"
     is_about_it = same_series or alert.tags["id"] in str(speaker.values.get("devices")).split(",")
+    applies = {ON_THE_NODE: reaches, ON_ANY_DEVICE: True, "": is_about_it}
     return any(
-        fnmatchcase(name, pattern.removeprefix(ON_THE_NODE))
-        for pattern in alert.unless
-        if (reaches if pattern.startswith(ON_THE_NODE) else is_about_it)
+        fnmatchcase(name, pattern)
+        for scope, pattern in map(split_scope, alert.unless)
+        if applies[scope]
         for name in speaker.names()
     )
+
+
+def split_scope(pattern: str) -> tuple[str, str]:
+    """Split an entry of `unless` into its prefix, if it has one, and the names that it matches."""
+    scope = next((one for one in (ON_THE_NODE, ON_ANY_DEVICE) if pattern.startswith(one)), "")
+    return scope, pattern.removeprefix(scope)

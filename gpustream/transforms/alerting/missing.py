@@ -19,6 +19,8 @@ from gpustream.units import microseconds
 
 _IDENTITY = ("id", "model", "serial", "pci")
 _MOST_NAMED = 8
+# After a boot, a GPU that merely gives no sample may still be starting.
+_UNCONFIRMED_SECONDS = 90
 
 
 class MissingGpuJudge:
@@ -26,8 +28,10 @@ class MissingGpuJudge:
         self.rule, self._life = rule, life
         self._expected = int(rule.below or 0)
 
-    def note_missing(self, node: Subject, gpu_tags: dict[str, str]) -> None:
+    def note_missing(self, node: Subject, gpu_tags: dict[str, str], is_confirmed: bool) -> None:
+        """`is_confirmed` is for a GPU that its driver is known not to list."""
         node.missing[gpu_tags["id"]] = {tag: gpu_tags[tag] for tag in _IDENTITY if tag in gpu_tags}
+        node.is_missing_confirmed |= is_confirmed
 
     def note_sample(self, node: Subject, sample: Record) -> None:
         """A GPU that gives a sample is not missing, and a new one replaces that at its address."""
@@ -39,17 +43,18 @@ class MissingGpuJudge:
 
     def note_boot(self, node: Subject, unusable: list[Subject]) -> None:
         for gpu in unusable:
-            self.note_missing(node, gpu.tags)
-        node.survived_reboot = bool(node.missing) or self.rule.name in node.alerts
+            self.note_missing(node, gpu.tags, is_confirmed=False)
+        node.is_missing_confirmed = False
+        node.reboot_did_not_help = bool(node.missing) or self.rule.name in node.alerts
         node.tracks.pop(self.rule.name, None)
 
-    def has_work(self, node: Subject) -> bool:
-        return bool(self._expected or node.missing or node.survived_reboot or node.alerts)
+    def needs_judging(self, node: Subject) -> bool:
+        return bool(self._expected or node.missing or node.reboot_did_not_help or node.alerts)
 
     def judge(
         self, node: Subject, census: Census, time_us: int, paged: Collection[str], at_once: bool
     ) -> None:
-        """`paged` has the GPUs with a critical alert of their own, which need no second one."""
+        """`paged` has the GPUs whose own alert says that they are lost. They need no second."""
         rule, life, name = self.rule, self._life, self.rule.name
         alert, track = node.alerts.get(name), node.tracks.setdefault(name, Track())
         accounted_for = () if alert else paged
@@ -59,17 +64,19 @@ class MissingGpuJudge:
         if present >= expected:
             track.since_us = None
             if self._expected or not node.missing:
-                node.missing, node.survived_reboot = {}, False
+                node.missing, node.reboot_did_not_help = {}, False
             if alert:
                 life.end_all(node, [name], time_us, "recovered", "no GPU is missing any more")
             return
-        values = self._values(present, expected, absent, node.survived_reboot)
+        values = self._values(present, expected, absent, node.reboot_did_not_help)
         if alert and alert.values.get("action") == values.get("action"):
             alert.values |= values
             life.renew(node, name, time_us)
             return
         since_us = track.since_us = time_us if track.since_us is None else track.since_us
-        if time_us - since_us < microseconds(rule.for_ or 0) and not at_once:
+        is_certain = self._expected or node.is_missing_confirmed
+        wait = max(rule.for_ or 0, 0 if is_certain else _UNCONFIRMED_SECONDS)
+        if time_us - since_us < microseconds(wait) and not at_once:
             return
         if alert:
             life.end_all(node, [name], time_us, "reset", "the node has rebooted")
@@ -78,6 +85,10 @@ class MissingGpuJudge:
         alert = Alert(tags, {"since_us": since_us} | values, "recovered", time_us, gap_us=SECOND_US)
         alert.can_be_accepted = not self._expected
         life.begin(node, name, alert, rule.unless)
+        # No sample will end these, and they name the GPU by an index that is another's now.
+        for gpu in (life.subjects[tags["host"], "gpu", one["id"]] for one in absent):
+            keys = [key for key, own in gpu.alerts.items() if own.until == "recovered"]
+            life.end_superseded(gpu, keys, time_us)
 
     def blind_spot(self, node: Subject, census: Census | None) -> str | None:
         if self._expected:
@@ -87,12 +98,12 @@ class MissingGpuJudge:
         return f"no sample from {_describe(list(node.missing.values()))}" if node.missing else None
 
     def _values(
-        self, present: int, expected: int, absent: list[dict[str, str]], survived_reboot: bool
+        self, present: int, expected: int, absent: list[dict[str, str]], reboot_did_not_help: bool
     ) -> dict[str, Value]:
         rule, action = self.rule, self.rule.action
         message = f"only {present} of {expected} GPUs are present"
         message += f"; missing: {_describe(absent)}" if absent else ""
-        if survived_reboot and action == "reboot_node":
+        if reboot_did_not_help and action == "reboot_node":
             action, message = "contact_support", f"{message}; a reboot has not helped"
         values: dict[str, Value] = {"message": rule.message or message}
         values |= {"field": rule.own_field, "value": float(present)}

@@ -41,7 +41,7 @@ def time_of_reset(subject: Subject, sample: Record) -> int | None:
         return None
     subject.restarted_us = sample.time_us
     was_repaired = any(name != _ERROR_COUNT for name in subject.faults_seen)
-    if awaits_reset(subject) or (sample.values.get("persistence_mode") == 0 and not was_repaired):
+    if awaits_reset(subject) or (subject.lacks_persistence_mode and not was_repaired):
         return None
     subject.faults_seen = {}
     return restart_us
@@ -56,6 +56,8 @@ def _note_standing_faults(subject: Subject, sample: Record) -> None:
     if not subject.alerts:
         subject.faults_seen = {}
         return
+    if (mode := sample.values.get("persistence_mode")) is not None:
+        subject.lacks_persistence_mode = not mode
     for name in _CLEARED_BY_A_RESET:
         value = sample.values.get(name)
         if value or (value is not None and name in subject.faults_seen):

@@ -137,7 +137,7 @@ class Response(Options):
     unless: tuple[str, ...] | None = None
     """Alerts of this transform behind which it stays silent on the same device: `gpu_lost`,
     `xid/79`, `nvlink_*`. `node:xid` is one of the node itself, or of any device if it calls for a
-    reboot."""
+    reboot. `any:xid` is one of any device of the host."""
     min_severity: Severity | None = None
     """With `event`: milder events do not count. Default: `info`."""
 

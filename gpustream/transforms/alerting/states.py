@@ -21,6 +21,8 @@ from gpustream.wording import listed
 _SETTINGS = ("severity", "action", "message", "unless", "for_", "keep_for")
 # GPUs whose equal findings begin within this time are taken to have one cause.
 _TOGETHER_US = 60_000_000
+# A finding whose field the GPU has not given for this long is no longer waited for.
+_FIELD_GONE_US = 300_000_000
 
 
 class Finding(NamedTuple):
@@ -28,7 +30,7 @@ class Finding(NamedTuple):
     severity: Severity
     action: Action
     field: str
-    most_wait: float | None = None
+    max_wait_seconds: float | None = None
     """For a finding that a start-up cannot explain: the most seconds to wait, whatever `for` is."""
     can_be_accepted: bool = False
     """Whether the machine may be built this way, so that `clear` makes the state its usual one."""
@@ -83,17 +85,17 @@ class StateJudge(FieldJudge):
     def observe(self, subject: Subject, track: Track, sample: Record, value: Number) -> None:
         rule, now = self.rule, sample.time_us
         if subject.is_down:  # its links start again when it comes back
-            track.since_us, track.applies = None, False
+            track.since_us, track.was_healthy = None, False
         if self._fields.isdisjoint(sample.values):
             return
+        track.compared_us = now
         finding = rule.diagnose(Evidence(sample.values, subject, track, self._usual, self._life))
         if finding is None:
             # A field that is absent from this sample says nothing about the alert that it raised.
             for key in self._keys(subject) if subject.alerts else ():
                 if subject.alerts[key].values["field"] in sample.values:
-                    keep_us = microseconds(rule.keep_for or 0)
-                    self._life.recover(subject, key, now, "that is over", keep_us)
-            track.since_us, track.finding, track.applies = None, "", True
+                    self._recover(subject, track, key, now, "this is no longer so")
+            track.since_us, track.finding, track.was_healthy = None, "", True
             return
         severity, action = rule.severity or finding.severity, rule.action or finding.action
         key = f"{rule.name}/{action}/{severity}"
@@ -108,7 +110,7 @@ class StateJudge(FieldJudge):
             return
         since_us = track.since_us = now if track.since_us is None else track.since_us
         wait = rule.for_ or 0
-        wait = wait if finding.most_wait is None else min(wait, finding.most_wait)
+        wait = wait if finding.max_wait_seconds is None else min(wait, finding.max_wait_seconds)
         if now - since_us < microseconds(wait):
             return
         track.since_us = None
@@ -121,13 +123,16 @@ class StateJudge(FieldJudge):
         alert.cause, alert.can_be_accepted = finding.message, finding.can_be_accepted
         alert.is_action_firm = True
         alert.shared_within_us = _TOGETHER_US * rule.is_shared
+        self._note_if_it_has_come_back(track, alert, since_us)
         earlier = self._keys(subject)
         self._life.supersede(subject, earlier, key, alert, rule.unless)
 
     def waiting_for(self, subject: Subject) -> str | None:
         """Return the finding that has been seen on this GPU, but has not yet lasted."""
         track = subject.tracks.get(self.rule.name)
-        return track.finding if track and track.since_us is not None else None
+        if not track or track.since_us is None:
+            return None
+        return track.finding if track.time_us - track.compared_us < _FIELD_GONE_US else None
 
     def _keys(self, subject: Subject) -> list[str]:
         return [

@@ -29,25 +29,30 @@ class Track(msgspec.Struct, omit_defaults=True, gc=False):
     limit: int | float | None = None
     """The last value of a limit that is a field."""
     applies: bool = False
-    """Whether the rule's `when` held, the last time that could be told. For a rule on a standing
-    state: whether the GPU has been healthy since its driver last started."""
+    """Whether the rule's `when` held, the last time that could be told."""
     is_told: bool = False
-    """Whether that could ever be told. For a counter: whether its first value has been judged."""
+    """Whether that could ever be told."""
     low: int | float | None = None
     """Until then, the least of the field that stands in, since the condition began to hold."""
     repeats: int = 0
     compared_us: int = 0
-    """When it was last compared with its peers."""
+    """When it was last compared with its peers, or its standing state was last judged."""
     growth: list[tuple[int, int | float]] | None = None
     fall: Fall | None = None
     window_us: int = 0
-    """For `share`: when the span that is being measured began. For a rate: when it was last met."""
+    """For `share`: when the span that is being measured began."""
     held_us: int = 0
     """For `share`: how much of that span the condition has held."""
     recovered_us: int = 0
     """When the condition of a firing alert last stopped holding."""
     finding: str = ""
     """For a rule on a standing state: what was wrong in the last sample."""
+    was_healthy: bool = False
+    """For such a rule: whether the GPU has been healthy since its driver last started."""
+    is_first_value_judged: bool = False
+    were_links_starting: bool = False
+    rate_met_us: int = 0
+    """For a rule on a rate of errors: when that was last reached."""
 
 
 class Alert(msgspec.Struct, omit_defaults=True, gc=False):
@@ -107,9 +112,12 @@ class Subject(msgspec.Struct, omit_defaults=True):
     """When its driver was last found to have started afresh, and its counters with it."""
     faults_seen: dict[str, bool] = {}
     """The fields that have called for a reset during its alerts, and whether each still does."""
-    survived_reboot: bool = False
+    reboot_did_not_help: bool = False
     """The GPU was unusable, or the node lacked one, when the node last rebooted, and still is."""
+    rebooted_for: dict[str, int] = {}
+    """By rule: when the node last rebooted while an alert of that rule was advising a reboot."""
     is_mig_enabled: bool = False
+    lacks_persistence_mode: bool = False
     slot: str = ""
     """The PCI address at which `best` and `accepted` were noted."""
     best: dict[str, int] = {}
@@ -118,6 +126,8 @@ class Subject(msgspec.Struct, omit_defaults=True):
     """By rule: the value that an operator has declared to be its usual one, with `clear`."""
     missing: dict[str, dict[str, str]] = {}
     """Of a node: the tags of each GPU that it should have and has not, by id."""
+    is_missing_confirmed: bool = False
+    """Whether an `inventory` event has said so since the last boot."""
 
     def shift(self, step_us: int) -> None:
         for track in self.tracks.values():
@@ -126,6 +136,7 @@ class Subject(msgspec.Struct, omit_defaults=True):
             track.compared_us += step_us if track.compared_us else 0
             track.window_us += step_us if track.window_us else 0
             track.recovered_us += step_us if track.recovered_us else 0
+            track.rate_met_us += step_us if track.rate_met_us else 0
             if track.fall:
                 track.fall.high_us += step_us
                 track.fall.since_us += step_us
@@ -138,6 +149,7 @@ class Subject(msgspec.Struct, omit_defaults=True):
         self.past = {key: (times, at + step_us) for key, (times, at) in self.past.items()}
         self.energy = self.energy and (self.energy[0] + step_us, self.energy[1])
         self.reset_us += step_us if self.reset_us else 0
+        self.rebooted_for = {rule: at + step_us for rule, at in self.rebooted_for.items()}
         self.restarted_us += step_us if self.restarted_us else 0
         self.calm_us += step_us if self.calm_us else 0
         self.seen, self.missed_us = self.seen and (self.seen[0] + step_us, self.seen[1]), 0

@@ -23,7 +23,7 @@ from gpustream.transforms.alerting.judges import (
     note_tags,
     quiet_us,
 )
-from gpustream.transforms.alerting.life import ON_THE_NODE, Life
+from gpustream.transforms.alerting.life import Life, split_scope
 from gpustream.transforms.alerting.outliers import OutlierJudge
 from gpustream.transforms.alerting.rules import Rule
 from gpustream.transforms.alerting.states import StateJudge, StateRule
@@ -268,7 +268,7 @@ class RuleTransform(Transform):
         check_codes(check, rule.event, rule.per_code or (), *place, "per_code")
         names = [other.name for other in self.rules]
         for number, pattern in enumerate(rule.unless or ()):
-            pattern = pattern.removeprefix(ON_THE_NODE)
+            pattern = split_scope(pattern)[1]
             if not any(fnmatchcase(n, p) for n in names for p in (pattern, pattern.split("/")[0])):
                 message = f"no rule of this transform has this name; {hint(pattern, names)}"
                 check.error(message, *place, "unless", number)

@@ -130,7 +130,7 @@ def _cost(make_gpus):
     run = _run(make_gpus, "1s")
     assert all(len(times) >= SECONDS for times in run.times)
     yield "CPU at 1 s, of one core (at most 1%)", f"{run.percent:.2f}%", run.percent <= 1
-    yield "peak PSS of all processes (at most 100 MiB)", f"{run.mib:.0f} MiB", run.mib <= 100
+    yield "peak PSS of all processes (at most 80 MiB)", f"{run.mib:.0f} MiB", run.mib <= 80
 
 
 def measure_cost():

@@ -13,6 +13,7 @@ from gpustream.transforms.alerting.gpu_judges import JUDGES
 from gpustream.transforms.alerting.missing import MissingGpuJudge
 from gpustream.transforms.alerting.rules import PerCode, Rule, RuleSettings, response
 from gpustream.transforms.alerting.states import StateJudge
+from gpustream.transforms.alerting.steady import SteadyFields
 from gpustream.transforms.alerting.subjects import Subject
 from gpustream.transforms.alerting.transform import RuleTransform, check_codes
 from gpustream.transforms.base import TransformOptions
@@ -99,6 +100,7 @@ class Health(RuleTransform):
             (MissingGpuJudge(rule, self._life) for rule in rules if rule.name == MISSING.name), None
         )
         self._states = [one for one in self._field_judges if isinstance(one, StateJudge)]
+        self._quick_path = self._steady = SteadyFields(self._field_judges)
         # A stall is judged just before `gpu_lost` would fire, so that it speaks for all.
         lost = next(rule for rule in (*self.rules, *DEFAULT_RULES) if rule.name == "gpu_lost")
         self._lost_after_us = microseconds(lost.for_ or 0)
@@ -150,6 +152,7 @@ class Health(RuleTransform):
 
     def restore(self, snapshot: Any) -> None:
         super().restore(snapshot)
+        self._steady.forget()
         # The GPUs are counted afresh, and their driver may have been loaded again meanwhile.
         names = [MISSING.name, *(judge.name for judge in self._states)]
         for name in names + (_READ_AS_ZERO if "health" not in snapshot else []):
@@ -185,6 +188,7 @@ class Health(RuleTransform):
     def _on_event(self, event: Record) -> None:
         name, host = event.tags.get("event"), event.tags["host"]
         census = self._censuses.get(host)
+        self._steady.forget()
         if name in ("release", "resume"):
             self._censuses.pop(host, None)
             self._node(host).tracks.pop(MISSING.name, None)

@@ -27,6 +27,7 @@ from gpustream.transforms.alerting.life import Life, split_scope
 from gpustream.transforms.alerting.outliers import OutlierJudge
 from gpustream.transforms.alerting.rules import Rule
 from gpustream.transforms.alerting.states import StateJudge, StateRule
+from gpustream.transforms.alerting.steady import SteadyFields
 from gpustream.transforms.alerting.subjects import Alert, Subject, Track, Until
 from gpustream.transforms.base import Transform, TransformOptions
 from gpustream.transforms.state import SeriesStates
@@ -59,7 +60,7 @@ class RuleTransform(Transform):
                 usual = GrowthJudge if rule.increase else LevelJudge
                 self._field_judges.append(self.own_judges.get(rule.name, usual)(rule, life))
         self._outliers = [one for one in self._field_judges if isinstance(one, OutlierJudge)]
-        self._calm = Calm(self._field_judges)
+        self._quick_path: Calm | SteadyFields = Calm(self._field_judges)
         self._absences = [AbsenceJudge(rule, life) for rule in rules if rule.absent]
         self.memory_us = max(map(memory_us, rules), default=0)
 
@@ -206,7 +207,7 @@ class RuleTransform(Transform):
         endings.on_sample(life, subject, sample)
         for absence in self._absences:
             absence.on_sample(subject, sample)
-        if judges := self._calm.judges(subject, sample):
+        if judges := self._quick_path.judges(subject, sample):
             self._judge(subject, sample, judges)
         if series[1] == "gpu":
             self._hosts_with_gpus.add(series[0])

@@ -54,7 +54,10 @@ def amd_gpus(folder):
     standin = amdsmi.AmdSmiStandIn(folder / "rocm", amdsmi.build(folder / "rocm"), folder / "state")
     for number in range(GPUS):
         gpu = standin.add().mi300(bus=0x1A + number, uuid=f"a1ff74a1-0000-1000-80e9-{number:012x}")
-        gpu.table(pcie_link_width=16)
+        gpu.table(pcie_link_width=16, xgmi_link_status=[1] * 7)
+        gpu.set_list("pages", "bad_pages", "amdsmi_retired_page_record_t", [])
+        for block in ("memory_ecc", "xgmi_ecc"):
+            gpu.set(block, "amdsmi_error_count_t")
     return standin.environment
 
 

@@ -7,7 +7,7 @@ every few seconds and settings once a minute, and the polls in between repeat th
 
 import ctypes
 import re
-import uuid
+from itertools import pairwise
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -137,7 +137,9 @@ def _member_bytes(struct: ctypes.Structure, name: str) -> bytes:
 
 
 def _cluster_uuid(info: Any) -> str:
-    return str(uuid.UUID(bytes=_member_bytes(info, "clusterUuid")))
+    # The uuid module would add half a MiB to the driver process.
+    digits = _member_bytes(info, "clusterUuid").hex()
+    return "-".join(digits[start:end] for start, end in pairwise((0, 8, 12, 16, 20, 32)))
 
 
 @rarely

@@ -18,6 +18,8 @@ _HEALTH_FIELDS = frozenset(
     {"ecc_uncorrectable_errors", "row_remap_pending", "row_remap_failed", "recovery_action"}
     | {"fabric_state", "interconnect_links_up", "sram_threshold_exceeded", "memory_unrepairable"}
 )
+# The other health fields can become unsupported for a good reason, as when MIG is turned on.
+_ALWAYS_REPORTED = ("ecc_uncorrectable_errors", "recovery_action", "fabric_state")
 _PHRASES = {
     "unsupported": (logging.INFO, "not supported on"),
     "stopped": (logging.WARNING, "no longer reported by"),
@@ -96,8 +98,7 @@ class Notices:
         has_worked = self.statuses[gpu].get(field) == "ok" or (gpu, field) in self.failing
         is_ecc = field == "ecc_uncorrectable_errors"
         if status == "unsupported":
-            # The other fields become unsupported for a good reason, as when MIG is turned on.
-            is_failing = is_ecc and has_worked
+            is_failing = field in _ALWAYS_REPORTED and has_worked
         else:
             is_failing = field in _HEALTH_FIELDS and (has_worked or (is_ecc and status == "failed"))
         if status == "needs_reset" or (is_failing and status != "ok"):
@@ -109,7 +110,8 @@ class Notices:
         """The GPUs may come back set up differently, such as with ECC turned off."""
         self.failing.clear()
         for statuses in self.statuses.values():
-            statuses.pop("ecc_uncorrectable_errors", None)
+            for field in _ALWAYS_REPORTED:
+                statuses.pop(field, None)
 
 
 def _name(indexes: Sequence[str]) -> str:

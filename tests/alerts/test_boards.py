@@ -7,6 +7,7 @@ import pytest
 from gpustream.transforms.alerting.defaults import DEFAULT_RULES
 from tests.standins import amdsmi
 from tests.standins.boards import BOARDS, NVIDIA_BOARDS
+from tests.standins.boards.nvidia_answers import UINT32
 from tests.support.simulated_time import WatchedNode
 
 NVIDIA, EVERY = set(NVIDIA_BOARDS), set(BOARDS)
@@ -164,6 +165,17 @@ def test_links_that_are_down_from_the_start_page_once_the_boot_cannot_explain_th
     for gpu in watched.node.gpus:
         gpu.links_down(0)
     assert watched.run(50).firing() == watched.health.suppressed() == []
+
+
+@pytest.mark.parametrize("up", [0, 14])
+def test_dead_links_are_found_though_the_driver_counts_only_the_live_ones(watch, monkeypatch, up):
+    def break_it(node):
+        gpu, answers = node.gpus[0], node.gpus[0].answers
+        monkeypatch.setattr(gpu, "answers", lambda: answers() | {"field 91": (0, up, UINT32)})
+        gpu.links_down(18 - up)
+
+    [page] = watch("h100", prepare=break_it).run(320).alerts
+    assert f"only {up} of the GPU's 18 NVLink links" in page.values["message"]
 
 
 def test_an_idle_h100_with_old_errors_dead_links_and_no_fabric_is_never_well(watch):

@@ -7,7 +7,7 @@ calls are made every few seconds, and the polls in between repeat their answers.
 import ctypes
 import math
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -16,9 +16,10 @@ from gpustream.drivers.memory import SLOW_SECONDS, rarely
 from gpustream.drivers.nvml.device import Device, classify
 from gpustream.drivers.nvml.links import link_count, link_states
 from gpustream.drivers.protocol import Status
-from gpustream.drivers.table import Call, Pick, Route, Table, in_64_bits, read_fields
+from gpustream.drivers.table import Call, Pick, Route, Table, attempt, in_64_bits, read_fields
 
 _ALL_LINKS = 0xFFFFFFFF
+_MOST_PORTS = 18
 _LINKS_TO_SWITCHES = (147, 0)
 _IN_PROGRESS, _COMPLETED = 2, 3
 # NVML's codes as DCGM's. Any other is its -8, "NVML error".
@@ -41,7 +42,20 @@ _NVLINK5_ERRORS = {
     "nvlink_recoveries_failed": 214,
 }
 
-_link_count = rarely(link_count, math.inf)
+
+def _count_ports(device: Device) -> int | Status:
+    """NVML's own count may leave out the links that are down, so the ports after it are asked."""
+    reported = link_count(device)
+    if isinstance(reported, Status) and reported is not Status.UNSUPPORTED:
+        return reported
+    count = 0 if isinstance(reported, Status) else reported
+    ask = partial(device.nvml.nvmlDeviceGetNvLinkState, device.handle)
+    while count < _MOST_PORTS and not isinstance(attempt(partial(ask, count), classify), Status):
+        count += 1
+    return count or Status.UNSUPPORTED
+
+
+_link_count = rarely(_count_ports, math.inf)
 
 
 class _Links(NamedTuple):

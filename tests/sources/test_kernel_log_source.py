@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 
 import anyio
@@ -29,18 +30,19 @@ class Follower:
     def __init__(self, path, host="n1", **options):
         self.host = host
         self.options = KernelLogOptions(name="log", path=path, **options)
-        self.position = None
+        self.position, self.history = None, []
 
     @asynccontextmanager
     async def running(self):
-        self.source = KernelLogSource(self.options)
+        self.source, is_first = KernelLogSource(self.options), not self.position
         async with open_pool(self.host, {"nvml": [KNOWN]}) as engines:
             await self.source.open(
                 SourceContext(self.host, engines, Twins(), position=self.position)
             )
             try:
-                while self.source.blind_spot() and not self.options.from_ and not self.position:
-                    assert await self._next() == []
+                while self.source.blind_spot() and self.options.from_ != "start" and is_first:
+                    self.history += await self._next()
+                    is_first = self.position["cursor"].get("history_end")
                 yield self
             finally:
                 await self.source.close()
@@ -67,7 +69,40 @@ def log(tmp_path):
     return path
 
 
-async def test_it_begins_at_the_end_unless_told_otherwise(log):
+def dated(seconds_after_boot, code, host="n1"):
+    when = datetime.fromtimestamp(node.boot_time_us() / 1e6 + seconds_after_boot, UTC)
+    return f"{when.isoformat()} {host} kernel: NVRM: Xid (PCI:0000:1a:00): {code}, text"
+
+
+async def test_a_first_run_takes_this_boots_faults_from_a_text_log(log):
+    filler = ["a line that fills more than one reading"] * 1000
+    append(log, dated(-60, 48), *filler, dated(1, 79), dated(1, 95, host="n2"), *filler, xid(64))
+    async with Follower(log).running() as follower:
+        append(log, xid(2))
+        events = follower.history + await follower.through(2)
+    assert [event.tags["code"] for event in events] == ["79", "2"]
+
+
+async def test_a_restart_in_the_old_part_of_a_log_still_leaves_out_earlier_boots(log):
+    append(log, *["a line that fills more than one reading"] * 1000, dated(-60, 48), dated(1, 79))
+    follower = Follower(log)
+    follower.position = {"path": "another"}  # so that it does not read on by itself
+    async with follower.running():
+        assert await follower._next() == []
+    async with follower.running():
+        assert await follower.codes_through(79) == [79]
+
+
+@pytest.mark.parametrize(("vendor", "severity"), [("nvidia", "info"), ("amd", "critical")])
+async def test_amd_graphics_that_fail_beside_nvidia_gpus(log, monkeypatch, vendor, severity):
+    monkeypatch.setitem(KNOWN, "vendor", vendor)
+    async with Follower(log).running() as follower:
+        append(log, "[ 3.000000] amdgpu 0000:05:00.0: amdgpu: Fatal error during GPU init")
+        [event] = await follower.through("probe")
+    assert event.tags["severity"] == severity
+
+
+async def test_old_lines_with_no_date_are_left_out_unless_it_begins_at_the_start(log):
     async with Follower(log).running() as late, Follower(log, from_="start").running() as early:
         append(log, xid(2))
         assert await late.codes_through(2) == [2]
@@ -290,7 +325,7 @@ async def test_a_hang_waits_a_moment_for_the_line_that_names_its_gpu(log, monkey
         if seconds == source._FOLLOW_UP_SECONDS:
             append(log, "amdgpu 0000:1a:00.0: amdgpu: GPU reset begin!")
 
-    async with Follower(log).running() as follower:
+    async with Follower(log, from_="end").running() as follower:
         monkeypatch.setattr(anyio, "sleep", write_on)
         append(log, "[drm:amdgpu_job_timedout [amdgpu]] *ERROR* ring gfx timeout, signaled seq=1")
         events = await follower.through("begun")
@@ -342,7 +377,7 @@ async def test_a_log_that_has_gone_is_a_failure(log, monkeypatch):
 
 async def test_a_named_pipe_outlasts_its_writers(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
-    async with Follower(pipe, from_="end").running() as follower:
+    async with Follower(pipe, from_="start").running() as follower:
         for code in (2, 3):
             append(pipe, xid(code))
             assert await follower.codes_through(code) == [code]

@@ -11,6 +11,8 @@ class Reading(NamedTuple):
     """Else they were written a moment ago."""
     lost: int = 0
     """How many messages were overwritten before they could be read."""
+    may_predate_boot: bool = False
+    """Whether only those lines count whose date shows that they are from this boot."""
 
 
 class Log(ABC):

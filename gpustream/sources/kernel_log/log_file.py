@@ -37,8 +37,10 @@ class LogFile:
         self.mark = self._file.read(offset - start) or b""
         self.offset = start + len(self.mark)
 
-    def read(self) -> bytes:
-        data = self._file.read(_CHUNK_BYTES) or b""
+    def read(self, stop_at: int = 0) -> bytes:
+        """Return the next chunk. If the offset `stop_at` lies ahead, the chunk ends there."""
+        size = min(stop_at - self.offset, _CHUNK_BYTES) if stop_at > self.offset else _CHUNK_BYTES
+        data = self._file.read(size) or b""
         self.offset += len(data)
         self.mark = (self.mark + data)[-_MARK_BYTES:]
         return data

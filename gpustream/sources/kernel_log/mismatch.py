@@ -4,6 +4,7 @@ The kernel logs the same "API mismatch" for both. The first stops every new prog
 until a reboot. The second is one user's container image, and must not take the node out of service.
 """
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,28 +13,50 @@ from gpustream import node
 from gpustream.records import Record
 
 _LIBRARY_FOLDER = re.compile(rb" (/\S*/)libnvidia-ml\.so")
+_VERSION = re.compile(r"the version (\d{1,9}(?:\.\d{1,9})+)")
 
 
 def blame_the_program_if_the_node_is_sound(event: Record, driver_pids: Iterable[int]) -> Record:
     """Return the event, made `info` if it is a mismatch and the node's own libraries fit."""
     is_mismatch = (event.tags["event"], event.tags.get("code")) == ("driver_mismatch", "library")
-    if not is_mismatch or not _installed_library_fits(driver_pids):
+    if not is_mismatch:
+        return event
+    # A container keeps its libraries while the host's are upgraded, so it cannot look at those.
+    if node.is_confined():
+        is_sound = _is_from_an_old_library(event, driver_pids)
+    else:
+        is_sound = _installed_library_fits(driver_pids)
+    if not is_sound:
         return event
     message = "a program has brought NVIDIA libraries that do not fit the driver; the node's own do"
     values = event.values | {"message": message, "action": "restart_app"}
     return Record("event", event.time_us, event.tags | {"severity": "info"}, values)
 
 
+def _is_from_an_old_library(event: Record, driver_pids: Iterable[int]) -> bool:
+    """An upgrade makes the libraries newer than the module, and an old image makes them older."""
+    found = _VERSION.findall(str(event.values.get("detail", "")))[-2:]
+    versions = [tuple(map(int, version.split("."))) for version in found]
+    return (
+        len(versions) == 2 and versions[0] < versions[1] and any(map(_library_folder, driver_pids))
+    )
+
+
+def _library_folder(pid: int) -> str | None:
+    """Return the folder from which this process has loaded NVML."""
+    try:
+        found = _LIBRARY_FOLDER.search(Path(f"/proc/{pid}/maps").read_bytes())
+    except OSError:
+        return None
+    return os.fsdecode(found[1]) if found else None
+
+
 def _installed_library_fits(driver_pids: Iterable[int]) -> bool:
     """Look at the library that is on disk now, beside the one that the driver process loaded."""
-    if node.is_confined():  # a container keeps its libraries while the host's are upgraded
-        return False
     try:
         version = (node.sysfs() / "module/nvidia/version").read_text().strip()
-        for pid in driver_pids:
-            if found := _LIBRARY_FOLDER.search(Path(f"/proc/{pid}/maps").read_bytes()):
-                installed = Path(found[1].decode(), "libnvidia-ml.so.1").resolve()
-                return installed.name == f"libnvidia-ml.so.{version}"
+        if folder := next(filter(None, map(_library_folder, driver_pids)), None):
+            return Path(folder, "libnvidia-ml.so.1").resolve().name == f"libnvidia-ml.so.{version}"
     except (OSError, ValueError):
         pass
     return False

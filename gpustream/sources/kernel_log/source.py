@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import stat
+from dataclasses import replace
 from datetime import tzinfo
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -49,9 +50,9 @@ _POSITION_VERSION = 2
 class KernelLogOptions(SourceOptions):
     path: Path = KMSG
     """The kernel's own log, a text log, or a pipe such as `/dev/stdin`."""
-    from_: Literal["start", "end"] | None = None
-    """Where to begin when no cursor is stored. Default: `start` for `/dev/kmsg`, `end` for a text
-    log."""
+    from_: Literal["start", "boot", "end"] = "boot"
+    """Where to begin when no cursor is stored. With `boot`, the old lines of a text log count
+    only if their dates show that this machine wrote them since it booted."""
     timezone: Annotated[tzinfo, FromText(parse_zone)] | None = None
     """For times that have none. Default: this machine's."""
     user_lines: bool = False
@@ -145,7 +146,7 @@ class KernelLogSource(Source):
             return Kmsg(path, node.boot_id(), cursor, start != "end")
         if stat.S_ISFIFO(mode):
             return Pipe(path)
-        return Tail(path, cursor, start == "start" or self._was_missing)
+        return Tail(path, cursor, "start" if self._was_missing else start)
 
     def _explain(self, error: OSError) -> str:
         advice = ""
@@ -216,6 +217,8 @@ class KernelLogSource(Source):
             fault.is_open = False
             if fault.is_withdrawn:
                 continue
+            if reading.may_predate_boot and not self._is_from_this_boot(fault, calendar):
+                continue
             time_us = min(calendar.time_us(fault.prefix) or now_us, now_us)
             is_recent = now_us - time_us <= _PLAUSIBLE_US
             # The kernel's own clock drifts from the wall's, so a new line is better dated by ours.
@@ -227,6 +230,12 @@ class KernelLogSource(Source):
                 is_old = reading.may_be_old and time_us < self._opened_us
                 events += self._starts.sift(event, is_old)
         return events
+
+    def _is_from_this_boot(self, fault: Fault, calendar: Calendar) -> bool:
+        """A time since the boot proves nothing here, because it could be since any boot."""
+        time_us = replace(calendar, boot_us=None).time_us(fault.prefix) or 0
+        is_in_this_boot = (calendar.boot_us or 0) <= time_us <= calendar.written_us
+        return is_in_this_boot and self._machine.is_called(fault.prefix.host)
 
     def _fold(self, events: list[Record]) -> list[Record]:
         now = anyio.current_time()
@@ -241,7 +250,17 @@ class KernelLogSource(Source):
             known = None  # the line is about a GPU that was in that place before
         pids = (pid for one in self._context.engines.engines() for pid in one.supervisor.pids())
         event = fault.record(time_us, self._context.host, known)
+        if fault.event == "init_failed" and not known and self._is_a_display_adapter(fault):
+            message = f"{event.values['message']}; it is not one of this node's NVIDIA GPUs"
+            values = event.values | {"message": message, "action": "none"}
+            return Record("event", time_us, event.tags | {"severity": "info"}, values)
         return blame_the_program_if_the_node_is_sound(event, pids)
+
+    def _is_a_display_adapter(self, fault: Fault) -> bool:
+        """Servers with NVIDIA GPUs often lack the firmware for their processor's AMD graphics."""
+        remembered = self._context.engines.inventories().values()
+        vendors = {gpu.get("vendor") for gpus in remembered for gpu in gpus}
+        return fault.tags.get("vendor") == "amd" and vendors == {"nvidia"}
 
     def _overrun(self, lost: int, time_us: int) -> Record:
         tags = {"host": self._context.host, "entity": "component", "id": str(self.options.name)}

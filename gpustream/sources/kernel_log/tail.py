@@ -2,10 +2,12 @@
 
 import contextlib
 import logging
+import sys
 import time
 from collections import deque
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import anyio.to_thread
 
@@ -26,7 +28,7 @@ _AFTERMATH_SECONDS = 30.0
 
 
 class Tail(Log):
-    def __init__(self, path: Path, cursor: Any, from_start: bool) -> None:
+    def __init__(self, path: Path, cursor: Any, begin: Literal["start", "boot", "end"]) -> None:
         """Blocking."""
         self._path = path
         self._finder = LineFinder(MARKERS)
@@ -39,11 +41,16 @@ class Tail(Log):
         self._missing_since: float | None = None
         self._is_backlog = True
         self._cursor = cursor
+        self._history_end = 0
+        """How far the first file went when the source first ran, until that part has been read."""
         if isinstance(cursor, dict) and "place" in cursor:
             self._finder.unfinished = bytes.fromhex(cursor["unfinished"])
+            self._history_end = cursor.get("history_end", 0)
             self._resume(cursor["place"])
-        elif not from_start:
+        elif begin == "end":
             live.go_to(live.status().st_size)
+        elif begin == "boot":
+            self._history_end = sys.maxsize if live.is_archive else live.status().st_size
         self._note_cursor()
         self._changes = Changes(path)
 
@@ -82,6 +89,8 @@ class Tail(Log):
         # The start of a rotated file cannot be found again, so the place before it stands.
         if file.offset or len(self._files) == 1:
             self._cursor = {"place": file.place(), "unfinished": self._finder.unfinished.hex()}
+            if file.offset < self._history_end:
+                self._cursor["history_end"] = self._history_end
 
     def _read(self) -> Reading:
         files, self.is_caught_up = self._files, False
@@ -94,23 +103,28 @@ class Tail(Log):
         # Before the read: once the writer has moved on, the old file has all that it wrote there.
         if len(files) == 1:
             self._look_for_rotation()
-        if data := files[0].read() if len(files) == 1 else self._read_rotated(files[0]):
+        is_history = files[0].offset < self._history_end
+        read = files[0].read if len(files) == 1 else partial(self._read_rotated, files[0])
+        if data := read(self._history_end):
             if len(files) == 1 and (files[0].offset > self._inspected or not self._is_backlog):
                 self._inspection.feed(data)
-            return Reading(self._finder.feed(data), self._is_backlog)
+            return Reading(self._finder.feed(data), self._is_backlog, may_predate_boot=is_history)
+        # A last line with no newline is still to come, and is as old as the rest.
+        is_history = 0 < files[0].offset <= self._history_end
+        self._history_end = 0
         if len(files) > 1:
             self._retire(files.popleft())
-            return Reading(self._finder.feed(b"\n"), self._is_backlog)
+            return Reading(self._finder.feed(b"\n"), self._is_backlog, may_predate_boot=is_history)
         self.is_caught_up = True
         was_backlog, self._is_backlog = self._is_backlog, False
         # A saved log may lack its last newline, but one that is being written is waited for.
         if was_backlog and self._finder.unfinished and self._is_at_rest():
-            return Reading(self._finder.feed(b"\n"), True)
+            return Reading(self._finder.feed(b"\n"), True, may_predate_boot=is_history)
         return Reading([])
 
-    def _read_rotated(self, file: LogFile) -> bytes:
+    def _read_rotated(self, file: LogFile, stop_at: int = 0) -> bytes:
         try:
-            return file.read()
+            return file.read(stop_at)
         except UNREADABLE as error:
             logger.warning("%s: a rotated file is damaged: %s", self._path, describe(error))
             return b""
@@ -180,7 +194,7 @@ class Tail(Log):
             return
         for file in newer:
             file.close()
-        self._finder.unfinished = b""
+        self._finder.unfinished, self._history_end = b"", 0
         logger.warning(
             "%s has been emptied or replaced, and is read from its start; no rotated file has its "
             "old end, so any line that was added there is missed",

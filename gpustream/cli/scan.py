@@ -102,6 +102,11 @@ def _checked(log: SavedLog, data: Iterable[bytes], name: str) -> Iterator[Found]
         raise GpustreamError(f"{name} cannot be read to its end: {why}") from None
     if doubt := log.evidence.doubt():
         raise GpustreamError(refusal(name, doubt))
+    if log.evidence.lacks_the_kernel:
+        raise GpustreamError(
+            f"{name} has no line from the kernel, so it cannot show a fault; "
+            "try /var/log/kern.log, or the output of `journalctl -k`"
+        )
     if count := log.parser.damaged:
         lines = counted(count, "line")
         raise GpustreamError(f"{name} has {lines} of damaged or unknown JSON that may hold a fault")

@@ -1,5 +1,6 @@
 """Works out which default rules cannot fire on this machine, from what each rule reads."""
 
+import contextlib
 import stat
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -8,9 +9,10 @@ from typing import Literal, NamedTuple
 
 from gpustream.doctor.report import BlindRule
 from gpustream.drivers.protocol import driver_class
-from gpustream.errors import describe
+from gpustream.errors import GpustreamError, describe
 from gpustream.fields.catalog import CATALOG, SETS
 from gpustream.sources.kernel_log.kmsg import Kmsg
+from gpustream.sources.kernel_log.tail import Tail
 from gpustream.transforms.alerting.rules import Rule
 from gpustream.transforms.alerting.states import StateRule
 from gpustream.transforms.health import HealthOptions
@@ -48,6 +50,7 @@ class Cause(NamedTuple):
 
 
 _OTHER_VENDOR = Cause("other_vendor", "it is for the other vendor's GPUs")
+_NAME_A_LOG = "name the kernel's log, such as /dev/kmsg or /var/log/kern.log"
 _REPORT_IT = "send the maintainers the file that `gpustream doctor --record FILE` writes"
 
 
@@ -72,7 +75,11 @@ async def kernel_log_problem(path: Path) -> Cause | None:
             finally:
                 log.close()
         elif not stat.S_ISFIFO(mode):  # To open a pipe could take lines from a running agent.
-            path.open("rb").close()
+            with contextlib.closing(Tail(path, None, "end")) as text_log:
+                if doubt := text_log.doubt():
+                    return Cause("mendable", doubt, _NAME_A_LOG)
+    except GpustreamError as refusal:
+        return Cause("mendable", str(refusal), _NAME_A_LOG)
     except OSError as error:
         if isinstance(error, PermissionError) and path.parent == Path("/dev"):
             remedy = "run as root or with CAP_SYSLOG (in a container, --cap-add SYSLOG)"

@@ -122,7 +122,7 @@ def verdict(drivers: list[DriverReport], broken: list[str]) -> tuple[Any, str]:
             sentences.append(f"Nothing was compared with {tool.name}, which {why}.")
         else:
             statuses.add("partly_compared" if tool.problems else "agrees")
-            rest = ", but it failed to give others" if tool.problems else ""
+            rest = f", but {tool.name} failed to give the rest" if tool.problems else ""
             sentences.append(f"gpustream agrees with {tool.name} on {count} values{rest}.")
     for name in broken:
         statuses.add("partly_compared" if "agrees" in statuses else "not_compared")

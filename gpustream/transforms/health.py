@@ -241,7 +241,8 @@ class Health(RuleTransform):
             node.missing.pop(event.tags["id"], None)
             gpu = self._life.subjects[event.series]
             gpu.tags = event.tags
-            endings.remove(self._life, gpu, event.time_us, "the GPU is no longer expected here")
+            why = str(event.values.get("message", "the GPU is no longer expected here"))
+            endings.remove(self._life, gpu, event.time_us, why)
         elif self._missing:
             self._missing.note_missing(node, event.tags, is_confirmed=True)
             census = self._enrol(event)

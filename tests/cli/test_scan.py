@@ -58,7 +58,8 @@ def test_an_archive_that_is_cut_short_gives_what_it_has_and_fails(tmp_path):
 
 
 def test_what_it_leaves_out_is_counted():
-    done = gpustream("scan", "-", input=f"Mar 28 15:02:27 n7 sshd[4]: {xid(79)}\n")
+    lines = f"Mar 28 15:02:26 n7 kernel: eth0: link up\nMar 28 15:02:27 n7 sshd[4]: {xid(79)}\n"
+    done = gpustream("scan", "-", input=lines)
     assert done.stdout == "No GPU or NvSwitch fault in the standard input.\n"
     assert "left out 1 line that a program wrote" in done.stderr
 

@@ -98,6 +98,8 @@ async def test_the_kernel_log_is_tried_as_the_source_would_open_it(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     assert await kernel_log_problem(log) is None
     assert await kernel_log_problem(pipe) is None
+    log.write_text("root:x:0:0:root:/root:/bin/bash\n" * 10)
+    assert "is not a kernel log" in (await kernel_log_problem(log)).why
     assert "--device /dev/kmsg" in (await kernel_log_problem(tmp_path / "none")).remedy
     # Some containers have /dev/null in the place of the log.
     (tmp_path / "kmsg").symlink_to(os.devnull)

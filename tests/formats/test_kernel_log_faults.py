@@ -311,6 +311,21 @@ SICK = {
         {f"{A} {kind}": 1 for kind in
          ("ring_timeout/hung", "gpu_reset/begun", "smu_hang/no_response", "gpu_reset/succeeded")},
         [f"{A} ring_timeout {RESTART}"]),
+    "a silent SMU in older kernels": (
+        [AMD + "Failed to send message 0x26, response 0x0",
+         AMD + "Failed to send message 0x7, response 0xfe"],
+        {f"{A} smu_hang/no_response": 1}, [f"{A} smu_hang warning reset_gpu"]),
+    "an error that resets a whole hive": (
+        [AMD + "{1}uncorrectable hardware error(ERREVENT_ATHUB_INTERRUPT) detected!",
+         f"amdgpu {B}: amdgpu: GPU reset(1) succeeded!"],
+        {f"{A} ras/uncorrectable": 1, f"{B} gpu_reset/succeeded": 1},
+        [f"{A} ras critical reset_gpu"]),
+    "nouveau has every GPU": (
+        [f"NVRM: GPU {A} is already bound to nouveau.", "NVRM: No NVIDIA devices probed."],
+        {"node init_failed/nouveau": 1}, [f"node init_failed {REBOOT}"]),
+    "firmware calls to a GPU that is lost": (
+        ["NVRM: _issueRpcAndWait: rpcSendMessage failed with status 0x0000000f for fn 76!"],
+        {"node driver_error/gpu_lost": 1}, [f"node driver_error {REBOOT}"]),
     "an SMU that has stopped": (
         [AMD + "SMU: response:0xFFFFFFFF for index:18 param:0x00000005 message:Transfer?",
          AMD + "SMU is in hanged state, failed to send smu message!",
@@ -318,6 +333,8 @@ SICK = {
         {f"{A} smu_hang/dead": 2, f"{A} gpu_unavailable/bus": 1}, [f"{A} smu_hang {REBOOT}"]),
 }
 HEALTHY = {
+    "vfio has every GPU": [
+        f"NVRM: GPU {A} is already bound to vfio-pci.", "NVRM: No NVIDIA devices probed."],
     "NVIDIA's boot": [
         "nvidia: loading out-of-tree module taints kernel.", BRIDGE, ENABLED, LOADING,
         "nvidia-nvswitch: Probing device 0000:05:00.0, Vendor Id = 0x10de, Device Id = 0x22a3",

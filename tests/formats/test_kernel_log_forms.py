@@ -226,7 +226,6 @@ def test_a_damaged_entry_that_may_hold_a_fault_is_an_error(tmp_path):
         b"-- No entries --\n",
         b"\0" * 5000 + b"[    0.000000] Booting\n",
         b"$ sudo dmesg -T\n[Sun Feb  2 16:24:18 2025] eth0: renamed\n",
-        b"Mar 28 15:02:27 n7 CRON[5]: pam_unix(cron:session): session opened\n",
         b"eth0: link up\nEXT4-fs (sda1): mounted filesystem\n",
         b"6,1,0,-;Booting\n",
         as_json(ENTRIES[0]).encode(),
@@ -236,6 +235,19 @@ def test_a_damaged_entry_that_may_hold_a_fault_is_an_error(tmp_path):
 def test_a_log_with_no_fault_is_in_order(data, tmp_path, capsys):
     show(tmp_path, data)
     assert capsys.readouterr().out.startswith("No GPU or NvSwitch fault")
+
+
+def test_the_journal_of_a_user_who_may_not_see_the_kernel_is_an_error(tmp_path):
+    hint = b"Hint: You are currently not seeing messages from other users and the system.\n"
+    with pytest.raises(GpustreamError, match="run it as root"):
+        show(tmp_path, hint + b"-- No entries --\n")
+
+
+def test_a_syslog_with_no_line_from_the_kernel_is_an_error(tmp_path):
+    cron = b"Mar 28 15:02:27 n7 CRON[5]: pam_unix(cron:session): session opened\n"
+    with pytest.raises(GpustreamError, match="has no line from the kernel"):
+        show(tmp_path, cron)
+    show(tmp_path, cron * 5000 + b"Mar 28 15:02:28 n7 kernel: eth0: link up\n")
 
 
 def test_messages_that_journalctl_hid_are_mentioned(tmp_path, capsys):

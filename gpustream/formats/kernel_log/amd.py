@@ -59,6 +59,7 @@ _SMU_SILENT = (
     r"SMU: (?:I'm not done with your previous command|No response)|No response from smu"
     r"|Msg issuing pre-check failed|message: .{1,80} is timeout \(no response\)"
     r"|failed send message: .{1,80} response 0xffffffc2"
+    r"|Failed to send message 0x\w+, response 0x0\b"
 )
 _TEXTS = tuple(
     (re.compile(pattern, _FLAGS), event, code)

@@ -37,8 +37,10 @@ _NOTICES = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s*-- [^\n]* --)*\s*")
 _JSON = re.compile(rb'(?:\x1e|data: |(\[\s*))?\{(\s*)"')
 _JOURNAL_KEY = re.compile(rb'"(?:MESSAGE|dmesg|pri|__CURSOR|_[A-Z_]{3,})" ?:')
 _OWN_RECORD = re.compile(rb'"kind": ?"(?:sample|event|alert|job|heartbeat)"')
+_JOURNAL_DENIED = b"Hint: You are currently not seeing messages from"
 _VERBOSE = re.compile(rb"[^\n]* \[s=\w+;i=")
 _BUG_REPORT = re.compile(rb"^(?:Start of NVIDIA bug report|nvidia-bug-report\.sh Version)", re.M)
+_SYSLOG_LINE = re.compile(rb"\d\d:\d\d:\d\d\S* [\w.-]+ [\w./@()-]+(?:\[\d+\])?: ")
 _LOG_LINE = re.compile(
     rb"|".join(
         (
@@ -48,7 +50,7 @@ _LOG_LINE = re.compile(
             rb"^\[\S+ ?\d\d \d\d:\d\d\] ",  # dmesg -H
             rb"T\d\d:\d\d:\d\d,\d{6}[+-]",  # dmesg --time-format iso
             rb"\bkernel(?:: | - - -)|\bkern *: *\w+ *: ",
-            rb"\d\d:\d\d:\d\d\S* [\w.-]+ [\w./@()-]+(?:\[\d+\])?: ",  # syslog
+            _SYSLOG_LINE.pattern,
             rb"^<\d{1,3}>[ -~]{12}",
             rb"^-- (?:No entries|Logs begin|Journal begins|Boot )",  # journalctl
             rb'"(?:__CURSOR|_TRANSPORT|MESSAGE)" ?:',
@@ -76,6 +78,11 @@ def form_of(head: bytes) -> Form:
         return Form.UTF_16
     if b"\n" not in head and b"\r" in head.rstrip() and not _is_binary(head):
         return Form.CARRIAGE_RETURNS
+    if _JOURNAL_DENIED in head:
+        raise NotAKernelLog(
+            "what journalctl shows to a user who may not see the kernel's messages; run it as "
+            "root, or in the group adm or systemd-journal"
+        )
     notices = _NOTICES.match(head)
     text = head[notices.end() if notices else 0 :]
     if json := _JSON.match(text):
@@ -99,16 +106,24 @@ class LogEvidence:
         self._most_bytes = most_bytes
         self.is_found = False
         self.lines = 0
+        self.lacks_the_kernel = False
+        """Whether it is a syslog that so far has only the lines of programs."""
         self._start = b""
         self._end = b""
         self._searched = 0
 
     def feed(self, data: bytes) -> None:
+        if self.lacks_the_kernel:
+            self.lacks_the_kernel = b"kernel" not in self._end + data
+            self._end = data[-HEAD_BYTES:]
         if self.is_found or (self._most_bytes and self._searched > self._most_bytes):
             return
         data = data.replace(b"\0", b"")  # a log that was truncated in use begins with these
         self._start += data[: HEAD_BYTES - len(self._start)]
-        self.is_found = _LOG_LINE.search(self._end + data) is not None
+        found = _LOG_LINE.search(text := self._end + data)
+        self.is_found = found is not None
+        if found and _SYSLOG_LINE.fullmatch(found[0]):
+            self.lacks_the_kernel = b"kernel" not in text
         self._end = (self._end + data)[-HEAD_BYTES:]
         self._searched += len(data)
         self.lines += data.count(b"\n")

@@ -38,6 +38,9 @@ _PROBE_EXPLAINED = re.compile(
     rf"({ADDRESS})",
     _FLAGS,
 )
+# It takes both lines: nouveau may drive just a display, and vfio may be meant to have every GPU.
+_TAKEN_BY_NOUVEAU = re.compile(rf"NVRM: GPU {ADDRESS} is already bound to nouveau", _FLAGS)
+_NOTHING_PROBED = ("NVRM: No NVIDIA devices probed", "NVRM: No NVIDIA graphics adapter probed")
 _MISMATCH = re.compile(
     r"NVRM: API mismatch: (?:the client '(.{0,100}?)' \(pid (\d{1,10})\))?", _FLAGS
 )
@@ -54,6 +57,7 @@ _ERRORS = tuple(
         (r"[^\[]*\[NV_ERR_RESET_REQUIRED\]", "reset_required"),
         (r"(?:Assertion failed: )?(?:GPU|Gpu) marked for reset", "reset_required"),
         (r"[^\[]*\[NV_ERR_GPU_IS_LOST\]", "gpu_lost"),
+        (r"rpcSendMessage failed with status 0x0000000f", "gpu_lost"),
         (r"uvm encountered global fatal error", "uvm_fatal"),
     )
 )
@@ -75,7 +79,7 @@ class DriverFailures:
         """The GPUs whose next `rm_init_adapter failed` only repeats the line before it."""
         self._unpowered: dict[str, bool] = {}
         self._explained: dict[str, bool] = {}
-        self._has_explained_a_failure = False
+        self._has_explained_a_failure = self._has_met_nouveau = False
         self._mismatch: Fault | None = None
         self._errors: list[Fault] = []
         self._mask_failed: Prefix | None = None
@@ -117,6 +121,11 @@ class DriverFailures:
             has_failed, self._has_explained_a_failure = self._has_explained_a_failure, False
             if has_failed and not self.suspect:
                 return Fault("init_failed", "unsupported", {"entity": "node"}, prefix=prefix)
+        elif _TAKEN_BY_NOUVEAU.match(message):
+            self._has_met_nouveau = True
+        elif message.startswith(_NOTHING_PROBED) and self._has_met_nouveau:
+            self._has_met_nouveau = False
+            return Fault("init_failed", "nouveau", {"entity": "node"}, prefix=prefix)
         elif message.startswith("NVRM: loading NVIDIA"):
             return self._loaded(prefix)
         elif match := _NO_POWER.match(message):

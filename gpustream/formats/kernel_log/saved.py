@@ -51,7 +51,7 @@ class SavedLog:
         read = self._read_report if form is Form.BUG_REPORT else self._read_log
         for fault in read(self._lines(chunks)):
             if fault.event != "boot" and not fault.is_withdrawn:
-                self.evidence.is_found = True
+                self.evidence.is_found, self.evidence.lacks_the_kernel = True, False
                 yield self._found(fault)
 
     def _lines(self, chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -37,7 +37,7 @@ _SHORT_NAMES = """
     INTAC 1206 NLRCVE 1211 NLLRS NLLRF 1214 NLSYME 1523 GPURECOV
 """
 _HEADER = re.compile(r"(?P<before>.*?)#\s*Entity\b(?P<rest>.*)", re.I)
-_UNITS = re.compile(r"(.*\s)?id(\s+(#|c|w|mj|[km]b/s))*", re.I)
+_UNITS = re.compile(r"(.*\s)?id(\s+(#|c|w|mj|[km]b/s|[km]i?b))*", re.I)
 _ROW = re.compile(
     r"(?P<before>.*?)(?<![\w-])(?P<kind>(?:GPU|SW) [0-9]+ LINK|GPU-C?I|v?GPU|Switch|LINK|CPU Core"
     r"|CPU|CX|UNKNOWN)\s+(?P<number>[0-9]+)(?![0-9.])(?P<rest>.*)",

@@ -70,6 +70,10 @@ class Census:
             if newest_us - gpu.seen_us <= 3 * gpu.gap_us + 10 * SECOND_US
         }
 
+    def has_whole_poll(self) -> bool:
+        """Return whether every GPU has had its turn, so that the count can be believed."""
+        return bool(self.listed) or any(gpu.gap_us != _FIRST_GAP_US for gpu in self._gpus.values())
+
     def note_crash(self, time_us: int) -> None:
         self._crashed_us = self._crashed_us or time_us
 

@@ -81,7 +81,9 @@ DEFAULT_RULES = (
     _events("ring_timeout", unless=_AMD_HANG),
     _events("ring_reset", unless=_AMD_HANG),
     _events("compute_hang", unless=_AMD_HANG),
-    _events("gpu_reset", unless=(*_AMD_HANG, "gpu_lost")),
+    # An uncorrectable error on one GPU resets every GPU of its XGMI hive.
+    _events("gpu_reset", unless=(*_AMD_HANG, "gpu_lost"), per_code=dict.fromkeys(
+        ("succeeded", "ended"), Response(unless=(*_AMD_HANG, "gpu_lost", "any:ras")))),
     _events("bad_pages", unless=("memory_worn",)),
     _events("overheat"),
     _events("log_overrun"),

@@ -70,7 +70,8 @@ class MissingGpuJudge:
             return
         values = self._values(present, expected, absent, node.reboot_did_not_help)
         if alert and alert.values.get("action") == values.get("action"):
-            alert.values |= values
+            if census.has_whole_poll():
+                alert.values |= values
             life.renew(node, name, time_us)
             return
         since_us = track.since_us = time_us if track.since_us is None else track.since_us

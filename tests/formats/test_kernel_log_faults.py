@@ -320,6 +320,11 @@ SICK = {
          f"amdgpu {B}: amdgpu: GPU reset(1) succeeded!"],
         {f"{A} ras/uncorrectable": 1, f"{B} gpu_reset/succeeded": 1},
         [f"{A} ras critical reset_gpu"]),
+    "a hang that resets a whole hive": (
+        [TIMEOUT, AMD + "GPU reset begin!", AMD + "GPU reset(1) succeeded!",
+         f"amdgpu {B}: amdgpu: GPU reset(1) succeeded!"],
+        {f"{A} ring_timeout/hung": 1, f"{A} gpu_reset/begun": 1, f"{A} gpu_reset/succeeded": 1,
+         f"{B} gpu_reset/succeeded": 1}, [f"{A} ring_timeout {RESTART}"]),
     "nouveau has every GPU": (
         [f"NVRM: GPU {A} is already bound to nouveau.", "NVRM: No NVIDIA devices probed."],
         {"node init_failed/nouveau": 1}, [f"node init_failed {REBOOT}"]),

@@ -105,6 +105,7 @@ class AmdMessages:
         """By address: the last report of each hang that no reset has mended yet."""
         self._resets: dict[str, Fault] = {}
         """By address: the last report of a reset."""
+        self._last_begun: Fault | None = None
         self._unstarted: dict[str, Fault] = {}
         """By address: the last failure to initialise."""
         self._fence_timeouts: dict[str, Prefix] = {}
@@ -173,6 +174,7 @@ class AmdMessages:
         reset = self._resets.get(address)
         is_resetting = reset and reset.code == "begun" and _is_same_incident(reset, fault)
         if fault.event == "gpu_reset":
+            self._note_hive_reset(fault, address, is_its_own=bool(is_resetting))
             remember(self._resets, address, fault)
         elif fault.code == "no_response" and is_resetting:
             # The reset's own result will say whether anything needs doing.
@@ -182,6 +184,17 @@ class AmdMessages:
             self._hung.pop(address, None)
         elif address:
             remember(self._hung, address, fault)
+
+    def _note_hive_reset(self, fault: Fault, address: str, is_its_own: bool) -> None:
+        """Only the GPU at fault logs that a reset begins, but its whole hive logs the success."""
+        if fault.code == "begun":
+            self._last_begun = fault
+        elif fault.code == "succeeded" and not is_its_own and address not in self._hung:
+            cause = self._last_begun
+            if cause and cause.tags != fault.tags and _is_same_incident(cause, fault):
+                summary = "the driver has reset the GPU along with another of its XGMI hive"
+                usual = meaning(fault.event, fault.code)
+                fault.meaning = usual._replace(summary=summary, severity="info")
 
     def _name_process(self, process: re.Match[str] | None, address: str) -> None:
         if process is None:

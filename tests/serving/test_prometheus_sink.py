@@ -38,10 +38,12 @@ def test_prometheus_gets_the_right_values_in_each_dialect(nvml, start, tmp_path)
     jobs = {name: {"static_configs": [{"targets": [end.address]}]} for name, end in ends.items()}
     jobs["gpustream"] |= {"scheme": "https", "authorization": {"credentials": "s3cret"}}
     jobs["gpustream"] |= {"tls_config": {"ca_file": "ca.pem"}}
+    # The stand-in's memory is faulty, and whichever alert on that came first would hide the Xid's.
+    memory_rules_off = {"row_remap_pending": False, "ecc_uncorrectable": False}
     start(
         host='n"1\\',
         sources=[{"type": "nvml", "fields": "all", "interval": "200ms"}],
-        transforms=[{"type": "health", "rules": {"row_remap_pending": False}}],
+        transforms=[{"type": "health", "rules": memory_rules_off}],
         sinks=sinks,
     )
     nvml.gpus[1].raise_event(codes.XID, 48)

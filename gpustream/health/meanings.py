@@ -68,6 +68,12 @@ def as_stated(known: Meaning, word: str) -> Meaning:
     return known._replace(severity="critical", action="reset_gpu")
 
 
+def as_info(event: Record, message: str, action: Action = "none") -> Record:
+    """Return a copy of a fault's event that raises no alert. `message` says why it need not."""
+    values = event.values | {"message": message, "action": action}
+    return Record("event", event.time_us, event.tags | {"severity": "info"}, values)
+
+
 def fault_event(
     time_us: int,
     tags: dict[str, str],

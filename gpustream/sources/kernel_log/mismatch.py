@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gpustream import node
+from gpustream.health.meanings import as_info
 from gpustream.records import Record
 
 _LIBRARY_FOLDER = re.compile(rb" (/\S*/)libnvidia-ml\.so")
@@ -29,8 +30,7 @@ def blame_the_program_if_the_node_is_sound(event: Record, driver_pids: Iterable[
     if not is_sound:
         return event
     message = "a program has brought NVIDIA libraries that do not fit the driver; the node's own do"
-    values = event.values | {"message": message, "action": "restart_app"}
-    return Record("event", event.time_us, event.tags | {"severity": "info"}, values)
+    return as_info(event, message, "restart_app")
 
 
 def _is_from_an_old_library(event: Record, driver_pids: Iterable[int]) -> bool:

@@ -22,6 +22,7 @@ from gpustream.formats.kernel_log.fault import Fault
 from gpustream.formats.kernel_log.parser import WHY_REFUSED, Parser
 from gpustream.formats.kernel_log.pcie import Machine
 from gpustream.formats.kernel_log.times import Calendar
+from gpustream.health.meanings import as_info
 from gpustream.health.repeats import Folding
 from gpustream.options import FromText
 from gpustream.records import Record, Value
@@ -252,8 +253,7 @@ class KernelLogSource(Source):
         event = fault.record(time_us, self._context.host, known)
         if fault.event == "init_failed" and not known and self._is_a_display_adapter(fault):
             message = f"{event.values['message']}; it is not one of this node's NVIDIA GPUs"
-            values = event.values | {"message": message, "action": "none"}
-            return Record("event", time_us, event.tags | {"severity": "info"}, values)
+            return as_info(event, message)
         return blame_the_program_if_the_node_is_sound(event, pids)
 
     def _is_a_display_adapter(self, fault: Fault) -> bool:

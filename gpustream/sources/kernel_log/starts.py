@@ -7,7 +7,7 @@ part of the log is only `info`, so that it pages nobody.
 
 from collections.abc import Callable
 
-from gpustream.health.meanings import fault_event, is_mended_by_a_start
+from gpustream.health.meanings import as_info, fault_event, is_mended_by_a_start
 from gpustream.records import OF_ONE_DEVICE, SERIES_TAGS, Record
 
 _MOST_HELD = 200
@@ -75,6 +75,4 @@ def _mends(start: Record, failure: Record) -> bool:
 def _as_over(failure: Record) -> Record:
     if failure.tags["severity"] == "info":
         return failure
-    message = f"{failure.values['message']}; that is over"
-    values = failure.values | {"message": message, "action": "none"}
-    return Record("event", failure.time_us, failure.tags | {"severity": "info"}, values)
+    return as_info(failure, f"{failure.values['message']}; that is over")

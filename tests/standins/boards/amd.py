@@ -84,14 +84,6 @@ class AmdGpu(Gpu):
             self.node.sysfs.write(self.address, "power/runtime_status", "active")
 
     @change
-    def idle(self):
-        self._run(self.board.idle)
-
-    @change
-    def loaded(self):
-        self._run(self.board.loaded)
-
-    @change
     def at_power_cap(self):
         """Hold the power at exactly the cap, in whole watts."""
         loaded = self.board.loaded

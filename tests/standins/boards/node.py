@@ -47,6 +47,14 @@ class Gpu:
         self._published_link = None
         self._plug_in()
 
+    @change
+    def idle(self):
+        self._run(self.board.idle)
+
+    @change
+    def loaded(self):
+        self._run(self.board.loaded)
+
     def _require(self, condition, what):
         if not condition:
             raise CannotHappen(f"the board {self.board.name} cannot show {what}")

@@ -80,14 +80,6 @@ class NvidiaGpu(Gpu):
         self.state.load, self.state.is_booting = load, False
 
     @change
-    def idle(self):
-        self._run(self.board.idle)
-
-    @change
-    def loaded(self):
-        self._run(self.board.loaded)
-
-    @change
     def at_power_cap(self):
         loaded = self.board.loaded
         capped = {"watts": self.board.limit_watts, "sm_mhz": loaded.sm_mhz * 9 // 10}

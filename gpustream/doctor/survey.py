@@ -32,7 +32,7 @@ class Survey:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.readings: dict[str, dict[Key, list[Value]]] = defaultdict(lambda: defaultdict(list))
-        """By the GPU's id."""
+        """For each GPU's id, every value that has been read of each of its fields."""
         self._problems: dict[str, str] = {}
         """Why each GPU that has been down at any time was down."""
         self._has_crashed = False

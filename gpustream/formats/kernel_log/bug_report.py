@@ -44,7 +44,7 @@ class _Occurrence:
 class BugReport:
     def __init__(self, parser: Parser, calendar: Calendar) -> None:
         self.calendar = calendar
-        """The one that it was given, with what the header says about the date."""
+        """Dates the report's lines. The report's header fills in the year and the zone."""
         self._parser = parser
         self._host: str | None = None
         self._has_date = False

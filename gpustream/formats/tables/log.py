@@ -155,7 +155,7 @@ class Log(Table):
         return f"gpustream has no field for any of its readings: {_listed(self._headings)}"
 
     def _assume_an_interval(self) -> None:
-        """Only a tool that repeats at a known pace by default lets its logs go without one."""
+        """Refuse a log with no times. A subclass overrides this if its tool has a default pace."""
         raise Unusable("it has no timestamp column; give the `interval` at which it was taken")
 
     def _row(self, cells: list[str], line: str, is_whole: bool) -> Row:

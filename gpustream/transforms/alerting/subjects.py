@@ -42,7 +42,7 @@ class Track(msgspec.Struct, omit_defaults=True, gc=False):
     window_us: int = 0
     """For `share`: when the span that is being measured began."""
     held_us: int = 0
-    """For `share`: how much of that span the condition has held."""
+    """For `share`: for how long the condition has held since `window_us`."""
     recovered_us: int = 0
     """When the condition of a firing alert last stopped holding."""
     finding: str = ""

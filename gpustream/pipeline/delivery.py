@@ -15,7 +15,7 @@ from gpustream.errors import describe
 from gpustream.pipeline.dead_letters import DeadLetters
 from gpustream.pipeline.queue import Queue
 from gpustream.records import Record
-from gpustream.sinks.base import Blocked, ReaderGone, Rejected, Retry, Sink
+from gpustream.sinks.base import Blocked, PartlyRejected, ReaderGone, Rejected, Retry, Sink
 from gpustream.throttle import Throttle
 from gpustream.units import format_duration, format_size
 from gpustream.wakeup import Signal
@@ -134,6 +134,11 @@ class Delivery:
                 part = batch[(done := written + len(rejected)) : done + length]
                 try:
                     await self._within_deadline(partial(self._sink.write, part))
+                except PartlyRejected as error:
+                    refused = [part[position] for position in sorted(set(error.positions))]
+                    rejected += refused
+                    written += length - len(refused)
+                    self._note_rejection(error, len(rejected))
                 except (Rejected, _TimedOut) as error:
                     # Halving finds a rejected record, or a size that a slow link can carry.
                     self._most_at_once = max(1, length // 2)
@@ -205,7 +210,7 @@ class Delivery:
             self._failure_log.note_recovery(LONGEST_PAUSE_SECONDS)
         self._failures, self._failure_logged = 0, False
 
-    def _note_rejection(self, error: Rejected, in_this_batch: int) -> None:
+    def _note_rejection(self, error: Exception, in_this_batch: int) -> None:
         self.last_error = f"a record was rejected: {error}", time.monotonic()
         if self._rejection_log.allows():
             total = self.queue.counts.rejected + in_this_batch

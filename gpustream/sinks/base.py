@@ -1,6 +1,7 @@
 """What a sink does. It is a stream, which is handed records, or a view, which looks at them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import field
 from pathlib import Path
@@ -24,12 +25,29 @@ class Retry(GpustreamError):
         self.after = after
 
 
+class Unavailable(Retry):
+    """The server takes nothing just now, whichever records are sent.
+
+    Raise this when no connection could be made, or the answer is about the credentials, the set-up
+    or the rate. After a plain `Retry`, the pipeline tries other records to see if one is at fault.
+    """
+
+
 class Blocked(Retry):
-    """The sink works, but not yet for these records, so the other lane need not wait."""
+    """The sink works, but not yet for this kind of record, so the other kinds need not wait."""
 
 
 class Rejected(GpustreamError):
     """These records will never be taken together. Halves are tried, down to single records."""
+
+
+class PartlyRejected(GpustreamError):
+    """The server has stored every record of the write except those at `positions`, which count
+    from 0. Those will never be taken. This spares the halving that `Rejected` starts."""
+
+    def __init__(self, message: str, positions: Collection[int]) -> None:
+        super().__init__(message)
+        self.positions = positions
 
 
 class ReaderGone(GpustreamError):
@@ -106,6 +124,13 @@ class Sink(Output, ABC):
     most_at_once: int | None = None
     """The most records that one `write` is given."""
 
+    keeps_strict_order: ClassVar[bool] = False
+    """Whether a record that keeps failing holds up those behind it. Set this if readers rely on
+    the order of the whole stream, and no failure can be the fault of one record."""
+
+    ping_interval: ClassVar[float | None] = None
+    """After this many seconds with nothing to write, `ping` is called."""
+
     def view(self) -> "View | None":
         """A companion that sees the present of the same records, as for resending them."""
         return None
@@ -117,6 +142,9 @@ class Sink(Output, ABC):
     async def write(self, records: list[Record]) -> None:
         """Return only when every record has been accepted."""
 
+    async def ping(self) -> None:
+        """Raise if the server cannot be reached, so that this is known before an alert needs it."""
+
     async def close(self) -> None:
         """Called after every `open`, even one that failed. Has two seconds."""
 
@@ -125,6 +153,10 @@ class View(Output, ABC):
     """Serves the present rather than the stream, so nothing is queued for it."""
 
     options: ViewOptions
+
+    problem: str | None = None
+    """Why it cannot do its work just now. A view that handles its own errors sets and clears this,
+    which `status` shows and `sink_down` goes by."""
 
     def claim(self, stack: ExitStack) -> None:
         """At the agent's start, not at a reload: take a port, or raise GpustreamError to exit."""

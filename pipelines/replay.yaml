@@ -3,7 +3,7 @@
 sources:
   - type: replay
     path: ${RECORDING}
-    records: [sample]   # leave out the alerts that were recorded
+    records: [sample]   # show only the alerts of the rule below, and none that were recorded
 
 transforms:
   - type: threshold

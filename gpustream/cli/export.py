@@ -149,3 +149,4 @@ def write(history: History, names: tuple[str, ...], folder: Path) -> None:
                 click.echo(printable(f"{path}: {counted(sheet.save(path), 'row')}"))
     except (OSError, sqlite3.Error) as error:
         raise GpustreamError(describe(error)) from None
+    history.require_nothing_lost()

@@ -24,7 +24,7 @@ from gpustream.sources.base import Source, SourceContext
 from gpustream.sources.replay import ReplayOptions, ReplaySource
 from gpustream.watch.pool import open_pool
 from gpustream.watch.selectors import parse_selection, selects
-from gpustream.wording import printable
+from gpustream.wording import counted, printable
 
 _KEYS = {
     "`columns`": "--columns",
@@ -62,6 +62,7 @@ class History:
             self._selection = parse_selection(self.gpus or ["all"])
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="--gpu") from None
+        self._skipped = 0
         self.since, self.until = (
             one.replace(tzinfo=one.tzinfo or self.timezone) if isinstance(one, datetime) else one
             for one in (self.since, self.until)
@@ -77,10 +78,20 @@ class History:
             raise GpustreamError(describe(error)) from None
         except GpustreamError as error:
             raise GpustreamError(_reworded(error)) from None
+        self._skipped = int(source.figures().get("records_skipped", 0))
         if not count:
             is_narrowed = self.prometheus or self.since or self.until or self.instances or self.gpus
             which = " for that time and choice" * bool(is_narrowed)
             raise GpustreamError(f"{self.file or self.prometheus} has no samples of a GPU{which}")
+
+    def require_nothing_lost(self) -> None:
+        """Raise if the result, which has been given by now, lacks a part of the input."""
+        if self._skipped:
+            lost = counted(self._skipped, "line" if self.file else "value")
+            raise GpustreamError(
+                f"the result is incomplete: {lost} of {self.file or self.prometheus} "
+                "could not be read"
+            )
 
     async def _read(
         self, source: Source, take: Callable[[Record], None], show: Callable[[float | None], None]

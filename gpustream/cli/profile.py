@@ -119,6 +119,7 @@ def show(history: History, chosen: str | None, plot: Path | None, as_json: bool)
         print_table(headings, map(_row, profiles))
     if plot:
         _draw([one for one in profiles if one.trace.values], plot)
+    history.require_nothing_lost()
 
 
 def _profile(last: Record, traces: dict[str, _Trace], choices: tuple[str, ...]) -> _Profile:

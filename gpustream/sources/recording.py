@@ -37,9 +37,13 @@ class Recording:
     def __init__(self, path: Path, hints: Hints) -> None:
         self.path = path
         self.lines = self.good = self.bad = self._backward = 0
+        self.lost = 0
+        """The bad lines that held a record. A title, a driver's message and the last line of a file
+        that is still being written are skipped too, but nothing is lost with them."""
         self._hints = hints._replace(warn=lambda text: logger.warning("%s: %s", path, text))
         self._table: Table | None = None
         self._titles: list[int] = []
+        self._has_json_in_titles = False
         self._rows = 0
         """Those of the titles that look like rows."""
         self._other_output: str | None = None
@@ -133,20 +137,23 @@ class Recording:
         return line
 
     def _decode(self, line: str) -> list[Record]:
+        if len(line) > LONGEST_LINE:
+            why = f"the line is longer than {LONGEST_LINE:,} characters"
+            self._skip(self.lines, why, is_loss=True)
+            return []
+        # A BOM can be on any line of files that were joined, and NULs follow a truncation.
+        text = line.strip(" \r\n").lstrip("\ufeff\0")
+        if not text.strip(' \t,;"\x1a'):
+            return []
         try:
-            if len(line) > LONGEST_LINE:
-                raise BadRecord(f"the line is longer than {LONGEST_LINE:,} characters")
-            # A BOM can be on any line of files that were joined, and NULs follow a truncation.
-            text = line.strip(" \r\n").lstrip("\ufeff\0")
-            if not text.strip(' \t,;"\x1a'):
-                return []
             if not (table := self._table or self._choose(text)):
                 return []
             if not (text.isascii() or isinstance(table, JsonLines)):  # a title in a code page
                 text = text.encode(errors="surrogateescape").decode(errors="replace")
             return self._counted(table.read(text, line.endswith("\n")))
         except BadRecord as error:
-            self._skip(self.lines, str(error))
+            is_message = self._table is not None and self._table.is_message(text)
+            self._skip(self.lines, str(error), is_loss=line.endswith("\n") and not is_message)
             return []
 
     def _choose(self, line: str) -> Table | None:
@@ -155,16 +162,20 @@ class Recording:
             self._titles.append(self.lines)
             self._other_output = self._other_output or why_no_table(line.strip())
             self._rows += is_headless(line)
+            self._has_json_in_titles |= "}" in line or '":' in line
             if len(self._titles) > _MOST_TITLES or self._rows > _MOST_ODD_TITLES:
                 raise self._unknown()
+        # JSON lines have no title, but nohup or a shell may have put one line of its own first.
+        is_loss = len(self._titles) > 1 or self._has_json_in_titles
         for number in self._titles if isinstance(self._table, JsonLines) else ():
-            self._skip(number, "it is not a record")
+            self._skip(number, "it is not a record", is_loss)
         if self._table and len(self._titles) > _MOST_QUIET_TITLES and not self.bad:
             self._hints.warn(f"the {len(self._titles)} lines before its header are left out")
         return self._table
 
-    def _skip(self, number: int, why: str) -> None:
+    def _skip(self, number: int, why: str, is_loss: bool) -> None:
         self.bad += 1
+        self.lost += is_loss
         self._first_fault = self._first_fault or why
         is_hopeless = not self.good and why == self._first_fault and self.bad > 3
         if self.bad <= _BAD_LINES_NAMED and not is_hopeless:

@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from collections.abc import Container, Hashable
 from datetime import datetime, tzinfo
 from pathlib import Path
 from typing import Annotated, Literal
@@ -14,8 +15,9 @@ from gpustream.errors import describe
 from gpustream.formats.tables import csv_log, smi_dmon
 from gpustream.formats.tables.table import Hints
 from gpustream.options import FromText, OptionError, Span, between, not_empty
-from gpustream.records import KINDS, Kind, Record
+from gpustream.records import Kind, Record, Value
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
+from gpustream.sources.recorded_alerts import RecordedAlerts
 from gpustream.sources.recording import Recording
 from gpustream.units import microseconds, parse_moment, parse_zone
 
@@ -37,9 +39,9 @@ class ReplayOptions(SourceOptions):
     such as `/dev/stdin`."""
     speed: Annotated[float | Literal["max"], FromText(_speed)] = "max"
     """A factor: 1 is real time."""
-    records: Annotated[tuple[Kind, ...], not_empty] = KINDS
-    """The kinds to read. `[sample]` leaves out the alerts that were recorded, which the same rules
-    would raise a second time."""
+    records: Annotated[tuple[Kind, ...], not_empty] | None = None
+    """The kinds to read. Default: all, except the recorded alerts that the pipeline's rules raise
+    again."""
     columns: Annotated[tuple[str, ...], not_empty] | None = None
     """For a CSV log with no header, or with a header of its own: the name of each column, as
     nvidia-smi, amd-smi or gpustream has it."""
@@ -70,8 +72,12 @@ class ReplayOptions(SourceOptions):
 class ReplaySource(Source):
     options: ReplayOptions
     live = False
+    _recording: Recording | None = None
+    _claimed: Container[Hashable] = ()
 
     def check(self, check: Check) -> None:
+        # The transforms are checked later, and claim the names of their rules in this same set.
+        self._claimed = check.claimed
         path = self.options.path
         try:
             if path.is_dir():
@@ -87,18 +93,23 @@ class ReplaySource(Source):
             Recording, self.options.path, self.options.hints(context.host), abandon_on_cancel=True
         )
         self._pending: deque[Record] = deque()
+        self._alerts = RecordedAlerts(lambda name: ("rule", name) in self._claimed)
         self._count = 0
         self._origin: tuple[int, float] | None = None
         self._paced_by_samples = False
 
     async def read(self) -> Batch | None:
         recording, pending = self._recording, self._pending
+        assert recording
         while not pending:
             if not (
                 records := await anyio.to_thread.run_sync(recording.read, abandon_on_cancel=True)
             ):
                 return None
-            pending.extend(record for record in records if record.kind in self.options.records)
+            if kinds := self.options.records:
+                pending.extend(record for record in records if record.kind in kinds)
+            else:
+                pending.extend(self._alerts.without_repeats(records))
         await anyio.sleep(max(0, self._due(pending[0]) - anyio.current_time()))
         now = anyio.current_time()
         taken = [pending.popleft()]
@@ -108,9 +119,13 @@ class ReplaySource(Source):
         return Batch(taken, position=self._count)
 
     def progress(self) -> float | None:
-        return self._recording.progress()
+        return self._recording.progress() if self._recording else None
+
+    def figures(self) -> dict[str, Value]:
+        return {"records_skipped": self._recording.lost if self._recording else 0}
 
     async def close(self) -> None:
+        assert self._recording
         self._recording.close()
 
     def _due(self, record: Record) -> float:

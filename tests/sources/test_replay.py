@@ -39,11 +39,80 @@ def test_bad_lines_are_skipped_counted_and_reported_with_their_numbers(tmp_path)
     first, second, third = CLEAN.splitlines()
     bad = [first[:40], second.replace(b"gr", b"\xff"), b"x" * 3_000_000, b'{"a":' + b"[" * 99_999]
     done = replay(tmp_path, b"\n".join([first, *bad, second, b"\x1b[2J", third]))
-    assert (done.returncode, done.stdout) == (0, CLEAN.decode())
+    assert done.stdout == CLEAN.decode()
     for number, why in [(2, "truncated"), (3, "UTF-8"), (4, "longer than"), (5, ""), (7, "")]:
         [said] = [line for line in done.stderr.splitlines() if f"line {number} skipped" in line]
         assert why in said
     assert "skipped 5 bad lines of 8" in done.stderr
+
+
+SMI = "timestamp, index, power.draw [W]\n2025/12/25 04:00:00, 0, 70.50 W\n"
+NAME_FIRST = "name, timestamp, power.draw [W]\nH100, 2025/12/25 04:00:00, 70.50 W\n"
+DMON = "# gpu  pwr  sm\n    0  438  12\n"
+DCGMI = "#Entity  POWER\nGPU 0    70.5\n"
+TIMED_DCGMI = "".join(f"1780000000.5 {line}\n" for line in DCGMI.splitlines())
+GOOD = CLEAN.decode()
+
+
+@pytest.mark.parametrize(
+    ("text", "lost"),
+    [
+        (GOOD + GOOD[:40] + "\n", 1),
+        (GOOD[40:], 1),
+        ("junk\n" * 6 + GOOD, 6),
+        (GOOD + "junk\n", 1),
+        (SMI + "2025/12/25 04:00:01, 0\n" + SMI, 1),
+        (SMI + "\x01\x02 junk\n", 1),
+        (NAME_FIRST + "H100, 2025/12/25 04:00:01, 7x\n", 1),
+        (DMON + "    0  438\n", 1),
+        (DCGMI + "GPU 0 7x\n", 1),
+        (TIMED_DCGMI + "1780000001.5 GPU 0    7x\n", 1),
+        (GOOD + GOOD[:40], 0),
+        ("nohup: ignoring input\n" + GOOD, 0),
+        ("Power of run 7\nTuesday\n" + SMI + "2025/12/25 04:0", 0),
+        (SMI + "Unable to determine the device handle for GPU0000:1A:00.0: Unknown Error\n", 0),
+        (SMI + "Failed to initialize NVML: Driver/library version mismatch\n^C\n" + SMI, 0),
+        (DMON + "Unable to determine the device handle for GPU 0000:1A:00.0: GPU is lost.\n", 0),
+        (DCGMI + "Error: Unable to read GPU 0 from the host engine. Return: -21\n", 0),
+        (TIMED_DCGMI + "1780000001.5 Error: Host engine connection invalid/disconnected\n", 0),
+    ],
+)
+async def test_only_lines_that_held_a_record_count_as_lost(tmp_path, caplog, text, lost):
+    (tmp_path / "in").write_text(text)
+    source = ReplaySource(ReplayOptions(path=tmp_path / "in"))
+    assert source.figures() == {"records_skipped": 0}
+    await source.open(SourceContext("n1", None, None))
+    while await source.read():
+        pass
+    await source.close()
+    assert "skipped" in caplog.text
+    assert source.figures() == {"records_skipped": lost}
+
+
+@pytest.mark.parametrize("command", [["profile"], ["export", "--out", "."]])
+def test_a_result_that_lacks_lines_is_given_and_then_fails(tmp_path, command):
+    (tmp_path / "in").write_text(SMI + "2025/12/25 04:00:01, 0\n")
+    done = gpustream(*command, "in", "--host", "n1", cwd=tmp_path)
+    assert (done.returncode, "n1" in done.stdout) == (1, True)
+    assert "the result is incomplete: 1 line of in could not be read" in done.stderr
+
+
+def test_the_rules_that_raised_the_recorded_alerts_do_not_give_them_twice(tmp_path):
+    def run(records, *rules):
+        write_recording(tmp_path / "in", records)
+        parts = {"sources": [{"type": "replay", "path": "in"}], "sinks": [{"type": "stdout"}]}
+        transforms = [{"type": "threshold", "rules": list(rules)}]
+        done = gpustream("run", write_pipeline(tmp_path, transforms=transforms, **parts))
+        return [jsonl.decode(line.encode()) for line in done.stdout.splitlines()]
+
+    def alerts(records):
+        return [record for record in records if record.kind == "alert"]
+
+    hot, busy = ({"name": name, "field": "power_watts", "above": 100} for name in ("hot", "busy"))
+    recorded = run([sample(0, power_watts=500.0), sample(1, power_watts=50.0)], hot, busy)
+    assert len(alerts(recorded)) == 4
+    assert sorted(map(jsonl.encode, run(recorded, hot))) == sorted(map(jsonl.encode, recorded))
+    assert run(alerts(recorded), hot) == alerts(recorded)
 
 
 def test_a_file_of_something_else_fails_briefly(tmp_path):

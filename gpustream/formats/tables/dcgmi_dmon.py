@@ -72,7 +72,7 @@ class DcgmiDmon(Log):
         if header := _HEADER.fullmatch(line):
             self._take_up_header(header)
             return None
-        if not (row := _ROW.fullmatch(line)):
+        if not (row := _as_row(line)):
             if _UNITS.fullmatch(line) or line.endswith(_STOPPED):
                 return None
             raise BadRecord("it does not begin with an entity such as GPU 0")
@@ -85,6 +85,12 @@ class DcgmiDmon(Log):
         cells = ["" if cell.endswith("...") else cell for cell in self._split(row)]
         time = [row["before"].strip(" \t[],;:|")] if self._is_timed else []
         return [*time, row["number"], *cells]
+
+    def is_message(self, line: str) -> bool:
+        if _as_row(line):
+            return False
+        # Where each line has been given a time, a message has one too.
+        return super().is_message(line.lstrip("0123456789-/:.,T[] ") if self._is_timed else line)
 
     def _split(self, row: re.Match[str]) -> list[str]:
         """Text such as a GPU's name has single spaces in it, and padding is at least two."""
@@ -128,6 +134,12 @@ def is_header(line: str) -> bool:
     names = header["rest"].split() if header else []
     are_short_names = all(re.fullmatch(r"[A-Z][A-Z0-9_#]+", name) for name in names)
     return bool(names) and (are_short_names or any(name.upper() in _IDS for name in names))
+
+
+def _as_row(line: str) -> re.Match[str] | None:
+    """A message may name a GPU too, but in the middle of a sentence."""
+    row = _ROW.fullmatch(line)
+    return None if not row or re.search(r"[a-z]{2} [a-z]{2}", row["before"]) else row
 
 
 def _column(heading: str) -> Column | None:

@@ -36,6 +36,9 @@ _FINISHED_CELL = re.compile(r".*[A-Za-z%\]]|[0-9]+[.,][0-9]{2}")
 _INDEX = re.compile(r"(\d{1,9})(?:[.,]0+)?")
 _PCI = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.I)
 
+# What shows a line to be a row: a number or a missing value that has a cell to itself.
+_CELL_OF_A_ROW = re.compile(r"(?:^|[,;\t]|\s\s)[\s\"]*(?:-?[0-9]|\[?N/A)")
+
 _Names = tuple[tuple[str, str], ...]
 
 
@@ -86,6 +89,11 @@ class Log(Table):
             self._waiting.append(None)  # it has had its turn
             raise
         return self.finish() if self._turns or len(self._waiting) >= _ROWS_TO_JUDGE else []
+
+    def is_message(self, line: str) -> bool:
+        """The tools and the shell write theirs between the rows, as when a GPU has been lost."""
+        is_text = line.replace("\t", "").isprintable() and "\ufffd" not in line
+        return is_text and not _CELL_OF_A_ROW.search(line)
 
     def finish(self) -> list[Record]:
         if not self._waiting:

@@ -32,6 +32,10 @@ class Table(ABC):
     def read(self, line: str, is_whole: bool) -> list[Record]:
         """`is_whole` is whether it had its line end. Raises BadRecord or Unusable."""
 
+    def is_message(self, line: str) -> bool:
+        """Whether a line that `read` refused is a message, and so never held a record."""
+        return False
+
     def finish(self) -> list[Record]:
         """Those that were waiting for what might follow."""
         return []

@@ -50,6 +50,18 @@ class Secret:
 
 
 @dataclasses.dataclass(frozen=True)
+class _Marker:
+    name: str
+
+
+Credential = _Marker("credential")
+"""In `Annotated`: an option that is no `Secret`, but that decides who is trusted or let in.
+
+As for a `Secret`, an empty `${NAME}` or a `$NAME` without braces is an error there.
+"""
+
+
+@dataclasses.dataclass(frozen=True)
 class FromText:
     """In `Annotated`: makes the value from the scalar's text.
 

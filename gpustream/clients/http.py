@@ -1,8 +1,9 @@
-"""URLs, credentials and answers."""
+"""What every HTTP client shares: URLs, credentials, the session, and the wording of errors."""
 
 import base64
 import os
 import re
+import ssl
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import field
@@ -13,10 +14,13 @@ from urllib.parse import SplitResult, urlsplit
 import aiohttp
 import msgspec
 
-from gpustream.clients.tls import TlsOptions
+from gpustream.clients import proxies, redaction
+from gpustream.clients.tls import TlsOptions, strictness_advice
 from gpustream.component import Check
 from gpustream.errors import describe
-from gpustream.options import OptionError, Options, Secret
+from gpustream.options import Credential, OptionError, Options, Secret
+
+_WITHOUT_PROXY = "if the server needs no proxy, add it to NO_PROXY or set `proxy: none`"
 
 
 class Answer(NamedTuple):
@@ -76,12 +80,15 @@ HeaderText = Annotated[Secret, lambda secret: Secret(header_text(secret.reveal()
 class Credentials(Options):
     token: HeaderText | None = None
     """A bearer token. It does not go with `username`."""
-    username: str | None = None
+    username: Annotated[str, Credential] | None = None
     """For basic authentication."""
     password: Secret | None = None
     """Goes with `username`."""
     tls: TlsOptions = field(default_factory=TlsOptions)
     """Needs an `https` url."""
+    proxy: proxies.Proxy | None = None
+    """An HTTP proxy's URL, or `none` to connect directly. Default: `HTTPS_PROXY` or `HTTP_PROXY`,
+    for [a server outside the site](sinks.md#proxies)."""
 
     def check_against(self, urls: Iterable[str]) -> None:
         if self.password and not self.username:
@@ -109,28 +116,71 @@ class Credentials(Options):
 
     def secrets(self) -> list[str]:
         secrets = [secret.reveal() for secret in (self.token, self.password) if secret]
-        return [*secrets, self.basic_credentials()] if self.password else secrets
+        secrets += [self.basic_credentials()] if self.password else []
+        return secrets + proxies.secrets(self.proxy)
 
     def redact(self, text: str) -> str:
-        """A server or proxy may quote the request."""
-        for secret in sorted(filter(None, self.secrets()), key=len, reverse=True):
-            # To blank a short one inside ordinary words would give it away.
-            pattern = (
-                re.escape(secret) if len(secret) >= 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
-            )
-            text = re.sub(pattern, "<secret>", text)
-        return text
+        """Mask the secrets in what a server or a library said, which may quote the request.
+
+        Call it before shortening the text, and before the text goes into an exception.
+        """
+        return redaction.redact(text, self.secrets())
+
+    def session(
+        self,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        keepalive: float = 15.0,
+    ) -> aiohttp.ClientSession:
+        """Return a session for the server at `url`, with these options' TLS and proxy."""
+        tls = self.tls.context() if is_https(url) else None
+        return open_session(tls, self.proxy, headers, timeout, keepalive)
+
+
+def open_session(
+    tls: ssl.SSLContext | None,
+    proxy: Secret | None,
+    headers: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+    keepalive: float = 15.0,
+) -> aiohttp.ClientSession:
+    """Return a session. Every HTTP client gets its session here, so all treat proxies alike."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(ssl=tls or True, keepalive_timeout=keepalive),
+        headers=headers,
+        timeout=aiohttp.ClientTimeout(total=timeout),
+        middlewares=(proxies.ProxyChooser(proxy),),
+    )
 
 
 def is_https(url: str) -> bool:
     return url.lower().startswith("https")
 
 
-def cause(error: Exception) -> str:
+def cause(error: Exception, lenient_setting: str = "`strict: false` under `tls`") -> str:
+    """Say why a request failed, without the URL that aiohttp puts in some of its errors."""
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        advice = "check its credentials" if error.status == 407 else _WITHOUT_PROXY
+        return f"the proxy answers HTTP {error.status}: {error.message} ({advice})"
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        why = _connection_failure(error.os_error)
+        return f"the proxy {error.host}:{error.port}: {why} ({_WITHOUT_PROXY})"
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        why = describe(error.certificate_error)
+        return why + strictness_advice(why, lenient_setting)
     if isinstance(error, aiohttp.ClientConnectorError):
-        own = error.os_error
-        if "WRONG_VERSION_NUMBER" in str(own):
-            return "it does not speak TLS; should the url begin http://?"
-        is_plain = isinstance(own, ConnectionError) and own.errno
-        return f"{os.strerror(own.errno or 0)}; is it running?" if is_plain else describe(own)
+        return _connection_failure(error.os_error)
+    if isinstance(error, aiohttp.ClientResponseError):
+        return f"its answer is not valid HTTP: {' '.join(error.message.split())}"
+    if isinstance(error, aiohttp.InvalidURL):
+        return "the url is not valid"
+    return describe(error)
+
+
+def _connection_failure(error: OSError) -> str:
+    if "WRONG_VERSION_NUMBER" in str(error):
+        return "it does not speak TLS; should the url begin http://?"
+    if isinstance(error, ConnectionError) and error.errno:
+        return f"{os.strerror(error.errno)}; is it running?"
     return describe(error)

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 
 from aiokafka.errors import KafkaError
 
-from gpustream.clients.tls import TlsOptions
+from gpustream.clients.tls import TlsOptions, strictness_advice
 from gpustream.component import Check
 from gpustream.errors import GpustreamError
-from gpustream.options import Options, Secret, Size, not_empty
+from gpustream.options import Credential, Options, Secret, Size, not_empty
 
 _BROKER = re.compile(r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?")
 
@@ -38,7 +38,7 @@ Topic = Annotated[str, _topic]
 class SaslOptions(Options):
     mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "PLAIN"
     """As the brokers' listener has it."""
-    username: str
+    username: Annotated[str, Credential]
     """The name to log in with."""
     password: Secret
     """Its password."""
@@ -121,4 +121,4 @@ def _explain(complaint: str) -> str:
     complaint = complaint.strip().removesuffix(":")
     if "closed" in complaint or "reset" in complaint:
         return f"{complaint} (does the broker expect `tls` or `sasl`?)"
-    return complaint
+    return complaint + strictness_advice(complaint, "`strict: false` under `tls`")

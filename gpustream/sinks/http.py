@@ -6,8 +6,10 @@ from typing import Annotated
 from urllib.parse import urlsplit
 
 import aiohttp
+from yarl import URL
 
-from gpustream.clients.http import Answer, Credentials, HeaderText, cause, is_https
+from gpustream.clients import redaction
+from gpustream.clients.http import Answer, Credentials, HeaderText, cause
 from gpustream.errors import Unproven
 from gpustream.sinks.base import Rejected, Retry, SinkOptions
 from gpustream.wording import shorten
@@ -35,8 +37,8 @@ class PostOptions(HttpOptions):
     """More headers for each request."""
 
     def secrets(self) -> list[str]:
-        headers = (text for value in self.headers.values() if len(text := value.reveal()) >= 8)
-        return [*super().secrets(), *headers]
+        values = (value.reveal() for value in self.headers.values())
+        return super().secrets() + [one for v in values for one in redaction.secrets_of_header(v)]
 
 
 class Poster:
@@ -60,17 +62,18 @@ class Poster:
     async def _request(self, method: str, body: bytes | None) -> Answer:
         session = self._session = self._session or self._connect()
         try:
-            async with session.request(method, self._url, data=body, allow_redirects=False) as own:
+            url = _as_written(self._url)
+            async with session.request(method, url, data=body, allow_redirects=False) as own:
                 return Answer(own.status, own.headers, await own.content.read(4096))
-        except (aiohttp.ClientError, OSError) as error:
-            raise Retry(self._options.redact(f"{self._server}: {cause(error)}")) from None
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise Retry(f"{self._server}: {self._options.redact(cause(error))}") from None
 
     def _judge(self, answer: Answer) -> None:
         if 200 <= answer.status < 300:
             return
         said = shorten(self._options.redact(answer.message()), 300)
         message = f"{self._server}: HTTP {answer.status}: {said}".removesuffix(": ")
-        if answer.status in ABOUT_THE_RECORDS and not re.search(ABOUT_TLS, said):
+        if answer.status in ABOUT_THE_RECORDS and not re.search(ABOUT_TLS, answer.message()[:300]):
             raise Rejected(message)
         advice = "redirects are not followed" if answer.status < 400 else _ADVICE.get(answer.status)
         raise Retry(f"{message} ({advice})" if advice else message, answer.retry_after())
@@ -84,9 +87,11 @@ class Poster:
         options = self._options
         headers = {"content-type": "application/json"} | options.request_headers()
         headers |= {name.lower(): value.reveal() for name, value in options.headers.items()}
-        tls = options.tls.context() if is_https(self._url) else True
         # A connection kept between rare posts is often one that the server has just closed.
-        connector = aiohttp.TCPConnector(ssl=tls, keepalive_timeout=2)
-        return aiohttp.ClientSession(
-            connector=connector, headers=headers, timeout=aiohttp.ClientTimeout()
-        )
+        return options.session(self._url, headers, keepalive=2)
+
+
+def _as_written(url: str) -> URL:
+    """aiohttp would decode an escape such as %2F, and a signature may cover the exact text."""
+    is_encoded = re.fullmatch(r"(?:[A-Za-z0-9._~:/?#@!$&'()*+,;=\[\]-]|%[0-9A-Fa-f]{2})*", url)
+    return URL(url, encoded=bool(is_encoded))

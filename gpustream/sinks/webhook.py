@@ -1,8 +1,8 @@
 """The `webhook` sink: one POST a record."""
 
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
 
+from gpustream.clients import redaction
 from gpustream.clients.http import split_url
 from gpustream.component import Check
 from gpustream.formats import jsonl, slack
@@ -29,9 +29,7 @@ class WebhookOptions(PostOptions):
         self.check_against([self.url.reveal()])
 
     def secrets(self) -> list[str]:
-        parts = urlsplit(self.url.reveal())
-        pieces = parts.path, parts.query, *parts.path.split("/")
-        return [*super().secrets(), *(piece for piece in pieces if len(piece) >= 8)]
+        return super().secrets() + redaction.secrets_of_url(self.url.reveal())
 
 
 class Webhook(Sink):

@@ -23,6 +23,7 @@ _DEBIAN_PACKAGES = {
     "prometheus-alertmanager": "prometheus-alertmanager",
     "prometheus": "prometheus",
     "promtool": "promtool",
+    "tinyproxy": "tinyproxy-bin",
 }
 
 

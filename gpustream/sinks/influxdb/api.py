@@ -7,7 +7,7 @@ from typing import Protocol
 
 import aiohttp
 
-from gpustream.clients.http import Answer
+from gpustream.clients.http import Answer, open_session
 from gpustream.sinks.influxdb.options import InfluxOptions
 
 logger = logging.getLogger(__name__)
@@ -26,11 +26,7 @@ class Version1:
         headers = (
             {"Authorization": "Basic " + options.basic_credentials()} if options.username else {}
         )
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=tls or True),
-            headers=headers,
-            timeout=aiohttp.ClientTimeout(),
-        )
+        self._session = open_session(tls, options.proxy, headers)
 
     async def post(self, body: bytes, encoding: str) -> Answer:
         options = self._options
@@ -77,6 +73,7 @@ class Version2:
             # Left to itself it loads every system certificate, for plain HTTP too.
             ssl_context=tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
             allow_redirects=False,
+            client_session_type=lambda **_: open_session(tls, options.proxy),
         )
         # Below write_api, which hides the status of a 200 that stored nothing.
         self._service = WriteService(self._client.api_client)

@@ -3,16 +3,24 @@
 import base64
 import contextlib
 import os
+import re
 import ssl
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import aiohttp
 import yaml
 
-from gpustream.clients.http import header_text
+from gpustream.clients import proxies, redaction
+from gpustream.clients.http import Answer, cause, header_text, open_session
+from gpustream.clients.tls import set_strictness
 from gpustream.errors import GpustreamError, describe
 from gpustream.formats.saved_files import small_text
+from gpustream.options import Secret
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_PATIENCE_SECONDS = 10.0
 
 
 class Cluster(NamedTuple):
@@ -20,10 +28,46 @@ class Cluster(NamedTuple):
     tls: ssl.SSLContext
     token: str | None
     server_name: str | None = None
+    proxy: Secret | None = None
+
+    def redact(self, text: str) -> str:
+        return redaction.redact(text, [self.token or "", *proxies.secrets(self.proxy)])
+
+    async def request(self, method: str, path: str, patch: bytes | None = None) -> Answer:
+        """Raises GpustreamError if no answer comes. Redact the answer before showing it."""
+        headers = {"user-agent": "gpustream", "content-type": "application/merge-patch+json"}
+        headers |= {"authorization": f"Bearer {self.token}"} if self.token else {}
+        try:
+            async with (
+                open_session(self.tls, self.proxy, headers, _PATIENCE_SECONDS) as session,
+                session.request(
+                    method,
+                    self.url + path,
+                    data=patch,
+                    server_hostname=self.server_name,
+                    allow_redirects=False,
+                ) as response,
+            ):
+                return Answer(response.status, {}, await response.read())
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            why = cause(error, "`strict_tls: false`")
+            raise GpustreamError(f"{self.url}: {self.redact(why)}") from None
 
 
-def locate(kubeconfig: Path | None, context: str | None, account: Path) -> Cluster:
+def locate(
+    kubeconfig: Path | None,
+    context: str | None,
+    account: Path,
+    proxy: Secret | None = None,
+    strict_tls: bool | None = None,
+) -> Cluster:
     """Blocks. Raises GpustreamError, which quotes nothing from the files."""
+    cluster = _find(kubeconfig, context, account)
+    set_strictness(cluster.tls, strict_tls)
+    return cluster._replace(proxy=proxy or cluster.proxy)
+
+
+def _find(kubeconfig: Path | None, context: str | None, account: Path) -> Cluster:
     host, port = (os.environ.get(f"KUBERNETES_SERVICE_{part}") for part in ("HOST", "PORT"))
     usual = os.environ.get("KUBECONFIG", "").partition(":")[0] or "~/.kube/config"
     is_inside = host and not (kubeconfig or context)
@@ -32,9 +76,9 @@ def locate(kubeconfig: Path | None, context: str | None, account: Path) -> Clust
         if not (is_inside and host):
             return _from_file(path, context)
         url = f"https://{f'[{host}]' if ':' in host else host}:{port or 443}"
-        return Cluster(
-            url, ssl.create_default_context(cafile=path / "ca.crt"), _token(path / "token")
-        )
+        tls = ssl.create_default_context(cafile=path / "ca.crt")
+        # A service's address works only inside the cluster, though it may look like a public one.
+        return Cluster(url, tls, _token(path / "token"), proxy=Secret(proxies.DIRECT))
     except (OSError, ValueError) as error:
         raise GpustreamError(f"{path}: {describe(error)}") from None
     except (yaml.YAMLError, RecursionError, LookupError, TypeError, AttributeError):
@@ -72,7 +116,16 @@ def _from_file(path: Path, name: str | None) -> Cluster:
     if cluster.get("insecure-skip-tls-verify") == "true":
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     token = _token(path.parent / user["tokenFile"]) if user.get("tokenFile") else user.get("token")
-    return Cluster(cluster["server"].rstrip("/"), tls, token, cluster.get("tls-server-name"))
+    if proxy := cluster.get("proxy-url"):
+        try:
+            proxies.parse(proxy)
+        except ValueError:
+            raise ValueError("its `proxy-url` is not an HTTP proxy") from None
+    # A server's address is shown in errors, so it goes without any `user:password@`.
+    url = re.sub(r"(?<=//)[^/]*@", "", cluster["server"].rstrip("/"))
+    return Cluster(
+        url, tls, token, cluster.get("tls-server-name"), Secret(proxy) if proxy else None
+    )
 
 
 @contextlib.contextmanager

@@ -8,20 +8,19 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
-import aiohttp
 import anyio
 import anyio.to_thread
 import msgspec
 
-from gpustream.clients.http import Answer, cause
+from gpustream.clients.proxies import Proxy
 from gpustream.component import Check
 from gpustream.errors import GpustreamError
-from gpustream.options import Duration, Span, between
+from gpustream.options import Credential, Duration, Span, between
 from gpustream.records import Record
 from gpustream.sinks.base import View, ViewOptions
 from gpustream.sinks.current import CurrentState
 from gpustream.sinks.kubernetes import annotations
-from gpustream.sinks.kubernetes.cluster import locate
+from gpustream.sinks.kubernetes.cluster import SERVICE_ACCOUNT, locate
 from gpustream.units import format_duration
 from gpustream.wording import shorten, still_trying
 
@@ -29,7 +28,6 @@ logger = logging.getLogger(__name__)
 
 _PEAKED = ("gpu_util_percent", "memory_util_percent")
 _SLOTS = 12
-_PATIENCE_SECONDS = 10.0
 # Someone may have removed the annotations, or made the node anew.
 _RECHECK_SECONDS = 300.0
 _FIRST_SAMPLES_SECONDS = 60.0
@@ -52,13 +50,19 @@ class KubernetesOptions(ViewOptions):
     """The least time between patches."""
     window: Span = 120.0
     """Of the peaks."""
-    kubeconfig: Path | None = None
+    kubeconfig: Annotated[Path, Credential] | None = None
     """With a token, a token file or a client certificate; not `exec`. Default: in a pod, its
     service account; else `$KUBECONFIG` or `~/.kube/config`."""
-    context: str | None = None
+    context: Annotated[str, Credential] | None = None
     """One of the kubeconfig's. Default: its current one."""
-    service_account: Path = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+    service_account: Path = SERVICE_ACCOUNT
     """The folder that holds `token` and `ca.crt`."""
+    proxy: Proxy | None = None
+    """An HTTP proxy's URL, or `none`. Default: none in a pod; else the kubeconfig's `proxy-url`, or
+    [the variables](sinks.md#proxies)."""
+    strict_tls: bool | None = None
+    """As `strict` in [Client TLS](#client-tls). Older EKS clusters need `false`. Default: `true`
+    from Python 3.13, else `false`."""
 
 
 class _Forbidden(GpustreamError):
@@ -171,28 +175,15 @@ class Kubernetes(View):
             options.kubeconfig,
             options.context,
             options.service_account,
+            options.proxy,
+            options.strict_tls,
             abandon_on_cancel=True,
         )
-        headers = {"user-agent": "gpustream", "content-type": "application/merge-patch+json"}
-        headers |= {"authorization": f"Bearer {cluster.token}"} if cluster.token else {}
-        try:
-            async with (
-                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_PATIENCE_SECONDS)) as session,
-                session.request(
-                    method,
-                    f"{cluster.url}/api/v1/nodes/{quote(self._node or '', safe='')}{query}",
-                    data=None if patch is None else msgspec.json.encode(patch),
-                    headers=headers,
-                    ssl=cluster.tls,
-                    server_hostname=cluster.server_name,
-                    allow_redirects=False,
-                ) as response,
-            ):
-                answer = Answer(response.status, {}, await response.read())
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise GpustreamError(f"{cluster.url}: {cause(error)}") from None
+        path = f"/api/v1/nodes/{quote(self._node or '', safe='')}{query}"
+        body = None if patch is None else msgspec.json.encode(patch)
+        answer = await cluster.request(method, path, body)
         if answer.status != 200:
-            said = shorten(answer.message().replace(cluster.token or "\0", "<secret>"), 300)
+            said = shorten(cluster.redact(answer.message()), 300)
             advice = "; set `node`, or NODE_NAME" * (answer.status == 404)
             kind = _Forbidden if answer.status == 403 else GpustreamError
             raise kind(f"{cluster.url}: HTTP {answer.status}: {said}{advice}")

@@ -14,7 +14,7 @@ import aiohttp
 import anyio.to_thread
 import msgspec
 
-from gpustream.clients.http import Answer, Credentials, cause, is_https, server_url
+from gpustream.clients.http import Answer, Credentials, cause, server_url
 from gpustream.component import Check
 from gpustream.errors import GpustreamError
 from gpustream.fields import lookup
@@ -112,14 +112,7 @@ class PrometheusSource(Source):
             matchers["instance"] = f"({'|'.join(names)})(:[0-9]+)?"
         quoted = (f"{key}=~{msgspec.json.encode(text).decode()}" for key, text in matchers.items())
         self._selector = f"{{{','.join(quoted)}}}"
-        connector = aiohttp.TCPConnector(
-            ssl=options.tls.context() if is_https(options.url) else True
-        )
-        self._session = aiohttp.ClientSession(
-            connector=connector,
-            headers=options.request_headers(),
-            timeout=aiohttp.ClientTimeout(total=options.timeout),
-        )
+        self._session = options.session(options.url, options.request_headers(), options.timeout)
 
     async def read(self) -> Batch | None:
         while not self._pending:
@@ -151,7 +144,7 @@ class PrometheusSource(Source):
             return
         for warning in set(body.warnings) - self._warnings:
             self._warnings.add(warning)
-            logger.warning("%s: %s", self.options.url, shorten(warning, 300))
+            logger.warning("%s: %s", self.options.url, shorten(self.options.redact(warning), 300))
         self._pending = await anyio.to_thread.run_sync(self._records, body, after_ms, last_ms)
         points = sum(len(one.values) for one in body.data.result)
         growth = min(_USUAL_POINTS / (points or 1), 4)
@@ -170,7 +163,7 @@ class PrometheusSource(Source):
         except TimeoutError:
             raise GpustreamError(f"{options.url} does not answer within its `timeout`") from None
         except (aiohttp.ClientError, OSError) as error:
-            raise GpustreamError(options.redact(f"{options.url}: {cause(error)}")) from None
+            raise GpustreamError(f"{options.url}: {options.redact(cause(error))}") from None
         if response.status != 200:
             said = shorten(options.redact(Answer(response.status, {}, bytes(data)).message()), 300)
             if response.status == 422:
@@ -180,7 +173,7 @@ class PrometheusSource(Source):
             return msgspec.json.decode(data, type=_Body)
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
             raise GpustreamError(
-                f"{options.url} does not answer as Prometheus does: {error}"
+                f"{options.url} does not answer as Prometheus does: {options.redact(str(error))}"
             ) from None
 
     def _records(self, body: _Body, after_ms: int, last_ms: int) -> list[Record]:

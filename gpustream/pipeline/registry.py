@@ -42,7 +42,7 @@ BUILT_IN: dict[Role, dict[str, str]] = {
         "kafka": "kafka.sink:Kafka",
         "prometheus": "prometheus:Prometheus",
         "kubernetes": "kubernetes.sink:Kubernetes",
-        "alertmanager": "alertmanager:Alertmanager",
+        "alertmanager": "alertmanager.sink:Alertmanager",
         "webhook": "webhook:Webhook",
         "stdout": "stdout:Stdout",
         "file": "file:File",

@@ -49,9 +49,10 @@ class Poster:
         self._server = urlsplit(url).netloc
         self._session: aiohttp.ClientSession | None = None
 
-    async def post(self, body: bytes) -> None:
+    async def post(self, body: bytes) -> Answer:
         """Raises Rejected or Retry."""
-        self._judge(await self._request("POST", body))
+        self._judge(answer := await self._request("POST", body))
+        return answer
 
     async def probe(self) -> str:
         """Most servers answer only a POST in earnest, so only a 401 proves anything wrong."""

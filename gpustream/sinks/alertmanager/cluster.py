@@ -1,0 +1,199 @@
+"""Posts to every member of an Alertmanager cluster. The members notify once among them."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from email.utils import parsedate_to_datetime
+from functools import partial
+from typing import NamedTuple
+
+import anyio
+import msgspec
+
+from gpustream.errors import GpustreamError
+from gpustream.node import now_us
+from gpustream.records import Record
+from gpustream.sinks.alertmanager.options import AlertmanagerOptions
+from gpustream.sinks.alertmanager.updates import (
+    CLOCK_TOLERANCE_SECONDS,
+    ENDED,
+    Labels,
+    Update,
+    is_firing,
+    labels_of,
+)
+from gpustream.sinks.base import Rejected, Retry, Unavailable
+from gpustream.sinks.http import Poster
+from gpustream.throttle import Throttle
+from gpustream.units import format_duration
+
+logger = logging.getLogger(__name__)
+
+# A post that timed out can still reach the server after a resolution, and undo it.
+_REPEAT_SECONDS = 300.0
+_MOST_REPEATED = 10_000
+
+
+class _Repeat(NamedTuple):
+    resolution: Update
+    until: float
+    """It is sent with each resend, until the member has taken one after this monotonic time."""
+
+
+class Member:
+    """What is known of one server. The sink's and the resender's connections share it."""
+
+    def __init__(self) -> None:
+        self.clock_offset = 0.0
+        """How many seconds the server's clock is ahead of this node's."""
+        self.repeats: dict[Labels, _Repeat] = {}
+        self.is_logged_away = False
+        self.log = Throttle()
+
+    def note_written(self, updates: list[Update]) -> None:
+        for update in updates:
+            self.repeats.pop(labels := labels_of(update.record), None)
+            if not is_firing(update.record):
+                until = max(update.ends, time.monotonic()) + _REPEAT_SECONDS
+                self.repeats[labels] = _Repeat(update, until)
+        while len(self.repeats) > _MOST_REPEATED:
+            del self.repeats[next(iter(self.repeats))]
+
+
+class _Connection:
+    def __init__(self, url: str, member: Member, options: AlertmanagerOptions) -> None:
+        self.url, self.member = url, member
+        self.poster = Poster(f"{url}/api/v2/alerts", options)
+
+    async def post(self, updates: list[Update]) -> None:
+        """Post the updates, and post them again if the answer shows that the clocks differ."""
+        member = self.member
+        for _ in range(2):
+            server_now = time.time() + member.clock_offset
+            body = msgspec.json.encode([update.encode(server_now) for update in updates])
+            answer = await self.poster.post(body)
+            try:  # The header is cut down to a whole second, so half of one is added.
+                offset = parsedate_to_datetime(answer.headers["Date"]).timestamp() + 0.5
+            except (KeyError, ValueError):
+                return
+            offset -= time.time()
+            if abs(offset - member.clock_offset) <= CLOCK_TOLERANCE_SECONDS:
+                return
+            member.clock_offset = offset
+
+    async def write(self, updates: list[Update]) -> None:
+        # An update that ends in the future cannot shorten an alert that the server holds. So an
+        # alert that is to linger is ended first, and the server then ends it on time by itself.
+        # The two are separate requests, or the server could take them for one version of it.
+        lingering = [one for one in updates if one.ends != ENDED and not is_firing(one.record)]
+        if lingering:
+            await self.post([_as_a_moment(one) for one in lingering])
+        await self.post(updates)
+
+    async def resend(self, firing: dict[Labels, Update]) -> None:
+        member, now = self.member, time.monotonic()
+        resolutions = {labels: repeat.resolution for labels, repeat in member.repeats.items()}
+        updates = list((resolutions | firing).values())
+        try:
+            await self.post(updates)
+        except (Retry, Rejected) as error:
+            if isinstance(error, Unavailable) or not updates:
+                raise
+            await self.post([])
+            if not await self._post_in_halves(updates):
+                raise
+        member.repeats = {key: one for key, one in member.repeats.items() if one.until > now}
+
+    async def _post_in_halves(self, updates: list[Update]) -> bool:
+        """Keep one alert that the server fails from letting the others expire.
+
+        Return whether the server took any.
+        """
+        middle, took_any = len(updates) // 2, False
+        for half in (updates[:middle], updates[middle:]) if middle else ():
+            try:
+                await self.post(half)
+            except Unavailable:
+                raise
+            except (Retry, Rejected):
+                took_any |= await self._post_in_halves(half)
+            else:
+                took_any = True
+        return took_any
+
+
+class Cluster:
+    def __init__(self, options: AlertmanagerOptions, members: dict[str, Member]) -> None:
+        self._name = options.name
+        self._connections = [_Connection(url, one, options) for url, one in members.items()]
+        # The sink's deadline has room for a resend and a write, though one member is silent.
+        self._seconds = (options.timeout or 10) * 0.45
+
+    async def write(self, updates: list[Update]) -> None:
+        """Return once any member has taken the updates. The others get them with a resend."""
+        await self._on_each(partial(_Connection.write, updates=updates))
+        for connection in self._connections:
+            connection.member.note_written(updates)
+
+    async def resend(self, firing: dict[Labels, Update]) -> None:
+        await self._on_each(partial(_Connection.resend, firing=firing))
+
+    async def probe(self) -> None:
+        for connection in self._connections:
+            await connection.post([])
+
+    async def close(self) -> None:
+        for connection in self._connections:
+            await connection.poster.close()
+
+    async def _on_each(self, call: Callable[[_Connection], Awaitable[None]]) -> None:
+        errors: dict[_Connection, GpustreamError] = {}
+
+        async def attempt(connection: _Connection) -> None:
+            try:
+                with anyio.fail_after(self._seconds):
+                    await call(connection)
+            except TimeoutError:
+                errors[connection] = Retry(f"no answer within {format_duration(self._seconds)}")
+            except (Retry, Rejected) as error:
+                errors[connection] = error
+
+        async with anyio.create_task_group() as tasks:
+            for connection in self._connections:
+                tasks.start_soon(attempt, connection)
+        if len(errors) == len(self._connections):
+            raise _as_one_error(list(errors.values()))
+        for connection in self._connections:
+            self._log_state(connection, errors.get(connection))
+
+    def _log_state(self, connection: _Connection, error: GpustreamError | None) -> None:
+        member, url = connection.member, connection.url
+        if error and member.log.allows():
+            member.is_logged_away = True
+            logger.warning(
+                "%s: one member of the cluster is away, and another takes the alerts: %s: %s",
+                self._name,
+                url,
+                error,
+            )
+        elif not error and member.is_logged_away:
+            member.is_logged_away = False
+            member.log.note_recovery(60)
+            logger.info("%s: %s answers again", self._name, url)
+
+
+def _as_a_moment(update: Update) -> Update:
+    """Return a resolution that began and ended just now.
+
+    An old start would make Alertmanager skip `group_wait` and flush the group while it holds only
+    this resolution. The alert that follows would then wait for a whole `group_interval`.
+    """
+    values = {name: value for name, value in update.record.values.items() if name != "since_us"}
+    return Update(Record("alert", now_us(), update.record.tags, values), ENDED)
+
+
+def _as_one_error(errors: list[GpustreamError]) -> GpustreamError:
+    """An error says more than "try again" only if every member agrees on it."""
+    if len({type(error) for error in errors}) == 1:
+        return errors[0]
+    return Retry("; ".join(map(str, errors)))

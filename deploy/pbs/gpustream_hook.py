@@ -18,7 +18,7 @@ DEFAULTS = {
 }
 # A periodic event's list of jobs is a snapshot, which lacks those that have begun since.
 SNAPSHOT_SECONDS = 300
-MOST_NOTES = 10000
+MOST_NOTES = 100000
 
 
 class Agent:
@@ -56,6 +56,8 @@ class Agent:
         except OSError:
             inbox = self.settings["inbox"]
             if os.path.isdir(inbox) and len(os.listdir(inbox)) < MOST_NOTES:
+                with open("/proc/sys/kernel/random/boot_id") as file:
+                    note["boot_id"] = file.read().strip()
                 name = os.path.join(inbox, os.urandom(12).hex())
                 with open(name, "x") as file:
                     os.fchmod(file.fileno(), 0o644)
@@ -167,7 +169,7 @@ def on_periodic(agent, jobs):
         is_old = time.time() - values["start_us"] / 1e6 > SNAPSHOT_SECONDS
         is_ours = record["tags"].get("scheduler") == "pbs" and values["state"] == "running"
         if is_ours and is_old and job_id not in jobs:  # its epilogue was skipped
-            guarded(agent.tell, "stop", {"job_id": job_id})
+            guarded(agent.tell, "stop", {"job_id": job_id, "abandoned": True})
 
 
 def guarded(action, *arguments):

@@ -7,7 +7,9 @@ import glob
 import json
 import os
 import re
+import shutil
 import socket
+import subprocess
 import sys
 import syslog
 import time
@@ -15,8 +17,38 @@ import time
 SOCKET = os.environ.get("GPUSTREAM_SOCKETS", "/run/gpustream/*.sock")
 INBOX = os.environ.get("GPUSTREAM_INBOX", "/var/lib/gpustream/inbox")
 PROCFS = os.environ.get("GPUSTREAM_PROCFS", "/proc")
+STATE = os.environ.get("GPUSTREAM_HOOK_STATE", "/run/gpustream-slurm")
+CONF = os.environ.get("SLURM_CONF", "/etc/slurm/slurm.conf")
+GRES_CONF = os.path.join(os.path.dirname(CONF), "gres.conf")
 PATIENCE_SECONDS = 1.0
-MOST_NOTES = 10000
+SLURM_PATIENCE_SECONDS = 10.0
+MOST_NOTES = 100000
+HOLDING_STATES = ("CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING")
+
+
+def warn(problem):
+    job_id = os.environ.get("SLURM_JOB_ID")
+    text = f"gpustream: job {job_id}: {problem}" if job_id else f"gpustream: {problem}"
+    print(text, file=sys.stderr)
+    if "SLURM_SCRIPT_CONTEXT" in os.environ or not job_id:
+        syslog.syslog(syslog.LOG_WARNING, text)  # slurmd throws stderr away
+
+
+def read(path):
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        return file.read()
+
+
+def run(command, **options):
+    """Return the exit status, and all that the command printed."""
+    done = subprocess.run(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        timeout=SLURM_PATIENCE_SECONDS,
+        **options,
+    )
+    return done.returncode, done.stdout.decode(errors="replace")
 
 
 def expand(text):
@@ -34,48 +66,127 @@ def expand(text):
     return names
 
 
-def gres_files():
-    """The device files of this node's GPUs, in the order that SLURM_JOB_GPUS counts."""
-    folder = os.path.dirname(os.environ.get("SLURM_CONF", "/etc/slurm/slurm.conf"))
-    node, files = os.environ.get("SLURMD_NODENAME"), []
-    if not os.path.isfile(os.path.join(folder, "gres.conf")):
-        return []
-    with open(os.path.join(folder, "gres.conf"), encoding="utf-8-sig", errors="replace") as file:
-        text = re.sub(r"#.*", "", file.read()).replace("\\\n", " ")
-    for line in text.splitlines():
+def find_slurmd():
+    """Return the /proc folder and the start time of the slurmd that runs this script."""
+    pid = os.getppid()
+    while pid > 0:
+        name, _, rest = read(f"/proc/{pid}/stat").partition("(")[2].rpartition(")")
+        if name == "slurmd":
+            return f"/proc/{pid}", rest.split()[19]
+        pid = int(rest.split()[1])
+    return None, None
+
+
+def layout_from_slurmd(process):
+    """Ask `slurmd -G` for the node's GPUs, which it prints in the order of their numbers.
+
+    gres.conf cannot tell that order. Slurm sorts what it detects, MIG instances included, in ways
+    that depend on the plugin and the version.
+    """
+    program, variables = shutil.which("slurmd", path="/usr/local/sbin:/usr/sbin"), {}
+    if process:
+        program = os.readlink(process + "/exe").replace(" (deleted)", "")
+        # Without its library path, slurmd may detect nothing and print another order.
+        inherited = (item.partition("=") for item in read(process + "/environ").split("\0"))
+        variables = {name: value for name, _, value in inherited if name == "LD_LIBRARY_PATH"}
+    # It reads the node's GPUs only when called `slurmd`, and Debian's file is slurmd-wlm.
+    command = ["slurmd", "-G", "-N", os.environ["SLURMD_NODENAME"]]
+    _, text = run(command, executable=program, env=dict(variables, SLURM_CONF=CONF))
+    gpus = []
+    for count, listed in re.findall(r"Gres Name=gpu .*\bCount=([0-9]+) .*\bFile=(\S+)", text):
+        files = expand(listed)
+        gpus += [files] if count == "1" else [[file] for file in files]
+    if not gpus:
+        raise ValueError("it lists no GPU: " + text.strip().rpartition("\n")[2])
+    return {"gpus": gpus, "can_share": bool(re.search(r"Gres Name=(shard|mps) ", text))}
+
+
+def cached_layout():
+    """Detection can take seconds, so ask once for each run of slurmd and each configuration."""
+    process, started = find_slurmd()
+    changed = [os.stat(path).st_mtime_ns for path in (CONF, GRES_CONF) if os.path.exists(path)]
+    path = os.path.join(STATE, os.environ["SLURMD_NODENAME"] + ".gpus")
+    key = {"v": 1, "slurmd": [process, started], "changed": changed}
+    try:
+        saved = json.loads(read(path))
+        if process and saved["key"] == key:
+            return saved["layout"]
+    except (OSError, ValueError):
+        pass
+    layout = layout_from_slurmd(process)
+    try:
+        os.makedirs(STATE, mode=0o755, exist_ok=True)
+        write_whole(path, {"key": key, "layout": layout})
+    except OSError as error:
+        warn(f"the order of the GPUs cannot be cached: {error}")
+    return layout
+
+
+def layout_from_gres_conf():
+    """Work the order out from the file, for a node that `slurmd -G` does not know."""
+    text = read(GRES_CONF) if os.path.isfile(GRES_CONF) else ""
+    gpus, detection = [], {}
+    for line in re.sub(r"#.*", "", text).replace("\\\n", " ").splitlines():
         keys = {key.lower(): value for key, value in re.findall(r'(\w+)\s*=\s*"?([^\s"]+)', line)}
-        is_here = "nodename" not in keys or node in expand(keys["nodename"])
-        if is_here and keys.get("name", "").lower() == "gpu":
-            files += expand(keys.get("file") or keys.get("files", ""))
-    return files
+        if "nodename" in keys and os.environ.get("SLURMD_NODENAME") not in expand(keys["nodename"]):
+            continue
+        if "autodetect" in keys:
+            detection["node" if "nodename" in keys else "cluster"] = keys["autodetect"].lower()
+        if keys.get("name", "").lower() == "gpu":
+            gpus += [[file] for file in expand(keys.get("file") or keys.get("files", ""))]
+            gpus += [expand(keys["multiplefiles"])] if "multiplefiles" in keys else []
+    if detection.get("node", detection.get("cluster")) == "nvml":
+        gpus.sort(key=lambda files: device_behind(files).zfill(12))  # NVML's order is the bus's
+    return {"gpus": gpus, "can_share": True}
 
 
-def gpu_behind(path):
+def node_layout():
+    """Return each GPU's device files by its number, and whether Slurm lets jobs share a GPU."""
+    if os.path.isfile(CONF):
+        try:
+            return cached_layout()
+        except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+            warn(f"`slurmd -G` failed, so the GPUs' numbers are taken from gres.conf: {error}")
+    return layout_from_gres_conf()
+
+
+def nvidia_gpu(minor):
     """By PCI address where the kernel tells it, since a minor number need not be an index."""
-    name = os.path.basename(path)
-    if name.startswith("renderD"):
-        return os.path.basename(os.readlink(f"/sys/class/drm/{name}/device"))
-    minor = re.search(r"[0-9]+$", name).group()
     for information in glob.glob(PROCFS + "/driver/nvidia/gpus/*/information"):
-        with open(information, errors="replace") as file:
-            if re.search(rf"^Device Minor:\s*{minor}\s*$", file.read(), re.M):
-                return os.path.basename(os.path.dirname(information))
+        if re.search(rf"^Device Minor:\s*{minor}\s*$", read(information), re.M):
+            return os.path.basename(os.path.dirname(information))
     return minor
 
 
-def devices():
+def device_behind(files):
+    """Return the agent's name for the GPU, instance or partition that has these device files."""
+    names = " ".join(os.path.basename(file) for file in files)
+    render = re.search(r"\brenderD[0-9]+", names)
+    if render:
+        return os.path.basename(os.readlink(f"/sys/class/drm/{render.group()}/device"))
+    for minor in re.findall(r"\bnvidia-cap([0-9]+)", names):
+        table = read(PROCFS + "/driver/nvidia-caps/mig-minors")
+        found = re.search(rf"^gpu([0-9]+)/gi([0-9]+)/ci([0-9]+)/access {minor}$", table, re.M)
+        if found:
+            return "/".join([nvidia_gpu(found.group(1)), *found.groups()[1:]])
+    return nvidia_gpu(re.search(r"([0-9]+)( |$)", names).group(1))
+
+
+def devices(gpus):
+    numbers = os.environ["SLURM_JOB_GPUS"].split(",")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    if all(name.startswith(("GPU-", "MIG-")) for name in visible):
-        return visible
-    positions = os.environ["SLURM_JOB_GPUS"].split(",")
-    files = gres_files()
-    return [gpu_behind(files[int(position)]) for position in positions] if files else positions
+    names = []
+    for number, name in zip(numbers, visible if len(visible) == len(numbers) else numbers):
+        if not name.startswith(("GPU-", "MIG-")):
+            name = device_behind(gpus[int(number)]) if gpus else number
+        names.append(name)
+    return names
 
 
-def ask(verb, request):
-    """The agent's complaint, if it has one. Raises OSError if it does not answer."""
-    data = json.dumps(request).encode()
-    head = f"POST /v1/jobs/{verb} HTTP/1.0\r\nContent-Length: {len(data)}\r\n\r\n"
+def ask(route, request=None):
+    """Return the records in the agent's answer. Raises OSError if it does not answer."""
+    data = json.dumps(request).encode() if request else b""
+    head = f"{'POST' if request else 'GET'} {route} HTTP/1.0\r\nContent-Length: {len(data)}\r\n\r\n"
     for path in sorted(glob.glob(SOCKET)):
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(PATIENCE_SECONDS)
@@ -83,19 +194,21 @@ def ask(verb, request):
                 continue
             connection.sendall(head.encode() + data)
             body = connection.makefile("rb").read().partition(b"\r\n\r\n")[2]
-        error = json.loads(body.decode()).get("error") if body else "the agent is stopping"
-        if error != "the agent is stopping":
-            return error
+        answer = json.loads(body.decode()) if body else {"error": "the agent is stopping"}
+        if not answer.get("error"):
+            return answer["records"]
+        if answer["error"] != "the agent is stopping":
+            raise ValueError(answer["error"])
     raise ConnectionError("no agent is listening on " + SOCKET)
 
 
-def leave(note):
-    """The agent finds it when it is back."""
-    name = os.path.join(INBOX, os.urandom(12).hex())
-    with open(name, "x") as file:
+def write_whole(path, content):
+    """Write under another name first, so that no reader sees half of the file."""
+    draft = os.path.join(os.path.dirname(path), os.urandom(12).hex())
+    with open(draft, "x") as file:
         os.fchmod(file.fileno(), 0o644)
-        json.dump(note, file)
-    os.rename(name, name + ".json")
+        json.dump(content, file)
+    os.rename(draft, path)
 
 
 def tell(verb):
@@ -106,26 +219,53 @@ def tell(verb):
         "scheduler": "slurm",
     }
     if verb == "start":
-        request["devices"] = devices()
+        layout = node_layout()
+        request.update(devices=devices(layout["gpus"]), exclusive=not layout["can_share"])
     note = {"v": 1, "verb": verb, "time_us": int(time.time() * 1e6), "request": request}
     try:
-        return ask(verb, request)
-    except OSError:
+        ask("/v1/jobs/" + verb, request)
+    except OSError:  # the agent finds the note when it is back
         if not os.path.isdir(INBOX) or len(os.listdir(INBOX)) >= MOST_NOTES:
             raise
-        return leave(note)
+        note["boot_id"] = read("/proc/sys/kernel/random/boot_id").strip()
+        write_whole(os.path.join(INBOX, os.urandom(12).hex() + ".json"), note)
+
+
+def has_ended(job_id, attempt):
+    """Return whether Slurm says that this run of the job is over. Any doubt counts as no."""
+    columns = "--Format=jobid:30,state:30,restartcnt:30"
+    status, text = run(["squeue", "--noheader", "--all", "--states=all", columns, "--jobs", job_id])
+    if status:
+        return "Invalid job id" in text
+    for row in (line.split() for line in text.splitlines()):
+        if len(row) == 3 and row[0] == job_id and row[1] != "COMPLETING":
+            return row[1] not in HOLDING_STATES or int(row[2]) > attempt
+    return False
+
+
+def stop_abandoned_jobs():
+    """Stop the jobs that have ended without an epilog that reached the agent."""
+    try:
+        jobs = ask("/v1/jobs")
+    except (OSError, ValueError):  # the agent is away, or counts no jobs
+        return
+    for job in jobs:
+        job_id, values = job["tags"]["id"], job["values"]
+        is_from_the_prolog = job["tags"].get("scheduler") == "slurm" and "attempt" in values
+        if is_from_the_prolog and values["state"] == "running":
+            request = {"job_id": job_id, "attempt": values["attempt"], "abandoned": True}
+            if has_ended(job_id, values["attempt"]):
+                ask("/v1/jobs/stop", request)
 
 
 def main():
     try:
-        problem = tell(sys.argv[1])
+        if sys.argv[1] == "reconcile":
+            stop_abandoned_jobs()
+        else:
+            tell(sys.argv[1])
     except Exception as error:
-        problem = f"{type(error).__name__}: {error}"
-    if problem:
-        text = f"gpustream: job {os.environ.get('SLURM_JOB_ID')}: {problem}"
-        print(text, file=sys.stderr)
-        if "SLURM_SCRIPT_CONTEXT" in os.environ:
-            syslog.syslog(syslog.LOG_WARNING, text)  # slurmd throws stderr away
+        warn(f"{type(error).__name__}: {error}")
 
 
 if __name__ == "__main__":

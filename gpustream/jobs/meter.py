@@ -19,7 +19,9 @@ _THROTTLES = sum(
 # A longer silence than this, and than three intervals, is a time of which nothing is known.
 _LEAST_GAP_US = 15_000_000
 _FIRST_GAP_US = 3_600_000_000
-_SLICE_NAME = re.compile(r"([0-9]{1,6})[./]([0-9]{1,3})")
+_SLICE_BY_INDEX = re.compile(r"([0-9]{1,6})\.([0-9]{1,3})()")
+# Drivers before 470 named an instance `MIG-GPU-<uuid>/<GPU instance>/<compute instance>`.
+_SLICE_BY_PATH = re.compile(r"(?:MIG-)?([^/]+)/([0-9]{1,3})(?:/([0-9]{1,3}))?")
 _FOUR_SLICES = re.compile(r"\bA30\b|RTX PRO 6000")
 
 
@@ -135,13 +137,23 @@ class Meter(msgspec.Struct, omit_defaults=True):
 
 
 def names_device(name: str, tags: dict[str, str]) -> bool:
-    """Whether `name` is `all`, or one of a GPU's names, or a slice's id or `GPU.number`."""
+    """Return whether `name` stands for this GPU, MIG instance or partition.
+
+    A GPU goes by `all` and by its own names. An instance or partition goes by its id, by
+    `INDEX.NUMBER`, or by `GPU/NUMBER` with any of its GPU's names.
+    """
     if tags["entity"] == "gpu":
         return name.lower() == "all" or name == tags["id"] or names_gpu(name, tags)
-    if place := _SLICE_NAME.fullmatch(name):
-        number = tags.get("gpu_instance_id") or tags.get("partition_id")
-        return (str(int(place[1])), str(int(place[2]))) == (tags.get("index"), number)
-    return name.lower() == tags["id"].lower()
+    if name.lower() == tags["id"].lower():
+        return True
+    if not (place := _SLICE_BY_INDEX.fullmatch(name) or _SLICE_BY_PATH.fullmatch(name)):
+        return False
+    gpu, number, compute = place.groups()
+    return (
+        str(int(number)) == (tags.get("gpu_instance_id") or tags.get("partition_id"))
+        and (not compute or tags.get("compute_instance_id") in (None, str(int(compute))))
+        and names_gpu(gpu, tags | {"id": tags.get("parent", "")})
+    )
 
 
 def fractions(slices: list[Meter]) -> dict[str, float]:

@@ -227,7 +227,8 @@ class Jobs(JobRules, Keeper):
 
     def _on_stop(self, books: Books, event: Record) -> None:
         job, attempt = books.running(_job_id(event)), _attempt(event)
-        if not job or (attempt is not None and job.attempt not in (None, attempt)):
+        # Slurm has raised the count already when it runs the epilog of a job that it requeues.
+        if not job or (attempt is not None and attempt < (job.attempt or 0)):
             return
         if event.time_us < job.since_us:
             return  # it is about an earlier job of this id

@@ -3,11 +3,13 @@
 import ast
 import json
 import os
+import runpy
 import signal
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from pytest import approx
@@ -165,6 +167,34 @@ def test_slurms_positions_become_the_right_gpus(start, nvml, tmp_path):
     assert slurm("prolog", tmp_path, "1", SLURM_JOB_ID="8", CUDA_VISIBLE_DEVICES=uuid(1)) == ""
     assert slurm("prolog", tmp_path, "", SLURM_JOB_ID="9") == ""
     assert [one["values"]["devices"] for one in job("list")] == [f"{uuid(1)},{uuid(2)}", uuid(1)]
+
+
+@pytest.mark.parametrize(
+    ("detection", "index"),
+    [("AutoDetect=nvml", 0), ("AutoDetect=nvml\nNodeName=n02 AutoDetect=off", 1)],
+)
+def test_without_slurmd_detected_gpus_are_taken_in_pci_order(
+    start, nvml, tmp_path, detection, index
+):
+    agent = start_agent(start, NVML)
+    addresses = {s["tags"]["index"]: s["tags"]["pci"] for s in agent.records("sample")}
+    for own, minor in (("0", 2), ("1", 0), ("2", 1)):
+        (folder := tmp_path / "proc/driver/nvidia/gpus" / addresses[own]).mkdir(parents=True)
+        (folder / "information").write_text(f"Device Minor: \t {minor}\n")
+    (tmp_path / "gres.conf").write_text(f"{detection}\nName=gpu File=/dev/nvidia[0-2]\n")
+    assert slurm("prolog", tmp_path, "0") == ""
+    assert [one["values"]["devices"] for one in job("list")] == [uuid(index)]
+
+
+def test_the_health_check_fits_the_systemd_unit():
+    check = runpy.run_path(ROOT / "deploy/slurm/gpustream_health.py")
+    lines = (ROOT / "deploy/systemd/gpustream.service").read_text().splitlines()
+    unit = dict(line.split("=", 1) for line in lines if "=" in line)
+    pipeline = Path(unit["ExecStart"].split()[-1])
+    assert check["SOCKET"] == f"/run/{unit['RuntimeDirectory']}/{pipeline.stem}.sock"
+    slowest = sum(int(unit[key]) for key in ("WatchdogSec", "RestartSec", "TimeoutStartSec"))
+    assert float(check["GRACE_SECONDS"]) > slowest
+    assert f"export {unit['Environment']}" in (ROOT / "deploy/slurm/health_check").read_text()
 
 
 def test_what_happens_while_the_agent_is_down_is_not_lost(start, nvml, tmp_path):

@@ -65,6 +65,13 @@ def test_a_requeued_job_is_another_though_its_stop_was_lost():
     assert finals == [("a", "ended", 10, "replaced"), ("a", "ended", 20, "stopped")]
 
 
+def test_a_requeued_job_is_stopped_by_the_count_of_its_next_run():
+    notices = [started(1, "a", attempt=0), stopped(11, "a", attempt=1)]
+    notices += [started(20, "a", attempt=1), stopped(25, "a", attempt=1)]
+    finals = [one for one in story(run([*load(range(40)), *notices])) if one[1] == "ended"]
+    assert finals == [("a", "ended", 10, "stopped"), ("a", "ended", 5, "stopped")]
+
+
 def test_a_job_that_is_never_stopped_expires_unless_something_still_sees_it():
     notices = [started(0, "forgotten", "0"), started(0, "pod", "1", origin="kubelet")]
     stream = [*load(range(0, 200, 5)), *load(range(0, 200, 5), 1), *notices]

@@ -2,6 +2,7 @@
 namespace of its own, which takes root."""
 
 import os
+import shutil
 import stat
 import subprocess
 from contextlib import ExitStack
@@ -28,10 +29,14 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 GresTypes=gpu
-Prolog={root}/deploy/slurm/prolog
-Epilog={root}/deploy/slurm/epilog
-NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=4 Gres=gpu:4
-PartitionName=all Nodes=n1 Default=YES
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+Prolog={folder}/hooks/prolog
+Epilog={folder}/hooks/epilog
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=4 Gres={gres}
+PartitionName=all Nodes=n1 Default=YES PriorityTier=1
+PartitionName=urgent Nodes=n1 PriorityTier=2
 """
 
 
@@ -40,20 +45,30 @@ def is_possible():
 
 
 class Slurm:
-    """Its four GPUs are the devices 2 to 5."""
+    """Its four GPUs are the devices 2 to 5, unless `files` has another gres.conf.
 
-    def __init__(self, folder):
+    `{folder}` in `files` and in `settings`, which are added to slurm.conf, stands for its folder.
+    """
+
+    def __init__(self, folder, gres="gpu:4", settings="", files=None):
         self.folder = folder
+        self._files = {
+            "slurm.conf": _SETTINGS.replace("{gres}", gres) + settings,
+            "gres.conf": "Name=gpu File={folder}/nvidia[2-5]\n",
+            "cgroup.conf": "CgroupPlugin=cgroup/v1\n",
+            **(files or {}),
+        }
         self._variables = {"PATH": "/usr/sbin:/usr/bin:/bin", "SLURM_CONF": f"{folder}/slurm.conf"}
         self._inside = []
 
     def __enter__(self):
         folder = self.folder
-        (folder / "slurm.conf").write_text(_SETTINGS.format(folder=folder, root=ROOT))
-        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/nvidia[2-5]\n")
-        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-        for minor in range(2, 6):
-            os.mknod(folder / f"nvidia{minor}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+        shutil.copytree(ROOT / "deploy/slurm", folder / "hooks")
+        for name, text in self._files.items():
+            (folder / name).write_text(text.replace("{folder}", str(folder)))
+        minors, capabilities = range(6), (12, 13, 21, 22)
+        for name in (*(f"nvidia{n}" for n in minors), *(f"nvidia-cap{n}" for n in capabilities)):
+            os.mknod(folder / name, stat.S_IFCHR | 0o666, os.makedev(1, 3))
         with ExitStack() as stack:
             holder = self._start(stack, "unshare", "--net", "sleep", "900")
             own = Path("/proc/self/ns/net").readlink()
@@ -78,7 +93,14 @@ class Slurm:
             eventually(lambda: not self.run("squeue", "--noheader"))
 
     def node_state(self):
-        return self.run("sinfo", "--noheader", "--format=%T")
+        return self.run("sinfo", "--noheader", "--partition=all", "--format=%T")
+
+    def reason(self):
+        return self.run("sinfo", "--noheader", "--partition=all", "--format=%E")
+
+    def submit(self, script, *options):
+        """Return the new job's id."""
+        return self.run("sbatch", "--parsable", *options, "--wrap", script)
 
     def run(self, name, *arguments):
         command = [*self._inside, program(name), *arguments]

@@ -11,5 +11,5 @@ transforms:
   - type: health
 
 sinks:
-  # For a Prometheus on another host: LISTEN=:9400
+  # For a Prometheus on another host: LISTEN=:9400, and PROMETHEUS_TOKEN unless anyone may scrape.
   - {type: prometheus, listen: "${LISTEN:-127.0.0.1:9400}", token: "${PROMETHEUS_TOKEN:-}"}

@@ -36,6 +36,7 @@ def _what_the_examples_need(tmp_path, monkeypatch):
     recording = write_recording(tmp_path / "recording.jsonl", [sample(0, up=1)])
     monkeypatch.setenv("RECORDING", str(recording))
     monkeypatch.setenv("INFLUX_TOKEN", "token")
+    monkeypatch.setenv("API_TOKEN", "token")
     monkeypatch.setenv("KAFKA_PASSWORD", "password")
 
 

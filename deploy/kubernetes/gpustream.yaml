@@ -37,7 +37,10 @@ data:
       - type: jobs
     sinks:
       - {type: stdout, records: [event, alert]}
-      - {type: prometheus, listen: ":9400"}
+      - type: prometheus
+        listen: ":9400"
+        # Any pod can scrape this port, so the host's processes and their users stay off it.
+        transforms: [{type: filter, drop: {tags: {entity: process}}}]
       - type: kubernetes
 ---
 apiVersion: apps/v1

@@ -19,6 +19,7 @@ from gpustream.serving.server import (
     Server,
     bind,
     health_response,
+    is_open_to_the_network,
     json_response,
     require_method,
 )
@@ -30,6 +31,10 @@ MOST_METRICS = 128
 _BODY_SECONDS = 10.0
 _FIRST_SAMPLE_SECONDS = 2.0
 _INVALID = "Invalid request payload"
+_NEEDS_CREDENTIALS = (
+    "The /v1 routes are not served to the network without credentials; give `api` a `token` or "
+    "`tls.client_ca` (rdc-rest: --token-file), or listen on loopback"
+)
 
 
 class _Criteria(msgspec.Struct):
@@ -39,8 +44,8 @@ class _Criteria(msgspec.Struct):
 
 @contextlib.asynccontextmanager
 async def serving(runner: Runner, options: ApiOptions) -> AsyncIterator[None]:
-    api = _Api(runner, options)
     with bind(options.listen) as listener:
+        api = _Api(runner, options, is_open_to_the_network(listener, options))
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(Server("api", options, api.answer).run, listener)
             tasks.start_soon(api.queries.tend)
@@ -56,8 +61,8 @@ async def serving(runner: Runner, options: ApiOptions) -> AsyncIterator[None]:
 
 
 class _Api:
-    def __init__(self, runner: Runner, options: ApiOptions) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, options: ApiOptions, is_open: bool) -> None:
+        self._runner, self._is_open = runner, is_open
         self.queries = Queries(self._engines, options.expire_after)
         self._reports: dict[str, Callable[[], object]] = {
             "/v1/latest": lambda: {"samples": self._current.samples()},
@@ -68,6 +73,10 @@ class _Api:
 
     async def answer(self, request: web.BaseRequest) -> web.Response:
         path = request.path
+        # These name users, jobs and processes. The client's address is no guide, since a sidecar
+        # or a reverse proxy makes every request come from loopback.
+        if self._is_open and path.startswith("/v1/"):
+            raise Refusal(403, _NEEDS_CREDENTIALS)
         if path == "/health" or path in self._reports:
             require_method(request, "GET")
             if path == "/health":

@@ -9,18 +9,28 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
-from gpustream.options import FromText, OptionError, Options, Secret
+from gpustream.options import Credential, FromText, OptionError, Options, Secret
 from gpustream.pipeline.document import Mapping, Node, Scalar, Sequence
 from gpustream.pipeline.problems import Problem
 from gpustream.pipeline.scalars import parse_scalar
-from gpustream.pipeline.variables import Variables
+from gpustream.pipeline.variables import Variables, check_credential
 from gpustream.wording import hint, shorten
 
 _Options = TypeVar("_Options", bound=Options)
 
 _SHAPES = {Scalar: "a single value", Sequence: "a list", Mapping: "a mapping of `key: value`"}
-# What could be one in any value: a URL's user part or query, or a key pasted in place of its path.
-_CREDENTIALS = re.compile(r"(?<=//).*(?=@)|^[^/]*:.*(?=@)|(?<=\?).*=.*|(?<=-BEGIN).*", re.DOTALL)
+# Any value may hold a secret by mistake, so these parts are left out wherever one is quoted.
+_CREDENTIALS = re.compile(
+    r"(?<=//).*(?=@)|^[^/]*:.*(?=@)"  # a URL's user and password
+    r"|(?<=\?).*=.*"  # its query
+    r"|(?<=-BEGIN).*"  # a key that was pasted in place of its path
+    r"|(?<=Bearer ).+|(?<=Basic ).+",  # a header
+    re.DOTALL,
+)
+# A chat service's URL has its password in the path.
+_AFTER_THE_SERVER = re.compile(
+    r"(://[^/?#]*[/?#]|^[\w.-]+\.[a-z]{2,}(?::[0-9]+)?/).+", re.DOTALL | re.IGNORECASE
+)
 _KEY = re.compile(r"\s*[^\s:=]*")
 
 
@@ -65,7 +75,8 @@ class Decoder:
         parts = [spot.label, message]
         node = spot.node
         if quote and isinstance(node, Scalar) and node.text and node not in self._secrets:
-            parts.insert(1, repr(shorten(_CREDENTIALS.sub("...", node.text[:500]), 80)))
+            shown = _AFTER_THE_SERVER.sub(r"\1...", _CREDENTIALS.sub("...", node.text[:2000]))
+            parts.insert(1, repr(shorten(shown, 80)))
         self._problems.append(Problem(spot.line, ": ".join(filter(None, parts)), fatal))
         return Invalid()
 
@@ -87,6 +98,8 @@ class Decoder:
                 valid = False
         for key, (name, annotation, required) in options.items():
             try:
+                if key in node.items:
+                    self._check_credential(spot.at(key), annotation, is_optional=not required)
                 if key in node.items and not self._is_absent(spot.at(key)):
                     arguments[name] = self.value(spot.at(key), annotation)
                 elif required:
@@ -154,18 +167,38 @@ class Decoder:
     def _list(self, spot: Spot, kind: Any) -> list[Any]:
         if isinstance(spot.node, Scalar) and _shape(kind) is Scalar:
             return [self.value(spot, kind)]
-        count = len(self.require(spot, Sequence).items)
-        return self._each([(spot.at(number), kind) for number in range(count)])
+        items = [spot.at(number) for number in range(len(self.require(spot, Sequence).items))]
+        for item in items:
+            self._check_credential(item, kind)
+        return self._each([(item, kind) for item in items])
 
     def _dict(self, spot: Spot, key_kind: Any, kind: Any) -> dict[Any, Any]:
         pairs = []
         for key in self.require(spot, Mapping).items:
             item = spot.at(key)
+            name = Spot(Scalar(item.line, key), spot.label, item.line)
+            if _has_secret(kind):
+                # With a mistyped colon, the secret is part of the key and the value is absent.
+                self._secrets.add(self.require(name, Scalar))
+                self.value(name, key_kind)
+            self._check_credential(item, kind, is_optional=True)
             if not self._is_absent(item):
-                pairs += [(Spot(Scalar(item.line, key), spot.label, item.line), key_kind)]
-                pairs += [(item, kind)]
+                pairs += [(name, key_kind), (item, kind)]
         values = self._each(pairs)
         return dict(zip(values[::2], values[1::2], strict=True))
+
+    def _check_credential(self, spot: Spot, annotation: Any, is_optional: bool = False) -> None:
+        """Report a credential that would be turned off, or made guessable, by accident."""
+        if not (isinstance(spot.node, Scalar) and _is_credential(annotation)):
+            return
+        if not spot.node.text and is_optional and _has_secret(annotation):
+            # A template leaves this behind, and so does a password that begins with #.
+            advice = "give it in quotes, or remove the key"
+            self.report(spot, f"is empty, so none is used; {advice}", fatal=False)
+        try:
+            check_credential(spot.node.text or "")
+        except ValueError as error:
+            raise self.report(spot, str(error), quote=False) from None
 
     def _each(self, pairs: list[tuple[Spot, Any]]) -> list[Any]:
         values, valid = [], True
@@ -217,6 +250,16 @@ def _is_bare_word(node: Mapping, key: str) -> bool:
 
 def _has_secret(annotation: Any) -> bool:
     return annotation is Secret or any(map(_has_secret, get_args(annotation)))
+
+
+def _is_credential(annotation: Any) -> bool:
+    """A group such as `tls` counts too, since an empty variable in its place would turn it off."""
+    if annotation is Secret or annotation is Credential:
+        return True
+    if isinstance(annotation, type) and issubclass(annotation, Options):
+        # Only its own options are looked at, as a plugin's group may contain itself.
+        return any(_has_secret(own) for _, own, _ in declared(cast(Any, annotation)).values())
+    return any(map(_is_credential, get_args(annotation)))
 
 
 @cache

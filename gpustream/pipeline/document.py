@@ -156,7 +156,9 @@ class _Builder:
             if not isinstance(key, Scalar) or key.text is None:
                 self._problems.append(Problem(key.line, "a key must be plain text"))
             elif key.text in mapping.items:
-                name, first = shorten(key.text, 60), mapping.key_lines[key.text]
+                # After a mistyped colon, the rest of a key is its value, which may be secret.
+                name = shorten(re.split(r"[:=]", key.text)[0], 60)
+                first = mapping.key_lines[key.text]
                 self._problems.append(
                     Problem(key.line, f"duplicate key {name!r}, first given on line {first}")
                 )

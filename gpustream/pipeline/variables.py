@@ -12,6 +12,33 @@ MOST_CHARACTERS = 4 << 20
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)(\}?)")
 _VARIABLE = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(?::-(.*))?", re.DOTALL)
+_WITHOUT_BRACES = re.compile(r"\$\(?([A-Za-z_][A-Za-z0-9_]*)\)?")
+
+
+def check_credential(text: str) -> None:
+    """Raise ValueError if a variable in this credential would not give what its author meant.
+
+    A credential that comes out empty turns a check off, and one that is left as `$NAME` is a
+    password that anyone can guess.
+    """
+    for reference in _REFERENCE.finditer(text):
+        name = reference[1]
+        if name and name in os.environ and not os.environ[name].strip():
+            raise ValueError(
+                f"the environment variable {name} is empty; give it a value, or write "
+                f"${{{name}:-}} if this may be empty"
+            )
+    for found in _WITHOUT_BRACES.finditer(text):
+        name = found[1]
+        is_set = len(name) > 2 and name in os.environ
+        stands_apart = re.search(r"(\A|[\s/=:@]|:-)\Z", text[: found.start()])
+        if is_set or found[0] == text or (stands_apart and len(name) > 2 and name.isupper()):
+            # It may be a real password, so the name is shown only if it cannot well be one.
+            shown = name if is_set or re.fullmatch(r"[A-Z]+(_[A-Z]+)+", name) else "NAME"
+            raise ValueError(
+                f"a variable needs braces, so write ${{{shown}}}; if the $ is meant as text, "
+                "put the whole value in a variable or a ${file:PATH}"
+            )
 
 
 class Variables:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from gpustream.options import FromText, OptionError, Options, Secret
+from gpustream.options import Credential, FromText, OptionError, Options, Secret
 
 _ADDRESS = re.compile(r"(?:(\[[0-9A-Za-z:.%]+\]|[A-Za-z0-9._-]*):)?([0-9]{1,5})")
 
@@ -36,18 +36,19 @@ def _token(token: Secret) -> Secret:
     return token
 
 
-Listen = Annotated[Address, FromText(parse_address)]
+# With an empty variable, `${HOST}:9400` would listen on every interface.
+Listen = Annotated[Address, FromText(parse_address), Credential]
 Token = Annotated[Secret, _token]
 
 
 class ServerTls(Options):
-    cert: Path
+    cert: Annotated[Path, Credential]
     """The server's certificate, as PEM."""
-    key: Path | None = None
+    key: Annotated[Path, Credential] | None = None
     """Its private key. Default: the one in `cert`."""
     key_password: Secret | None = None
     """For a key that is encrypted."""
-    client_ca: Path | None = None
+    client_ca: Annotated[Path, Credential] | None = None
     """Requires clients' certificates, from these authorities."""
 
     def __post_init__(self) -> None:
@@ -95,3 +96,7 @@ class ListenOptions(Options):
     """Every route but `/health` then needs `Authorization: Bearer <token>`, or answers 401."""
     tls: ServerTls | None = None
     """Serves HTTPS. Renewed files are taken up within a minute."""
+
+    @property
+    def asks_for_credentials(self) -> bool:
+        return bool(self.token or (self.tls and self.tls.client_ca))

@@ -67,6 +67,12 @@ def try_binding(address: Address) -> str:
     return f"{address} is free"
 
 
+def is_open_to_the_network(listener: socket.socket, options: ListenOptions) -> bool:
+    """Return whether anyone who can reach this machine may ask."""
+    is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    return not (is_loopback or options.asks_for_credentials)
+
+
 def _listen(address: Address) -> socket.socket:
     try:
         if not address.host and socket.has_dualstack_ipv6():
@@ -119,7 +125,7 @@ class Server:
     def _announce(self, listener: socket.socket) -> None:
         options, host = self._options, ipaddress.ip_address(listener.getsockname()[0])
         where = f"port {options.listen.port} of every interface" if host.is_unspecified else ""
-        is_open = not (host.is_loopback or options.token or (options.tls and options.tls.client_ca))
+        is_open = is_open_to_the_network(listener, options)
         to_whom = ", to anyone who can reach it" if is_open else ""
         logger.info("%s: listening on %s%s", self._name, where or options.listen, to_whom)
 

@@ -1,14 +1,19 @@
 """RDC's REST API, and gpustream's own routes beside it."""
 
+import asyncio
 import json
 import socket
 
 import pytest
 
+from gpustream.api import rest
 from gpustream.api.queries import MOST_QUERIES
+from gpustream.pipeline import config
+from gpustream.pipeline.runner import Runner
 from tests.standins import nvml as codes
 from tests.support.agent import Agent, gpustream, write_pipeline
 from tests.support.scraping import JSON, Endpoint
+from tests.support.waiting import eventually
 
 CRITERIA = "/rdc/query_criteria"
 NOT_FOUND = 404, {"error": "Query ID not found"}
@@ -188,6 +193,39 @@ def test_with_a_token_every_route_but_health_needs_it(start, tmp_path):
     assert end.json(CRITERIA, "POST", CLOCK)[0] == 401
     token = {"Authorization": "Bearer s3cret"}
     assert {end.ask(path, headers=token).status for path in routes} == {200}
+
+
+class _SeemsToBeOnEveryInterface(socket.socket):
+    def getsockname(self):
+        return "0.0.0.0", super().getsockname()[1]
+
+
+@pytest.mark.parametrize(("token", "own_status"), [(None, 403), ("s3cret", 200)])
+async def test_the_network_gets_only_rdcs_routes_without_credentials(
+    token, own_status, tmp_path, monkeypatch
+):
+    end = Endpoint()
+    listener = _SeemsToBeOnEveryInterface(
+        fileno=socket.create_server(("127.0.0.1", end.port)).detach()
+    )
+    monkeypatch.setattr(rest, "bind", lambda address: listener)
+    api = {"listen": end.port} | ({"token": token} if token else {})
+    pipeline = config.load(write_pipeline(tmp_path, sources=[{"type": "simulated"}], api=api))
+    runner = Runner(pipeline)
+    running = asyncio.create_task(runner.run(None, lambda own: rest.serving(own, pipeline.api)))
+
+    def ask():
+        eventually(lambda: end.health() == 200)
+        paths = "/rdc/discovery", "/v1/latest", "/v1/alerts", "/v1/status", "/%761/status"
+        return [end.ask(path, headers={"Authorization": "Bearer s3cret"}) for path in paths]
+
+    try:
+        answers = await asyncio.to_thread(ask)
+    finally:
+        runner.stop()
+        await running
+    assert [answer.status for answer in answers] == [200, *[own_status] * 4]
+    assert (b"give `api` a `token`" in answers[1].body) == (own_status == 403)
 
 
 def test_a_query_outlives_a_reload_that_replaces_the_source(start, tmp_path):

@@ -38,7 +38,7 @@ class Answer(NamedTuple):
     def retry_after(self) -> float:
         header = self.headers.get("Retry-After", "")
         try:
-            if header.strip().isdecimal():
+            if re.fullmatch(r"[0-9]+(\.[0-9]+)?", header.strip()):
                 return float(header)
             return parsedate_to_datetime(header).timestamp() - time.time()
         except ValueError:

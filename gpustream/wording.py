@@ -4,13 +4,24 @@ import difflib
 import re
 from collections.abc import Iterable
 
-# Controls, line separators and the marks that reorder text on a terminal.
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+UNPRINTABLE = r"\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
+"""For a character class: controls, line separators, and the marks that change text's direction."""
+_UNPRINTABLE = re.compile(f"[{UNPRINTABLE}]")
 
 
 def printable(text: str) -> str:
     """Text that is safe on one line of a terminal: controls become backslash escapes."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def printable_json(data: bytes) -> bytes:
+    """Return the same JSON with escapes for all that `printable` escapes. It decodes as before."""
+    if data.isascii() and b"\x7f" not in data:
+        return data
+    # The encoder has escaped the controls below a space, so any that is left lies between values.
+    return _UNPRINTABLE.sub(
+        lambda match: match[0] if match[0] < " " else f"\\u{ord(match[0]):04x}", data.decode()
+    ).encode()
 
 
 def shorten(text: str, limit: int) -> str:

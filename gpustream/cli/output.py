@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from gpustream.wording import printable
+from gpustream.wording import printable, printable_json
 
 
 def print_json(items: Iterable[object]) -> None:
     for item in items:
-        click.echo(msgspec.json.encode(item))
+        click.echo(printable_json(msgspec.json.encode(item)))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from gpustream.records import Record, Value
-from gpustream.wording import printable
+from gpustream.wording import printable, printable_json
 
 TAG_COLUMNS = ("host", "entity", "id", "index")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -24,7 +24,7 @@ def encode_lines(records: Sequence[Record]) -> bytes:
         time = time_text(record.time_us)
         others = dict(record.tags)
         start = [time, record.kind, *(cell(others.pop(tag, "")) for tag in TAG_COLUMNS)]
-        tags = msgspec.json.encode(others).decode()
+        tags = printable_json(msgspec.json.encode(others)).decode()
         writer.writerows(
             [*start, cell(name), cell(value), tags] for name, value in record.values.items()
         )

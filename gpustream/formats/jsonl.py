@@ -7,7 +7,7 @@ import msgspec
 
 from gpustream.fields.lookup import value_type
 from gpustream.records import SERIES_TAGS, VALUE_TYPES, VERSION, Kind, Record, Value, plain
-from gpustream.wording import shorten
+from gpustream.wording import printable_json, shorten
 
 # The last microsecond that fits line protocol's signed 64-bit nanoseconds: the year 2262.
 LAST_TIME_US = 2**63 // 1000 - 1
@@ -37,14 +37,14 @@ _decoder = msgspec.json.Decoder(_KnownEnvelope)
 def encode(record: Record) -> bytes:
     if record.extra:
         known = _encoder.encode(msgspec.structs.replace(record, extra=""))
-        return known[:-1] + b"," + record.extra[1:].encode()
-    return _encoder.encode(record)
+        return printable_json(known[:-1] + b"," + record.extra[1:].encode())
+    return printable_json(_encoder.encode(record))
 
 
 def encode_lines(records: Sequence[Record]) -> bytes:
     if any(record.extra for record in records):
         return b"".join(encode(record) + b"\n" for record in records)
-    return _encoder.encode_lines(records)
+    return printable_json(_encoder.encode_lines(records))
 
 
 def decode(line: bytes) -> Record:

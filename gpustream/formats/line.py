@@ -12,21 +12,17 @@ from msgspec.structs import astuple
 
 from gpustream.fields.lookup import value_type
 from gpustream.records import CompactValues, Record, SharedTags, Value
+from gpustream.wording import UNPRINTABLE, printable
 
 BACKSLASH_STAND_IN = "\N{REVERSE SOLIDUS OPERATOR}"
 
 _INT64_END = 2**63
-_CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(0x20), 0x7F)}
-_NAME_ESCAPES = _CONTROLS | {ord(mark): "\\" + mark for mark in ", ="}
-# A raw newline would end the point for every reader that splits on lines first.
-_STRING_ESCAPES = {code: "\\" + text for code, text in _CONTROLS.items() if text != r"\t"} | {
-    ord('"'): r"\"",
-    ord("\\"): r"\\",
-}
+_NAME_ESCAPES = {ord(mark): "\\" + mark for mark in ", ="}
+_STRING_ESCAPES = {ord('"'): r"\"", ord("\\"): r"\\"}
 # Before a separator, servers disagree on whether backslashes escape each other or it.
 _AMBIGUOUS_BACKSLASHES = re.compile(r"(?<!\\)\\++(?=[, =]|\Z)")
 
-_SPECIAL = re.compile(r"[\x00- ,=\\\x7f]")
+_SPECIAL = re.compile(rf"[{UNPRINTABLE} ,=\\]")
 _PLAIN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.]*")
 _JSON_PUNCTUATION = b'{}":,'
 _JSON_TO_FIELDS = bytes.maketrans(b";", b",")
@@ -59,7 +55,7 @@ def encode(record: Record) -> bytes:
         return b"%b%b%d" % (prefix, own, record.time_us * 1000)
     fields = b",".join(
         [
-            _name(name).encode() + b"=" + text
+            _name(name + "_text" * _is_too_large(value)).encode() + b"=" + text
             for name, value in values.items()
             if name and (text := _value(value))
         ]
@@ -120,10 +116,20 @@ def _fits(shape: _Shape, numbers: tuple[Any, ...]) -> bool:
 
 def _value(value: Value) -> bytes | None:
     if isinstance(value, str):
-        return b'"%b"' % value.translate(_STRING_ESCAPES).encode()
+        # A raw newline would end the point for every reader that splits on lines first.
+        text = "\t".join(map(printable, value.split("\t")))
+        return b'"%b"' % text.translate(_STRING_ESCAPES).encode()
     if isinstance(value, float):
         return _to_json(value) if math.isfinite(value) else None
-    return b"%di" % value if value < _INT64_END else None
+    return b'"%d"' % value if _is_too_large(value) else b"%di" % value
+
+
+def _is_too_large(value: Value) -> bool:
+    """Such a number is written as text in a field of its own, since each field keeps one type.
+
+    InfluxDB 1.x takes no unsigned integers, and a float would round it.
+    """
+    return isinstance(value, int) and value >= _INT64_END
 
 
 def _name(name: str) -> str:
@@ -135,4 +141,4 @@ def _escape(text: str) -> str:
     if not _SPECIAL.search(text):
         return text
     text = _AMBIGUOUS_BACKSLASHES.sub(lambda run: BACKSLASH_STAND_IN * len(run[0]), text)
-    return text.translate(_NAME_ESCAPES)
+    return printable(text).translate(_NAME_ESCAPES)

@@ -17,6 +17,7 @@ from aiohttp import web
 from gpustream.errors import GpustreamError, describe
 from gpustream.options import OptionError
 from gpustream.serving.options import Address, ListenOptions
+from gpustream.wording import printable_json
 
 logger = logging.getLogger(__name__)
 # aiohttp logs a traceback for each request that is not HTTP.
@@ -40,7 +41,7 @@ class Refusal(Exception):
 
 
 def json_response(content: object, status: int = 200) -> web.Response:
-    body = msgspec.json.encode(content)
+    body = printable_json(msgspec.json.encode(content))
     return web.Response(body=body, status=status, content_type="application/json")
 
 

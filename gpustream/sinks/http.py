@@ -12,7 +12,7 @@ from gpustream.clients import redaction
 from gpustream.clients.http import Answer, Credentials, HeaderText, cause
 from gpustream.errors import Unproven
 from gpustream.sinks.base import Rejected, Retry, SinkOptions
-from gpustream.wording import shorten
+from gpustream.wording import printable_json, shorten
 
 ABOUT_THE_RECORDS = (400, 413, 422)
 # A 400 can be about the set-up, which can be put right, and not about the records.
@@ -51,7 +51,7 @@ class Poster:
 
     async def post(self, body: bytes) -> Answer:
         """Raises Rejected or Retry."""
-        self._judge(answer := await self._request("POST", body))
+        self._judge(answer := await self._request("POST", printable_json(body)))
         return answer
 
     async def probe(self) -> str:

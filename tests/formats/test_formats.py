@@ -8,8 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpustream.formats import csv as csv_format
-from gpustream.formats import jsonl, line, text
+from gpustream.formats import discord, jsonl, line, slack, teams, text
+from gpustream.formats.encoders import ENCODERS
+from gpustream.formats.prometheus.dialect import Present
+from gpustream.formats.prometheus.native import Native
+from gpustream.formats.prometheus.tally import Tally
+from gpustream.formats.prometheus.text import Page
 from gpustream.records import Record
+from gpustream.serving.server import json_response
 from tests.support import strategies
 from tests.support.records import alert, at, sample, tags
 
@@ -95,13 +101,31 @@ def test_line_protocol():
 
 
 @given(st.dictionaries(st.sampled_from("abcdef"), st.integers(-(2**63), 2**64 - 1) | st.floats()))
-def test_numbers_are_exact_or_absent(values):
+def test_every_finite_number_is_written_exactly(values):
     encoded = line.encode(sample(0, **values)).decode()
     pairs = (pair.split("=") for pair in encoded.split(" ")[1].split(",")) if encoded else ()
-    written = {k: int(v[:-1]) if v.endswith("i") else float(v) for k, v in pairs}
+    written = {k: float(v) if v[-1].isdigit() else int(v.strip('i"')) for k, v in pairs}
+    is_large = {k: type(v) is int and v >= 2**63 for k, v in values.items()}
     assert repr(written) == repr(
-        {k: v for k, v in values.items() if (v < 2**63 if type(v) is int else v - v == 0)}
+        {k + "_text" * is_large[k]: v for k, v in values.items() if v - v == 0}
     )
+
+
+def test_no_format_passes_on_a_control_character_or_a_direction_mark():
+    bidi = "\u061c\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
+    name = f"é\x1b[2J\x07\r\x7f\x85\x9b\u2028\u2029{bidi}"
+    own = tags(host=name, job_id=name) | {name: "x"}
+    records = [
+        Record("sample", 0, own, {name: 1, "driver_version": name}),
+        Record("alert", 0, own | {"rule": name}, {"message": name, "detail": name}),
+    ]
+    Native().write(page := Page(), Present(records[:1], records[1:], [], Tally(), 0.0))
+    outputs = [encoder.encode(records) for encoder in ENCODERS.values()]
+    outputs += [chat.encode(records[1]) for chat in (slack, teams, discord)]
+    for output in (*outputs, page.encode(), json_response(records).body):
+        assert set(output.decode()) & set(name) <= set("é[2J")
+        assert b"u200f" in output
+    assert jsonl.decode(jsonl.encode(records[0])) == records[0]
 
 
 @given(strategies.records)

@@ -11,6 +11,7 @@ from gpustream.formats.prometheus.rdc import Rdc
 from gpustream.formats.prometheus.tally import Tally
 from gpustream.formats.prometheus.text import Page
 from gpustream.records import Record
+from gpustream.wording import printable
 from tests.support.records import sample, tags
 from tests.support.scraping import series_of
 
@@ -38,7 +39,8 @@ def part(entity, number, **values):
 def test_any_text_comes_back_from_a_label_and_any_name_is_one(text, name):
     record = Record("sample", 0, tags() | {"note": text, f"_{name}": "x"}, {f"f{name}": 1.5})
     [[(labels, value)]] = [v for k, v in render(Native(), [record]).items() if k[10:11] == "f"]
-    assert (labels["note"], value, len(labels)) == (text, 1.5, 6)
+    escaped = "\n".join(map(printable, text.split("\n")))
+    assert (labels["note"], value, len(labels)) == (escaped, 1.5, 6)
 
 
 @given(st.integers(0, 2**50), st.integers(0, 2**52))

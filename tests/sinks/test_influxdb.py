@@ -133,7 +133,7 @@ def as_stored(text, in_tag):
     """What docs/records.md promises."""
     if in_tag:
         text = re.sub(r"\\+(?=[, =]|\Z)", lambda run: BACKSLASH_STAND_IN * len(run[0]), text)
-    controls = r"[\x00-\x1f\x7f]" if in_tag else r"[\x00-\x08\x0a-\x1f\x7f]"
+    controls = r"[\x00-\x1f\x7f\u2028]" if in_tag else r"[\x00-\x08\x0a-\x1f\x7f\u2028]"
     return re.sub(controls, lambda control: repr(control[0])[1:-1], text)
 
 
@@ -165,11 +165,14 @@ def test_a_type_conflict_costs_only_its_own_record(influxd, tmp_path):
     assert "39 written, 0 dropped, 1 rejected" in log
 
 
-def test_a_record_that_line_protocol_cannot_hold_is_counted(influxd, tmp_path):
+def test_an_integer_that_is_too_large_for_its_field_is_stored_as_text(influxd, tmp_path):
     store = OneX(influxd)
-    records = [sample(0, pcie_replays=2**63), sample(1, up=1, pcie_replays=2**63)]
-    assert "1 written, 0 dropped, 1 rejected" in replay(tmp_path, records, **store.options)
-    assert store.rows("gpu", "n1") == [{"time": at(1), "up": 1, **tags()}]
+    records = [sample(0, pcie_replays=2**63), sample(1, pcie_replays=2**63 - 1)]
+    replay(tmp_path, records, **store.options)
+    assert store.rows("gpu", "n1") == [
+        {"time": at(0), "pcie_replays_text": str(2**63), **tags()},
+        {"time": at(1), "pcie_replays": 2**63 - 1, **tags()},
+    ]
 
 
 def test_a_databases_name_stays_a_name(influxd, tmp_path):

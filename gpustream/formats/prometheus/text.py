@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+from gpustream.wording import printable
 
-_IN_HELP = {ord("\\"): r"\\", ord("\n"): r"\n"}
-_IN_VALUES = _IN_HELP | {ord('"'): r"\""}
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Page:
@@ -39,8 +38,17 @@ def labels(pairs: Mapping[str, object]) -> str:
 def _labels(pairs: Iterable[tuple[str, object]]) -> str:
     # Prometheus keeps names that begin with two underscores for itself.
     named = {re.sub("^__", "x__", safe_name(name)): str(value) for name, value in pairs}
-    inside = ",".join(f'{k}="{text.translate(_IN_VALUES)}"' for k, text in named.items() if text)
+    inside = ",".join(f'{k}="{_label_value(text)}"' for k, text in named.items() if text)
     return f"{{{inside}}}" if inside else ""
+
+
+def _label_value(text: str) -> str:
+    return _escape(text).replace('"', r"\"")
+
+
+def _escape(text: str) -> str:
+    """The format has an escape for a newline alone, so other controls become text such as \\x1b."""
+    return r"\n".join(printable(line).replace("\\", r"\\") for line in text.split("\n"))
 
 
 def safe_name(text: str) -> str:
@@ -49,4 +57,4 @@ def safe_name(text: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _heading(name: str, kind: str, about: str) -> str:
-    return f"# HELP {name} {about.translate(_IN_HELP)}\n# TYPE {name} {kind}\n"
+    return f"# HELP {name} {_escape(about)}\n# TYPE {name} {kind}\n"

@@ -1,6 +1,7 @@
 """The `prometheus` sink: `/metrics` and `/health`."""
 
 import contextlib
+import logging
 import os
 import platform
 import re
@@ -19,9 +20,10 @@ from gpustream.fields import outside, rdc
 from gpustream.formats.prometheus import counters
 from gpustream.formats.prometheus.dcgm import Dcgm, Style
 from gpustream.formats.prometheus.dialect import Dialect, Present
-from gpustream.formats.prometheus.native import Native
+from gpustream.formats.prometheus.native import Native, write_alerts
 from gpustream.formats.prometheus.rdc import Rdc
-from gpustream.formats.prometheus.tally import Tally
+from gpustream.formats.prometheus.scrapers import Scrapers
+from gpustream.formats.prometheus.tally import Key, Tally
 from gpustream.formats.prometheus.text import CONTENT_TYPE, Page, labels
 from gpustream.options import FromText, OptionError, Options, Span, not_empty
 from gpustream.records import Record
@@ -29,6 +31,8 @@ from gpustream.serving import server
 from gpustream.serving.options import Address, Listen, ListenOptions
 from gpustream.sinks.base import View, ViewOptions
 from gpustream.sinks.current import CurrentState
+
+logger = logging.getLogger(__name__)
 
 # A page is made again when a record has come, and this often for what has gone stale.
 _PAGE_SECONDS = 0.5
@@ -44,6 +48,8 @@ def rdc_index(text: str) -> str:
 class DcgmStyle(Options):
     counters: Path | None = None
     """A counters file of dcgm-exporter's. Default: its default set."""
+    rows: Annotated[tuple[str, ...], not_empty] | None = None
+    """The lines of a counters file, in place of `counters`."""
     hostname_label: Literal["Hostname", "hostname", "none"] = "Hostname"
     """The name of the host's label; `none` leaves it out."""
     old_namespace: bool = False
@@ -57,6 +63,10 @@ class DcgmStyle(Options):
     """How far `DCGM_EXP_XID_ERRORS_COUNT` looks back."""
     clock_events_window: Span = 300.0
     """How far `DCGM_EXP_CLOCK_EVENTS_COUNT` looks back."""
+
+    def __post_init__(self) -> None:
+        if self.counters and self.rows:
+            raise OptionError("give either `counters` or `rows`", "rows")
 
 
 class RdcStyle(Options):
@@ -92,6 +102,9 @@ class Prometheus(View):
         super().__init__(options)
         self._dialect: Dialect = Native()
         self._tally = Tally()
+        self._scrapers = Scrapers(self._tally)
+        self._has_rules = False
+        self._logged_problem: str | None = None
         self._listener: socket.socket | None = None
         self._page: tuple[int, float, dict[bool, bytes]] = (-1, 0.0, {})
 
@@ -109,19 +122,25 @@ class Prometheus(View):
                     check.warn(f"{one.name} is unavailable: {why}", "dialect")
             served = tuple(one for one in style.fields if one.field or one.event)
             self._dialect = Rdc(served, style.gpu_indexes)
+        # A drop-in has no rules, and serves nothing that its original does not.
+        self._has_rules = any(isinstance(one, tuple) and "rule" in one[:1] for one in check.claimed)
         needed = self._dialect.fields() if check.fields is not None else {}
         watched = set(check.fields or ())  # where a `dcgm` source has some by DCGM's own names
         if unwatched := [name for own, name in needed.items() if not {own, name.lower()} & watched]:
             check.warn(f"no source watches {', '.join(unwatched)}", "dialect")
 
     def _choose_dcgm(self, style: DcgmStyle, check: Check) -> None:
+        key = "rows" if style.rows else "counters"
         try:
-            rows, skipped = counters.read(style.counters)
+            if style.rows:
+                rows, skipped = counters.parse("\n".join(style.rows))
+            else:
+                rows, skipped = counters.read(style.counters)
         except ValueError as error:
-            check.error(str(error), "dcgm", "counters")
+            check.error(str(error), "dcgm", key)
             return
         for why in skipped:
-            check.warn(why, "dcgm", "counters")
+            check.warn(why, "dcgm", key)
         windows = {
             counters.XID_COUNT: style.xid_window,
             counters.CLOCK_EVENTS_COUNT: style.clock_events_window,
@@ -140,7 +159,7 @@ class Prometheus(View):
 
     def inherit(self, old: View) -> None:
         if isinstance(old, Prometheus):
-            self._tally = old._tally
+            self._tally, self._scrapers = old._tally, old._scrapers
 
     def observe(self, records: list[Record]) -> None:
         now = time.monotonic()
@@ -155,28 +174,61 @@ class Prometheus(View):
                 raise server.Refusal(404, "There are /metrics and /health")
             server.require_method(request, "GET")
             if request.path == "/health":
-                return server.health_response(current.stall())
+                return server.health_response(current.stall() or self._problem(current))
             # RDC's plugin serves its metrics on every path.
             if request.path == "/" and self.options.dialect != "rdc":
                 return web.Response(text="gpustream: see /metrics and /health\n")
+            # An empty page would look like a healthy scrape.
+            if problem := self._problem(current):
+                return server.health_response(problem)
             packed = bool(_ACCEPTS_GZIP.search(request.headers.get("Accept-Encoding", "")))
             headers = {"Content-Type": CONTENT_TYPE, "Vary": "Accept-Encoding"}
             headers |= {"Content-Encoding": "gzip"} if packed else {}
-            return web.Response(body=self._body(current, packed), headers=headers)
+            body = self._body(current, packed, self._note_scrape(request))
+            return web.Response(body=body, headers=headers)
 
         listener, self._listener = self._listener or server.bind(self.options.listen), None
         await server.Server(str(self.options.name), self.options, answer).run(listener)
 
-    def render(self, current: CurrentState) -> bytes:
+    def render(self, current: CurrentState, unseen: frozenset[Key] = frozenset()) -> bytes:
         page = Page()
         records = current.samples(), current.alerts(), current.jobs()
-        present = Present(*records, self._tally, time.monotonic())
+        present = Present(*records, self._tally, time.monotonic(), unseen)
         self._dialect.write(page, present)
+        # Behind Kafka or a replay, alerts come with no rule in this pipeline.
+        is_relayed = any(alert.tags["entity"] != "component" for alert in present.alerts)
+        if self.options.dialect != "gpustream" and (self._has_rules or is_relayed):
+            write_alerts(page, present)
+        if self._tally.evicted:
+            about = "Counts of events that were dropped to make room for others"
+            family = page.family("gpustream_event_counts_evicted_total", "counter", about)
+            family[""] = self._tally.evicted
         if self.options.process_metrics:
             _write_process(page)
         return page.encode()
 
-    def _body(self, current: CurrentState, packed: bool) -> bytes:
+    def _problem(self, current: CurrentState) -> str | None:
+        # Gathering the samples is much of a scrape's work, and no other setting rules them out.
+        if not (self.options.dcgm and self.options.dcgm.devices == "i"):
+            return None
+        problem = self._dialect.problem(current.samples())
+        if problem and problem != self._logged_problem:
+            logger.error("%s: %s", self.options.name, problem)
+        self._logged_problem = problem
+        return problem
+
+    def _note_scrape(self, request: web.BaseRequest) -> frozenset[Key]:
+        if request.method == "HEAD":
+            return frozenset()
+        # Prometheus, vmagent and the OpenTelemetry Collector all send this header.
+        timeout = request.headers.get("X-Prometheus-Scrape-Timeout-Seconds")
+        scraper = hash((request.remote, request.headers.get("User-Agent"), timeout))
+        return self._scrapers.note_scrape(scraper, is_prometheus=timeout is not None)
+
+    def _body(self, current: CurrentState, packed: bool, unseen: frozenset[Key]) -> bytes:
+        if unseen:  # This page is for one scraper, so it is not kept.
+            body = self.render(current, unseen)
+            return igzip.compress(body, compresslevel=1) if packed else body
         version, made, bodies = self._page
         if version != current.version or time.monotonic() - made > _PAGE_SECONDS:
             bodies = {False: self.render(current)}

@@ -1,6 +1,10 @@
 """`gpustream dcgm-exporter` with the counters files and settings that real deployments give it."""
 
+import json
 import os
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import yaml
@@ -128,7 +132,6 @@ def test_the_gpu_operators_settings_start_it_with_warnings():
     ignored = {
         "DCGM_EXPORTER_KUBERNETES_ENABLE_POD_LABELS": "true",
         "DCGM_EXPORTER_KUBERNETES_ENABLE_POD_UID": "true",
-        "DCGM_EXPORTER_CONFIGMAP_DATA": "gpu-operator:metrics",
         "KUBERNETES_ENABLE_DRA": "true",
     }
     flags = ["--dump-enabled", "--dump-retention=1", "--web-read-timeout", "10s"]
@@ -226,3 +229,59 @@ def test_the_history_of_dcgm_exporter_4_9_comes_back_in_gpustreams_units(name, t
     meaning = series.meaning(labels)
     assert (meaning.field, meaning.value(text)) == (field, value)
     assert name.lower() in series.name_pattern((field,)).lower()
+
+
+@pytest.fixture
+def configmaps(tmp_path, monkeypatch):
+    """An API server that has the ConfigMaps which the test writes into this folder."""
+    (folder := tmp_path / "api/v1/namespaces/gpu/configmaps").mkdir(parents=True)
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        cluster = {"server": f"http://127.0.0.1:{server.server_port}"}
+        kubeconfig = {
+            "current-context": "c",
+            "contexts": [{"name": "c", "context": {"cluster": "k"}}],
+            "clusters": [{"name": "k", "cluster": cluster}],
+        }
+        (tmp_path / "kubeconfig").write_text(yaml.safe_dump(kubeconfig))
+        monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+        monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+        yield folder
+        server.shutdown()
+
+
+def test_the_counters_of_a_configmap_are_served_in_place_of_the_files(configmaps, start, tmp_path):
+    metrics = "# Clocks\n\nDCGM_FI_DEV_SM_CLOCK, gauge, In ${MHz}, whole.\n"
+    (configmaps / "metrics").write_text(json.dumps({"data": {"metrics": metrics}}))
+    end, other = Endpoint(), counters_file(tmp_path, ["GPU_TEMP"])
+    flags = ["--source", "simulated", "-a", end.address, "-f", other, "-m", "gpu:metrics"]
+    text = start(command=["dcgm-exporter", *flags]).wait_for(end.text)
+    assert list(series_of(text)) == ["DCGM_FI_DEV_SM_CLOCK"]
+    assert "In ${MHz}, whole." in text
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("gpu:absent", "HTTP 404"), ("gpu:bare", "the key `metrics`"), ("bare", "NAMESPACE:NAME")],
+)
+def test_a_configmap_that_cannot_be_read_is_an_error(name, said, configmaps):
+    (configmaps / "bare").write_text("{}")
+    done = gpustream("dcgm-exporter", "-m", name, "--print-pipeline")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert f"-m {name}: " in done.stderr
+    assert said in done.stderr
+
+
+def test_asking_for_instances_is_an_error_unless_there_is_one(nvml, start, tmp_path):
+    end = Endpoint()
+    command = ["dcgm-exporter", "-a", end.address, "-d", "i"]
+    command += ["-f", counters_file(tmp_path, ["GPU_TEMP"])]
+    done = gpustream(*command)
+    assert (done.returncode, "no GPU here has any" in done.stderr) == (1, True)
+    nvml.gpus[2].with_mig().add_instance(0, 2, "3g.40gb", 40)
+    agent = start(command=command)
+    [(labels, _)] = agent.wait_for(
+        lambda: end.health() == 200 and end.series("DCGM_FI_DEV_GPU_TEMP")
+    )
+    assert (labels["gpu"], labels["GPU_I_ID"]) == ("2", "2")

@@ -52,7 +52,7 @@ def test_prometheus_gets_the_right_values_in_each_dialect(nvml, start, tmp_path)
         "sum(gpustream_energy_joules_total)": 3 * 9_876_543_210.123,
         'count(gpustream_up * on (id) gpustream_device_info{driver_version="570.1"})': 3,
         'gpustream_events_total{event="xid",code="48",index="1"}': 1,
-        'gpustream_alert{code="48",severity="critical",action="reset_gpu"}': 1,
+        'sum(gpustream_alert{code="48",severity="critical",action="reset_gpu"})': 3,
         'DCGM_FI_DEV_FB_USED{gpu="0"}': 10240,
         'DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION{gpu="0"}': 9_876_543_210_123,
         'DCGM_FI_PROF_PIPE_TENSOR_ACTIVE{gpu="0"}': 0.055,

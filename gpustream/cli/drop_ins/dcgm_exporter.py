@@ -38,6 +38,8 @@ class _Flag(NamedTuple):
 _FLAGS = (
     _Flag("collectors f", "_COLLECTORS", None,
           f"The counters file.  [default: {USUAL_COUNTERS}, or the same counters without it]"),
+    _Flag("configmap-data m", "_CONFIGMAP_DATA", "none",
+          "Take the counters from the key `metrics` of the ConfigMap NAMESPACE:NAME, not from -f."),
     _Flag("config-file", "_CONFIG_FILE", None,
           "A YAML file with the counters and the interval, where no flag gives them."),
     _Flag("address a", "_LISTEN", ":9400", "Where to listen; with no host, on every interface."),
@@ -86,8 +88,6 @@ _IGNORED = (
     _Flag("container-labels", "_CONTAINER_LABELS", False, "no container runtime is asked"),
     _Flag("container-runtime-socket", "DCGM_CONTAINER_RUNTIME_SOCKET", "",
           "no container runtime is asked"),
-    _Flag("configmap-data m", "_CONFIGMAP_DATA", "none",
-          "the counters are those of -f; mount the ConfigMap, and name its file there"),
     _Flag("switch-devices s", "_OTHER_DEVICES_STR", "f",
           "every switch that a host engine has is served"),
     _Flag("cpu-devices p", "_CPU_DEVICES_STR", "f", "gpustream reads no CPUs"),
@@ -213,8 +213,25 @@ def command(context: click.Context, /, **flags: Any) -> None:
         flags["log_level"] = "debug"
     path = Path(flags["collectors"] or USUAL_COUNTERS).absolute()
     is_shipped = path.parent == USUAL_COUNTERS.parent and path.name in _SHIPPED_COUNTERS
-    counters = None if is_shipped and not path.exists() else path
+    counters: Path | str | None = None if is_shipped and not path.exists() else path
+    if flags["configmap_data"] not in ("none", ""):
+        counters = _read_configmap(flags["configmap_data"])
+    # With -r the GPUs may be another host's, and the sink reports it when it has seen them.
+    is_local = flags["remote_hostengine_info"] is None
+    if flags["devices"] == "i" and is_local and not flags["print_pipeline"]:
+        from gpustream.cli.drop_ins import dcgm_instances
+
+        dcgm_instances.require_one(flags["source"])
     launch(lambda: dcgm_plan.make(flags, counters, ignored), flags, path)
+
+
+def _read_configmap(reference: str) -> str:
+    from gpustream.cli.drop_ins import dcgm_configmap
+
+    try:
+        return dcgm_configmap.read(reference)
+    except GpustreamError as error:
+        raise GpustreamError(f"-m {reference}: {error}") from None
 
 
 def _apply_config_file(context: click.Context, flags: dict[str, Any]) -> list[str]:

@@ -24,15 +24,22 @@ _FLAGS = {"interval": "-c", "kubelet": "-k", "mapping_dir": "--hpc-job-mapping-d
 _FLAGS |= {own: f"--web-config-file: {key}" for key, own in _TLS_FILES.items()}
 
 
-def make(flags: dict[str, Any], counters: Path | None, ignored: list[str]) -> Plan:
-    """`ignored` has a warning for each setting that the plan leaves out."""
+def make(flags: dict[str, Any], counters: Path | str | None, ignored: list[str]) -> Plan:
+    """`counters` is a file, a ConfigMap's text, or None for the defaults.
+
+    `ignored` has a warning for each setting that the plan leaves out.
+    """
     source, host = {"type": flags["source"]}, None
     if (remote := flags["remote_hostengine_info"]) is not None:
         if flags["source"] not in ("auto", "dcgm"):
             raise GpustreamError(f"-r reads a host engine, and --source {flags['source']} does not")
         source = {"type": "dcgm", "address": re.sub(r"^(tcp|unix)://", "", remote)}
         host = _remote_host(source["address"])
-    fields, has_xids, warnings = _fields(counters, source["type"])
+    devices, gpus = _devices(flags["devices"])
+    finders = _job_sources(flags)
+    # A job holds an instance, so its labels need the instances too.
+    needs_instances = devices == "i" or (devices == "f" and bool(finders))
+    fields, has_xids, warnings = _fields(counters, source["type"], needs_instances)
     warnings = [*ignored, *warnings]
     interval_ms, (least_ms, why) = (
         flags["collect_interval"],
@@ -40,7 +47,6 @@ def make(flags: dict[str, Any], counters: Path | None, ignored: list[str]) -> Pl
     )
     if interval_ms < least_ms:
         warnings.append(f"-c {interval_ms} is raised to {least_ms}, the least{why}")
-    devices, gpus = _devices(flags["devices"])
     source |= {"gpus": gpus, "fields": fields, "interval": _duration(max(interval_ms, least_ms))}
     sources: list[dict[str, Any]] = [source]
     if source["type"] != "dcgm":
@@ -48,10 +54,11 @@ def make(flags: dict[str, Any], counters: Path | None, ignored: list[str]) -> Pl
     # The worst Xids are only there. A host engine reads the log itself.
     if has_xids and source["type"] in ("auto", "nvml"):
         sources.append({"type": "kernel_log", "from": "end"})
-    sources += (finders := _job_sources(flags))
+    sources += finders
     transforms = [{"type": "jobs", "idle_for": "0", "xid_jobs": 0}] if finders else None
     style = {
-        "counters": counters,
+        "counters": counters if isinstance(counters, Path) else None,
+        "rows": _rows(counters) if isinstance(counters, str) else None,
         "hostname_label": "none" if flags["no_hostname"] else flags["hostname_label"],
         "old_namespace": flags["use_old_namespace"],
         "replace_blanks": flags["replace_blanks_in_model_name"],
@@ -81,13 +88,23 @@ def _job_sources(flags: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"type": "jobs", "cgroups": False, "interval": interval} | places] if places else []
 
 
-def _fields(path: Path | None, source: str) -> tuple[list[str], bool, list[str]]:
-    if path and path.exists() and not (path.is_file() or path.is_dir()):
-        raise GpustreamError(f"{path}: the counters must be in a file, which can be read again")
+def _rows(text: str) -> list[str]:
+    return [line for line in text.splitlines() if line.strip()[:1] not in ("", "#")]
+
+
+def _fields(
+    counters: Path | str | None, source: str, needs_instances: bool
+) -> tuple[list[str], bool, list[str]]:
+    place = "the ConfigMap of -m" if isinstance(counters, str) else counters
+    if isinstance(place, Path) and place.exists() and not (place.is_file() or place.is_dir()):
+        raise GpustreamError(f"{place}: the counters must be in a file, which can be read again")
     try:
-        rows, skipped = counters_file.read(path)
+        if isinstance(counters, str):
+            rows, skipped = counters_file.parse(counters)
+        else:
+            rows, skipped = counters_file.read(counters)
     except ValueError as error:
-        raise GpustreamError(f"{path}: {error}") from None
+        raise GpustreamError(f"{place}: {error}") from None
     fields, warnings = [], list(skipped)
     for row in (row for row in rows if row.field_name):
         if row.is_equivalent:
@@ -107,8 +124,10 @@ def _fields(path: Path | None, source: str) -> tuple[list[str], bool, list[str]]
     has_xids = any("xid" in row.source.lower() for row in rows)
     if not fields and all(row.field_name for row in rows):
         raise GpustreamError(
-            "\n".join([f"{path}: it names no counter that can be served", *warnings[:20]])
+            "\n".join([f"{place}: it names no counter that can be served", *warnings[:20]])
         )
+    if needs_instances and not counters_file.finds_instances(rows):
+        fields.append(counters_file.INSTANCE_FIELD)
     return list(dict.fromkeys(fields)) or ["up"], has_xids, warnings
 
 

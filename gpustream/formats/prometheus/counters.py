@@ -16,6 +16,8 @@ XID_TOTAL, CLOCK_EVENTS_TOTAL = "DCGM_EXP_XID_ERRORS_TOTAL", "DCGM_EXP_CLOCK_EVE
 EXPORTERS_OWN = XID_COUNT, CLOCK_EVENTS_COUNT, XID_TOTAL, CLOCK_EVENTS_TOTAL
 """What dcgm-exporter works out itself, as opposed to the fields of DCGM."""
 MOST_COUNTERS = 2000
+INSTANCE_FIELD = "memory_total_bytes"
+"""An instance has samples only if one of its own fields is watched, and every instance has this."""
 
 _TYPES = ("gauge", "counter", "histogram", "summary", "label", "untyped")
 _NOT_BUILT = {
@@ -87,6 +89,11 @@ class Counters(NamedTuple):
     rows: tuple[Counter, ...]
     skipped: tuple[str, ...]
     """Why each row that cannot be served is not."""
+
+
+def finds_instances(rows: tuple[Counter, ...]) -> bool:
+    """Return whether watching these counters alone gives samples of instances."""
+    return any(row.field.slices if row.field else "_prof_" in row.source for row in rows)
 
 
 def parse(text: str) -> Counters:

@@ -8,9 +8,11 @@ from gpustream.fields.catalog import CLOCK_EVENT_BITS
 from gpustream.formats.prometheus.counters import (
     CLOCK_EVENTS_COUNT,
     CLOCK_EVENTS_TOTAL,
+    INSTANCE_FIELD,
     XID_COUNT,
     XID_TOTAL,
     Counter,
+    finds_instances,
 )
 from gpustream.formats.prometheus.dialect import Dialect, Present
 from gpustream.formats.prometheus.tally import Tally, count_of
@@ -55,7 +57,10 @@ class Dcgm(Dialect):
         self._counts_onsets = any(row.source == CLOCK_EVENTS_TOTAL for row in counters)
 
     def fields(self) -> dict[str, str]:
-        return {row.field_name: row.name for row in reversed(self._counters) if row.field_name}
+        needed = {row.field_name: row.name for row in reversed(self._counters) if row.field_name}
+        if self._style.devices == "i" and not finds_instances(self._counters):
+            needed[INSTANCE_FIELD] = f"{INSTANCE_FIELD}, by which instances are found"
+        return needed
 
     def observe(self, record: Record, tally: Tally, now: float) -> None:
         name, keys = XID_COUNT, {}
@@ -69,6 +74,15 @@ class Dcgm(Dialect):
         if keys and name in self._windows:
             tally.window(name, self._style.windows[name]).add(record.series, now, keys)
 
+    def problem(self, samples: list[Record]) -> str | None:
+        if self._style.devices != "i" or any(one.tags["entity"] in SLICES for one in samples):
+            return None
+        # A GPU that is down may have instances, and `/health` reports that already.
+        states = [one.values.get("up") for one in samples if one.tags["entity"] == "gpu"]
+        if not states or 0 in states:
+            return None
+        return "`devices: i` (-d i) serves only MIG instances and partitions, and no GPU has any"
+
     def write(self, page: Page, present: Present) -> None:
         held = self._with_jobs(self._devices(present.samples), present.holders())
         devices = [(device, labels(device.labels)) for device in held]
@@ -77,7 +91,7 @@ class Dcgm(Dialect):
             if row.source in _COUNTED_BY:
                 family.update(self._counts(row.source, [one for one, _ in devices], present))
             elif row.source in (XID_TOTAL, CLOCK_EVENTS_TOTAL):
-                family.update(_totals(row.source, [one for one, _ in devices], present.tally))
+                family.update(_totals(row.source, [one for one, _ in devices], present))
             elif outside.event_for(row.source):
                 family.update(_last_codes(row, [one for one, _ in devices], present.tally))
             else:
@@ -221,15 +235,15 @@ def _bus_id(address: str) -> str:
     return address.upper().rjust(len("00000000:00:00.0"), "0") if address else ""
 
 
-def _totals(name: str, devices: list[_Device], tally: Tally) -> Iterator[tuple[str, int]]:
+def _totals(name: str, devices: list[_Device], present: Present) -> Iterator[tuple[str, int]]:
     """Yield a series for each Xid, or each reason for holding clocks down, that has been seen."""
-    counts: dict[Series, dict[str, int]] = tally.onsets.counts
+    counts: dict[Series, dict[str, int]] = present.tally.onsets.counts
     if name == XID_TOTAL:
         counts = {}
-        for (series, event, code, _), total in tally.totals.items():
+        for series, event, code, severity in present.tally.totals:
             if event == "xid":
                 own = counts.setdefault(series, {})
-                own[code] = own.get(code, 0) + total.count
+                own[code] = own.get(code, 0) + present.count((series, event, code, severity))
     label = "xid" if name == XID_TOTAL else "clock_event"
     for device in devices:
         for key, count in counts.get(device.series, {}).items():

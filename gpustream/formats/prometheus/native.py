@@ -36,7 +36,7 @@ class Native(Dialect):
                 info[labels(texts | sample.tags)] = 1
         self._write_jobs(page, present)
         self._write_events(page, present)
-        self._write_alerts(page, present)
+        write_alerts(page, present)
 
     def _write_jobs(self, page: Page, present: Present) -> None:
         info = page.family("gpustream_job_info", "gauge", "1 for each device that a job holds")
@@ -51,18 +51,20 @@ class Native(Dialect):
         times = page.family(
             "gpustream_last_event_timestamp_seconds", "gauge", "When such an event last came"
         )
-        for total in present.tally.totals.values():
+        for key, total in present.tally.totals.items():
             own = _labels(total.latest.tags)
-            counts[own], times[own] = total.count, total.latest.time_us / 1e6
+            counts[own], times[own] = present.count(key), total.latest.time_us / 1e6
 
-    def _write_alerts(self, page: Page, present: Present) -> None:
-        firing = page.family("gpustream_alert", "gauge", "1 for each alert that is firing")
-        for alert in present.alerts:
-            firing[_labels(alert.tags | {"action": str(alert.values.get("action", ""))})] = 1
-        counts = page.family("gpustream_alerts", "gauge", "How many alerts are firing")
-        found = Counter(alert.tags.get("severity") for alert in present.alerts)
-        for severity in SEVERITIES:
-            counts[labels({"severity": severity})] = found[severity]
+
+def write_alerts(page: Page, present: Present) -> None:
+    """The other dialects serve these too, as their originals have nothing like them."""
+    firing = page.family("gpustream_alert", "gauge", "1 for each alert that is firing")
+    for alert in present.alerts:
+        firing[_labels(alert.tags | {"action": str(alert.values.get("action", ""))})] = 1
+    counts = page.family("gpustream_alerts", "gauge", "How many alerts are firing")
+    found = Counter(alert.tags.get("severity") for alert in present.alerts)
+    for severity in SEVERITIES:
+        counts[labels({"severity": severity})] = found[severity]
 
 
 def _labels(tags: dict[str, str]) -> str:

@@ -1,18 +1,27 @@
 """What a scrape has to say of the past: how often each event came, and what came lately."""
 
+import logging
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
 from gpustream.records import JOB_TAGS, Record, Series
 
+logger = logging.getLogger(__name__)
+
 MOST_COUNTERS = 10_000
+_EVICTED_AT_ONCE = 100
 # Entries closer together than this share of the window are joined.
 _RESOLUTION = 1000
+
+Key = tuple[Series, str, str, str]
+"""A series, an event, its code and its severity."""
 
 
 @dataclass
 class Total:
     latest: Record
+    number: int
+    """How many counts had been begun before this one."""
     count: int = 0
 
 
@@ -64,8 +73,10 @@ class Onsets:
 
 class Tally:
     def __init__(self) -> None:
-        self.totals: dict[tuple[Series, str, str, str], Total] = {}
-        """By series, event, code and severity. The one that came longest ago is first."""
+        self.totals: dict[Key, Total] = {}
+        """The one whose last event came longest ago is first."""
+        self.begun = 0
+        self.evicted = 0
         self.windows: dict[str, Window] = {}
         self.onsets = Onsets()
 
@@ -76,10 +87,25 @@ class Tally:
             tags |= {"entity": "node", "id": tags["host"]}
         event = Record("event", event.time_us, tags, event.values)
         key = event.series, tags.get("event", ""), tags.get("code", ""), tags.get("severity", "")
-        total = self.totals[key] = self.totals.pop(key, Total(event))
+        if not (total := self.totals.pop(key, None)):
+            total, self.begun = Total(event, self.begun), self.begun + 1
         total.latest, total.count = event, total.count + count_of(event)
+        self.totals[key] = total
         if len(self.totals) > MOST_COUNTERS:
-            del self.totals[next(iter(self.totals))]
+            self._evict()
+
+    def _evict(self) -> None:
+        """Make room for some more, by dropping the oldest counts of the mildest events."""
+        mildest_first = sorted(self.totals, key=lambda key: self.totals[key].latest.rank)
+        if not self.evicted:
+            logger.warning(
+                "prometheus: there are over %s counts of events, so the oldest of the mildest are "
+                "no longer served; gpustream_event_counts_evicted_total says how many",
+                f"{MOST_COUNTERS:,}",
+            )
+        for key in mildest_first[:_EVICTED_AT_ONCE]:
+            del self.totals[key]
+            self.evicted += 1
 
     def window(self, name: str, seconds: float) -> Window:
         window = self.windows.setdefault(name, Window(seconds))

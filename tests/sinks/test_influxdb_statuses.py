@@ -8,7 +8,7 @@ from aiohttp import web
 
 from gpustream.formats import line
 from gpustream.options import Secret
-from gpustream.sinks.base import Rejected, Retry
+from gpustream.sinks.base import PartlyRejected, Rejected, Retry, Unavailable
 from gpustream.sinks.influxdb.options import InfluxOptions
 from gpustream.sinks.influxdb.sink import InfluxDb
 from tests.support.records import sample
@@ -53,23 +53,51 @@ async def test_the_request(server):
         (400, '{"error":"parsing failed","data":[]}', Rejected, "parsing failed"),
         (413, "", Rejected, "413$"),
         (422, '{"message":"partial write: field type conflict"}', Rejected, "conflict"),
-        (400, '{"message":"Please provide either orgID or org"}', Retry, "orgID"),
-        (401, "bad token t0k3n", Retry, "bad token <secret> .check the credentials"),
-        (403, "", Retry, "may not write"),
-        (404, '{"message":"bucket not found"}', Retry, "bucket not found"),
-        (429, "[]", Retry, "429"),
+        (400, '{"message":"unable to parse \'gpu,a=unsupported path\'"}', Rejected, "parse"),
+        (400, "Bad Request", Unavailable, "an empty write gets this answer too"),
+        (400, '{"message":"Please provide either orgID or org"}', Unavailable, "orgID"),
+        (401, "bad token t0k3n", Unavailable, "bad token <secret> .check the credentials"),
+        (403, "", Unavailable, "may not write"),
+        (404, '{"message":"bucket not found"}', Unavailable, "bucket not found"),
+        (429, "[]", Unavailable, "429"),
         (500, b"\xff\x00", Retry, "500"),
         (503, "x" * 100_000, Retry, r"503: x{297}\.\.\.$"),
-        (200, "<html>Sign in</html>", Retry, "login page"),
-        (302, "", Retry, "login page"),
+        (200, "<html>Sign in</html>", Unavailable, "login page"),
+        (302, "", Unavailable, "login page"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 async def test_answers(server, status, body, outcome, said):
     server.answer = {"status": status, "body": body, "headers": {"Location": "/login"}}
-    with pytest.raises(outcome, match=said):
+    with pytest.raises(outcome, match=said) as raised:
         await server.sink.write(RECORDS)
-    assert len(server.requests) == 1
+    assert raised.type is outcome
+    assert sum(bool(body) for _, body in server.requests) == 1
+
+
+async def test_version_2_says_how_many_points_were_too_old(server):
+    """The message has the form that InfluxDB 2.7.12 gives it."""
+    said = (
+        "failure writing points to database: partial write: dropped 1 points outside retention "
+        "policy of duration 1h0m0s - oldest point gpu at 2025-12-25T04:00:00Z dropped because it "
+        "violates a Retention Policy Lower Bound at 2025-12-25T04:00:01Z dropped=1 for database: "
+        "5a1c for retention policy: autogen"
+    )
+    headers = {"X-Influxdb-Version": "v2.7.12"}
+    server.answer = {"status": 422, "body": f'{{"message":"{said}"}}', "headers": headers}
+    with pytest.raises(PartlyRejected) as raised:
+        await server.sink.write(RECORDS[::-1])
+    assert (list(raised.value.positions), len(server.requests)) == ([1], 1)
+
+
+async def test_a_closed_port_is_no_fault_of_the_records():
+    sink = InfluxDb(InfluxOptions(url=f"http://127.0.0.1:{free_port()}", bucket="b"))
+    await sink.open()
+    with pytest.raises(Unavailable, match="refused"):
+        await sink.write(RECORDS)
+    with pytest.raises(Unavailable, match="refused"):
+        await sink.ping()
+    await sink.close()
 
 
 async def test_retry_after(server):

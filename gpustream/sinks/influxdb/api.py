@@ -1,66 +1,114 @@
-"""InfluxDB's two write APIs. Neither sets a deadline: the delivery layer does."""
+"""InfluxDB's three write APIs, and two questions. No deadline is set: the pipeline does that."""
 
 import logging
 import re
 import ssl
-from typing import Protocol
 
 import aiohttp
+import msgspec
 
-from gpustream.clients.http import Answer, open_session
+from gpustream.clients.http import Answer, is_https, open_session
 from gpustream.sinks.influxdb.options import InfluxOptions
 
 logger = logging.getLogger(__name__)
 
-
-class Api(Protocol):
-    async def post(self, body: bytes, encoding: str) -> Answer: ...
-    async def close(self) -> None: ...
+# Early releases of InfluxDB 3 quote every refused line in full.
+_LONGEST_ANSWER = 32 << 20
 
 
-class Version1:
-    """Through aiohttp, since influxdb-client knows only /api/v2/write."""
+class _Ping(msgspec.Struct):
+    version: str
 
-    def __init__(self, options: InfluxOptions, tls: ssl.SSLContext | None) -> None:
+
+class Connection:
+    """Writes through the API that the options select, or InfluxDB 3's own once told to."""
+
+    def __init__(self, options: InfluxOptions) -> None:
         self._options = options
-        headers = (
-            {"Authorization": "Basic " + options.basic_credentials()} if options.username else {}
-        )
-        self._session = open_session(tls, options.proxy, headers)
+        self._tls = options.tls.context() if is_https(options.url) else None
+        self._version_2 = _Version2(options, self._tls) if options.bucket else None
+        self._session: aiohttp.ClientSession | None = None
 
-    async def post(self, body: bytes, encoding: str) -> Answer:
+    async def write(self, body: bytes, encoding: str, as_version_3: bool) -> Answer:
         options = self._options
-        assert options.database
-        query = {"db": options.database}
+        headers = {"Content-Encoding": encoding, "Content-Type": "text/plain; charset=utf-8"}
+        if as_version_3:
+            query = {"db": options.target, "precision": "nanosecond", "accept_partial": "true"}
+            return await self._request("POST", "/api/v3/write_lp", query, body, headers)
+        if self._version_2:
+            return await self._version_2.post(body, encoding)
+        # This goes through aiohttp, since influxdb-client knows only /api/v2/write.
+        query = {"db": options.target}
         if options.retention_policy:
             query["rp"] = options.retention_policy
-        headers = {"Content-Encoding": encoding, "Content-Type": "text/plain; charset=utf-8"}
-        answer = await self._request("/write", query, body, headers)
+        answer = await self._request("POST", "/write", query, body, headers)
         if options.create_database and answer.status == 404 and b"database not f" in answer.body:
-            name = re.sub(r'["\\]', r"\\\g<0>", options.database)
-            created = await self._request("/query", {"q": f'CREATE DATABASE "{name}"'}, b"", {})
+            statement = f"CREATE DATABASE {_quoted(options.target)}"
+            created = await self._request("POST", "/query", {"q": statement}, b"")
             if created.status == 200 and b'"error"' not in created.body:
                 logger.info("%s: created the database %r", options.name, options.database)
-                answer = await self._request("/write", query, body, headers)
+                answer = await self._request("POST", "/write", query, body, headers)
         return answer
 
+    async def ping(self) -> Answer:
+        return await self._request("GET", "/ping")
+
+    async def field_keys(self) -> Answer:
+        """Ask for the types of the fields in gpustream's measurements. Every version takes this."""
+        policy = self._options.retention_policy
+        statement = f"SHOW FIELD KEYS FROM {_quoted(policy) + '.' if policy else ''}/^gpu(_|$)/"
+        return await self._request("GET", "/query", {"db": self._options.target, "q": statement})
+
     async def _request(
-        self, path: str, query: dict[str, str], body: bytes, headers: dict[str, str]
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str] | None = None,
+        body: bytes | None = None,
+        headers: dict[str, str] | None = None,
     ) -> Answer:
-        async with self._session.post(
-            self._options.url + path,
-            params=query,
-            data=body,
-            headers=headers,
-            allow_redirects=False,
+        session = self._session = self._session or self._open_session()
+        url = self._options.url + path
+        async with session.request(
+            method, url, params=query, data=body, headers=headers, allow_redirects=False
         ) as response:
-            return Answer(response.status, response.headers, await response.content.read(65536))
+            content = bytearray()
+            while chunk := await response.content.read(_LONGEST_ANSWER - len(content)):
+                content += chunk
+            return Answer(response.status, response.headers, bytes(content))
+
+    def _open_session(self) -> aiohttp.ClientSession:
+        options, headers = self._options, {}
+        if options.token:
+            headers["Authorization"] = "Token " + options.token.reveal()
+        elif options.username:
+            headers["Authorization"] = "Basic " + options.basic_credentials()
+        return open_session(self._tls, options.proxy, headers)
 
     async def close(self) -> None:
-        await self._session.close()
+        try:
+            if self._version_2:
+                await self._version_2.close()
+        finally:
+            if self._session:
+                await self._session.close()
 
 
-class Version2:
+def version_in(answer: Answer) -> str:
+    """Return the server's version, such as `3.4.2`, or nothing if the answer does not give it."""
+    if header := answer.headers.get("X-Influxdb-Version"):
+        return header.removeprefix("v")
+    try:  # InfluxDB 3.0 has it only in the body of its answer to /ping.
+        return msgspec.json.decode(answer.body, type=_Ping).version
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return ""
+
+
+def _quoted(name: str) -> str:
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", name) + '"'
+
+
+class _Version2:
     def __init__(self, options: InfluxOptions, tls: ssl.SSLContext | None) -> None:
         from influxdb_client import WriteService
         from influxdb_client.client.influxdb_client_async import InfluxDBClientAsync

@@ -38,3 +38,8 @@ class InfluxOptions(HttpOptions):
                 other = "`database` (1.x)" if self.bucket else "`bucket` (2 and 3)"
                 raise OptionError(f"this goes with {other}", key)
         self.check_against([self.url])
+
+    @property
+    def target(self) -> str:
+        """The name of the bucket or the database, whichever is given."""
+        return self.bucket or self.database or ""

@@ -1,103 +1,167 @@
-"""Writes points, and tells the answers that can heal from those that cannot."""
+"""Writes points to any version of InfluxDB.
 
-import re
+InfluxDB 3 takes the APIs of versions 1 and 2, but there one bad line makes it refuse a whole
+request. Its own API stores the good lines and names the others. So at the first refusal the sink
+asks which version the server is, and a sink whose writes succeed never has to ask.
+"""
+
 import sys
+from collections.abc import Awaitable
 from dataclasses import replace
 from importlib import import_module
 
 import aiohttp
+import anyio
 from isal import igzip
 
-from gpustream.clients.http import Answer, cause, is_https
+from gpustream.clients.http import Answer, cause
 from gpustream.component import Check
-from gpustream.errors import Unproven
-from gpustream.formats import line
+from gpustream.errors import GpustreamError, Unproven
 from gpustream.records import Record
-from gpustream.sinks.base import Rejected, Retry, Sink
-from gpustream.sinks.http import ABOUT_THE_RECORDS, ABOUT_TLS
-from gpustream.sinks.influxdb.api import Api, Version1, Version2
+from gpustream.sinks.base import Retry, Sink, Unavailable
+from gpustream.sinks.influxdb.answers import Refusal
+from gpustream.sinks.influxdb.api import Connection, version_in
+from gpustream.sinks.influxdb.batch import Batch
+from gpustream.sinks.influxdb.conflicts import Conflicts, mismatches
 from gpustream.sinks.influxdb.options import InfluxOptions
 from gpustream.wording import shorten
 
-_ABOUT_THE_SET_UP = re.compile(f"{ABOUT_TLS}|provide either orgID|unsupported path")
-_ADVICE = {
-    401: "check the credentials",
-    403: "the credentials may not write here",
-    404: "check the url and the bucket or database; InfluxDB before 1.8 needs `database`",
-}
+# Before compression. InfluxDB 3 takes 10 MiB and 1.x 25 MB, and with gzip this also stays under
+# the 1 MiB that nginx takes.
+_REQUEST_BYTES = 4 << 20
+_LEAST_REQUEST_BYTES = 32 << 10
 
 
 class InfluxDb(Sink):
     options: InfluxOptions
     takes_compact = True
+    ping_interval = 30.0
 
     def __init__(self, options: InfluxOptions) -> None:
         super().__init__(options)
-        self._api: Api | None = None
+        self._connection: Connection | None = None
+        self._is_version_3: bool | None = None
+        self._asking = anyio.Lock()
+        self._request_bytes = _REQUEST_BYTES
+        self._conflicts = Conflicts()
+        self._fields: set[str] | None = None
         if options.bucket:  # half a second, better spent before sampling starts
             _import_client()
 
     def check(self, check: Check) -> None:
         self.options.check_tls(check)
+        self._fields = check.fields
 
     async def probe(self, host: str) -> str:
-        """With an empty write, which InfluxDB authorises before it finds no points in it."""
+        """Try an empty write, which InfluxDB authorises, and compare the types of the fields."""
         options = self.options
-        self._api = _connect(replace(options, create_database=False))
+        self._connection = connection = Connection(replace(options, create_database=False))
         try:
-            answer = await self._post(b"", "identity")
+            refusal = await self._post(b"")
+            if refusal and not refusal.is_about_an_empty_write:
+                if (
+                    options.database
+                    and options.create_database
+                    and "database not f" in refusal.said
+                ):
+                    raise Unproven(
+                        f"there is no database {options.database!r}; it is created if this user may"
+                    )
+                raise refusal.error()
+            keys = await self._answer(connection.field_keys())
         finally:
             await self.close()
-        if options.database and options.create_database and b"database not f" in answer.body:
-            raise Unproven(
-                f"there is no database {options.database!r}; it is created if this user may"
+        verdict = f"it may write to {options.target!r}"
+        found = mismatches(keys.body, self.kinds(), self._fields)
+        if found is None:
+            return f"{verdict}; the server does not show the types of its fields"
+        if certain := [one.description for one in found if one.is_in_every_shard]:
+            raise GpustreamError(
+                f"the server holds {shorten('; '.join(certain), 300)}, and would refuse such "
+                "values; write to another database, or leave those fields out with `filter`"
             )
-        if answer.status != 204 and isinstance(refusal := self._refusal(answer), Retry):
-            raise refusal
-        return f"it may write to {options.bucket or options.database!r}"
+        if found:
+            held = shorten("; ".join(one.description for one in found), 300)
+            raise Unproven(f"{verdict}, but some shards hold {held}, and would refuse such values")
+        return verdict
 
     async def open(self) -> None:
-        self._api = _connect(self.options)
+        self._connection, self._is_version_3 = Connection(self.options), None
 
     async def write(self, records: list[Record]) -> None:
-        if not all(points := list(map(line.encode, records))):
-            raise Rejected("line protocol can hold none of a record's values")
-        body, encoding = b"\n".join([*points, b""]), "identity"
-        if self.options.compression == "gzip":
-            # zlib's quickest level takes five times as long, for much the same size.
-            body, encoding = igzip.compress(body, compresslevel=1), "gzip"
-        if (answer := await self._post(body, encoding)).status != 204:
-            raise self._refusal(answer)
+        self._conflicts.forget_old()
+        await Batch(records, self._conflicts, self._post_points).write(self._request_bytes)
+
+    async def ping(self) -> None:
+        """An empty write tests the credentials too, but InfluxDB 3 logs each as an error."""
+        assert self._connection
+        if self._is_version_3:
+            answer = await self._answer(self._connection.ping())
+            refusal = None if answer.status == 200 else Refusal(answer, self.options)
+        elif (refusal := await self._post(b"")) and refusal.is_about_an_empty_write:
+            await self._learn_version()
+        if refusal and isinstance(error := refusal.error(), Retry):
+            raise error
 
     async def close(self) -> None:
-        api, self._api = self._api, None
-        if api:
-            await api.close()
+        connection, self._connection = self._connection, None
+        if connection:
+            await connection.close()
 
-    async def _post(self, body: bytes, encoding: str) -> Answer:
-        assert self._api
+    async def _post_points(self, body: bytes) -> Refusal | None:
+        """Return a refusal only if it is about the records. Raise any other."""
+        was_version_3 = self._is_version_3
+        if not (refusal := await self._post(body)):
+            return None
+        if was_version_3 and refusal.status in (403, 404, 405):
+            # A proxy in front of the server may let only the older paths through.
+            self._is_version_3 = False
+            return await self._post_points(body)
+        if isinstance(error := refusal.error(), Retry):
+            raise error
+        if refusal.is_too_large:
+            smaller = max(len(body) // 2, _LEAST_REQUEST_BYTES)
+            self._request_bytes = min(self._request_bytes, smaller)
+        elif not was_version_3 and await self._learn_version():
+            return await self._post_points(body)
+        if not refusal.names_a_cause_in_the_records:
+            empty = await self._post(b"")
+            if empty and empty.message == refusal.message:
+                raise Unavailable(f"{refusal.message} (an empty write gets this answer too)")
+        return refusal
+
+    async def _learn_version(self) -> bool:
+        """Return whether to use the API of InfluxDB 3."""
+        assert self._connection
+        async with self._asking:
+            if self._is_version_3 is None:
+                version = version_in(await self._answer(self._connection.ping()))
+                # Its own API has no retention policies.
+                self._is_version_3 = version.startswith("3.") and not self.options.retention_policy
+        return bool(self._is_version_3)
+
+    async def _post(self, body: bytes) -> Refusal | None:
+        assert self._connection
+        encoding = "identity"
+        if body and self.options.compression == "gzip":
+            # zlib's quickest level takes five times as long, for much the same size.
+            body, encoding = igzip.compress(body, compresslevel=1), "gzip"
+        answer = await self._answer(
+            self._connection.write(body, encoding, bool(self._is_version_3))
+        )
+        if answer.status == 204:
+            return None
+        if version_in(answer).startswith(("1.", "2.")):
+            self._is_version_3 = False
+        return Refusal(answer, self.options)
+
+    async def _answer(self, request: Awaitable[Answer]) -> Answer:
         try:
-            return await self._api.post(body, encoding)
+            return await request
         except (aiohttp.ClientError, OSError) as error:
-            raise Retry(self.options.redact(f"{self.options.url}: {cause(error)}")) from None
-
-    def _refusal(self, answer: Answer) -> Exception:
-        said = shorten(self.options.redact(answer.message()), 300)
-        message = f"HTTP {answer.status}: {said}".removesuffix(": ")
-        if answer.status in ABOUT_THE_RECORDS and not _ABOUT_THE_SET_UP.search(said):
-            return Rejected(message)
-        advice = _ADVICE.get(answer.status)
-        if answer.status == 404 and self.options.database:
-            tried = ", which could not be created" if self.options.create_database else ""
-            advice = f"check the url and the database{tried}"
-        if answer.status < 400:
-            advice = "InfluxDB confirms a write with 204; is the url that of a proxy or login page?"
-        return Retry(f"{message} ({advice})" if advice else message, answer.retry_after())
-
-
-def _connect(options: InfluxOptions) -> Api:
-    tls = options.tls.context() if is_https(options.url) else None
-    return Version2(options, tls) if options.bucket else Version1(options, tls)
+            message = self.options.redact(f"{self.options.url}: {cause(error)}")
+            no_connection = aiohttp.ClientConnectorError | aiohttp.ClientHttpProxyError
+            raise (Unavailable if isinstance(error, no_connection) else Retry)(message) from None
 
 
 def _import_client() -> None:

@@ -1,0 +1,167 @@
+"""One write's records on their way: split into requests, and sent until each has its verdict.
+
+Writing a point again is harmless, as InfluxDB stores it once. So where a refusal does not say which
+points it means, parts of the request are sent again to find out.
+"""
+
+from collections.abc import Awaitable, Callable
+
+import anyio
+import anyio.lowlevel
+
+from gpustream.formats import line
+from gpustream.records import Record
+from gpustream.sinks.base import PartlyRejected, Rejected, Retry, Unavailable
+from gpustream.sinks.influxdb.answers import Conflict, Refusal, conflict_in
+from gpustream.sinks.influxdb.conflicts import Conflicts, holds, hour_of
+
+# This many take a few milliseconds to encode, after which other tasks get their turn.
+_ENCODED_AT_ONCE = 500
+_MOST_IN_FLIGHT = 8
+
+Part = list[int]
+"""The positions of the records that go in one request."""
+
+Post = Callable[[bytes], Awaitable[Refusal | None]]
+"""Sends line protocol. It raises unless the answer is success or a refusal of the records."""
+
+
+class Batch:
+    def __init__(self, records: list[Record], conflicts: Conflicts, post: Post) -> None:
+        self._records, self._conflicts, self._post = records, conflicts, post
+        self._points: list[bytes] = []
+        self._refused: dict[int, str] = {}
+        """The reason for each record that the server does not hold whole."""
+
+    async def write(self, request_bytes: int) -> None:
+        """Raise as `Sink.write` does."""
+        records = self._records
+        for start in range(0, len(records), _ENCODED_AT_ONCE):
+            if start:
+                await anyio.lowlevel.checkpoint()
+            self._points += map(line.encode, records[start : start + _ENCODED_AT_ONCE])
+            if self._conflicts:
+                self._trim(list(range(start, len(self._points))))
+        await self._send_all(self._split(request_bytes))
+        if self._refused:
+            raise PartlyRejected(next(iter(self._refused.values())), self._refused.keys())
+
+    def _split(self, request_bytes: int) -> list[Part]:
+        parts: list[Part] = []
+        room = 0
+        for position, point in enumerate(self._points):
+            if not point:
+                self._refused.setdefault(position, "line protocol can hold none of its values")
+                continue
+            if len(point) >= room:
+                parts.append([])
+                room = request_bytes
+            parts[-1].append(position)
+            room -= len(point) + 1
+        return parts
+
+    async def _send_all(self, parts: list[Part]) -> None:
+        """Send them together, since InfluxDB 3 answers all that waits only once a second."""
+        if len(parts) == 1:
+            await self._send(parts[0])
+            return
+        errors: list[Retry | Rejected] = []
+        waiting = iter(parts)
+
+        async def send_waiting() -> None:
+            try:
+                while not errors and (part := next(waiting, None)):
+                    await self._send(part)
+            except (Retry, Rejected) as error:
+                errors.append(error)
+
+        async with anyio.create_task_group() as tasks:
+            for _ in parts[:_MOST_IN_FLIGHT]:
+                tasks.start_soon(send_waiting)
+        if errors:
+            raise max(errors, key=lambda e: (isinstance(e, Unavailable), isinstance(e, Retry)))
+
+    async def _send(self, part: Part) -> None:
+        waiting = [part]
+        while waiting:
+            if not (part := [position for position in waiting.pop() if self._points[position]]):
+                continue
+            body = b"\n".join([*map(self._points.__getitem__, part), b""])
+            if refusal := await self._post(body):
+                settle = self._settle_named if refusal.bad_lines else self._settle_unnamed
+                waiting += settle(part, refusal)
+
+    def _settle_named(self, part: Part, refusal: Refusal) -> list[Part]:
+        """Take InfluxDB 3's list of bad lines, and return what is to be sent again."""
+        if not all(0 < one.line_number <= len(part) for one in refusal.bad_lines):
+            raise Rejected(refusal.message)
+        if len(refusal.bad_lines) == len(part) and refusal.is_all_for_want_of_columns:
+            # A full table may be the set-up's fault. The pipeline finds out with other records.
+            raise Retry(refusal.message)
+        message, reasons = refusal.message, {part[b.line_number - 1]: b for b in refusal.bad_lines}
+        for position, bad in reasons.items():
+            self._refused[position] = message
+            if conflict := conflict_in(bad.error_message):
+                self._conflicts.learn(self._measurement(position), None, conflict, message)
+        return [self._trim(list(reasons))]
+
+    def _settle_unnamed(self, part: Part, refusal: Refusal) -> list[Part]:
+        """Take a refusal that gives at most a count, and return what is to be sent again."""
+        records, dropped = self._records, refusal.dropped
+        conflict = conflict_in(refusal.said)
+        if conflict and (again := self._settle_conflict(part, refusal, conflict)):
+            return again
+        if 0 < refusal.too_old <= len(part):
+            refused = sorted(part, key=lambda position: records[position].time_us)[:dropped]
+        elif dropped == len(part):
+            refused = part
+        elif dropped and len(part) > 1:
+            # Such limits as that on the number of series refuse a series' points together.
+            return _halves(part, lambda position: records[position].series)
+        else:
+            raise Rejected(refusal.message)
+        self._refused |= dict.fromkeys(refused, refusal.message)
+        return []
+
+    def _settle_conflict(self, part: Part, refusal: Refusal, conflict: Conflict) -> list[Part]:
+        """Return nothing if leaving the field out cannot help."""
+        measurement, records = (conflict.measurement or "").encode(), self._records
+        suspects = [
+            position
+            for position in part
+            if self._measurement(position) == measurement and holds(records[position], conflict)
+        ]
+        hours = {hour_of(records[position]) for position in suspects}
+        if len(hours) > 1 and refusal.dropped != len(suspects):  # Only some shards may object.
+            return _halves(part, lambda position: hour_of(records[position]))
+        for hour in hours:
+            self._conflicts.learn(measurement, hour, conflict, refusal.message)
+        return [part] if self._trim(suspects) else []
+
+    def _trim(self, part: Part) -> Part:
+        """Leave out the fields with known conflicts. Return the positions whose points changed."""
+        changed = []
+        for position in part:
+            record = self._records[position]
+            if trimmed := self._conflicts.trim(record, self._measurement(position)):
+                values, reason = trimmed
+                point = line.encode(record.with_values(values))
+                if point != self._points[position]:
+                    changed.append(position)
+                self._points[position] = point
+                rest = "; its other values were written" if point else ""
+                self._refused[position] = reason + rest
+        return changed
+
+    def _measurement(self, position: int) -> bytes:
+        point = self._points[position]
+        return point[: point.find(b",")]
+
+
+def _halves(part: Part, key: Callable[[int], object]) -> list[Part]:
+    """Split the part in two, keeping the positions with one key together if there are several."""
+    keys = list(dict.fromkeys(map(key, part)))
+    if len(keys) == 1:
+        return [part[len(part) // 2 :], part[: len(part) // 2]]
+    first = set(keys[: len(keys) // 2])
+    return [[p for p in part if key(p) not in first], [p for p in part if key(p) in first]]

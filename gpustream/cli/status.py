@@ -100,6 +100,10 @@ def _source(sample: Record) -> list[str]:
         facts.append(f"lag {values['lag_records']:,}")
     if values.get("records_skipped"):
         facts.append(f"{values['records_skipped']:,} skipped")
+    if values.get("polls_missed"):
+        facts.append(f"{counted(int(values['polls_missed']), 'poll')} missed")
+    if values.get("lines_left_out"):
+        facts.append(f"{counted(int(values['lines_left_out']), 'line')} left out")
     return [_name(sample), f"{values['records_in']:,}", "; ".join(facts)]
 
 

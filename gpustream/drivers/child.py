@@ -1,7 +1,6 @@
-"""The driver process: `python -m gpustream.drivers.child PARENT_PID`, spoken to on stdio."""
+"""The driver process: `python -m gpustream.drivers.child PARENT_PID BELL`, spoken to on stdio."""
 
 import ctypes
-import math
 import os
 import signal
 import sys
@@ -18,7 +17,7 @@ from gpustream.drivers.reader import Reader
 from gpustream.drivers.schedule import Request, shortest_intervals
 from gpustream.drivers.suspects import Traced
 from gpustream.drivers.uplink import Uplink
-from gpustream.drivers.wire import Reading
+from gpustream.drivers.wire import Missed, Reading, frame
 from gpustream.errors import DriverAbsent, DriverUnavailable, describe
 
 _PR_SET_PDEATHSIG = 1
@@ -47,12 +46,11 @@ class _Session:
         self._admitted_at: dict[int, float] = {}
         self._admitting = threading.Lock()
         self._requests: list[Request] = []
-        self._next_poll_seconds = math.inf
-        """Within which there is another, if readings may wait for it."""
         self._timer, self._timed = ReadTimer(), 0.0
         self._poller = Poller(
             lambda gpu: Reader(driver, gpu, self._obstacle, self._timer, lambda: self._requests),
             self._send_readings,
+            self._send_missed,
         )
         self._listened: set[int] = set()
         self._listener = Listener(driver, lambda event: agent.send("event", *event))
@@ -72,17 +70,13 @@ class _Session:
                     news = (Reading(gpu, [], 0, {}, "", {"events": why}) for gpu, why in refusals)
                     self._agent.send("readings", [tuple(reading) for reading in news])
                 if time.monotonic() - self._agent.last_sent > _HEARTBEAT_SECONDS:
-                    self._agent.send("readings", [])
-                elif not self._agent.can_wait(0):  # the poll that they wait for has stalled
-                    self._agent.send_all()
+                    self._agent.send_quietly(frame(("readings", [])))
             self._agent.send("failed", "every GPU that is watched is unreadable")
         finally:
             if self._poller.stop(timeout=0.3) and self._listener.stop() and not self._unattached:
                 self._driver.close()
 
-    def _follow(self, requests: list[Request], listened: Iterable[int], gathers: bool) -> None:
-        intervals = (request.interval_ns / 1e9 for request in requests if gathers)
-        self._next_poll_seconds = min(intervals, default=math.inf)
+    def _follow(self, requests: list[Request], listened: Iterable[int]) -> None:
         self._watched = {gpu for request in requests for gpu in request.gpus}
         self._listened = set(listened)
         self._listen()
@@ -138,14 +132,18 @@ class _Session:
                     self._down[reading.gpu] = self._down.get(reading.gpu, (now,))[0], now
                 elif reading.requests:
                     self._down.pop(reading.gpu, None)
-        self._agent.gather(readings)
-        if not is_news and self._agent.can_wait(self._next_poll_seconds):
-            return
+        message = frame(("readings", list(map(tuple, readings))))
         if now - self._timed < _TIMES_SECONDS:
-            self._agent.send_all()
+            self._agent.send_quietly(message)
         else:  # in the same write, which spares the agent a wake-up
             self._timed = now
-            self._agent.send_all(("times", self._timer.take()))
+            self._agent.send_quietly(message + frame(("times", self._timer.take())))
+        if is_news:
+            self._agent.ring()
+
+    def _send_missed(self, missed: list[Missed]) -> None:
+        if not self._driver.has_history:  # Else the next poll fetches what these would have.
+            self._agent.send_quietly(frame(("missed", list(map(tuple, missed)))))
 
     def _all_down(self) -> bool:
         spans = (self._down.get(gpu, (0, 0)) for gpu in self._watched)
@@ -164,7 +162,7 @@ def _die_with(parent: int) -> None:
 
 def main() -> None:
     _die_with(int(sys.argv[1]))
-    agent = Uplink()
+    agent = Uplink(bell=int(sys.argv[2]))
 
     def fail(error: BaseException | None) -> None:
         word = "absent" if isinstance(error, DriverAbsent) else "failed"

@@ -12,7 +12,7 @@ from functools import cache
 
 from gpustream.drivers.reader import Reader
 from gpustream.drivers.schedule import Request, Schedule
-from gpustream.drivers.wire import Reading, down
+from gpustream.drivers.wire import Missed, Reading, down
 
 SLOW_SECONDS = 0.25
 # A healthy driver can hold its lock for a second or two, as when a large process exits.
@@ -32,10 +32,13 @@ class Poller:
     """`send` is called with the lock held, which keeps each GPU's readings in order."""
 
     def __init__(
-        self, new_reader: Callable[[int], Reader], send: Callable[[list[Reading]], None]
+        self,
+        new_reader: Callable[[int], Reader],
+        send: Callable[[list[Reading]], None],
+        send_missed: Callable[[list[Missed]], None],
     ) -> None:
         self._reader = cache(new_reader)
-        self._send = send
+        self._send, self._send_missed = send, send_missed
         self._lock = threading.Condition(threading.Lock())
         self._schedule = Schedule()
         self._jobs: deque[_Job] = deque()
@@ -93,6 +96,7 @@ class Poller:
                 reading = self._read_unlocked(reader, requests)
                 if self._thread is threading.current_thread():
                     if reading.seconds > HUNG_SECONDS:  # unseen, so the process stood still
+                        self._send_missed([Missed(reader.gpu, one.id, 1) for one in requests])
                         self._current, reading = None, reading._replace(requests=[])
                     self._set_aside_if_slow()
                 if self._thread is not threading.current_thread():
@@ -114,8 +118,7 @@ class Poller:
                 reader, requests = job = self._jobs.popleft()
                 if reader.gpu not in self._aside:
                     return job
-                self._aside[reader.gpu].owed.update({request.id: request for request in requests})
-                self._lock.notify_all()
+                self._owe(reader.gpu, requests)
             if readings := self._readings + self._report_hung():
                 self._readings = []
                 self._send(readings)
@@ -123,7 +126,22 @@ class Poller:
                 self._lock.wait(delay)
             due = self._schedule.take(time.monotonic_ns())
             self._jobs.extend((self._reader(gpu), requests) for gpu, requests in due.items())
+            if self._schedule.missed:
+                self._report_missed_ticks()
         return None
+
+    def _owe(self, gpu: int, requests: list[Request]) -> None:
+        """Leave a poll to the GPU's own thread. One that it still owes stands for both."""
+        owed = self._aside[gpu].owed
+        if missed := [Missed(gpu, request.id, 1) for request in requests if request.id in owed]:
+            self._send_missed(missed)
+        owed.update({request.id: request for request in requests})
+        self._lock.notify_all()
+
+    def _report_missed_ticks(self) -> None:
+        ticks = self._schedule.missed.items()
+        self._send_missed([Missed(gpu, one.id, count) for one, count in ticks for gpu in one.gpus])
+        self._schedule.missed.clear()
 
     def _report_hung(self) -> list[Reading]:
         readings = []

@@ -34,6 +34,8 @@ class Schedule:
         self._origin: int | None = None
         self._requests: list[tuple[Request, Request | None]] = []  # each with the one it follows
         self._ticks: dict[int, int] = {}  # absent until a request's first poll
+        self.missed: dict[Request, int] = {}
+        """How many ticks `take` has skipped, until the caller clears it."""
 
     def replace(self, requests: Iterable[Request]) -> None:
         """Requests with new ids are due at once; the others keep their pace."""
@@ -67,6 +69,8 @@ class Schedule:
                 else tick <= now
             ):
                 continue
+            elif now - tick >= interval:
+                self.missed[request] = self.missed.get(request, 0) + (now - tick) // interval
             if self._origin is None:
                 self._origin = now
             after = max(tick, now)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Protocol
 import anyio
 from anyio.abc import TaskStatus
 
-from gpustream.drivers.process import Crashed, DriverProcess
+from gpustream.drivers.process import GATHER_SECONDS, Crashed, DriverProcess
 from gpustream.drivers.protocol import DriverEvent, Tags
 from gpustream.drivers.schedule import Request, Schedule
 from gpustream.drivers.suspects import Suspects
-from gpustream.drivers.wire import Reading, ReadTimes, down
+from gpustream.drivers.wire import Missed, Reading, ReadTimes, down
 from gpustream.errors import DriverUnavailable, describe
 from gpustream.wakeup import Signal
 
@@ -36,6 +36,7 @@ class Listener(Protocol):
         self, found: list[Tags], unattached: list[int], versions: str, others: dict[str, str]
     ) -> None: ...
     def on_readings(self, readings: list[Reading]) -> None: ...
+    def on_missed(self, missed: list[Missed]) -> None: ...
     def on_read_times(self, times: ReadTimes) -> None: ...
     def on_event(self, event: DriverEvent) -> None: ...
     def on_crash(self, how: str) -> None: ...
@@ -63,6 +64,7 @@ class Supervisor:
         self._gathers = False
         self._replanned = anyio.Event()
         self._processes: list[DriverProcess] = []
+        self._relayed: DriverProcess | None = None
         self._suspects = Suspects()
         self._down: set[int] = set()
         """Those that the process lists but cannot read, or no longer lists."""
@@ -74,8 +76,15 @@ class Supervisor:
         self._changed = Signal()
 
     def plan(self, requests: list[Request], listened: tuple[int, ...], gathers: bool) -> None:
-        self._requests, self._listened, self._gathers = requests, listened, gathers
+        self._requests, self._listened = requests, listened
+        are_quick = any(2 * request.interval_ns <= GATHER_SECONDS * 1e9 for request in requests)
+        self._gathers = gathers and are_quick
         self._replanned.set()
+
+    def catch_up(self) -> None:
+        """Give the listener, now, the polls that have been made and are still on their way."""
+        if self._relayed:
+            self._relayed.catch_up()
 
     def pids(self) -> list[int]:
         """With those that could not be killed."""
@@ -86,6 +95,7 @@ class Supervisor:
         """While released there is no process, and no reading."""
         self.is_released = is_released
         if is_released:
+            self.catch_up()
             self._holding.cancel()
         self._changed.notify()
 
@@ -136,11 +146,11 @@ class Supervisor:
     async def _hold(self, process: DriverProcess) -> None:
         while True:
             better: list[_Opened] = []
-            started, self.is_open = time.monotonic(), True
+            started, self.is_open, self._relayed = time.monotonic(), True, process
             try:
                 why = await self._relay(process, better)
             finally:
-                self.is_open = False
+                self.is_open, self._relayed = False, None
                 await process.stop()
             if time.monotonic() - started > _SETTLED_SECONDS:
                 self._pause, self._logged = _FIRST_PAUSE_SECONDS, ""
@@ -224,6 +234,8 @@ class Supervisor:
             self._suspects.note_call(*content)
         elif kind == "times":
             self._listener.on_read_times(content[0])
+        elif kind == "missed":
+            self._listener.on_missed(list(map(Missed._make, content[0])))
         elif kind == "stale":
             self._staleness.set()
         elif kind == "lost":
@@ -264,7 +276,8 @@ class Supervisor:
     async def _send_plans(self, process: DriverProcess) -> None:
         while True:
             self._replanned = replanned = anyio.Event()
-            await process.send((list(map(tuple, self._requests)), self._listened, self._gathers))
+            process.let_gather(self._gathers)
+            await process.send((list(map(tuple, self._requests)), self._listened))
             await replanned.wait()
 
     async def _report_down(self, why: str) -> None:

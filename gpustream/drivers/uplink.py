@@ -1,5 +1,11 @@
-"""The driver process's end of its pipes to the agent."""
+"""The driver process's end of its pipes to the agent.
 
+Every message is written at once, so that none is lost if this process is killed. While polls are
+quick, the agent reads them only a few times a second. A byte on a second pipe, the bell, makes it
+read now.
+"""
+
+import contextlib
 import os
 import select
 import threading
@@ -7,47 +13,44 @@ import time
 from collections import deque
 from typing import Any
 
-from gpustream.drivers.wire import GATHER_SECONDS, Reading, Unframer, frame
-
-# A poll that is due right at the end of the span still joins it.
-_JITTER_SECONDS = 0.02
+from gpustream.drivers.wire import Unframer, frame
 
 
 class Uplink:
-    def __init__(self) -> None:
+    def __init__(self, bell: int) -> None:
         # A vendor library that prints must not corrupt the messages.
-        self._output = os.fdopen(os.dup(1), "wb")
+        self._output, self._bell = os.dup(1), bell
         os.dup2(2, 1)
+        os.set_inheritable(bell, False)
+        os.set_blocking(bell, False)
+        os.set_blocking(self._output, False)
         self._lock = threading.Lock()
         self._unframer = Unframer()
         self._inbox: deque[Any] = deque()
-        self._gathered: list[tuple[Any, ...]] = []
         self.last_sent = time.monotonic()
 
     def send(self, *message: object) -> None:
-        self.send_all(message)
+        """Send a message that the agent must see now."""
+        self.send_quietly(frame(message))
+        self.ring()
 
-    def send_all(self, *messages: object) -> None:
-        """After any readings that have gathered."""
+    def send_quietly(self, data: bytes) -> None:
+        """Send framed messages that can wait until the agent next reads."""
         with self._lock:
-            if self._gathered:
-                messages, self._gathered = (("readings", self._gathered), *messages), []
-            try:
-                self._output.write(b"".join(map(frame, messages)))
-                self._output.flush()
-            except BrokenPipeError:
-                os._exit(0)
+            while data:
+                try:
+                    data = data[os.write(self._output, data) :]
+                except BlockingIOError:
+                    self.ring()
+                    select.select([], [self._output], [])
+                except BrokenPipeError:
+                    os._exit(0)
             self.last_sent = time.monotonic()
 
-    def gather(self, readings: list[Reading]) -> None:
-        """They go with whatever is sent next."""
-        with self._lock:
-            self._gathered += map(tuple, readings)
-
-    def can_wait(self, seconds: float) -> bool:
-        """Whether the readings that have gathered would still be in time that much later."""
-        due = self.last_sent + GATHER_SECONDS + _JITTER_SECONDS
-        return not self._gathered or time.monotonic() + seconds < due
+    def ring(self) -> None:
+        # If the pipe is full it has rung already, and if it is closed the agent has gone.
+        with contextlib.suppress(BlockingIOError, BrokenPipeError):
+            os.write(self._bell, b"\0")
 
     def receive(self, timeout: float | None) -> Any:
         """The next message, or None after the timeout. EOFError when the agent is done."""

@@ -1,10 +1,9 @@
 """Messages between the agent and a driver process: marshalled tuples behind a length.
 
-    to the child     (driver name, options), then each new plan: (Requests, GPUs to listen to,
-                     whether readings may gather)
+    to the child     (driver name, options), then each new plan: (Requests, GPUs to listen to)
     from the child   ("opened", GPUs, those unattached, versions, other fields), at first and when
                      a GPU has been attached late; ("readings", [Reading]); ("stale",);
-                     ("event", *DriverEvent);
+                     ("event", *DriverEvent); ("missed", [Missed]);
                      ("times", ReadTimes); ("lost", GPUs, how many there should be), when that
                      changes; ("call", GPU, whether it begins), after a crash; and, as its
                      last word, ("failed", why) or ("absent", why)
@@ -22,9 +21,6 @@ from typing import Any, NamedTuple
 
 from gpustream.drivers.protocol import Tags, Values
 from gpustream.drivers.schedule import Request
-
-GATHER_SECONDS = 0.3
-"""Quicker polls can share a message, as waking the agent costs more than a poll does."""
 
 _LENGTH = struct.Struct("=I")
 
@@ -49,6 +45,14 @@ class Reading(NamedTuple):
     parts: Sequence[tuple[Tags, Values, int]] = ()
 
 
+class Missed(NamedTuple):
+    """Polls that were due and not made, because the driver, the process or the agent was slow."""
+
+    gpu: int
+    request: int
+    polls: int
+
+
 def down(gpu: int, requests: Iterable[Request], problem: str) -> Reading:
     return Reading(gpu, [request.id for request in requests], time.time_ns() // 1000, {}, problem)
 
@@ -56,6 +60,17 @@ def down(gpu: int, requests: Iterable[Request], problem: str) -> Reading:
 def frame(message: Any) -> bytes:
     body = marshal.dumps(message)
     return _LENGTH.pack(len(body)) + body
+
+
+def joined(messages: list[Any]) -> list[Any]:
+    """Make one message of each run of readings, which then cost the agent less."""
+    result = messages[:1]
+    for message in messages[1:]:
+        if message[0] == "readings" == result[-1][0]:
+            result[-1][1].extend(message[1])
+        else:
+            result.append(message)
+    return result
 
 
 class Unframer:

@@ -6,7 +6,7 @@ _INTEGERS = (
     *("records_in", "records_written", "records_queued", "records_dropped", "records_rejected"),
     *("records_damaged", "queue_bytes", "failing", "watchers", "cache_bytes", "resident_bytes"),
     *("alerts_firing", "released", "reloads", "records_skipped", "lag_records"),
-    "assigned_partitions",
+    *("assigned_partitions", "polls_missed", "lines_left_out"),
 )
 _FLOATS = (
     *("oldest_age_seconds", "last_error_age_seconds", "interval_seconds", "read_seconds"),
@@ -17,6 +17,7 @@ _TEXTS = ("last_error", "problem", "reload_error", "storage_error")
 INTERNAL_COUNTERS = (
     *("records_in", "records_written", "records_dropped", "records_rejected", "records_damaged"),
     *("records_skipped", "reloads", "read_seconds", "cpu_seconds"),
+    *("polls_missed", "lines_left_out"),
 )
 INTERNAL_FIELDS: dict[str, type[Value]] = {
     **dict.fromkeys(_INTEGERS, int),

@@ -13,7 +13,7 @@ from gpustream.fields import lookup
 from gpustream.fields.catalog import CATALOG
 from gpustream.health.gate import EventGate
 from gpustream.options import Duration, Options, Place, between, not_empty
-from gpustream.records import Record
+from gpustream.records import Record, Value
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
 from gpustream.units import format_duration
 from gpustream.watch.engine import LONGEST_INTERVAL, SHORTEST_INTERVAL, Want
@@ -75,6 +75,8 @@ class GpuSource(Source):
     options: GpuOptions
     driver: ClassVar[str] = "auto"
     has_dcgms_fields: ClassVar[bool] = False
+    _open_feed: Feed | None = None
+    _earlier_missed_polls = 0
 
     def check(self, check: Check) -> None:
         for number, watch in enumerate(self._watches()):
@@ -116,6 +118,7 @@ class GpuSource(Source):
                 for engine in engines:
                     engine.notices.spellings[found[0].name] = name
         self._feed = Feed(engines, [self._want(*pair, gpus) for pair in enumerate(self._watches())])
+        self._open_feed = self._feed
         self._on_vendor_opened = context.engines.on_vendor_opened
         if self.driver == "auto":
             self._on_vendor_opened.add(self._feed.add)
@@ -131,6 +134,7 @@ class GpuSource(Source):
                 return Batch(records)
 
     def remaining(self) -> Batch:
+        self._feed.catch_up()
         now = anyio.current_time()
         records = self._own(self._feed.take_nowait())
         return Batch(self._events.sift(records, now) + self._events.flush(now))
@@ -142,7 +146,13 @@ class GpuSource(Source):
             return f"the driver gives no events for GPU {','.join(deaf)}, and no log is followed"
         return None
 
+    def figures(self) -> dict[str, Value]:
+        missed = self._open_feed.missed_polls if self._open_feed else 0
+        return {"polls_missed": self._earlier_missed_polls + missed}
+
     async def close(self) -> None:
+        self._earlier_missed_polls += self._feed.missed_polls
+        self._open_feed = None
         self._on_vendor_opened.discard(self._feed.add)
         self._feed.close()
 

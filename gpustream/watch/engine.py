@@ -2,15 +2,15 @@
 
 import itertools
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from gpustream.drivers.inventory import Inventory, has_uuid
 from gpustream.drivers.protocol import NEEDS_RESET, DriverEvent, Status, Tags
 from gpustream.drivers.schedule import Request
 from gpustream.drivers.supervisor import Supervisor
-from gpustream.drivers.wire import Reading, ReadTimes
+from gpustream.drivers.wire import Missed, Reading, ReadTimes
 from gpustream.health.meanings import as_stated, fault_event, meaning
 from gpustream.health.recovery import recovery_meaning
 from gpustream.node import now_us
@@ -46,6 +46,14 @@ class Subscriber(Protocol):
 
     def kept(self) -> int:
         """How many samples it holds."""
+
+
+@runtime_checkable
+class CountsMissedPolls(Protocol):
+    """What a subscriber may do besides."""
+
+    def note_missed(self, polls: int) -> None:
+        """So many polls, each of one GPU for one of its wants, were due and were not made."""
 
 
 _Shares = dict[Subscriber, dict[str, None]]
@@ -225,6 +233,14 @@ class Engine:
         is_wanted = any(gpu in self._places(self._wants[key][1]) for key in self._event_keys)
         is_working = self.supervisor.is_open and gpu not in self.notices.problems
         return is_wanted and is_working and self.notices.statuses[gpu].get("events") == "ok"
+
+    def on_missed(self, missed: list[Missed]) -> None:
+        totals: Counter[int] = Counter()
+        for one in missed:
+            totals[one.request] += one.polls
+        for key in totals.keys() & self._wants.keys():
+            if isinstance(subscriber := self._wants[key][0], CountsMissedPolls):
+                subscriber.note_missed(totals[key])
 
     def on_read_times(self, times: ReadTimes) -> None:
         for name, (seconds, latest) in times.items():

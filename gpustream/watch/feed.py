@@ -23,12 +23,19 @@ class Feed:
         self._engines, self._wants = list(engines), wants
         self._records: list[Record] = []
         self._arrived = anyio.Event()
+        self.missed_polls = 0
         self.poll_now()
 
     def poll_now(self) -> None:
         """A watch that is new to its engine is polled at once."""
+        self.catch_up()
         for engine in self._engines:
             engine.subscribe(self, self._wants)
+
+    def catch_up(self) -> None:
+        """Receive the polls that have been made and are still on their way."""
+        for engine in self._engines:
+            engine.supervisor.catch_up()
 
     def add(self, engine: Engine) -> None:
         """Watch the GPUs of a driver that could not be opened at first."""
@@ -39,6 +46,9 @@ class Feed:
     def deliver(self, records: list[Record], read_seconds: float) -> None:
         self._records += records
         self._arrived.set()
+
+    def note_missed(self, polls: int) -> None:
+        self.missed_polls += polls
 
     async def take(self) -> list[Record]:
         """What is new since the last call, waiting if nothing is. Cancelling loses nothing."""

@@ -16,7 +16,7 @@ class Samples(list[Record]):
     """Samples in the order they were read."""
 
     missed: int
-    """How many more there were, which expired unread."""
+    """How many more there should have been: they expired unread, or their poll was skipped."""
     cursor: int
     """Give it to `Watch.since` to get what comes next."""
 
@@ -38,7 +38,7 @@ class History:
     def __init__(self, keep_age: float | None, keep_samples: int | None) -> None:
         self.keep_age = keep_age
         self.keep_samples = keep_samples
-        self.added = 0
+        self.added = self.skipped = 0
         self._by_series: dict[Series, deque[_Entry]] = {}
         """The one that was added to longest ago comes first."""
 
@@ -49,6 +49,11 @@ class History:
             entries.append(_Entry(self.added, now, record))
             self.added += 1
         self.trim(now)
+
+    def skip(self, count: int) -> None:
+        """Leave a gap in the sequence numbers, which each reader will count as missed."""
+        self.added += count
+        self.skipped += count
 
     def since(self, cursor: int, now: float) -> Samples:
         if not 0 <= cursor <= self.added:

@@ -40,9 +40,11 @@ class WatchStatistics:
     """Read since the watch began."""
     kept: int
     missed: int
-    """Expired before `since_last_call` asked for them."""
+    """The sum of `missed` over the results of `since_last_call`."""
     read_seconds: float
     """Spent in the driver on the polls that this watch took part in."""
+    skipped: int
+    """Polls of a GPU that were due and were not made."""
 
 
 class Watch:
@@ -154,10 +156,11 @@ class Watch:
             interval=self._want.interval,
             keep_age=history.keep_age,
             keep_samples=history.keep_samples,
-            samples=history.added,
+            samples=history.added - history.skipped,
             kept=len(history),
             missed=self._missed,
             read_seconds=self._read_seconds,
+            skipped=history.skipped,
         )
 
     def deliver(self, records: list[Record], read_seconds: float) -> None:
@@ -171,6 +174,10 @@ class Watch:
                 self._latest[record.tags["id"]] = record
         self._read_seconds += read_seconds
         self._changed.set()
+
+    def note_missed(self, polls: int) -> None:
+        """Called by the engine. The poll that follows wakes whoever waits."""
+        self._history.skip(polls)
 
     def kept(self) -> int:
         """Called by the engine."""

@@ -136,7 +136,7 @@ async def test_what_expires_unread_is_counted():
         samples = watch.since_last_call()
         statistics = watch.statistics()
     assert len(samples) == statistics.kept == 6
-    assert samples.missed == statistics.missed == statistics.samples - 6
+    assert samples.missed == statistics.missed == statistics.samples + statistics.skipped - 6
     assert statistics.read_seconds > 0
 
 

@@ -80,11 +80,6 @@ def show(path: Path, missing: Missing, user_lines: bool, as_json: bool) -> None:
         )
     if count := log.finder.skipped:
         notes.append(f"left out {counted(count, 'line')} too long to be the kernel's")
-    if count := log.parser.hidden:
-        notes.append(
-            f"journalctl hid {counted(count, 'kernel message')} as blob data, and a fault may be "
-            "there; run it with --all"
-        )
     if as_json and (count := summary.undated):
         advice = "" if missing.boot_time else "; for times since the boot, give --boot-time"
         notes.append(f"no date was found for {counted(count, 'event')}, so it is 1970{advice}")
@@ -107,9 +102,11 @@ def _checked(log: SavedLog, data: Iterable[bytes], name: str) -> Iterator[Found]
             f"{name} has no line from the kernel, so it cannot show a fault; "
             "try /var/log/kern.log, or the output of `journalctl -k`"
         )
-    if count := log.parser.damaged:
-        lines = counted(count, "line")
-        raise GpustreamError(f"{name} has {lines} of damaged or unknown JSON that may hold a fault")
+    if count := log.parser.unread:
+        raise GpustreamError(
+            f"a fault may have been missed in {counted(count, 'line')}, because {name} has "
+            f"{printable(log.parser.last_unread)}"
+        )
 
 
 @contextlib.contextmanager

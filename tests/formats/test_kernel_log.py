@@ -319,7 +319,8 @@ def test_amdgpu_names_the_process_later_and_sometimes_no_device():
         f'audit: type=1400 name="/tmp/[ 1.5] {xid(79)}"',
         "[ 1.5] amdgpu 0000:1a:00.0: amdgpu:  in process GPU reset(1) failed pid 7 thread t",
         "NVRM: The NVIDIA GPU 0000:1a:00.0\nNVRM: (PCI ID: 10de:2330) is not supported",
-        "[ 1.5] " + xid(79, text="x" * LONGEST_LINE),
+        "Mar 28 15:02:27 n7 mallory: " + xid(79, text="x" * LONGEST_LINE),
+        '{"_TRANSPORT":"stdout","MESSAGE":"' + xid(79, text="x" * LONGEST_LINE) + '"}',
     ],
 )
 def test_what_is_not_the_kernels_report_of_a_fault(line):
@@ -365,6 +366,51 @@ def test_a_line_without_an_end_takes_bounded_memory():
     finder = LineFinder([b"NVRM"])
     for _ in range(50):
         assert finder.feed(b"NVRM" * 5000) == []
-        assert len(finder.unfinished) <= LONGEST_LINE
-    assert finder.feed(b" its end\nNVRM next\n") == [b"NVRM next"]
+        assert len(finder.unfinished) <= LONGEST_LINE + 1
+    cut, after = finder.feed(b" its end\nNVRM next\n")
+    assert (len(cut), after, finder.skipped) == (LONGEST_LINE + 1, b"NVRM next", 0)
+    assert finder.feed(b"x" * 2 * LONGEST_LINE + b"NVRM\n") == []
     assert finder.skipped == 1
+
+
+def test_a_fault_is_read_however_long_its_line_goes_on():
+    found = events("[ 1.5] " + xid(79, text="x" * 10 * LONGEST_LINE), "[ 1.6] " + xid(48))
+    assert [event.tags["code"] for event in found] == ["79", "48"]
+
+
+@pytest.mark.parametrize(
+    ("lead", "is_unread"),
+    [
+        ('time="2025-03-28T15:02:27Z" host=n7 app=kernel msg="', True),
+        ("Mar 28 15:02:27 n7 kernel[0]: ", True),
+        ("2025-03-28 15:02:27,n7,kern.err,", True),
+        ("Mar 28 15:02:27 n7 mallory: kernel said ", False),
+        ("Mar 28 15:02:27 n7 kernel-monitor[7]: ", False),
+        ('Mar 28 15:02:27 n7 kernel: audit: name="/tmp/ kernel ', False),
+        ("[ 1.5] kernel ", False),
+        ("4,1,1,-;kernel ", False),
+    ],
+)
+def test_a_prefix_of_unknown_form_is_told_from_a_quotation(lead, is_unread):
+    log = SavedLog("here", CALENDAR)
+    assert list(log.events([f"{lead}{xid(79)}\n".encode()])) == []
+    assert (log.parser.unread, log.parser.refused) == (is_unread, not is_unread)
+
+
+NO_FIRMWARE = "[ 3.0] amdgpu 0000:05:00.0: amdgpu: Fatal error during GPU init"
+NVIDIA_LOADS = "[ 3.0] NVRM: loading NVIDIA UNIX x86_64 Kernel Module  550.54.15"
+AMD_STARTS = "[ 3.0] [drm] Initialized amdgpu 3.57.0 20150101 for 0000:27:00.0 on minor 1"
+
+
+@pytest.mark.parametrize(
+    ("lines", "severity"),
+    [
+        ((NO_FIRMWARE, NVIDIA_LOADS), "info"),
+        ((NVIDIA_LOADS, NO_FIRMWARE), "info"),
+        (("[ 3.0] amdgpu: probe of 0000:05:00.0 failed with error -2", NVIDIA_LOADS), "info"),
+        ((NO_FIRMWARE,), "critical"),
+        ((NVIDIA_LOADS, NO_FIRMWARE, AMD_STARTS), "critical"),
+    ],
+)
+def test_amd_graphics_that_fail_in_the_log_of_an_nvidia_node(lines, severity):
+    assert [event.tags["severity"] for event in events(*lines)] == [severity]

@@ -213,7 +213,7 @@ def test_what_is_not_a_kernel_log_is_refused_by_name(said, tmp_path, capsys):
 
 
 def test_a_damaged_entry_that_may_hold_a_fault_is_an_error(tmp_path):
-    with pytest.raises(GpustreamError, match="1 line of damaged or unknown JSON"):
+    with pytest.raises(GpustreamError, match=r"in 1 line, .* damaged or unknown JSON"):
         show(tmp_path, as_json(entry(1, xid(79))).encode()[:-20])
 
 
@@ -250,10 +250,10 @@ def test_a_syslog_with_no_line_from_the_kernel_is_an_error(tmp_path):
     show(tmp_path, cron * 5000 + b"Mar 28 15:02:28 n7 kernel: eth0: link up\n")
 
 
-def test_messages_that_journalctl_hid_are_mentioned(tmp_path, capsys):
+def test_messages_that_journalctl_hid_are_an_error(tmp_path):
     lines = "Mar 28 15:02:27 n7 kernel: [60B blob data]\nMar 28 15:02:27 n7 a[1]: [9B blob data]\n"
-    show(tmp_path, lines.encode())
-    assert "journalctl hid 1 kernel message as blob data" in capsys.readouterr().err
+    with pytest.raises(GpustreamError, match=r"in 1 line, .* journalctl hid as blob data"):
+        show(tmp_path, lines.encode())
 
 
 def test_the_table_neither_blames_a_broken_gpus_program_nor_asks_for_what_is_over(tmp_path, capsys):

@@ -174,6 +174,146 @@ async def test_two_rotations_between_reads_and_a_copy_put_in_its_place(log):
         assert await follower.codes_through(5) == [5]
 
 
+def summary(events):
+    return [event.tags.get("code", event.tags["event"]) for event in events]
+
+
+def by_deleting(log):
+    log.unlink()
+    log.touch()
+
+
+def by_truncating(log):
+    os.truncate(log, 0)
+
+
+def by_zstd(log):
+    by_deleting(log)
+    log.with_name("kern.log.1.zst").write_bytes(b"\x28\xb5\x2f\xfd" + bytes(range(99)))
+
+
+def by_a_cut_archive(log):
+    by_compressing(log)
+    os.truncate(log.with_name("kern.log.1.gz"), 30)
+
+
+@pytest.mark.parametrize(
+    ("lose", "is_running"),
+    [
+        *((lose, False) for lose in (by_deleting, by_truncating, by_zstd, by_a_cut_archive)),
+        (by_truncating, True),
+    ],
+)
+async def test_lines_that_have_gone_unread_are_one_overrun(log, lose, is_running):
+    def write_on():
+        append(log, xid(3))
+        lose(log)
+        append(log, xid(4))
+
+    follower, events = Follower(log), []
+    async with follower.running():
+        if is_running:
+            write_on()
+            events += await follower.through(4)
+    if not is_running:
+        write_on()
+    for code in (5, 6):
+        append(log, xid(code))
+        async with follower.running():
+            events += await follower.through(code)
+    assert summary(events) == ["log_overrun", "4", "5", "6"]
+    assert "kern.log was emptied or rotated away" in events[0].values["message"]
+
+
+@pytest.mark.parametrize("is_running", [True, False])
+async def test_the_rotated_files_after_those_that_have_gone_are_still_read(log, is_running):
+    os.utime(log, (1, 1))
+
+    def write_on():
+        by_deleting(log)
+        append(log.with_name("kern.log.1"), xid(3))
+        append(log, xid(4))
+
+    follower = Follower(log)
+    async with follower.running():
+        if is_running:
+            write_on()
+            assert summary(await follower.through(4)) == ["log_overrun", "3", "4"]
+            return
+    write_on()
+    async with follower.running():
+        assert summary(await follower.through(4)) == ["log_overrun", "3", "4"]
+
+
+async def test_a_rotated_file_that_cannot_be_read_is_named(log):
+    follower = Follower(log)
+    async with follower.running():
+        append(log, xid(2))
+    os.utime(log.rename(log.with_name("kern.log.2")), (1, 1))
+    log.touch()
+    by_zstd(log)
+    append(log, xid(4))
+    async with follower.running():
+        events = await follower.through(4)
+    assert summary(events) == ["log_overrun", "2", "4"]
+    assert events[0].values["message"].endswith("kern.log.1.zst is compressed with zstd")
+
+
+async def test_a_log_that_was_empty_at_the_stop_is_moved_elsewhere(log):
+    by_truncating(log)
+    follower = Follower(log)
+    async with follower.running():
+        pass
+    append(log, xid(3))
+    log.rename(log.with_name("elsewhere"))
+    append(log, xid(4))
+    async with follower.running():
+        assert summary(await follower.through(4)) == ["log_overrun", "4"]
+
+
+async def test_a_log_that_begins_anew_at_each_boot_has_lost_nothing(log, monkeypatch):
+    follower = Follower(log)
+    async with follower.running():
+        monkeypatch.setattr(node, "boot_id", lambda: "another")
+    log.write_text(f"{xid(4)}\n")
+    async with follower.running():
+        assert summary(await follower.through(4)) == ["4"]
+
+
+@pytest.mark.parametrize("batches_before_a_restart", [0, 1, 3, 5])
+async def test_a_first_run_searches_the_rotated_files_too(log, batches_before_a_restart):
+    def rotated(name, seconds_after_boot, *lines):
+        data = "".join(f"{line}\n" for line in lines).encode()
+        (path := log.with_name(name)).write_bytes(gzip.compress(data) if "gz" in name else data)
+        os.utime(path, (seconds := node.boot_time_us() / 1e6 + seconds_after_boot, seconds))
+
+    filler = [f"line {number}, which fills more than one reading" for number in range(2000)]
+    rotated("kern.log.3", -99, dated(1, 74))
+    rotated("kern.log.2.gz", 2, dated(1, 79), *filler[:1000], dated(-60, 48), xid(64))
+    rotated("kern.log.1", 3, dated(2, 95), *filler[1000:], xid(64))
+    append(log, dated(3, 94))
+    shutil.copy(log, log.with_name("kern.log.bak"))
+    follower, events = Follower(log), []
+    follower.position = {"path": "another"}  # so that it does not read on by itself
+    async with follower.running():
+        for _ in range(batches_before_a_restart):
+            events += await follower._next()
+    async with follower.running():
+        append(log, xid(2))
+        events += await follower.through(2)
+    assert summary(events) == ["79", "95", "94", "2"]
+
+
+async def test_a_line_that_may_be_a_fault_is_an_overrun_and_a_quotation_is_only_counted(log):
+    async with Follower(log).running() as follower:
+        append(log, f"Mar 28 15:02:27 n1 mallory: {xid(79)}", "x" * 20_000 + xid(79), xid(2))
+        assert summary(await follower.through(2)) == ["2"]
+        append(log, "Mar 28 15:02:27 n1 kernel: [122B blob data]", xid(3))
+        overrun, _ = await follower.through(3)
+        assert overrun.values["message"].endswith("run it with --all")
+        assert follower.source.figures() == {"lines_left_out": 3}
+
+
 async def test_a_writer_may_keep_the_old_file_for_a_while(log):
     async with Follower(log).running() as follower:
         by_renaming(log)
@@ -410,8 +550,8 @@ class Ring:
         for one in (descriptor, self._writers.pop()):
             os.close(one)
 
-    def add(self, sequence, text, priority=4):
-        record = f"{priority},{sequence},1000,-;{text}\n SUBSYSTEM=pci\n".encode()
+    def add(self, sequence, text, priority=4, uptime_us=1000):
+        record = f"{priority},{sequence},{uptime_us},-;{text}\n SUBSYSTEM=pci\n".encode()
         self.records.append(record if sequence else b"overrun")
         for writer in self._writers:
             os.write(writer, self.records[-1])
@@ -438,6 +578,11 @@ async def test_the_kernels_own_log_through_restarts_overruns_and_a_reboot(monkey
     ring.add(5, xid(4))
     async with follower.running():
         assert await follower.codes_through(4) == [4]
+    monkeypatch.setattr(node, "boot_id", lambda: "a third, long before the agent starts")
+    ring.records.clear()
+    ring.add(9000, xid(5), uptime_us=3600 * 10**6)
+    async with follower.running():
+        assert summary(await follower.through(5)) == ["log_overrun", "5"]
 
 
 async def test_the_real_device_is_read_to_its_end():
@@ -454,7 +599,7 @@ async def test_the_real_device_is_read_to_its_end():
 
 
 async def test_without_permission_it_says_how_to_get_it(monkeypatch):
-    def refuse(self, cursor):
+    def refuse(*_):
         raise PermissionError(errno.EPERM, "Operation not permitted", "/dev/kmsg")
 
     monkeypatch.setattr(KernelLogSource, "_open_log", refuse)

@@ -13,33 +13,31 @@ _memmem.restype = ctypes.c_void_p
 
 
 class LineFinder:
+    """A longer line than LONGEST_LINE is cut to one byte more than that, which shows the cut."""
+
     def __init__(self, markers: Iterable[bytes]) -> None:
         self._markers = tuple(markers)
-        self._is_overlong = False
+        self._is_rest_marked = False
         self.unfinished = b""
-        """What has come since the last newline, unless that is too long already."""
+        """What has come since the last newline, up to the cut."""
         self.skipped = 0
-        """Lines that were left out for their length."""
+        """Lines that were left out because they have a marker only after the cut."""
 
     def feed(self, data: bytes) -> list[bytes]:
         """The lines that `data` completes and that hold a marker."""
-        if (
-            b"\0" in data
-        ):  # a crash or a truncation leaves these, and the next line follows directly
+        # A crash or a truncation leaves NULs, and the next line follows them directly.
+        if b"\0" in data:
             data = data.replace(b"\0", b"\n")
         first, last = data.find(b"\n"), data.rfind(b"\n")
         if first < 0:
             self._hold(data)
             return []
-        self._hold(data[:first])
-        lines = [self.unfinished] if self.is_marked(self.unfinished) else []
-        self.unfinished, self._is_overlong = b"", False
+        lines = self._finish(data[:first])
         for start, end in sorted(self._spans(data, first, last)):
-            line = data[start:end]
-            if len(line) <= LONGEST_LINE:
-                lines.append(line)
+            if end - start <= LONGEST_LINE:
+                lines.append(data[start:end])
             else:
-                self.skipped += 1
+                lines += self._finish(data[start:end])
         self._hold(data[last + 1 :])
         return lines
 
@@ -47,12 +45,17 @@ class LineFinder:
         return any(marker in line for marker in self._markers)
 
     def _hold(self, data: bytes) -> None:
-        if self._is_overlong:
-            return
-        self.unfinished += data
-        if len(self.unfinished) > LONGEST_LINE:
-            self.skipped += self.is_marked(self.unfinished)
-            self.unfinished, self._is_overlong = b"", True
+        room = LONGEST_LINE + 1 - len(self.unfinished)
+        self.unfinished += data[:room]
+        if len(data) > room and not self._is_rest_marked:
+            self._is_rest_marked = self.is_marked(data[room:])
+
+    def _finish(self, end: bytes) -> list[bytes]:
+        self._hold(end)
+        lines = [self.unfinished] if self.is_marked(self.unfinished) else []
+        self.skipped += self._is_rest_marked and not lines
+        self.unfinished, self._is_rest_marked = b"", False
+        return lines
 
     def _spans(self, data: bytes, first: int, last: int) -> set[tuple[int, int]]:
         base = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0

@@ -13,7 +13,9 @@ from itertools import islice
 from typing import Any
 
 from gpustream.formats.kernel_log import amd, firmware, journal, prefix
+from gpustream.formats.kernel_log.display_adapters import DisplayAdapters
 from gpustream.formats.kernel_log.fault import ADDRESS, Fault, pci, remember
+from gpustream.formats.kernel_log.lines import LONGEST_LINE
 from gpustream.formats.kernel_log.nvidia import NvidiaMessages
 from gpustream.formats.kernel_log.pcie import Machine, PcieMessages
 from gpustream.health.meanings import Meaning
@@ -27,7 +29,7 @@ FAULT_MARKERS = (
 )
 """Every line that bears on a fault holds one of these."""
 MARKERS = (*FAULT_MARKERS, b"Linux version ")
-WHY_REFUSED = "a program wrote, that only quote a fault, or whose prefix is unknown, such as"
+WHY_REFUSED = "a program wrote, or that only quote a fault, such as"
 
 # Without --all, journalctl prints this in place of a message that has an unprintable character.
 _HIDDEN = r"\[[\d.]+K?B blob data\]$"
@@ -43,6 +45,7 @@ _BANNER = re.compile(r"Linux version \d+\.\d+\S* \(\S+@\S+\)")
 _NVIDIA_GPU = re.compile(
     rf"(?:NVRM: GPU at PCI:|\[drm\] Initialized nvidia-drm [\d. ]+ for )({ADDRESS})", re.ASCII
 )
+_FROM_THE_KERNEL = re.compile(r'"_TRANSPORT" ?: ?"kernel"')
 _BOOT = Meaning("the node has booted", "info", "info", "none")
 _OPEN_FOR_LINES = 200
 _MOST_HOSTS = 10_000
@@ -59,6 +62,7 @@ class _Host:
         self._amd = amd.AmdMessages()
         self._firmware = firmware.FirmwareReports()
         self._pcie = PcieMessages(machine)
+        self._display_adapters = None if machine.is_known else DisplayAdapters()
         self._nameless: dict[str, list[Fault]] = {}
         """By address: the faults of each NVIDIA GPU whose UUID has not been printed yet."""
 
@@ -74,6 +78,8 @@ class _Host:
         reader = self.nvidia if message.startswith(("NVRM", "SXid", "nvidia")) else self._amd
         if own := reader.read(message, before):
             faults.append(own)
+        if self._display_adapters:
+            self._display_adapters.read(message, own)
         for fault in faults:
             if (fault.tags["entity"], fault.tags.get("vendor")) == ("gpu", "nvidia"):
                 self._name(fault)
@@ -113,12 +119,12 @@ class Parser:
         self._lines = 0
         self._open: deque[tuple[int, Fault]] = deque()
         self.refused = 0
-        """Lines that hold a fault but are not known to be the kernel's report of one."""
+        """Lines that hold a fault but are not the kernel's report of one."""
         self.first_refused = ""
-        self.hidden = 0
-        """The kernel's messages that journalctl did not show."""
-        self.damaged = 0
-        """Entries of JSON that may hold a fault but cannot be decoded."""
+        self.unread = 0
+        """Lines that may be the kernel's report of a fault, but cannot be read."""
+        self.last_unread = ""
+        """What the last of those was, in words that can follow "FILE has"."""
 
     def read(self, line: bytes) -> list[Fault]:
         """Return the faults that a line reports. One line can concern several GPUs."""
@@ -126,7 +132,12 @@ class Parser:
         while self._open and self._open[0][0] < self._lines - _OPEN_FOR_LINES:
             self._open.popleft()[1].is_open = False
         text = prefix.plain(line)
-        faults = self._read_json(text) if journal.is_entry(text) else self._read_text(text)
+        if not journal.is_entry(text):
+            faults = self._read_text(text)
+        elif len(line) <= LONGEST_LINE or _FROM_THE_KERNEL.search(text):
+            faults = self._read_json(text)
+        else:  # It has been cut short, and only a program writes such long entries.
+            return []
         self._open += ((self._lines, fault) for fault in faults if fault.is_open)
         return faults
 
@@ -167,7 +178,11 @@ class Parser:
             return []
         before, message = prefix.split(text, marker.start())
         if not _MESSAGE.match(message) or (before.from_user and not self._user_lines):
-            self._refuse(text, text[marker.start() :])
+            lead, rest = text[: marker.start()], text[marker.start() :]
+            if not before.from_user and prefix.may_be_the_kernels(lead) and _is_fault(rest):
+                self._note_unread(f"a fault after a prefix of unknown form: {shorten(text, 200)}")
+            else:
+                self._refuse(text, rest)
             return []
         # A line that is indented and has no prefix continues the one before it.
         if not text[0].isspace() or before != prefix.Prefix():
@@ -176,7 +191,8 @@ class Parser:
 
     def _read_json(self, text: str) -> list[Fault]:
         if (entry := journal.decode(text)) is None:
-            self.damaged += bool(_MESSAGE.search(text) or '"MESSAGE"' in text)
+            if _MESSAGE.search(text) or '"MESSAGE"' in text:
+                self._note_unread("a line of damaged or unknown JSON that may hold a fault")
             return []
         if not (marker := _MESSAGE.search(entry.message)):
             return []
@@ -188,7 +204,10 @@ class Parser:
         return self._read_message(entry.message, entry.prefix)
 
     def _read_message(self, message: str, before: prefix.Prefix) -> list[Fault]:
-        self.hidden += bool(re.match(_HIDDEN, message))
+        if re.match(_HIDDEN, message):
+            self._note_unread(
+                "a kernel message that journalctl hid as blob data; run it with --all"
+            )
         if not message.startswith("Linux version"):
             return self._readers(self._host).read(message, before)
         if before.uptime_us or not _BANNER.match(message):
@@ -197,9 +216,13 @@ class Parser:
         return [Fault("boot", "", {"entity": "node"}, meaning=_BOOT, prefix=before)]
 
     def _refuse(self, line: str, message: str) -> None:
-        if "Xid (" in message or _Host(Machine()).read(message, prefix.Prefix()):
+        if "Xid (" in message or _is_fault(message):
             self.refused += 1
             self.first_refused = self.first_refused or shorten(line, 200)
+
+    def _note_unread(self, what: str) -> None:
+        self.unread += 1
+        self.last_unread = what
 
     def _recent_hosts(self) -> list[tuple[str, _Host]]:
         return list(islice(reversed(self._hosts.items()), _MOST_HOSTS_SAVED))
@@ -210,3 +233,7 @@ class Parser:
                 del self._hosts[next(iter(self._hosts))]
             self._hosts[name] = _Host(self._machines(name))
         return self._hosts[name]
+
+
+def _is_fault(message: str) -> bool:
+    return bool(_Host(Machine()).read(message, prefix.Prefix()))

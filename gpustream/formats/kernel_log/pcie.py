@@ -56,6 +56,8 @@ _FROZEN = re.compile(
 class Machine:
     """What is known of a host apart from its log. For a saved log that is nothing."""
 
+    is_known = False
+
     def gpus(self) -> dict[str, str]:
         """Return each GPU's vendor, by its address."""
         return {}

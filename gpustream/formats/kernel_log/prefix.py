@@ -56,6 +56,8 @@ _QUOTING = _compile(r"""[="']|\w\[\d+\]""")
 _FILE = _compile(r"[^\s:]*[/.][^\s:]*:(?=\S)")
 _NODE = _compile(r"(?!(?:kern|kernel|user|daemon|syslog):)([A-Za-z0-9][\w.-]{0,254})(?: kernel)?: ")
 _NOT_THE_KERNELS = _compile(r"\b(?:user|daemon|syslog) *: ?\w+ *: $|<(?:[89]|\d\d\d?)>$")
+_KERNEL_AS_A_WORD = _compile(r"(?<![\w/.-])kern(?:el)?(?![\w/-]|: )")
+_PROGRAMS_TAG = _compile(r"[A-Za-z\]]: ")
 _COLOUR = _compile(r"\x1b\[[\d;]*[mK]")
 _KMSG_ESCAPES = _compile(r"(?:\\x[0-9a-f]{2})+")
 
@@ -133,6 +135,16 @@ def split(line: str, marker_at: int) -> tuple[Prefix, str]:
         max(1, int(own["repeats"] or 1)),
     )
     return prefix, message.removesuffix("]") if own["repeats"] else message
+
+
+def may_be_the_kernels(lead: str) -> bool:
+    """Whether text before a fault, which `split` did not understand, names the kernel as sender.
+
+    After a program's tag or the kernel's own stamp, that word is only part of another message.
+    """
+    word = _KERNEL_AS_A_WORD.search(lead)
+    is_a_message = _KMSG.match(lead) or re.match(rf"(?:<\d+>)?{_UPTIME}", lead)
+    return bool(word and not is_a_message and not _PROGRAMS_TAG.search(lead, 0, word.start()))
 
 
 def plain(line: bytes) -> str:

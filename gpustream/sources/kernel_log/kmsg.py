@@ -11,6 +11,8 @@ from gpustream.sources.kernel_log.log import Log, Reading
 
 _RECORD_BYTES = 16 << 10
 _MOST_AT_ONCE = 1000
+# On a large machine the boot's own messages can fill the kernel's buffer, which is no news.
+_BOOTING_US = 120_000_000
 
 
 class Kmsg(Log):
@@ -20,9 +22,11 @@ class Kmsg(Log):
         self._last: int | None = None
         # Reading past the old records, unlike seeking, tells where the end is.
         self._skips_backlog = not from_start
+        self._has_rebooted = False
         if isinstance(cursor, dict) and "sequence" in cursor:
             self._skips_backlog = False  # what came after the cursor is new, a whole boot too
             self._last = cursor["sequence"] if boot_id and cursor["boot_id"] == boot_id else None
+            self._has_rebooted = self._last is None
         self._is_backlog = True
 
     async def read(self) -> Reading:
@@ -36,14 +40,16 @@ class Kmsg(Log):
             except BlockingIOError:
                 self.is_caught_up, self._is_backlog = True, False
                 break
-            header = record.split(b",", 2)
-            if len(header) < 3 or not header[1].isdigit():
+            header = record.split(b",", 3)
+            if len(header) < 4 or not (header[1].isdigit() and header[2].isdigit()):
                 raise OSError("this device does not give the kernel's log")
             sequence = int(header[1])
             if self._last is not None:
                 if sequence <= self._last:
                     continue
                 lost += sequence - self._last - 1
+            elif self._has_rebooted and int(header[2]) > _BOOTING_US:
+                lost += sequence
             self._last = sequence
             line = record.partition(b"\n")[0]  # the rest is KEY=value context
             if any(marker in line for marker in FAULT_MARKERS):

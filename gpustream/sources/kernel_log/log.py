@@ -13,6 +13,8 @@ class Reading(NamedTuple):
     """How many messages were overwritten before they could be read."""
     may_predate_boot: bool = False
     """Whether only those lines count whose date shows that they are from this boot."""
+    gap: str = ""
+    """Why an unknown number of lines before these could not be read."""
 
 
 class Log(ABC):
@@ -22,6 +24,10 @@ class Log(ABC):
     @abstractmethod
     async def read(self) -> Reading:
         """The next lines, without waiting for any. Once there are none, `is_caught_up`."""
+
+    def overlong_lines(self) -> int:
+        """Return how many lines were left out because a marker came too far into them."""
+        return 0
 
     def doubt(self) -> str | None:
         """Say why what has been read so far does not look like a kernel log."""

@@ -1,4 +1,4 @@
-"""One file of a text log, and the rotated ones beside it. Every call here blocks.
+"""One file of a text log. Every call here blocks.
 
 A place in a log is known by the bytes just before it, since inodes are reused and copies have
 new ones.
@@ -8,7 +8,6 @@ import contextlib
 import os
 import time
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 
 from gpustream.formats.saved_files import UNREADABLE, unpacked
@@ -16,7 +15,6 @@ from gpustream.formats.saved_files import UNREADABLE, unpacked
 # Samples wait while a chunk of faults is parsed.
 _CHUNK_BYTES = 16 << 10
 _MARK_BYTES = 1024
-_MOST_ROTATED = 20
 
 Place = dict[str, int]
 
@@ -28,6 +26,18 @@ class LogFile:
         self.is_archive = self._file is not self._raw
         self.inode, self.offset, self.mark = self.status().st_ino, 0, b""
         self._opened_ns = time.time_ns()
+        try:
+            self.head: bytes = self._file.read(_MARK_BYTES) or b""
+            self._file.seek(0)
+        except UNREADABLE:
+            self.close()
+            raise
+
+    def begins_as(self, other: "LogFile") -> bool:
+        """Whether one of the two seems to be a copy of the other, or of its first part."""
+        shorter, longer = sorted((self.head, other.head), key=len)
+        # Any log begins with NULs if it was emptied under a writer that does not append.
+        return bool(shorter.strip(b"\0")) and longer.startswith(shorter)
 
     def status(self) -> os.stat_result:
         return os.fstat(self._raw.fileno())
@@ -41,6 +51,8 @@ class LogFile:
         """Return the next chunk. If the offset `stop_at` lies ahead, the chunk ends there."""
         size = min(stop_at - self.offset, _CHUNK_BYTES) if stop_at > self.offset else _CHUNK_BYTES
         data = self._file.read(size) or b""
+        if self.offset == len(self.head) < _MARK_BYTES:
+            self.head = (self.head + data)[:_MARK_BYTES]
         self.offset += len(data)
         self.mark = (self.mark + data)[-_MARK_BYTES:]
         return data
@@ -50,10 +62,9 @@ class LogFile:
         return self.is_archive or os.pread(self._raw.fileno(), len(self.mark), start) == self.mark
 
     def place(self) -> Place:
-        if (
-            not self.offset
-        ):  # no bytes tell this place, but whatever is written later comes after it
-            return {"offset": 0, "time_ns": self._opened_ns}
+        # No bytes tell the start of a file, but whatever is written later comes after it.
+        if not self.offset:
+            return {"offset": 0, "time_ns": self._opened_ns, "inode": self.inode}
         return {"offset": self.offset, "check": zlib.crc32(self.mark)}
 
     def holds(self, place: Place) -> bool:
@@ -67,15 +78,3 @@ class LogFile:
 
     def close(self) -> None:
         self._raw.close()
-
-
-def rotated(path: Path) -> Iterator[LogFile]:
-    """Such as kern.log.1, kern.log.2.gz and messages-20250301; the newest first."""
-    times = {}
-    with contextlib.suppress(OSError):
-        for other in path.parent.iterdir():
-            if other.name.startswith((f"{path.name}.", f"{path.name}-")) and other.is_file():
-                times[other] = other.stat().st_mtime_ns
-    for other in sorted(times, key=lambda other: (-times[other], other.name))[:_MOST_ROTATED]:
-        with contextlib.suppress(OSError):
-            yield LogFile(other)

@@ -42,6 +42,9 @@ class Pipe(Log):
         may_be_old = time.monotonic() - self._first_read < _BACKLOG_SECONDS
         return Reading(self._finder.feed(b"\n" if self.has_ended else data), may_be_old)
 
+    def overlong_lines(self) -> int:
+        return self._finder.skipped
+
     def doubt(self) -> str | None:
         return self._inspection.doubt()
 

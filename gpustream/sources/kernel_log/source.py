@@ -18,6 +18,7 @@ from gpustream import node
 from gpustream.component import Check
 from gpustream.drivers.inventory import has_uuid
 from gpustream.errors import GpustreamError, describe
+from gpustream.formats.kernel_log import display_adapters
 from gpustream.formats.kernel_log.fault import Fault
 from gpustream.formats.kernel_log.parser import WHY_REFUSED, Parser
 from gpustream.formats.kernel_log.pcie import Machine
@@ -35,7 +36,7 @@ from gpustream.sources.kernel_log.starts import Starts
 from gpustream.sources.kernel_log.tail import Tail
 from gpustream.sources.kernel_log.this_machine import ThisMachine
 from gpustream.units import parse_zone
-from gpustream.wording import counted
+from gpustream.wording import counted, printable
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +66,8 @@ class KernelLogOptions(SourceOptions):
 class KernelLogSource(Source):
     options: KernelLogOptions
     _was_missing = False
+    _lines_left_out = 0
+    _logged_gap = ""
 
     def fields(self) -> set[str]:
         return set()
@@ -79,9 +82,10 @@ class KernelLogSource(Source):
         saved = context.position or {}
         if saved.get("path") != str(self.options.path):
             saved = {}
+        has_rebooted = saved.get("boot_id", node.boot_id()) != node.boot_id()
         try:
             self._log = await anyio.to_thread.run_sync(
-                self._open_log, saved.get("cursor"), abandon_on_cancel=True
+                self._open_log, saved.get("cursor"), has_rebooted, abandon_on_cancel=True
             )
         except OSError as error:
             self._was_missing |= isinstance(error, FileNotFoundError)
@@ -104,6 +108,7 @@ class KernelLogSource(Source):
         self._events = msgspec.convert(saved.get("folded", []), list[Record])
         self._told: Any = saved.get("cursor")
         self._has_caught_up = False
+        self._overlong_lines = 0
         context.twins.logs += 1
 
     async def read(self) -> Batch | None:
@@ -135,11 +140,14 @@ class KernelLogSource(Source):
             return doubt
         return None if self._has_caught_up else "it is still reading what was logged before"
 
+    def figures(self) -> dict[str, Value]:
+        return {"lines_left_out": self._lines_left_out}
+
     async def close(self) -> None:
         self._context.twins.logs -= 1
         self._log.close()
 
-    def _open_log(self, cursor: Any) -> Log:
+    def _open_log(self, cursor: Any, has_rebooted: bool) -> Log:
         path, start = self.options.path, self.options.from_
         mode = path.stat().st_mode
         if stat.S_ISCHR(mode):
@@ -147,7 +155,7 @@ class KernelLogSource(Source):
             return Kmsg(path, node.boot_id(), cursor, start != "end")
         if stat.S_ISFIFO(mode):
             return Pipe(path)
-        return Tail(path, cursor, "start" if self._was_missing else start)
+        return Tail(path, cursor, "start" if self._was_missing else start, has_rebooted)
 
     def _explain(self, error: OSError) -> str:
         advice = ""
@@ -181,24 +189,31 @@ class KernelLogSource(Source):
         return due
 
     async def _read_events(self) -> list[Record]:
-        readings = [await self._log.read()]
-        faults = [self._parse(readings[0])]
-        if any(fault.awaits_device for fault in faults[0]) and not self._log.has_ended:
+        reading, faults = self._parse(await self._log.read())
+        parsed = [(reading, faults)]
+        if any(fault.awaits_device for fault in faults) and not self._log.has_ended:
             # A stop must not drop the faults in hand, which a pipe cannot give again.
             with anyio.move_on_after(10 * _FOLLOW_UP_SECONDS, shield=True):
-                await anyio.sleep(0 if readings[0].may_be_old else _FOLLOW_UP_SECONDS)
-                readings.append(await self._log.read())
-                faults.append(self._parse(readings[1]))
-        events = [
-            event for pair in zip(readings, faults, strict=True) for event in self._digest(*pair)
-        ]
+                await anyio.sleep(0 if reading.may_be_old else _FOLLOW_UP_SECONDS)
+                parsed.append(self._parse(await self._log.read()))
+        events = [event for pair in parsed for event in self._digest(*pair)]
         if self._log.is_caught_up:
             events += self._starts.release() + self._starts.take_started()
         return self._fold(events)
 
-    def _parse(self, reading: Reading) -> list[Fault]:
-        refused = self._parser.refused
+    def _parse(self, reading: Reading) -> tuple[Reading, list[Fault]]:
+        """Return the reading, with a gap if it has lines that cannot be read, and its faults."""
+        refused, unread = self._parser.refused, self._parser.unread
         faults = [fault for line in reading.lines for fault in self._parser.read(line)]
+        overlong, self._overlong_lines = self._overlong_lines, self._log.overlong_lines()
+        self._lines_left_out += self._overlong_lines - overlong
+        self._lines_left_out += self._parser.refused - refused + self._parser.unread - unread
+        # Such a line has no date, so in the old part of a log it may be from any boot.
+        if self._parser.unread > unread and not (reading.may_predate_boot or reading.gap):
+            reading = reading._replace(gap=f"{self.options.path} has {self._parser.last_unread}")
+        if reading.gap and reading.gap != self._logged_gap:
+            self._logged_gap = reading.gap
+            logger.warning("%s: %s", self.options.name, printable(reading.gap))
         if self._parser.refused and not refused:
             logger.warning(
                 "%s: leaving out lines that %s: %s",
@@ -206,14 +221,14 @@ class KernelLogSource(Source):
                 WHY_REFUSED,
                 self._parser.first_refused,
             )
-        return faults
+        return reading, faults
 
     def _digest(self, reading: Reading, faults: list[Fault]) -> list[Record]:
-        if not (faults or reading.lost):
+        if not (faults or reading.lost or reading.gap):
             return []
         now, now_us = anyio.current_time(), node.now_us()
         calendar = Calendar(now_us, self.options.timezone, node.boot_time_us())
-        events = [self._overrun(reading.lost, now_us)] if reading.lost else []
+        events = [self._overrun(reading, now_us)] if reading.lost or reading.gap else []
         for fault in faults:
             fault.is_open = False
             if fault.is_withdrawn:
@@ -251,23 +266,26 @@ class KernelLogSource(Source):
             known = None  # the line is about a GPU that was in that place before
         pids = (pid for one in self._context.engines.engines() for pid in one.supervisor.pids())
         event = fault.record(time_us, self._context.host, known)
-        if fault.event == "init_failed" and not known and self._is_a_display_adapter(fault):
-            message = f"{event.values['message']}; it is not one of this node's NVIDIA GPUs"
-            return as_info(event, message)
+        if not known and self._is_a_display_adapter(fault):
+            return as_info(event, f"{event.values['message']}; {display_adapters.REMARK}")
         return blame_the_program_if_the_node_is_sound(event, pids)
 
     def _is_a_display_adapter(self, fault: Fault) -> bool:
         """Servers with NVIDIA GPUs often lack the firmware for their processor's AMD graphics."""
+        if not display_adapters.is_failed_amd_start(fault):
+            return False
         remembered = self._context.engines.inventories().values()
         vendors = {gpu.get("vendor") for gpus in remembered for gpu in gpus}
-        return fault.tags.get("vendor") == "amd" and vendors == {"nvidia"}
+        return vendors == {"nvidia"}
 
-    def _overrun(self, lost: int, time_us: int) -> Record:
+    def _overrun(self, reading: Reading, time_us: int) -> Record:
         tags = {"host": self._context.host, "entity": "component", "id": str(self.options.name)}
-        message = (
-            f"the kernel overwrote {counted(lost, 'message')} unread; a fault may be among them"
-        )
-        values: dict[str, Value] = {"message": message, "action": "none", "count": lost}
+        if lost := reading.lost:
+            overwritten = counted(lost, "message")
+            message = f"the kernel overwrote {overwritten} unread; a fault may be among them"
+        else:
+            message = f"a fault may have been missed, because {reading.gap}"
+        values: dict[str, Value] = {"message": message, "action": "none", "count": lost or 1}
         return Record(
             "event", time_us, tags | {"event": "log_overrun", "severity": "warning"}, values
         )

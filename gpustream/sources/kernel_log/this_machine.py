@@ -8,6 +8,8 @@ from gpustream.sources.base import SourceContext
 
 
 class ThisMachine(Machine):
+    is_known = True
+
     def __init__(self, context: SourceContext) -> None:
         self._engines = context.engines
         self._names = (context.host, node.short_name(), "localhost")

@@ -109,6 +109,27 @@ async def test_a_switchs_links(host_engine, monkeypatch, version):
     assert found["link", "/0"][1] == {"up": 1, "link_active": 1, "link_crc_errors": 8}
 
 
+async def test_hoppers_link_errors_are_the_sum_over_its_links(host_engine):
+    def totals():
+        return [one.values[name] for one in watch.since() if name in one.values]
+
+    name, host_engine.model = "nvlink_recovery_errors", "NVIDIA H100 80GB HBM3"
+    host_engine.values[FIRST] |= {439: 0, 430: 1, 470: 20, 493: 300}
+    async with gpustream.connect("dcgm") as gpus, gpus.watch(name, gpus=0, interval=0.05) as watch:
+        await until(totals)
+        host_engine.values[FIRST] |= {470: BLANK, 493: 400}  # Link 7 has gone down.
+        for field in (470, 493):
+            host_engine.store(FIRST, field, host_engine.values[FIRST][field])
+        await until(lambda: totals()[-1] != 321)
+    assert set(totals()) == {321, 421}
+
+
+async def test_other_gpus_are_spared_the_counters_of_each_link(host_engine):
+    async with gpustream.connect("dcgm") as gpus, gpus.watch("errors", gpus=0):
+        watched = {field for _, field in host_engine.watched()}
+    assert 439 in watched and 430 not in watched
+
+
 async def test_a_mig_instance_has_its_profiling_fields_and_not_its_gpus_power(host_engine):
     host_engine.instances[14] = 1, 3
     host_engine.values[INSTANCE, 14] = {50: "2g.20gb", 1002: 0.75, 252: 10, 155: 251.5}

@@ -38,6 +38,7 @@ class HostEngine:
             (SWITCH, SWITCH_ID): {858: 45, 864: 0, 866: 0, 867: 5, 868: 0, 869: 0},
         }
         """What each entity would read now. Any other field is "not supported"."""
+        self.model = "NVIDIA A100"
         self.link_bits = 16
         self.link_states = {(GPU, 0): [3, 2, 0], (SWITCH, SWITCH_ID): [0, 3, 1]}
         self.instances = {}
@@ -137,7 +138,7 @@ class HostEngine:
         bus_id = f"00000000:{0x1A + gpu:02X}:00.0"
         return {
             "uuid": uuid(gpu),
-            "deviceName": "NVIDIA A100",
+            "deviceName": self.model,
             "pciBusId": bus_id,
             "serial": "<<<NULL>>>",
         }

@@ -9,7 +9,7 @@ from typing import Any
 from gpustream.drivers.dcgm import events, topology
 from gpustream.drivers.dcgm.bindings import GPU, LINK, SWITCH, Connection, Entity, Refused, Value
 from gpustream.drivers.dcgm.lanes import MOST_FIELDS, Lane, Spec
-from gpustream.drivers.dcgm.recipes import Recipes, is_profiling, kinds_of
+from gpustream.drivers.dcgm.recipes import Recipes, is_profiling, kinds_of, needs_link_counters
 from gpustream.drivers.dcgm.samples import TEMPERATURE, Inbox
 from gpustream.drivers.dcgm.topology import Member
 from gpustream.drivers.memory import SLOW_SECONDS
@@ -280,10 +280,12 @@ class Dcgm(Driver):
         if intervals:
             intervals["temperature_celsius"] = _pulse(intervals)
         wanted: dict[int, float] = {}
+        has_addends = needs_link_counters(self._tags[self._tops[position]].get("model", ""))
         for name, interval in intervals.items():
-            for field in dict(self._recipes.of(name)):
-                if entity[0] in kinds_of(field):
-                    wanted[field] = min(interval, wanted.get(field, interval))
+            for field, recipe in self._recipes.of(name):
+                if entity[0] in kinds_of(field) and (has_addends or not recipe.is_addend):
+                    own = max(interval, SLOW_SECONDS) if recipe.is_addend else interval
+                    wanted[field] = min(own, wanted.get(field, own))
         return wanted
 
 

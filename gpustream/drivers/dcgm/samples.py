@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 
 from gpustream.drivers.dcgm.bindings import Entity, Value
-from gpustream.drivers.dcgm.recipes import NEWER_LINK_ERRORS, Recipe
+from gpustream.drivers.dcgm.recipes import LINK_COUNTERS, Recipe
 from gpustream.drivers.dcgm.topology import Member
 from gpustream.drivers.protocol import Part, Parts, Status, Values, link_tags
 
@@ -31,6 +31,8 @@ class Inbox:
         self._heard: dict[Entity, float] = {}
         """When a sign of life last came, or was first waited for."""
         self._stalled: set[Entity] = set()
+        self._link_counts: dict[tuple[Entity, str], dict[int, int]] = defaultdict(dict)
+        """Each link's last count, which stays in its total while the link is down and blank."""
         self._stamped: dict[tuple[Entity, int | None], int] = {}
 
     def add(self, values: Iterable[Value]) -> None:
@@ -57,6 +59,9 @@ class Inbox:
 
     def keep_only(self, keys: Collection[_Key]) -> None:
         self._heard.clear()
+        for (entity, _), counts in self._link_counts.items():
+            for field in [field for field in counts if (entity, field) not in keys]:
+                del counts[field]
         for key in self._last.keys() - keys:
             del self._last[key]
             self._waiting.pop(key, None)
@@ -85,7 +90,9 @@ class Inbox:
             by_field[field].add(recipe)
             if last := self._last.get((entity, field)):
                 status = last.value if isinstance(last.value, Status) else None
-                has_values |= status is None and recipe.link is None
+                has_values |= status is None and recipe.link is None and not recipe.is_addend
+                if status is None and recipe.is_addend:
+                    self._link_counts[entity, recipe.name][field] = recipe.convert(last.value)
                 if status is None or recipe.name not in found.statuses:
                     found.statuses[recipe.name] = status
         if _RETIRED[0] in found.statuses:
@@ -99,9 +106,10 @@ class Inbox:
             for field, value in one_pass.items():
                 for recipe in by_field.get(field, ()):
                     rows.setdefault(recipe.link, {})[recipe.name] = recipe.convert(value.value)
-            for name in NEWER_LINK_ERRORS.keys() & rows.get(None, {}).keys():
-                ids = [field for field, recipe in recipes if recipe.name == name]
-                rows[None][name] = self._greatest(entity, ids, one_pass)
+            for name in LINK_COUNTERS.keys() & rows.get(None, {}).keys():
+                ids = [field for field, one in recipes if one.name == name and not one.is_addend]
+                of_links = sum(self._link_counts[entity, name].values())
+                rows[None][name] = max(of_links, self._greatest(entity, ids, one_pass))
             if all(name in rows.get(None, ()) for name in _RETIRED):
                 rows[None]["retired_pages"] = sum(int(rows[None][name]) for name in _RETIRED)
             for link, values in rows.items():
@@ -113,7 +121,8 @@ class Inbox:
     def _greatest(self, entity: Entity, ids: list[int], one_pass: dict[int, Value]) -> int:
         """Return the greatest of these counters, each from this pass or else its last value."""
         values = (one_pass.get(field) or self._last.get((entity, field)) for field in ids)
-        return max(int(one.value) for one in values if one and not isinstance(one.value, Status))
+        counts = (int(one.value) for one in values if one and not isinstance(one.value, Status))
+        return max(counts, default=0)
 
 
 def _passes(values: list[Value]) -> Iterator[dict[int, Value]]:

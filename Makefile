@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-system chaos lint docs bench clean
+.PHONY: demo test test-system chaos fuzz lint docs bench clean
 
 demo: $(VENV)/.runtime
 	@$(BIN)/gpustream run pipelines/demo.yaml
@@ -23,6 +23,12 @@ SEED ?= 1
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.support.prerequisites
 	$(BIN)/python -m tests.system.chaos --faults $(FAULTS) --seed $(SEED)
+
+# For each target. TARGETS names some of them.
+FUZZ_SECONDS ?= 300
+fuzz: $(VENV)/.dev
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev,fuzz]'
+	$(BIN)/python -m tests.fuzz --seconds $(FUZZ_SECONDS) $(TARGETS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -39,6 +39,16 @@ def encode(grants):
     return answer.SerializeToString()
 
 
+def decode(data):
+    return [
+        (pod.namespace, pod.name, container.name, devices.resource_name, device)
+        for pod in _Answer.FromString(data).pods
+        for container in pod.containers
+        for devices in container.devices
+        for device in devices.device_ids
+    ]
+
+
 class Kubelet:
     def __init__(self, socket):
         self.socket, self.grants = socket, []

@@ -27,11 +27,13 @@ class Meaning(NamedTuple):
     has_blanks: bool = False
 
     def value(self, text: str) -> Value | None:
+        """Return None for a blank or NaN. Raises ValueError or OverflowError."""
         if not math.isfinite(number := float(text)):
             return None
         if self.has_blanks and any(least <= number <= most for least, most in _BLANKS):
             return None
-        exact = number if self.size == 1 else Fraction(text) * self.size
+        # Not from the text itself, whose exponent could make a fraction of any size.
+        exact = number if self.size == 1 else Fraction(repr(number)) * self.size
         if self.field == "gpu_util_percent" and exact > 100:  # a percentage after all
             exact = number
         if self.kind is int or (not self.kind and number.is_integer()):

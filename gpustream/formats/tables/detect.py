@@ -45,7 +45,7 @@ def _by_its_header(line: str, hints: Hints) -> Table | None:
     if line.startswith("{"):
         return JsonLines()
     if is_own_header(line):
-        return Own(hints, line)
+        return Own(hints)
     if dcgmi_dmon.is_header(line):
         return dcgmi_dmon.DcgmiDmon(hints)
     if amd_monitor.is_header(line):

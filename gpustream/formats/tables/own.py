@@ -22,17 +22,18 @@ def is_own_header(line: str) -> bool:
 
 
 class Own(Table):
-    def __init__(self, hints: Hints, header: str) -> None:
-        self._delimiter = delimiter_of(header)
+    def __init__(self, hints: Hints) -> None:
+        self._delimiter = ","
         self._times = Times(hints.zone)
         self._places: list[int] = []
         self._open: tuple[list[str], Record] | None = None
         """The record whose rows are coming, and what they have in common."""
 
     def read(self, line: str, is_whole: bool) -> list[Record]:
-        cells = cells_of(line, self._delimiter)
+        cells = cells_of(line, self._delimiter) if self._places else [""]
         if not cells[0][:1].isdigit() and is_own_header(line):
-            self._places = [[cell.lower() for cell in cells].index(name) for name in COLUMNS]
+            self._delimiter = delimiter_of(line)  # Joined files need not agree on it.
+            self._places = list(map(cells_of(line.lower(), self._delimiter).index, COLUMNS))
             return []
         if len(cells) <= max(self._places):
             raise BadRecord(f"it has {len(cells)} cells for {len(COLUMNS)} columns")

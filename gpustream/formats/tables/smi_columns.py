@@ -94,6 +94,7 @@ DMON = {
     "nvltx": Column("nvlink_tx_bytes_per_second", "", Fraction(2**20)),
 }
 # fmt: on
+_LONGEST_HEADING = 200
 _UNIT = re.compile(r"\s*[\[(]([^\])]*)[\])]$")
 
 
@@ -106,6 +107,8 @@ _BY_NAME = {_plain(name): column for names, column in _QUERIES.items() for name 
 
 def find(heading: str) -> Column | None:
     """By nvidia-smi's name, with or without its unit, or by that of a field of gpustream's."""
+    if len(heading) > _LONGEST_HEADING:  # The search for a unit takes quadratic time.
+        return None
     stated, name = _UNIT.search(heading), _UNIT.sub("", heading)
     if column := _BY_NAME.get(_plain(name)):
         is_other = stated and column.unit and re.sub(r"[°\s]", "", stated[1].lower()) != column.unit

@@ -93,6 +93,7 @@ class _TooMuch(Exception):
 class PrometheusSource(Source):
     options: PrometheusOptions
     live = False
+    _skipped = 0
 
     def check(self, check: Check) -> None:
         self.options.check_tls(check)
@@ -127,6 +128,9 @@ class PrometheusSource(Source):
 
     def progress(self) -> float:
         return (self._read_ms - self._since_ms + 1) / (self._until_ms - self._since_ms + 1)
+
+    def figures(self) -> dict[str, Value]:
+        return {"records_skipped": self._skipped}
 
     async def close(self) -> None:
         await self._session.close()
@@ -185,8 +189,12 @@ class PrometheusSource(Source):
                 continue
             key = tags["host"], tags["entity"], tags["id"]
             for seconds, text in one.values:
+                try:
+                    time_ms, value = round(seconds * 1000), meaning.value(text)
+                except (ValueError, OverflowError):
+                    self._skipped += 1
+                    continue
                 # Prometheus 2 includes a range's start, and 3 does not.
-                time_ms = round(seconds * 1000)
-                if after_ms < time_ms <= last_ms and (value := meaning.value(text)) is not None:
+                if after_ms < time_ms <= last_ms and value is not None:
                     samples.setdefault((time_ms, key), (tags, {"up": 1}))[1][meaning.field] = value
         return [Record("sample", key[0] * 1000, *samples[key]) for key in sorted(samples)]

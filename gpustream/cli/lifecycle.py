@@ -13,6 +13,7 @@ import anyio
 
 from gpustream.api import control
 from gpustream.cli import systemd
+from gpustream.cli.hang_ups import HangUps
 from gpustream.cli.logs import logging_to_stderr
 from gpustream.cli.usage import Running
 from gpustream.pipeline.config import Pipeline
@@ -28,8 +29,7 @@ _FLAT = {_M_ARENA_MAX: 1, _M_MMAP_THRESHOLD: 320 << 10, _M_TRIM_THRESHOLD: 1 << 
 _QUICK = {_M_MMAP_THRESHOLD: 16 << 20, _M_TRIM_THRESHOLD: 32 << 20}
 
 
-def run(load: Callable[[], Pipeline], flags: Running, hang_ups: list[int]) -> None:
-    """`hang_ups` collects SIGHUPs until the pipeline runs."""
+def run(load: Callable[[], Pipeline], flags: Running, hang_ups: HangUps) -> None:
     _on_signals(lambda: os._exit(0))  # until something runs, there is nothing to flush
     _tune_memory(_FLAT)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts a thread for each core
@@ -42,7 +42,7 @@ def run(load: Callable[[], Pipeline], flags: Running, hang_ups: list[int]) -> No
         anyio.run(_run, pipeline, flags.duration, hang_ups)
 
 
-async def _run(pipeline: Pipeline, duration: float | None, hang_ups: list[int]) -> None:
+async def _run(pipeline: Pipeline, duration: float | None, hang_ups: HangUps) -> None:
     runner = Runner(pipeline)
     loop = asyncio.get_running_loop()
 
@@ -56,13 +56,15 @@ async def _run(pipeline: Pipeline, duration: float | None, hang_ups: list[int]) 
         _exit_after(EXIT_SECONDS)
 
     def hang_up(*_: object) -> None:
-        if not loop.is_closed():
+        if hang_ups.terminal_has_closed():
+            interrupt()
+        elif not loop.is_closed():
             loop.call_soon_threadsafe(runner.reloader.ask)
 
     _on_signals(interrupt)
     if pipeline.origin:
         signal.signal(signal.SIGHUP, hang_up)
-        if hang_ups:
+        if hang_ups.came_early:
             hang_up()
     elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, lambda *_: interrupt())

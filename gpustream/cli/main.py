@@ -10,12 +10,12 @@ import click
 
 from gpustream.cli import agent_commands
 from gpustream.cli.drop_ins import dcgm_exporter, rdc
+from gpustream.cli.hang_ups import HangUps
 from gpustream.cli.history_commands import export, profile
 from gpustream.cli.job_commands import job
 from gpustream.cli.usage import (
     DRIVER,
     Running,
-    collect_hang_ups,
     fail,
     json_option,
     parsed_by,
@@ -41,11 +41,22 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except GpustreamError as error:
             fail(f"gpustream: {error}", 1)
+
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        """Report output that cannot be written in one line, also that of `--help`."""
+        try:
+            try:
+                return super().main(*arguments, **options)
+            finally:
+                if sys.stdout:
+                    sys.stdout.flush()
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE):
                 raise
             # Or Python would try what is left of the output again, and say so, as it exits.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            if error.errno == errno.EPIPE:  # The reader has had enough, as `head` does.
+                sys.exit(1)
             fail(f"gpustream: the output cannot be written: {error.strerror}", 1)
 
 
@@ -91,7 +102,7 @@ def run(pipeline: Path | None, **flags: Any) -> None:
 
     With no PIPELINE file, print every GPU once a second, with events and alerts.
     """
-    hang_ups = collect_hang_ups(bool(pipeline))
+    hang_ups = HangUps(can_reload=bool(pipeline))
     from gpustream.cli import lifecycle
 
     lifecycle.run(lambda: _load(pipeline), Running(**flags), hang_ups)

@@ -60,16 +60,6 @@ def _note_log_format(context: click.Context, parameter: click.Parameter, form: s
     return form
 
 
-def collect_hang_ups(is_wanted: bool) -> list[int]:
-    """To be called before the slow imports, or an early reload would end the process."""
-    import signal
-
-    hang_ups: list[int] = []
-    if is_wanted:
-        signal.signal(signal.SIGHUP, lambda number, _: hang_ups.append(number))
-    return hang_ups
-
-
 def parsed_by(parser: str) -> Callable[[click.Context, click.Parameter, str | None], Any]:
     def parse(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
         from pkgutil import resolve_name

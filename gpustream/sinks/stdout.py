@@ -1,5 +1,6 @@
 """The `stdout` sink."""
 
+import errno
 import os
 import select
 import threading
@@ -31,7 +32,7 @@ class Stdout(Sink):
 
     def __init__(self, options: StdoutOptions) -> None:
         super().__init__(options)
-        terminal = os.isatty(_STDOUT)
+        terminal = self._is_terminal = os.isatty(_STDOUT)
         name = options.format or ("text" if terminal else "json")
         self._encode, self._header = ENCODERS[name]
         if name == "text" and terminal and not os.environ.get("NO_COLOR"):
@@ -45,8 +46,11 @@ class Stdout(Sink):
         try:
             # In a thread, since a pager or a stopped terminal can hold a write for ever.
             await anyio.to_thread.run_sync(_lines.write, data, abandon_on_cancel=True)
-        except BrokenPipeError:
-            raise ReaderGone from None
+        except OSError as error:
+            # A terminal that has closed answers EIO, and sends no SIGHUP to a background job.
+            if error.errno == errno.EPIPE or (error.errno == errno.EIO and self._is_terminal):
+                raise ReaderGone from None
+            raise
         self._header = b""
 
 

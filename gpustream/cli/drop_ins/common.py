@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from gpustream.cli.usage import DRIVER, Running, collect_hang_ups, fail, note, run_options
+from gpustream.cli.hang_ups import HangUps
+from gpustream.cli.usage import DRIVER, Running, fail, note, run_options
 from gpustream.errors import GpustreamError
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def launch(
     make_plan: Callable[[], Plan], flags: dict[str, Any], followed: Path | None = None
 ) -> None:
     """`followed` is a file that the plan is made from, and made again when it changes."""
-    hang_ups = collect_hang_ups(bool(followed))
+    hang_ups = HangUps(can_reload=bool(followed))
 
     def first() -> "Pipeline":
         try:

@@ -9,6 +9,7 @@ import yaml
 from tests.support import prerequisites
 from tests.support.agent import gpustream
 from tests.support.prerequisites import ROOT
+from tests.support.scraping import Endpoint
 from tests.support.servers import unique_name
 from tests.support.waiting import PATIENCE
 
@@ -67,3 +68,13 @@ def test_compose_mounts_what_there_is():
     provider = ROOT / mounts["/etc/grafana/provisioning"] / "dashboards/gpustream.yaml"
     folder = yaml.safe_load(provider.read_text())["providers"][0]["options"]["path"]
     assert (ROOT / mounts[folder] / "gpus.json").exists()
+
+
+def test_the_daemonset_keeps_the_hosts_processes_off_its_open_port(start):
+    objects = yaml.safe_load_all((ROOT / "deploy/kubernetes/gpustream.yaml").read_text())
+    [shipped] = [yaml.safe_load(one["data"]["node.yaml"]) for one in objects if "data" in one]
+    [sink] = [one for one in shipped["sinks"] if one["type"] == "prometheus"]
+    end, source = Endpoint(), shipped["sources"][0] | {"type": "simulated"}
+    agent = start(sources=[source], sinks=[sink | {"listen": end.address}, {"type": "stdout"}])
+    agent.wait_for(lambda: any("process_name" in one["tags"] for one in agent.records()))
+    assert "process_name" not in agent.wait_for(lambda: "power" in (text := end.text()) and text)

@@ -16,7 +16,7 @@ from gpustream.formats import jsonl, text
 from gpustream.health.meanings import table
 from gpustream.records import SEVERITIES, Record, action_rank
 from gpustream.watch.selectors import names_gpu
-from gpustream.wording import counted, hint, listed, printable, shorten
+from gpustream.wording import counted, hint, listed, printable, printable_json, shorten
 
 FIRING_STATUS = 3
 _LEAST_ID = 4
@@ -156,7 +156,7 @@ def check(socket: Path | None, selection: Selection, as_json: bool) -> int:
         status, word, line = 0, "ok", f"no alert of severity {selection.severity} or above"
     if as_json:
         summary = {"status": word, "message": line, "alerts": alerts, "blind": blind}
-        click.echo(msgspec.json.encode(summary))
+        click.echo(printable_json(msgspec.json.encode(summary)))
     else:
         click.echo(printable(f"{word.upper()}: {line}"))
     return status

@@ -12,7 +12,7 @@ from gpustream.pipeline import config
 from gpustream.records import Record
 from gpustream.rehearsal import cases, inputs, trial
 from gpustream.units import format_duration
-from gpustream.wording import counted, printable
+from gpustream.wording import counted, printable, printable_json
 
 _MOST_SHOWN = 50
 
@@ -45,7 +45,9 @@ def _run_one(path: Path, case: cases.Case, pipeline: Path, as_json: bool) -> boo
     if as_json:
         report = {"file": str(path), "name": case.name, "passed": passed, "error": error}
         click.echo(
-            msgspec.json.encode(report | {"missing": missing, "unexpected": result.unexpected})
+            printable_json(
+                msgspec.json.encode(report | {"missing": missing, "unexpected": result.unexpected})
+            )
         )
         return passed
     lines = [f"{'ok  ' if passed else 'FAIL'}  {case.name}"]

@@ -7,7 +7,7 @@ import msgspec
 from gpustream.formats import chat
 from gpustream.records import Record
 
-# Slack splits a message that is longer.
+# Slack advises no more than this.
 LONGEST_TEXT = 4000
 
 _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})

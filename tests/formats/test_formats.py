@@ -16,6 +16,7 @@ from gpustream.formats.prometheus.tally import Tally
 from gpustream.formats.prometheus.text import Page
 from gpustream.records import Record
 from gpustream.serving.server import json_response
+from gpustream.sinks.alertmanager.updates import labels_of
 from tests.support import strategies
 from tests.support.records import alert, at, sample, tags
 
@@ -122,6 +123,7 @@ def test_no_format_passes_on_a_control_character_or_a_direction_mark():
     Native().write(page := Page(), Present(records[:1], records[1:], [], Tally(), 0.0))
     outputs = [encoder.encode(records) for encoder in ENCODERS.values()]
     outputs += [chat.encode(records[1]) for chat in (slack, teams, discord)]
+    outputs.append(dict(labels_of(records[0]))["job_id"].encode())
     for output in (*outputs, page.encode(), json_response(records).body):
         assert set(output.decode()) & set(name) <= set("é[2J")
         assert b"u200f" in output

@@ -173,3 +173,36 @@ def test_the_daemon_set_is_accepted_and_its_role_is_enough(api, tmp_path, monkey
     api.ask("DELETE", f"{RBAC}/clusterrolebindings/gpustream")
     assert eventually(lambda: "403" in gpustream("validate", "--connect", path).stdout)
     assert notes(api, node) == {}
+
+
+def test_dcgm_exporter_reads_its_configmap_once_it_may(api, tmp_path, monkeypatch):
+    name, row = unique_name(), "DCGM_FI_DEV_SM_CLOCK, gauge, Clock"
+    configmap = {"metadata": {"name": name}, "data": {"metrics": f"# Clocks\n{row}\n"}}
+    api.ask("POST", "/api/v1/namespaces/default/configmaps", configmap)
+    api.ask("POST", ACCOUNTS, {"metadata": {"name": name}})
+    token = api.ask("POST", f"{ACCOUNTS}/{name}/token", {"spec": {}})["status"]["token"]
+    api.authority.cert_pem.write_to_path(tmp_path / "ca.crt")
+    kubeconfig = {
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "k", "user": "u"}}],
+        "clusters": [
+            {"name": "k", "cluster": {"server": api.url, "certificate-authority": "ca.crt"}}
+        ],
+        "users": [{"name": "u", "user": {"token": token}}],
+    }
+    (tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    command = "dcgm-exporter", "-m", f"default:{name}", "--print-pipeline"
+    assert "it needs the verb `get` on this ConfigMap" in gpustream(*command).stderr
+
+    rule = {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get"]}
+    api.ask("POST", f"{RBAC}/clusterroles", {"metadata": {"name": name}, "rules": [rule]})
+    binding = {
+        "metadata": {"name": name},
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name},
+        "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": "default"}],
+    }
+    api.ask("POST", f"{RBAC}/clusterrolebindings", binding)
+    pipeline = yaml.safe_load(eventually(lambda: gpustream(*command).stdout))
+    assert pipeline["sinks"][0]["dcgm"]["rows"] == [row]

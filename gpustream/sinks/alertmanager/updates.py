@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from gpustream.formats.prometheus.text import safe_name
 from gpustream.records import Record
+from gpustream.wording import printable
 
 Labels = tuple[tuple[str, str], ...]
 
@@ -45,7 +46,9 @@ class Update(NamedTuple):
             values["resolved_at"] = _moment(record.time_us / 1e6)
         return {
             "labels": dict(labels_of(record)),
-            "annotations": {safe_name(name): str(value) for name, value in values.items()},
+            "annotations": {
+                safe_name(name): printable(str(value)) for name, value in values.items()
+            },
             "startsAt": _moment(starts),
             "endsAt": _moment(ends),
         }
@@ -57,7 +60,7 @@ def is_firing(record: Record) -> bool:
 
 def labels_of(record: Record) -> Labels:
     """Labels are an alert's only identity in Alertmanager, so nothing that changes is a label."""
-    labels = {safe_name(tag): text for tag, text in record.tags.items() if text}
+    labels = {safe_name(tag): printable(text) for tag, text in record.tags.items() if text}
     return tuple(sorted((labels | {"alertname": record.tags.get("rule", "gpustream")}).items()))
 
 

@@ -20,11 +20,14 @@ class Grant(NamedTuple):
 def grants(answer: bytes) -> Iterator[Grant]:
     """Raises ValueError."""
     for pod in _fields(answer, 1):
+        # Each name is looked up once. A plugin that shares out memory lists a device for each MiB.
+        pod_names = _text(pod, 2), _text(pod, 1)
         for container in _fields(pod, 3):
-            names = _text(pod, 2), _text(pod, 1), _text(container, 1)
+            names = *pod_names, _text(container, 1)
             for devices in _fields(container, 2):
+                resource = _text(devices, 1)
                 for device in _fields(devices, 2):
-                    yield Grant(*names, _text(devices, 1), device.decode(errors="replace"))
+                    yield Grant(*names, resource, device.decode(errors="replace"))
 
 
 def _text(message: bytes, number: int) -> str:

@@ -4,9 +4,11 @@ import json
 
 import pytest
 
-from gpustream.formats import csv
+from gpustream.formats import csv, pod_resources
+from gpustream.formats.prometheus import counters
 from gpustream.formats.tables import smi_columns
 from tests.fuzz import prometheus_answers
+from tests.standins import kubelet
 from tests.support.records import sample
 from tests.support.tables import records
 
@@ -26,6 +28,23 @@ def test_joined_files_of_gpustreams_own_may_differ_in_their_delimiter():
 def test_a_heading_of_endless_brackets_is_no_column():
     """The search for its unit took quadratic time, which for this heading is hours."""
     assert smi_columns.find("memory.used" + " [M" * 300_000) is None
+
+
+def test_a_bad_row_of_endless_blanks_is_skipped():
+    found = records("#Entity  POWER\nGPU 0    70.5\nSw" + " " * 1_000_000 + "itch\n")
+    assert [record.values["power_watts"] for record in found] == [70.5]
+
+
+def test_a_counters_line_of_endless_blanks_is_refused():
+    with pytest.raises(ValueError, match="line 1: it is longer than 8,192 characters"):
+        counters.parse(" " * 1_000_000 + "two words")
+
+
+def test_a_container_may_hold_a_device_for_each_mib_of_a_gpu():
+    """Each device searched all the others for its resource's name, in quadratic time."""
+    devices = [f"GPU-0-{number}" for number in range(80_000)]
+    answer = kubelet.encode_one_container("gpu-mem", devices)
+    assert [grant.device for grant in pod_resources.grants(answer)] == devices
 
 
 @pytest.mark.parametrize(

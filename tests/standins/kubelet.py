@@ -39,6 +39,12 @@ def encode(grants):
     return answer.SerializeToString()
 
 
+def encode_one_container(resource, devices):
+    answer = _Answer()
+    answer.pods.add().containers.add().devices.add(resource_name=resource, device_ids=devices)
+    return answer.SerializeToString()
+
+
 def decode(data):
     return [
         (pod.namespace, pod.name, container.name, devices.resource_name, device)

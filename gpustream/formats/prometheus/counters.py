@@ -19,6 +19,7 @@ MOST_COUNTERS = 2000
 INSTANCE_FIELD = "memory_total_bytes"
 """An instance has samples only if one of its own fields is watched, and every instance has this."""
 
+_LONGEST_LINE = 8192
 _TYPES = ("gauge", "counter", "histogram", "summary", "label", "untyped")
 _NOT_BUILT = {
     "DCGM_EXP_GPU_HEALTH_STATUS": "a pipeline with `health` has alerts in its place",
@@ -156,6 +157,8 @@ def _why_not_served(counter: Counter) -> str | None:
 
 
 def _counter(line: str) -> Counter:
+    if len(line) > _LONGEST_LINE:  # The pattern takes quadratic time over a run of blanks.
+        raise ValueError(f"it is longer than {_LONGEST_LINE:,} characters")
     cells = _ROW.fullmatch(line)
     if not cells or not cells[2]:
         shown = shorten(line.strip(), 60)

@@ -37,7 +37,7 @@ _INDEX = re.compile(r"(\d{1,9})(?:[.,]0+)?")
 _PCI = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.I)
 
 # What shows a line to be a row: a number or a missing value that has a cell to itself.
-_CELL_OF_A_ROW = re.compile(r"(?:^|[,;\t]|\s\s)[\s\"]*(?:-?[0-9]|\[?N/A)")
+_CELL_OF_A_ROW = re.compile(r'(?:^|[,;\t]|\s\s) ?"?(?:-?[0-9]|\[?N/A)')
 
 _Names = tuple[tuple[str, str], ...]
 

@@ -29,9 +29,13 @@ def distinct_name(text: str) -> str:
 def state_folder(name: str, host: str) -> Path:
     if folder := _from_environment("STATE_DIRECTORY"):
         return folder
-    home = _from_environment("XDG_STATE_HOME") or Path(os.path.expanduser("~/.local/state"))  # noqa: PTH111
     # With the host, since the nodes of a cluster often share their home folders.
-    return home / "gpustream" / file_name(name) / file_name(host)
+    return state_home() / file_name(name) / file_name(host)
+
+
+def state_home() -> Path:
+    home = _from_environment("XDG_STATE_HOME") or Path(os.path.expanduser("~/.local/state"))  # noqa: PTH111
+    return home / "gpustream"
 
 
 def runtime_folders() -> list[Path]:

@@ -21,9 +21,16 @@ _ACTIONS = get_args(Action)
 
 SLICES = ("mig", "partition")
 SOURCE_DOWN, STORAGE_DOWN = "source_down", "storage_down"
+SINK_DOWN, RECORDS_LOST = "sink_down", "records_lost"
+AGENT_RULES = SOURCE_DOWN, STORAGE_DOWN, SINK_DOWN, RECORDS_LOST
 """The rules of the alerts that the agent raises about itself."""
 INVENTORY = "inventory"
 """The event by which the agent says that a GPU is `missing` from its driver, or is `forgotten`."""
+CONTROL_EVENTS = frozenset(
+    {"boot", "restart", "clock_step", "release", "resume", "clear", "started", INVENTORY}
+    | {"job_start", "job_stop"}
+)
+"""The events that tell transforms how to read the rest of the stream."""
 
 SERIES_TAGS = ("host", "entity", "id")
 JOB_TAGS = ("job_id", "user", "scheduler", "namespace", "pod", "container")
@@ -140,6 +147,12 @@ class Record(msgspec.Struct, frozen=True, gc=False, tag_field="v", tag=VERSION, 
             return self
         merged = self.tags | tags | self.tags
         return Record(self.kind, self.time_us, merged, self.values, self.extra)
+
+
+def is_fault_of_node(alert: Record) -> bool:
+    """Return whether an alert speaks against its node. One outage of a server that all the nodes
+    write to must not have a whole cluster drained, and nor must an idle job."""
+    return alert.tags["entity"] != "job" and alert.tags.get("rule") not in (SINK_DOWN, RECORDS_LOST)
 
 
 def action_rank(values: Mapping[str, Value]) -> int:

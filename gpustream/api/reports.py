@@ -14,7 +14,7 @@ def alerts(runner: Runner) -> dict[str, object]:
         "suppressed": control.suppressed(runner),
         "blind": control.blind_spots(runner),
         "gpus": runner.engines.gpus() if runner.engines else [],
-        "failing": [one.name for one in runner.flow.outlets.deliveries if one.is_failing],
+        "failing": [one.name for one in runner.flow.outlets.routes if one.is_failing()],
         "rules": control.rule_names(runner),
     }
 

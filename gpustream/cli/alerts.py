@@ -14,7 +14,7 @@ from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl, text
 from gpustream.health.meanings import table
-from gpustream.records import SEVERITIES, Record, action_rank
+from gpustream.records import RECORDS_LOST, SEVERITIES, Record, action_rank, is_fault_of_node
 from gpustream.watch.selectors import names_gpu
 from gpustream.wording import counted, hint, listed, printable, printable_json, shorten
 
@@ -139,10 +139,13 @@ def check(socket: Path | None, selection: Selection, as_json: bool) -> int:
     try:
         answer = Client(socket).ask("/v1/alerts")
         alerts, blind = _worst_first(selection.among(answer["alerts"])), answer["blind"]
+        if not selection.rules:  # whoever names such a rule wants to hear of it
+            alerts = list(filter(is_fault_of_node, alerts))
+        remarks = _about_the_sinks(answer)
         blind += selection.mistakes(answer, _records(answer["alerts"]))
         alerts = alerts or _suppressed(selection, answer) or _of_every_gpu(selection, answer)
     except GpustreamError as error:
-        alerts, blind = [], [str(error)]
+        alerts, blind, remarks = [], [str(error)], []
     if alerts:
         status, word = FIRING_STATUS, alerts[0].tags["severity"]
         # A milder alert may call for more, and whoever reads this line will do what it says.
@@ -154,6 +157,8 @@ def check(socket: Path | None, selection: Selection, as_json: bool) -> int:
         status, word, line = 1, "unknown", shorten("; ".join(blind), 400)
     else:
         status, word, line = 0, "ok", f"no alert of severity {selection.severity} or above"
+        line = f"{line} on the node" if remarks else line
+    line = "; ".join([line, *remarks])
     if as_json:
         summary = {"status": word, "message": line, "alerts": alerts, "blind": blind}
         click.echo(printable_json(msgspec.json.encode(summary)))
@@ -192,6 +197,13 @@ def _records(items: Any) -> list[Record]:
 
 def _worst_first(alerts: Iterable[Record]) -> list[Record]:
     return sorted(alerts, key=lambda one: (-one.rank, -action_rank(one.values), one.time_us))
+
+
+def _about_the_sinks(answer: dict[str, Any]) -> list[str]:
+    """Return what a health check should mention, though it is no fault of the node."""
+    remarks = [f"the sink {name} is failing" for name in answer.get("failing", ())]
+    lost = (a for a in _records(answer["alerts"]) if a.tags.get("rule") == RECORDS_LOST)
+    return remarks + [f"records were lost by {alert.tags['id']}" for alert in lost]
 
 
 def _suppressed(selection: Selection, answer: dict[str, Any]) -> list[Record]:

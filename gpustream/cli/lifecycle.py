@@ -72,6 +72,7 @@ async def _run(pipeline: Pipeline, duration: float | None, hang_ups: HangUps) ->
     status = 1
     try:
         await runner.run(duration, _serving)
+        runner.require_nothing_lost()
         status = 0
     finally:
         for task in tasks:

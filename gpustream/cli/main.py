@@ -127,9 +127,12 @@ def demo(context: click.Context, /, **flags: Any) -> None:
 def validate(pipeline: Path, connect: bool, as_json: bool) -> None:
     """Check a pipeline. Without --connect, this uses no GPU and no network."""
     from gpustream.cli import validate
+    from gpustream.pipeline import ownership
 
     loaded = validate.load_as_json(pipeline) if as_json else _load(pipeline)
     if not as_json:
+        if conflict := ownership.conflict(loaded):
+            fail(conflict, 2)
         validate.summarise(pipeline, loaded)
     if connect:
         sys.exit(validate.connect(loaded, as_json))

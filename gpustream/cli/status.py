@@ -72,9 +72,16 @@ def _headlines(agent: Record) -> list[str]:
         f"memory {format_size(float(values.get('resident_bytes', 0)))}",
         f"{counted(int(values['alerts_firing']), 'alert')} firing",
     ]
+    if downtime := values.get("downtime_seconds"):
+        facts.append(f"down for {_span(downtime)} in all")
     lines = [f"{_name(agent)} on {agent.tags['host']}: {', '.join(facts)}"]
     if values["released"]:
         lines.append("The GPUs are released.")
+    if stops := values.get("unclean_stops"):
+        lines.append(
+            f"It has stopped uncleanly {counted(int(stops), 'time')}, as by a kill or a power cut, "
+            "which can cost the last samples."
+        )
     if "storage_error" in values:
         lines.append(str(values["storage_error"]))
     if "reload_error" in values:
@@ -112,6 +119,8 @@ def _sink(sample: Record) -> list[str]:
     state = str(values.get("problem", "failing" if values.get("failing") else "ok"))
     if values["records_damaged"]:
         state += f"; {values['records_damaged']:,} of the dropped were damaged on disk"
+    if deleted := values.get("dead_letters_deleted"):
+        state += f"; {deleted:,} of the rejected are no longer in the dead letters"
     if "last_error" in values:
         state += (
             f"; last error {_span(values['last_error_age_seconds'])} ago: {values['last_error']}"

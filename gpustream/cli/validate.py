@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from gpustream.pipeline import config
+from gpustream.pipeline import config, ownership
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.problems import BadPipeline
 from gpustream.wording import counted, printable
@@ -24,9 +24,12 @@ def summarise(path: Path, pipeline: Pipeline) -> None:
 
 def load_as_json(path: Path) -> Pipeline:
     """Prints the verdict, and exits unless it is valid."""
+    pipeline: Pipeline | None
     try:
         pipeline = config.load(path)
         problems = pipeline.warnings
+        if conflict := ownership.conflict(pipeline):
+            pipeline, problems = None, [conflict, *problems]
     except BadPipeline as error:
         pipeline, problems = None, str(error).splitlines()
     click.echo(json.dumps({"file": str(path), "valid": bool(pipeline), "problems": problems}))

@@ -7,10 +7,11 @@ _INTEGERS = (
     *("records_damaged", "queue_bytes", "failing", "watchers", "cache_bytes", "resident_bytes"),
     *("alerts_firing", "released", "reloads", "records_skipped", "lag_records"),
     *("assigned_partitions", "polls_missed", "lines_left_out"),
+    *("dead_letters_deleted", "unclean_stops", "slow_saves"),
 )
 _FLOATS = (
     *("oldest_age_seconds", "last_error_age_seconds", "interval_seconds", "read_seconds"),
-    *("latest_read_seconds", "uptime_seconds", "cpu_seconds"),
+    *("latest_read_seconds", "uptime_seconds", "cpu_seconds", "downtime_seconds"),
 )
 _TEXTS = ("last_error", "problem", "reload_error", "storage_error")
 
@@ -18,6 +19,7 @@ INTERNAL_COUNTERS = (
     *("records_in", "records_written", "records_dropped", "records_rejected", "records_damaged"),
     *("records_skipped", "reloads", "read_seconds", "cpu_seconds"),
     *("polls_missed", "lines_left_out"),
+    *("dead_letters_deleted", "unclean_stops", "slow_saves", "downtime_seconds"),
 )
 INTERNAL_FIELDS: dict[str, type[Value]] = {
     **dict.fromkeys(_INTEGERS, int),

@@ -14,6 +14,7 @@ from gpustream.records import PartitionTime, Record
 from gpustream.sources.base import Source
 from gpustream.throttle import Throttle
 from gpustream.transforms.base import Keeper, Transform
+from gpustream.transforms.filter import Filter
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,9 @@ class Guard:
         self._trusted = is_built_in(component)
         self._throttle = Throttle()
         self._count = 0
+        self.left_out = 0
+        """How many bad records it has made."""
+        self.may_drop_alerts = isinstance(component, Filter) or not self._trusted
 
     def admit(self, records: list[Record], known: Iterable[Record] = ()) -> list[Record]:
         if self._trusted:
@@ -52,6 +56,7 @@ class Guard:
             try:
                 admitted.append(record if id(record) in unchanged else jsonl.checked(record))
             except jsonl.BadRecord as error:
+                self.left_out += 1
                 self.complain(f"made a bad record, which is left out: {error}")
         return admitted
 
@@ -67,24 +72,38 @@ class Chain:
         self.transforms = transforms
         self.lag_us = lag_us
         self.key = key
+        self.withheld: list[Record] = []
+        """The alerts that a transform did not pass on in the last call of `process`."""
         self._stages = []
         for transform in transforms:
             self._stages.append((transform, Guard(transform), self.lag_us))
             self.lag_us += transform.lag_us
 
     def process(self, records: list[Record], then: Then = None) -> list[Record]:
+        self.withheld = []
         for transform, guard, lag_us in self._stages:
             try:
                 output = transform.process(records) if records else []
                 if then:
                     output = output + then(transform, lag_us)
-                records = guard.admit(output, records)
+                output = guard.admit(output, records)
+                if guard.may_drop_alerts:
+                    self.withheld += _alerts_left_out(records, output)
+                records = output
             except Exception as error:
                 guard.complain(f"failed, so a batch passes it by: {describe(error)}")
         for transform in self.transforms:
             if isinstance(transform, Keeper):
                 records = transform.label(records)
+                self.withheld = self.withheld and transform.label(self.withheld)
         return records
+
+    def filters_out(self, alert: Record) -> bool:
+        return any(isinstance(one, Filter) and not one.process([alert]) for one in self.transforms)
+
+    def left_out(self) -> dict[str, int]:
+        """Return how many records each transform could not use, by the key of its state."""
+        return {self.key_of(one): guard.left_out + one.left_out for one, guard, _ in self._stages}
 
     def turn_to(self, clock: PartitionTime) -> None:
         for transform in self.transforms:
@@ -113,29 +132,29 @@ class Chain:
             if only_pressing and not (isinstance(transform, Keeper) and transform.is_busy()):
                 continue
             if isinstance(transform, Keeper) and not only_pressing:
-                key = self._key_of(transform)
+                key = self.key_of(transform)
                 state |= {f"{key}#{slot}": data for slot, data in transform.archive().items()}
             try:
                 if (snapshot := transform.snapshot()) is not None:
                     saved = {"type": transform.stored_as, "state": snapshot}
-                    state[self._key_of(transform)] = msgspec.Raw(msgspec.json.encode(saved))
+                    state[self.key_of(transform)] = msgspec.Raw(msgspec.json.encode(saved))
             except Exception as error:
                 guard.complain(f"its state cannot be saved: {describe(error)}")
         return state
 
-    def restore(self, state: dict[str, Any], wanted: Callable[[Transform], bool]) -> None:
+    def restore(self, state: dict[str, Any], keys: dict[Transform, list[str]]) -> None:
+        """Give each transform in `keys` the state that was saved under those keys."""
         for transform, guard, _ in self._stages:
-            if not wanted(transform):
-                continue
-            saved = state.get(self._key_of(transform))
-            try:
-                if saved and saved["type"] == transform.stored_as:
-                    transform.restore(saved["state"])
-                if isinstance(transform, Keeper):
-                    start = f"{self._key_of(transform)}#"
-                    transform.restore_archive([v for k, v in state.items() if k.startswith(start)])
-            except Exception as error:
-                guard.complain(f"starts afresh, as its saved state is of no use: {describe(error)}")
+            for key in keys.get(transform, ()):
+                try:
+                    if (saved := state.get(key)) and saved["type"] == transform.stored_as:
+                        transform.restore(saved["state"])
+                    if isinstance(transform, Keeper):
+                        items = [v for k, v in state.items() if k.startswith(f"{key}#")]
+                        transform.restore_archive(items)
+                except Exception as error:
+                    why = describe(error)
+                    guard.complain(f"starts afresh, as its saved state is of no use: {why}")
 
     def carry_over(self, old: "Chain") -> list[Transform]:
         """Takes those of `old` that have not changed in place of its own, and returns them."""
@@ -147,5 +166,12 @@ class Chain:
         self.transforms = [stage[0] for stage in self._stages]
         return kept
 
-    def _key_of(self, transform: Transform) -> str:
+    def key_of(self, transform: Transform) -> str:
         return f"{self.key}{transform.options.name}"
+
+
+def _alerts_left_out(before: list[Record], after: list[Record]) -> list[Record]:
+    if not (alerts := [one for one in before if one.kind == "alert"]):
+        return []
+    passed = {(r.values.get("alert_id"), r.values.get("state")) for r in after if r.kind == "alert"}
+    return [a for a in alerts if (a.values.get("alert_id"), a.values.get("state")) not in passed]

@@ -1,6 +1,7 @@
 """Reads a pipeline file into components that are ready to run, or says all that is wrong."""
 
 import dataclasses
+import hashlib
 import os
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -85,6 +86,8 @@ class Origin:
     """Raises GpustreamError."""
     is_followed: bool = False
     """Whether a change of the file is reason enough for a reload."""
+    digest: str = ""
+    """Of the file's text, by which it is known again under another name."""
 
 
 @dataclass(frozen=True)
@@ -127,9 +130,10 @@ class Pipeline:
 
 def load(path: Path, with_sinks: bool = True) -> Pipeline:
     """Raises BadPipeline. Touches neither the network nor a GPU."""
-    pipeline = parse(read(path), path, with_sinks)
+    pipeline = parse(data := read(path), path, with_sinks)
+    again, digest = partial(load, path.absolute()), hashlib.sha256(data).hexdigest()
     # A pipe cannot be read twice.
-    origin = Origin(path.absolute(), partial(load, path.absolute())) if path.is_file() else None
+    origin = Origin(path.absolute(), again, digest=digest) if path.is_file() else None
     return dataclasses.replace(pipeline, origin=origin)
 
 

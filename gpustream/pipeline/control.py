@@ -5,7 +5,7 @@ from typing import NamedTuple
 from gpustream.pipeline.flow import own_event
 from gpustream.pipeline.registry import is_built_in
 from gpustream.pipeline.runner import Runner
-from gpustream.records import SOURCE_DOWN, STORAGE_DOWN, Record
+from gpustream.records import AGENT_RULES, RECORDS_LOST, Record
 from gpustream.transforms.alerting.defaults import MISSING
 from gpustream.transforms.alerting.transform import RuleTransform
 
@@ -46,7 +46,7 @@ def rule_names(runner: Runner) -> list[str] | None:
     if not all(map(is_built_in, transforms)):
         return None
     own = (one.rules for one in transforms if isinstance(one, RuleTransform))
-    return [SOURCE_DOWN, STORAGE_DOWN, *(rule.name for rules in own for rule in rules)]
+    return [*AGENT_RULES, *(rule.name for rules in own for rule in rules)]
 
 
 async def clear(runner: Runner, alert_ids: set[str], user: str) -> list[Outcome]:
@@ -60,8 +60,12 @@ async def clear(runner: Runner, alert_ids: set[str], user: str) -> list[Outcome]
         tags = {tag: text for tag, text in alert.tags.items() if tag not in _OF_THE_ALERT}
         event = own_event("clear", tags, f"cleared by {user}", {"alert_id": alert_id})
         last_us = max(event.time_us, last_us + 1)
-        if alert_id not in owners:
-            obstacle: str | None = "it ends by itself, once its cause has gone"
+        obstacle: str | None = None
+        loss = flow.troubles.firing(RECORDS_LOST, alert.tags["id"])
+        if loss and loss.values["alert_id"] == alert_id:
+            flow.troubles.end(RECORDS_LOST, alert.tags["id"], "cleared", f"cleared by {user}")
+        elif alert_id not in owners:
+            obstacle = "it ends by itself, once its cause has gone"
             if runner.pipeline.is_fleet and alert.tags["host"] != runner.pipeline.host:
                 obstacle = f"the agent on {alert.tags['host']} raised it; clear it there"
         elif holding := owners[alert_id].obstacle(alert, last_us):

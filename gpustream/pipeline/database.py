@@ -1,4 +1,4 @@
-"""The state on disk: one SQLite file in the state folder. Every call here blocks."""
+"""Keeps the state in an SQLite file of the state folder. Every call here blocks."""
 
 import fcntl
 import logging
@@ -42,8 +42,12 @@ class Refused(GpustreamError):
 
 
 class Database:
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / "state.db"
+    def __init__(self, folder: Path, is_backup: bool = False) -> None:
+        """The backup relies on the lock that the main database holds on their folder."""
+        self.path = folder / ("backup.db" if is_backup else "state.db")
+        self.damage: str | None = None
+        """What was wrong with the file when it was opened, such as "was empty"."""
+        self._is_backup = is_backup
         self._lock: int | None = None
         self._connection: sqlite3.Connection | None = None
         self.is_open = False
@@ -61,14 +65,33 @@ class Database:
 
     def open(self) -> tuple[dict[str, bytes], bool]:
         """The state, and whether it is whole. Raises Refused, or one of FAILURES."""
+        was_used = self.path.with_name("lock").exists()
         self._take_lock()
+        self.damage = None
+        if was_used and _inode(self.path) is None:
+            self.damage = "was empty" if self.path.exists() else "was missing"
         try:
-            return self._connect()
+            state, is_whole = self._connect()
         except _DAMAGE as error:
             if not _is_damage(error):
                 raise
             self._set_aside(error)
-            return self._connect()
+            self.damage = "was damaged"
+            state, is_whole = self._connect()
+        if not is_whole:
+            self.damage = self.damage or ("was damaged" if self._held else None)
+            self.reset_to(state)
+        return state, is_whole
+
+    def reset_to(self, state: Mapping[str, bytes]) -> None:
+        """Have the next write replace all that is in the file by this."""
+        self._held, self._is_blank = dict(state), True
+
+    def copy_from(self, other: "Database") -> None:
+        """Write what it takes to hold the same as `other`."""
+        keys = (self._held.keys() | other._held.keys()) - {_COUNT}
+        self.write({k: other._held.get(k) for k in keys if other._held.get(k) != self._held.get(k)})
+        self._held = dict(other._held)  # so that the two share their bytes
 
     def write(self, changes: Mapping[str, bytes | None]) -> None:
         """All of them or none. None removes a key."""
@@ -79,14 +102,14 @@ class Database:
         if count != self._held.get(_COUNT):
             changes = {**changes, _COUNT: count}
         try:
-            self._write({**self._held, **changes} if self._is_blank else changes)
+            self._write(changes)
         except _DAMAGE as error:
             if not _is_damage(error):
                 raise
             self._disconnect()
             self._set_aside(error)
             self._is_blank = True
-            self._write({**self._held, **changes})
+            self._write(changes)
         self._is_blank = False
         for key, data in changes.items():
             self._held[key] = data
@@ -94,7 +117,7 @@ class Database:
                 del self._held[key]
 
     def _start_again(self) -> None:
-        """The file has been deleted or replaced, so what is written to it would be lost."""
+        """The file has been deleted, emptied or replaced, so writes to it would be lost."""
         if self._connection:
             logger.error("%s has gone; writing it again", self.path)
         self._disconnect()
@@ -111,6 +134,9 @@ class Database:
             self._connect()
         assert self._connection
         with self._connection as connection:
+            if self._is_blank:
+                connection.execute("DELETE FROM state")
+                changes = {**self._held, **changes}
             gone = [(key,) for key, data in changes.items() if data is None]
             connection.executemany("DELETE FROM state WHERE key = ?", gone)
             connection.executemany(
@@ -132,7 +158,7 @@ class Database:
             self._lock = None
 
     def _take_lock(self) -> None:
-        if self._lock is not None:
+        if self._lock is not None or self._is_backup:
             return
         folder = self.path.parent
         folder.mkdir(mode=0o750, parents=True, exist_ok=True)
@@ -204,9 +230,7 @@ class Database:
         kept = self.path.with_suffix(".damaged")
         self.path.replace(kept)
         Path(f"{self.path}-wal").unlink(missing_ok=True)
-        logger.error(
-            "%s is damaged (%s); starting afresh, and keeping it as %s", self.path, error, kept.name
-        )
+        logger.error("%s is damaged (%s); keeping it as %s", self.path, error, kept.name)
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
@@ -215,10 +239,12 @@ class Database:
 
 
 def _inode(path: Path) -> int | None:
+    """Return None if the file is missing or empty."""
     try:
-        return path.stat().st_ino
+        status = path.stat()
     except FileNotFoundError:
         return None
+    return status.st_ino if status.st_size else None
 
 
 def _crc(key: str, data: bytes) -> int:

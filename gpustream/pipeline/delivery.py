@@ -1,4 +1,12 @@
-"""Gets one sink's queue into the sink: batching, deadlines, retries and rejections."""
+"""Gets one sink's queue into the sink.
+
+One task opens the sink and then makes one call at a time. Each call is the first of these that is
+due: a record out of turn, to see whether the server works (see `isolation`); a batch from the
+queue; another attempt at a record that was set aside; or a ping, if there is nothing to write.
+
+A batch that is rejected is halved until the records at fault are alone, and those go to the dead
+letters. After any other failure the sink is closed and opened again, with a growing pause between.
+"""
 
 import logging
 import math
@@ -13,13 +21,24 @@ import anyio.lowlevel
 
 from gpustream.errors import describe
 from gpustream.pipeline.dead_letters import DeadLetters
+from gpustream.pipeline.isolation import LaneSearch, OutOfTurn, Step
+from gpustream.pipeline.pacing import Pacing
 from gpustream.pipeline.queue import Queue
+from gpustream.pipeline.set_aside import Entry
+from gpustream.pipeline.sink_condition import SinkCondition
+from gpustream.pipeline.spool.lane import Lane
 from gpustream.records import Record
-from gpustream.sinks.base import Blocked, PartlyRejected, ReaderGone, Rejected, Retry, Sink
-from gpustream.throttle import Throttle
-from gpustream.units import format_duration, format_size
+from gpustream.sinks.base import (
+    Blocked,
+    PartlyRejected,
+    ReaderGone,
+    Rejected,
+    Retry,
+    Sink,
+    Unavailable,
+)
+from gpustream.units import format_duration
 from gpustream.wakeup import Signal
-from gpustream.wording import counted, still_trying
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +46,12 @@ FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 5.0
 LONGEST_RETRY_AFTER_SECONDS = 600.0
 CLOSE_SECONDS = 2.0
+GIVE_UP_SECONDS = 900.0
+"""A record that has been set aside for this long goes to the dead letters."""
+# The same, for a run that has nothing left to do but to wait for it.
+_GIVE_UP_FAILURES = 8
+# Only alerts are urgent enough to be tried every few seconds, and there can be many samples.
+_PATIENCE_WITH_OTHER_KINDS = 24
 # Of a flush interval. The rest is for the write, which then ends before the spool is needed.
 _GATHERING_SHARE = 0.83
 
@@ -35,144 +60,356 @@ class _TimedOut(Retry):
     pass
 
 
+class _Interrupted(_TimedOut):
+    """A call that was likely to fail has made way for a new alert."""
+
+
+class _Reopen(Exception):
+    """A failure has been dealt with, and the next call is due as soon as the sink is open again."""
+
+
 class Delivery:
     def __init__(
         self, sink: Sink, queue: Queue, on_progress: Callable[[], None], letters: DeadLetters | None
     ) -> None:
-        self.name = str(sink.options.name)
-        self.last_error: tuple[str, float] | None = None
-        """With its monotonic time."""
-        self.is_failing = False
-        self._letters = letters
-        self._running = anyio.CancelScope()
-        self._is_writing = self._is_retired = False
-        self.queue = queue
-        self._sink = sink
-        self._on_progress = on_progress
+        self.name, self.queue = str(sink.options.name), queue
+        self.condition = SinkCondition(self.name, queue)
+        self.letters = letters
+        self._sink, self._on_progress = sink, on_progress
+        self._limit = sink.most_at_once or sys.maxsize
+        self._searches = {lane: LaneSearch(self._limit) for lane in queue.lanes}
+        self._out_of_turn = OutOfTurn(queue)
+        self._trial: Record | None = None
+        """The record that is to be written out of turn next."""
+        self._pacing = Pacing(queue, sink.options.timeout, may_grow=sink.is_remote)
         self._gathering = sink.options.flush_interval * _GATHERING_SHARE
+        self._running, self._pause = anyio.CancelScope(), anyio.CancelScope()
+        self._interruptible: tuple[anyio.CancelScope, float] | None = None
+        """The call in progress, if a new alert should end it, and the last commit before it."""
         self._changed = Signal()
-        self._waiting_until: float | None = None
-        self._pause = anyio.CancelScope()
-        self._most_at_once = self._limit = sink.most_at_once or sys.maxsize
-        self._failures = 0
-        self._failure_log = Throttle()
-        self._failure_logged = False
-        self._blockage_log = Throttle()
-        self._rejection_log = Throttle()
-        self._drop_log = Throttle()
+        self._waiting_until = math.inf
+        self._ping_at = -math.inf if sink.ping_interval else math.inf
+        self._is_retired = self._is_ending = self._was_aside_last = self._is_split = False
+        self._seconds = 0.0
+        """How long the last call took."""
 
     def on_commit(self, may_drop: bool) -> None:
-        if may_drop and self.queue.shed() and self._drop_log.allows():
-            logger.warning(
-                "%s: its queue is full at %s; %s dropped in all, the oldest samples first",
-                self.name,
-                format_size(self.queue.limit_reached),
-                counted(self.queue.counts.dropped, "record"),
-            )
+        if may_drop and self.queue.shed():
+            self.condition.note_drops()
         self.look_again()
 
     def look_again(self) -> None:
-        if self.queue.due(self._gathering) != self._waiting_until:
+        if self._next_due() != self._waiting_until:
             self._changed.notify()
+        if self._interruptible:
+            scope, commit = self._interruptible
+            if commit < self.queue.last_alert_commit <= self.queue.released:
+                scope.cancel()
 
     def flush(self) -> None:
-        """What is queued now waits no longer for a fuller batch."""
+        """Write what is queued now without waiting for a fuller batch."""
         self.queue.flushed_at = anyio.current_time()
         self.look_again()
 
-    def hurry(self) -> None:
-        """No more is coming: write what there is without waiting for a fuller batch."""
-        self._gathering = 0.0
-        self._failures = min(self._failures, 1)
+    def hurry(self, is_unbounded: bool) -> None:
+        """Write what there is, since no more is coming.
+
+        `is_unbounded` says that the run will wait until the queue is empty, however long it takes.
+        """
+        self._gathering, self._is_ending = 0.0, is_unbounded
+        self.condition.failures = min(self.condition.failures, 1)
+        for entry in self.queue.set_aside.entries:
+            entry.next_attempt = -math.inf
         self._changed.notify()
         self._pause.cancel()
 
     def retire(self) -> None:
-        """Another takes over the queue. A write is left to finish, or it would be repeated."""
+        """Let another take over the queue. A write is left to finish, or it would be repeated."""
         self._is_retired = True
-        if self._is_writing:  # one with no deadline cannot be withdrawn
-            self._running.deadline = anyio.current_time() + (self._sink.options.timeout or math.inf)
-        else:
+        if self.condition.busy_since is None or self._interruptible:
             self._running.cancel()
+        else:  # a write with no deadline cannot be withdrawn
+            self._running.deadline = anyio.current_time() + (self._pacing.deadline() or math.inf)
 
     async def run(self) -> None:
-        """Until retired or cancelled, or until the sink raises ReaderGone."""
+        """Deliver until retired or cancelled, or until the sink raises ReaderGone."""
         with self._running:
-            await self._deliver()
+            while not self._is_retired:
+                if (error := await self._open_and_write()) and not self._is_retired:
+                    await self._back_off(error.after if isinstance(error, Retry) else 0.0)
+                await anyio.lowlevel.checkpoint()
 
-    async def _deliver(self) -> None:
-        while not self._is_retired:
-            try:
-                await self._within_deadline(self._sink.open)
-                while not self._is_retired:
-                    await self._wait_until_due()
-                    await self._write_batch()
-                return
-            except ReaderGone:
-                raise
-            except Exception as error:
-                self._note_failure(error)
-                asked = error.after if isinstance(error, Retry) else 0.0
-            finally:
-                await self._close()
-            if not self._is_retired:
-                await self._back_off(asked)
-
-    async def _wait_until_due(self) -> None:
-        while (due := self.queue.due(self._gathering)) is None or due > anyio.current_time():
-            self._waiting_until = due
-            with anyio.CancelScope(deadline=math.inf if due is None else due):
-                await self._changed.wait()
-
-    async def _write_batch(self) -> None:
-        batch = self.queue.take(anyio.current_time(), self._limit)[: self._limit]
-        self._is_writing, written = True, 0
-        rejected: list[Record] = []
-        hold_until = -math.inf
+    async def _open_and_write(self) -> Exception | None:
+        """Return the failure that calls for a pause, if it was one that ended this."""
         try:
-            while length := min(self._most_at_once, len(batch) - written - len(rejected)):
-                part = batch[(done := written + len(rejected)) : done + length]
-                try:
-                    await self._within_deadline(partial(self._sink.write, part))
-                except PartlyRejected as error:
-                    refused = [part[position] for position in sorted(set(error.positions))]
-                    rejected += refused
-                    written += length - len(refused)
-                    self._note_rejection(error, len(rejected))
-                except (Rejected, _TimedOut) as error:
-                    # Halving finds a rejected record, or a size that a slow link can carry.
-                    self._most_at_once = max(1, length // 2)
-                    if isinstance(error, _TimedOut):
-                        raise
-                    if length == 1:
-                        rejected += part
-                        self._note_rejection(error, len(rejected))
-                else:
-                    written += length
-                    self._most_at_once = min(max(self._most_at_once, 2 * length), self._limit)
+            await self._call(self._sink.open, self._pacing.deadline())
+            while not self._is_retired:
+                await self._wait_until_due()
+                await self._do_next()
                 # A sink that never really waits must not keep the others from running.
                 await anyio.lowlevel.checkpoint()
-                if self._is_retired or self.queue.is_overtaken(anyio.current_time()):
-                    break
-        except Blocked as error:
-            self._log_failure(error, self._blockage_log)
-            hold_until = anyio.current_time() + LONGEST_PAUSE_SECONDS
+        except ReaderGone:
+            raise
+        except _Reopen:
+            pass
+        except Exception as error:
+            self.condition.note_failure(error)
+            return error
         finally:
-            if rejected and self._letters:
-                await self._letters.keep(rejected)
-            self._is_writing = False
-            self.queue.settle(written, len(rejected), hold_until)
-            self._on_progress()
-        if written or rejected:
-            self._note_success()
-            self.is_failing = not written
+            await self._close()
+        return None
 
-    async def _within_deadline(self, call: Callable[[], Awaitable[None]]) -> None:
-        timeout = self._sink.options.timeout
-        with anyio.move_on_after(timeout) as scope:
-            await call()
-        if scope.cancelled_caught:
-            raise _TimedOut(f"no answer within {format_duration(timeout or 0)}")
+    def _next_due(self) -> float:
+        queue = self.queue
+        if self._trial or queue.set_aside.is_full:
+            return -math.inf
+        if not queue.counts.queued:
+            return self._ping_at
+        due, entry = queue.due(self._gathering), queue.set_aside.next_entry()
+        return min(math.inf if due is None else due, entry.next_attempt if entry else math.inf)
+
+    async def _wait_until_due(self) -> None:
+        while (due := self._next_due()) > anyio.current_time():
+            is_unproven = self.condition.failures or not self.condition.has_worked
+            if is_unproven and not self._sink.ping_interval and not self.queue.counts.queued:
+                self.condition.note_success()  # it is open, and has nothing else to fail at
+            self._waiting_until = due
+            with anyio.CancelScope(deadline=due):
+                await self._changed.wait()
+
+    async def _do_next(self) -> None:
+        queue, now = self.queue, anyio.current_time()
+        if record := self._trial:
+            self._trial = None
+            return await self._write_out_of_turn(record)
+        if not queue.counts.queued:
+            return await self._ping()
+        due, lane = queue.due(self._gathering), queue.next_lane(now)
+        is_lane_due = due is not None and due <= now
+        is_new_alert = lane is queue.alerts and not self._searches[lane].suspect
+        if entry := queue.set_aside.next_entry():
+            # They take turns with the lanes, so that neither can starve the other.
+            must_yield = is_lane_due and (is_new_alert or self._was_aside_last)
+            if queue.set_aside.is_full or (entry.next_attempt <= now and not must_yield):
+                self._was_aside_last = True
+                return await self._write_aside(entry)
+        self._was_aside_last = False
+        return await self._write_lane(lane, now)
+
+    async def _write_lane(self, lane: Lane, now: float) -> None:
+        queue, search = self.queue, self._searches[lane]
+        lanes = (lane, queue.events) if self._may_merge(lane, now) else (lane,)
+        waited_bytes, written = lane.size, 0
+        rejected: list[Record] = []
+        taken = queue.take(lanes, search.size)
+        if not (batch := self._before_first_exception(taken, lane)):
+            return
+        try:
+            is_suspect = batch == [search.suspect] and not self._pacing.is_server_slow
+            rejected, why = await self._write(batch, is_interruptible=is_suspect)
+            written = len(batch) - len(rejected)
+        except Rejected:
+            search.halve(len(batch))
+            return
+        except Blocked as error:
+            self._is_split = True
+            if len(lanes) == 1:
+                self.condition.note_blockage(lane, error)
+                lane.held_until = anyio.current_time() + LONGEST_PAUSE_SECONDS
+            return
+        except ReaderGone:
+            raise
+        except Exception as error:
+            if self._goes_on_at_once(search, batch, error):
+                self.condition.note_failure(error)
+                raise _Reopen from None
+            raise
+        finally:
+            queue.settle(written, len(rejected))
+            self._on_progress()
+        search.note_progress(len(taken))
+        if len(rejected) == len(taken) == 1:  # its neighbours may well be rejected too
+            search.halve(1)
+        if lane is queue.samples:
+            self._pacing.note_samples_written(self._seconds, waited_bytes)
+        elif not (queue.alerts.size or queue.events.size):
+            self._is_split = False
+        self._note_answer(lane, rejected, why, is_all_rejected=not written)
+
+    def _may_merge(self, lane: Lane, now: float) -> bool:
+        """Return whether the events can go with the alerts, which they must not hold up."""
+        queue = self.queue
+        if lane is not queue.alerts or self._is_split or not queue.can_merge(now, self._limit):
+            return False
+        searches = self._searches[lane], self._searches[queue.events]
+        return self._sink.keeps_strict_order or not any(one.is_active for one in searches)
+
+    def _before_first_exception(self, taken: list[Record], lane: Lane) -> list[Record]:
+        """Return the records up to the first that is not to be written with the others.
+
+        If that is the very first, it is dealt with here, and the queue is settled.
+        """
+        queue, search, early = self.queue, self._searches[lane], self._out_of_turn
+        if taken and search.is_suspect_at_fault and taken[0] == search.suspect:
+            entry = queue.set_aside.add(taken[0], lane.oldest.commit if lane.oldest else 0)
+            entry.failures, entry.first_failure = 1, time.monotonic()
+            search.drop_suspect()
+            self.condition.note_set_aside()
+            queue.settle(moved=1)
+        elif taken and early and early.is_written(taken[0]):
+            early.forget(taken[0])
+            queue.settle(written=1)
+        elif taken and queue.set_aside.holds_back(taken[0]):
+            queue.set_aside.add(taken[0], int(queue.oldest_commit()))
+            queue.settle(moved=1)
+        elif taken and (early or queue.set_aside.entries):
+            for position, record in enumerate(taken):
+                if early.is_written(record) or queue.set_aside.holds_back(record):
+                    return taken[:position]
+            return taken
+        elif taken:
+            return taken
+        self._on_progress()
+        return []
+
+    def _goes_on_at_once(self, search: LaneSearch, batch: list[Record], error: Exception) -> bool:
+        """Plan the next call after a failed batch, and return whether it should come at once."""
+        timed_out = isinstance(error, _TimedOut)
+        if self._sink.keeps_strict_order:
+            if timed_out:  # to find a size that a slow link can carry
+                search.halve(len(batch))
+            return False
+        if _is_about_the_server(error):
+            return False
+        step = search.note_failure(batch, timed_out, bool(self.queue.set_aside.entries))
+        if step is Step.TRY_ANOTHER:
+            self._trial = self._out_of_turn.choose(batch[0], anyio.current_time())
+        is_asked_to_wait = isinstance(error, Retry) and error.after > 0
+        return not is_asked_to_wait and (step is Step.WRITE_AGAIN or bool(self._trial))
+
+    async def _write_out_of_turn(self, record: Record) -> None:
+        try:
+            await self._call(partial(self._sink.write, [record]), self._pacing.deadline())
+        except (Rejected, PartlyRejected):
+            pass  # the server works, and the record is rejected again in its turn
+        else:
+            self._out_of_turn.note_written(record)
+        self._pacing.note_answer(self._seconds)
+        self._note_answer(None, [], "", is_all_rejected=False)
+
+    async def _write_aside(self, entry: Entry) -> None:
+        try:
+            rejected, why = await self._write(
+                [entry.record], is_interruptible=not self._pacing.is_server_slow, is_aside=True
+            )
+        except ReaderGone:
+            raise
+        except _Interrupted:
+            raise _Reopen from None
+        except Exception as error:
+            if _is_about_the_server(error):
+                raise
+            await self._note_failure_aside(entry, error)
+            if isinstance(error, Retry) and error.after > 0:
+                await anyio.sleep(min(error.after, LONGEST_RETRY_AFTER_SECONDS))
+            raise _Reopen from None
+        self._settle_aside(entry, is_written=not rejected)
+        self._note_answer(None, rejected, why, is_all_rejected=bool(rejected))
+
+    async def _note_failure_aside(self, entry: Entry, error: Exception) -> None:
+        self.condition.note_failure_aside(error)
+        entry.failures += 1
+        entry.first_failure = min(entry.first_failure, time.monotonic())
+        longest = LONGEST_PAUSE_SECONDS
+        if entry.record.kind != "alert" and not self._is_ending:
+            longest *= _PATIENCE_WITH_OTHER_KINDS
+        pause = max(_growing_pause(entry.failures, longest), self._seconds)
+        entry.next_attempt = anyio.current_time() + pause
+        has_waited = time.monotonic() - entry.first_failure >= GIVE_UP_SECONDS
+        has_waited |= self._is_ending and entry.failures >= _GIVE_UP_FAILURES
+        # While every write fails, the server may be down, and the record as good as any.
+        if self.queue.set_aside.is_full or (has_waited and not self.condition.failures):
+            await self._keep_dead_letters([entry.record])
+            self._settle_aside(entry, is_written=False)
+            why = f"it failed {entry.failures} times while others were written: {describe(error)}"
+            self.condition.note_rejection(why, self.letters and self.letters.path)
+
+    def _settle_aside(self, entry: Entry, is_written: bool) -> None:
+        if entry in self.queue.set_aside.entries:  # else it was withdrawn meanwhile
+            self.queue.set_aside.remove(entry)
+            self.queue.settle(written=int(is_written), rejected=int(not is_written))
+            self._on_progress()
+
+    async def _ping(self) -> None:
+        try:
+            await self._call(self._sink.ping, self._pacing.deadline(), is_interruptible=True)
+        except _Interrupted:
+            raise _Reopen from None
+        self.condition.note_success()
+        self._plan_ping()
+
+    def _plan_ping(self) -> None:
+        if interval := self._sink.ping_interval:
+            # At random, so that nodes that were started together do not ask together.
+            self._ping_at = anyio.current_time() + interval * random.uniform(0.8, 1)
+
+    async def _write(
+        self, batch: list[Record], is_interruptible: bool, is_aside: bool = False
+    ) -> tuple[list[Record], str]:
+        """Return the records that were rejected and why. Raises Rejected if that is unknown."""
+        rejected, why = [], ""
+        try:
+            deadline = self._pacing.deadline(is_longest=is_aside)
+            await self._call(partial(self._sink.write, batch), deadline, is_interruptible)
+        except PartlyRejected as error:
+            rejected, why = [batch[at] for at in sorted(set(error.positions))], str(error)
+        except Rejected as error:
+            if len(batch) > 1:
+                raise
+            rejected, why = batch, str(error)
+        if not is_aside:  # such a record may be the only one that is slow
+            self._pacing.note_answer(self._seconds)
+        await self._keep_dead_letters(rejected)
+        return rejected, why
+
+    async def _keep_dead_letters(self, records: list[Record]) -> None:
+        if records and self.letters:
+            self.queue.counts.deleted += await self.letters.keep(records)
+
+    def _note_answer(
+        self, lane: Lane | None, rejected: list[Record], why: str, is_all_rejected: bool
+    ) -> None:
+        """Note that the server works, which puts the blame on any record that has kept failing."""
+        self.condition.note_success(lane)
+        self.condition.is_rejecting = is_all_rejected
+        if rejected:
+            self.condition.note_rejection(why, self.letters and self.letters.path)
+        self._out_of_turn.note_server_works()
+        for search in self._searches.values():
+            search.is_suspect_at_fault = bool(search.suspect)
+        self._plan_ping()
+
+    async def _call(
+        self,
+        call: Callable[[], Awaitable[None]],
+        seconds: float | None,
+        is_interruptible: bool = False,
+    ) -> None:
+        queue = self.queue
+        began = self.condition.busy_since = time.monotonic()
+        try:
+            with anyio.move_on_after(seconds) as timer, anyio.CancelScope() as interruption:
+                if is_interruptible:
+                    self._interruptible = interruption, min(queue.last_alert_commit, queue.released)
+                await call()
+        finally:
+            self._seconds = time.monotonic() - began
+            self.condition.busy_since = self._interruptible = None
+        if interruption.cancelled_caught:
+            raise _Interrupted(f"no answer within {format_duration(round(self._seconds, 1))}")
+        if timer.cancelled_caught:
+            self._pacing.note_timeout()
+            raise _TimedOut(f"no answer within {format_duration(seconds or 0)}")
 
     async def _close(self) -> None:
         with anyio.move_on_after(CLOSE_SECONDS, shield=True):
@@ -182,39 +419,23 @@ class Delivery:
                 logger.debug("%s: closing failed: %s", self.name, describe(error))
 
     async def _back_off(self, asked: float) -> None:
-        pause = min(FIRST_PAUSE_SECONDS * 2 ** min(self._failures - 1, 16), LONGEST_PAUSE_SECONDS)
         # At random, so that a fleet does not return to a recovering server all at once.
+        pause = _growing_pause(self.condition.failures, LONGEST_PAUSE_SECONDS)
         pause = max(pause * random.uniform(0.5, 1), min(asked, LONGEST_RETRY_AFTER_SECONDS))
-        if asked:
+        self._ping_at = -math.inf if self._sink.ping_interval else math.inf
+        if asked > 0:
             await anyio.sleep(pause)
-        else:
-            with anyio.CancelScope() as self._pause:
-                await anyio.sleep(pause)
+            return
+        if not self._sink.keeps_strict_order:
+            for search in self._searches.values():
+                search.start_again()
+        with anyio.CancelScope() as self._pause:
+            await anyio.sleep(pause)
 
-    def _note_failure(self, error: Exception) -> None:
-        self._failures += 1
-        self._failure_logged |= self._log_failure(error, self._failure_log)
 
-    def _log_failure(self, error: Exception, throttle: Throttle) -> bool:
-        self.last_error, self.is_failing = (describe(error), time.monotonic()), True
-        if allowed := throttle.allows():
-            queued = counted(self.queue.counts.queued, "record")
-            logger.warning("%s: %s (%s queued)", self.name, still_trying(describe(error)), queued)
-        return allowed
+def _growing_pause(failures: int, longest: float) -> float:
+    return float(min(FIRST_PAUSE_SECONDS * 2 ** min(failures - 1, 16), longest))
 
-    def _note_success(self) -> None:
-        if self._failure_logged:
-            queued = counted(self.queue.counts.queued, "record")
-            logger.info("%s: writing again (%s still queued)", self.name, queued)
-            # The log must not end on good news while the sink is down again.
-            self._failure_log.note_recovery(LONGEST_PAUSE_SECONDS)
-        self._failures, self._failure_logged = 0, False
 
-    def _note_rejection(self, error: Exception, in_this_batch: int) -> None:
-        self.last_error = f"a record was rejected: {error}", time.monotonic()
-        if self._rejection_log.allows():
-            total = self.queue.counts.rejected + in_this_batch
-            kept = f"; such records go to {self._letters.path}" if self._letters else ""
-            logger.warning(
-                "%s: a record was rejected (%d in all): %s%s", self.name, total, error, kept
-            )
+def _is_about_the_server(error: Exception) -> bool:
+    return isinstance(error, Unavailable | ConnectionRefusedError)

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from gpustream import node
 from gpustream.node import now_us
+from gpustream.pipeline.downtime import Downtime
 from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.inlets import Inlets
-from gpustream.pipeline.queue import Queue
+from gpustream.pipeline.queue import Counts, Queue
 from gpustream.pipeline.reload import Reloader
 from gpustream.pipeline.store import Store
 from gpustream.records import Record, Value
@@ -20,7 +21,10 @@ _Part = tuple[str, str, dict[str, Value | None]]
 
 
 class Figures:
-    def __init__(self, flow: Flow, store: Store, inlets: Inlets, reloader: Reloader) -> None:
+    def __init__(
+        self, flow: Flow, store: Store, inlets: Inlets, reloader: Reloader, downtime: Downtime
+    ) -> None:
+        self._downtime = downtime
         self.engines: EnginePool | None = None
         self._flow, self._store, self._inlets, self._reloader = flow, store, inlets, reloader
         self._started = time.monotonic()
@@ -60,6 +64,10 @@ class Figures:
             "reloads": self._reloader.count,
             "reload_error": self._reloader.error,
             "storage_error": self._store.problem,
+            "slow_saves": self._store.slow_saves,
+            "unclean_stops": self._downtime.unclean_stops,
+            "downtime_seconds": self._downtime.seconds,
+            "records_skipped": sum(self._flow.left_out().values()),
         }  # fmt: skip
 
     def _sources(self) -> Iterator[_Part]:
@@ -69,18 +77,34 @@ class Figures:
             yield "source", intake.name, values | {"problem": intake.blind_spot()}
 
     def _sinks(self, now: int) -> Iterator[_Part]:
-        for delivery in self._flow.outlets.deliveries:
-            values = _of_queue(delivery.queue, now) | {"failing": int(delivery.is_failing)}
-            if last := delivery.last_error:
-                age = round(time.monotonic() - last[1], 3)
-                values |= {"last_error": last[0], "last_error_age_seconds": age}
-            yield "sink", delivery.name, values
+        for route in self._flow.outlets.routes:
+            problem = route.problem()
+            if not (delivery := route.delivery):  # a view has no queue, and loses nothing
+                shown = Counts(received=route.records_shown, written=route.records_shown)
+                values = _of_counts(shown) | {"queue_bytes": 0, "oldest_age_seconds": 0.0}
+            elif delivery in self._flow.outlets.deliveries:
+                values = _of_queue(delivery.queue, now)
+                if last := delivery.condition.last_error:
+                    age = round(time.monotonic() - last[1], 3)
+                    values |= {"last_error": last[0], "last_error_age_seconds": age}
+            else:
+                continue
+            if problem and problem != values.get("last_error"):
+                values |= {"last_error": problem, "last_error_age_seconds": 0.0}
+            yield "sink", route.name, values | {"failing": int(route.is_failing())}
         for name, queue in self._store.queues.orphans().items():
             yield "sink", name, _of_queue(queue, now) | {"problem": "not in the pipeline any more"}
 
 
 def _of_queue(queue: Queue, now: int) -> dict[str, Value | None]:
-    counts, oldest_us = queue.counts, queue.oldest_time_us()
+    oldest_us = queue.oldest_time_us()
+    return _of_counts(queue.counts) | {
+        "queue_bytes": queue.size,
+        "oldest_age_seconds": 0.0 if oldest_us is None else max(0.0, (now - oldest_us) / 1e6),
+    }
+
+
+def _of_counts(counts: Counts) -> dict[str, Value | None]:
     return {
         "records_in": counts.received,
         "records_written": counts.written,
@@ -88,6 +112,5 @@ def _of_queue(queue: Queue, now: int) -> dict[str, Value | None]:
         "records_dropped": counts.dropped,
         "records_rejected": counts.rejected,
         "records_damaged": counts.damaged,
-        "queue_bytes": queue.size,
-        "oldest_age_seconds": 0.0 if oldest_us is None else max(0.0, (now - oldest_us) / 1e6),
+        "dead_letters_deleted": counts.deleted,
     }

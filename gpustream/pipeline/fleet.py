@@ -169,7 +169,7 @@ class Fleet:
             partition.alerts[alert.values["alert_id"]] = one
             if one.is_firing and host not in partition.hosts and not self.is_sampled(host):
                 partition.hosts[host] = _Host(alert.time_us, alert.time_us)
-        self._flow.outlets.inherit([one for one in firing if one.is_firing])
+        self._flow.outlets.inherit([one for one in firing if one.is_firing], self._flow.filters_out)
         own, hosts = [one.alert for one in firing if one.is_own], partition.hosts.keys()
         self._flow.commit([], lambda transform, _: transform.take_over(hosts, own))
         if own:

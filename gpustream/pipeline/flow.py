@@ -15,9 +15,11 @@ from gpustream.pipeline.ledger import Ledger
 from gpustream.pipeline.outlets import Outlets
 from gpustream.pipeline.registry import is_built_in
 from gpustream.pipeline.store import Position, State, Store
+from gpustream.pipeline.succession import inherited_keys, stored_types
 from gpustream.pipeline.troubles import Troubles, resolution
 from gpustream.records import Kind, PartitionTime, Record, Value, info_event
 from gpustream.sources.base import Batch, Source
+from gpustream.transforms.aggregate import open_windows
 from gpustream.transforms.alerting.transform import RuleTransform
 from gpustream.transforms.base import Keeper, Transform
 from gpustream.transforms.health import Health
@@ -43,6 +45,8 @@ class Flow:
         self.outlets.configure(pipeline, self._branch_chains)
         self.fleet = Fleet(self)
         self._stale_keys: set[str] = set()
+        self._abandoned: State = {}
+        """What an earlier run saved for transforms that have gone since."""
         self._live_hosts: set[str] = set()
         self._sampled_hosts: set[str] = set()
         self._reached: dict[str, int] = {}
@@ -55,13 +59,18 @@ class Flow:
     def restore(self) -> None:
         """From what the store has read: at the start, or later if the disk failed then."""
         saved = {} if self.pipeline.is_fleet else self._store.saved
+        keys = inherited_keys(self._chains(), types := stored_types(saved))
+        taken = {key for own in keys.values() for key in own}
+        self._abandoned = {key: saved[key] for key in types if key not in taken}
+        if self._has_begun:  # only the built-in rules can add an old state to what they have now
+            keys = {one: own for one, own in keys.items() if isinstance(one, RuleTransform)}
         for chain in self._chains():
-            # Only the built-in rules can add an old state to one that they have gone on with.
-            chain.restore(saved, lambda one: not self._has_begun or isinstance(one, RuleTransform))
+            chain.restore(saved, keys)
         self._stale_keys.update(key for key in saved if key.startswith(("transform/", "sink/")))
         self.ledger.restore(saved)
         self.troubles.restore(self.ledger.active())
         self._boot_id = saved.get("boot_id")
+        self._note_origins()
         self.outlets.review()
         if self._has_begun:
             self.begin()
@@ -71,6 +80,7 @@ class Flow:
         is_late, self._has_begun = self._has_begun, True
         now = now_us()
         self.end_orphans()
+        self._finish_abandoned_windows()
         if not any(source.live for source in self.pipeline.sources):
             return
         self._live_hosts.update(alert.tags["host"] for alert in self.ledger.active())
@@ -94,33 +104,28 @@ class Flow:
         self.ledger.adopt(self._own_alerts())
         chains, old = _chains_of(pipeline), {chain.key: chain for chain in self._chains()}
         kept = [one for c in chains if c.key in old for one in c.carry_over(old[c.key])]
-        for chain in (chain for chain in chains if chain.key in old):
-            before = {one.options.name: one for one in old[chain.key].transforms}
-            for one in chain.transforms:
-                elder = before.get(one.options.name)
-                if isinstance(one, RuleTransform) and isinstance(elder, RuleTransform):
-                    one.inherit(elder)
-        staying = {(c.key, one.options.name, type(one)) for c in chains for one in c.transforms}
-        going = [
-            one
-            for chain in old.values()
-            for one in chain.transforms
-            if (chain.key, one.options.name, type(one)) not in staying
-        ]
+        elders = {c.key_of(one): one for c in old.values() for one in c.transforms}
+        keys = inherited_keys(chains, {key: one.stored_as for key, one in elders.items()})
+        succeeded = set()
+        for one, elder in ((one, elders[key]) for one, own in keys.items() for key in own):
+            succeeded.add(elder)
+            if isinstance(one, RuleTransform) and isinstance(elder, RuleTransform):
+                one.inherit(elder)
 
         def end(one: Transform, _: int) -> list[Record]:
-            if isinstance(one, Keeper) and one in going:
-                return one.dismiss()
-            return [] if one in kept else one.finish()
+            if one in succeeded:
+                return [] if one in kept else one.suspend(0)
+            return one.dismiss() if isinstance(one, Keeper) else one.finish()
 
         self.commit([], end)
         state = {key: value for chain in self._chains() for key, value in chain.state().items()}
         self._stale_keys.update(state)
         state = msgspec.json.decode(msgspec.json.encode(state))
         for chain in chains:
-            chain.restore(state, lambda transform: transform not in kept)
+            chain.restore(state, {one: own for one, own in keys.items() if one not in kept})
         self.pipeline, self.troubles.tags = pipeline, pipeline.tags
         self._chain, *self._branch_chains = chains
+        self._note_origins()
         self.outlets.configure(pipeline, self._branch_chains)
         self.end_orphans()
 
@@ -128,7 +133,8 @@ class Flow:
         """Resolves the agent's alerts that nothing in the pipeline would."""
         sources = {str(source.options.name) for source in self.pipeline.sources}
         tuned = (one.options.agent_rules() for one in self.transforms() if isinstance(one, Health))
-        self.troubles.configure({k: v for rules in tuned for k, v in rules.items()}, sources)
+        sinks = {route.name for route in self.outlets.routes}
+        self.troubles.configure({k: v for own in tuned for k, v in own.items()}, sources, sinks)
         self.fleet.keep_sources(sources)
         for alert in self.ledger.orphans(self._own_alerts()):
             ended = resolution(alert, now_us(), "removed", "the pipeline no longer keeps it")
@@ -153,6 +159,10 @@ class Flow:
         transforms = self.transforms()
         return self._is_settled and all(is_built_in(one) and not one.lag_us for one in transforms)
 
+    def note_unrecorded_change(self) -> None:
+        """Have the next save take the whole state, though no record has told of a change."""
+        self._is_settled = False
+
     def is_pressing(self) -> bool:
         return any(isinstance(one, Keeper) and one.is_busy() for one in self.transforms())
 
@@ -161,6 +171,13 @@ class Flow:
 
     def transforms(self) -> list[Transform]:
         return [transform for chain in self._chains() for transform in chain.transforms]
+
+    def filters_out(self, alert: Record) -> bool:
+        return self._chain.filters_out(alert)
+
+    def left_out(self) -> dict[str, int]:
+        """Return how many records each transform could not use."""
+        return {key: count for chain in self._chains() for key, count in chain.left_out().items()}
 
     def hold_us(self) -> int:
         """How long after a sample's time a window may still hold it."""
@@ -227,7 +244,22 @@ class Flow:
         self.fleet.keep_sources(())  # the next owner fills the windows that are open
         if self.pipeline.is_fleet:  # which will not remember
             self.troubles.end_all("this copy has stopped")
-        self.commit([], lambda transform, _: transform.finish())
+        is_live = any(one.live and not one.is_auxiliary for one in self.pipeline.sources)
+        if is_live and self._store.folder and not self._store.problem:
+            self.commit([], lambda transform, _: transform.suspend(now_us()))
+        else:
+            self.commit([], lambda transform, _: transform.finish())
+
+    def _finish_abandoned_windows(self) -> None:
+        for key, saved in self._abandoned.items():
+            sink = key.split("/")[1] if key.startswith("sink/") else ""
+            if samples := open_windows(saved):
+                self.outlets.commit(samples, None, None, only=sink)
+
+    def _note_origins(self) -> None:
+        names = ["", *(str(branch.sink.options.name) for branch in self.pipeline.branches)]
+        for name, chain in zip(names, self._chains(), strict=True):
+            self.ledger.move(chain.alerts(), name)
 
     def _note_step(self, step_us: int) -> None:
         if step_us:
@@ -265,7 +297,8 @@ class Flow:
         output = self._chain.process(records, then)
         # An event changes the state though no sink wants it.
         self._is_settled &= len(output) == len(records) and all(r.kind == "sample" for r in records)
-        self.outlets.commit(output, then, position, may_drop, muted=muted, age=age)
+        withheld = self._chain.withheld
+        self.outlets.commit(output, then, position, may_drop, "", muted, age, withheld)
 
 
 def _chains_of(pipeline: Pipeline) -> list[Chain]:

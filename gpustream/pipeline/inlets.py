@@ -10,6 +10,7 @@ from gpustream.pipeline.chain import is_same
 from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.intake import Intake
 from gpustream.pipeline.presence import GpuPresence
+from gpustream.pipeline.registry import is_built_in
 from gpustream.pipeline.store import State
 from gpustream.records import SOURCE_DOWN
 from gpustream.sources.base import Source, SourceContext
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 _OPEN_PATIENCE_SECONDS = 2.0
 # The kernel log may say why a driver does not open, and that is the better page.
 _LOG_FIRST_SECONDS = 0.5
+_TYPES = "source_types"
 
 
 def _will_end(source: Source) -> bool:
@@ -38,15 +40,37 @@ class Inlets:
         self._readers: dict[Intake, anyio.CancelScope] = {}
         self._changed = Signal()
         self._positions: State = {}
+        self._renamed: set[str] = set()
         self._is_replacing = self._must_stop = self._has_unused_engines = False
         self._running: tuple[TaskGroup, SourceContext] | None = None
 
     def restore(self, sources: list[Source], saved: State) -> None:
         self._positions = {key: value for key, value in saved.items() if key.startswith("source/")}
+        self._follow_renames(sources, saved.get(_TYPES, {}))
         self.intakes = [self._intake(source) for source in sources]
 
     def state(self) -> State:
-        return {f"source/{intake.name}": intake.position for intake in self.intakes}
+        state: State = dict.fromkeys(self._renamed)
+        state |= {f"source/{intake.name}": intake.position for intake in self.intakes}
+        return state | {_TYPES: self._types()}
+
+    def _types(self) -> dict[str, str]:
+        return {intake.name: type(intake.source).__name__ for intake in self.intakes}
+
+    def _follow_renames(self, sources: list[Source], types: dict[str, str]) -> None:
+        """Give a new source the position of a built-in one of its type that has gone.
+
+        A log that was read again would raise the alerts that have been dealt with. A position has
+        the path of its log, so one that is of no use is ignored.
+        """
+        names = {str(source.options.name) for source in sources}
+        gone = {kind: f"source/{name}" for name, kind in types.items() if name not in names}
+        for source in filter(is_built_in, sources):
+            if source.options.name not in types and (old := gone.pop(type(source).__name__, None)):
+                self._positions.setdefault(
+                    f"source/{source.options.name}", self._positions.pop(old, None)
+                )
+                self._renamed.add(old)
 
     async def open(self, context: SourceContext) -> bool:
         """Whether the run can begin. If not, `failure` says why."""
@@ -88,6 +112,7 @@ class Inlets:
             for name in old.keys() - {source.options.name for source in sources}:
                 self._flow.troubles.report(SOURCE_DOWN, name, None)  # if it failed meanwhile
             self._positions |= self.state()
+            self._follow_renames(sources, self._types())
             context.engines.close_unused(only_simulated=True)
             by_name = {intake.name: intake for intake in kept}
             self.intakes = [by_name.get(str(s.options.name)) or self._intake(s) for s in sources]

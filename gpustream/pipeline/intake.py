@@ -56,6 +56,10 @@ class Intake:
             return self.source.blind_spot()
         return self.summary() or (None if self.has_ended else "it is starting")
 
+    def skipped(self) -> int:
+        """Return how many records it has had to skip, or has made so badly that they were."""
+        return int(self.source.figures().get("records_skipped", 0)) + self._guard.left_out
+
     def summary(self) -> str:
         """The problem on one line: its indented details, but no advice that follows them."""
         first, *rest = (self.problem or "").split("\n")

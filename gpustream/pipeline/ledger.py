@@ -3,6 +3,7 @@
 import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import anyio
@@ -15,7 +16,7 @@ from gpustream.records import Record, Series, Value
 MOST_PER_DEVICE = 200
 _MOST_IN_ALL = 4000
 _MOST_UNREAD = 10_000
-_HISTORY = "history/"
+_HISTORY, _ROUTES = "history/", "alert_routes"
 
 _decode = msgspec.json.Decoder(list[Record]).decode
 
@@ -27,28 +28,44 @@ class _Past(NamedTuple):
     data: bytes = b"[]"
 
 
+@dataclass
+class Entry:
+    alert: Record
+    origin: str = ""
+    """The sink whose own transforms raised it, if it is such a one."""
+    is_withheld: bool = False
+    """Whether the pipeline's own transforms kept it from all the sinks."""
+    sinks: set[str] = field(default_factory=set)
+    """Those that were given the firing, and are therefore owed the resolution."""
+
+
 class Ledger:
     def __init__(self) -> None:
         self.on_change: Callable[[Record, str], None] = lambda alert, sink: None
-        self._active: dict[Value, tuple[str, Record]] = {}
-        """By id, each with the sink whose own transforms raised it, if it is such a one."""
+        self.changes: list[Entry] = []
+        """The firings and resolutions of the commit in progress."""
+        self._active: dict[Value, Entry] = {}
         self._own: set[Value] = set()
         self._history: OrderedDict[Series, _Past] = OrderedDict()
         self._length = 0
         self._changed: set[Series] = set()
         self._followers: set[MemoryObjectSendStream[Record]] = set()
 
-    def note(self, records: list[Record], sink: str = "") -> None:
+    def note(self, records: list[Record], sink: str = "", is_withheld: bool = False) -> None:
         """A resolution is replaced in the list if its tags are not its firing's."""
         for place, record in enumerate(records):
             if record.kind != "alert" or (alert_id := record.values.get("alert_id")) is None:
                 continue
             if (record.values.get("state") == "firing") == (alert_id in self._active):
                 continue  # a sink's transforms pass on the pipeline's alerts too
+            if sink and any(one.alert.values is record.values for one in self.changes):
+                continue  # likewise, for one that has fired and ended in this very commit
             if (firing := self._active.pop(alert_id, None)) is None:
-                self._active[alert_id] = sink, record
+                self._active[alert_id] = Entry(record, sink, is_withheld)
+                self.changes.append(self._active[alert_id])
             else:  # the job that the firing named may be long gone
-                record = records[place] = msgspec.structs.replace(record, tags=firing[1].tags)
+                record = records[place] = msgspec.structs.replace(record, tags=firing.alert.tags)
+                self.changes.append(replace(firing, alert=record))
             self._remember(record)
             self.on_change(record, sink)
             for follower in list(self._followers):
@@ -58,17 +75,43 @@ class Ledger:
                     self._followers.remove(follower)
                     follower.close()
 
+    def note_with_withheld(self, passed: list[Record], withheld: list[Record], sink: str) -> None:
+        """Note the alerts that came out of some transforms, and those that a filter kept back."""
+        if not withheld:
+            self.note(passed, sink)
+            return
+        self.note([a for a in withheld if a.values.get("state") == "firing"], sink, True)
+        self.note(passed, sink)
+        self.note([a for a in withheld if a.values.get("state") != "firing"], sink, True)
+
+    def owed_to(self, sink: str, given: list[Record]) -> list[Record]:
+        """Note the alerts that a sink is being given, and return the resolutions that it lacks.
+
+        A filter or `min_severity` can have changed since the firing, which the sink would then
+        show for good.
+        """
+        ids = {one.values.get("alert_id", "") for one in given if one.kind == "alert"}
+        for alert_id in ids & self._active.keys():
+            self._active[alert_id].sinks.add(sink)
+        owed = (entry.alert for entry in self.changes if sink in entry.sinks)
+        return [alert for alert in owed if alert.values["alert_id"] not in ids]
+
     def active(self, current: Iterable[Record] = ()) -> list[Record]:
         """`current` has the counts and values of now, as the transforms hold them."""
         now = {alert.values["alert_id"]: alert.values for alert in current}
         return [
-            alert.with_values(alert.values | now.get(alert_id, {}))
-            for alert_id, (_, alert) in self._active.items()
+            entry.alert.with_values(entry.alert.values | now.get(alert_id, {}))
+            for alert_id, entry in self._active.items()
         ]
 
-    def inherit(self, alert: Record, is_own: bool, sink: str) -> None:
+    def active_for(self, sink: str) -> list[Record]:
+        """Return the firing alerts that have come as far as this sink."""
+        entries = self._active.values()
+        return [one.alert for one in entries if one.origin in ("", sink) and not one.is_withheld]
+
+    def inherit(self, alert: Record, is_own: bool, sink: str, is_withheld: bool) -> None:
         """Another copy has given it out."""
-        self._active[alert.values["alert_id"]] = sink, alert
+        self._active[alert.values["alert_id"]] = Entry(alert, sink, is_withheld)
         if is_own:
             self._own.add(alert.values["alert_id"])
 
@@ -81,15 +124,21 @@ class Ledger:
         """These are the agent's own, as they stand, and so must be resolved if their rules go."""
         self._own = {alert.values["alert_id"] for alert in current}
         for alert in self.active(current):
-            self._active[alert.values["alert_id"]] = self.origin(alert), alert
+            self._active[alert.values["alert_id"]].alert = alert
+
+    def move(self, alerts: list[Record], origin: str) -> None:
+        """Note whose transforms have these alerts now, as a sink may have been renamed."""
+        for alert in alerts:
+            if entry := self._active.get(alert.values["alert_id"]):
+                entry.origin = origin
 
     def orphans(self, current: list[Record]) -> list[Record]:
         gone = self._own.difference(alert.values["alert_id"] for alert in current)
         self._own -= gone
-        return [alert for alert_id, (_, alert) in self._active.items() if alert_id in gone]
+        return [entry.alert for alert_id, entry in self._active.items() if alert_id in gone]
 
     def origin(self, alert: Record) -> str:
-        return self._active[alert.values["alert_id"]][0]
+        return self._active[alert.values["alert_id"]].origin
 
     def history(self) -> list[Record]:
         records = (record for past in self._history.values() for record in _decode(past.data))
@@ -111,6 +160,8 @@ class Ledger:
         own = {alert.values["alert_id"] for alert in current}
         alerts = (alert for alert in self.active(current) if alert.values["alert_id"] in own)
         state: State = {"alerts": [(self.origin(alert), alert) for alert in alerts]}
+        entries = ((key, entry) for key, entry in self._active.items() if key in own)
+        state[_ROUTES] = [(key, one.is_withheld, sorted(one.sinks)) for key, one in entries] or None
         while self._changed:
             past = self._history.get(series := self._changed.pop())
             state[_HISTORY + "/".join(series)] = past and past.data
@@ -119,8 +170,11 @@ class Ledger:
     def restore(self, state: State) -> None:
         saved: Any = state.get("alerts", ())
         for sink, alert in msgspec.convert(saved, list[tuple[str, Record]]):
-            self._active[alert.values["alert_id"]] = sink, alert
+            self._active[alert.values["alert_id"]] = Entry(alert, sink)
             self._own.add(alert.values["alert_id"])
+        for alert_id, is_withheld, sinks in state.get(_ROUTES, ()):
+            if entry := self._active.get(alert_id):
+                entry.is_withheld, entry.sinks = is_withheld, set(sinks)
         for key, saved in state.items():
             if key.startswith(_HISTORY) and (records := msgspec.convert(saved, list[Record])):
                 self._keep(series := records[0].series, records + self._past(series))

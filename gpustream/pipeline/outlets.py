@@ -15,7 +15,7 @@ from gpustream.pipeline.chain import Chain, Then
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.delivery import Delivery
 from gpustream.pipeline.ledger import Ledger
-from gpustream.pipeline.queue import Counts
+from gpustream.pipeline.queue import Counts, Queue
 from gpustream.pipeline.route import Route
 from gpustream.pipeline.store import Position, Store
 from gpustream.records import Kind, Record, Value
@@ -92,19 +92,20 @@ class Outlets:
         for route in self.routes:
             route.show_active_alerts()
         for name, queue in self._store.queues.orphans().items():
-            folder = self._store.folder
-            place = (
-                folder / "spool" / places.distinct_name(name)
-                if folder and queue.is_on_disk
-                else "memory, until the agent stops"
-            )
-            logger.warning(
-                "the pipeline has no sink called %r, for which %s wait in %s; "
-                "give a sink that name to send them",
-                name,
-                counted(queue.counts.queued, "record"),
-                place,
-            )
+            logger.warning("%s", self.describe_orphan(name, queue))
+
+    def describe_orphan(self, name: str, queue: Queue) -> str:
+        folder = self._store.folder
+        place = (
+            folder / "spool" / places.distinct_name(name)
+            if folder and queue.is_on_disk
+            else "memory, until the agent stops"
+        )
+        return (
+            f"the pipeline has no sink called {name!r}, for which "
+            f"{counted(queue.counts.queued, 'record')} wait in {place}; "
+            "give a sink that name to send them"
+        )
 
     def refresh(self, alerts: Callable[[], list[Record]]) -> None:
         """Counts grow with no record to say so."""
@@ -134,19 +135,22 @@ class Outlets:
         only: str = "",
         muted: tuple[Kind, ...] = (),
         age: float = 0.0,
+        withheld: list[Record] | None = None,
     ) -> None:
         """Never waits. `only` is the one sink that the records are for.
 
-        They count as having waited for `age` seconds already.
+        They count as having waited for `age` seconds already. `withheld` are the alerts that the
+        transforms did not pass on, which are still listed as firing.
         """
         if "alert" not in muted:
-            self._ledger.note(records)
+            self._ledger.note_with_withheld(records, withheld or [], "")
         entries = []
         for route in self.routes:
             own = route.apply(records, then, muted) if only in ("", route.name) else []
             if route.delivery and route.delivery in self.deliveries:
                 entries.append((route.delivery.queue, own))
             route.show(own)
+        self._ledger.changes.clear()
         if self.current:
             self.current.update([record for record in records if record.kind not in muted])
         if not muted:
@@ -159,10 +163,10 @@ class Outlets:
         """It is safe once all that has been committed so far is."""
         self._store.commit([], position, anyio.current_time())
 
-    def inherit(self, firing: list[Firing]) -> None:
+    def inherit(self, firing: list[Firing], is_withheld: Callable[[Record], bool]) -> None:
         """Another copy has given these out. Views show them, and nothing is queued."""
         for one in firing:
-            self._ledger.inherit(*one)
+            self._ledger.inherit(*one, is_withheld(one.alert))
         for route in self.routes if firing else ():
             route.show_active_alerts()
         if self.current:
@@ -191,9 +195,9 @@ class Outlets:
         while not all(delivery.queue.has_room for delivery in self.deliveries):
             await self._progress.wait()
 
-    async def drain(self) -> None:
+    async def drain(self, is_unbounded: bool) -> None:
         for delivery in self.deliveries:
-            delivery.hurry()
+            delivery.hurry(is_unbounded)
         while any(delivery.queue.counts.queued for delivery in self.deliveries):
             await self._progress.wait()
 
@@ -213,6 +217,8 @@ class Outlets:
         try:
             await route.run(self._retired.get(route.name))
         except* ReaderGone:
+            if route.delivery:
+                route.delivery.queue.discard_samples()
             self.deliveries = [one for one in self.deliveries if one is not route.delivery]
             self._progress.notify()
             self._on_reader_gone()

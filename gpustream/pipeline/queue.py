@@ -1,17 +1,28 @@
-"""One sink's bounded queue, and its books."""
+"""One sink's bounded queue, and the counts of what became of its records.
 
+A queue has three lanes, each in order: alerts; events and jobs; and samples. They are served in
+that order, so a page never waits behind a backlog of another kind. While the first two fit in one
+write, which is nearly always, they go together in the order in which they were made.
+
+A record that keeps failing while the server takes others leaves its lane for `set_aside`. It
+still counts as queued there.
+"""
+
+import heapq
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, takewhile
 from operator import attrgetter
 
-from gpustream.pipeline.spool.files import SAMPLES, URGENT
+from gpustream.pipeline.set_aside import SetAside
+from gpustream.pipeline.spool.files import ALERTS, EVENTS, SAMPLES
 from gpustream.pipeline.spool.lane import Lane
 from gpustream.pipeline.spool.segment import Chunk, Manifest
-from gpustream.records import Record
+from gpustream.records import Kind, Record
 
 BATCH_BYTES = 1 << 20
+"""The usual limit of one write."""
 MEMORY_BYTES = 64 << 20
 """The default size in memory, and the most there while the disk of a queue on disk fails."""
 DISK_BYTES = 1 << 30
@@ -20,6 +31,8 @@ TRANSIT_BYTES = 8 << 20
 _CHUNK_RECORDS = 128
 # What a full queue drops at once is at most this share of it.
 _LEAST_SEGMENTS = 32
+# A source that can wait fills half of a queue: one batch that is being written, and the next.
+_LEAST_BATCHES = 4
 
 
 @dataclass
@@ -32,44 +45,75 @@ class Counts:
     dropped: int = 0
     rejected: int = 0
     damaged: int = 0
-    """Of those dropped."""
+    """Of those dropped, the ones that could not be read back from the disk."""
+    deleted: int = 0
+    """Of those rejected, the ones that the dead letters had no room for."""
+
+    @property
+    def lost(self) -> int:
+        return self.dropped + self.rejected
 
 
 class Queue:
-    """Two lanes, each in order: samples, and everything else, which goes first."""
-
     def __init__(self, max_size: int) -> None:
         self.counts = Counts()
+        self.announced = 0
+        """How many of the lost records an alert has told of."""
         self.released: float = math.inf
-        """The last commit whose urgent records may go out."""
-        self.samples, self.urgent = self.lanes = Lane(SAMPLES), Lane(URGENT)
+        """The last commit whose alerts, events and jobs may go out."""
+        self.last_alert_commit = 0
+        self.alerts, self.events, self.samples = Lane(ALERTS), Lane(EVENTS), Lane(SAMPLES)
+        self.lanes = self.alerts, self.events, self.samples
+        self.set_aside = SetAside()
+        self.batch_bytes = BATCH_BYTES
         self.flushed_at = -math.inf
         self.sampled_at: float | None = None
         """When it was last given a sample."""
         self.takes_windows = False
         """Whether its samples too wait for their commit, as a window closed twice would differ."""
-        self._pace = 0.0
         self.limit_reached = 0
         """The size at which it last dropped records."""
-        self._taken: list[Chunk] = []
-        self._taken_from = self.samples
+        self._pace = 0.0
+        self._number = 0
+        """Alerts and events are numbered together, which tells their order after a restart too."""
+        self._taken: list[tuple[Lane, Chunk]] = []
         self._unwanted: dict[str, int] = {}
         """By host, the last commit whose records are withdrawn."""
         self._commit = 0
         self._backlog: dict[str, Manifest] = {}
         self.configure(max_size)
 
-    def configure(self, max_size: int, samples: bool = False, urgent: bool = False) -> None:
-        """The last two say which lanes are kept on disk."""
-        self.max_size = max_size
-        self.samples.is_durable, self.urgent.is_durable = samples, urgent
-        self._most_memory = min(max_size, MEMORY_BYTES) if samples else max_size
+    def configure(
+        self, max_size: int, samples: bool = False, urgent: bool = False, can_grow: bool = False
+    ) -> None:
+        """Set the size, and whether `samples` and the `urgent` other kinds are kept on disk.
+
+        A queue that `can_grow` takes more than `max_size` if its sink needs large batches.
+        """
+        self._configured_size, self._can_grow = max_size, can_grow
+        self.samples.is_durable = samples
+        self.alerts.is_durable = self.events.is_durable = urgent
         for lane in self.lanes:
             lane.segment_bytes = min(BATCH_BYTES // 2, max_size // _LEAST_SEGMENTS)
+            lane.read_ahead_bytes = min(BATCH_BYTES, max_size // _LEAST_BATCHES)
+        self.resize_batches(BATCH_BYTES)
+
+    def resize_batches(self, wanted_bytes: int) -> None:
+        """Set the limit of one write, as far as the queue's size allows."""
+        self.max_size = self._configured_size
+        if self._can_grow:
+            self.max_size = max(self.max_size, _LEAST_BATCHES * wanted_bytes)
+        samples = self.samples
+        self._most_memory = (
+            min(self.max_size, MEMORY_BYTES) if samples.is_durable else self.max_size
+        )
+        self.batch_bytes = max(BATCH_BYTES, min(wanted_bytes, self._most_memory // _LEAST_BATCHES))
+        is_large = self.batch_bytes > BATCH_BYTES
+        samples.read_ahead_bytes = 2 * self.batch_bytes if is_large else samples.segment_bytes
 
     @property
     def size(self) -> int:
-        return self.samples.size + self.urgent.size
+        return self.samples.size + self.events.size + self.alerts.size
 
     @property
     def has_room(self) -> bool:
@@ -78,34 +122,54 @@ class Queue:
 
     @property
     def has_much_unfiled(self) -> bool:
-        return self.samples.is_durable and self._memory() > 4 * BATCH_BYTES
+        spare = self._memory() - self.samples.read_ahead_bytes
+        return self.samples.is_durable and spare > 4 * BATCH_BYTES
 
     @property
     def is_on_disk(self) -> bool:
-        """All that it holds, or will be at the next save."""
-        return all(lane.is_durable or lane.is_filed for lane in self.lanes)
+        """Whether all that it holds is on disk, or will be at the next save."""
+        return not self.count_in_memory_only()
+
+    def count_in_memory_only(self) -> int:
+        """Return how many records no save would keep."""
+        aside = (self.lane_of(entry.record.kind) for entry in self.set_aside.entries)
+        in_lanes = (lane.count_unfiled() for lane in self.lanes if not lane.is_durable)
+        return sum(in_lanes) + sum(not lane.is_durable for lane in aside)
+
+    def lane_of(self, kind: Kind) -> Lane:
+        return self.samples if kind == "sample" else self.alerts if kind == "alert" else self.events
 
     def put(self, records: list[Record], commit: int, now: float, age: float = 0.0) -> bool:
-        """Whether any of them is urgent. They count as having waited for `age` already."""
+        """Return whether any of them is no sample. They count as having waited for `age`."""
         is_urgent, self._commit = False, commit
         for kind, run in groupby(records, attrgetter("kind")):
-            lane, same = self.samples if kind == "sample" else self.urgent, list(run)
-            for start in range(0, len(same), _CHUNK_RECORDS):
-                lane.append(same[start : start + _CHUNK_RECORDS], commit, now - age)
-            if lane is self.urgent:
-                is_urgent = True
-            elif now != self.sampled_at:
-                self._pace, self.sampled_at = now - (self.sampled_at or now), now
+            lane, same = self.lane_of(kind), list(run)
+            chunks = (same[at : at + _CHUNK_RECORDS] for at in range(0, len(same), _CHUNK_RECORDS))
+            if lane is self.samples:
+                for chunk in chunks:
+                    lane.append(chunk, commit, now - age)
+                if now != self.sampled_at:
+                    self._pace, self.sampled_at = now - (self.sampled_at or now), now
+                continue
+            if not (self.alerts.size or self.events.size):
+                self._number = 0  # a frame has 32 bits for it
+            for chunk in chunks:
+                lane.append(chunk, commit, now - age, self._number)
+                self._number += len(chunk)
+            is_urgent = True
+            if lane is self.alerts:
+                self.last_alert_commit = commit
         self.counts.received += len(records)
         self.counts.queued += len(records)
         return is_urgent
 
-    def resume(self, books: Counts, backlog: dict[str, Manifest]) -> None:
-        """Carries on from an earlier run. What that had only in memory is dropped."""
-        found, counts = sum(manifest.length for manifest in backlog.values()), self.counts
-        for name, count in vars(books).items():
-            setattr(counts, name, getattr(counts, name) + count)
-        self.lose(books.queued - found)
+    def resume(self, counts: Counts, backlog: dict[str, Manifest], aside: list[Record]) -> None:
+        """Carry on from an earlier run. What that had only in memory is dropped."""
+        for name, count in vars(counts).items():
+            setattr(self.counts, name, getattr(self.counts, name) + count)
+        self.lose(counts.queued - sum(one.length for one in backlog.values()) - len(aside))
+        for record in aside:
+            self.set_aside.add(record, commit=0).is_inherited = True
         self._backlog = backlog
         if not self._taken:
             self._take_up_backlog()
@@ -117,13 +181,17 @@ class Queue:
         self.counts.received += max(-count, 0)
 
     def withdraw(self, hosts: Collection[str]) -> None:
-        """Their records in memory leave the books too, once no write is in progress."""
+        """Take these hosts' records out of memory and of the counts, once no write is going on."""
         self._unwanted |= dict.fromkeys(hosts, self._commit)
         if self._unwanted and not self._taken:
             count = sum(lane.withdraw(self._unwanted) for lane in self.lanes)
-            self.counts.received -= count
-            self.counts.queued -= count
+            self._uncount(count + self.set_aside.withdraw(self._unwanted))
             self._unwanted.clear()
+
+    def discard_samples(self) -> None:
+        """Take the samples out of the queue and of the counts, since nobody wants them."""
+        while count := self.samples.drop_oldest():
+            self._uncount(count)
 
     def shed(self) -> int:
         """Drop what does not fit, oldest first: samples, then events and jobs, alerts last."""
@@ -131,20 +199,20 @@ class Queue:
         while excess := max(0, self.size - self.max_size, self._memory() - self._most_memory):
             in_memory = self.size <= self.max_size
             self.limit_reached = self._most_memory if in_memory else self.max_size
-            count = self.samples.drop_oldest(in_memory)
-            # While samples are being written they cannot go, and nothing else must in their place.
-            if not count and not (self._taken and self.samples.size >= excess):
-                urgent = self.urgent
-                count = urgent.drop_oldest_but_alerts(in_memory) or urgent.drop_oldest(in_memory)
+            for lane in reversed(self.lanes):
+                # What is being written cannot go, and nothing of more worth must go in its place.
+                excess -= lane.size if self._taken else 0
+                if (count := lane.drop_oldest(in_memory)) or excess <= 0:
+                    break
             if not count:
                 break
             self.lose(count)
         return self.counts.dropped - before
 
     def due(self, flush_interval: float) -> float | None:
-        """When there is a batch to write; None if there is nothing."""
-        times = [self.urgent.held_until] if self._has_urgent(math.inf) else []
-        if (first := self.samples.head) and not self._is_early(self.samples, first):
+        """Return when a lane will have a batch to write, or None if none has anything."""
+        times = [lane.held_until for lane in (self.alerts, self.events) if self._is_ready(lane)]
+        if self._is_ready(self.samples) and (first := self.samples.head):
             gathered = first.arrived + flush_interval
             is_full = self.size >= min(BATCH_BYTES, self.max_size // 2)
             # At this pace, no more would come in time to join them.
@@ -154,31 +222,60 @@ class Queue:
             times.append(max(gathered, self.samples.held_until))
         return min(times, default=None)
 
-    def take(self, now: float = math.inf, enough: float = math.inf) -> list[Record]:
-        """The next batch. It stays queued until `settle`."""
-        lane = self._taken_from = self.urgent if self._has_urgent(now) else self.samples
+    def next_lane(self, now: float = math.inf) -> Lane:
+        """Return the lane that the next batch should come from."""
+        urgent = (lane for lane in (self.alerts, self.events) if self._is_ready(lane, now))
+        return next(urgent, self.samples)
+
+    def can_merge(self, now: float, most_records: float) -> bool:
+        """Return whether there are events, and they fit in one write with all the alerts."""
+        lanes = self.alerts, self.events
+        return (
+            self._is_ready(self.events, now)
+            and sum(lane.size for lane in lanes) <= BATCH_BYTES
+            and all(lane.memory == lane.size for lane in lanes)
+            and sum(lane.count() for lane in lanes) <= most_records
+        )
+
+    def take(self, lanes: Collection[Lane], most_records: int) -> list[Record]:
+        """Return the next batch of one lane, or of the alerts and events together.
+
+        It stays queued until `settle`.
+        """
         records: list[Record] = []
         size = 0
-        for chunk in lane.chunks():
-            is_enough = len(records) >= enough or (records and size + chunk.size > BATCH_BYTES)
-            if is_enough or self._is_early(lane, chunk):
+        chunks = heapq.merge(*map(self._ready_chunks, lanes), key=lambda pair: pair[1].frame.start)
+        for lane, chunk in chunks:
+            if len(records) >= most_records or (records and size + chunk.size > self.batch_bytes):
                 break
             records += chunk.frame.records()
             size += chunk.size
             chunk.is_taken = True
-            self._taken.append(chunk)
-        return records
+            self._taken.append((lane, chunk))
+        return records[:most_records]
 
-    def is_overtaken(self, now: float) -> bool:
-        """Whether the batch is of samples, and something more urgent has come since."""
-        return bool(self._taken) and self._taken_from is self.samples and self._has_urgent(now)
+    def peek(self, lane: Lane, most_records: int) -> tuple[list[Record], list[Record]]:
+        """Return the first records of a lane that are ready, and the last few if there are more."""
+        first: list[Record] = []
+        for _, chunk in self._ready_chunks(lane):
+            if len(first) < most_records:
+                first += chunk.frame.records()
+            else:
+                break
+        last = lane.tail
+        has_more = last and len(first) < lane.count() and not self._is_early(lane, last)
+        return first, last.frame.records() if last and has_more else []
 
-    def settle(self, written: int, rejected: int, hold_until: float = -math.inf) -> None:
-        """This many from the start of the batch are done with. The rest will be taken again."""
-        while self._taken:
-            self._taken.pop().is_taken = False
-        self._taken_from.held_until = hold_until
-        self._taken_from.consume(written + rejected)
+    def settle(self, written: int = 0, rejected: int = 0, moved: int = 0) -> None:
+        """End a `take`. This many from the start of its batch are done with, or `moved` to
+        `set_aside`. The rest will be taken again."""
+        taken, self._taken = self._taken, []
+        left = written + rejected + moved
+        for _, chunk in taken:
+            chunk.is_taken = False
+        for lane, chunk in taken:
+            lane.consume(count := min(left, chunk.frame.length))
+            left -= count
         self.counts.written += written
         self.counts.rejected += rejected
         self.counts.queued -= written + rejected
@@ -186,22 +283,34 @@ class Queue:
         self.withdraw(())
 
     def oldest_commit(self) -> float:
-        return min((lane.oldest.commit for lane in self.lanes if lane.oldest), default=math.inf)
+        commits = [lane.oldest.commit for lane in self.lanes if lane.oldest]
+        return min([*commits, *(one.commit for one in self.set_aside.entries)], default=math.inf)
 
     def oldest_time_us(self) -> int | None:
-        return min((lane.oldest.time_us for lane in self.lanes if lane.oldest), default=None)
+        times = [lane.oldest.time_us for lane in self.lanes if lane.oldest]
+        return min([*times, *(one.record.time_us for one in self.set_aside.entries)], default=None)
 
     def _memory(self) -> int:
-        return self.samples.memory + self.urgent.memory
+        return self.samples.memory + self.events.memory + self.alerts.memory
+
+    def _uncount(self, count: int) -> None:
+        self.counts.received -= count
+        self.counts.queued -= count
 
     def _is_early(self, lane: Lane, chunk: Chunk) -> bool:
-        return chunk.commit > self.released and (lane is self.urgent or self.takes_windows)
+        return chunk.commit > self.released and (lane is not self.samples or self.takes_windows)
 
-    def _has_urgent(self, now: float) -> bool:
-        first = self.urgent.head
-        return first is not None and first.commit <= self.released and self.urgent.held_until <= now
+    def _is_ready(self, lane: Lane, now: float = math.inf) -> bool:
+        first = lane.head
+        return first is not None and not self._is_early(lane, first) and lane.held_until <= now
+
+    def _ready_chunks(self, lane: Lane) -> Iterator[tuple[Lane, Chunk]]:
+        ready = takewhile(lambda chunk: not self._is_early(lane, chunk), lane.chunks())
+        return ((lane, chunk) for chunk in ready)
 
     def _take_up_backlog(self) -> None:
         backlog, self._backlog = self._backlog, {}
         for lane in self.lanes if backlog else ():
             lane.prepend(backlog)
+        urgent = (one.end for name, one in backlog.items() if not name.endswith(SAMPLES))
+        self._number = max([self._number, *urgent])

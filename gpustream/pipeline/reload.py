@@ -9,6 +9,7 @@ import anyio
 import anyio.to_thread
 
 from gpustream.errors import GpustreamError, describe
+from gpustream.pipeline import ownership
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.inlets import Inlets
@@ -43,6 +44,10 @@ class Reloader:
             await self._changed.wait()
         return self.error
 
+    async def note_owner(self) -> None:
+        pipeline = self._flow.pipeline
+        await anyio.to_thread.run_sync(ownership.record, pipeline, abandon_on_cancel=True)
+
     async def run(self) -> None:
         while True:
             while self._answered == (asked := self._asked):
@@ -55,6 +60,7 @@ class Reloader:
                     logger.error("%s", line)
             self._answered = asked
             self._changed.notify()
+            await self.note_owner()
 
     async def follow(self) -> None:
         """Reloads when the file has changed, and then stood still."""

@@ -1,6 +1,7 @@
 """One sink of a running pipeline: which records it gets, and the tasks that serve it."""
 
 import logging
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -20,11 +21,15 @@ from gpustream.pipeline.store import Store
 from gpustream.records import SEVERITIES, Kind, Record
 from gpustream.sinks.base import Sink, View
 from gpustream.sinks.current import CurrentState
+from gpustream.sinks.file import File
 from gpustream.sinks.pulse import Pulse
 from gpustream.throttle import Throttle
 from gpustream.wording import still_trying
 
 logger = logging.getLogger(__name__)
+
+# A view that has raised counts as working again once it has run for this long.
+_VIEW_PROBATION_SECONDS = 15.0
 
 
 class Route:
@@ -49,6 +54,31 @@ class Route:
         self._viewing = anyio.CancelScope()
         self._ended = anyio.Event()
         self._throttle = Throttle()
+        self.records_shown = 0
+        self._view_error = ""
+        self._view_started = time.monotonic()
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.sink, Sink) and not self.sink.is_remote
+
+    def problem(self) -> str | None:
+        """Return why the sink is failing, if it is."""
+        if self.delivery and (problem := self.delivery.condition.problem()):
+            return problem
+        if self._view_error and time.monotonic() - self._view_started < _VIEW_PROBATION_SECONDS:
+            return self._view_error
+        return self._view.problem if self._view else None
+
+    def is_failing(self) -> bool:
+        """Return whether it has a problem, or its server has rejected the last record."""
+        return bool(self.problem() or (self.delivery and self.delivery.condition.is_rejecting))
+
+    def has_worked(self) -> bool:
+        """Return whether the lack of a problem means anything yet."""
+        if self.delivery and not self.delivery.condition.has_worked:
+            return False
+        return not self._view or time.monotonic() - self._view_started >= _VIEW_PROBATION_SECONDS
 
     def claim(self, stack: ExitStack) -> None:
         try:
@@ -59,6 +89,7 @@ class Route:
 
     def inherit(self, old: "Route") -> None:
         if self._view and self.current and old._view and old.current:
+            self.records_shown = old.records_shown
             self.current.inherit(old.current)
             self._guarded(self._view.inherit, old._view)
 
@@ -68,10 +99,13 @@ class Route:
             return
         buffer, letters, folder = sink.options.buffer, sink.options.dead_letter, store.folder
         kind = buffer.type or ("memory" if is_fleet else None)
-        is_spooled = bool(folder) and (kind == "disk" if kind else sink.is_remote)
+        # Not stdout, where the next run would begin by printing this one's samples.
+        is_usually_spooled = sink.is_remote or isinstance(sink, File)
+        is_spooled = bool(folder) and (kind == "disk" if kind else is_usually_spooled)
         queue = store.queues.get(self.name)
         usual = DISK_BYTES if is_spooled else TRANSIT_BYTES if is_fleet else MEMORY_BYTES
-        queue.configure(buffer.max_size or usual, is_spooled, bool(folder) and kind != "memory")
+        has_disk = bool(folder) and kind != "memory"
+        queue.configure(buffer.max_size or usual, is_spooled, has_disk, not buffer.max_size)
         queue.takes_windows = bool(self.chain.lag_us) and not is_fleet
         queue.samples.is_transit = is_fleet and not is_spooled
         if folder and not letters.path:
@@ -84,19 +118,24 @@ class Route:
     def apply(
         self, records: list[Record], then: Then, muted: tuple[Kind, ...] = ()
     ) -> list[Record]:
+        """Return the records that are for this sink."""
         if self.chain.transforms:
             records = self.chain.process(records, then)
             if "alert" not in muted:
-                self._ledger.note(records, self.name)
+                self._ledger.note_with_withheld(records, self.chain.withheld, self.name)
         kinds = self._kinds.difference(muted) if muted else self._kinds
-        return [
+        own = [
             record
             for record in records
             if record.kind in kinds and record.tags.get("severity") not in self._too_mild
         ]
+        if self._ledger.changes and "alert" in kinds:
+            own += self._ledger.owed_to(self.name, own)
+        return own
 
     def show(self, records: list[Record]) -> None:
         if self._view and self.current and records:
+            self.records_shown += len(records)
             self.current.update(records)
             self._guarded(self._view.observe, records)
 
@@ -109,9 +148,9 @@ class Route:
 
     def show_active_alerts(self) -> None:
         if self.current:
-            ledger = self._ledger
-            alerts = [alert for alert in ledger.active() if ledger.origin(alert) in ("", self.name)]
-            self.current.update(self.apply(alerts, None))
+            shown = self.apply(self._ledger.active_for(self.name), None)
+            self._ledger.owed_to(self.name, shown)
+            self.current.update(shown)
 
     async def run(self, predecessor: "Route | None") -> None:
         """Until it is retired. Raises ReaderGone, in a group."""
@@ -139,6 +178,8 @@ class Route:
                 try:
                     await view.serve(current)
                 except Exception as error:
+                    self._view_error = describe(error)
+                    self._view_started = time.monotonic() + LONGEST_PAUSE_SECONDS
                     if throttle.allows():
                         logger.warning("%s: %s", self.name, still_trying(describe(error)))
                 await anyio.sleep(LONGEST_PAUSE_SECONDS)

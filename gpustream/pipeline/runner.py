@@ -6,11 +6,15 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, nullcontext
 
 import anyio
+import anyio.to_thread
 from anyio.abc import TaskGroup
 
+from gpustream.errors import GpustreamError
 from gpustream.health.twins import Twins
+from gpustream.pipeline import ownership
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.desk import Desk
+from gpustream.pipeline.downtime import Downtime
 from gpustream.pipeline.figures import Figures
 from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.inlets import Inlets
@@ -18,8 +22,8 @@ from gpustream.pipeline.presence import GpuPresence
 from gpustream.pipeline.queue import Counts
 from gpustream.pipeline.release import Release
 from gpustream.pipeline.reload import Reloader
+from gpustream.pipeline.sink_alerts import SinkAlerts
 from gpustream.pipeline.store import State, Store
-from gpustream.records import STORAGE_DOWN
 from gpustream.sources.base import SourceContext
 from gpustream.watch.pool import EnginePool, open_pool
 from gpustream.wording import counted
@@ -48,18 +52,30 @@ class Runner:
         self.reloader = Reloader(self.flow, self.inlets)
         self.release = Release(self.flow)
         self.desk = Desk(self.flow, self.store)
-        self.figures = Figures(self.flow, self.store, self.inlets, self.reloader)
+        self.downtime = Downtime()
+        self.figures = Figures(self.flow, self.store, self.inlets, self.reloader, self.downtime)
+        self.sink_alerts = SinkAlerts(self.flow, self.store, self.inlets)
         self.engines: EnginePool | None = None
         self._reading = anyio.CancelScope()
         self._draining = anyio.CancelScope()
         self._state_times: tuple[float, float] | None = None
-        self._counts_before: dict[str, Counts] | None = None
+        self._has_opened = self._is_interrupted = False
 
     @property
     def pipeline(self) -> Pipeline:
         return self.flow.pipeline
 
     def stop(self) -> None:
+        """End the run at someone's wish, so what that leaves unsent is no failure."""
+        self._is_interrupted = True
+        self._wind_down()
+
+    def require_nothing_lost(self) -> None:
+        """After `run`: raise GpustreamError if it ended by itself, having lost records."""
+        if not self._is_interrupted and (shortfalls := self.sink_alerts.shortfalls()):
+            raise GpustreamError(f"records were lost: {'; '.join(shortfalls)}")
+
+    def _wind_down(self) -> None:
         """Stop reading, and give the sinks DRAIN_SECONDS to take what is queued."""
         if not self.stopping.is_set():
             self.stopping.set()
@@ -77,6 +93,7 @@ class Runner:
         """
         async with AsyncExitStack() as stack:
             stack.callback(self.store.abandon)
+            await anyio.to_thread.run_sync(ownership.prepare, self.pipeline, abandon_on_cancel=True)
             await self.store.open()
             self.flow.restore()
             self.inlets.restore(self.pipeline.sources, self.store.saved)
@@ -84,6 +101,7 @@ class Runner:
             await stack.enter_async_context(service(self) if service else nullcontext())
             async with anyio.create_task_group() as saving:
                 await self._run_parts(saving, duration)
+                self.downtime.note_clean_stop()
                 self.store.close()
                 saving.cancel_scope.deadline = anyio.current_time() + _LAST_SAVE_SECONDS
         self._log_counts()
@@ -99,6 +117,7 @@ class Runner:
         now = anyio.current_time()
         self._state_times = self._state_times[0] if self._state_times else now, now
         state = self.flow.state() | self.inlets.state() | self.presence.state()
+        state |= self.downtime.state()
         return state | {"gpus": self.engines.inventories()} if self.engines else state
 
     def _is_state_due(self) -> bool:
@@ -115,10 +134,11 @@ class Runner:
         async with anyio.create_task_group() as background:
             with self._reading:
                 await self._read_all(saving, background, duration)
-            if self._counts_before is not None:
+            if self._has_opened:
+                self.sink_alerts.review()
                 self.flow.finish()
                 with self._draining:
-                    await self.flow.outlets.drain()
+                    await self.flow.outlets.drain(is_unbounded=not self.stopping.is_set())
             background.cancel_scope.cancel()
 
     async def _read_all(
@@ -129,12 +149,16 @@ class Runner:
             stack.push_async_callback(self.inlets.close)
             self.engines = self.figures.engines = engines
             tags, fleet = self.pipeline.tags, self.flow.fleet
+            is_state_lost = bool(self.store.loss and not self.store.loss.is_restored)
             context = SourceContext(
-                host, engines, Twins(), self.figures.samples, tags=tags, custodian=fleet
+                host, engines, Twins(), self.figures.samples, None, tags, fleet, is_state_lost
             )
             if not await self.inlets.open(context):
                 return
-            self._counts_before = {name: Counts(**vars(c)) for name, c in self.counts().items()}
+            self._has_opened = True
+            self.sink_alerts.begin()
+            if any(source.live for source in self.pipeline.sources):
+                self.downtime.begin(self.store.saved)
             self.flow.outlets.start(background)
             self.flow.begin()
             self.presence.begin(engines)
@@ -147,13 +171,14 @@ class Runner:
             background.start_soon(self._stop_after, math.inf if duration is None else duration)
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._follow_clock)
+                tasks.start_soon(self.reloader.note_owner)
                 tasks.start_soon(self.presence.reopen_drivers)
                 tasks.start_soon(self.desk.run)
                 tasks.start_soon(self.reloader.run)
                 tasks.start_soon(self.reloader.follow)
                 tasks.start_soon(self.release.run, engines)
                 if not await self.inlets.read(context):
-                    self.stop()
+                    self._wind_down()
                 tasks.cancel_scope.cancel()
 
     async def _follow_clock(self) -> None:
@@ -162,32 +187,29 @@ class Runner:
             before = anyio.current_time()
             await anyio.sleep(_TICK_SECONDS)
             self.flow.tick(anyio.current_time() - before + _CLOCK_LAG_SECONDS)
-            self.flow.troubles.report(STORAGE_DOWN, "state", self.store.problem)
+            self.sink_alerts.review()
             self.inlets.note_recoveries()
             self.flow.troubles.fire_due()
             self.presence.review()
 
     async def _stop_after(self, seconds: float) -> None:
         await anyio.sleep(seconds)
-        self.stop()
+        self._wind_down()
 
     def _log_counts(self) -> None:
-        if self._counts_before is None:
+        if not self._has_opened:
             return
         for name, queue in self.store.queues.by_name.items():
-            now, before = queue.counts, self._counts_before.get(name, Counts())
-            own = Counts(
-                **{book: count - getattr(before, book) for book, count in vars(now).items()}
-            )
-            is_kept = all(lane.is_filed for lane in queue.lanes)
+            own = self.sink_alerts.counts_of_this_run(name)
+            is_kept = queue.is_on_disk and not any(lane.count_unfiled() for lane in queue.lanes)
             if name not in self.counts() and (is_kept or queue in self.store.queues.in_use):
                 continue
             fate = " (in the spool)" if is_kept else " (those in memory are lost)"
             logger.log(
-                logging.WARNING if own.dropped or own.rejected or now.queued else logging.DEBUG,
+                logging.WARNING if own.dropped or own.rejected or own.queued else logging.DEBUG,
                 "%s: of %s, %s written, %s dropped, %s rejected and %s left unsent%s",
                 name,
-                counted(own.received + before.queued, "record"),
-                *(f"{count:,}" for count in (own.written, own.dropped, own.rejected, now.queued)),
-                fate * bool(now.queued),
+                counted(own.received, "record"),
+                *(f"{count:,}" for count in (own.written, own.dropped, own.rejected, own.queued)),
+                fate * bool(own.queued),
             )

@@ -1,9 +1,11 @@
 """Every sink's queue, and what a save has to do for them."""
 
 import logging
+import math
 from collections.abc import Iterator
 from typing import Any
 
+import anyio
 import msgspec
 
 from gpustream import places
@@ -12,15 +14,30 @@ from gpustream.pipeline.queue import Counts, Queue
 from gpustream.pipeline.spool.files import BOOKS, KEY, Filing, Survey
 from gpustream.pipeline.spool.lane import Lane
 from gpustream.pipeline.spool.segment import Manifest, Segment
+from gpustream.records import Record
 from gpustream.throttle import Throttle
 from gpustream.wording import counted
 
 logger = logging.getLogger(__name__)
 
+_FRESH_SECONDS = 2.0
+
 
 def _within(folder: str, files: dict[str, Manifest]) -> dict[str, Manifest]:
     start = f"{folder}/"
     return {name.removeprefix(start): one for name, one in files.items() if name.startswith(start)}
+
+
+def _books(name: str, queue: Queue, is_last: bool) -> dict[str, Any]:
+    books = {"sink": name, "announced": queue.announced, **vars(queue.counts)}
+    aside = (entry.record for entry in queue.set_aside.entries)
+    if durable := [record for record in aside if queue.lane_of(record.kind).is_durable]:
+        books["set_aside"] = durable
+    heads = (lane.head for lane in queue.lanes if not lane.is_durable)
+    arrived = min((head.arrived for head in heads if head), default=-math.inf)
+    if arrived > -math.inf and not is_last and anyio.current_time() - arrived < _FRESH_SECONDS:
+        books["on_their_way"] = queue.count_in_memory_only()
+    return books
 
 
 class Queues:
@@ -47,7 +64,14 @@ class Queues:
         for folder in books.keys() | {name.partition("/")[0] for name in survey.files}:
             own = books.get(folder, {"sink": names.get(folder, folder)})
             queue = self.get(own["sink"])
-            queue.resume(msgspec.convert(own, Counts), _within(folder, survey.files))
+            counts, lost_before = msgspec.convert(own, Counts), queue.counts.lost
+            aside = msgspec.convert(own.get("set_aside", []), list[Record])
+            queue.resume(counts, _within(folder, survey.files), aside)
+            # What was on its way at a kill has most likely arrived, so it raises no alert.
+            on_their_way = min(
+                own.get("on_their_way", 0), queue.counts.lost - lost_before - counts.lost
+            )
+            queue.announced += own.get("announced", counts.lost) + on_their_way
             gone = sum(manifest.length for manifest in _within(folder, survey.missing).values())
             if gone := min(gone, queue.counts.dropped - queue.counts.damaged):
                 queue.counts.damaged += gone
@@ -59,10 +83,10 @@ class Queues:
         unused = ((name, queue) for name, queue in self.by_name.items() if queue not in self.in_use)
         return {name: queue for name, queue in unused if queue.counts.queued}
 
-    def books(self) -> dict[str, Any]:
-        """Those of a sink that has gone are kept while it has a backlog."""
+    def books(self, is_last: bool = False) -> dict[str, Any]:
+        """Return what is saved of each queue whose sink is there, or that has a backlog."""
         return {
-            f"{KEY}{places.distinct_name(name)}/{BOOKS}": {"sink": name, **vars(queue.counts)}
+            f"{KEY}{places.distinct_name(name)}/{BOOKS}": _books(name, queue, is_last)
             if queue in self.in_use or queue.counts.queued
             else None
             for name, queue in self.by_name.items()
@@ -78,13 +102,18 @@ class Queues:
 
     def needs_the_disk(self) -> bool:
         """At once: to read a backlog on, or so that a kill does not repeat an alert."""
-        return any(lane.wanted() for queue in self.in_use for lane in queue.lanes) or any(
-            queue.urgent.has_given_up_filed for queue in self.in_use
+        return any(
+            queue.alerts.has_given_up_filed
+            or queue.events.has_given_up_filed
+            or queue.set_aside.is_changed
+            or any(lane.wanted() for lane in queue.lanes)
+            for queue in self.in_use
         )
 
     def plan(self, work: Work) -> None:
         self._filings, self._wanted = [], []
         for folder, queue, lane in self._lanes():
+            queue.set_aside.is_changed = False
             self._filings += ((lane, *pair) for pair in lane.filings(folder))
             work.removed += (f"{folder}/{name}" for name in lane.removed)
             if queue in self.in_use:

@@ -1,8 +1,9 @@
 """The one commit point: a batch enters every queue, and its position is noted, in one step.
 
 With a state folder, that step reaches the disk together with the state of the transforms: within a
-second, and before any sink sees an event, an alert or a job. Samples that every sink takes within
-that second need no save, so a healthy node all but leaves its disk alone.
+second, and before any sink sees an event, an alert or a job, for which it is synced too. Samples
+that every sink takes within that second need no save, so a healthy node all but leaves its disk
+alone.
 """
 
 import asyncio
@@ -19,7 +20,7 @@ import msgspec
 from anyio.abc import TaskStatus
 
 from gpustream.pipeline.database import FAILURES, Refused
-from gpustream.pipeline.disk import Disk, Outcome, Work
+from gpustream.pipeline.disk import Disk, Outcome, StateLoss, Work
 from gpustream.pipeline.queue import Queue
 from gpustream.pipeline.spooling import Queues
 from gpustream.records import Record
@@ -34,7 +35,7 @@ _IDLE_SECONDS = 4.5
 _LULL_SECONDS = 2.0
 RECOVERY_SECONDS = 3.0
 # An alert waits no longer than this for the disk.
-_PATIENCE_SECONDS = 0.5
+_PATIENCE_SECONDS = 1.0
 _STALL_SECONDS = 10.0
 # Positions beyond this many are skipped; acknowledging a later one covers them.
 _MOST_POSITIONS = 10_000
@@ -56,6 +57,8 @@ class Store:
         """What the last run left."""
         self.is_unread = False
         """An earlier run has left a state that cannot be read yet."""
+        self.slow_saves = 0
+        """How many saves took so long that alerts were let go without them."""
         self.on_release: Callable[[], None] = lambda: None
         self.on_late_state: Callable[[], None] = lambda: None
         self.is_state_due: Callable[[], bool] = lambda: False
@@ -69,7 +72,7 @@ class Store:
         self._busy_since = self._due = math.inf
         self._began = self._failed_at = -math.inf
         self._waiting = anyio.CancelScope()
-        self._is_wanted = self._is_urgent = self._needs_sync = False
+        self._is_wanted = self._is_urgent = False
         self._is_running = self._is_closing = self._is_bypassed = False
 
     @property
@@ -78,6 +81,10 @@ class Store:
         is_stalled = anyio.current_time() - self._busy_since > _STALL_SECONDS
         cause = "the disk does not answer" if is_stalled else self._failure
         return cause and f"{self.folder} cannot be used, so queues are in memory: {cause}"
+
+    @property
+    def loss(self) -> StateLoss | None:
+        return self._disk.loss if self._disk else None
 
     @property
     def is_acknowledged(self) -> bool:
@@ -95,6 +102,10 @@ class Store:
             self.is_unread = await anyio.to_thread.run_sync(disk.database.may_exist)
             return
         self.is_unread = False
+        if disk.loss:
+            logger.error("%s", disk.loss.message)
+        elif not state:
+            logger.info("%s has no saved state, so this is taken to be a first run", self.folder)
         saved = {key: msgspec.json.decode(data) for key, data in state.items()}
         self.queues.resume(saved, survey)
         self.saved = {key: value for key, value in saved.items() if not key.startswith("spool/")}
@@ -160,8 +171,7 @@ class Store:
             self._waiting.deadline = self._next_save()
 
     def _next_save(self) -> float:
-        is_restless = self._failure or self._needs_sync
-        pause = SAVE_SECONDS if is_restless else _IDLE_SECONDS + _LULL_SECONDS
+        pause = SAVE_SECONDS if self._failure else _IDLE_SECONDS + _LULL_SECONDS
         return min(self._due, self._began + pause)
 
     def hurry(self) -> None:
@@ -188,11 +198,10 @@ class Store:
             if not disk.database.is_open:
                 await self._open_late()
             if disk.database.is_open:
-                await self._save(
-                    disk, collect(not (self._is_urgent or is_last)) | self.queues.books(), is_last
-                )
+                state = collect(not (self._is_urgent or is_last))
+                await self._save(disk, state | self.queues.books(is_last), is_last)
         if disk:
-            await anyio.to_thread.run_sync(disk.database.close, abandon_on_cancel=True)
+            await anyio.to_thread.run_sync(disk.close, abandon_on_cancel=True)
 
     def close(self) -> None:
         """`run` saves once more, and ends."""
@@ -202,7 +211,7 @@ class Store:
     def abandon(self) -> None:
         """For a run that ends before `run` has begun."""
         if self._disk and not self._is_running:
-            self._disk.database.close()
+            self._disk.close()
 
     async def _open_late(self) -> None:
         assert self._disk
@@ -221,8 +230,7 @@ class Store:
             if data == self._written.get(key):
                 del self._unwritten[key]
         commit, is_urgent, self._is_urgent = self._commits, self._is_urgent, False
-        # An alert is synced by the save after its own, which nothing waits for.
-        work = Work(dict(self._unwritten), sync=is_last or (self._needs_sync and not is_urgent))
+        work = Work(dict(self._unwritten), sync=is_last or is_urgent)
         if any(one.samples.is_durable and one.sampled_at for one in self.queues.in_use):
             # Without a margin, a disk at the very limit would come and go.
             work.room = 1.1 if self._failure else 1.0
@@ -232,7 +240,8 @@ class Store:
             written = (self._written | work.state).items()
             self._written = {key: data for key, data in written if data is not None}
             self._unwritten.clear()
-            self._needs_sync = is_urgent or (self._needs_sync and not work.sync)
+        else:
+            self._is_urgent |= is_urgent
         self.queues.conclude(work, outcome)
         self._note(outcome.error)
         self._is_bypassed = not outcome.is_committed
@@ -251,6 +260,7 @@ class Store:
 
     def _bypass(self) -> None:
         self._is_bypassed = True
+        self.slow_saves += 1
         self._release(self._commits)
 
     def _note(self, error: Exception | None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gpustream.node import now_us
-from gpustream.records import SOURCE_DOWN, STORAGE_DOWN, Record, Severity, Value
+from gpustream.records import AGENT_RULES, SINK_DOWN, SOURCE_DOWN, Record, Severity, Value
 from gpustream.transforms.alerting.log_rules import UNUSABLE_DRIVER, UNUSABLE_GPU
 from gpustream.transforms.alerting.rules import RuleSettings
 
@@ -19,6 +19,7 @@ class _Waiting(NamedTuple):
     problem: str
     severity: Severity
     grace: float
+    total: int = 0
 
 
 class Troubles:
@@ -39,14 +40,19 @@ class Troubles:
 
     def restore(self, alerts: Iterable[Record]) -> None:
         for alert in alerts:
-            if (rule := alert.tags.get("rule", "")) in (SOURCE_DOWN, STORAGE_DOWN):
+            # A user's own rule may have one of these names, or another host's agent raised it.
+            is_own = alert.tags["entity"] == "component" and "role" not in alert.tags
+            if is_own and (rule := alert.tags.get("rule", "")) in AGENT_RULES:
                 self._firing.setdefault((rule, alert.tags["id"]), alert)
 
-    def configure(self, settings: dict[str, RuleSettings | None], sources: set[str]) -> None:
-        """Take a pipeline's settings, and drop the alerts whose rule is off or source has gone."""
+    def configure(
+        self, settings: dict[str, RuleSettings | None], sources: set[str], sinks: set[str]
+    ) -> None:
+        """Take a pipeline's settings, and drop the alerts whose rule is off or part has gone."""
+        parts = {SOURCE_DOWN: sources, SINK_DOWN: sinks}
 
         def is_kept(rule: str, component: str) -> bool:
-            return self._is_on(rule) and (rule != SOURCE_DOWN or component in sources)
+            return self._is_on(rule) and (rule not in parts or component in parts[rule])
 
         self._settings = settings
         self._firing = {key: alert for key, alert in self._firing.items() if is_kept(*key)}
@@ -59,6 +65,17 @@ class Troubles:
     def alerts(self) -> list[Record]:
         return list(self._firing.values())
 
+    def firing(self, rule: str, component: str) -> Record | None:
+        return self._firing.get((rule, component))
+
+    def is_waiting(self, rule: str, component: str) -> bool:
+        return (rule, component) in self._waiting
+
+    def end(self, rule: str, component: str, reason: str, how: str) -> None:
+        self._waiting.pop((rule, component), None)
+        if alert := self._firing.pop((rule, component), None):
+            self._emit([resolution(alert, self._next_time(), reason, how)])
+
     def report(
         self,
         rule: str,
@@ -66,22 +83,26 @@ class Troubles:
         problem: str | None,
         severity: Severity = "warning",
         grace: float = 0.0,
+        count: int = 0,
     ) -> None:
         """Say that a component has a problem, or with None that it works.
 
         `severity`, and the `grace` in seconds before the alert fires, apply unless the pipeline
-        sets its own.
+        sets its own. A `count` brings an alert that is firing up to date, with its message.
         """
         key = rule, component
         if not problem:
-            self._waiting.pop(key, None)
-            if alert := self._firing.pop(key, None):
-                self._emit([resolution(alert, self._next_time(), "recovered", "it works again")])
+            self.end(rule, component, "recovered", "it works again")
         elif self._is_on(rule):
             first = self._waiting.get(key) or _Waiting(
                 time.monotonic(), now_us(), "", severity, grace
             )
-            self._waiting[key] = first._replace(problem=problem, severity=severity)
+            self._waiting[key] = first._replace(problem=problem, severity=severity, total=count)
+            if count and (alert := self._firing.get(key)):
+                message = (self._settings.get(rule) or RuleSettings()).message or problem
+                self._firing[key] = alert.with_values(
+                    alert.values | {"count": count, "message": message}
+                )
             self.fire_due()
 
     def fire_due(self) -> None:
@@ -102,6 +123,7 @@ class Troubles:
             values: dict[str, Value] = {"alert_id": digest, "state": "firing"}
             values |= {"since_us": waiting.since_us, "message": settings.message or waiting.problem}
             values |= {"action": settings.action} if settings.action else {}
+            values |= {"count": waiting.total} if waiting.total else {}
             alert = Record("alert", now, tags | {"severity": severity}, values).with_tags(self.tags)
             self._firing[key] = alert
             ended = [resolution(old, now, "superseded", "a new alert replaces this")] if old else []

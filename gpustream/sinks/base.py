@@ -56,11 +56,11 @@ class ReaderGone(GpustreamError):
 
 class BufferOptions(Options):
     type: Literal["disk", "memory"] | None = None
-    """Where records wait. Default: `disk` for network sinks and plugins; `stdout` and `file` keep
-    only their samples in memory; `memory` behind a `kafka` source."""
+    """Where records wait. Default: `disk`, but `stdout` keeps its samples in memory; `memory`
+    behind a `kafka` source."""
     max_size: Size | None = None
     """When the queue is this full, the oldest samples are dropped. Default: `1GiB` with `disk`,
-    else `64MiB`, or `8MiB` behind a `kafka` source."""
+    else `64MiB`, or from `8MiB` to `64MiB` behind a `kafka` source, as the server's pace needs."""
 
 
 class DeadLetterOptions(Options):
@@ -83,7 +83,8 @@ class SinkOptions(OutputOptions):
     flush_interval: FlushInterval = 1.0
     """The longest that a sample waits for others to join its batch. Other kinds go at once."""
     timeout: Span | None = 10.0
-    """The deadline for one connection or write."""
+    """The deadline for one connection or write. One that misses it is given twice as long next
+    time, and then four times."""
     buffer: BufferOptions = field(default_factory=BufferOptions)
     """Its queue."""
     dead_letter: DeadLetterOptions = field(default_factory=DeadLetterOptions)

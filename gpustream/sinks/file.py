@@ -42,6 +42,7 @@ class File(Sink):
 
     options: FileOptions
     is_remote = False
+    keeps_strict_order = True
 
     def check(self, check: Check) -> None:
         path = self.options.path
@@ -61,6 +62,10 @@ class File(Sink):
 
     async def write(self, records: list[Record]) -> None:
         await anyio.to_thread.run_sync(self._write, records, abandon_on_cancel=True)
+
+    def delete_rotated(self, path: Path) -> None:
+        """Delete the oldest file, which rotation has no place for."""
+        path.unlink()
 
     def _write(self, records: list[Record]) -> None:
         encode, limit = ENCODERS[self.options.format].encode, self.options.max_size
@@ -108,4 +113,4 @@ class File(Sink):
             if number < keep:
                 older(number).replace(older(number + 1))
             elif number == keep:
-                older(number).unlink()
+                self.delete_rotated(older(number))

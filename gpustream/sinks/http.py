@@ -11,7 +11,7 @@ from yarl import URL
 from gpustream.clients import redaction
 from gpustream.clients.http import Answer, Credentials, HeaderText, cause
 from gpustream.errors import Unproven
-from gpustream.sinks.base import Rejected, Retry, SinkOptions
+from gpustream.sinks.base import Rejected, Retry, SinkOptions, Unavailable
 from gpustream.wording import printable_json, shorten
 
 ABOUT_THE_RECORDS = (400, 413, 422)
@@ -60,14 +60,20 @@ class Poster:
             self._judge(answer)
         raise Unproven(f"{self._server} answers; only a post can prove the path and credentials")
 
-    async def _request(self, method: str, body: bytes | None) -> Answer:
+    async def ping(self) -> None:
+        """Raise if the server cannot be reached. Some hooks fire on any request for their path, so
+        this asks for the server's root, and takes any answer."""
+        await self._request("HEAD", None, is_for_root=True)
+
+    async def _request(self, method: str, body: bytes | None, is_for_root: bool = False) -> Answer:
         session = self._session = self._session or self._connect()
         try:
-            url = _as_written(self._url)
+            url = URL(self._url).origin() if is_for_root else _as_written(self._url)
             async with session.request(method, url, data=body, allow_redirects=False) as own:
                 return Answer(own.status, own.headers, await own.content.read(4096))
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise Retry(f"{self._server}: {self._options.redact(cause(error))}") from None
+            kind = Unavailable if isinstance(error, aiohttp.ClientConnectorError) else Retry
+            raise kind(f"{self._server}: {self._options.redact(cause(error))}") from None
 
     def _judge(self, answer: Answer) -> None:
         if 200 <= answer.status < 300:
@@ -77,7 +83,8 @@ class Poster:
         if answer.status in ABOUT_THE_RECORDS and not re.search(ABOUT_TLS, answer.message()[:300]):
             raise Rejected(message)
         advice = "redirects are not followed" if answer.status < 400 else _ADVICE.get(answer.status)
-        raise Retry(f"{message} ({advice})" if advice else message, answer.retry_after())
+        kind = Unavailable if answer.status <= 401 or answer.status in (407, 429) else Retry
+        raise kind(f"{message} ({advice})" if advice else message, answer.retry_after())
 
     async def close(self) -> None:
         session, self._session = self._session, None

@@ -29,6 +29,7 @@ class StdoutOptions(SinkOptions):
 class Stdout(Sink):
     options: StdoutOptions
     is_remote = False
+    keeps_strict_order = True
 
     def __init__(self, options: StdoutOptions) -> None:
         super().__init__(options)

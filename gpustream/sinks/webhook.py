@@ -88,6 +88,7 @@ class WebhookOptions(PostOptions):
 class Webhook(Sink):
     options: WebhookOptions
     most_at_once = 1
+    ping_interval = 30.0
 
     def __init__(self, options: WebhookOptions) -> None:
         super().__init__(options)
@@ -113,6 +114,9 @@ class Webhook(Sink):
     async def write(self, records: list[Record]) -> None:
         for record in records:
             await self._poster.post(self._encode(record))
+
+    async def ping(self) -> None:
+        await self._poster.ping()
 
     async def close(self) -> None:
         await self._poster.close()

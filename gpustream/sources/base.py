@@ -41,6 +41,8 @@ class SourceContext:
     tags: dict[str, str] = field(default_factory=dict)
     """The pipeline's, which it adds to any record that lacks them."""
     custodian: Custodian | None = None
+    is_state_lost: bool = False
+    """Whether an earlier run's position and alerts have been lost with its state."""
 
 
 class Source(Component, ABC):

@@ -52,7 +52,6 @@ class Aggregate(Transform):
         self._every_us = microseconds(options.every)
         self._windows: SeriesStates[_Window] = SeriesStates(_Window, _Window)
         self._deadlines: Deadlines[Series] = Deadlines()
-        self._late = 0
 
     def check(self, check: Check) -> None:
         # A window is stamped at its end, which the second would count to the next window.
@@ -69,20 +68,23 @@ class Aggregate(Transform):
         for record in records:
             if record.kind != "sample":
                 if record.tags.get("event") == "clock_step":
-                    output += self._close_all(self._windows.of(record.tags["host"]))
-                    self._windows.forget(record.tags["host"])
+                    output += self._follow_clock(record)
                 output.append(record)
                 continue
             series = record.series
             output += self.advance(record.time_us, series[0])
             window = self._windows[series]
-            end_us = (record.time_us // self._every_us + 1) * self._every_us
+            end_us = self._end_of(record.time_us)
             if end_us > window.end_us:
                 output += self._close(window)
                 window.end_us = end_us
                 self._deadlines.add(series[0], end_us + _GRACE_US, series)
             elif end_us < window.end_us or not window.fields:
-                self._note_late(series)
+                # A second source of the same GPU can be a little behind, as can a clock that was
+                # set. What is news still counts, in the window that is open.
+                is_close = window.fields and end_us == window.end_us - self._every_us
+                if not (is_close and self._add(window, record)):
+                    self._note_late(series)
                 continue
             window.tags = record.tags
             self._add(window, record)
@@ -98,45 +100,68 @@ class Aggregate(Transform):
         return output
 
     def finish(self) -> list[Record]:
-        if self._late > 1:
-            logger.warning("%s: %d late samples were left out", self.options.name, self._late)
+        if self.left_out > 1:
+            logger.warning("%s: %d late samples were left out", self.options.name, self.left_out)
         windows = [window for _, window in self._windows.items()]
         # A later run opens them again rather than leave out the rest of their samples.
         self._windows, self._deadlines = SeriesStates(_Window, _Window), Deadlines()
         return self._close_all(windows)
+
+    def suspend(self, time_us: int) -> list[Record]:
+        return self._close_all([one for _, one in self._windows.items() if one.end_us <= time_us])
 
     def forget(self, host: str) -> None:
         self._windows.forget(host)
         self._deadlines.forget(host)
 
     def snapshot(self) -> Any:
-        return self._windows.snapshot()
+        return self._windows.snapshot() | {"every_us": self._every_us}
 
     def restore(self, snapshot: Any) -> None:
         self._windows.restore(snapshot)
+        is_resized = snapshot.get("every_us", self._every_us) != self._every_us
         for series, window in self._windows.items():
+            if is_resized and window.fields:
+                window.end_us = self._end_of(max(one.time_us for one in window.fields.values()))
             self._deadlines.add(series[0], window.end_us + _GRACE_US, series)
 
+    def _end_of(self, time_us: int) -> int:
+        return (time_us // self._every_us + 1) * self._every_us
+
+    def _follow_clock(self, step: Record) -> list[Record]:
+        """After a small step the windows stay open, or each would be given out twice."""
+        host, step_us = step.tags["host"], step.values.get("step_us")
+        windows = self._windows.of(host)
+        if isinstance(step_us, int) and abs(step_us) < self._every_us:
+            for summary in (one for window in windows for one in window.fields.values()):
+                summary.time_us += step_us
+            return []
+        self._windows.forget(host)
+        return self._close_all(windows)
+
     def _note_late(self, series: Series) -> None:
-        self._late += 1
-        if self._late == 1:
+        self.left_out += 1
+        if self.left_out == 1:
             message = "%s: leaving out samples whose window has closed, the first from %s"
             logger.warning(message, self.options.name, " ".join(series))
 
-    def _add(self, window: _Window, sample: Record) -> None:
-        now = sample.time_us
+    def _add(self, window: _Window, sample: Record) -> bool:
+        """Return whether any of its values was newer than the window's."""
+        now, is_news = sample.time_us, False
         for name, value in sample.values.items():
             summary = window.fields.get(name)
             if summary is None or isinstance(value, str) or isinstance(summary.value, str):
                 if summary is None or now > summary.time_us:
                     window.fields[name] = _Summary(now, 1, value, value, value)
+                    is_news = True
             elif now > summary.time_us:
-                summary.time_us = now
+                summary.time_us, is_news = now, True
                 summary.count += 1
                 summary.value = _combine(name, summary.value, value, summary.count)
                 if name in self.options.extremes:
                     summary.least = min(summary.least, value)
                     summary.most = max(summary.most, value)
+        return is_news
 
     def _close_all(self, windows: list[_Window]) -> list[Record]:
         return [
@@ -151,6 +176,15 @@ class Aggregate(Transform):
                 values.setdefault(name + "_min", fields[name].least)
                 values.setdefault(name + "_max", fields[name].most)
         return [Record("sample", window.end_us, window.tags, values)] if values else []
+
+
+def open_windows(saved: dict[str, Any]) -> list[Record]:
+    """Return the samples that a transform's saved state holds, if it is that of an `aggregate`."""
+    if saved["type"] != Aggregate.stored_as or "every_us" not in saved["state"]:
+        return []
+    aggregate = Aggregate(AggregateOptions(every=saved["state"]["every_us"] / 1e6))
+    aggregate.restore(saved["state"])
+    return aggregate.finish()
 
 
 def _combine(name: str, so_far: float, value: float, count: int) -> float:

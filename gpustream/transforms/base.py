@@ -44,6 +44,9 @@ class Transform(Component, ABC):
     memory_us: int = 0
     """How long a record can bear on its results. That much is read again after a rebalance."""
 
+    left_out: int = 0
+    """How many records it has had to give up, which raises `records_lost`."""
+
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         # A subclass may keep other state than its parent does, so it does not inherit the name.
@@ -69,6 +72,10 @@ class Transform(Component, ABC):
     def finish(self) -> list[Record]:
         """The run is ending: whatever is still held back."""
         return []
+
+    def suspend(self, time_us: int) -> list[Record]:
+        """As `finish`, but another instance will carry on from `snapshot` after this time."""
+        return self.finish()
 
     def alerts(self) -> list[Record]:
         """The firing record of each alert of its own that has not resolved, as it stands now."""

@@ -1,4 +1,9 @@
-"""The `filter` transform: keeps or drops fields, and whole records by their tags."""
+"""The `filter` transform: keeps or drops fields, and whole records by their tags.
+
+A filter is written with samples in mind, and must not blind the rules or silence the pagers as a
+side effect. So it takes away only what it names: `up`, control events, and alerts, events and jobs
+that have no such tag, all pass.
+"""
 
 from collections.abc import Iterable
 from dataclasses import field
@@ -9,16 +14,17 @@ from typing import Annotated
 from gpustream.component import Check
 from gpustream.fields.catalog import SETS
 from gpustream.options import OptionError, Options, not_empty
-from gpustream.records import Record
+from gpustream.records import CONTROL_EVENTS, Record
 from gpustream.transforms.base import FieldName, Transform, TransformOptions
 from gpustream.wording import hint
 
 
 class Match(Options):
     fields: tuple[FieldName, ...] = ()
-    """Names, sets or globs. They apply to samples alone."""
+    """Names, sets or globs. They apply to samples alone, and `up` goes only by its name."""
     tags: dict[str, Annotated[tuple[str, ...], not_empty]] = field(default_factory=dict)
-    """A glob, or a list of globs, for each tag. Every tag must match."""
+    """A glob, or a list of globs, for each tag. Every tag must match, but `keep` passes an alert,
+    event or job that lacks the tag."""
 
     def __post_init__(self) -> None:
         if not (self.fields or self.tags):
@@ -26,6 +32,9 @@ class Match(Options):
 
     def has_tags(self, tags: dict[str, str]) -> bool:
         return all(key in tags and _matches(tags[key], globs) for key, globs in self.tags.items())
+
+    def has_no_other_tags(self, tags: dict[str, str]) -> bool:
+        return all(_matches(tags[key], globs) for key, globs in self.tags.items() if key in tags)
 
     def has_field(self, name: str) -> bool:
         return _names_field(self.fields, name)
@@ -62,10 +71,7 @@ class Filter(Transform):
     def fields(self, incoming: set[str]) -> set[str]:
         keep, drop = self.options.keep, self.options.drop
         return {
-            name
-            for name in incoming
-            if not (keep and keep.fields and not keep.has_field(name))
-            and not (drop and not drop.tags and drop.has_field(name))
+            name for name in incoming if _passes(name, keep, None if drop and drop.tags else drop)
         }
 
     def process(self, records: list[Record]) -> list[Record]:
@@ -73,21 +79,30 @@ class Filter(Transform):
 
     def _apply(self, record: Record) -> Record | None:
         keep, drop = self.options.keep, self.options.drop
-        if keep and not keep.has_tags(record.tags):
+        if record.kind == "event" and record.tags.get("event") in CONTROL_EVENTS:
+            return record
+        is_sample = record.kind == "sample"
+        if keep and not (keep.has_tags if is_sample else keep.has_no_other_tags)(record.tags):
             return None
         if drop and not drop.has_tags(record.tags):
             drop = None
         if drop and not drop.fields:
             return None
-        if record.kind != "sample":
+        if not is_sample:
             return record
-        values = {
-            name: value
-            for name, value in record.values.items()
-            if (not keep or not keep.fields or keep.has_field(name))
-            and not (drop and drop.has_field(name))
-        }
+        values = {name: value for name, value in record.values.items() if _passes(name, keep, drop)}
+        # A process or a link has no samples while its GPU is down, so its `up` alone says nothing.
+        is_empty = "parent" in record.tags and values.keys() == {"up"}
+        if is_empty and not (keep and keep.has_field("up")) and len(record.values) > 1:
+            return None
         return record.with_values(values) if values else None
+
+
+def _passes(name: str, keep: Match | None, drop: Match | None) -> bool:
+    if name == "up":
+        return not (drop and name in drop.fields)
+    is_kept = not (keep and keep.fields) or keep.has_field(name)
+    return is_kept and not (drop and drop.has_field(name))
 
 
 @lru_cache(maxsize=4096)

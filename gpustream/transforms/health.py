@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from gpustream.component import Check
 from gpustream.options import OptionError, between
-from gpustream.records import INVENTORY, OF_ONE_DEVICE, SOURCE_DOWN, STORAGE_DOWN, Record, Severity
+from gpustream.records import AGENT_RULES, INVENTORY, OF_ONE_DEVICE, SOURCE_DOWN, Record, Severity
 from gpustream.transforms.alerting import endings
 from gpustream.transforms.alerting.census import SECOND_US, Census
 from gpustream.transforms.alerting.defaults import DEFAULT_RULES, HUNG, MISSING, NOT_ANSWERING
@@ -25,7 +25,6 @@ _STATE_VERSION = 2
 # Version 1 has no number. On Hopper it holds 0 for these counters, whatever they had counted, so
 # their true values would look like growth.
 _READ_AS_ZERO = ["nvlink_crc_flit_errors", "nvlink_replay_errors", "nvlink_recovery_errors"]
-_AGENT_RULES = (SOURCE_DOWN, STORAGE_DOWN)
 _AGENT_SETTINGS = ("severity", "action", "message", "for_")
 
 
@@ -45,7 +44,7 @@ class HealthOptions(TransformOptions):
     def tuned(self) -> tuple[Rule, ...]:
         rules = {rule.name: rule for rule in (*DEFAULT_RULES, HUNG, MISSING)}
         for name, setting in self.rules.items():
-            if name in _AGENT_RULES:
+            if name in AGENT_RULES:
                 for key in response(setting).given().keys() - _AGENT_SETTINGS:
                     message = "the agent's own rules take severity, action, message and for"
                     raise OptionError(message, "rules", name, key)
@@ -53,7 +52,7 @@ class HealthOptions(TransformOptions):
             if name == MISSING.name and getattr(setting, "below", None) is not None:
                 raise OptionError("its limit is `expect_gpus`", "rules", name, "below")
             if name not in rules:
-                advice = hint(name, [*rules, *_AGENT_RULES])
+                advice = hint(name, [*rules, *AGENT_RULES])
                 raise OptionError(f"unknown rule {name!r}; {advice}", "rules", name)
             rules[name] = _tune(rules[name], response(setting).given(), "rules", name)
         for name in ("xid", "sxid"):
@@ -67,7 +66,7 @@ class HealthOptions(TransformOptions):
         return {
             name: None if setting is False else RuleSettings(**response(setting).given())
             for name, setting in self.rules.items()
-            if name in _AGENT_RULES
+            if name in AGENT_RULES
         }
 
 

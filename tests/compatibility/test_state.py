@@ -180,9 +180,12 @@ def test_baselines_and_the_open_window_span_the_upgrade(busy_node, machine):
     [grown] = [a for a in of_gpu_0(agent.records("alert")) if a["tags"]["rule"] == "replays"]
     assert grown["values"]["count"] == 50
 
+    assert hourly_records("sample") == [], "the window is still open"
+    new = len(of_gpu_0(agent.records("sample")))
+    machine.resume("busy-node", seconds_later=3700)
+    busy_node().wait_for(lambda: hourly_records("sample"))
     [window] = hourly_records("sample")
     old = len(of_gpu_0(one for one in BACKLOG if one["kind"] == "sample"))
-    new = len(of_gpu_0(agent.records("sample")))
     assert window["values"]["power_watts"] == approx((300 * old + 100 * new) / (old + new))
     assert (window["values"]["power_watts_min"], window["values"]["power_watts_max"]) == (100, 300)
 

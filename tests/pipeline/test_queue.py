@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 
 from gpustream.pipeline.queue import Queue
 from gpustream.pipeline.store import Position, Store
+from tests.support.queues import take
 from tests.support.records import alert, event, sample
 
 MAKERS = {"sample": lambda time: sample(time, up=1), "event": event, "alert": alert}
@@ -10,7 +11,9 @@ MAKERS = {"sample": lambda time: sample(time, up=1), "event": event, "alert": al
 
 def drain(queue):
     records = []
-    while batch := queue.take():
+    while batch := take(
+        queue,
+    ):
         queue.settle(len(batch), 0)
         records += batch
     return records
@@ -45,7 +48,9 @@ def test_the_oldest_samples_go_first_and_alerts_last():
 def test_nothing_else_is_dropped_for_samples_that_are_being_written():
     queue = Queue(2048)
     queue.put([sample(time, up=1) for time in range(100)], 1, 0)
-    queue.take()
+    take(
+        queue,
+    )
     queue.put([event(0), alert(0)], 2, 0)
     assert queue.shed() == 0
 
@@ -53,11 +58,11 @@ def test_nothing_else_is_dropped_for_samples_that_are_being_written():
 def test_a_lane_that_is_held_lets_the_other_go():
     queue = Queue(1 << 20)
     queue.put([alert(0), sample(0, up=1)], 1, now=50.0)
-    assert queue.take(50.0) == [alert(0)]
-    queue.settle(0, 0, hold_until=55.0)
+    assert take(queue, 50.0) == [alert(0)]
+    queue.settle()
+    queue.alerts.held_until = 55.0
     assert queue.due(1.0) == 51.0
-    assert queue.take(51.0) == [sample(0, up=1)]
-    assert not queue.is_overtaken(51.0)
+    assert take(queue, 51.0) == [sample(0, up=1)]
     queue.settle(1, 0)
     assert queue.due(1.0) == 55.0
 
@@ -78,7 +83,9 @@ def test_the_books_balance_and_order_holds(steps):
             queue.settle(written, min(step[1], len(batch) - written))
             out, batch = out + batch[:written], []
         else:
-            batch = queue.take()
+            batch = take(
+                queue,
+            )
     queue.settle(0, 0)
     counts, queued = queue.counts, queue.counts.queued
     assert counts.received == counts.written + queued + counts.dropped + counts.rejected
@@ -97,7 +104,7 @@ async def test_a_position_is_safe_once_every_sink_is_past_it():
     for position, records in enumerate([[sample(0, up=1)], [alert(1)], []]):
         store.commit([(fast, records), (slow, records)], Position(position, safe.append), 0)
     drain(fast)
-    slow.settle(len(slow.take()), 0)
+    slow.settle(len(take(slow)), 0)
     store.on_progress()
     assert safe == [], "the alert has overtaken the sample"
     drain(slow)

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from gpustream import GpustreamError, plugin
-from gpustream.pipeline import delivery, runner
+from gpustream.pipeline import delivery, runner, sink_condition
 from gpustream.pipeline.queue import Counts
 from gpustream.records import Record
 from gpustream.sinks.base import BufferOptions
@@ -24,6 +24,7 @@ def batches(count, size=1):
 def _short_pauses(monkeypatch):
     monkeypatch.setattr(delivery, "FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.setattr(delivery, "LONGEST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(sink_condition, "_RELAPSE_SECONDS", 0.01)
 
 
 @pytest.mark.parametrize("trouble", [refuse, stall])
@@ -127,7 +128,7 @@ async def test_a_live_source_never_waits_and_the_loss_is_counted(monkeypatch, ca
         await until(lambda: agent.counts()["sink"].received == 201)
     counts = agent.counts()["sink"]
     assert counts.dropped > 150
-    assert counts.dropped + counts.queued == 201
+    assert counts.dropped + counts.queued == 202, "the last is the alert that tells of it"
     assert caplog.text.count("is full") == 1
     assert (
         f"{counts.dropped:,} dropped, 0 rejected and {counts.queued:,} left unsent" in caplog.text
@@ -228,6 +229,8 @@ async def test_a_failed_source_ends_the_run_after_a_flush():
 async def test_a_plugins_mistakes_do_not_spread(caplog):
     class Faulty(plugin.Transform):
         def process(self, records):
+            if records[0].kind == "alert":
+                return records
             if records[0].values["up"] == 0:
                 raise ZeroDivisionError
             return [records[0].with_values(records[0].values | {"x": math.nan}), object()]
@@ -235,7 +238,8 @@ async def test_a_plugins_mistakes_do_not_spread(caplog):
     source = Script([sample(0, up=1), sample(1, up=[1])], [sample(2, up=0)])
     faulty = Faulty(plugin.TransformOptions(name="faulty"))
     await make(source, sink := Recorder(), transforms=[faulty]).run()
-    assert sink.records == [sample(0, up=1), sample(2, up=0)]
+    assert sink.records[-2:] == [sample(0, up=1), sample(2, up=0)]
+    assert {r.tags["id"] for r in sink.records[:-2]} == {"source/script", "transform/faulty"}
     assert "script: made a bad record" in caplog.text
     assert "faulty: made a bad record" in caplog.text
 

@@ -16,6 +16,7 @@ from gpustream.pipeline.spool import frames
 from gpustream.pipeline.spool.files import Files
 from gpustream.pipeline.spooling import Queues
 from tests.support import strategies
+from tests.support.queues import take
 from tests.support.records import alert, event, sample
 
 MAKERS = {"sample": lambda time: sample(time, up=1), "event": event, "alert": alert}
@@ -51,13 +52,13 @@ class Run:
         records = []
         while self.queue.counts.queued:
             self.save()
-            records += (batch := self.queue.take())
+            records += (batch := take(self.queue))
             self.queue.settle(len(batch), 0)
         self.save()
         return records
 
     def kill(self):
-        self.disk.database.close()
+        self.disk.close()
 
     def balances(self):
         counts = self.queue.counts
@@ -132,6 +133,7 @@ def test_the_backlog_outlives_any_flipped_bit_of_its_database(tmp_path):
     schema = data.index(b"CREATE TABLE")
     for place in (0, 16, 18, 28, 61, 100, 104, schema - 12, schema + 14, schema + 25, 4100, 8190):
         folder = shutil.copytree(tmp_path / "sound", tmp_path / str(place))
+        (folder / "backup.db").unlink()
         (folder / "state.db").write_bytes(
             data[:place] + bytes([data[place] ^ 128]) + data[place + 1 :]
         )
@@ -147,7 +149,9 @@ def test_the_backlog_outlives_commits_that_the_database_has_lost(tmp_path):
         run.save()
         if record is records[2]:
             run.disk.database.sync()
-    shutil.copytree(tmp_path / "a", tmp_path / "b", ignore=shutil.ignore_patterns("*-wal"))
+    shutil.copytree(
+        tmp_path / "a", tmp_path / "b", ignore=shutil.ignore_patterns("*-wal", "backup*")
+    )
     run.kill()
     run = Run(tmp_path / "b")
     assert (run.drain(), run.balances()) == (records, True)
@@ -253,7 +257,7 @@ def test_whatever_is_interleaved_nothing_committed_is_lost_uncounted(steps, max_
                 given_ += (records := [MAKERS[kind](next(clock)) for kind in step])
                 run.put(*records)
             elif step == "take":
-                batch = batch or run.queue.take()
+                batch = batch or take(run.queue)
             elif isinstance(step, int):
                 run.queue.settle(len(batch[:step]), 0)
                 out, batch = out + batch[:step], []
@@ -277,6 +281,8 @@ def test_whatever_is_interleaved_nothing_committed_is_lost_uncounted(steps, max_
         assert (counts.damaged, run.queue.size, files(Path(scratch))) == (0, 0, [])
     assert len([record for record in committed if record not in out]) <= counts.dropped
     assert counts.dropped == 0 or max_size < 1 << 20
-    for is_sample in (True, False) if counts.dropped == 0 else ():
-        times = [r.time_us for r in out if (r.kind == "sample") is is_sample]
+    # Alerts and events keep their order among each other too, while they fit in one write.
+    groups = [{"sample"}, {"event"}, {"alert"}, *[{"event", "alert"}] * (max_size == 1 << 20)]
+    for kinds in groups if counts.dropped == 0 else ():
+        times = [r.time_us for r in out if r.kind in kinds]
         assert list(dict.fromkeys(times)) == sorted(set(times))

@@ -66,7 +66,7 @@ async def test_no_sink_sees_an_alert_before_the_disk_has_it(tmp_path, monkeypatc
 
     async def look(records):
         assert b"xid/48" in written["transform/health"]
-        [file] = (tmp_path / "spool/sink").iterdir()
+        [file] = (tmp_path / "spool/sink").glob("*.urgent")
         assert written[f"spool/sink/{file.name}"]
         assert b"firing" in file.read_bytes()
 

@@ -69,10 +69,10 @@ def test_an_alert_that_came_and_went_during_an_outage_is_told(
     agent.wait_for(lambda: notified(receiver) == [("48", "firing"), ("48", "resolved")])
 
 
-def replay_to(start, tmp_path, records, **sink):
+def replay_to(start, tmp_path, records, status=0, **sink):
     path = write_recording(tmp_path / "recording.jsonl", records)
     agent = start(sources=[{"type": "replay", "path": path}], sinks=[{"type": "webhook", **sink}])
-    assert agent.finish() == 0
+    assert agent.finish() == status
     return agent
 
 
@@ -83,6 +83,7 @@ def test_a_webhook_gets_each_alert_once_through_failures(receiver, start, tmp_pa
         start,
         tmp_path,
         [sample(0, up=1), event(0), *alerts],
+        status=1,
         url=f"{receiver.url}/hooks/s3cret-path?key=s3cret-key",
         token="s3cret-token",
         headers={"X-Team": "gpus"},

@@ -9,7 +9,7 @@ class Receiver(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.bodies = [], []
+        self.requests, self.bodies, self.pings = [], [], []
         self.statuses = []
         """The next answers. After those it takes everything."""
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -29,6 +29,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.end_headers()
         self.wfile.write(f"you asked for {self.path} as {self.headers['Authorization']}".encode())
+
+    def do_HEAD(self):
+        self.server.pings.append(self.path)
+        self.send_response(404)
+        self.end_headers()
 
     def log_message(self, *arguments):
         pass

@@ -14,7 +14,9 @@ from gpustream.pipeline.spool.segment import Chunk, Manifest, Segment
 from gpustream.records import Record
 
 # The second is read while the first is being written.
-_READ_AHEAD = 2
+_LEAST_READ_AHEAD = 2
+# Each run leaves a file of its own, however small.
+_MOST_READ_AHEAD = 128
 
 
 class Lane:
@@ -25,6 +27,8 @@ class Lane:
         self.is_transit = False
         """Whether records pass in great numbers and never pile up, so packing would not pay."""
         self.segment_bytes = 0
+        self.read_ahead_bytes = 0
+        """How much of a backlog's start is held in memory, if that is over two files."""
         self.held_until = -math.inf
         self.size = 0
         self.memory = 0
@@ -43,12 +47,18 @@ class Lane:
         return chunks[0] if self._segments and (chunks := self._segments[0].chunks) else None
 
     @property
+    def tail(self) -> Chunk | None:
+        return chunks[-1] if self._segments and (chunks := self._segments[-1].chunks) else None
+
+    @property
     def oldest(self) -> Segment | None:
         return self._segments[0] if self._segments else None
 
-    @property
-    def is_filed(self) -> bool:
-        return all(segment.is_filed for segment in self._segments)
+    def count(self) -> int:
+        return sum(segment.length for segment in self._segments)
+
+    def count_unfiled(self) -> int:
+        return sum(segment.length for segment in self._segments if not segment.is_filed)
 
     def chunks(self) -> Iterator[Chunk]:
         for segment in self._segments:
@@ -56,7 +66,8 @@ class Lane:
                 return
             yield from segment.chunks
 
-    def append(self, records: list[Record], commit: int, now: float) -> None:
+    def append(self, records: list[Record], commit: int, now: float, number: int = 0) -> None:
+        """The first record gets this `number`, or the next in its segment if that is higher."""
         if not self._segments or self._segments[-1].is_sealed:
             # From the clock, to come after the files of a run whose state cannot be read yet.
             self._number = max(self._number + 1, now_us())
@@ -64,7 +75,7 @@ class Lane:
         # While its sink keeps up, a lane is short enough to hold its records in both forms.
         make = frames.loose_frame if self.size < self.segment_bytes // 2 else frames.frame
         with self._changing(last := self._segments[-1]):
-            one = frames.sketch(records, last.end) if self.is_transit else make(records, last.end)
+            one = (frames.sketch if self.is_transit else make)(records, max(number, last.end))
             last.append(Chunk(one, commit, now))
             last.is_sealed = last.given >= self.segment_bytes
 
@@ -73,9 +84,8 @@ class Lane:
             with self._changing(first := self._segments[0]):
                 assert first.chunks
                 self.has_given_up_filed |= first.has_file
-                if (length := min(count, first.chunks[0].frame.length)) < first.chunks[
-                    0
-                ].frame.length:
+                whole = first.chunks[0].frame.length
+                if (length := min(count, whole)) < whole:
                     first.shorten(length)
                 else:
                     first.remove(0)
@@ -98,16 +108,6 @@ class Lane:
                 with self._changing(segment):
                     segment.remove(position)
                 return length - segment.length
-        return 0
-
-    def drop_oldest_but_alerts(self, in_memory: bool = False) -> int:
-        for segment in self._segments:
-            is_taken = segment.chunks and segment.chunks[0].is_taken
-            is_spare = not is_taken and not (in_memory and segment.is_filed)
-            if is_spare and (length := segment.length - segment.alerts):
-                with self._changing(segment):
-                    segment.keep_only_alerts()
-                return length
         return 0
 
     def withdraw(self, hosts: dict[str, int]) -> int:
@@ -133,7 +133,7 @@ class Lane:
 
     def wanted(self) -> list[Segment]:
         """Those to read from disk now."""
-        return [one for one in itertools.islice(self._segments, _READ_AHEAD) if one.chunks is None]
+        return [one for one in self._next_segments() if one.chunks is None]
 
     def fill(self, segment: Segment, found: list[Frame]) -> int:
         """Returns how many records fewer it has than it should."""
@@ -150,21 +150,28 @@ class Lane:
                 continue
             new = [c.frame for c in segment.chunks or () if c.frame.end > segment.filed_end]
             segment.has_file = True
-            needs = segment.filed_bytes, new, segment.needs_thinning, segment.manifest()
+            needs = segment.filed_bytes, new, segment.manifest()
             work.append((segment, Filing(f"{folder}/{segment.name}", *needs)))
         return work
 
     def confirm(self, segment: Segment, filing: Filing, filed_bytes: int) -> None:
         """The filing has been committed. The segment may have changed meanwhile."""
         segment.filed_end, segment.filed_bytes = filing.manifest.end, filed_bytes
-        segment.needs_thinning &= not filing.thin
         if segment.manifest() != filing.manifest or segment not in self._changed:
             return
         del self._changed[segment]
-        is_next = segment in itertools.islice(self._segments, _READ_AHEAD)
+        is_next = segment in self._next_segments()
         if segment.is_sealed and segment.chunks and not is_next and not segment.chunks[0].is_taken:
             self.memory -= segment.size
             segment.chunks = None
+
+    def _next_segments(self) -> Iterator[Segment]:
+        size = 0
+        for number, segment in enumerate(itertools.islice(self._segments, _MOST_READ_AHEAD)):
+            if number >= _LEAST_READ_AHEAD and size >= self.read_ahead_bytes:
+                return
+            size += segment.size
+            yield segment
 
     @contextlib.contextmanager
     def _changing(self, segment: Segment) -> Iterator[None]:

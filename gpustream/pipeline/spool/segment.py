@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import msgspec
+
 from gpustream.pipeline.spool.frames import Frame, frame
 from gpustream.records import Record
 
@@ -31,9 +33,16 @@ class Manifest(NamedTuple):
     end: int
     length: int
     size: int
-    alerts: int
-    alerts_size: int
     time_us: int
+
+    # The stored form has two more numbers before the time, which are no longer used.
+    def encode(self) -> bytes:
+        return msgspec.json.encode([*self[:4], 0, 0, self.time_us])
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Manifest":
+        start, end, length, size, _, _, time_us = msgspec.json.decode(data, type=list[int])
+        return cls(start, end, length, size, time_us)
 
 
 @dataclass(eq=False)
@@ -47,8 +56,6 @@ class Segment:
     end: int = 0
     length: int = 0
     size: int = 0
-    alerts: int = 0
-    alerts_size: int = 0
     time_us: int = 0
     given: int = 0
     """Bytes that it was ever given, which is what its file can grow to."""
@@ -56,8 +63,6 @@ class Segment:
     has_file: bool = False
     filed_end: int = 0
     filed_bytes: int = 0
-    needs_thinning: bool = False
-    """Its file still has events that have been dropped."""
 
     @classmethod
     def of_file(cls, name: str, manifest: Manifest) -> "Segment":
@@ -68,8 +73,7 @@ class Segment:
         return self.filed_end >= self.end
 
     def manifest(self) -> Manifest:
-        totals = self.length, self.size, self.alerts, self.alerts_size
-        return Manifest(self.start, self.end, *totals, self.time_us)
+        return Manifest(self.start, self.end, self.length, self.size, self.time_us)
 
     def append(self, chunk: Chunk) -> None:
         assert self.chunks is not None
@@ -93,11 +97,11 @@ class Segment:
 
     def fill(self, frames: Iterable[Frame]) -> None:
         """With what its file turns out to hold."""
-        start, end, only_alerts = self.start, self.end, self.alerts == self.length
+        start, end = self.start, self.end
         self.chunks = deque()
-        self.length = self.size = self.alerts = self.alerts_size = 0
+        self.length = self.size = 0
         for one in frames:
-            if start < one.end <= end and (one.kind == "alert" or not only_alerts):
+            if start < one.end <= end:
                 self.append(
                     Chunk(
                         one.without_first(start - one.start) if one.start < start else one,
@@ -108,23 +112,14 @@ class Segment:
     def sift(self, is_wanted: Callable[[Record, int], bool]) -> None:
         """`is_wanted` is given each record and its commit."""
         chunks, self.chunks = self.chunks or (), deque()
-        self.length = self.size = self.alerts = self.alerts_size = 0
+        self.length = self.size = 0
         for chunk in chunks:
             if records := [one for one in chunk.frame.records() if is_wanted(one, chunk.commit)]:
                 self.append(replace(chunk, frame=frame(records, chunk.frame.start)))
 
-    def keep_only_alerts(self) -> None:
-        if self.chunks is not None:
-            self.chunks = deque(chunk for chunk in self.chunks if chunk.frame.kind == "alert")
-        self.length, self.size = self.alerts, self.alerts_size
-        self.is_sealed = self.needs_thinning = True
-
     def _count(self, chunk: Chunk, sign: int) -> None:
         self.length += sign * chunk.frame.length
         self.size += sign * chunk.size
-        if chunk.frame.kind == "alert":
-            self.alerts += sign * chunk.frame.length
-            self.alerts_size += sign * chunk.size
         if self.chunks:
             first = self.chunks[0]
             self.start, self.time_us, self.commit = (

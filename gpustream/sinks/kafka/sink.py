@@ -28,6 +28,8 @@ _ABOUT_THE_RECORDS = (errors.MessageSizeTooLargeError, errors.RecordListTooLarge
 class Kafka(Sink):
     options: KafkaOptions
     takes_compact = True
+    keeps_strict_order = True
+    ping_interval = 30.0
 
     def __init__(self, options: KafkaOptions) -> None:
         super().__init__(options)
@@ -87,6 +89,12 @@ class Kafka(Sink):
             raise Rejected(f"too large for the broker: {error}") from None
         except errors.KafkaError as error:
             raise Retry(str(error)) from None
+
+    async def ping(self) -> None:
+        if self._producer is None:
+            await self.open()
+        if not await self._producer.client.force_metadata_update():
+            raise Retry("no broker answers")
 
     async def close(self) -> None:
         closing, self._producer = self._producer, None

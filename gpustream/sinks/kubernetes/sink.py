@@ -96,6 +96,7 @@ class Kubernetes(View):
         return f"it may annotate the node {self._node}"
 
     def inherit(self, old: View) -> None:
+        self.problem = old.problem
         if isinstance(old, Kubernetes) and old.options.window == self.options.window:
             self._peaks, self._told, self._patched = old._peaks, old._told, old._patched
 
@@ -114,7 +115,6 @@ class Kubernetes(View):
             while not current.samples():  # noqa: ASYNC110
                 await anyio.sleep(0.1)
         await anyio.sleep(min(self.options.interval, 2.0))
-        said = None
         while True:
             await anyio.sleep(max(self._patched + self.options.interval - time.monotonic(), 0))
             try:
@@ -122,12 +122,12 @@ class Kubernetes(View):
                 problem = None
             except GpustreamError as error:
                 problem = str(error)
-            if problem != said:
+            if problem != self.problem:
                 news = still_trying(problem) if problem else "working again"
                 logger.log(
                     logging.WARNING if problem else logging.INFO, "%s: %s", self.options.name, news
                 )
-            said = problem
+            self.problem = problem
             await anyio.sleep(self.options.interval)
 
     def _slot(self) -> int:

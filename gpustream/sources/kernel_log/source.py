@@ -85,7 +85,11 @@ class KernelLogSource(Source):
         has_rebooted = saved.get("boot_id", node.boot_id()) != node.boot_id()
         try:
             self._log = await anyio.to_thread.run_sync(
-                self._open_log, saved.get("cursor"), has_rebooted, abandon_on_cancel=True
+                self._open_log,
+                saved.get("cursor"),
+                has_rebooted,
+                context.is_state_lost,
+                abandon_on_cancel=True,
             )
         except OSError as error:
             self._was_missing |= isinstance(error, FileNotFoundError)
@@ -147,8 +151,10 @@ class KernelLogSource(Source):
         self._context.twins.logs -= 1
         self._log.close()
 
-    def _open_log(self, cursor: Any, has_rebooted: bool) -> Log:
+    def _open_log(self, cursor: Any, has_rebooted: bool, is_state_lost: bool) -> Log:
         path, start = self.options.path, self.options.from_
+        if is_state_lost:  # what was firing can only be found again in this boot's lines
+            start = "boot"
         mode = path.stat().st_mode
         if stat.S_ISCHR(mode):
             # It holds this boot alone, and a fault from before the agent started still stands.

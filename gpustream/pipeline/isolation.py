@@ -1,0 +1,143 @@
+"""Tells a record that always fails from a server that is down.
+
+Both give the same error, so the only way to tell is to send something else. After a few failures
+a lane's first record is written alone, and if that fails too, one other record is written out of
+turn. If the server takes that one, the first is at fault and is set aside. If it does not, the
+server is down: nothing has moved, and the whole batch is tried again after a pause.
+"""
+
+import random
+from collections.abc import Hashable
+from enum import Enum, auto
+
+from gpustream.pipeline.queue import Queue
+from gpustream.pipeline.set_aside import order_key
+from gpustream.records import Record
+
+# Most failures pass, and to search after each one would only disturb the order.
+_FAILURES_BEFORE_SEARCH = 3
+_MOST_CANDIDATES = 1000
+_MOST_REMEMBERED = 1000
+
+
+class Step(Enum):
+    """What to do after a failure."""
+
+    PAUSE = auto()
+    WRITE_AGAIN = auto()
+    TRY_ANOTHER = auto()
+
+
+class LaneSearch:
+    """Chooses how many records of one lane go in a write, so as to find the one at fault."""
+
+    def __init__(self, limit: int) -> None:
+        self.size = self._limit = limit
+        self.suspect: Record | None = None
+        """The lane's first record, once it has kept failing alone."""
+        self.is_suspect_at_fault = False
+        self._failed_alone: Record | None = None
+        self._failures = 0
+
+    @property
+    def is_active(self) -> bool:
+        return self.size < self._limit or self._failures >= _FAILURES_BEFORE_SEARCH
+
+    def note_progress(self, count: int) -> None:
+        """Note that the lane's first `count` records are done with."""
+        self.size = min(2 * self.size, self._limit) if count >= self.size else self._limit
+        self.drop_suspect()
+
+    def drop_suspect(self) -> None:
+        self.suspect = self._failed_alone = None
+        self.is_suspect_at_fault, self._failures = False, 0
+
+    def halve(self, count: int) -> None:
+        self.size = max(1, count // 2)
+
+    def start_again(self) -> None:
+        """Try a whole batch next, as a server that is back will take that."""
+        self.size = self._limit
+
+    def note_failure(self, batch: list[Record], timed_out: bool, is_eager: bool) -> Step:
+        """`is_eager` skips the first pauses, for a server that is known to fail single records."""
+        self._failures += 1
+        is_searching = self.is_active or timed_out or is_eager
+        if len(batch) > 1:
+            if not is_searching:
+                return Step.PAUSE
+            self.size = 1 if self.size == self._limit else len(batch) // 2
+            return Step.WRITE_AGAIN
+        has_failed_before, self._failed_alone = self._failed_alone == batch[0], batch[0]
+        if not is_searching:
+            return Step.PAUSE
+        if not (has_failed_before or timed_out):
+            return Step.WRITE_AGAIN
+        self.suspect = batch[0]
+        return Step.TRY_ANOTHER
+
+
+class OutOfTurn:
+    """Chooses the record to write out of turn, and remembers it so that it is not sent twice."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._written: dict[Hashable, Record] = {}
+        self._tried: set[Hashable] = set()
+        self._attempts = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._written)
+
+    def choose(self, suspect: Record, now: float) -> Record | None:
+        candidates = [one for one in self._candidates(now) if one != suspect]
+        if not (untried := [one for one in candidates if _identity(one) not in self._tried]):
+            self._tried.clear()
+            untried = candidates
+        if not untried:
+            return None
+        alerts = [one for one in untried if one.kind == "alert"]
+        # The nearest disturbs the order least. But its neighbours may well share the suspect's
+        # fault, so the later attempts go to the newest alert and to any record, by turns.
+        if not self._attempts:
+            chosen = untried[0]
+        else:
+            chosen = alerts[-1] if alerts and self._attempts % 2 else random.choice(untried)
+        self._attempts += 1
+        if len(self._tried) >= _MOST_REMEMBERED:
+            self._tried.clear()
+        self._tried.add(_identity(chosen))
+        return chosen
+
+    def note_server_works(self) -> None:
+        self._attempts = 0
+
+    def note_written(self, record: Record) -> None:
+        self._written[_identity(record)] = record
+        if len(self._written) > _MOST_REMEMBERED:  # the oldest may have been dropped from its lane
+            del self._written[next(iter(self._written))]
+
+    def is_written(self, record: Record) -> bool:
+        return self._written.get(_identity(record)) == record
+
+    def forget(self, record: Record) -> None:
+        del self._written[_identity(record)]
+
+    def _candidates(self, now: float) -> list[Record]:
+        """Return the waiting records that may overtake all that are before them."""
+        queue, candidates = self._queue, []
+        for lane in (lane for lane in queue.lanes if lane.held_until <= now):
+            first, last = queue.peek(lane, _MOST_CANDIDATES)
+            # What lies between the two is unknown, so only these cannot have one to follow.
+            last = [r for r in last if order_key(r) is None or r.values.get("state") == "firing"]
+            seen = set()
+            for record in (one for one in first + last if not self.is_written(one)):
+                key = order_key(record)
+                if key is None or not (key in seen or queue.set_aside.holds_back(record)):
+                    candidates.append(record)
+                seen.add(key)
+        return candidates
+
+
+def _identity(record: Record) -> Hashable:
+    return record.kind, record.time_us, record.series, order_key(record)

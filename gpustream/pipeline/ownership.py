@@ -1,0 +1,131 @@
+"""Ties a state folder to its pipeline file. Every call here blocks.
+
+The default folder goes by the file's name, so two files can come to the same one, and a file that
+is renamed comes to a new one. The first would send one pipeline's backlog to the other's servers,
+and the second would forget what is firing. So each folder has a note of the file that it is for.
+"""
+
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from gpustream import places
+from gpustream.pipeline.database import Refused
+
+if TYPE_CHECKING:
+    from gpustream.pipeline.config import Pipeline
+
+logger = logging.getLogger(__name__)
+
+OWNER_FILE = "owner.json"
+
+
+class _Owner(msgspec.Struct, tag_field="v", tag=1):
+    name: str
+    path: str
+    text_digest: str
+    parts_digest: str
+    """Of the sources' and sinks' options, which have no secrets in them."""
+
+
+def conflict(pipeline: "Pipeline") -> str | None:
+    """Return why this pipeline may not use its state folder, if that is another file's."""
+    folder, own = pipeline.state_dir, _describe(pipeline)
+    if not folder or not own or not (owner := _read(folder)) or owner.name != own.name:
+        return None  # to give two names one folder takes a decision, which is respected
+    try:
+        if Path(owner.path).samefile(own.path):
+            return None
+    except (FileNotFoundError, NotADirectoryError):
+        return None  # the file has moved
+    except OSError:
+        pass
+    return (
+        f"the state in {folder} belongs to {owner.path}, which is also called {own.name!r}, and "
+        "this pipeline would send that one's backlog and end its alerts. Give this one its own "
+        f"`state_dir`, or if it replaces that one, remove that file or {folder / OWNER_FILE}"
+    )
+
+
+def prepare(pipeline: "Pipeline") -> None:
+    """Raise Refused if the folder is another file's. Fetch it if the pipeline has been renamed."""
+    if problem := conflict(pipeline):
+        raise Refused(problem)
+    folder, own = pipeline.state_dir, _describe(pipeline)
+    with contextlib.suppress(OSError):  # the store reports a folder that cannot be used
+        if folder and own and not (folder / "lock").exists():
+            for other, owner in _other_default_folders(pipeline, folder):
+                if _was_renamed(owner, own) and _move(other, folder):
+                    logger.info("this pipeline was %r, so its state has moved", owner.name)
+                    return
+                if not Path(owner.path).exists():
+                    logger.warning(
+                        "%s has gone, and its state is in %s; if this pipeline replaces it, set "
+                        "`state_dir` to that, so that its alerts and backlog carry on",
+                        owner.path,
+                        other,
+                    )
+
+
+def record(pipeline: "Pipeline") -> None:
+    """Note in the state folder that it is this file's."""
+    folder, own = pipeline.state_dir, _describe(pipeline)
+    if folder and own and own != _read(folder):
+        with contextlib.suppress(OSError):  # `storage_down` tells of a disk that fails
+            (new := folder / f"{OWNER_FILE}.new").write_bytes(msgspec.json.encode(own))
+            new.replace(folder / OWNER_FILE)
+
+
+def _describe(pipeline: "Pipeline") -> _Owner | None:
+    if not (origin := pipeline.origin):
+        return None
+    parts = [*pipeline.sources, *(branch.sink for branch in pipeline.branches)]
+    options = repr([dataclasses.asdict(part.options) for part in parts])
+    path = str(origin.path).encode(errors="replace").decode()
+    return _Owner(pipeline.name, path, origin.digest, hashlib.sha256(options.encode()).hexdigest())
+
+
+def _read(folder: Path) -> _Owner | None:
+    try:
+        return msgspec.json.decode((folder / OWNER_FILE).read_bytes(), type=_Owner)
+    except (OSError, msgspec.MsgspecError, UnicodeDecodeError):
+        return None
+
+
+def _other_default_folders(pipeline: "Pipeline", folder: Path) -> Iterator[tuple[Path, _Owner]]:
+    """Yield the folders that this one would be under other pipeline names."""
+    named = places.state_home() / places.file_name(pipeline.name)
+    if folder.is_relative_to(named):
+        for sibling in sorted(named.parent.iterdir()):
+            other = sibling / folder.relative_to(named)
+            if other != folder and (owner := _read(other)):
+                yield other, owner
+
+
+def _was_renamed(old: _Owner, new: _Owner) -> bool:
+    has_same_text, has_same_parts = (
+        old.text_digest == new.text_digest,
+        old.parts_digest == new.parts_digest,
+    )
+    if old.path == new.path:  # with the same text, a variable gives one file several names
+        return has_same_parts and not has_same_text
+    return (has_same_text or has_same_parts) and not Path(old.path).exists()
+
+
+def _move(old: Path, new: Path) -> bool:
+    """Return whether the folder could be moved, which it cannot while an agent uses it."""
+    try:
+        with (old / "lock").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            new.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
+            old.rename(new)
+    except OSError:
+        return False
+    return True

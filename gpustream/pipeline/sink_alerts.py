@@ -1,0 +1,180 @@
+"""Raises `sink_down` for a sink that fails, and `records_lost` for each part that loses records."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpustream.pipeline.flow import Flow
+from gpustream.pipeline.inlets import Inlets
+from gpustream.pipeline.queue import Counts, Queue
+from gpustream.pipeline.route import Route
+from gpustream.pipeline.store import Store
+from gpustream.records import RECORDS_LOST, SINK_DOWN, STORAGE_DOWN
+from gpustream.wording import counted, shorten
+
+SINK_DOWN_SECONDS = 60.0
+QUIET_SECONDS = 900.0
+"""`records_lost` ends when nothing more has been lost for this long."""
+# Long enough for the alert to be seen, and short enough not to keep a healthy node drained.
+_RESTORED_SECONDS = 3.0
+
+
+class Loss(NamedTuple):
+    component: str
+    records: int
+    cause: str
+
+
+@dataclass
+class _Episode:
+    count: int
+    last_loss: float
+
+
+class SinkAlerts:
+    def __init__(self, flow: Flow, store: Store, inlets: Inlets) -> None:
+        self._flow, self._store, self._inlets = flow, store, inlets
+        self._announced: dict[str, int] = {}
+        self._skipped: dict[str, int] = {}
+        """By source or transform: what it has skipped in this run, also before a reload."""
+        self._episodes: dict[str, _Episode] = {}
+        self._orphans_since: dict[str, float] = {}
+        self._loss_seen_at: float | None = None
+        self._before: dict[str, Counts] = {}
+
+    def begin(self) -> None:
+        self._before = {n: Counts(**vars(q.counts)) for n, q in self._store.queues.by_name.items()}
+
+    def counts_of_this_run(self, name: str) -> Counts:
+        now, before = self._store.queues.by_name[name].counts, self._before.get(name, Counts())
+        own = Counts(**{key: count - getattr(before, key) for key, count in vars(now).items()})
+        own.received, own.queued = own.received + before.queued, now.queued
+        return own
+
+    def review(self) -> None:
+        """Bring the alerts up to date. This runs once a second, and at a stop."""
+        self._review_storage()
+        # A recording's alerts are of its own time and hosts. Its losses show in the exit status.
+        if any(source.live or source.is_partitioned for source in self._flow.pipeline.sources):
+            for route in self._flow.outlets.routes:
+                self._review_sink(route)
+            self._review_losses()
+
+    def shortfalls(self) -> list[str]:
+        """Return what this run has lost or failed to write, for one that ends by itself."""
+        self._new_skips()
+        found = [f"{name} skipped {counted(n, 'record')}" for name, n in self._skipped.items()]
+        for route in self._flow.outlets.routes:
+            if route.delivery not in self._flow.outlets.deliveries or not route.delivery:
+                continue
+            queue, own = route.delivery.queue, self.counts_of_this_run(route.name)
+            # A server gets its backlog at the next start, but whoever ran this wants the file now.
+            unsent = queue.counts.queued if route.is_local else queue.count_in_memory_only()
+            is_kept_in_kafka = self._flow.pipeline.is_fleet
+            if count := own.lost + (0 if is_kept_in_kafka else unsent):
+                found.append(f"the sink {route.name} did not get {counted(count, 'record')}")
+        return found
+
+    def _review_storage(self) -> None:
+        problem, now = self._store.problem, time.monotonic()
+        if loss := self._store.loss:
+            if self._loss_seen_at is None:
+                self._loss_seen_at = now
+                if not loss.is_restored:
+                    self._announce("state", 0, loss.message)
+            if loss.is_restored and now - self._loss_seen_at < _RESTORED_SECONDS:
+                problem = problem or loss.message
+        self._flow.troubles.report(STORAGE_DOWN, "state", problem)
+
+    def _review_sink(self, route: Route) -> None:
+        troubles = self._flow.troubles
+        if problem := route.problem():
+            queued = route.delivery.queue.counts.queued if route.delivery else 0
+            waiting = f" ({counted(queued, 'record')} queued)" if queued else ""
+            message = f"the sink {route.name} is failing: {shorten(problem, 400)}{waiting}"
+            troubles.report(SINK_DOWN, route.name, message, grace=SINK_DOWN_SECONDS)
+        elif route.has_worked():  # or each restart would end the alert of a sink that is down
+            troubles.report(SINK_DOWN, route.name, None)
+
+    def _review_losses(self) -> None:
+        troubles, now = self._flow.troubles, time.monotonic()
+        for name, queue in self._store.queues.by_name.items():
+            if (count := queue.counts.lost - queue.announced) > 0:
+                queue.announced += count
+                self._announce(name, count, f"the sink {name} has lost {{}}: {self._cause(name)}")
+        for component, count, cause in self._new_skips():
+            self._announce(component, count, cause)
+        self._review_orphans(self._store.queues.orphans(), now)
+        for alert in troubles.alerts():
+            if alert.tags["rule"] == RECORDS_LOST:  # which an earlier run may have raised
+                first = _Episode(int(alert.values.get("count", 0)), now)
+                if (
+                    now - self._episodes.setdefault(alert.tags["id"], first).last_loss
+                    > QUIET_SECONDS
+                ):
+                    how = "nothing more has been lost"
+                    troubles.end(RECORDS_LOST, alert.tags["id"], "quiet", how)
+
+    def _review_orphans(self, orphans: dict[str, Queue], now: float) -> None:
+        self._orphans_since = {name: self._orphans_since.get(name, now) for name in orphans}
+        for name, since in self._orphans_since.items():
+            if now - since >= SINK_DOWN_SECONDS:
+                self._orphans_since[name] = float("inf")  # once a run is enough
+                message = self._flow.outlets.describe_orphan(name, orphans[name])
+                self._announce(name, orphans[name].counts.queued, message)
+
+    def _announce(self, component: str, count: int, message: str) -> None:
+        """Raise or prolong the alert. The first `{}` in `message` stands for the count so far."""
+        troubles = self._flow.troubles
+        firing = troubles.firing(RECORDS_LOST, component)
+        episode = self._episodes.get(component)
+        if firing:
+            count += int(firing.values.get("count", 0))
+        elif episode and troubles.is_waiting(RECORDS_LOST, component):
+            count += episode.count
+        self._episodes[component] = _Episode(count, time.monotonic())
+        text = message.replace("{}", counted(count, "record"), 1) if count else message
+        troubles.report(RECORDS_LOST, component, text, count=count)
+        self._flow.note_unrecorded_change()
+
+    def _cause(self, name: str) -> str:
+        """Say why a sink's records were lost, and what can be done."""
+        own, causes = self.counts_of_this_run(name), []
+        route = next((one for one in self._flow.outlets.routes if one.name == name), None)
+        queue = self._store.queues.by_name[name]
+        if queue.limit_reached:
+            why = route and route.problem()
+            causes.append(
+                f"its queue is full, as it is failing ({shorten(why, 300)})"
+                if why
+                else "its queue is full, as it cannot keep up; see `buffer` in its options"
+            )
+        if own.damaged:
+            causes.append("its spool was damaged; check the disk")
+        if own.rejected and route and route.delivery:
+            letters, why = route.delivery.letters, route.delivery.condition.last_rejection
+            kept = f"; they are in {letters.path}, for `replay`" if letters else ""
+            if own.deleted:
+                kept += f", but for {own.deleted:,} that there was no room for"
+            causes.append(f"they were rejected ({shorten(why, 300)}){kept}")
+        return "; ".join(causes) or "they were lost as the agent stopped, or while it was down"
+
+    def _new_skips(self) -> list[Loss]:
+        """Return what the sources and transforms have skipped since the last call."""
+        news = []
+        for component, total, cause in self._skips():
+            known = self._announced.get(component, 0)
+            # A count starts again when its component does.
+            if count := total - known if total >= known else total:
+                self._skipped[component] = self._skipped.get(component, 0) + count
+                news.append(Loss(component, count, cause))
+            self._announced[component] = total
+        return news
+
+    def _skips(self) -> Iterator[Loss]:
+        for intake in self._inlets.intakes:
+            cause = f"the source {intake.name} has skipped {{}}; the log says why"
+            yield Loss(f"source/{intake.name}", intake.skipped(), cause)
+        for key, count in self._flow.left_out().items():
+            yield Loss(key, count, f"{key} has left out {{}}; the log says why")

@@ -18,7 +18,7 @@ test-system: $(VENV)/.dev
 	$(BIN)/python -m tests.support.prerequisites system
 	$(BIN)/pytest tests/system
 
-FAULTS ?= 210
+FAULTS ?= 1000
 SEED ?= 1
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.support.prerequisites

@@ -286,3 +286,20 @@ def test_whatever_is_interleaved_nothing_committed_is_lost_uncounted(steps, max_
     for kinds in groups if counts.dropped == 0 else ():
         times = [r.time_us for r in out if r.kind in kinds]
         assert list(dict.fromkeys(times)) == sorted(set(times))
+
+
+@pytest.mark.parametrize(
+    "damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:150])]
+)
+def test_damage_to_one_file_at_a_time_loses_no_alert(tmp_path, damage):
+    run, records = Run(tmp_path), [alert(time) for time in range(3)]
+    for record in records:
+        run.put(record)
+    run.save()
+    for path in files(tmp_path):
+        run.kill()
+        damage(path)
+        run = Run(tmp_path)
+        run.save()
+    assert (run.drain(), run.queue.counts.dropped, files(tmp_path)) == (records, 0, [])
+    run.kill()

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from tests.standins.nvml import uuid
 from tests.system.faults import Faults
-from tests.system.rig import GPUS, SINKS, Rig
+from tests.system.rig import GPUS, SERVERS, SINKS, Rig
 
 # A stop waits 5 s for a sink that is down, and a start and a hung GPU take seconds too.
 _LONGEST_GAP_US = 20 * 10**6
+_MOST_FAULTS_A_SEED = 250
 
 
 def identity(record):
@@ -50,7 +51,10 @@ def _settle(rig, faults):
 
     def drained():
         books = rig.figures()
-        return not any(books[name]["records_queued"] for name in SINKS) and books
+        is_empty = not any(books[name]["records_queued"] for name in SINKS)
+        # Damage is found, and announced, only as the backlog is read.
+        time.sleep(1.5 * is_empty)
+        return is_empty and not faults.clear_alerts() and books
 
     books = rig.wait_for(drained)
     rig.end(signal.SIGTERM)
@@ -60,11 +64,16 @@ def _settle(rig, faults):
 
 def _is_late(key, rig):
     """Whether it is of the last second before a kill."""
-    return any(0 <= kill - key[1] <= 10**6 for kill in rig.kills_us)
+    return any(0 <= kill - rig.true_time_us(key[1]) <= 10**6 for kill in rig.kills_us)
 
 
-def _times_of(gpu, produced):
-    return sorted(key[1] for key in produced if key[0] == "sample" and key[2] == gpu)
+def _times_of(gpu, keys, rig):
+    return [rig.true_time_us(key[1]) for key in keys if key[0] == "sample" and key[2] == gpu]
+
+
+def _facts(records):
+    """InfluxDB's rows have their values among the tags."""
+    return [{**r["tags"], **r.get("values", {})} for r in records if r["kind"] != "sample"]
 
 
 def _compare_values(held, shown, rig):
@@ -82,7 +91,7 @@ def audit(rig, faults, books, say):
     held = {name: rig.held_by(name) for name in SINKS}
     produced = {identity(r): r for r in (*held["influxdb"], *held["kafka"], *rig.shown)}
     shown = {identity(record): record for record in rig.shown}
-    for name in SINKS:
+    for name in SERVERS:
         own, figures = set(map(identity, held[name])), books[name]
         missing = produced.keys() - own
         late = {key for key in missing if key[0] == "sample" and _is_late(key, rig)}
@@ -107,38 +116,61 @@ def audit(rig, faults, books, say):
         assert len(held[name]) <= 1.5 * len(own), "too many repeats"
         _compare_values(held[name], shown, rig)
 
-    times = defaultdict(list)
-    for key in dict.fromkeys(map(identity, held["kafka"])):
-        times[key[2] if key[0] == "sample" else None].append(key[1])
-    assert all(own == sorted(own) for gpu, own in times.items() if gpu), "out of order"
-
-    gaps = (b - a for gpu in range(GPUS) for a, b in pairwise(_times_of(uuid(gpu), produced)))
-    assert max(gaps) < _LONGEST_GAP_US, "sampling stood still"
-    states = [
-        (r["values"]["alert_id"], r["values"]["state"])
-        for r in held["kafka"]
-        if r["kind"] == "alert"
-    ]
-    first = {pair: at for at, pair in reversed(list(enumerate(states)))}
-    assert all(first.get((key, "firing"), -1) <= at for (key, _), at in first.items())
-
-    # InfluxDB's rows have their values among the tags.
-    facts = [
-        {**r["tags"], **r.get("values", {})} for r in produced.values() if r["kind"] != "sample"
-    ]
+    for gpu in map(uuid, range(GPUS)):
+        times = _times_of(gpu, dict.fromkeys(map(identity, held["kafka"])), rig)
+        assert times == sorted(times), "out of order"
+        gaps = (b - a for a, b in pairwise(sorted(_times_of(gpu, produced, rig))))
+        assert max(gaps) < _LONGEST_GAP_US, "sampling stood still"
+    facts = _facts(produced.values())
     pids = Counter(fact["pid"] for fact in facts if fact.get("event") == "xid")
     assert pids == Counter(range(1, faults.logged + 1)), "a log line was missed or repeated"
+    say(f"{faults.logged} log lines gave one event each")
+    _audit_alerts([fact for fact in facts if "rule" in fact], held, say)
+    _audit_announcements(facts, books, rig, say)
+
+
+def _audit_alerts(alerts, held, say):
     lives = defaultdict(list)
-    for fact in (fact for fact in facts if "rule" in fact):
-        lives[fact["alert_id"]].append(fact["state"])
-    assert {tuple(sorted(life)) for life in lives.values()} == {("firing", "resolved")}
-    say(f"{faults.logged} log lines gave one event each; {len(lives)} alerts fired and ended once")
+    for alert in alerts:
+        lives[alert["alert_id"]].append(alert["state"])
+    odd = {key: life for key, life in lives.items() if sorted(life) != ["firing", "resolved"]}
+    assert not odd, [alert for alert in alerts if alert["alert_id"] in odd]
+    for name in SINKS:
+        seen = defaultdict(list)
+        for alert in (fact for fact in _facts(held[name]) if "rule" in fact):
+            seen[alert["alert_id"]].append(alert["state"])
+        assert seen.keys() == lives.keys(), f"{name} has missed an alert"
+        # InfluxDB keeps no order of arrival.
+        orders = {
+            (*sorted(own),) if name == "influxdb" else (own[0], own[-1]) for own in seen.values()
+        }
+        assert orders == {("firing", "resolved")}, f"{name} is left with an alert that is firing"
+    rules = Counter(alert["rule"] for alert in alerts if alert["state"] == "firing")
+    say(
+        f"{len(lives)} alerts fired and ended once at each sink, {rules['sink_down']} of them "
+        f"sink_down; the pager had {len(held['pager']) - 2 * len(lives)} repeats"
+    )
+
+
+def _audit_announcements(facts, books, rig, say):
+    """Each dropped record is in the count of a `records_lost`, and each kill is counted."""
+    told = Counter()
+    for fact in facts:
+        if fact.get("rule") == "records_lost" and fact["state"] == "resolved":
+            told[fact["id"]] += fact["count"]
+    for name in SINKS:
+        assert told[name] == books[name]["records_dropped"], (name, told, books[name])
+    assert books["agent/pipeline"]["unclean_stops"] == len(rig.kills_us)
+    say(f"records_lost told of {dict(told)}, and all {len(rig.kills_us)} kills were counted")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=210)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=1, help="of the first round")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        run(Path(scratch), arguments.faults, arguments.seed, lambda line: print(line, flush=True))
+    for number, done in enumerate(range(0, arguments.faults, _MOST_FAULTS_A_SEED)):
+        count, seed = min(arguments.faults - done, _MOST_FAULTS_A_SEED), arguments.seed + number
+        print(f"seed {seed}", flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            run(Path(scratch), count, seed, lambda line: print(line, flush=True))

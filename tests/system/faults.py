@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections import Counter
 
 import msgspec
 
@@ -9,7 +10,7 @@ from gpustream.pipeline.spool import frames
 from tests.standins.nvml import GPU_LOST
 from tests.support.agent import driver_processes
 from tests.support.logs import append, xid
-from tests.system.rig import GPUS, SINKS
+from tests.system.rig import GPUS, SERVERS, SINKS
 
 
 class Faults:
@@ -17,6 +18,7 @@ class Faults:
         *("kill", "kill", "server_stop", "server_freeze", "server_restart", "connection_reset"),
         *("truncated_spool", "flipped_bit", "full_disk", "reload", "bad_reload", "clean_restart"),
         *("driver_hang", "driver_crash", "lost_gpu"),
+        *("poison_record", "slow_server", "lost_state", "emptied_state", "clock_step"),
     )
 
     def __init__(self, rig, dice):
@@ -24,8 +26,10 @@ class Faults:
         self.logged = 0
         self.destroyed = {name: [] for name in SINKS}
         """The records that were in the parts of spool files that have been damaged."""
+        self.state_losses = Counter()
         self._outages = {}
         self._variant = 0
+        self._clock_steps = dice.sample(range(1, 80), 79)  # within Kafka's week of retention
 
     def inject(self, kind):
         self._log_a_fault()
@@ -41,6 +45,8 @@ class Faults:
     def heal(self):
         while self._outages:
             self._outages.popitem()[1]()
+        for front in self.rig.fronts.values():
+            front.poisons.clear()
 
     def clear_alerts(self):
         firing = self.rig.ask("/v1/alerts")["alerts"]
@@ -74,6 +80,47 @@ class Faults:
         _, server = self._healthy_server()
         server.stop()
         server.start()
+
+    def slow_server(self):
+        """It takes the records, and says so late: within the sink's deadline, or after it."""
+        name = self._healthy(list(self.rig.fronts))
+        front = self.rig.fronts[name]
+        front.delay = self.dice.choice([1, 4])
+        self._outages[name] = lambda: setattr(front, "delay", 0)
+        self._log_a_fault()
+        time.sleep(front.delay)
+
+    def poison_record(self):
+        """The server fails an Xid's event and alert to the end of the round, and takes the rest."""
+        rig, name = self.rig, self._healthy(list(self.rig.fronts))
+        front, marker = rig.fronts[name], f"poison-{self.logged}."
+        status = self.dice.choice([500, 500, 409, 503, None])
+        failures, front.poisons[marker.encode()] = front.failures, status
+        # Each of these codes is unknown, and so has an alert of its own.
+        self._log_a_fault(1000 + self.logged, marker)
+        rig.wait_for(lambda: front.failures > failures)
+        self._log_a_fault(code := 1000 + self.logged)
+        rig.wait_for(lambda: rig.has_alert(name, code))
+        if status is None:  # or the round would do little but wait for its deadlines
+            front.poisons[marker.encode()] = 500
+
+    def lost_state(self):
+        self._lose_state(lambda path: [one.unlink() for one in path.parent.glob("state.db*")])
+
+    def emptied_state(self):
+        self._lose_state(lambda path: path.write_bytes(b""))
+
+    def clock_step(self):
+        """Behind the filter, rates go on only if the news of the step has passed it."""
+        rig, seen = self.rig, len(self.rig.shown)
+        rig.set_clock_back(self._clock_steps.pop())
+
+        def has_rates_again():
+            names = [r["tags"].get("event") for r in rig.shown[seen:]]
+            after = rig.shown[seen + names.index("clock_step") :] if "clock_step" in names else []
+            return any("energy_joules_rate" in record["values"] for record in after)
+
+        rig.wait_for(has_rates_again)
 
     def connection_reset(self):
         for proxy in self.rig.proxies.values():
@@ -134,28 +181,46 @@ class Faults:
         for slot in slots:
             setattr(slot, member, 0)
 
-    def _healthy_server(self):
-        name = self.dice.choice(SINKS)
+    def _healthy(self, names):
+        name = self.dice.choice(names)
         if name in self._outages:
             self._outages.pop(name)()
-        return name, self.rig.servers[name]
+        return name
+
+    def _healthy_server(self):
+        return (name := self._healthy(SERVERS)), self.rig.servers[name]
+
+    def _lose_state(self, spoil):
+        rig = self.rig
+        if number := self.dice.choice([signal.SIGKILL, signal.SIGTERM, None]):
+            rig.end(number)
+        spoil(rig.disk.folder / "state.db")
+        if number:
+            rig.start()
+        word = "has been restored" if number else "state.db has gone"
+        self._log_a_fault()
+        self.state_losses[word] += 1
+        rig.wait_for(lambda: sum(word in line for line in rig.log) >= self.state_losses[word])
 
     def _damage(self, change):
         rig = self.rig
-        name = next(iter(self._outages), None) or self.server_freeze()
+        slow = [name for name, front in rig.fronts.items() if front.delay]
+        down = [name for name in self._outages if name not in slow]
+        name = down[0] if down else self.server_freeze()
         self._log_a_fault()
         time.sleep(2)  # for a backlog to reach the disk
         rig.end(signal.SIGKILL)
         paths = sorted(p for p in rig.disk.folder.glob(f"spool/{name}/*") if p.stat().st_size)
         before = (path := self.dice.choice(paths)).read_bytes()
         path.write_bytes(after := bytes(change(bytearray(before))))
-        for frame in frames.decode(before):
+        # An alert's file has a copy, so damage to either must cost nothing.
+        for frame in (one for one in frames.decode(before) if one.kind != "alert"):
             if frames.encode(frame) not in after:  # and not by asking the reader that is on trial
                 self.destroyed[name] += msgspec.to_builtins(frames.unpack(frame.packed))
         rig.start()
 
-    def _log_a_fault(self):
+    def _log_a_fault(self, code=None, text="text"):
         """Each has its own pid, by which to find it."""
         self.logged += 1
-        code, bus = self.dice.choice([13, 48, 74, 92]), 0x1A + self.dice.randrange(GPUS)
-        append(self.rig.kernel_log, xid(code, f"0000:{bus:02x}:00", f"pid={self.logged}, text"))
+        code, bus = code or self.dice.choice([13, 48, 74, 92]), 0x1A + self.dice.randrange(GPUS)
+        append(self.rig.kernel_log, xid(code, f"0000:{bus:02x}:00", f"pid={self.logged}, {text}"))

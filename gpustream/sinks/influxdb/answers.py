@@ -139,10 +139,10 @@ class Refusal:
         if advice is None:
             if self.status in ABOUT_THE_RECORDS or self.is_too_large:
                 return Rejected(self.message)
-            if self.status >= 500 or self.status == 408:
-                return Retry(self.message, self._answer.retry_after())
         message = f"{self.message} ({own})" if (own := advice or self._advice()) else self.message
-        return Unavailable(message, self._answer.retry_after())
+        # A gateway or a firewall can give almost any status for the content of one record.
+        is_about_the_server = advice or self.status <= 401 or self.status in (404, 407, 429)
+        return (Unavailable if is_about_the_server else Retry)(message, self._answer.retry_after())
 
     def _advice(self) -> str | None:
         if self.status < 400:

@@ -3,7 +3,16 @@
 from gpustream.component import Check
 from gpustream.options import Duration, OptionError, Options, Secret, Size
 from gpustream.records import Record
-from gpustream.sinks.base import Rejected, Retry, Sink, SinkOptions, View, ViewOptions
+from gpustream.sinks.base import (
+    PartlyRejected,
+    Rejected,
+    Retry,
+    Sink,
+    SinkOptions,
+    Unavailable,
+    View,
+    ViewOptions,
+)
 from gpustream.sinks.current import CurrentState
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
 from gpustream.transforms.base import FieldName, Transform, TransformOptions
@@ -16,6 +25,7 @@ __all__ = [
     "FieldName",
     "OptionError",
     "Options",
+    "PartlyRejected",
     "Record",
     "Rejected",
     "Retry",
@@ -28,6 +38,7 @@ __all__ = [
     "SourceOptions",
     "Transform",
     "TransformOptions",
+    "Unavailable",
     "View",
     "ViewOptions",
 ]

@@ -1,8 +1,10 @@
 """Runs transforms one after another, and keeps a plugin's mistakes from spreading."""
 
 import logging
+import math
+import time
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -35,6 +37,16 @@ def is_same(old: Component, new: Component) -> bool:
     return type(old) is type(new) and old.options == new.options
 
 
+class Mishaps(NamedTuple):
+    """What has gone wrong in one transform."""
+
+    transform: Transform
+    key: str
+    left_out: int
+    passed_by: int
+    failed_at: float
+
+
 class Guard:
     """Checks what a plugin makes, since one bad record could spoil a batch for every sink."""
 
@@ -45,6 +57,9 @@ class Guard:
         self._count = 0
         self.left_out = 0
         """How many bad records it has made."""
+        self.passed_by = 0
+        """How many records were in the batches that it failed on."""
+        self.failed_at = -math.inf
         self.may_drop_alerts = isinstance(component, Filter) or not self._trusted
 
     def admit(self, records: list[Record], known: Iterable[Record] = ()) -> list[Record]:
@@ -91,6 +106,8 @@ class Chain:
                     self.withheld += _alerts_left_out(records, output)
                 records = output
             except Exception as error:
+                guard.passed_by += sum(record.kind != "alert" for record in records)
+                guard.failed_at = time.monotonic()
                 guard.complain(f"failed, so a batch passes it by: {describe(error)}")
         for transform in self.transforms:
             if isinstance(transform, Keeper):
@@ -101,9 +118,17 @@ class Chain:
     def filters_out(self, alert: Record) -> bool:
         return any(isinstance(one, Filter) and not one.process([alert]) for one in self.transforms)
 
-    def left_out(self) -> dict[str, int]:
-        """Return how many records each transform could not use, by the key of its state."""
-        return {self.key_of(one): guard.left_out + one.left_out for one, guard, _ in self._stages}
+    def mishaps(self) -> list[Mishaps]:
+        return [
+            Mishaps(
+                one,
+                self.key_of(one),
+                guard.left_out + one.left_out,
+                guard.passed_by,
+                guard.failed_at,
+            )
+            for one, guard, _ in self._stages
+        ]
 
     def turn_to(self, clock: PartitionTime) -> None:
         for transform in self.transforms:

@@ -1,5 +1,6 @@
 """What an operator can ask of a running agent."""
 
+import time
 from typing import NamedTuple
 
 from gpustream.pipeline.flow import own_event
@@ -10,6 +11,7 @@ from gpustream.transforms.alerting.defaults import MISSING
 from gpustream.transforms.alerting.transform import RuleTransform
 
 _OF_THE_ALERT = ("rule", "severity", "code")
+_BLIND_AFTER_FAILURE_SECONDS = 60.0
 
 
 class Outcome(NamedTuple):
@@ -28,6 +30,12 @@ def blind_spots(runner: Runner) -> list[str]:
     if not judging and all(map(is_built_in, transforms)) and not runner.pipeline.is_fleet:
         spots.append("the pipeline has no rules; add `health` to its transforms")
     spots += (spot for one in judging for spot in one.blind_spots())
+    spots += (
+        f"{one.key} has just failed on some records, so its rules have not judged them"
+        for one in runner.flow.mishaps()
+        if one.transform in judging
+        if time.monotonic() - one.failed_at < _BLIND_AFTER_FAILURE_SECONDS
+    )
     spots += runner.presence.blind_spots()
     if runner.store.is_unread:
         spots.append(f"what was firing before the start is unknown, as {runner.store.problem}")

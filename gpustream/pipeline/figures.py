@@ -67,7 +67,7 @@ class Figures:
             "slow_saves": self._store.slow_saves,
             "unclean_stops": self._downtime.unclean_stops,
             "downtime_seconds": self._downtime.seconds,
-            "records_skipped": sum(self._flow.left_out().values()),
+            "records_skipped": sum(one.left_out for one in self._flow.mishaps()),
         }  # fmt: skip
 
     def _sources(self) -> Iterator[_Part]:

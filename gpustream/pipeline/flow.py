@@ -7,7 +7,7 @@ import msgspec
 
 from gpustream import node
 from gpustream.node import now_us
-from gpustream.pipeline.chain import Chain, Then, advance_to
+from gpustream.pipeline.chain import Chain, Mishaps, Then, advance_to
 from gpustream.pipeline.clock import WallClock
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.fleet import Fleet
@@ -175,9 +175,8 @@ class Flow:
     def filters_out(self, alert: Record) -> bool:
         return self._chain.filters_out(alert)
 
-    def left_out(self) -> dict[str, int]:
-        """Return how many records each transform could not use."""
-        return {key: count for chain in self._chains() for key, count in chain.left_out().items()}
+    def mishaps(self) -> list[Mishaps]:
+        return [one for chain in self._chains() for one in chain.mishaps()]
 
     def hold_us(self) -> int:
         """How long after a sample's time a window may still hold it."""

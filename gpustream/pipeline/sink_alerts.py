@@ -1,6 +1,7 @@
 """Raises `sink_down` for a sink that fails, and `records_lost` for each part that loses records."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,6 +25,8 @@ class Loss(NamedTuple):
     component: str
     records: int
     cause: str
+    is_gone: bool = True
+    """False if the records have reached the sinks, but without what a transform adds."""
 
 
 @dataclass
@@ -35,8 +38,8 @@ class _Episode:
 class SinkAlerts:
     def __init__(self, flow: Flow, store: Store, inlets: Inlets) -> None:
         self._flow, self._store, self._inlets = flow, store, inlets
-        self._announced: dict[str, int] = {}
-        self._skipped: dict[str, int] = {}
+        self._announced: dict[tuple[str, bool], int] = {}
+        self._skipped: Counter[str] = Counter()
         """By source or transform: what it has skipped in this run, also before a reload."""
         self._episodes: dict[str, _Episode] = {}
         self._orphans_since: dict[str, float] = {}
@@ -64,7 +67,7 @@ class SinkAlerts:
     def shortfalls(self) -> list[str]:
         """Return what this run has lost or failed to write, for one that ends by itself."""
         self._new_skips()
-        found = [f"{name} skipped {counted(n, 'record')}" for name, n in self._skipped.items()]
+        found = [f"{name} skipped {counted(n, 'record')}" for name, n in self._skipped.items() if n]
         for route in self._flow.outlets.routes:
             if route.delivery not in self._flow.outlets.deliveries or not route.delivery:
                 continue
@@ -103,8 +106,8 @@ class SinkAlerts:
             if (count := queue.counts.lost - queue.announced) > 0:
                 queue.announced += count
                 self._announce(name, count, f"the sink {name} has lost {{}}: {self._cause(name)}")
-        for component, count, cause in self._new_skips():
-            self._announce(component, count, cause)
+        for loss in self._new_skips():
+            self._announce(loss.component, loss.records, loss.cause)
         self._review_orphans(self._store.queues.orphans(), now)
         for alert in troubles.alerts():
             if alert.tags["rule"] == RECORDS_LOST:  # which an earlier run may have raised
@@ -163,18 +166,22 @@ class SinkAlerts:
     def _new_skips(self) -> list[Loss]:
         """Return what the sources and transforms have skipped since the last call."""
         news = []
-        for component, total, cause in self._skips():
-            known = self._announced.get(component, 0)
+        for loss in self._skips():
+            key, total = (loss.component, loss.is_gone), loss.records
+            known, self._announced[key] = self._announced.get(key, 0), total
             # A count starts again when its component does.
             if count := total - known if total >= known else total:
-                self._skipped[component] = self._skipped.get(component, 0) + count
-                news.append(Loss(component, count, cause))
-            self._announced[component] = total
+                news.append(loss._replace(records=count))
+                self._skipped[loss.component] += count * loss.is_gone
         return news
 
     def _skips(self) -> Iterator[Loss]:
         for intake in self._inlets.intakes:
             cause = f"the source {intake.name} has skipped {{}}; the log says why"
             yield Loss(f"source/{intake.name}", intake.skipped(), cause)
-        for key, count in self._flow.left_out().items():
-            yield Loss(key, count, f"{key} has left out {{}}; the log says why")
+        for _, key, left_out, passed_by, _ in self._flow.mishaps():
+            # Behind Kafka, the late samples may be repeats that an agent has sent again.
+            if not self._flow.pipeline.is_fleet:
+                yield Loss(key, left_out, f"{key} has left out {{}}; the log says why")
+            cause = f"{key} has failed on {{}}, which passed it unchanged; the log says why"
+            yield Loss(key, passed_by, cause, is_gone=False)

@@ -120,7 +120,7 @@ class Sink(Output, ABC):
     options: SinkOptions
 
     is_remote: ClassVar[bool] = True
-    """Whether it can be away for long, so that its samples wait on disk."""
+    """Whether it can be away for long, so that its samples wait on disk and its batches grow."""
 
     most_at_once: int | None = None
     """The most records that one `write` is given."""

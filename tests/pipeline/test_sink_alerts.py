@@ -198,3 +198,12 @@ def test_a_replay_that_skips_lines_exits_1_and_adds_no_alert(tmp_path):
     done = gpustream("run", write_pipeline(tmp_path, sources=sources, sinks=[{"type": "stdout"}]))
     assert (done.returncode, done.stdout.count("\n")) == (1, 1)
     assert "source/replay skipped 6 records" in done.stderr
+
+
+async def test_rules_that_fail_on_a_batch_page_and_are_blind(monkeypatch):
+    health = transform("{type: health}")
+    monkeypatch.setattr(health, "_on_sample", lambda sample: 1 / 0)
+    agent = make(Script([sample(0, up=1)], ends=False), other := pager(), transforms=[health])
+    async with running(agent):
+        await until(lambda: story(other, "records_lost") == [("transform/health", "firing")])
+        assert "its rules have not judged them" in control.blind_spots(agent)[0]

@@ -57,7 +57,7 @@ async def test_the_request(server):
         (400, "Bad Request", Unavailable, "an empty write gets this answer too"),
         (400, '{"message":"Please provide either orgID or org"}', Unavailable, "orgID"),
         (401, "bad token t0k3n", Unavailable, "bad token <secret> .check the credentials"),
-        (403, "", Unavailable, "may not write"),
+        (403, "", Retry, "may not write"),
         (404, '{"message":"bucket not found"}', Unavailable, "bucket not found"),
         (429, "[]", Unavailable, "429"),
         (500, b"\xff\x00", Retry, "500"),

@@ -136,9 +136,8 @@ class Refusal:
 
     def error(self) -> Rejected | Retry:
         advice = _set_up_advice(self.said)
-        if advice is None:
-            if self.status in ABOUT_THE_RECORDS or self.is_too_large:
-                return Rejected(self.message)
+        if advice is None and (self.status in ABOUT_THE_RECORDS or self.is_too_large):
+            return Rejected(self.message)
         message = f"{self.message} ({own})" if (own := advice or self._advice()) else self.message
         # A gateway or a firewall can give almost any status for the content of one record.
         is_about_the_server = advice or self.status <= 401 or self.status in (404, 407, 429)

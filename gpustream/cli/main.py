@@ -131,8 +131,9 @@ def validate(pipeline: Path, connect: bool, as_json: bool) -> None:
 
     loaded = validate.load_as_json(pipeline) if as_json else _load(pipeline)
     if not as_json:
+        # It is no error, since a new version of a file is often checked before it is put in place.
         if conflict := ownership.conflict(loaded):
-            fail(conflict, 2)
+            warn(f"it cannot be run from where it is: {conflict}")
         validate.summarise(pipeline, loaded)
     if connect:
         sys.exit(validate.connect(loaded, as_json))

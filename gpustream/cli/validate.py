@@ -29,7 +29,7 @@ def load_as_json(path: Path) -> Pipeline:
         pipeline = config.load(path)
         problems = pipeline.warnings
         if conflict := ownership.conflict(pipeline):
-            pipeline, problems = None, [conflict, *problems]
+            problems = [*problems, conflict]
     except BadPipeline as error:
         pipeline, problems = None, str(error).splitlines()
     click.echo(json.dumps({"file": str(path), "valid": bool(pipeline), "problems": problems}))

@@ -8,13 +8,11 @@ A batch that is rejected is halved until the records at fault are alone, and tho
 letters. After any other failure the sink is closed and opened again, with a growing pause between.
 """
 
-import logging
 import math
 import random
 import sys
 import time
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Callable
 
 import anyio
 import anyio.lowlevel
@@ -22,30 +20,25 @@ import anyio.lowlevel
 from gpustream.errors import describe
 from gpustream.pipeline.dead_letters import DeadLetters
 from gpustream.pipeline.isolation import LaneSearch, OutOfTurn, Step
-from gpustream.pipeline.pacing import Pacing
 from gpustream.pipeline.queue import Queue
 from gpustream.pipeline.set_aside import Entry
+from gpustream.pipeline.sink_caller import Interrupted, Rejections, SinkCaller, TimedOut
 from gpustream.pipeline.sink_condition import SinkCondition
 from gpustream.pipeline.spool.lane import Lane
 from gpustream.records import Record
 from gpustream.sinks.base import (
     Blocked,
-    PartlyRejected,
     ReaderGone,
     Rejected,
     Retry,
     Sink,
     Unavailable,
 )
-from gpustream.units import format_duration
 from gpustream.wakeup import Signal
-
-logger = logging.getLogger(__name__)
 
 FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 5.0
 LONGEST_RETRY_AFTER_SECONDS = 600.0
-CLOSE_SECONDS = 2.0
 GIVE_UP_SECONDS = 900.0
 """A record that has been set aside for this long goes to the dead letters."""
 # The same, for a run that has nothing left to do but to wait for it.
@@ -54,14 +47,6 @@ _GIVE_UP_FAILURES = 8
 _PATIENCE_WITH_OTHER_KINDS = 24
 # Of a flush interval. The rest is for the write, which then ends before the spool is needed.
 _GATHERING_SHARE = 0.83
-
-
-class _TimedOut(Retry):
-    pass
-
-
-class _Interrupted(_TimedOut):
-    """A call that was likely to fail has made way for a new alert."""
 
 
 class _Reopen(Exception):
@@ -81,17 +66,13 @@ class Delivery:
         self._out_of_turn = OutOfTurn(queue)
         self._trial: Record | None = None
         """The record that is to be written out of turn next."""
-        self._pacing = Pacing(queue, sink.options.timeout, may_grow=sink.is_remote)
+        self._caller = SinkCaller(sink, queue, self.condition, letters)
         self._gathering = sink.options.flush_interval * _GATHERING_SHARE
         self._running, self._pause = anyio.CancelScope(), anyio.CancelScope()
-        self._interruptible: tuple[anyio.CancelScope, float] | None = None
-        """The call in progress, if a new alert should end it, and the last commit before it."""
         self._changed = Signal()
         self._waiting_until = math.inf
         self._ping_at = -math.inf if sink.ping_interval else math.inf
         self._is_retired = self._is_ending = self._was_aside_last = self._is_split = False
-        self._seconds = 0.0
-        """How long the last call took."""
 
     def on_commit(self, may_drop: bool) -> None:
         if may_drop and self.queue.shed():
@@ -101,10 +82,7 @@ class Delivery:
     def look_again(self) -> None:
         if self._next_due() != self._waiting_until:
             self._changed.notify()
-        if self._interruptible:
-            scope, commit = self._interruptible
-            if commit < self.queue.last_alert_commit <= self.queue.released:
-                scope.cancel()
+        self._caller.make_way_for_new_alerts()
 
     def flush(self) -> None:
         """Write what is queued now without waiting for a fuller batch."""
@@ -126,10 +104,11 @@ class Delivery:
     def retire(self) -> None:
         """Let another take over the queue. A write is left to finish, or it would be repeated."""
         self._is_retired = True
-        if self.condition.busy_since is None or self._interruptible:
+        if self._caller.must_finish:  # a write with no deadline cannot be withdrawn
+            seconds = self._caller.pacing.deadline() or math.inf
+            self._running.deadline = anyio.current_time() + seconds
+        else:
             self._running.cancel()
-        else:  # a write with no deadline cannot be withdrawn
-            self._running.deadline = anyio.current_time() + (self._pacing.deadline() or math.inf)
 
     async def run(self) -> None:
         """Deliver until retired or cancelled, or until the sink raises ReaderGone."""
@@ -142,7 +121,7 @@ class Delivery:
     async def _open_and_write(self) -> Exception | None:
         """Return the failure that calls for a pause, if it was one that ended this."""
         try:
-            await self._call(self._sink.open, self._pacing.deadline())
+            await self._caller.open()
             while not self._is_retired:
                 await self._wait_until_due()
                 await self._do_next()
@@ -156,7 +135,7 @@ class Delivery:
             self.condition.note_failure(error)
             return error
         finally:
-            await self._close()
+            await self._caller.close()
         return None
 
     def _next_due(self) -> float:
@@ -199,15 +178,14 @@ class Delivery:
     async def _write_lane(self, lane: Lane, now: float) -> None:
         queue, search = self.queue, self._searches[lane]
         lanes = (lane, queue.events) if self._may_merge(lane, now) else (lane,)
-        waited_bytes, written = lane.size, 0
-        rejected: list[Record] = []
+        waited_bytes, written, rejected = lane.size, 0, Rejections([])
         taken = queue.take(lanes, search.size)
-        if not (batch := self._before_first_exception(taken, lane)):
+        if not (batch := self._ordinary_part(taken, lane)):
             return
         try:
-            is_suspect = batch == [search.suspect] and not self._pacing.is_server_slow
-            rejected, why = await self._write(batch, is_interruptible=is_suspect)
-            written = len(batch) - len(rejected)
+            rejected = await self._caller.write(batch, is_suspect=batch == [search.suspect])
+            written = len(batch) - len(rejected.records)
+            await self._caller.keep_dead_letters(rejected.records)
         except Rejected:
             search.halve(len(batch))
             return
@@ -225,16 +203,16 @@ class Delivery:
                 raise _Reopen from None
             raise
         finally:
-            queue.settle(written, len(rejected))
+            queue.settle(written, len(rejected.records))
             self._on_progress()
         search.note_progress(len(taken))
-        if len(rejected) == len(taken) == 1:  # its neighbours may well be rejected too
+        if len(taken) == 1 and not written:  # its neighbours may well be rejected too
             search.halve(1)
         if lane is queue.samples:
-            self._pacing.note_samples_written(self._seconds, waited_bytes)
+            self._caller.pacing.note_samples_written(self._caller.seconds, waited_bytes)
         elif not (queue.alerts.size or queue.events.size):
             self._is_split = False
-        self._note_answer(lane, rejected, why, is_all_rejected=not written)
+        self._note_answer(lane, rejected, is_all_rejected=not written)
 
     def _may_merge(self, lane: Lane, now: float) -> bool:
         """Return whether the events can go with the alerts, which they must not hold up."""
@@ -244,8 +222,8 @@ class Delivery:
         searches = self._searches[lane], self._searches[queue.events]
         return self._sink.keeps_strict_order or not any(one.is_active for one in searches)
 
-    def _before_first_exception(self, taken: list[Record], lane: Lane) -> list[Record]:
-        """Return the records up to the first that is not to be written with the others.
+    def _ordinary_part(self, taken: list[Record], lane: Lane) -> list[Record]:
+        """Return the records before the first that is to be set aside, or was written out of turn.
 
         If that is the very first, it is dealt with here, and the queue is settled.
         """
@@ -274,7 +252,7 @@ class Delivery:
 
     def _goes_on_at_once(self, search: LaneSearch, batch: list[Record], error: Exception) -> bool:
         """Plan the next call after a failed batch, and return whether it should come at once."""
-        timed_out = isinstance(error, _TimedOut)
+        timed_out = isinstance(error, TimedOut)
         if self._sink.keeps_strict_order:
             if timed_out:  # to find a size that a slow link can carry
                 search.halve(len(batch))
@@ -288,23 +266,17 @@ class Delivery:
         return not is_asked_to_wait and (step is Step.WRITE_AGAIN or bool(self._trial))
 
     async def _write_out_of_turn(self, record: Record) -> None:
-        try:
-            await self._call(partial(self._sink.write, [record]), self._pacing.deadline())
-        except (Rejected, PartlyRejected):
-            pass  # the server works, and the record is rejected again in its turn
-        else:
+        # If it is rejected, the server works too, and it is rejected again in its turn.
+        if not (await self._caller.write([record])).records:
             self._out_of_turn.note_written(record)
-        self._pacing.note_answer(self._seconds)
-        self._note_answer(None, [], "", is_all_rejected=False)
+        self._note_answer(None, Rejections([]), is_all_rejected=False)
 
     async def _write_aside(self, entry: Entry) -> None:
         try:
-            rejected, why = await self._write(
-                [entry.record], is_interruptible=not self._pacing.is_server_slow, is_aside=True
-            )
+            rejected = await self._caller.write([entry.record], is_set_aside=True)
         except ReaderGone:
             raise
-        except _Interrupted:
+        except Interrupted:
             raise _Reopen from None
         except Exception as error:
             if _is_about_the_server(error):
@@ -313,8 +285,9 @@ class Delivery:
             if isinstance(error, Retry) and error.after > 0:
                 await anyio.sleep(min(error.after, LONGEST_RETRY_AFTER_SECONDS))
             raise _Reopen from None
-        self._settle_aside(entry, is_written=not rejected)
-        self._note_answer(None, rejected, why, is_all_rejected=bool(rejected))
+        await self._caller.keep_dead_letters(rejected.records)
+        self._settle_aside(entry, is_written=not rejected.records)
+        self._note_answer(None, rejected, is_all_rejected=bool(rejected.records))
 
     async def _note_failure_aside(self, entry: Entry, error: Exception) -> None:
         self.condition.note_failure_aside(error)
@@ -323,13 +296,13 @@ class Delivery:
         longest = LONGEST_PAUSE_SECONDS
         if entry.record.kind != "alert" and not self._is_ending:
             longest *= _PATIENCE_WITH_OTHER_KINDS
-        pause = max(_growing_pause(entry.failures, longest), self._seconds)
+        pause = max(_growing_pause(entry.failures, longest), self._caller.seconds)
         entry.next_attempt = anyio.current_time() + pause
         has_waited = time.monotonic() - entry.first_failure >= GIVE_UP_SECONDS
         has_waited |= self._is_ending and entry.failures >= _GIVE_UP_FAILURES
         # While every write fails, the server may be down, and the record as good as any.
         if self.queue.set_aside.is_full or (has_waited and not self.condition.failures):
-            await self._keep_dead_letters([entry.record])
+            await self._caller.keep_dead_letters([entry.record])
             self._settle_aside(entry, is_written=False)
             why = f"it failed {entry.failures} times while others were written: {describe(error)}"
             self.condition.note_rejection(why, self.letters and self.letters.path)
@@ -342,8 +315,8 @@ class Delivery:
 
     async def _ping(self) -> None:
         try:
-            await self._call(self._sink.ping, self._pacing.deadline(), is_interruptible=True)
-        except _Interrupted:
+            await self._caller.ping()
+        except Interrupted:
             raise _Reopen from None
         self.condition.note_success()
         self._plan_ping()
@@ -353,70 +326,16 @@ class Delivery:
             # At random, so that nodes that were started together do not ask together.
             self._ping_at = anyio.current_time() + interval * random.uniform(0.8, 1)
 
-    async def _write(
-        self, batch: list[Record], is_interruptible: bool, is_aside: bool = False
-    ) -> tuple[list[Record], str]:
-        """Return the records that were rejected and why. Raises Rejected if that is unknown."""
-        rejected, why = [], ""
-        try:
-            deadline = self._pacing.deadline(is_longest=is_aside)
-            await self._call(partial(self._sink.write, batch), deadline, is_interruptible)
-        except PartlyRejected as error:
-            rejected, why = [batch[at] for at in sorted(set(error.positions))], str(error)
-        except Rejected as error:
-            if len(batch) > 1:
-                raise
-            rejected, why = batch, str(error)
-        if not is_aside:  # such a record may be the only one that is slow
-            self._pacing.note_answer(self._seconds)
-        await self._keep_dead_letters(rejected)
-        return rejected, why
-
-    async def _keep_dead_letters(self, records: list[Record]) -> None:
-        if records and self.letters:
-            self.queue.counts.deleted += await self.letters.keep(records)
-
-    def _note_answer(
-        self, lane: Lane | None, rejected: list[Record], why: str, is_all_rejected: bool
-    ) -> None:
+    def _note_answer(self, lane: Lane | None, rejected: Rejections, is_all_rejected: bool) -> None:
         """Note that the server works, which puts the blame on any record that has kept failing."""
         self.condition.note_success(lane)
         self.condition.is_rejecting = is_all_rejected
-        if rejected:
-            self.condition.note_rejection(why, self.letters and self.letters.path)
+        if rejected.records:
+            self.condition.note_rejection(rejected.why, self.letters and self.letters.path)
         self._out_of_turn.note_server_works()
         for search in self._searches.values():
             search.is_suspect_at_fault = bool(search.suspect)
         self._plan_ping()
-
-    async def _call(
-        self,
-        call: Callable[[], Awaitable[None]],
-        seconds: float | None,
-        is_interruptible: bool = False,
-    ) -> None:
-        queue = self.queue
-        began = self.condition.busy_since = time.monotonic()
-        try:
-            with anyio.move_on_after(seconds) as timer, anyio.CancelScope() as interruption:
-                if is_interruptible:
-                    self._interruptible = interruption, min(queue.last_alert_commit, queue.released)
-                await call()
-        finally:
-            self._seconds = time.monotonic() - began
-            self.condition.busy_since = self._interruptible = None
-        if interruption.cancelled_caught:
-            raise _Interrupted(f"no answer within {format_duration(round(self._seconds, 1))}")
-        if timer.cancelled_caught:
-            self._pacing.note_timeout()
-            raise _TimedOut(f"no answer within {format_duration(seconds or 0)}")
-
-    async def _close(self) -> None:
-        with anyio.move_on_after(CLOSE_SECONDS, shield=True):
-            try:
-                await self._sink.close()
-            except Exception as error:
-                logger.debug("%s: closing failed: %s", self.name, describe(error))
 
     async def _back_off(self, asked: float) -> None:
         # At random, so that a fleet does not return to a recovering server all at once.

@@ -155,7 +155,7 @@ class Fleet:
             if one.is_own and one.is_firing:
                 how = "its host has been silent for a day"
                 ended = resolution(one.alert, time_us, "expired", how)
-                self._flow.outlets.commit([ended], None, None, only=one.sink)
+                self._flow.outlets.end_alert(ended)
             else:
                 del partition.alerts[one.alert.values["alert_id"]]
                 partition.is_changed = True

@@ -138,7 +138,7 @@ class Flow:
         self.fleet.keep_sources(sources)
         for alert in self.ledger.orphans(self._own_alerts()):
             ended = resolution(alert, now_us(), "removed", "the pipeline no longer keeps it")
-            self.outlets.commit([ended], None, None, only=self.ledger.origin(alert))
+            self.outlets.end_alert(ended)
 
     def state(self) -> State:
         self._is_settled = True

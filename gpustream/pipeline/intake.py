@@ -10,7 +10,7 @@ import anyio.lowlevel
 
 from gpustream.errors import GpustreamError, describe
 from gpustream.pipeline.chain import Guard
-from gpustream.pipeline.delivery import CLOSE_SECONDS
+from gpustream.pipeline.sink_caller import CLOSE_SECONDS
 from gpustream.sources.base import Batch, Source, SourceContext
 
 logger = logging.getLogger(__name__)

@@ -41,7 +41,8 @@ class LaneSearch:
 
     @property
     def is_active(self) -> bool:
-        return self.size < self._limit or self._failures >= _FAILURES_BEFORE_SEARCH
+        is_narrowing = self.size < self._limit or self.suspect is not None
+        return is_narrowing or self._failures >= _FAILURES_BEFORE_SEARCH
 
     def note_progress(self, count: int) -> None:
         """Note that the lane's first `count` records are done with."""
@@ -97,12 +98,15 @@ class OutOfTurn:
         if not untried:
             return None
         alerts = [one for one in untried if one.kind == "alert"]
+        newest = [one for one in candidates if one.kind == "alert"][-1:]
         # The nearest disturbs the order least. But its neighbours may well share the suspect's
-        # fault, so the later attempts go to the newest alert and to any record, by turns.
+        # fault, so the later attempts go to the newest alerts and to any record, by turns.
         if not self._attempts:
             chosen = untried[0]
+        elif alerts and (self._attempts % 2 or alerts[-1:] == newest):
+            chosen = alerts[-1]
         else:
-            chosen = alerts[-1] if alerts and self._attempts % 2 else random.choice(untried)
+            chosen = random.choice(untried)
         self._attempts += 1
         if len(self._tried) >= _MOST_REMEMBERED:
             self._tried.clear()

@@ -137,8 +137,8 @@ class Ledger:
         self._own -= gone
         return [entry.alert for alert_id, entry in self._active.items() if alert_id in gone]
 
-    def origin(self, alert: Record) -> str:
-        return self._active[alert.values["alert_id"]].origin
+    def entry(self, alert: Record) -> Entry | None:
+        return self._active.get(alert.values["alert_id"])
 
     def history(self) -> list[Record]:
         records = (record for past in self._history.values() for record in _decode(past.data))
@@ -159,7 +159,7 @@ class Ledger:
         """Only the alerts in `current` are the agent's to resolve after a restart."""
         own = {alert.values["alert_id"] for alert in current}
         alerts = (alert for alert in self.active(current) if alert.values["alert_id"] in own)
-        state: State = {"alerts": [(self.origin(alert), alert) for alert in alerts]}
+        state: State = {"alerts": [(self._active[a.values["alert_id"]].origin, a) for a in alerts]}
         entries = ((key, entry) for key, entry in self._active.items() if key in own)
         state[_ROUTES] = [(key, one.is_withheld, sorted(one.sinks)) for key, one in entries] or None
         while self._changed:

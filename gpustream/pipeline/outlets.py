@@ -159,6 +159,14 @@ class Outlets:
         for delivery in self.deliveries:
             delivery.on_commit(may_drop)
 
+    def end_alert(self, resolution: Record) -> None:
+        """Give out a resolution that no transform has made, where its firing has gone."""
+        entry = self._ledger.entry(resolution)
+        if entry and entry.is_withheld and not entry.origin:
+            self.commit([], None, None, withheld=[resolution])
+        else:
+            self.commit([resolution], None, None, only=entry.origin if entry else "")
+
     def note_position(self, position: Position) -> None:
         """It is safe once all that has been committed so far is."""
         self._store.commit([], position, anyio.current_time())

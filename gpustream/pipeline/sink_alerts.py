@@ -99,6 +99,8 @@ class SinkAlerts:
             troubles.report(SINK_DOWN, route.name, message, grace=SINK_DOWN_SECONDS)
         elif route.has_worked():  # or each restart would end the alert of a sink that is down
             troubles.report(SINK_DOWN, route.name, None)
+        else:
+            troubles.stop_waiting(SINK_DOWN, route.name)
 
     def _review_losses(self) -> None:
         troubles, now = self._flow.troubles, time.monotonic()

@@ -71,8 +71,11 @@ class Troubles:
     def is_waiting(self, rule: str, component: str) -> bool:
         return (rule, component) in self._waiting
 
-    def end(self, rule: str, component: str, reason: str, how: str) -> None:
+    def stop_waiting(self, rule: str, component: str) -> None:
         self._waiting.pop((rule, component), None)
+
+    def end(self, rule: str, component: str, reason: str, how: str) -> None:
+        self.stop_waiting(rule, component)
         if alert := self._firing.pop((rule, component), None):
             self._emit([resolution(alert, self._next_time(), reason, how)])
 

@@ -63,7 +63,12 @@ class Poster:
     async def ping(self) -> None:
         """Raise if the server cannot be reached. Some hooks fire on any request for their path, so
         this asks for the server's root, and takes any answer."""
-        await self._request("HEAD", None, is_for_root=True)
+        try:
+            await self._request("HEAD", None, is_for_root=True)
+        except Unavailable:
+            raise
+        except Retry:
+            pass  # a small server may hang up on a request that it does not expect
 
     async def _request(self, method: str, body: bytes | None, is_for_root: bool = False) -> Answer:
         session = self._session = self._session or self._connect()

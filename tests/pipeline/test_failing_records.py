@@ -72,7 +72,7 @@ async def test_a_new_alert_ends_the_wait_for_a_record_that_hangs():
     sink, source = failing_on([alert(0)], stall, 1, timeout=0.02), Script([alert(0)], ends=False)
     async with running(make(source, sink)) as agent:
         await until(lambda: sink.calls.count("write") > 1)
-        agent.flow.outlets.deliveries[0]._pacing._timeout = 3600
+        agent.flow.outlets.deliveries[0]._caller.pacing._timeout = 3600
         writes = sink.calls.count("write")
         await until(lambda: sink.calls.count("write") > writes)
         agent.flow.take(source, Batch([alert(1, alert_id="new")]), print)

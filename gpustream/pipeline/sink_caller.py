@@ -1,0 +1,119 @@
+"""Makes each call to a sink, under a deadline, and keeps the records that it rejects."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NamedTuple
+
+import anyio
+
+from gpustream.errors import describe
+from gpustream.pipeline.dead_letters import DeadLetters
+from gpustream.pipeline.pacing import Pacing
+from gpustream.pipeline.queue import Queue
+from gpustream.pipeline.sink_condition import SinkCondition
+from gpustream.records import Record
+from gpustream.sinks.base import PartlyRejected, Rejected, Retry, Sink
+from gpustream.units import format_duration
+
+logger = logging.getLogger(__name__)
+
+CLOSE_SECONDS = 2.0
+
+
+class TimedOut(Retry):
+    """The sink has not answered by the deadline."""
+
+
+class Interrupted(TimedOut):
+    """A call that was likely to fail has made way for a new alert."""
+
+
+class Rejections(NamedTuple):
+    records: list[Record]
+    why: str = ""
+
+
+class SinkCaller:
+    def __init__(
+        self, sink: Sink, queue: Queue, condition: SinkCondition, letters: DeadLetters | None
+    ) -> None:
+        self.pacing = Pacing(queue, sink.options.timeout, may_grow=sink.is_remote)
+        self.seconds = 0.0
+        """How long the last call took."""
+        self._sink, self._queue, self._condition, self._letters = sink, queue, condition, letters
+        self._interruptible: tuple[anyio.CancelScope, float] | None = None
+        """The call in progress, if a new alert should end it, and the last commit before it."""
+
+    @property
+    def must_finish(self) -> bool:
+        """Whether a call is in progress that would be repeated if it were cancelled."""
+        return self._condition.busy_since is not None and not self._interruptible
+
+    def make_way_for_new_alerts(self) -> None:
+        if self._interruptible:
+            scope, commit = self._interruptible
+            if commit < self._queue.last_alert_commit <= self._queue.released:
+                scope.cancel()
+
+    async def open(self) -> None:
+        await self._call(self._sink.open, self.pacing.deadline())
+
+    async def ping(self) -> None:
+        await self._call(self._sink.ping, self.pacing.deadline(), is_interruptible=True)
+
+    async def write(
+        self, batch: list[Record], is_suspect: bool = False, is_set_aside: bool = False
+    ) -> Rejections:
+        """Return the records that were rejected. Raises Rejected if it is unknown which they are.
+
+        A record that has failed before may be the only one that the server is slow over. So one
+        that is set aside gets the longest deadline, and a new alert waits for neither kind.
+        """
+        is_interruptible = (is_suspect or is_set_aside) and not self.pacing.is_server_slow
+        deadline, rejections = self.pacing.deadline(is_longest=is_set_aside), Rejections([])
+        try:
+            await self._call(partial(self._sink.write, batch), deadline, is_interruptible)
+        except PartlyRejected as error:
+            rejections = Rejections([batch[at] for at in sorted(set(error.positions))], str(error))
+        except Rejected as error:
+            if len(batch) > 1:
+                raise
+            rejections = Rejections(batch, str(error))
+        if not is_set_aside:
+            self.pacing.note_answer(self.seconds)
+        return rejections
+
+    async def keep_dead_letters(self, records: list[Record]) -> None:
+        if records and self._letters:
+            self._queue.counts.deleted += await self._letters.keep(records)
+
+    async def close(self) -> None:
+        with anyio.move_on_after(CLOSE_SECONDS, shield=True):
+            try:
+                await self._sink.close()
+            except Exception as error:
+                logger.debug("%s: closing failed: %s", self._sink.options.name, describe(error))
+
+    async def _call(
+        self,
+        call: Callable[[], Awaitable[None]],
+        seconds: float | None,
+        is_interruptible: bool = False,
+    ) -> None:
+        queue = self._queue
+        began = self._condition.busy_since = time.monotonic()
+        try:
+            with anyio.move_on_after(seconds) as timer, anyio.CancelScope() as interruption:
+                if is_interruptible:
+                    self._interruptible = interruption, min(queue.last_alert_commit, queue.released)
+                await call()
+        finally:
+            self.seconds = time.monotonic() - began
+            self._condition.busy_since = self._interruptible = None
+        if interruption.cancelled_caught:
+            raise Interrupted(f"no answer within {format_duration(round(self.seconds, 1))}")
+        if timer.cancelled_caught:
+            self.pacing.note_timeout()
+            raise TimedOut(f"no answer within {format_duration(seconds or 0)}")

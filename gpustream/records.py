@@ -51,6 +51,8 @@ VALUE_TYPES: dict[str, type[Value]] = {
     "value": float,
     **dict.fromkeys(("devices", "origin"), str),
     **dict.fromkeys(("attempt", "gpus", "expected_gpus", "ecc_errors", "xids"), int),
+    "exclusive": int,
+    "shared_seconds": float,
     **dict.fromkeys(("memory_peak_bytes", "memory_total_bytes"), int),
     **dict.fromkeys(
         ("duration_seconds", "gpu_seconds", "idle_seconds", "throttled_seconds"), float

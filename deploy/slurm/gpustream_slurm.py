@@ -95,7 +95,10 @@ def layout_from_slurmd(process):
     gpus = []
     for count, listed in re.findall(r"Gres Name=gpu .*\bCount=([0-9]+) .*\bFile=(\S+)", text):
         files = expand(listed)
-        gpus += [files] if count == "1" else [[file] for file in files]
+        if gpus and "nvidia-cap" in os.path.basename(files[0]):
+            gpus[-1] += files  # the shard plugin makes a line of each file of a MIG instance
+        else:
+            gpus += [files] if count == "1" else [[file] for file in files]
     if not gpus:
         raise ValueError("it lists no GPU: " + text.strip().rpartition("\n")[2])
     return {"gpus": gpus, "can_share": bool(re.search(r"Gres Name=(shard|mps) ", text))}

@@ -16,7 +16,7 @@ from gpustream.api import reports
 from gpustream.api.socket_file import listening
 from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl
-from gpustream.pipeline import control, desk
+from gpustream.pipeline import control, inbox
 from gpustream.pipeline.runner import Runner
 from gpustream.serving.server import json_response
 
@@ -111,13 +111,13 @@ def _application(runner: Runner) -> web.Application:
         return json_response({"records": [report.job for report in runner.desk.reports()]})
 
     async def job(request: web.Request) -> web.Response:
-        wanted, verb = await _body(request, desk.Request), request.match_info["verb"]
+        wanted, verb = await _body(request, inbox.Request), request.match_info["verb"]
         if verb == "show":
             report, changed = runner.desk.latest(wanted.job_id), False
         else:
             require_running()
             act = runner.desk.start if verb == "start" else runner.desk.stop
-            report, changed = await act(wanted)
+            report, changed = await act(wanted, lambda: not request.transport)
         records = [report.job, *report.devices] if report else []
         return json_response({"error": None, "changed": changed, "records": records})
 

@@ -52,7 +52,10 @@ def bill(records: Sequence[Record], title: str = "") -> str:
     lines = [[_name(row), *_cells(row, _COLUMNS)] for row in rows]
     lines += [["all", *_cells(job, _COLUMNS)]] * (len(rows) != 1)
     heading = printable(f"{title}: started {_started(job)}, {state}")
-    return f"{heading}\n{table(['GPU', *_COLUMNS], lines)}"
+    text = f"{heading}\n{table(['GPU', *_COLUMNS], lines)}"
+    if shared := float(values.get("shared_seconds", 0)):
+        text += f"\nIt shared its GPUs with other jobs for {_span(shared)}, and is billed its part."
+    return text
 
 
 def overview(jobs: Sequence[Record]) -> str:

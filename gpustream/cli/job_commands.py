@@ -25,10 +25,17 @@ def job() -> None:
 @_gpus_option
 @click.option("--user", default="", help="Whose job it is.")
 @click.option("--scheduler", default="", help="What runs it, such as slurm.")
+@click.option("--exclusive", is_flag=True, help="End any job of that scheduler left on its GPUs.")
 @socket_option
 @json_option
 def start(
-    job_id: str, gpus: str | None, user: str, scheduler: str, socket: Path | None, as_json: bool
+    job_id: str,
+    gpus: str | None,
+    user: str,
+    scheduler: str,
+    exclusive: bool,
+    socket: Path | None,
+    as_json: bool,
 ) -> None:
     """Start counting a job in the running agent.
 
@@ -36,7 +43,7 @@ def start(
     """
     from gpustream.cli import jobs
 
-    jobs.start(socket, job_id, gpus, {"user": user, "scheduler": scheduler}, as_json)
+    jobs.start(socket, job_id, gpus, {"user": user, "scheduler": scheduler}, exclusive, as_json)
 
 
 @job.command()
@@ -106,7 +113,7 @@ def run(
 ) -> None:
     """Run a command, print its GPU bill on stderr, and exit with its status. Needs no agent.
 
-    Without --gpus, it counts those in CUDA_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES, or else all.
+    Without --gpus, it counts those that CUDA_VISIBLE_DEVICES and ROCm's variables leave visible.
     """
     from gpustream.cli import job_run
 

@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,6 +15,7 @@ import anyio.to_thread
 import click
 
 from gpustream.cli import bills
+from gpustream.cli.job_visibility import names_amd_serials, visible_devices
 from gpustream.cli.jobs import device_names
 from gpustream.cli.logs import logging_to_stderr
 from gpustream.errors import DriverUnavailable
@@ -26,8 +26,9 @@ from gpustream.jobs.meter import names_device
 from gpustream.jobs.notices import job_start, job_stop, job_tags
 from gpustream.node import default_host, now_us
 from gpustream.records import SLICES, Record
-from gpustream.transforms.jobs import Jobs, JobsOptions
-from gpustream.watch.engine import Want
+from gpustream.transforms.job_lifecycle import JobsOptions
+from gpustream.transforms.jobs import Jobs
+from gpustream.watch.engine import Engine, Want
 from gpustream.watch.feed import Feed
 from gpustream.watch.pool import open_pool
 from gpustream.wording import printable
@@ -75,22 +76,21 @@ class _Measurement:
     async def run(
         self, names: list[str] | None, interval: float, driver: str
     ) -> tuple[int, Report | None]:
-        if names is None and _visible() == "":
-            _warn("there will be no bill, as the environment hides every GPU; see --gpus")
-            return await self._execute(), None
         async with open_pool(self._host) as pool:
             try:
                 engines = await pool.open(driver)
             except DriverUnavailable as error:
                 _warn(f"there will be no bill, as {' '.join(str(error).splitlines()[:3])}")
                 return await self._execute(), None
+            serials = await _amd_serials(engines, pool.gpus())
             fields = lookup.expand(["default"], str)
             feed = Feed(engines, [Want(None, fields, interval, events=True)])
             with anyio.move_on_after(_PATIENCE_SECONDS):
                 while any(gpu["id"] not in self._books.pages.meters for gpu in pool.gpus()):
                     self._jobs.process(await feed.take())
             known = [*pool.gpus(), *(meter.tags for meter in self._books.pages.meters.values())]
-            if not (chosen := _chosen(names, known)):
+            if not (chosen := _chosen(names, known, serials)):
+                _warn("there will be no bill, as the environment hides every GPU; see --gpus")
                 feed.close()
                 return await self._execute(), None
             self._jobs.process([job_start(now_us(), self._tags, "command", chosen)])
@@ -146,45 +146,30 @@ def _is_of(record: Record, devices: set[str]) -> bool:
     return record.kind == "sample" and record.tags["id"] in devices
 
 
-def _variables() -> list[str | None]:
-    return [os.environ.get(f"{kind}_VISIBLE_DEVICES") for kind in ("CUDA", "ROCR")]
+async def _amd_serials(engines: Sequence[Engine], known: list[dict[str, str]]) -> dict[str, str]:
+    """Read the serial numbers that ROCm's UUIDs are made of, if the environment has any such."""
+    gpus = {t["id"] for t in known if (t["entity"], t.get("vendor")) == ("gpu", "amd")}
+    serials: dict[str, str] = {}
+    if gpus and names_amd_serials(os.environ):
+        feed = Feed(engines, [Want(None, ("up", "asic_serial"), 1.0)])
+        with anyio.move_on_after(_PATIENCE_SECONDS), contextlib.closing(feed):
+            while not serials.keys() >= gpus:
+                samples = await feed.take()
+                serials |= {s.tags["id"]: str(s.values.get("asic_serial", "")) for s in samples}
+    return serials
 
 
-def _visible() -> str | None:
-    given = _variables()
-    return next(filter(None, given), "" if "" in given else None)
-
-
-def _chosen(names: list[str] | None, known: list[dict[str, str]]) -> list[str]:
-    known = [tags for tags in known if tags["entity"] in ("gpu", *SLICES)]
-
-    def missing(names: list[str]) -> list[str]:
-        return [name for name in names if not any(names_device(name, tags) for tags in known)]
-
-    if names and (unknown := missing(names)):
-        here = ", ".join(dict.fromkeys(tags["index"] for tags in known))
-        raise click.BadParameter(
-            f"there is no GPU {unknown[0]!r}, only {here}", param_hint="--gpus"
-        )
-    if names or not (visible := _visible()):
-        return names or ["all"]
-    is_stacked = len(set(filter(None, _variables()))) > 1
-    if is_stacked or any(tags["entity"] == "partition" for tags in known):
-        why = "two variables list the GPUs" if is_stacked else "ROCm counts partitions as GPUs"
-        _warn(f"there will be no bill, as {why}, so the numbers are not the driver's; see --gpus")
-        return []
-    # As CUDA reads it: the start of a UUID will do, and the list ends at a name that is no GPU's.
-    listed = [_in_full(name.strip(), known) for name in visible.split(",")]
-    usable = list(takewhile(lambda name: not missing([name]), listed))
-    if len(usable) < len(listed):
-        outcome = "its list ends there" if usable else "there will be no bill; see --gpus"
-        _warn(f"the environment's {listed[len(usable)]!r} names no one GPU, so {outcome}")
-    return usable
-
-
-def _in_full(name: str, known: list[dict[str, str]]) -> str:
-    ids = {tags["id"] for tags in known if tags["id"].lower().startswith(name.lower())}
-    return ids.pop() if len(ids) == 1 and name.startswith(("GPU-", "MIG-")) else name
+def _chosen(
+    names: list[str] | None, known: list[dict[str, str]], serials: dict[str, str]
+) -> list[str]:
+    known = list(
+        {tags["id"]: tags for tags in known if tags["entity"] in ("gpu", *SLICES)}.values()
+    )
+    for name in names or ():
+        if not any(names_device(name, tags) for tags in known):
+            here = ", ".join(dict.fromkeys(tags["index"] for tags in known))
+            raise click.BadParameter(f"there is no GPU {name!r}, only {here}", param_hint="--gpus")
+    return names or visible_devices(os.environ, known, serials, _warn)
 
 
 @contextlib.contextmanager

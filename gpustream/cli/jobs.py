@@ -24,11 +24,16 @@ def device_names(text: str) -> list[str]:
 
 
 def start(
-    socket: Path | None, job_id: str, gpus: str | None, about: dict[str, str], as_json: bool
+    socket: Path | None,
+    job_id: str,
+    gpus: str | None,
+    about: dict[str, str],
+    is_exclusive: bool,
+    as_json: bool,
 ) -> None:
     body: dict[str, Any] = {key: _text(text, f"--{key}") for key, text in about.items()}
     body |= {} if gpus is None else {"devices": device_names(gpus), "strict": True}
-    answer, records = _ask(socket, "start", job_id, body)
+    answer, records = _ask(socket, "start", job_id, body | {"exclusive": is_exclusive})
     if not records:
         raise GpustreamError("a transform kept the `job_start` event from `jobs`")
     if as_json:

@@ -17,6 +17,8 @@ _PATTERNS = (
     ("slurm", re.compile(r"/slurm(?:_[^/]+)?/uid_[0-9]+/job_(?P<id>[0-9]+)(?=/|$)")),
     ("slurm", re.compile(rf"slurmstepd\.scope/(?:job_(?=[0-9]))?(?P<id>[0-9]+|{_SLUID})(?=/|$)")),
     ("pbs", re.compile(r"\.service/jobid/(?P<id>[0-9][^/]*)")),
+    # On cgroup v2 the name is the job's number. A plain job's has the suffix `.1` or none.
+    ("pbs", re.compile(r"pbs[^/]*\.service/jobs/(?P<id>[0-9][^/]*?)(?:\.1)?(?=/|$)")),
     ("kubernetes", re.compile(rf"kubepods(?:[-/.][\w./-]*?)?[-/]pod{_POD}(?:\.slice)?")),
 )
 _STEP_TITLE = re.compile(rb"slurmstepd: \[([0-9]+)\.")

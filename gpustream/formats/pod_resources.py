@@ -30,6 +30,11 @@ def grants(answer: bytes) -> Iterator[Grant]:
                     yield Grant(*names, resource, device.decode(errors="replace"))
 
 
+def pod_names(answer: bytes) -> list[str]:
+    """Those without a device too. Raises ValueError."""
+    return [_text(pod, 1) for pod in _fields(answer, 1)]
+
+
 def _text(message: bytes, number: int) -> str:
     return [b"", *_fields(message, number)][-1].decode(errors="replace")
 

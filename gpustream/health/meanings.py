@@ -41,7 +41,7 @@ def table() -> dict[str, dict[str, Meaning]]:
 
 def event_names() -> list[str]:
     own = "boot", "clear", "clock_step", "release", "resume", "restart", "job_start", "job_stop"
-    return [*table(), *own, "log_overrun", "inventory"]
+    return [*table(), *own, "log_overrun", "inventory", "jobs_uncounted"]
 
 
 def meaning(event: str, code: str) -> Meaning:

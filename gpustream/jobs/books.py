@@ -2,7 +2,6 @@
 
 import copy
 from collections import defaultdict, deque
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -41,33 +40,74 @@ class Books:
         self._recent: deque[Job] = deque(maxlen=_MOST_RECENT)
         self.breaks: deque[int] = deque(maxlen=_MOST_BREAKS)
         """When sampling was known to pause. Word of that can overtake the samples before it."""
+        self.running: dict[str, Job] = {}
+        self.stopped: list[Job] = []
+        """Those that wait for their last samples, or for their next step."""
+        self.aliases: dict[str, str] = {}
+        """The id of each job that its cgroup knows by another."""
         self._claims: dict[str, list[Claim]] = {}
         self._fractions: dict[str, dict[str, float]] = {}
         self.review()
 
-    def running(self, job_id: str) -> Job | None:
-        return next((j for j in self.pages.jobs if j.id == job_id and j.stop_us is None), None)
+    def add(self, job: Job) -> None:
+        self.pages.jobs.append(job)
+        self.running[job.id] = job
+
+    def open_jobs(self, job_id: str) -> list[Job]:
+        """Return the jobs of this id that have not ended, oldest first."""
+        running = self.running.get(job_id)
+        return [job for job in self.stopped if job.id == job_id] + ([running] if running else [])
 
     def give(self, job: Job, names: list[str], time_us: int) -> bool:
         """Whether that has added to its devices. Those that are not known yet may come later."""
         for name in names:
+            job.is_checked &= name in job.wanted
             job.wanted.setdefault(name, time_us)
         count = len(job.holdings)
         for meter in self.pages.meters.values():
             self._match(job, meter)
-        self.review()
         return len(job.holdings) > count
+
+    def unknown_devices(self, job: Job) -> list[str]:
+        """Return the names that the job was given which fit no device that has given a sample."""
+        known = [one.tags for one in job.holdings]
+        known += (meter.tags for meter in self.pages.meters.values())
+        return [name for name in job.wanted if not any(names_device(name, t) for t in known)]
+
+    def rivals(self, job: Job) -> list[Job]:
+        """Return the other jobs that hold one of its devices, or were given one by its name."""
+        held = {one.id for one in job.holdings}
+        return [
+            other
+            for other in self.pages.jobs
+            if other is not job
+            if other.wanted.keys() & job.wanted.keys() or any(h.id in held for h in other.holdings)
+        ]
 
     def stop(self, job: Job, time_us: int, reason: str) -> None:
         """What has been charged stays so, though the word comes late."""
         job.stop_us, job.reason = max(time_us, self.reached_us(job)), reason
+        if self.running.get(job.id) is job:
+            self.stopped.append(self.running.pop(job.id))
+
+    def resume(self, job: Job) -> None:
+        """Let a job go on with its next step. It has held its GPUs all the while."""
+        job.stop_us = job.resumable_us = job.awaited_us = None
+        job.reason = ""
+        for one in job.holdings:  # but what has gone to others on its devices stays theirs
+            sharers = (other for _, other in self._claims[one.gpu] if other.id == one.id)
+            one.counted_us = max(other.counted_us for other in sharers)
+        self.review()
+
+    def sampled_us(self) -> int:
+        return max((meter.sampled_us for meter in self.pages.meters.values()), default=-1)
 
     def reached_us(self, job: Job) -> int:
         return max([job.since_us, *(one.counted_us for one in job.holdings)])
 
     def is_complete(self, job: Job) -> bool:
         """Whether it has stopped, and the samples that tell of its end have come."""
-        if job.stop_us is None or not job.holdings:
+        if job.stop_us is None or job.resumable_us or not job.holdings:
             return False
         return all(meter.has_reached(job.stop_us) for meter in self._meters_of(job))
 
@@ -76,24 +116,43 @@ class Books:
 
     def close(self, job: Job) -> Report:
         assert job.stop_us is not None
-        for gpu in {one.gpu for one in job.holdings}:
-            self._count_time(self._claims[gpu], job.stop_us)
+        for gpu in {one.gpu for one in job.holdings if one.counted_us < job.stop_us}:
+            self._count_time(gpu, job.stop_us)
         report = self.report(job, job.stop_us, is_final=True)
         self.pages.jobs = [other for other in self.pages.jobs if other is not job]
+        self.stopped = [other for other in self.stopped if other is not job]
+        self.aliases.pop(job.alias, None)
+        for gpu in {one.gpu for one in job.holdings}:
+            self._claims[gpu] = [claim for claim in self._claims[gpu] if claim[0] is not job]
         brief = [Holding(one.tags, one.since_us, one.counted_us) for one in job.holdings]
         self._recent.append(msgspec.structs.replace(job, holdings=brief))
-        self.review()
         return report
 
-    def report(self, job: Job, time_us: int, is_final: bool = False) -> Report:
+    def reports(self, jobs: list[Job], time_us: int) -> list[Report]:
+        """Report many jobs of one moment, dividing each GPU's unsampled time only once."""
+        divided: dict[str, dict[int, Share]] = {}
+        return [self.report(job, time_us, divided=divided) for job in jobs]
+
+    def report(
+        self,
+        job: Job,
+        time_us: int,
+        is_final: bool = False,
+        divided: dict[str, dict[int, Share]] | None = None,
+    ) -> Report:
         """As of its last samples, or as of `time_us` if they have ceased."""
         holdings, until_us = job.holdings, self.reached_us(job)
         if not is_final and time_us - until_us > self.patience_us(job):
             until_us = min(time_us, job.stop_us or time_us)
             holdings = [copy.copy(one) for one in holdings]
+            divided = {} if divided is None else divided
             for own, one in zip(job.holdings, holdings, strict=True):
-                found = self._shares(own.gpu, own.counted_us, until_us)
-                one.gpu_seconds += sum(_seconds(s) * s.of_gpu for s in found if s.holding is own)
+                if own.gpu not in divided:
+                    divided[own.gpu] = {
+                        id(s.holding): s for s in self._shares(own.gpu, None, time_us)
+                    }
+                if share := divided[own.gpu].get(id(own)):
+                    _add_time(one, share)
                 one.counted_us = max(one.counted_us, until_us)
         head: dict[str, Value] = {"state": "ended" if is_final else "running"}
         head["start_us"] = job.start_us
@@ -122,13 +181,16 @@ class Books:
             return
         if any(meter.sampled_us < break_us <= now for break_us in self.breaks):
             meter.interrupt()
+        # A slice's size is known only once the others of its first poll have come too.
+        is_size_known = meter.sampled_us >= 0 or tags["id"] == meter.gpu
         if sample.values.get("up") != 0:
             meter.tags = tags
         stretches = list(meter.read(sample))
         if claims := self._claims.get(meter.gpu):
             self._charge(meter, stretches, now)
             self._note_levels(claims, sample)
-            self._count_time(claims, now)
+            if is_size_known:
+                self._count_time(meter.gpu, now)
 
     def holders(self, record: Record) -> list[Claim]:
         """Of the device that a record is about, at its time. One job, if its process tells."""
@@ -172,7 +234,11 @@ class Books:
             self.review()
 
     def review(self) -> None:
-        """After any change in the jobs or the devices."""
+        """Build the indexes again, after the jobs were replaced or the devices have changed."""
+        jobs = self.pages.jobs
+        self.running = {job.id: job for job in jobs if job.stop_us is None}
+        self.stopped = [job for job in jobs if job.stop_us is not None]
+        self.aliases = {job.alias: job.id for job in jobs if job.alias}
         claims, slices = defaultdict(list), defaultdict(list)
         for job in self.pages.jobs:
             for holding in job.holdings:
@@ -194,51 +260,50 @@ class Books:
             if one.tags.get("vendor") == tags.get("vendor")
         ):
             return
-        # Word of a job can come late, and what has gone to others meanwhile stays theirs.
-        others = (j for j in (*self.pages.jobs, *self._recent) if j is not job)
-        taken = [h.counted_us for j in others for h in j.holdings if h.gpu == meter.gpu]
-        since_us = max(min(times), min(meter.sampled_us, max(taken, default=0)))
+        if (since_us := min(times)) < meter.sampled_us:
+            # Word of the job has come late, and what has gone to others meanwhile stays theirs.
+            others = (j for j in (*self.pages.jobs, *self._recent) if j is not job)
+            overlapping = (h for j in others for h in j.holdings if h.gpu == meter.gpu)
+            is_whole = tags["id"] == meter.gpu
+            taken = [h.counted_us for h in overlapping if is_whole or h.id in (tags["id"], h.gpu)]
+            since_us = max(since_us, min(meter.sampled_us, max(taken, default=0)))
         if job.stop_us is None or since_us < job.stop_us:
-            job.holdings.append(Holding(tags, since_us, since_us))
+            job.holdings.append(holding := Holding(tags, since_us, since_us))
+            self._claims.setdefault(meter.gpu, []).append((job, holding))
             job.has_news = True
 
     def _meters_of(self, job: Job) -> list[Meter]:
         names = {name for one in job.holdings for name in (one.id, one.gpu)}
         return [meter for name in names if (meter := self.pages.meters.get(name))]
 
-    def _shares(self, gpu: str, since_us: int, until_us: int) -> Iterator[Share]:
+    def _shares(self, gpu: str, since_us: int | None, until_us: int) -> list[Share]:
         claims = self._claims[gpu]
         loads = self.processes.loads(until_us) if len(claims) > 1 else {}
         return shares(claims, since_us, until_us, self._fractions.get(gpu, {}), loads)
 
-    def _count_time(self, claims: list[Claim], until_us: int) -> None:
-        ends = [(one, min(until_us, job.stop_us or until_us)) for job, one in claims]
-        if behind := [one.counted_us for one, end_us in ends if one.counted_us < end_us]:
-            for share in self._shares(claims[0][1].gpu, min(behind), until_us):
-                new_us = share.until_us - max(share.since_us, share.holding.counted_us)
-                share.holding.gpu_seconds += max(new_us, 0) / 1e6 * share.of_gpu
-        for one, end_us in ends:
-            one.counted_us = max(one.counted_us, end_us)
+    def _count_time(self, gpu: str, until_us: int) -> None:
+        for share in self._shares(gpu, None, until_us):
+            _add_time(share.holding, share)
+            share.holding.counted_us = share.until_us
 
     def _charge(self, meter: Meter, stretches: list[Stretch], now: int) -> None:
         device, spans = meter.tags["id"], {}
         for what, since_us, value in stretches:
             if since_us not in spans:
-                spans[since_us] = list(self._shares(meter.gpu, since_us, now))
+                spans[since_us] = self._shares(meter.gpu, since_us, now)
+            last_us = max((s.until_us for s in spans[since_us]), default=0) if what == "ecc" else 0
             for share in spans[since_us]:
-                one, seconds = share.holding, _seconds(share)
+                one, seconds = share.holding, share.seconds
                 if what == "watts":
                     # Of a time without samples, the counter does not tell who used how much.
-                    if since_us < meter.blind_us and not _is_throughout(
-                        one, spans[since_us], now - since_us
-                    ):
+                    if since_us < meter.blind_us and seconds < 0.9 * (now - since_us) / 1e6:
                         continue
                     one.joules += value * seconds * share.of_energy
                     one.joules_seconds += seconds
                 elif what == "throttled":
                     one.throttled_seconds = (one.throttled_seconds or 0.0) + value * seconds
                 elif what == "ecc":  # when they came is unknown, so they go to the latest holders
-                    is_last = share.until_us == spans[since_us][-1].until_us
+                    is_last = share.until_us == last_us
                     one.ecc_errors = (one.ecc_errors or 0) + int(value) * is_last
                 elif what == "up" and one.id == device:
                     one.up_seconds += seconds
@@ -265,11 +330,6 @@ class Books:
                 one.util = None
 
 
-def _is_throughout(holding: Holding, found: list[Share], span_us: int) -> bool:
-    return (
-        sum(_seconds(share) for share in found if share.holding is holding) >= 0.9 * span_us / 1e6
-    )
-
-
-def _seconds(share: Share) -> float:
-    return (share.until_us - share.since_us) / 1e6
+def _add_time(holding: Holding, share: Share) -> None:
+    holding.gpu_seconds += share.seconds * share.of_gpu
+    holding.shared_seconds += share.seconds * share.shared

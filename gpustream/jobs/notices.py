@@ -8,6 +8,17 @@ from gpustream.records import Record, Value, info_event
 LONGEST_NAME = 1024
 Origin = Literal["command", "cgroup", "folder", "kubelet"]
 FINDERS: tuple[Origin, ...] = ("cgroup", "folder", "kubelet")
+StopReason = Literal["stopped", "vanished", "step_ended", "abandoned", "reboot", "interrupted"]
+UNCOUNTED = "jobs_uncounted"
+
+_STOP_MESSAGES: dict[StopReason, str] = {
+    "stopped": "has stopped",
+    "vanished": "is gone",
+    "step_ended": "has no step on this node any more",
+    "abandoned": "has ended, and nobody stopped it",
+    "reboot": "ran until the node went down",
+    "interrupted": "is no longer counted, as the agent stops and keeps no state",
+}
 
 
 def job_tags(host: str, job_id: str, about: Mapping[str, str]) -> dict[str, str]:
@@ -21,8 +32,11 @@ def job_start(
     origin: Origin,
     devices: Iterable[str],
     attempt: int | None = None,
+    is_exclusive: bool = False,
 ) -> Record:
+    """If it `is_exclusive`, its scheduler gives a device to one job at a time."""
     values: dict[str, Value] = {"origin": origin, "devices": ",".join(devices)}
+    values |= {"exclusive": 1} if is_exclusive else {}
     return _notice("job_start", "has started", time_us, tags, values, attempt)
 
 
@@ -32,12 +46,22 @@ def job_stop(
     origin: Origin,
     is_final: bool = False,
     attempt: int | None = None,
+    reason: StopReason | None = None,
 ) -> Record:
-    """Unless it `is_final`, `origin` has only lost sight of the job."""
-    values: dict[str, Value] = {"origin": origin, "reason": "stopped" if is_final else "vanished"}
-    return _notice(
-        "job_stop", "has stopped" if is_final else "is gone", time_us, tags, values, attempt
-    )
+    """Unless it `is_final` or has another `reason`, `origin` has only lost sight of the job."""
+    reason = reason or ("stopped" if is_final else "vanished")
+    values: dict[str, Value] = {"origin": origin, "reason": reason}
+    return _notice("job_stop", _STOP_MESSAGES[reason], time_us, tags, values, attempt)
+
+
+def jobs_uncounted(time_us: int, host: str, message: str) -> Record:
+    """Return the event that says that jobs are missing from the totals.
+
+    It is on one series, whatever jobs it is about, so that a flood of them is one alert.
+    """
+    tags = {"host": host, "entity": "job", "id": "uncounted"}
+    tags |= {"event": UNCOUNTED, "severity": "warning"}
+    return Record("event", time_us, tags, {"message": message, "action": "none", "count": 1})
 
 
 def _notice(

@@ -17,6 +17,7 @@ class Holding(msgspec.Struct, omit_defaults=True):
     counted_us: int
     """How far `gpu_seconds` has come."""
     gpu_seconds: float = 0.0
+    shared_seconds: float = 0.0
     up_seconds: float = 0.0
     joules: float = 0.0
     joules_seconds: float = 0.0
@@ -59,6 +60,12 @@ class Job(msgspec.Struct, omit_defaults=True):
     """Whether it should be reported before its time."""
     awaited_us: int | None = None
     """Since when its last samples have been overdue."""
+    resumable_us: int | None = None
+    """For a job that has stopped but may only be between two steps: until when it can go on."""
+    alias: str = ""
+    """The other id that its cgroup gives it."""
+    is_checked: bool = False
+    """Whether the names of its devices have been compared with the devices that give samples."""
 
     @property
     def id(self) -> str:
@@ -84,6 +91,8 @@ def figures(holdings: Sequence[Holding], since_us: int) -> dict[str, Value]:
     values: dict[str, Value] = {"gpus": len(holdings)}
     values["duration_seconds"] = (until_us - since_us) / 1e6
     values["gpu_seconds"] = float(sum(one.gpu_seconds for one in holdings))
+    if any(one.shared_seconds for one in holdings):
+        values["shared_seconds"] = fmean(one.shared_seconds for one in holdings)
     if powered := [one for one in holdings if one.joules_seconds]:
         values["energy_joules"] = sum(one.joules for one in powered)
         values["power_avg_watts"] = sum(one.joules / one.joules_seconds for one in powered)

@@ -89,6 +89,8 @@ class Chain:
         self.key = key
         self.withheld: list[Record] = []
         """The alerts that a transform did not pass on in the last call of `process`."""
+        self.upstream: Chain | None = None
+        """For a sink's chain, the pipeline's own, whose jobs its alerts should name too."""
         self._stages = []
         for transform in transforms:
             self._stages.append((transform, Guard(transform), self.lag_us))
@@ -109,7 +111,7 @@ class Chain:
                 guard.passed_by += sum(record.kind != "alert" for record in records)
                 guard.failed_at = time.monotonic()
                 guard.complain(f"failed, so a batch passes it by: {describe(error)}")
-        for transform in self.transforms:
+        for transform in self.transforms + (self.upstream.transforms if self.upstream else []):
             if isinstance(transform, Keeper):
                 records = transform.label(records)
                 self.withheld = self.withheld and transform.label(self.withheld)

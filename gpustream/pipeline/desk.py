@@ -1,25 +1,34 @@
 """Takes the word of hooks and commands that a job has started or stopped."""
 
-import contextlib
 import logging
-from pathlib import Path
-from typing import Annotated, Literal
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 import anyio
+import anyio.lowlevel
 import anyio.to_thread
-import msgspec
 
-from gpustream import node
 from gpustream.errors import GpustreamError, describe
 from gpustream.jobs.books import Books, Report
 from gpustream.jobs.meter import names_device
-from gpustream.jobs.notices import FINDERS, LONGEST_NAME, job_start, job_stop, job_tags
+from gpustream.jobs.notices import (
+    FINDERS,
+    StopReason,
+    job_start,
+    job_stop,
+    job_tags,
+    jobs_uncounted,
+)
 from gpustream.jobs.totals import Job
 from gpustream.node import now_us
 from gpustream.pipeline.flow import Flow
+from gpustream.pipeline.inbox import Inbox, Note, Request
 from gpustream.pipeline.store import Store
 from gpustream.records import Record
-from gpustream.transforms.jobs import MOST_JOBS, Jobs
+from gpustream.transforms.job_lifecycle import MOST_JOBS, JobsOptions
+from gpustream.transforms.jobs import Jobs
 from gpustream.watch.pool import EnginePool
 from gpustream.wording import listed
 
@@ -27,63 +36,58 @@ logger = logging.getLogger(__name__)
 
 _INBOX_SECONDS = 2.0
 _IDLE_SECONDS = 30.0  # until a reload adds `jobs`
-_INBOX_PATIENCE_SECONDS = 1.0
-_LARGEST_NOTE = 64 << 10
+_STALL_SECONDS = 0.2
 _LOOK_SECONDS = 0.02
 _CROSSING_US = 60_000_000
-
-_Name = Annotated[str, msgspec.Meta(min_length=1, max_length=LONGEST_NAME)]
-_Text = Annotated[str, msgspec.Meta(max_length=LONGEST_NAME)]
-
-
-class Request(msgspec.Struct):
-    job_id: _Name
-    devices: Annotated[list[_Name], msgspec.Meta(min_length=1, max_length=256)] | None = None
-    """None is all, unless the job has its devices already."""
-    strict: bool = False
-    """Whether a device that is not here is an error. For a hook, the others should still count."""
-    user: _Text = ""
-    scheduler: _Text = ""
-    attempt: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None
-    wait_seconds: Annotated[float, msgspec.Meta(ge=0, le=60)] = 0.0
-    """For a stop: how long the answer may wait for the job's last samples."""
-
-
-class _Note(msgspec.Struct):
-    """What a hook leaves in the inbox when the agent does not answer."""
-
-    v: Literal[1]
-    verb: Literal["start", "stop"]
-    time_us: Annotated[int, msgspec.Meta(ge=0)]
-    request: Request
+_NOTES_AT_ONCE = 200
+_FULL_INBOX = (
+    "the inbox filled up while the agent was away, so the hooks have dropped later starts and "
+    "stops; those jobs have no bill. Check `gpustream job list --running` against the scheduler"
+)
 
 
 class Desk:
     def __init__(self, flow: Flow, store: Store) -> None:
         self._flow, self._store = flow, store
         self._engines: EnginePool | None = None
-        self._inbox = store.folder / "inbox" if store.folder else None
-        self._taken: set[Path] = set()
-        """Notes that are removed once the state has them."""
+        self._inbox = Inbox(store.folder / "inbox") if store.folder else None
+        self._noted: deque[tuple[str, str, int | None]] = deque(maxlen=2 * MOST_JOBS)
+        """The verb, job and attempt of the latest notes that were taken."""
         self._reading = anyio.Lock()
         self._begun = anyio.Event()
+        self._overdue_at = math.inf
         self._last_us = 0
+        self._has_seen_the_state = False
+
+    async def finish_earlier_boots(self) -> None:
+        """Take the notes from before the node booted, ahead of the event that ends all its jobs."""
+        await self._take_notes(only_earlier_boots=True)
 
     async def begin(self, engines: EnginePool) -> None:
         """Before any sample, or a job that has ended meanwhile would be charged up to now."""
         self._engines = engines
+        self._end_orphans()
         await self._take_notes()
         self._stop_strays()
         self._begun.set()
 
     async def run(self) -> None:
-        while True:
-            await anyio.sleep(_INBOX_SECONDS if self._find() else _IDLE_SECONDS)
-            if taken := list(self._taken):
-                await self._store.flush()
-                await anyio.to_thread.run_sync(_remove, taken, abandon_on_cancel=True)
+        try:
+            while True:
+                await anyio.sleep(_INBOX_SECONDS if self._find() else _IDLE_SECONDS)
+                if self._inbox and (taken := self._inbox.taken()):
+                    await self._store.flush()
+                    await self._inbox.remove(taken)
+                self._end_orphans()
+                await self._take_notes()
+                self._stop_strays()
+        finally:
+            self._interrupt()
+
+    async def catch_up(self) -> None:
+        """After a stall, take the hooks' notes before the samples that have piled up."""
+        if anyio.current_time() > self._overdue_at:
             await self._take_notes()
-            self._stop_strays()
 
     def reports(self, job_id: str | None = None) -> list[Report]:
         return self._jobs().reports(now_us(), job_id)
@@ -91,28 +95,42 @@ class Desk:
     def latest(self, job_id: str) -> Report | None:
         return next(reversed(self.reports(job_id)), None)
 
-    async def start(self, request: Request) -> tuple[Report | None, bool]:
+    async def start(
+        self, request: Request, has_hung_up: Callable[[], bool]
+    ) -> tuple[Report | None, bool]:
         """The job, and whether this was news."""
+        if request.has_kernel_names:
+            await anyio.to_thread.run_sync(request.resolve_kernel_names, abandon_on_cancel=True)
         books = await self._books()
-        before = books.running(request.job_id)
-        if not before and len(books.pages.jobs) >= MOST_JOBS:
-            raise GpustreamError(f"{MOST_JOBS} jobs are running already, which is the most")
+        before = books.running.get(request.job_id)
         if before and not request.devices:
             request.devices = list(before.wanted)
-        if not self._is_repeat(request, before):
+        is_copy = has_hung_up() and self._was_noted("start", request)
+        if not is_copy and not self._is_repeat(request, before):
             self._check_devices(request, [meter.tags for meter in books.pages.meters.values()])
-            await self._inject("start", request)
-        return self.latest(request.job_id), books.running(request.job_id) is not before
+            is_full = not before and len(books.running) >= MOST_JOBS
+            await self._inject("start", request)  # which raises the alert if there is no room
+            if is_full and request.job_id not in books.running:
+                raise GpustreamError(f"{MOST_JOBS} jobs are running already, which is the most")
+        return self.latest(request.job_id), books.running.get(request.job_id) is not before
 
-    async def stop(self, request: Request) -> tuple[Report | None, bool]:
+    async def stop(
+        self, request: Request, has_hung_up: Callable[[], bool]
+    ) -> tuple[Report | None, bool]:
         """The job if there is or was one, and whether this was news."""
         books = await self._books()
-        if job := books.running(request.job_id):
+        known = books.open_jobs(request.job_id)
+        job = next((one for one in known if one.stop_us is None or one.resumable_us), None)
+        if job and not (has_hung_up() and self._was_noted("stop", request)):
             await self._inject("stop", request)
         with anyio.move_on_after(request.wait_seconds):
-            while any(j.id == request.job_id and j.stop_us for j in books.pages.jobs):  # noqa: ASYNC110
+            while any(one.stop_us for one in books.open_jobs(request.job_id)):  # noqa: ASYNC110
                 await anyio.sleep(_LOOK_SECONDS)
         return self.latest(request.job_id), bool(job and job.stop_us)
+
+    def _was_noted(self, verb: str, request: Request) -> bool:
+        """A hook that gives up on a stalled agent leaves a note, but its request still arrives."""
+        return (verb, request.job_id, request.attempt) in self._noted
 
     async def _books(self) -> Books:
         """Once the inbox is read, or a stop could overtake its start."""
@@ -124,8 +142,9 @@ class Desk:
         if running:
             is_same = "command" in running.origins and request.attempt in (None, running.attempt)
             return is_same and running.wanted.keys() >= set(request.devices or ())
-        # A scheduler's periodic hook can cross with the job's epilogue.
-        last = self.latest(request.job_id) if request.attempt is not None else None
+        # PBS's periodic hook can cross with the job's epilogue. Slurm's prolog runs only once.
+        can_cross = request.attempt is not None and request.scheduler != "slurm"
+        last = self.latest(request.job_id) if can_cross else None
         return bool(
             last
             and last.job.values.get("attempt") == request.attempt
@@ -140,10 +159,46 @@ class Desk:
             jobs := self._find()
         ):
             return
-        running = (job for job in jobs.books[host].pages.jobs if job.stop_us is None)
+        running = jobs.books[host].running.values()
         found = [(job, one) for job in running for one in FINDERS if one in job.origins]
         for job, origin in found:
             self._flow.inject([job_stop(now_us(), job.tags, origin)])
+
+    def _end_orphans(self) -> None:
+        """End the stored jobs of a `jobs` transform that the pipeline has lost over a restart."""
+        if self._has_seen_the_state or self._store.is_unread:
+            return
+        self._has_seen_the_state = True
+        pipeline, saved = self._flow.pipeline, self._store.saved
+        chains = {"transform/": ("", pipeline.transforms)}
+        for branch in pipeline.branches:
+            sink = str(branch.sink.options.name)
+            chains[f"sink/{sink}/"] = sink, branch.transforms
+        for start, (sink, transforms) in chains.items():
+            kept = [f"{start}{one.options.name}" for one in transforms if isinstance(one, Jobs)]
+            for key, value in saved.items():
+                is_jobs = isinstance(value, dict) and value.get("type") == Jobs.stored_as
+                if is_jobs and key.startswith(start) and key not in kept:
+                    if sink:
+                        self._flow.outlets.commit(_final_records(saved, key), None, None, only=sink)
+                    else:
+                        self._flow.commit(_final_records(saved, key), None)
+
+    def _interrupt(self) -> None:
+        """End the running jobs of a live agent that stops and will not remember them."""
+        is_live = any(source.live for source in self._flow.pipeline.sources)
+        if self._store.folder or not is_live or not (jobs := self._find()):
+            return
+        own = jobs.books[self._flow.pipeline.host].pages.jobs
+        self._stop_now([job for job in own if not job.stop_us or job.resumable_us], "interrupted")
+
+    def _stop_now(self, jobs: list[Job], reason: StopReason, time_us: int | None = None) -> None:
+        stops = [
+            job_stop(max(time_us or now_us(), job.since_us), job.tags, "command", reason=reason)
+            for job in jobs
+        ]
+        if stops:
+            self._flow.inject(stops)
 
     def _check_devices(self, request: Request, sampled: list[dict[str, str]]) -> None:
         """Slices are known only by their samples, so before any has come they are believed."""
@@ -180,49 +235,57 @@ class Desk:
         about = {"user": request.user, "scheduler": request.scheduler}
         tags = job_tags(self._flow.pipeline.host, request.job_id, about)
         if verb == "start":
-            return job_start(time_us, tags, "command", request.devices or ["all"], request.attempt)
-        return job_stop(time_us, tags, "command", is_final=True, attempt=request.attempt)
+            devices = request.devices or ["all"]
+            return job_start(time_us, tags, "command", devices, request.attempt, request.exclusive)
+        reason: StopReason = "abandoned" if request.abandoned else "stopped"
+        return job_stop(time_us, tags, "command", attempt=request.attempt, reason=reason)
 
-    async def _take_notes(self) -> None:
-        if not self._inbox or not self._find():
+    async def _take_notes(self, only_earlier_boots: bool = False) -> None:
+        if not (inbox := self._inbox) or not (jobs := self._find()):
+            self._overdue_at = math.inf
             return
-        with anyio.move_on_after(_INBOX_PATIENCE_SECONDS):
-            async with self._reading:
-                self._hand_in(
-                    await anyio.to_thread.run_sync(
-                        _read_inbox, self._inbox, self._taken, abandon_on_cancel=True
-                    )
-                )
+        async with self._reading:
+            notes, host = await inbox.read(), self._flow.pipeline.host
+            if earlier := [note for note in notes if not note.is_of_this_boot()]:
+                await self._hand_in(inbox, earlier)
+                # They are known to have run until the last note, and cannot have outlived the boot.
+                started = {note.request.job_id for note in earlier}
+                running = jobs.books[host].running.values()
+                left = [
+                    job
+                    for job in running
+                    if only_earlier_boots or job.id in started
+                    if "command" in job.origins and job.since_us <= earlier[-1].time_us
+                ]
+                self._stop_now(left, "reboot", min(earlier[-1].time_us, now_us()))
+            if only_earlier_boots:
+                return
+            await self._hand_in(inbox, [note for note in notes if note.is_of_this_boot()])
+            if inbox.was_full():
+                self._flow.inject([jobs_uncounted(now_us(), host, _FULL_INBOX)])
+            self._overdue_at = anyio.current_time() + _INBOX_SECONDS + _STALL_SECONDS
 
-    def _hand_in(self, found: dict[Path, _Note | None]) -> None:
-        fresh = [note for note in found.values() if note]
-        self._taken, booted_us, now = set(found), node.boot_time_us(), now_us()
-        # No reboot would come to end a job from before the last one.
-        events = [
-            self._event(note.verb, min(note.time_us, now), note.request)
-            for note in sorted(fresh, key=lambda note: note.time_us)
-            if note.time_us > booted_us
-        ]
-        if events:
-            self._flow.inject(events)
-
-
-def _read_inbox(folder: Path, taken: set[Path]) -> dict[Path, _Note | None]:
-    """None for a note that is bad, or has been `taken`."""
-    notes: dict[Path, _Note | None] = {}
-    with contextlib.suppress(OSError):  # `storage_down` tells of that
-        folder.mkdir(mode=0o770, exist_ok=True)
-        notes = dict.fromkeys(path for path in folder.glob("*.json") if path.is_file())
-    for path in notes.keys() - taken:
+    async def _hand_in(self, inbox: Inbox, notes: list[Note]) -> None:
+        done = 0
         try:
-            with path.open("rb") as file:
-                notes[path] = msgspec.json.decode(file.read(_LARGEST_NOTE), type=_Note)
-        except (OSError, msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
-            logger.warning("%s is skipped: %s", path, describe(error))
-    return notes
+            while some := notes[done : done + _NOTES_AT_ONCE]:
+                now, done = now_us(), done + len(some)
+                self._noted += ((n.verb, n.request.job_id, n.request.attempt) for n in some)
+                self._flow.inject(
+                    [self._event(n.verb, min(n.time_us, now), n.request) for n in some]
+                )
+                await anyio.lowlevel.checkpoint()
+        finally:
+            inbox.take(notes[:done])
 
 
-def _remove(paths: list[Path]) -> None:
-    for path in paths:
-        with contextlib.suppress(OSError):
-            path.unlink()
+def _final_records(saved: dict[str, Any], key: str) -> list[Record]:
+    jobs = Jobs(JobsOptions())
+    try:
+        jobs.restore(saved[key]["state"])
+        jobs.restore_archive([item for name, item in saved.items() if name.startswith(f"{key}#")])
+    except Exception as error:
+        logger.error("the stored jobs cannot be ended: %s", describe(error))
+        return []
+    # Its alerts have been resolved already, as those of any rule that has gone.
+    return [record for record in jobs.dismiss() if record.kind == "job"]

@@ -303,11 +303,13 @@ class Flow:
 def _chains_of(pipeline: Pipeline) -> list[Chain]:
     """The pipeline's own, then each sink's."""
     trunk = Chain(pipeline.transforms, "transform/")
-    branches = pipeline.branches
-    return [
-        trunk,
-        *(Chain(b.transforms, f"sink/{b.sink.options.name}/", trunk.lag_us) for b in branches),
+    chains = [
+        Chain(branch.transforms, f"sink/{branch.sink.options.name}/", trunk.lag_us)
+        for branch in pipeline.branches
     ]
+    for chain in chains:
+        chain.upstream = trunk
+    return [trunk, *chains]
 
 
 def own_event(name: str, tags: dict[str, str], message: str, more: dict[str, Value]) -> Record:

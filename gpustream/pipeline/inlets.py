@@ -1,6 +1,7 @@
 """The sources of a running pipeline: which are read, and what a failure of one means."""
 
 import logging
+from collections.abc import Awaitable, Callable
 
 import anyio
 from anyio.abc import TaskGroup
@@ -36,6 +37,7 @@ class Inlets:
         self._presence = presence
         self.intakes: list[Intake] = []
         self.failure: GpustreamError | None = None
+        self.before_batch: Callable[[], Awaitable[None]] | None = None
         self._flow = flow
         self._readers: dict[Intake, anyio.CancelScope] = {}
         self._changed = Signal()
@@ -182,7 +184,7 @@ class Inlets:
         flow, source = self._flow, intake.source
         while True:
             if intake.is_open:
-                await intake.read(flow.take, flow.outlets.wait_for_room)
+                await intake.read(flow.take, flow.outlets.wait_for_room, self.before_batch)
             if _will_end(source):
                 flow.catch_up()
             if intake.has_ended:

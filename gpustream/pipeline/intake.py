@@ -79,12 +79,21 @@ class Intake:
             self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
             await self.open(context)
 
-    async def read(self, commit: Commit, wait_for_room: Callable[[], Awaitable[None]]) -> None:
+    async def read(
+        self,
+        commit: Commit,
+        wait_for_room: Callable[[], Awaitable[None]],
+        before_batch: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
         """Until it ends, fails or is cancelled. It is closed afterwards."""
         try:
             try:
                 while batch := await self.source.read():
-                    self._commit(batch, commit)
+                    try:
+                        if before_batch:
+                            await before_batch()
+                    finally:  # a stop in that wait must not lose the batch
+                        self._commit(batch, commit)
                     if not self.source.live:
                         await wait_for_room()
                     await anyio.lowlevel.checkpoint()

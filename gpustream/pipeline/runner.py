@@ -55,6 +55,7 @@ class Runner:
         self.downtime = Downtime()
         self.figures = Figures(self.flow, self.store, self.inlets, self.reloader, self.downtime)
         self.sink_alerts = SinkAlerts(self.flow, self.store, self.inlets)
+        self.inlets.before_batch = self.desk.catch_up
         self.engines: EnginePool | None = None
         self._reading = anyio.CancelScope()
         self._draining = anyio.CancelScope()
@@ -160,6 +161,7 @@ class Runner:
             if any(source.live for source in self.pipeline.sources):
                 self.downtime.begin(self.store.saved)
             self.flow.outlets.start(background)
+            await self.desk.finish_earlier_boots()
             self.flow.begin()
             self.presence.begin(engines)
             await self.desk.begin(engines)

@@ -13,7 +13,8 @@ from gpustream.formats.kernel_log.times import Calendar
 from gpustream.formats.saved_files import chunks
 from gpustream.formats.tables.table import Hints
 from gpustream.health.meanings import Meaning, fault_event
-from gpustream.records import Record
+from gpustream.jobs.notices import job_start, job_stop, job_tags
+from gpustream.records import SERIES_TAGS, Record
 from gpustream.rehearsal.cases import Case, Input
 from gpustream.sources.recording import Recording
 from gpustream.units import microseconds
@@ -55,6 +56,13 @@ def _made(one: Input, host: str, log: SavedLog, fields: set[str] | None) -> list
         if not (events := [_on_test_gpu(found.event) for found in log.events([text])]):
             raise GpustreamError(f"no fault is recognised in the log line {one.log[0][:200]!r}")
         return events
+    if one.event in ("job_start", "job_stop"):
+        about = {tag: text for tag, text in one.tags.items() if tag not in SERIES_TAGS}
+        job_id = one.tags.get("job_id") or one.tags.get("id") or "job"
+        tags = job_tags(one.tags.get("host", host), job_id, about)
+        if one.event == "job_stop":
+            return [job_stop(0, tags, "command", is_final=True)]
+        return [job_start(0, tags, "command", [str(index) for index in one.gpu or ["all"]])]
     if one.event:
         if one.event in _NOT_FAULTS and not one.gpu:
             gpus = [{"host": host, "entity": "node", "id": host} | one.tags]

@@ -42,6 +42,21 @@ def test_the_manuals_example_passes(tmp_path):
     assert gpustream("test", tmp_path / "test.yaml").returncode == 0
 
 
+def test_a_job_starts_on_the_gpus_that_the_test_names(run, tmp_path):
+    jobs = PIPELINE.replace("transforms:", "transforms:\n  - {type: jobs, idle_for: 1m}")
+    (tmp_path / "node.yaml").write_text(jobs.replace("temperature_celsius]", "default]"))
+    inputs = [
+        "{event: job_start, gpu: [1, 2], tags: {job_id: idle}}",
+        "{event: job_start, gpu: 0, tags: {job_id: busy}}",
+        "{to: 3m, gpu: 0, values: {gpu_util_percent: 90}}",
+        "{to: 3m, gpu: [1, 2], values: {gpu_util_percent: 0}}",
+        "{at: 2m, event: job_stop, tags: {job_id: idle}}",
+    ]
+    expect = "[{rule: job_idle, at: 61s}, {state: resolved, reason: expired, at: 2m}]"
+    done = run(f"input: [{', '.join(inputs)}], expect: {expect}")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_a_failure_prints_a_diff(run):
     test = "input: [{to: 2m, values: {temperature_celsius: 90}}], expect: [{rule: hot, at: 30s}]"
     done = run(test)

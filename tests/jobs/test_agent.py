@@ -12,8 +12,9 @@ import pytest
 from pytest import approx
 
 from gpustream.formats import jsonl
+from tests.standins.nvml import uuid
 from tests.support.agent import GPUSTREAM, gpustream, json_lines
-from tests.support.jobs import ended, finals, job, run, start_agent
+from tests.support.jobs import billed, ended, finals, job, run, start_agent
 from tests.support.scraping import Endpoint
 from tests.support.servers import unique_name
 from tests.support.waiting import eventually
@@ -67,7 +68,7 @@ def test_odd_ids_stay_data(start, tmp_path, influxd):
         job("start", name, "--gpus", "2")
     held = end.series("gpustream_job_info")
     assert {(labels["job_id"], labels["index"]) for labels, _ in held} == {
-        (n, "2") for n in ODD_IDS
+        (n.replace("\x1b", "\\x1b"), "2") for n in ODD_IDS
     }
     assert "\x1b" not in gpustream("job", "list").stdout
     assert [job("stop", name)[0]["tags"]["job_id"] for name in ODD_IDS] == ODD_IDS
@@ -168,10 +169,11 @@ def test_run_counts_the_gpus_that_the_command_can_see(nvml, visible, rows):
     assert (done.returncode, [one["tags"].get("index") for one in json_lines(bill)]) == (0, rows)
 
 
-def test_run_does_not_guess_what_two_different_lists_mean(nvml):
-    variables = os.environ | {"CUDA_VISIBLE_DEVICES": "0", "ROCR_VISIBLE_DEVICES": "2"}
-    said = gpustream("job", "run", "true", env=variables).stderr
-    assert "no bill" in said and "ENERGY" not in said
+def test_run_on_nvidia_gpus_goes_by_cudas_list_and_takes_an_old_mig_name(nvml):
+    nvml.gpus[1].with_mig().add_instance(0, 3, "3g.40gb", 40)
+    nvml.gpus[1].add_instance(1, 9, "1g.10gb", 10)
+    [row] = billed(CUDA_VISIBLE_DEVICES=f"MIG-{uuid(1)}/9/0", ROCR_VISIBLE_DEVICES="2")
+    assert (row["parent"], row["gpu_instance_id"]) == (uuid(1), "9")
 
 
 def test_run_takes_the_start_of_a_uuid_and_a_bare_script_and_waits_for_no_interval(tmp_path):

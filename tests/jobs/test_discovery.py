@@ -1,15 +1,18 @@
 """Jobs that no hook tells of."""
 
 import contextlib
+import shutil
 import signal
 import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pytest import approx
 
 from gpustream.drivers import cgroups
 from gpustream.formats import pod_resources
+from gpustream.sources.jobs.kubelet import KubeletFinder
 from tests.standins import kubelet as kubelet_standin
 from tests.standins.nvml import uuid
 from tests.support.jobs import finals, job, start_agent
@@ -33,6 +36,10 @@ FINDER = {"type": "jobs", "interval": "100ms"}
         (f"0::/kubepods/pod{POD}/ab{STEPD}/job_42", "/step_0", "slurm", "42"),
         (f"0::{STEPD}/{SLUID}", "/step_0/user/task_0", "slurm", SLUID),
         ("5:memory:/pbs_jobs.service/jobid/123[4].server", "", "pbs", "123[4].server"),
+        ("0::/pbs_jobs.service/jobs/9025.1", "/1", "pbs", "9025"),
+        ("0::/pbs_jobs.service/jobs/9025", "", "pbs", "9025"),
+        ("0::/pbs_jobs.service/jobs/9025.11", "/1", "pbs", "9025.11"),
+        ("0::/pbs_jobs.service/jobs/9025.server", "", "pbs", "9025.server"),
         (f"0::/kubepods/burstable/pod{POD}", "/ab12", "kubernetes", POD),
         (
             f"0::/../../kubepods/pod{POD.replace('-', '')}",
@@ -112,6 +119,61 @@ def test_jobs_are_found_by_their_processes(start, nvml, procfs, tmp_path, monkey
     ]
     assert values["reason"] == "stopped"
     assert values["start_us"] / 1e6 + values["duration_seconds"] < killed
+
+
+def test_a_job_whose_cgroup_goes_between_its_steps_stays_one(
+    start, nvml, procfs, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("GPUSTREAM_SYSFS", str(tmp_path / "sys"))
+    cgroup = tmp_path / f"sys/fs/cgroup{STEPD}/job_77"
+    agent = start_agent(start, NVML, [FINDER])
+    procfs(43, b"Xorg")
+
+    def events():
+        return [one["tags"]["event"] for one in agent.records("event")]
+
+    for step in range(2):
+        (cgroup / f"step_{step}").mkdir(parents=True)
+        procfs(50 + step, b"train", cgroup=f"0::{STEPD}/job_77/step_{step}/user/task_0")
+        nvml.gpus[0].run(0, 50 + step, 1 << 30)
+        agent.wait_for(lambda step=step: events().count("job_start") == step + 1)
+        nvml.gpus[0].run(0, 43, 1 << 20)
+        agent.wait_for_samples(9)
+        shutil.rmtree(cgroup)
+        agent.wait_for(lambda step=step: events().count("job_stop") == step + 1)
+        agent.wait_for_samples(9)
+    assert finals(agent) == []
+    [final] = job("stop", "77")
+    first_start, *_, last_stop = (one["time_us"] for one in agent.records("event")[:4])
+    assert final["values"]["gpu_seconds"] == approx((last_stop - first_start) / 1e6, abs=0.11)
+
+
+def test_a_mapping_file_for_a_gpu_that_is_not_here_makes_no_job(start, tmp_path):
+    (folder := tmp_path / "jobs").mkdir()
+    (folder / "9").write_text("ghost")
+    (folder / "0").write_text("real")
+    agent = start_agent(start, sources=[FINDER | {"cgroups": False, "mapping_dir": folder}])
+    assert running(agent, 1).keys() == {"real"}
+    (folder / "9").unlink()
+    [alert] = agent.wait_for(lambda: agent.records("alert"))
+    assert alert["tags"]["rule"] == "job_gpu_unknown"
+    assert "'ghost' is not billed for 9" in alert["values"]["message"]
+    assert {one["tags"]["id"] for one in (*agent.records("job"), *job("list"))} == {"real"}
+
+
+async def test_a_restarted_kubelet_that_lists_no_pod_of_the_cluster_gives_no_answer(
+    tmp_path_factory, monkeypatch
+):
+    socket = tmp_path_factory.mktemp("k") / "kubelet.sock"
+    finder = KubeletFinder(socket, (), "gpu7.example.com")
+    static = ("kube-system", "kube-proxy-gpu7", "c", "none", "0")
+    plugin = ("kube-system", "device-plugin-x7k2p", "c", "none", "0")
+    with kubelet_standin.Kubelet(socket) as kubelet:
+        for kubelet.grants, found in (([], None), ([static], None), ([static, plugin], {})):
+            assert await finder.look() == found
+        monkeypatch.setattr("gpustream.sources.jobs.kubelet._DOUBT_SECONDS", 0)
+        kubelet.grants = []
+        assert await finder.look() == {}
 
 
 def labelled(end, *names):

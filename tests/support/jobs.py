@@ -1,5 +1,9 @@
 """Streams of records with jobs in them, and an agent that counts jobs."""
 
+import json
+import os
+import time
+
 from gpustream.jobs.notices import job_start, job_stop, job_tags
 from gpustream.pipeline.chain import Chain, advance_to
 from tests.support.agent import gpustream, json_lines
@@ -52,3 +56,18 @@ def job(*arguments):
 
 def finals(agent):
     return [record for record in agent.records("job") if record["values"]["state"] == "ended"]
+
+
+def billed(**variables):
+    """Return the tags of each device that `job run` bills a command for in this environment."""
+    done = gpustream("job", "run", "--json", "true", env=os.environ | variables)
+    bill = "".join(line for line in done.stderr.splitlines(True) if line.startswith("{"))
+    return [row["tags"] for row in json_lines(bill)[1:]]
+
+
+def leave_note(inbox, verb, seconds_ago, job_id, boot_id=None, **request):
+    """As a hook does when the agent does not answer."""
+    note = {"v": 1, "verb": verb, "time_us": int((time.time() - seconds_ago) * 1e6)}
+    note |= {"request": {"job_id": job_id, **request}, "boot_id": boot_id}
+    (draft := inbox / os.urandom(12).hex()).write_text(json.dumps(note))
+    draft.rename(draft.with_suffix(".json"))

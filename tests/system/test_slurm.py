@@ -90,6 +90,34 @@ def test_a_requeued_job_ends_and_so_does_a_preempted_one(start_slurm, start):
         assert_had_its_gpus_alone(final)
 
 
+def test_a_job_whose_epilog_was_lost_ends_when_slurm_shows_that_it_has(start_slurm, start):
+    slurm, agent = start_slurm(), start_agent(start, SIX_GPUS)
+    (slurm.folder / "hooks/epilog").write_text("#!/bin/sh\n")
+    first = slurm.submit("true", "--gres=gpu:4")
+    second = slurm.submit("sleep 600", "--gres=gpu:4")
+    agent.wait_for(lambda: running() == [second])
+    check_health(slurm)
+    assert running() == [second]
+    slurm.run("scancel", second)
+    eventually(lambda: slurm.node_state() == "idle")
+    check_health(slurm)
+    agent.wait_for(lambda: len(finals(agent)) == 2)
+    for final, name in zip(finals(agent), (first, second), strict=True):
+        assert (final["tags"]["id"], final["values"]["reason"]) == (name, "abandoned")
+        assert_had_its_gpus_alone(final)
+
+
+def test_jobs_that_slurm_gives_shards_of_one_gpu_share_it(start_slurm, start):
+    files = {"gres.conf": "Name=gpu File={folder}/nvidia2\nName=shard Count=2\n"}
+    slurm = start_slurm(files, gres="gpu:1,shard:2")
+    agent = start_agent(start, SIX_GPUS)
+    names = [slurm.submit("sleep 600", "--gres=shard:1") for _ in range(2)]
+    agent.wait_for(
+        lambda: all("shared_seconds" in one["values"] for one in job("list")) and running()
+    )
+    assert sorted(running()) == names
+
+
 def write_minor_numbers(slurm, agent, minors):
     """Describe the agent's GPUs as NVIDIA's kernel module does, with these minors by index."""
     gpus = [one["tags"] for one in agent.records("sample") if one["tags"]["entity"] == "gpu"]

@@ -15,6 +15,8 @@ class Sighting(msgspec.Struct, omit_defaults=True):
     devices: list[str]
     cgroup: str | None = None
     """A folder that is there for as long as the job is."""
+    is_only_a_step: bool = False
+    """Whether Slurm keeps that folder only while a step runs here, and may make it again."""
     misses: int = 0
     seen_us: int = 0
 

@@ -1,5 +1,6 @@
 """Finds the containers that have been given GPUs, by asking the kubelet."""
 
+import logging
 import re
 from pathlib import Path
 from urllib.parse import quote
@@ -7,11 +8,16 @@ from urllib.parse import quote
 import anyio.to_thread
 
 from gpustream.errors import GpustreamError
-from gpustream.formats.pod_resources import grants
+from gpustream.formats.pod_resources import grants, pod_names
+from gpustream.jobs.amd_devices import compute_devices
 from gpustream.sources.jobs.finder import Finder, Sighting
+
+logger = logging.getLogger(__name__)
 
 _LIST = "/v1.PodResourcesLister/List"
 _PATIENCE_SECONDS = 3.0
+# After this long, a node that has no pod of the cluster is believed.
+_DOUBT_SECONDS = 900.0
 _LARGEST_ANSWER = 16 << 20
 _RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-).*|amd\.com/(gpu|[a-z]px_nps[0-9])")
 _GKE_DEVICE = re.compile(r"nvidia([0-9]+)(?:/gi([0-9]+))?(?:/vgpu[0-9]+)?")
@@ -20,21 +26,46 @@ _GKE_DEVICE = re.compile(r"nvidia([0-9]+)(?:/gi([0-9]+))?(?:/vgpu[0-9]+)?")
 class KubeletFinder(Finder):
     origin = "kubelet"
 
-    def __init__(self, socket: Path, resources: tuple[str, ...]) -> None:
+    def __init__(self, socket: Path, resources: tuple[str, ...], host: str) -> None:
         self._socket, self._resources = socket, resources
+        self._static_mark = "-" + host.partition(".")[0].lower()
+        self._doubted_since: float | None = None
 
-    async def look(self) -> dict[str, Sighting]:
-        answer = await anyio.to_thread.run_sync(self._ask, abandon_on_cancel=True)
-        found: dict[str, Sighting] = {}
+    async def look(self) -> dict[str, Sighting] | None:
         try:
-            for namespace, pod, container, resource, device in grants(answer):
-                if _RESOURCE.fullmatch(resource) or resource in self._resources:
-                    about = {"scheduler": "kubernetes", "namespace": namespace, "pod": pod}
-                    new = Sighting(about | {"container": container}, [])
-                    job = found.setdefault(f"{namespace}/{pod}/{container}", new)
-                    job.devices.append(_device_name(device))
+            answer = await anyio.to_thread.run_sync(self._ask, abandon_on_cancel=True)
+            found = await anyio.to_thread.run_sync(self._jobs_in, answer, abandon_on_cancel=True)
+            is_doubtful = not found and self._lacks_the_clusters_pods(answer)
         except ValueError as error:
             raise GpustreamError(f"the kubelet's answer cannot be read: {error}") from None
+        if not is_doubtful:
+            self._doubted_since = None
+            return found
+        if self._doubted_since is None:
+            self._doubted_since = anyio.current_time()
+            logger.warning(
+                "the kubelet lists no pod of the cluster yet, so its jobs stay as they are"
+            )
+        return None if anyio.current_time() - self._doubted_since < _DOUBT_SECONDS else found
+
+    def _lacks_the_clusters_pods(self, answer: bytes) -> bool:
+        """Until a restarted kubelet hears from the API server, it lists only its static pods.
+
+        Their names end in the node's.
+        """
+        return all(self._static_mark in name for name in pod_names(answer))
+
+    def _jobs_in(self, answer: bytes) -> dict[str, Sighting]:
+        found: dict[str, Sighting] = {}
+        for namespace, pod, container, resource, device in grants(answer):
+            if _RESOURCE.fullmatch(resource) or resource in self._resources:
+                about = {"scheduler": "kubernetes", "namespace": namespace, "pod": pod}
+                new = Sighting(about | {"container": container}, [])
+                job = found.setdefault(f"{namespace}/{pod}/{container}", new)
+                job.devices.append(_device_name(device))
+        amd = {one.kernel_name: one.name for one in compute_devices()} if found else {}
+        for job in found.values():
+            job.devices = [amd.get(name, name) for name in job.devices]
         return found
 
     def _ask(self) -> bytes:

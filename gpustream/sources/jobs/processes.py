@@ -1,5 +1,6 @@
 """Finds jobs by the cgroups of the processes on the GPUs."""
 
+import contextlib
 import os
 
 import anyio
@@ -54,7 +55,8 @@ class ProcessFinder(Finder):
                 about = {"scheduler": tags["scheduler"]}
                 if tags["scheduler"] != "kubernetes":  # where a user's number means nothing
                     about["user"] = tags.get("user", "")
-                job = found[tags["job_id"]] = Sighting(about, [], _folder(tags["process_id"]))
+                folder = _folder(tags["process_id"])
+                job = found[tags["job_id"]] = Sighting(about, [], folder, _is_only_a_step(folder))
             job.devices.append(tags["parent"])
         return found
 
@@ -69,3 +71,12 @@ def _folder(pid: str) -> str | None:
         return None
     folder = node.sysfs() / "fs/cgroup" / job.folder
     return str(folder) if os.path.isdir(folder) else None  # noqa: PTH112 - it never raises
+
+
+def _is_only_a_step(folder: str | None) -> bool:
+    """Slurm's batch, extern and interactive steps last as long as the job. Numbered ones do not."""
+    with contextlib.suppress(OSError):
+        names = os.listdir(folder) if folder else []  # noqa: PTH208
+        steps = [name.removeprefix("step_") for name in names if name.startswith("step_")]
+        return bool(steps) and all(step.isdigit() for step in steps)
+    return False

@@ -12,7 +12,7 @@ import msgspec
 from gpustream import node
 from gpustream.component import Check
 from gpustream.errors import GpustreamError
-from gpustream.jobs.notices import job_start, job_stop, job_tags
+from gpustream.jobs.notices import StopReason, job_start, job_stop, job_tags
 from gpustream.options import Duration, OptionError, between
 from gpustream.records import Record
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
@@ -89,7 +89,7 @@ class JobsSource(Source):
         if options.mapping_dir:
             self._finders.append(FolderFinder(options.mapping_dir))
         if options.kubelet:
-            self._finders.append(KubeletFinder(options.kubelet, options.resources))
+            self._finders.append(KubeletFinder(options.kubelet, options.resources, context.host))
         if options.cgroups:  # the kubelet's names are better than a cgroup's UID
             pods = not options.kubelet
             self._finders.append(ProcessFinder(context.engines, options.interval, pods))
@@ -162,12 +162,14 @@ class JobsSource(Source):
             if is_over or job.misses > (0 if is_first else _MOST_MISSES):
                 tags = job_tags(self._host, job_id, known.pop(job_id).about)
                 # What the agent did not see is not charged.
-                events.append(job_stop(job.seen_us if is_first else now, tags, origin, is_over))
+                time_us = job.seen_us if is_first else now
+                reason: StopReason | None = "step_ended" if is_over and job.is_only_a_step else None
+                events.append(job_stop(time_us, tags, origin, is_over, reason=reason))
             if is_over or job_id in known:
                 starts.pop(job_id, None)
         stopped = {event.tags["id"] for event in events}
         for job_id, seen in starts.items():
-            job = known.setdefault(job_id, Sighting(seen.about, [], seen.cgroup, seen_us=now))
+            job = known.setdefault(job_id, msgspec.structs.replace(seen, devices=[], seen_us=now))
             if is_first or not set(seen.devices).issubset(job.devices):
                 job.devices = list(dict.fromkeys(job.devices + seen.devices))
                 time_us = node.now_us() + 1 if job_id in stopped else now

@@ -1,21 +1,28 @@
 """The alerts that take a knowledge of jobs."""
 
+import logging
 from typing import Annotated, Any
 
 import msgspec
 
 from gpustream.component import Check
 from gpustream.health.meanings import meaning
+from gpustream.jobs.notices import UNCOUNTED, jobs_uncounted
 from gpustream.jobs.totals import Job
 from gpustream.options import Duration, Span, between
-from gpustream.records import Record
+from gpustream.records import OF_ONE_DEVICE, Record
 from gpustream.transforms.alerting.rules import Rule
 from gpustream.transforms.alerting.transform import RuleTransform
 from gpustream.transforms.base import TransformOptions
 from gpustream.units import format_duration, microseconds
+from gpustream.wording import shorten
+
+logger = logging.getLogger(__name__)
 
 _IDLE, _ACROSS = "job_idle", "xid_across_jobs"
+_UNKNOWN_GPU = "job_gpu_unknown"
 _MOST_REMEMBERED = 100
+_QUIET_SECONDS = 3600.0
 
 
 class JobRuleOptions(TransformOptions):
@@ -39,7 +46,12 @@ def _rules(options: JobRuleOptions) -> tuple[Rule, ...]:
         message=f"the job has held its GPUs idle for {format_duration(options.idle_for)}",
     )
     across = Rule(name=_ACROSS, event=_ACROSS, severity="warning", quiet=options.xid_within)
-    return (idle,) * bool(options.idle_for) + (across,) * bool(options.xid_jobs)
+    losses = (
+        Rule(name=UNCOUNTED, event=UNCOUNTED, severity="warning", quiet=_QUIET_SECONDS),
+        # Only info, since a pipeline that watches some of the GPUs has such jobs all the time.
+        Rule(name=_UNKNOWN_GPU, event=_UNKNOWN_GPU, severity="info", quiet=_QUIET_SECONDS),
+    )
+    return (idle,) * bool(options.idle_for) + (across,) * bool(options.xid_jobs) + losses
 
 
 class JobRules(RuleTransform):
@@ -79,6 +91,31 @@ class JobRules(RuleTransform):
         if subject := self._life.subjects.get(series := (job.tags["host"], "job", job.id)):
             self._life.end_all(subject, list(subject.alerts), time_us, "expired", "it has ended")
             self._life.subjects.remove(series)
+
+    def _report_refusal(self, start: Record, most: int) -> None:
+        name = shorten(start.tags["id"], 80)
+        message = (
+            f"the job {name!r} is not counted, as {most:,} jobs are running, which is the most; "
+            "end those that are over with `gpustream job stop`"
+        )
+        self._raise(UNCOUNTED, start.tags, start.time_us, message)
+
+    def _report_unknown_devices(self, job: Job, names: list[str], time_us: int) -> None:
+        message = (
+            f"the job {shorten(job.id, 80)!r} is not billed for {shorten(', '.join(names), 200)}, "
+            "as no such GPU gives samples; compare the scheduler's GPUs with `gpustream devices`"
+        )
+        self._raise(_UNKNOWN_GPU, job.tags, time_us, message)
+
+    def _raise(self, rule: str, tags: dict[str, str], time_us: int, message: str) -> None:
+        """Judge a finding that is not in the stream, since a replay will make it again."""
+        logger.warning("%s: %s", tags["host"], message)
+        common = {tag: text for tag, text in tags.items() if tag not in OF_ONE_DEVICE}
+        finding = jobs_uncounted(time_us, tags["host"], message).with_tags(common)
+        subject = self._life.subjects[finding.series]
+        subject.tags = subject.tags or finding.tags
+        for judge in self._event_judges[rule]:
+            judge.observe(subject, finding)
 
     def _judge_xid(self, event: Record) -> None:
         """Programs cause these. When they do so whatever the program, it may be the GPU."""

@@ -128,6 +128,8 @@ class Subject(msgspec.Struct, omit_defaults=True):
     """Of a node: the tags of each GPU that it should have and has not, by id."""
     is_missing_confirmed: bool = False
     """Whether an `inventory` event has said so since the last boot."""
+    job_ended_us: int = 0
+    """When the job that its samples name ended, until it is known whether they go on."""
 
     def shift(self, step_us: int) -> None:
         for track in self.tracks.values():
@@ -151,5 +153,6 @@ class Subject(msgspec.Struct, omit_defaults=True):
         self.reset_us += step_us if self.reset_us else 0
         self.rebooted_for = {rule: at + step_us for rule, at in self.rebooted_for.items()}
         self.restarted_us += step_us if self.restarted_us else 0
+        self.job_ended_us += step_us if self.job_ended_us else 0
         self.calm_us += step_us if self.calm_us else 0
         self.seen, self.missed_us = self.seen and (self.seen[0] + step_us, self.seen[1]), 0

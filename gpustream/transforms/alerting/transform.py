@@ -12,6 +12,7 @@ from gpustream.records import PartitionTime, Record
 from gpustream.transforms.alerting import endings
 from gpustream.transforms.alerting.absence import AbsenceJudge
 from gpustream.transforms.alerting.calm import Calm
+from gpustream.transforms.alerting.ended_jobs import EndedJobs
 from gpustream.transforms.alerting.judges import (
     EventJudge,
     FieldJudge,
@@ -43,6 +44,7 @@ class RuleTransform(Transform):
         super().__init__(options)
         self.rules = rules
         self._life = life = Life()
+        self._ended_jobs = EndedJobs(life)
         self._released: set[str] = set()
         """Hosts whose GPUs an operator has taken, to reset them. A restart takes them back."""
         self._sweeps: dict[str, int] = {}
@@ -71,6 +73,8 @@ class RuleTransform(Transform):
                 continue
             for outlier in self._outliers:
                 outlier.on_news(record)
+            if self.watches_health:
+                self._ended_jobs.on_news(record)
             if record.kind == "event":
                 self._on_event(record)
             elif not self._supersedes(record):
@@ -79,6 +83,8 @@ class RuleTransform(Transform):
 
     def advance(self, time_us: int, host: str) -> list[Record]:
         self._life.advance(time_us, host)
+        if self._ended_jobs.awaited:
+            self._ended_jobs.advance(time_us, host)
         # Where its GPUs' samples come too, their silence means that nothing is being watched.
         if host not in self._hosts_with_gpus and host not in self._released:
             self._sweep(host, time_us)
@@ -160,6 +166,8 @@ class RuleTransform(Transform):
             # A state that could only be read late adds to what has happened since.
             own = self._life.subjects.setdefault(series, subject)
             own.alerts, own.past = subject.alerts | own.alerts, subject.past | own.past
+            if own.job_ended_us:
+                self._ended_jobs.awaited.add(series)
             for key, alert in own.alerts.items():
                 self._life.await_due(key, alert)
 

@@ -1,0 +1,143 @@
+"""The folder in which hooks leave their requests while the agent does not answer."""
+
+import contextlib
+import logging
+import threading
+from pathlib import Path
+from typing import Annotated, Literal
+
+import anyio
+import anyio.to_thread
+import msgspec
+
+from gpustream import node
+from gpustream.errors import describe
+from gpustream.jobs import amd_devices
+from gpustream.jobs.notices import LONGEST_NAME
+
+logger = logging.getLogger(__name__)
+
+MOST_NOTES = 100_000
+"""The hooks leave no more than this."""
+_MOST_NOTES_OF_FIRST_HOOKS = 10_000
+_LARGEST_NOTE = 64 << 10
+_PATIENCE_SECONDS = 1.0
+
+_Name = Annotated[str, msgspec.Meta(min_length=1, max_length=LONGEST_NAME)]
+_Text = Annotated[str, msgspec.Meta(max_length=LONGEST_NAME)]
+
+
+class Request(msgspec.Struct):
+    job_id: _Name
+    devices: Annotated[list[_Name], msgspec.Meta(min_length=1, max_length=256)] | None = None
+    """None is all, unless the job has its devices already."""
+    strict: bool = False
+    """Whether a device that is not here is an error. For a hook, the others should still count."""
+    exclusive: bool = False
+    """For a start: whether any earlier job on its devices must be over."""
+    abandoned: bool = False
+    """For a stop: whether the job ended at some earlier time, and nobody said so."""
+    user: _Text = ""
+    scheduler: _Text = ""
+    attempt: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None
+    wait_seconds: Annotated[float, msgspec.Meta(ge=0, le=60)] = 0.0
+    """For a stop: how long the answer may wait for the job's last samples."""
+
+    @property
+    def has_kernel_names(self) -> bool:
+        """Whether it is from Slurm, to which an AMD GPU's address is its first partition."""
+        return self.scheduler == "slurm" and bool(self.devices) and not self.strict
+
+    def resolve_kernel_names(self) -> None:
+        """This reads sysfs, so it belongs in a thread."""
+        if self.has_kernel_names:
+            self.devices = amd_devices.resolve(self.devices or ())
+
+
+class Note(msgspec.Struct):
+    v: Literal[1]
+    verb: Literal["start", "stop"]
+    time_us: Annotated[int, msgspec.Meta(ge=0)]
+    request: Request
+    boot_id: str | None = None
+
+    def is_of_this_boot(self) -> bool:
+        """The id is proof, whereas the clock is often set soon after a boot."""
+        if self.boot_id and node.boot_id():
+            return self.boot_id == node.boot_id()
+        return self.time_us > node.boot_time_us()
+
+
+class Inbox:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._read: dict[Path, Note | None] = {}
+        """A note's file, and None once it has been taken or found to be bad."""
+        self._listed = 0
+        self._busy = threading.Lock()
+
+    async def read(self) -> list[Note]:
+        """Return the notes that have not been taken, oldest first; none if the disk hangs.
+
+        A large inbox is waited for as long as files are being read.
+        """
+        while True:
+            count = len(self._read)
+            with anyio.move_on_after(_PATIENCE_SECONDS):
+                if await anyio.to_thread.run_sync(self._read_files, abandon_on_cancel=True):
+                    notes = filter(None, list(self._read.values()))
+                    return sorted(notes, key=lambda note: note.time_us)
+                await anyio.sleep_forever()  # the thread of an earlier try is still at work
+            if len(self._read) == count:
+                return []
+
+    def take(self, notes: list[Note]) -> None:
+        taken = set(map(id, notes))
+        self._read.update({p: None for p, note in list(self._read.items()) if id(note) in taken})
+
+    def was_full(self) -> bool:
+        """Return, once, whether it held as many notes as make a hook give up."""
+        listed, self._listed = self._listed, 0
+        # Hooks that run at the same moment can each add one more.
+        return listed >= MOST_NOTES or 0 <= listed - _MOST_NOTES_OF_FIRST_HOOKS < 16
+
+    def taken(self) -> list[Path]:
+        return [path for path, note in list(self._read.items()) if note is None]
+
+    async def remove(self, paths: list[Path]) -> None:
+        await anyio.to_thread.run_sync(_remove, paths, abandon_on_cancel=True)
+
+    def _read_files(self) -> bool:
+        if not self._busy.acquire(blocking=False):
+            return False
+        try:
+            paths: set[Path] = set()
+            with contextlib.suppress(OSError):  # `storage_down` tells of that
+                self._folder.mkdir(mode=0o770, exist_ok=True)
+                paths = set(self._folder.glob("*.json"))
+            for path in self._read.keys() - paths:
+                del self._read[path]
+            if new := paths - self._read.keys():
+                self._listed = len(paths)
+            for path in filter(Path.is_file, new):
+                self._read[path] = _read_note(path)
+            return True
+        finally:
+            self._busy.release()
+
+
+def _read_note(path: Path) -> Note | None:
+    try:
+        with path.open("rb") as file:
+            note = msgspec.json.decode(file.read(_LARGEST_NOTE), type=Note)
+    except (OSError, msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        logger.warning("%s is skipped: %s", path, describe(error))
+        return None
+    note.request.resolve_kernel_names()
+    return note
+
+
+def _remove(paths: list[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.unlink()

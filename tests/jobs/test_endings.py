@@ -102,7 +102,7 @@ def test_the_limit_on_jobs_raises_one_alert_and_counts_only_those_that_run():
 
 def restored(chain):
     state = json.loads(msgspec.json.encode(chain.state()))
-    (other := Chain([transform("{type: jobs}")])).restore(state, lambda _: True)
+    (other := Chain([transform("{type: jobs}")])).restore(state, {other.transforms[0]: list(state)[-1:]})
     return other.transforms[0]
 
 

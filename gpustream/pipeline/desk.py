@@ -4,13 +4,12 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
-from gpustream.errors import GpustreamError, describe
+from gpustream.errors import GpustreamError
 from gpustream.jobs.books import Books, Report
 from gpustream.jobs.meter import names_device
 from gpustream.jobs.notices import (
@@ -27,7 +26,7 @@ from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.inbox import Inbox, Note, Request
 from gpustream.pipeline.store import Store
 from gpustream.records import Record
-from gpustream.transforms.job_lifecycle import MOST_JOBS, JobsOptions
+from gpustream.transforms.job_lifecycle import MOST_JOBS
 from gpustream.transforms.jobs import Jobs
 from gpustream.watch.pool import EnginePool
 from gpustream.wording import listed
@@ -57,7 +56,6 @@ class Desk:
         self._begun = anyio.Event()
         self._overdue_at = math.inf
         self._last_us = 0
-        self._has_seen_the_state = False
 
     async def finish_earlier_boots(self) -> None:
         """Take the notes from before the node booted, ahead of the event that ends all its jobs."""
@@ -66,7 +64,6 @@ class Desk:
     async def begin(self, engines: EnginePool) -> None:
         """Before any sample, or a job that has ended meanwhile would be charged up to now."""
         self._engines = engines
-        self._end_orphans()
         await self._take_notes()
         self._stop_strays()
         self._begun.set()
@@ -78,7 +75,6 @@ class Desk:
                 if self._inbox and (taken := self._inbox.taken()):
                     await self._store.flush()
                     await self._inbox.remove(taken)
-                self._end_orphans()
                 await self._take_notes()
                 self._stop_strays()
         finally:
@@ -163,26 +159,6 @@ class Desk:
         found = [(job, one) for job in running for one in FINDERS if one in job.origins]
         for job, origin in found:
             self._flow.inject([job_stop(now_us(), job.tags, origin)])
-
-    def _end_orphans(self) -> None:
-        """End the stored jobs of a `jobs` transform that the pipeline has lost over a restart."""
-        if self._has_seen_the_state or self._store.is_unread:
-            return
-        self._has_seen_the_state = True
-        pipeline, saved = self._flow.pipeline, self._store.saved
-        chains = {"transform/": ("", pipeline.transforms)}
-        for branch in pipeline.branches:
-            sink = str(branch.sink.options.name)
-            chains[f"sink/{sink}/"] = sink, branch.transforms
-        for start, (sink, transforms) in chains.items():
-            kept = [f"{start}{one.options.name}" for one in transforms if isinstance(one, Jobs)]
-            for key, value in saved.items():
-                is_jobs = isinstance(value, dict) and value.get("type") == Jobs.stored_as
-                if is_jobs and key.startswith(start) and key not in kept:
-                    if sink:
-                        self._flow.outlets.commit(_final_records(saved, key), None, None, only=sink)
-                    else:
-                        self._flow.commit(_final_records(saved, key), None)
 
     def _interrupt(self) -> None:
         """End the running jobs of a live agent that stops and will not remember them."""
@@ -277,15 +253,3 @@ class Desk:
                 await anyio.lowlevel.checkpoint()
         finally:
             inbox.take(notes[:done])
-
-
-def _final_records(saved: dict[str, Any], key: str) -> list[Record]:
-    jobs = Jobs(JobsOptions())
-    try:
-        jobs.restore(saved[key]["state"])
-        jobs.restore_archive([item for name, item in saved.items() if name.startswith(f"{key}#")])
-    except Exception as error:
-        logger.error("the stored jobs cannot be ended: %s", describe(error))
-        return []
-    # Its alerts have been resolved already, as those of any rule that has gone.
-    return [record for record in jobs.dismiss() if record.kind == "job"]

@@ -23,6 +23,7 @@ from gpustream.transforms.aggregate import open_windows
 from gpustream.transforms.alerting.transform import RuleTransform
 from gpustream.transforms.base import Keeper, Transform
 from gpustream.transforms.health import Health
+from gpustream.transforms.jobs import final_records
 from gpustream.units import format_duration, microseconds
 
 logger = logging.getLogger(__name__)
@@ -252,8 +253,8 @@ class Flow:
     def _finish_abandoned_windows(self) -> None:
         for key, saved in self._abandoned.items():
             sink = key.split("/")[1] if key.startswith("sink/") else ""
-            if samples := open_windows(saved):
-                self.outlets.commit(samples, None, None, only=sink)
+            if records := open_windows(saved) or final_records(self._store.saved, key):
+                self.outlets.commit(records, None, None, only=sink)
 
     def _note_origins(self) -> None:
         names = ["", *(str(branch.sink.options.name) for branch in self.pipeline.branches)]

@@ -1,14 +1,18 @@
 """The `jobs` transform: what each job has used, and whose job a fault has hit."""
 
+import logging
 from typing import Any
 
 import msgspec
 
 from gpustream.component import Check
+from gpustream.errors import describe
 from gpustream.jobs.books import Report
 from gpustream.records import JOB_TAGS, SLICES, Record
 from gpustream.transforms.base import AGGREGATED, Keeper
 from gpustream.transforms.job_lifecycle import JobLifecycle, JobsOptions, is_shown
+
+logger = logging.getLogger(__name__)
 
 _MOST_NAMED = 8
 _TIDY_US = 10_000_000
@@ -51,6 +55,11 @@ class Jobs(JobLifecycle, Keeper):
         return super().advance(time_us, host)
 
     def finish(self) -> list[Record]:
+        for job in (job for books in self.books.values() for job in books.stopped):
+            job.resumable_us = None  # no later run will see another step of it
+        return self.suspend(0)
+
+    def suspend(self, time_us: int) -> list[Record]:
         self._saved.outdate()
         for books in self.books.values():
             for job in list(books.pages.jobs):
@@ -173,3 +182,18 @@ class Jobs(JobLifecycle, Keeper):
         for job in jobs.values():
             return record.with_tags({tag: job.tags[tag] for tag in JOB_TAGS if tag in job.tags})
         return record
+
+
+def final_records(state: dict[str, Any], key: str) -> list[Record]:
+    """Return the `ended` records of the jobs stored under `key`, whose transform has gone."""
+    if state[key]["type"] != Jobs.stored_as:
+        return []
+    jobs = Jobs(JobsOptions())
+    try:
+        jobs.restore(state[key]["state"])
+        jobs.restore_archive([item for name, item in state.items() if name.startswith(f"{key}#")])
+    except (KeyError, TypeError, ValueError) as error:
+        logger.error("the stored jobs cannot be ended: %s", describe(error))
+        return []
+    # Its alerts are resolved elsewhere, as those of any rule that has gone.
+    return [record for record in jobs.dismiss() if record.kind == "job"]

@@ -102,8 +102,9 @@ def test_the_limit_on_jobs_raises_one_alert_and_counts_only_those_that_run():
 
 def restored(chain):
     state = json.loads(msgspec.json.encode(chain.state()))
-    (other := Chain([transform("{type: jobs}")])).restore(state, {other.transforms[0]: list(state)[-1:]})
-    return other.transforms[0]
+    other = Chain([jobs := transform("{type: jobs}")])
+    other.restore(state, {jobs: [other.key_of(jobs)]})
+    return jobs
 
 
 def test_starts_and_stops_since_the_last_sample_are_stored():

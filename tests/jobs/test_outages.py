@@ -84,14 +84,14 @@ def test_a_restart_without_the_transform_ends_its_jobs_once(start):
     agent.wait_for_samples(8)
     agent.stop()
     seen = []
-    for _ in range(2):
-        agent = start(state_dir="state", sources=[SIMULATED], sinks=[STDOUT])
+    for transforms in ([{"type": "jobs", "name": "renamed"}], [], []):
+        agent = start(state_dir="state", sources=[SIMULATED], transforms=transforms, sinks=[STDOUT])
         agent.wait_for_samples(4)
         agent.stop()
         seen.append(
             [(f["values"]["reason"], f["values"]["energy_joules"] > 0) for f in finals(agent)]
         )
-    assert seen == [[("removed", True)], []]
+    assert seen == [[], [("removed", True)], []]
 
 
 def test_an_agent_that_keeps_no_state_ends_its_jobs_as_it_stops(start):

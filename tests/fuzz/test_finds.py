@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gpustream.formats import csv, pod_resources
-from gpustream.formats.prometheus import counters
+from gpustream.formats.prometheus import counters, series
 from gpustream.formats.tables import smi_columns
 from tests.fuzz import prometheus_answers
 from tests.standins import kubelet
@@ -23,6 +23,23 @@ def test_joined_files_of_gpustreams_own_may_differ_in_their_delimiter():
     later = csv.HEADER + csv.encode_lines([sample(1, up=1)])
     found = records(csv.HEADER + ROWS + later.replace(b",", b";"))
     assert found == [sample(0, up=1), sample(1, up=1)]
+
+
+def test_a_time_too_late_for_a_record_is_a_bad_line():
+    found = records("timestamp, memory.used\n9223372036854775807, 5\n1780000000, 7\n")
+    assert [record.time_us for record in found] == [1_780_000_000_000_000]
+
+
+@pytest.mark.parametrize("tag", ["host", "entity", "id"])
+def test_an_empty_label_is_a_missing_one(tag):
+    labels = {"__name__": "gpustream_power_watts", "host": "n1", "entity": "gpu", "id": "GPU-a"}
+    assert series.meaning(labels)
+    assert series.meaning(labels | {tag: ""}) is None
+
+
+def test_an_index_of_rdcs_that_names_no_gpu_is_no_gpus_series():
+    assert series.meaning({"__name__": "power_usage", "gpu_index": "g0.1"})
+    assert series.meaning({"__name__": "power_usage", "gpu_index": "g.1"}) is None
 
 
 def test_a_heading_of_endless_brackets_is_no_column():

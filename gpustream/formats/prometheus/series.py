@@ -82,6 +82,8 @@ def meaning(labels: Mapping[str, str]) -> Meaning | None:
         return None
     field, alias = _rdc_names()[name]
     gpu, _, partition = index.removeprefix("g").partition(".")
+    if not gpu:
+        return None
     tags |= {"id": gpu, "index": gpu}
     tags = _part(tags, "partition", "partition_id", partition) if partition else tags
     return _converted(tags, field, alias, DIVISORS.get(name, 1))
@@ -91,7 +93,7 @@ def _of_gpustream(name: str, labels: Mapping[str, str]) -> Meaning | None:
     field = name.removesuffix("_total")
     kind = lookup.value_type(field)
     if (
-        not all(tag in labels for tag in ("host", "entity", "id"))
+        not all(labels.get(tag) for tag in ("host", "entity", "id"))
         or labels["entity"] == "component"
     ):
         return None

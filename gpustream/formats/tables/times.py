@@ -16,6 +16,7 @@ _MANGLED = {
     r"\d\d?[-/]\d\d?[-/]\d{2,4}\b.*": "does not tell the day from the month",
     r"\d\d?:\d\d([.,]\d+)?|.* \d\d?:\d\d( ?[AP]M)?|\d{5}[.,]\d+": "has lost its date or seconds",
 }
+_YEAR_2200_SECONDS = 7_258_118_400
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -26,6 +27,8 @@ class Times:
 
     def parse(self, text: str) -> int:
         if found := _SECONDS.fullmatch(text):
+            if int(found[1]) >= _YEAR_2200_SECONDS:
+                raise self._complaint(text)
             self._last_us = int(found[1]) * 10**6 + _fraction_us(found[2] or found[3])
             return self._last_us
         if not (found := _YEAR_FIRST.fullmatch(text) or _DAY_FIRST.fullmatch(text)):

@@ -39,7 +39,7 @@ def test_bad_lines_are_skipped_counted_and_reported_with_their_numbers(tmp_path)
     first, second, third = CLEAN.splitlines()
     bad = [first[:40], second.replace(b"gr", b"\xff"), b"x" * 3_000_000, b'{"a":' + b"[" * 99_999]
     done = replay(tmp_path, b"\n".join([first, *bad, second, b"\x1b[2J", third]))
-    assert done.stdout == CLEAN.decode()
+    assert (done.returncode, done.stdout) == (1, CLEAN.decode())
     for number, why in [(2, "truncated"), (3, "UTF-8"), (4, "longer than"), (5, ""), (7, "")]:
         [said] = [line for line in done.stderr.splitlines() if f"line {number} skipped" in line]
         assert why in said

@@ -43,6 +43,8 @@ class Books:
         self.running: dict[str, Job] = {}
         self.stopped: list[Job] = []
         """Those that wait for their last samples, or for their next step."""
+        self._paused: list[Job] = []
+        self._by_id: dict[str, list[Job]] = {}
         self.aliases: dict[str, str] = {}
         """The id of each job that its cgroup knows by another."""
         self._claims: dict[str, list[Claim]] = {}
@@ -52,11 +54,20 @@ class Books:
     def add(self, job: Job) -> None:
         self.pages.jobs.append(job)
         self.running[job.id] = job
+        self._by_id.setdefault(job.id, []).append(job)
 
     def open_jobs(self, job_id: str) -> list[Job]:
         """Return the jobs of this id that have not ended, oldest first."""
-        running = self.running.get(job_id)
-        return [job for job in self.stopped if job.id == job_id] + ([running] if running else [])
+        return list(self._by_id.get(job_id, ()))
+
+    def pause(self, job: Job, until_us: int) -> None:
+        """Let a job that is about to stop go on with another step, up to this time."""
+        job.resumable_us = until_us
+        self._paused.append(job)
+
+    def paused(self) -> list[Job]:
+        self._paused = [job for job in self._paused if job.resumable_us]
+        return self._paused
 
     def give(self, job: Job, names: list[str], time_us: int) -> bool:
         """Whether that has added to its devices. Those that are not known yet may come later."""
@@ -75,11 +86,11 @@ class Books:
         return [name for name in job.wanted if not any(names_device(name, t) for t in known)]
 
     def rivals(self, job: Job) -> list[Job]:
-        """Return the other jobs that hold one of its devices, or were given one by its name."""
+        """Return the running and paused jobs that hold one of its devices, or its name."""
         held = {one.id for one in job.holdings}
         return [
             other
-            for other in self.pages.jobs
+            for other in (*self.running.values(), *self.paused())
             if other is not job
             if other.wanted.keys() & job.wanted.keys() or any(h.id in held for h in other.holdings)
         ]
@@ -122,6 +133,9 @@ class Books:
         self.pages.jobs = [other for other in self.pages.jobs if other is not job]
         self.stopped = [other for other in self.stopped if other is not job]
         self.aliases.pop(job.alias, None)
+        job.resumable_us = None
+        if namesakes := [other for other in self._by_id.pop(job.id) if other is not job]:
+            self._by_id[job.id] = namesakes
         for gpu in {one.gpu for one in job.holdings}:
             self._claims[gpu] = [claim for claim in self._claims[gpu] if claim[0] is not job]
         brief = [Holding(one.tags, one.since_us, one.counted_us) for one in job.holdings]
@@ -238,6 +252,10 @@ class Books:
         jobs = self.pages.jobs
         self.running = {job.id: job for job in jobs if job.stop_us is None}
         self.stopped = [job for job in jobs if job.stop_us is not None]
+        self._paused = [job for job in self.stopped if job.resumable_us]
+        self._by_id = {}
+        for job in jobs:
+            self._by_id.setdefault(job.id, []).append(job)
         self.aliases = {job.alias: job.id for job in jobs if job.alias}
         claims, slices = defaultdict(list), defaultdict(list)
         for job in self.pages.jobs:

@@ -1,8 +1,11 @@
 """The folder in which hooks leave their requests while the agent does not answer."""
 
+import asyncio
 import contextlib
 import logging
+import os
 import threading
+import time
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -71,29 +74,40 @@ class Note(msgspec.Struct):
 class Inbox:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._read: dict[Path, Note | None] = {}
-        """A note's file, and None once it has been taken or found to be bad."""
+        self._read: dict[str, Note | None] = {}
+        """By the name of its file: a note, or None once it has been taken or found to be bad."""
         self._listed = 0
+        self._progress_at = 0.0
         self._busy = threading.Lock()
 
     async def read(self) -> list[Note]:
         """Return the notes that have not been taken, oldest first; none if the disk hangs.
 
-        A large inbox is waited for as long as files are being read.
+        A large inbox is waited for as long as its files are being listed or read.
         """
-        while True:
-            count = len(self._read)
-            with anyio.move_on_after(_PATIENCE_SECONDS):
-                if await anyio.to_thread.run_sync(self._read_files, abandon_on_cancel=True):
-                    notes = filter(None, list(self._read.values()))
-                    return sorted(notes, key=lambda note: note.time_us)
-                await anyio.sleep_forever()  # the thread of an earlier try is still at work
-            if len(self._read) == count:
-                return []
+        self._progress_at, is_read = time.monotonic(), False
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def give_up_if_stuck() -> None:
+            nonlocal timer
+            if time.monotonic() - self._progress_at >= _PATIENCE_SECONDS:
+                waiting.cancel()
+            else:
+                timer = loop.call_later(_PATIENCE_SECONDS, give_up_if_stuck)
+
+        timer = loop.call_later(_PATIENCE_SECONDS, give_up_if_stuck)
+        try:
+            with anyio.CancelScope() as waiting:
+                is_read = await anyio.to_thread.run_sync(self._read_files, abandon_on_cancel=True)
+        finally:
+            timer.cancel()
+        notes = filter(None, self._read.values()) if is_read else ()
+        return sorted(notes, key=lambda note: note.time_us)
 
     def take(self, notes: list[Note]) -> None:
-        taken = set(map(id, notes))
-        self._read.update({p: None for p, note in list(self._read.items()) if id(note) in taken})
+        if taken := set(map(id, notes)):
+            self._read |= {name: None for name, one in list(self._read.items()) if id(one) in taken}
 
     def was_full(self) -> bool:
         """Return, once, whether it held as many notes as make a hook give up."""
@@ -101,29 +115,40 @@ class Inbox:
         # Hooks that run at the same moment can each add one more.
         return listed >= MOST_NOTES or 0 <= listed - _MOST_NOTES_OF_FIRST_HOOKS < 16
 
-    def taken(self) -> list[Path]:
-        return [path for path, note in list(self._read.items()) if note is None]
+    def taken(self) -> list[str]:
+        return [name for name, note in list(self._read.items()) if note is None]
 
-    async def remove(self, paths: list[Path]) -> None:
-        await anyio.to_thread.run_sync(_remove, paths, abandon_on_cancel=True)
+    async def remove(self, names: list[str]) -> None:
+        await anyio.to_thread.run_sync(self._remove_files, names, abandon_on_cancel=True)
+
+    def _remove_files(self, names: list[str]) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                (self._folder / name).unlink()
 
     def _read_files(self) -> bool:
+        """Return False if the thread of an earlier try is still waiting for the disk."""
         if not self._busy.acquire(blocking=False):
             return False
         try:
-            paths: set[Path] = set()
-            with contextlib.suppress(OSError):  # `storage_down` tells of that
-                self._folder.mkdir(mode=0o770, exist_ok=True)
-                paths = set(self._folder.glob("*.json"))
-            for path in self._read.keys() - paths:
-                del self._read[path]
-            if new := paths - self._read.keys():
-                self._listed = len(paths)
-            for path in filter(Path.is_file, new):
-                self._read[path] = _read_note(path)
-            return True
+            names, known = set(), len(self._read)
+            self._folder.mkdir(mode=0o770, exist_ok=True)
+            with os.scandir(self._folder) as entries:
+                for entry in entries:
+                    self._progress_at = time.monotonic()
+                    if entry.name.endswith(".json") and entry.is_file():
+                        names.add(entry.name)
+                        if entry.name not in self._read:
+                            self._read[entry.name] = _read_note(Path(entry.path))
+            if len(self._read) > known:
+                self._listed = len(names)
+            for name in self._read.keys() - names:
+                del self._read[name]
+        except OSError:  # `storage_down` tells of that
+            return False
         finally:
             self._busy.release()
+        return True
 
 
 def _read_note(path: Path) -> Note | None:
@@ -135,9 +160,3 @@ def _read_note(path: Path) -> Note | None:
         return None
     note.request.resolve_kernel_names()
     return note
-
-
-def _remove(paths: list[Path]) -> None:
-    for path in paths:
-        with contextlib.suppress(OSError):
-            path.unlink()

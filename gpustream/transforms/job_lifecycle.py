@@ -86,7 +86,7 @@ class JobLifecycle(JobRules):
         job.origins = sorted({*job.origins, origin})
         if (is_heeded and books.give(job, names, now)) or is_new:
             self._report(books, job, now)
-        if event.values.get("exclusive") or any(one.resumable_us for one in books.stopped):
+        if event.values.get("exclusive") or books.paused():
             self._end_predecessors(books, job, event)
 
     def _unite_pbs_ids(
@@ -116,10 +116,14 @@ class JobLifecycle(JobRules):
                     self._stop(books, other, job.since_us - 1, "abandoned")
 
     def _shed_stopped(self, books: Books, time_us: int) -> None:
-        """Close the jobs whose samples are overdue, as in an inbox that has filled for days."""
+        """Close the jobs whose samples are overdue, as in an inbox that has filled for days.
+
+        However close together they stopped, no more of them wait than can run at once.
+        """
         while len(books.stopped) > _MOST_WAITING:
             job = books.stopped[0]
-            if time_us - (job.resumable_us or job.stop_us or 0) <= books.patience_us(job):
+            waited_us = time_us - (job.resumable_us or job.stop_us or 0)
+            if waited_us <= books.patience_us(job) and len(books.stopped) <= MOST_JOBS:
                 return
             self._close(books, job)
 
@@ -143,7 +147,7 @@ class JobLifecycle(JobRules):
             if job.origins:
                 return
         if reason == "step_ended":
-            job.resumable_us = event.time_us + microseconds(self.options.step_gap)
+            books.pause(job, event.time_us + microseconds(self.options.step_gap))
         self._stop(books, job, event.time_us, "stopped" if reason == "step_ended" else reason)
 
     def _stop(self, books: Books, job: Job, time_us: int, reason: str) -> None:
@@ -190,7 +194,7 @@ class JobLifecycle(JobRules):
 
     def _close(self, books: Books, job: Job) -> None:
         self._saved.outdate()
-        if not job.is_checked and books.sampled_us() > job.since_us:
+        if not job.is_checked and (books.sampled_us() > job.since_us or not job.holdings):
             self._check_devices(books, job, job.stop_us or 0)
         report = books.close(job)
         if is_shown(job):

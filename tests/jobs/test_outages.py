@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import threading
 import time
 import urllib.parse
 
@@ -10,6 +11,7 @@ from pytest import approx
 
 from gpustream.jobs.notices import job_start, job_stop, job_tags
 from gpustream.node import now_us
+from gpustream.pipeline import inbox as inbox_module
 from gpustream.records import Record
 from tests.jobs.test_hooks import slurm
 from tests.support.agent import gpustream
@@ -148,3 +150,23 @@ def test_the_manuals_query_gives_each_users_usage(start, tmp_path, influxd):
     [result] = json.loads(fetch(f"{influxd.url}/query?{form}", b""))["results"]
     usage = {one["tags"]["user"]: tuple(one["values"][0][1:]) for one in result["series"]}
     assert usage == {"ann": approx((1.5, 0.75)), "bob": approx((0.25, 0.125))}
+
+
+async def test_a_slow_inbox_is_waited_for_and_a_hung_one_is_not(tmp_path, monkeypatch):
+    for number in range(8):
+        leave_note(tmp_path, "stop", number, str(number))
+    read_note, is_answering = inbox_module._read_note, threading.Event()
+
+    def slowly(path):
+        is_answering.wait()
+        time.sleep(0.1)
+        return read_note(path)
+
+    monkeypatch.setattr(inbox_module, "_read_note", slowly)
+    monkeypatch.setattr(inbox_module, "_PATIENCE_SECONDS", 0.5)
+    try:
+        assert await inbox_module.Inbox(tmp_path).read() == []
+    finally:
+        is_answering.set()
+    notes = await inbox_module.Inbox(tmp_path).read()
+    assert [note.request.job_id for note in notes] == list("76543210")

@@ -11,6 +11,7 @@ from gpustream.jobs.notices import UNCOUNTED, jobs_uncounted
 from gpustream.jobs.totals import Job
 from gpustream.options import Duration, Span, between
 from gpustream.records import OF_ONE_DEVICE, Record
+from gpustream.throttle import Throttle
 from gpustream.transforms.alerting.rules import Rule
 from gpustream.transforms.alerting.transform import RuleTransform
 from gpustream.transforms.base import TransformOptions
@@ -62,6 +63,7 @@ class JobRules(RuleTransform):
 
     def __init__(self, options: JobRuleOptions) -> None:
         super().__init__(options, _rules(options))
+        self._throttle = Throttle()
         self._faulted: dict[str, dict[str, dict[str, int]]] = {}
         """By host and GPU: when each job last had an application's Xid there."""
 
@@ -109,7 +111,8 @@ class JobRules(RuleTransform):
 
     def _raise(self, rule: str, tags: dict[str, str], time_us: int, message: str) -> None:
         """Judge a finding that is not in the stream, since a replay will make it again."""
-        logger.warning("%s: %s", tags["host"], message)
+        if self._throttle.allows():
+            logger.warning("%s: %s", tags["host"], message)
         common = {tag: text for tag, text in tags.items() if tag not in OF_ONE_DEVICE}
         finding = jobs_uncounted(time_us, tags["host"], message).with_tags(common)
         subject = self._life.subjects[finding.series]

@@ -156,7 +156,7 @@ def update(agent, job, known):
     values = known.get(job.id, {}).get("values", {})
     if values.get("reason") == "stopped" and values.get("attempt") == identity(job)["attempt"]:
         set_usage(job, agent.ask("/v1/jobs/show", {"job_id": job.id}))
-    else:  # a sister that is given no task sees no launch, and a second start does no harm
+    else:  # its start may have been lost, and a second one does no harm
         set_usage(job, start(agent, job))
 
 
@@ -187,6 +187,10 @@ def handle(event):
         on_epilogue(agent, event.job)
     elif event.type == pbs.EXECHOST_PERIODIC:
         on_periodic(agent, event.job_list)
+    elif event.type == pbs.EXECJOB_BEGIN:  # a sister that is given no task sees no launch
+        start(agent, event.job)
+    elif event.type == pbs.EXECJOB_END:  # the epilogue may have been skipped
+        stop(agent, event.job)
 
 
 guarded(handle, pbs.event())

@@ -15,6 +15,7 @@ from gpustream.formats import jsonl
 from tests.standins.nvml import uuid
 from tests.support.agent import GPUSTREAM, gpustream, json_lines
 from tests.support.jobs import billed, ended, finals, job, run, start_agent
+from tests.support.records import transform
 from tests.support.scraping import Endpoint
 from tests.support.servers import unique_name
 from tests.support.waiting import eventually
@@ -77,7 +78,8 @@ def test_odd_ids_stay_data(start, tmp_path, influxd):
     query = "SELECT * FROM gpu_job WHERE state = 'ended'"
     agent.wait_for(lambda: len(influxd.query(query, database)) == len(ODD_IDS))
     kept = {path.name for path in (tmp_path / "state").iterdir()}
-    assert kept <= {"inbox", "lock", "spool", "state.db", "state.db-wal"}
+    databases = {"state.db", "state.db-wal", "backup.db", "backup.db-wal"}
+    assert kept <= {"inbox", "lock", "owner.json", "spool", *databases}
 
 
 def test_a_kill_loses_no_energy_and_no_job(start, nvml):
@@ -112,7 +114,8 @@ def test_a_replay_does_not_bridge_a_restart_either(start):
     [live] = job("stop", "a")
     agent.stop()
     records = [jsonl.decode(json.dumps(one).encode()) for one in (*recording, *agent.records())]
-    replayed = ended(run(records, is_sorted=True))["a"]
+    jobs = transform("{type: jobs}")
+    replayed = ended(run(records, jobs, is_sorted=True) + jobs.finish())["a"]
     assert replayed["coverage_percent"] == approx(live["values"]["coverage_percent"], abs=1)
     assert replayed["coverage_percent"] < 99
 

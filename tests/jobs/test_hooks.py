@@ -103,6 +103,16 @@ def test_a_sister_with_no_task_is_counted_and_a_primary_with_no_gpu_lets_it_be(
     assert mom.fire("EXECJOB_EPILOGUE", "6.elsewhere") == ({"6.elsewhere": zeros}, [])
 
 
+def test_a_sister_with_no_task_and_no_epilogue_counts_from_begin_to_end(start, nvml, mom, tmp_path):
+    agent = start_agent(start, NVML)
+    mom.grant(JOB, uuid(1))
+    assert mom.fire("EXECJOB_BEGIN", JOB, is_primary=False) == ({JOB: {}}, [])
+    (tmp_path / f"pbs/aux/{JOB}.env").unlink()  # the cgroup hook runs first, and removes it
+    assert mom.fire("EXECJOB_END", JOB, is_primary=False) == ({JOB: {}}, [])
+    values = agent.wait_for(lambda: finals(agent))[0]["values"]
+    assert (values["devices"], values["reason"]) == (uuid(1), "stopped")
+
+
 def test_pbs_is_not_told_that_unknown_is_idle(start, nvml, mom):
     nvml.gpus[0].gb10().refuse("gpu_util")
     start_agent(start, NVML)

@@ -4,6 +4,7 @@ import json
 import os
 
 EXECJOB_EPILOGUE, EXECHOST_PERIODIC, EXECJOB_LAUNCH = 0x100, 0x800, 0x2000
+EXECJOB_BEGIN, EXECJOB_END = 0x40, 0x200
 LOG_WARNING = 2
 
 _given = json.loads(os.environ["PBS_STANDIN"])

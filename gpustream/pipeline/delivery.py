@@ -40,9 +40,14 @@ FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 5.0
 LONGEST_RETRY_AFTER_SECONDS = 600.0
 GIVE_UP_SECONDS = 900.0
-"""A record that has been set aside for this long goes to the dead letters."""
-# The same, for a run that has nothing left to do but to wait for it.
-_GIVE_UP_FAILURES = 8
+"""A record that has been set aside for this long can go to the dead letters."""
+# It takes this many failures that each came just after another record was written. While nothing
+# else is, the server may be down, and the record as good as any.
+_GIVE_UP_PROOFS = 3
+# A run whose sources have ended has no more records to find that out with, and must end too.
+_LAST_FAILURES_ASIDE, _LAST_FAILURES_IN_LANE = 8, 12
+# After an attempt at a record that is set aside, the lanes come first for this many times as long.
+_LANES_SHARE = 4
 # Only alerts are urgent enough to be tried every few seconds, and there can be many samples.
 _PATIENCE_WITH_OTHER_KINDS = 24
 # Of a flush interval. The rest is for the write, which then ends before the spool is needed.
@@ -71,6 +76,7 @@ class Delivery:
         self._running, self._pause = anyio.CancelScope(), anyio.CancelScope()
         self._changed = Signal()
         self._waiting_until = math.inf
+        self._lanes_first_until = -math.inf
         self._ping_at = -math.inf if sink.ping_interval else math.inf
         self._is_retired = self._is_ending = self._was_aside_last = self._is_split = False
 
@@ -168,7 +174,9 @@ class Delivery:
         is_new_alert = lane is queue.alerts and not self._searches[lane].suspect
         if entry := queue.set_aside.next_entry():
             # They take turns with the lanes, so that neither can starve the other.
-            must_yield = is_lane_due and (is_new_alert or self._was_aside_last)
+            must_yield = is_lane_due and (
+                is_new_alert or self._was_aside_last or now < self._lanes_first_until
+            )
             if queue.set_aside.is_full or (entry.next_attempt <= now and not must_yield):
                 self._was_aside_last = True
                 return await self._write_aside(entry)
@@ -231,6 +239,7 @@ class Delivery:
         if taken and search.is_suspect_at_fault and taken[0] == search.suspect:
             entry = queue.set_aside.add(taken[0], lane.oldest.commit if lane.oldest else 0)
             entry.failures, entry.first_failure = 1, time.monotonic()
+            entry.proofs, entry.written_before = 1, queue.counts.written
             search.drop_suspect()
             self.condition.note_set_aside()
             queue.settle(moved=1)
@@ -262,6 +271,10 @@ class Delivery:
         step = search.note_failure(batch, timed_out, bool(self.queue.set_aside.entries))
         if step is Step.TRY_ANOTHER:
             self._trial = self._out_of_turn.choose(batch[0], anyio.current_time())
+            is_last = self._is_ending and not self._trial and self.queue.counts.written > 0
+            search.is_suspect_at_fault |= (
+                is_last and self.condition.failures >= _LAST_FAILURES_IN_LANE
+            )
         is_asked_to_wait = isinstance(error, Retry) and error.after > 0
         return not is_asked_to_wait and (step is Step.WRITE_AGAIN or bool(self._trial))
 
@@ -282,29 +295,31 @@ class Delivery:
             if _is_about_the_server(error):
                 raise
             await self._note_failure_aside(entry, error)
-            if isinstance(error, Retry) and error.after > 0:
-                await anyio.sleep(min(error.after, LONGEST_RETRY_AFTER_SECONDS))
             raise _Reopen from None
         await self._caller.keep_dead_letters(rejected.records)
         self._settle_aside(entry, is_written=not rejected.records)
         self._note_answer(None, rejected, is_all_rejected=bool(rejected.records))
 
     async def _note_failure_aside(self, entry: Entry, error: Exception) -> None:
+        queue, seconds, now = self.queue, self._caller.seconds, anyio.current_time()
         self.condition.note_failure_aside(error)
         entry.failures += 1
         entry.first_failure = min(entry.first_failure, time.monotonic())
+        is_proof = queue.counts.written > entry.written_before
+        entry.proofs, entry.written_before = entry.proofs + is_proof, queue.counts.written
         longest = LONGEST_PAUSE_SECONDS
         if entry.record.kind != "alert" and not self._is_ending:
             longest *= _PATIENCE_WITH_OTHER_KINDS
-        pause = max(_growing_pause(entry.failures, longest), self._caller.seconds)
-        entry.next_attempt = anyio.current_time() + pause
-        has_waited = time.monotonic() - entry.first_failure >= GIVE_UP_SECONDS
-        has_waited |= self._is_ending and entry.failures >= _GIVE_UP_FAILURES
-        # While every write fails, the server may be down, and the record as good as any.
-        if self.queue.set_aside.is_full or (has_waited and not self.condition.failures):
+        asked = min(error.after, LONGEST_RETRY_AFTER_SECONDS) if isinstance(error, Retry) else 0.0
+        entry.next_attempt = now + max(_growing_pause(entry.failures, longest), seconds, asked)
+        self._lanes_first_until = now + _LANES_SHARE * seconds
+        is_old = time.monotonic() - entry.first_failure >= GIVE_UP_SECONDS
+        is_hopeless = is_old and is_proof and entry.proofs >= _GIVE_UP_PROOFS
+        is_hopeless |= self._is_ending and entry.failures >= _LAST_FAILURES_ASIDE
+        if is_hopeless or queue.set_aside.is_full:
             await self._caller.keep_dead_letters([entry.record])
             self._settle_aside(entry, is_written=False)
-            why = f"it failed {entry.failures} times while others were written: {describe(error)}"
+            why = f"it failed {entry.failures} times, and others did not: {describe(error)}"
             self.condition.note_rejection(why, self.letters and self.letters.path)
 
     def _settle_aside(self, entry: Entry, is_written: bool) -> None:

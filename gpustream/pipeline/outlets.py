@@ -54,7 +54,14 @@ class Outlets:
             self._retired[route.name] = route
         self._pulse.interval = max(s.intervals().get("up", 0.0) for s in pipeline.sources)
         self.routes = [
-            Route(branch, chain, self._ledger, pipeline.intervals(branch.transforms), self._pulse)
+            Route(
+                branch,
+                chain,
+                pipeline.transforms,
+                self._ledger,
+                pipeline.intervals(branch.transforms),
+                self._pulse,
+            )
             for branch, chain in zip(pipeline.branches, chains, strict=True)
         ]
         self._intervals = pipeline.intervals([])

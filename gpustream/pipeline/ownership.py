@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from gpustream import places
+from gpustream.options import Secret
 from gpustream.pipeline.database import Refused
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class _Owner(msgspec.Struct, tag_field="v", tag=1):
     path: str
     text_digest: str
     parts_digest: str
-    """Of the sources' and sinks' options, which have no secrets in them."""
+    """A digest of the sources' and sinks' options, without their passwords and tokens."""
 
 
 def conflict(pipeline: "Pipeline") -> str | None:
@@ -88,6 +89,9 @@ def _describe(pipeline: "Pipeline") -> _Owner | None:
         return None
     parts = [*pipeline.sources, *(branch.sink for branch in pipeline.branches)]
     options = repr([dataclasses.asdict(part.options) for part in parts])
+    # A webhook's URL is all that tells it from another, and unlike a password cannot be guessed.
+    urls = (getattr(part.options, "url", None) for part in parts)
+    options += repr([url.reveal() for url in urls if isinstance(url, Secret)])
     path = str(origin.path).encode(errors="replace").decode()
     return _Owner(pipeline.name, path, origin.digest, hashlib.sha256(options.encode()).hexdigest())
 

@@ -71,6 +71,8 @@ class Queue:
         """When it was last given a sample."""
         self.takes_windows = False
         """Whether its samples too wait for their commit, as a window closed twice would differ."""
+        self.is_read_again = False
+        """Whether its source would give again what a kill takes from its memory, as Kafka does."""
         self.limit_reached = 0
         """The size at which it last dropped records."""
         self._pace = 0.0

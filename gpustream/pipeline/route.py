@@ -24,6 +24,8 @@ from gpustream.sinks.current import CurrentState
 from gpustream.sinks.file import File
 from gpustream.sinks.pulse import Pulse
 from gpustream.throttle import Throttle
+from gpustream.transforms.base import Transform
+from gpustream.transforms.filter import Filter
 from gpustream.wording import still_trying
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ class Route:
         self,
         branch: Branch,
         chain: Chain,
+        trunk: list[Transform],
         ledger: Ledger,
         intervals: dict[str, float],
         pulse: Pulse,
@@ -49,6 +52,8 @@ class Route:
             CurrentState(self._view.options.stale_after, intervals, pulse) if self._view else None
         )
         self._ledger = ledger
+        filters = (one for one in (*trunk, *chain.transforms) if isinstance(one, Filter))
+        self._job_filters = [one for one in filters if one.chooses_jobs()]
         self._kinds = frozenset(self.sink.kinds())
         self._too_mild = SEVERITIES[: SEVERITIES.index(self.sink.options.min_severity)]
         self._viewing = anyio.CancelScope()
@@ -106,6 +111,7 @@ class Route:
         usual = DISK_BYTES if is_spooled else TRANSIT_BYTES if is_fleet else MEMORY_BYTES
         has_disk = bool(folder) and kind != "memory"
         queue.configure(buffer.max_size or usual, is_spooled, has_disk, not buffer.max_size)
+        queue.is_read_again = is_fleet
         queue.takes_windows = bool(self.chain.lag_us) and not is_fleet
         queue.samples.is_transit = is_fleet and not is_spooled
         if folder and not letters.path:
@@ -129,6 +135,9 @@ class Route:
             for record in records
             if record.kind in kinds and record.tags.get("severity") not in self._too_mild
         ]
+        # The start and stop of a job pass every filter, but only for the sake of the transforms.
+        for chooser in self._job_filters:
+            own = [r for r in own if r.tags["entity"] != "job" or not chooser.excludes_job(r.tags)]
         if self._ledger.changes and "alert" in kinds:
             own += self._ledger.owed_to(self.name, own)
         return own

@@ -28,6 +28,10 @@ class Entry:
     failures: int = 0
     first_failure: float = math.inf
     next_attempt: float = -math.inf
+    proofs: int = 0
+    """How many of its failures came after the server had taken another record."""
+    written_before: float = math.inf
+    """How many records the sink had written at its last failure."""
     is_inherited: bool = False
     """Whether an earlier run set it aside."""
 

@@ -13,7 +13,7 @@ from gpustream.pipeline.dead_letters import DeadLetters
 from gpustream.pipeline.pacing import Pacing
 from gpustream.pipeline.queue import Queue
 from gpustream.pipeline.sink_condition import SinkCondition
-from gpustream.records import Record
+from gpustream.records import RECORDS_LOST, Record
 from gpustream.sinks.base import PartlyRejected, Rejected, Retry, Sink
 from gpustream.units import format_duration
 
@@ -86,6 +86,8 @@ class SinkCaller:
         return rejections
 
     async def keep_dead_letters(self, records: list[Record]) -> None:
+        # Or a sink that rejects everything would have each `records_lost` raise the next.
+        self._queue.announced += sum(one.tags.get("rule") == RECORDS_LOST for one in records)
         if records and self._letters:
             self._queue.counts.deleted += await self._letters.keep(records)
 

@@ -83,6 +83,8 @@ class SinkCondition:
 
     def note_failure_aside(self, error: Exception) -> None:
         self._aside_failure = self._note_error(error)
+        if not self._queue.size:  # nothing else is failing, and the server can be reached
+            self.failures = 0
 
     def note_rejection(self, why: str, where_kept: object) -> None:
         self.last_rejection = why

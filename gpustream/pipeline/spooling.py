@@ -33,10 +33,13 @@ def _books(name: str, queue: Queue, is_last: bool) -> dict[str, Any]:
     aside = (entry.record for entry in queue.set_aside.entries)
     if durable := [record for record in aside if queue.lane_of(record.kind).is_durable]:
         books["set_aside"] = durable
+    if queue.is_read_again:
+        unsaved = queue.count_in_memory_only()
+        return books | {key: vars(queue.counts)[key] - unsaved for key in ("received", "queued")}
     heads = (lane.head for lane in queue.lanes if not lane.is_durable)
     arrived = min((head.arrived for head in heads if head), default=-math.inf)
     if arrived > -math.inf and not is_last and anyio.current_time() - arrived < _FRESH_SECONDS:
-        books["on_their_way"] = queue.count_in_memory_only()
+        books["in_flight"] = queue.count_in_memory_only()
     return books
 
 
@@ -67,12 +70,12 @@ class Queues:
             counts, lost_before = msgspec.convert(own, Counts), queue.counts.lost
             aside = msgspec.convert(own.get("set_aside", []), list[Record])
             queue.resume(counts, _within(folder, survey.files), aside)
-            # What was on its way at a kill has most likely arrived, so it raises no alert.
-            on_their_way = min(
-                own.get("on_their_way", 0), queue.counts.lost - lost_before - counts.lost
-            )
-            queue.announced += own.get("announced", counts.lost) + on_their_way
             gone = sum(manifest.length for manifest in _within(folder, survey.missing).values())
+            from_memory = max(queue.counts.lost - lost_before - counts.lost - gone, 0)
+            # Records that had only just been queued at the last save were probably written before
+            # the kill, so they raise no alert. The first release did not save how many those were.
+            in_flight = own.get("in_flight", 0 if "announced" in own else from_memory)
+            queue.announced += own.get("announced", counts.lost) + min(in_flight, from_memory)
             if gone := min(gone, queue.counts.dropped - queue.counts.damaged):
                 queue.counts.damaged += gone
                 logger.error(

@@ -17,6 +17,11 @@ from gpustream.wording import printable_json, shorten
 ABOUT_THE_RECORDS = (400, 413, 422)
 # A 400 can be about the set-up, which can be put right, and not about the records.
 ABOUT_TLS = r"HTTPS (server|port)|No required SSL"
+_NO_CONNECTION = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ClientHttpProxyError,
+    aiohttp.ConnectionTimeoutError,
+)
 _ADVICE = {401: "check the credentials", 403: "check the credentials", 404: "check the url"}
 
 
@@ -68,16 +73,21 @@ class Poster:
         except Unavailable:
             raise
         except Retry:
-            pass  # a small server may hang up on a request that it does not expect
+            pass  # a small server may hang up on a request that it does not expect, or ignore it
 
     async def _request(self, method: str, body: bytes | None, is_for_root: bool = False) -> Answer:
         session = self._session = self._session or self._connect()
         try:
             url = URL(self._url).origin() if is_for_root else _as_written(self._url)
-            async with session.request(method, url, data=body, allow_redirects=False) as own:
+            # A ping must tell a connection that cannot be made from an answer that does not come.
+            seconds = 0.4 * (self._options.timeout or 10) if is_for_root else None
+            timeout = aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)
+            async with session.request(
+                method, url, data=body, allow_redirects=False, timeout=timeout
+            ) as own:
                 return Answer(own.status, own.headers, await own.content.read(4096))
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            kind = Unavailable if isinstance(error, aiohttp.ClientConnectorError) else Retry
+            kind = Unavailable if isinstance(error, _NO_CONNECTION) else Retry
             raise kind(f"{self._server}: {self._options.redact(cause(error))}") from None
 
     def _judge(self, answer: Answer) -> None:

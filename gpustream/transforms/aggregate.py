@@ -82,8 +82,9 @@ class Aggregate(Transform):
             elif end_us < window.end_us or not window.fields:
                 # A second source of the same GPU can be a little behind, as can a clock that was
                 # set. What is news still counts, in the window that is open.
-                is_close = window.fields and end_us == window.end_us - self._every_us
-                if not (is_close and self._add(window, record)):
+                if window.fields and end_us == window.end_us - self._every_us:
+                    self._add(window, record)
+                else:
                     self._note_late(series)
                 continue
             window.tags = record.tags
@@ -145,23 +146,20 @@ class Aggregate(Transform):
             message = "%s: leaving out samples whose window has closed, the first from %s"
             logger.warning(message, self.options.name, " ".join(series))
 
-    def _add(self, window: _Window, sample: Record) -> bool:
-        """Return whether any of its values was newer than the window's."""
-        now, is_news = sample.time_us, False
+    def _add(self, window: _Window, sample: Record) -> None:
+        now = sample.time_us
         for name, value in sample.values.items():
             summary = window.fields.get(name)
             if summary is None or isinstance(value, str) or isinstance(summary.value, str):
                 if summary is None or now > summary.time_us:
                     window.fields[name] = _Summary(now, 1, value, value, value)
-                    is_news = True
             elif now > summary.time_us:
-                summary.time_us, is_news = now, True
+                summary.time_us = now
                 summary.count += 1
                 summary.value = _combine(name, summary.value, value, summary.count)
                 if name in self.options.extremes:
                     summary.least = min(summary.least, value)
                     summary.most = max(summary.most, value)
-        return is_news
 
     def _close_all(self, windows: list[_Window]) -> list[Record]:
         return [

@@ -14,7 +14,7 @@ from typing import Annotated
 from gpustream.component import Check
 from gpustream.fields.catalog import SETS
 from gpustream.options import OptionError, Options, not_empty
-from gpustream.records import CONTROL_EVENTS, Record
+from gpustream.records import CONTROL_EVENTS, JOB_TAGS, Record
 from gpustream.transforms.base import FieldName, Transform, TransformOptions
 from gpustream.wording import hint
 
@@ -76,6 +76,20 @@ class Filter(Transform):
 
     def process(self, records: list[Record]) -> list[Record]:
         return [kept for record in records if (kept := self._apply(record))]
+
+    def chooses_jobs(self) -> bool:
+        """Return whether it goes by a job's tags, as for a sink that only one user may read."""
+        matches = filter(None, (self.options.keep, self.options.drop))
+        return any(tag in JOB_TAGS for match in matches for tag in match.tags)
+
+    def excludes_job(self, tags: dict[str, str]) -> bool:
+        """Return whether the job of these tags is one that it would keep from a sink."""
+        keep, drop = self.options.keep, self.options.drop
+        own = {tag: text for tag, text in tags.items() if tag in JOB_TAGS}
+        if keep and not keep.has_no_other_tags(own):
+            return True
+        is_by_job = drop and not drop.fields and drop.tags.keys() & own.keys()
+        return bool(drop and is_by_job and drop.has_tags(tags))
 
     def _apply(self, record: Record) -> Record | None:
         keep, drop = self.options.keep, self.options.drop

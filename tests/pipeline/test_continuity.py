@@ -259,3 +259,14 @@ def test_with_no_backup_the_loss_pages_and_the_fault_is_found_again(monitor, tmp
         path.unlink()
     found = alerts_of_a_run(monitor("prod", start="end", state_dir="state"))
     assert sorted(found) == [("records_lost", "firing"), ("xid", "firing")]
+
+
+@pytest.mark.parametrize("match", ["keep: {tags: {user: ann}}", "drop: {tags: {user: bob}}"])
+async def test_a_sink_for_one_user_does_not_hear_of_the_jobs_of_others(match):
+    def start_of(user):
+        own = {"host": "n1", "entity": "job", "id": user, "job_id": user, "user": user}
+        return info_event(time.time_ns() // 1000, "job_start", own, "", {"origin": "command"})
+
+    sink = Recorder(transforms=[transform(f"{{type: filter, {match}}}")])
+    await make(Script([start_of("ann"), start_of("bob")]), sink).run()
+    assert [one.tags["user"] for one in sink.records] == ["ann"]

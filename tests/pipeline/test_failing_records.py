@@ -82,7 +82,7 @@ async def test_a_new_alert_ends_the_wait_for_a_record_that_hangs():
 @pytest.mark.parametrize("seed", range(5))
 async def test_samples_that_always_fail_go_to_the_dead_letters_and_no_other(tmp_path, seed):
     records = [sample(n // 8, gpu=n % 8, up=1) for n in range(400)]
-    poison = random.Random(seed).sample(records[:-1], 12)
+    poison = [*random.Random(seed).sample(records[:-1], 11), records[-1]]
     sink = failing_on(poison, dead_letter=DeadLetterOptions(path=tmp_path / "dead"))
     await (agent := make(Script(records, live=False), sink)).run()
     assert sorted(sink.records, key=records.index) == [one for one in records if one not in poison]
@@ -92,13 +92,19 @@ async def test_samples_that_always_fail_go_to_the_dead_letters_and_no_other(tmp_
         agent.require_nothing_lost()
 
 
-async def test_a_server_that_fails_everything_loses_nothing_however_long(monkeypatch):
+@pytest.mark.parametrize("lucky_write", [0, *range(3, 9)])
+async def test_a_server_that_is_down_loses_nothing_however_long(monkeypatch, lucky_write):
+    """One write that gets through can have a record set aside, but not given up."""
+
+    async def all_but_once(records):
+        if sink.calls.count("write") != lucky_write:
+            await answer_500(records)
+
     monkeypatch.setattr(delivery, "GIVE_UP_SECONDS", 0)
-    records = [*life("a", 0), event(2), *life("b", 3), *(sample(n, up=1) for n in range(50))]
-    sink = Recorder(trouble=answer_500, flush_interval=0)
+    records, sink = [alert(0, alert_id="a"), alert(1, alert_id="b")], Recorder(trouble=all_but_once)
+    sink.most_at_once = 1
     async with running(make(Script(records, ends=False), sink)) as agent:
-        await until(lambda: sink.calls.count("write") > 100)
-        assert not agent.flow.outlets.deliveries[0].queue.set_aside.entries
+        await until(lambda: sink.calls.count("write") > 50)
         sink.trouble = None
         await until(lambda: not agent.counts()["sink"].queued)
     assert sorted(sink.records, key=records.index) == records
@@ -106,11 +112,26 @@ async def test_a_server_that_fails_everything_loses_nothing_however_long(monkeyp
 
 async def test_a_record_is_given_up_in_the_end_and_its_resolution_is_sent(monkeypatch):
     monkeypatch.setattr(delivery, "GIVE_UP_SECONDS", 0.05)
-    first = life("a", 0)
+    source = Script(list(first := life("a", 0)), ends=False)
     sink = failing_on([first[0]], most_at_once=1)
-    async with running(make(Script([*first, alert(5)], ends=False), sink)) as agent:
-        await until(lambda: len(sink.records) >= 2)
-    assert (sink.records[:2], agent.counts()["sink"].rejected) == ([alert(5), first[1]], 1)
+    async with running(make(source, sink)) as agent:
+        await agent.started.wait()
+        while first[1] not in sink.records:
+            agent.flow.take(source, Batch([sample(len(sink.calls), up=1)]), print)
+            await anyio.sleep(0.005)
+    assert (first[0] in sink.records, agent.counts()["sink"].rejected) == (False, 1)
+
+
+async def test_records_that_hang_do_not_starve_the_others():
+    async def hang(records):
+        hangs.append(len(sink.records))
+        await stall(records)
+
+    hangs, events = [], [event(n) for n in range(300)]
+    sink = failing_on(events[:3], hang, 1, timeout=0.05)
+    async with running(make(Script(events, ends=False), sink)):
+        await until(lambda: len(sink.records) == 297)
+    assert len(hangs) < 100, "each attempt at one of the three was followed by only one other write"
 
 
 async def test_what_is_set_aside_is_bounded(monkeypatch):

@@ -1,6 +1,7 @@
 """`sink_down` and `records_lost`, and what a failing sink does to `status` and the exit status."""
 
 import os
+import socket
 
 import anyio
 import pytest
@@ -9,6 +10,7 @@ from gpustream import plugin
 from gpustream.pipeline import control, delivery, route, runner, sink_alerts, sink_condition
 from gpustream.plugin import Batch
 from gpustream.sinks.base import BufferOptions
+from gpustream.sinks.webhook import Webhook, WebhookOptions
 from tests.support.agent import gpustream, write_pipeline
 from tests.support.receiver import Receiver
 from tests.support.records import alert, sample, transform, write_recording
@@ -117,7 +119,7 @@ async def test_what_a_stop_has_lost_is_announced_once_by_the_next_run(tmp_path):
         agent = make(Script(*batches, ends=False), store, other := pager(), state_dir=tmp_path)
         async with running(agent):
             await until(lambda: agent.started.is_set() and (not batches or store.calls[1:]))
-            await anyio.sleep(0.03)
+            agent.sink_alerts.review()
             ids = {one.values["alert_id"] for one in agent.flow.alerts()}
             await control.clear(agent, ids, "ann")
         return [
@@ -207,3 +209,21 @@ async def test_rules_that_fail_on_a_batch_page_and_are_blind(monkeypatch):
     async with running(agent):
         await until(lambda: story(other, "records_lost") == [("transform/health", "firing")])
         assert "its rules have not judged them" in control.blind_spots(agent)[0]
+
+
+async def test_a_sink_that_rejects_the_alert_too_does_not_raise_it_again(monkeypatch):
+    monkeypatch.setattr(sink_alerts, "QUIET_SECONDS", 0.02)
+    store, other = Recorder("store", reject, flush_interval=0), pager()
+    async with running(make(Script([sample(0, up=1)], ends=False), store, other)) as agent:
+        await until(lambda: agent.counts()["store"].rejected == 3)
+    assert story(other, "records_lost") == [("store", "firing"), ("store", "quiet")]
+
+
+async def test_a_webhook_that_ignores_pings_is_not_failing():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = plugin.Secret(f"http://127.0.0.1:{silent.getsockname()[1]}/hook")
+        sink = Webhook(WebhookOptions(name="hook", url=url, timeout=0.5))
+        await sink.ping()
+    with pytest.raises(plugin.Unavailable):
+        await sink.ping()
+    await sink.close()

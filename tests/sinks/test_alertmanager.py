@@ -13,7 +13,7 @@ import pytest
 from gpustream.pipeline import config
 from gpustream.records import Record
 from gpustream.sinks.current import CurrentState
-from tests.support.agent import gpustream
+from tests.support.agent import gpustream, write_pipeline
 from tests.support.logs import append, xid
 from tests.support.records import tags
 from tests.support.servers import Alertmanager
@@ -107,6 +107,38 @@ def test_a_lingering_alert_ends_although_the_agent_was_killed(
     agent.wait_for(lambda: all(left < HOUR / 2 for left in seconds_left(alertmanager)))
     agent.stop(signal.SIGKILL)
     eventually(lambda: notified(receiver)[-1] == "resolved" and not alertmanager.alerts())
+
+
+def test_a_reload_that_leaves_an_alert_out_ends_it(alertmanager, receiver, start, tmp_path):
+    """The sink would not be given the alert's resolution either."""
+    (log := tmp_path / "kern.log").touch()
+    append(log, xid(48))
+    sink = {"type": "alertmanager", "url": alertmanager.url}
+    pipeline = {
+        "sources": [{"type": "kernel_log", "path": log, "from": "start"}],
+        "transforms": [{"type": "health", "xids": {"48": "warning"}}],
+    }
+    agent = start(**pipeline, sinks=[sink])
+    agent.wait_for(lambda: notified(receiver))
+    write_pipeline(tmp_path, **pipeline, sinks=[sink | {"min_severity": "critical"}])
+    assert gpustream("reload").returncode == 0
+    agent.wait_for(lambda: notified(receiver) == ["firing", "resolved"])
+    assert receiver.bodies[-1]["alerts"][0]["annotations"]["reason"] == "removed"
+
+
+async def test_a_reload_that_changes_nothing_ends_no_alert(alertmanager):
+    async with running(alertmanager.url) as old:
+        await old.send(firing := change("a", "firing"))
+    alertmanager.stop()
+    alertmanager.start()
+    new = Rig(build(alertmanager.url))
+    new.view.inherit(old.view)
+    new.current.update([firing])
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(new.view.serve, new.current)
+        await until(alertmanager.alerts)
+        tasks.cancel_scope.cancel()
+    assert seconds_left(alertmanager)[0] > HOUR
 
 
 async def test_an_ended_alert_lingers_when_a_batch_ends_between_its_records(alertmanager):

@@ -12,6 +12,7 @@ import anyio
 
 from gpustream.component import Check
 from gpustream.errors import GpustreamError
+from gpustream.node import now_us
 from gpustream.records import Kind, Record, Value
 from gpustream.sinks.alertmanager.cluster import Cluster, Member
 from gpustream.sinks.alertmanager.options import AlertmanagerOptions
@@ -115,12 +116,14 @@ class _Resender(View):
         """A resend that overtook a resolution would undo it."""
         self._settings = options
         self.current: CurrentState | None = None
+        self._before_reload: dict[Labels, Update] = {}
         self._log = Throttle()
 
     def inherit(self, old: View) -> None:
         if isinstance(old, _Resender):
             self.members = {url: old.members.get(url, new) for url, new in self.members.items()}
             self.lingering, self.problem = old.lingering, old.problem
+            self._before_reload = old._before_reload | old.firing()
 
     def firing(self) -> dict[Labels, Update]:
         """Return what is firing now, which can be ahead of the sink's queue."""
@@ -130,6 +133,7 @@ class _Resender(View):
 
     async def serve(self, current: CurrentState) -> None:
         self.current = current
+        self._end_what_a_reload_left_out()
         cluster, interval = Cluster(self._settings, self.members), self._settings.resend_interval
         try:
             while True:
@@ -138,6 +142,17 @@ class _Resender(View):
         finally:
             with anyio.CancelScope(shield=True):
                 await cluster.close()
+
+    def _end_what_a_reload_left_out(self) -> None:
+        """A new filter or `min_severity` keeps an alert's resolution from the sink as well."""
+        before, self._before_reload, firing = self._before_reload, {}, self.firing()
+        endings = []
+        for alert in (update.record for labels, update in before.items() if labels not in firing):
+            message = f"{alert.values.get('message', '')}; after a reload it is no longer sent here"
+            values = alert.values | {"state": "resolved", "reason": "removed", "message": message}
+            endings.append(Update(Record("alert", now_us(), alert.tags, values), ENDED))
+        for member in self.members.values():
+            member.note_written(endings)
 
     async def _resend(self, cluster: Cluster) -> None:
         try:

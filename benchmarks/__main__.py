@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 
-from benchmarks import encoder, faults, history, node, relay, scrape, soak, startup
+from benchmarks import encoder, faults, history, influxdb3, node, relay, scrape, soak, startup
 
 BENCHMARKS = {
     "encoder": encoder.measure,
@@ -18,6 +18,7 @@ BENCHMARKS = {
     "relay": relay.measure,
     "rules": relay.measure_rules,
     "scale": relay.measure_scale,
+    "influxdb3": influxdb3.measure,
     "scrape": scrape.measure_cost,
     "scrapers": scrape.measure_crowd,
     "exporter": scrape.measure_memory,

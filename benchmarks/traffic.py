@@ -120,7 +120,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.headers.get("Content-Encoding") == "gzip":
             body = gzip.decompress(body)
         self.server.bodies.append(body)
-        self.server.lines += body.rstrip(b"\n").count(b"\n") + 1
+        self.server.lines += body.rstrip(b"\n").count(b"\n") + bool(body)
         self.send_response(204)
         self.end_headers()
 

@@ -1,5 +1,6 @@
 """The `influxdb` sink against a stand-in for InfluxDB 3 Core."""
 
+import time
 from contextlib import asynccontextmanager
 
 import pytest
@@ -12,7 +13,7 @@ from gpustream.sinks.base import PartlyRejected, Rejected, Retry, Unavailable
 from gpustream.sinks.influxdb.options import InfluxOptions
 from gpustream.sinks.influxdb.sink import InfluxDb
 from tests.standins.influxdb3 import TOKEN, InfluxDb3
-from tests.support.records import alert, sample
+from tests.support.records import alert, sample, write_recording
 
 V2, V3 = "/api/v2/write", "/api/v3/write_lp"
 
@@ -158,3 +159,21 @@ async def test_the_probe_compares_the_types(server):
     server.declare("gpus", "gpu_alert", value="string")
     with pytest.raises(GpustreamError, match=r"gpu_alert\.value as string, not float"):
         await build(server).probe("n1")
+
+
+def test_an_agent_gives_each_flush_over_7000_records_with_an_eighth_refused(start, tmp_path):
+    """The server flushes once a second, so this is the speed that a backlog can be sent at."""
+    records = [traffic.sample(gpu, poll) for poll in range(40) for gpu in range(800)]
+    recording = write_recording(tmp_path / "in.jsonl", records)
+    with InfluxDb3() as server:
+        server.refuses_an_eighth = True
+        # On a busy machine, the requests of one write could fall on either side of a flush.
+        server.may_flush = lambda waiting: time.monotonic() - server.last_request > 0.5
+        sink = server.sink | {"timeout": "1m"}
+        agent = start(sources=[{"type": "replay", "path": recording}], sinks=[sink])
+        agent.finish()
+    assert "0 dropped, 4000 rejected" in agent.log.replace(",000", "000")
+    samples = [one for one in server.lines if one.startswith(b"gpu,")]
+    assert sorted(samples) == sorted(line.encode(r) for r in records if r.tags["index"] != "7")
+    assert max(map(sum, server.flushes)) >= 7000
+    assert server.requests.total() < 40

@@ -11,12 +11,13 @@ Its behaviour and its messages follow influxdata/influxdb at 3.10, and at 3.0 wh
 - The first value of a column fixes its type for good. Any write, even an empty one, creates its
   database.
 
-It parses only what gpustream writes: no escaped space, and no comma in a string.
+It parses only well-formed lines whose fields have plain names, as gpustream writes them.
 """
 
 import gzip
 import json
 import re
+import sys
 import threading
 import time
 from collections import Counter
@@ -29,6 +30,8 @@ _NAME_IS_INVALID = (
     "containing only letters, numbers, underscores, or hyphens"
 )
 _LINE = re.compile(rb"((?:[^ \\]++|\\.)++) (.+) (\d+)")
+_FIELD = re.compile(r'([^=,]+)=("(?:[^"\\]|\\.)*"|[^,]+)')
+_INDEX = re.compile(rb",index=(\d+)")
 _DIGITS = b"0123456789.-+"
 
 
@@ -43,13 +46,19 @@ class InfluxDb3(ThreadingHTTPServer):
         self.version, self.flush_seconds, self.keeps_lines = version, flush_seconds, keeps_lines
         self.most_bytes, self.most_databases, self.most_tables = 10 << 20, 5, 2000
         self.most_columns = 500
+        self.refuses_an_eighth = False
+        """Whether the lines of every eighth GPU are refused, as if they could not be parsed."""
         self.blocked_paths = set()
         """What a proxy in front of it would answer with 404."""
         self.databases = {}
         """The type of each column, by database and table."""
-        self.lines, self.line_count = [], 0
+        self.lines = []
+        self.sample_count = 0
+        """How many of the stored lines are samples of GPUs, and not alerts about the refusals."""
         self.requests = Counter()
         """By path."""
+        self.last_request = 0.0
+        """In monotonic time."""
         self.flushes = []
         """For each flush that had anything to write, how many lines each waiting request had."""
         self.may_flush = lambda waiting: True
@@ -66,6 +75,8 @@ class InfluxDb3(ThreadingHTTPServer):
 
     def handle_error(self, request, client_address):
         """A client that is killed in the middle of a request is no fault of the server's."""
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)
 
     @property
     def sink(self):
@@ -90,7 +101,9 @@ class InfluxDb3(ThreadingHTTPServer):
                 # Lines that differ only in their digits get one verdict, which keeps this quick.
                 if (shape := line.translate(None, _DIGITS)) not in verdicts:
                     verdicts[shape] = self._check(line, tables)
-                if not (reason := verdicts[shape]):
+                index = self.refuses_an_eighth and _INDEX.search(line)
+                is_marked = index and int(index[1]) % 8 == 7
+                if not (reason := "No fields were provided" if is_marked else verdicts[shape]):
                     good.append(line)
                     continue
                 quoted = line.decode()[: None if self.version.startswith("3.0.") else 20]
@@ -137,7 +150,7 @@ class InfluxDb3(ThreadingHTTPServer):
                 if self._waiting and self.may_flush(self._waiting):
                     for lines in self._waiting:
                         self.lines += lines if self.keeps_lines else ()
-                        self.line_count += len(lines)
+                        self.sample_count += sum(line.startswith(b"gpu,") for line in lines)
                     self.flushes.append(list(map(len, self._waiting)))
                     self._waiting = []
                     self.lock.notify_all()
@@ -145,9 +158,9 @@ class InfluxDb3(ThreadingHTTPServer):
 
 def _columns(line):
     series, fields, _ = (part.decode() for part in _LINE.fullmatch(line).groups())
-    table, *tags = series.split(",")
+    table, *tags = re.split(r"(?<!\\),", series)
     types = [(tag.partition("=")[0], "tag") for tag in tags]
-    for name, _, text in (field.partition("=") for field in fields.split(",")):
+    for name, text in _FIELD.findall(fields):
         types.append((name, "field::" + {'"': "string", "i": "integer"}.get(text[-1], "float")))
     return table, types
 
@@ -160,6 +173,7 @@ class _Handler(BaseHTTPRequestHandler):
         query = dict(parse_qsl(url.query))
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         server.requests[url.path] += 1
+        server.last_request = time.monotonic()
         if url.path in server.blocked_paths:
             return self._send(404, "Not Found")
         if self.headers.get("Authorization") not in (f"Token {TOKEN}", f"Bearer {TOKEN}"):

@@ -95,13 +95,13 @@ def store(request):
     )
 
 
-def replay(folder, records, **sink):
+def replay(folder, records, status=0, **sink):
     recording = write_recording(folder / "in.jsonl", records)
     sources = [{"type": "replay", "path": recording}]
     done = gpustream(
         "run", write_pipeline(folder, sources=sources, sinks=[{"type": "influxdb"} | sink])
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stderr
     return done.stderr
 
 
@@ -159,7 +159,7 @@ def test_any_text_arrives_as_text_and_never_as_another_point(store, tmp_path):
 def test_a_type_conflict_costs_only_its_own_record(influxd, tmp_path):
     store = OneX(influxd)
     records = [sample(t, own="text" if t == 13 else t) for t in range(40)]
-    log = replay(tmp_path, records, **store.options)
+    log = replay(tmp_path, records, status=1, **store.options)
     assert [row["own"] for row in store.rows("gpu", "n1")] == [t for t in range(40) if t != 13]
     assert "field type conflict" in log
     assert "39 written, 0 dropped, 1 rejected" in log

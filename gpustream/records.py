@@ -153,8 +153,9 @@ class Record(msgspec.Struct, frozen=True, gc=False, tag_field="v", tag=VERSION, 
 
 def is_fault_of_node(alert: Record) -> bool:
     """Return whether an alert speaks against its node. One outage of a server that all the nodes
-    write to must not have a whole cluster drained, and nor must an idle job."""
-    return alert.tags["entity"] != "job" and alert.tags.get("rule") not in (SINK_DOWN, RECORDS_LOST)
+    write to must not have a whole cluster drained, and nor must an idle job or a missing bill."""
+    harmless = SINK_DOWN, RECORDS_LOST, "jobs_uncounted", "job_gpu_unknown"
+    return alert.tags["entity"] != "job" and alert.tags.get("rule") not in harmless
 
 
 def action_rank(values: Mapping[str, Value]) -> int:

@@ -5,7 +5,7 @@ import signal
 
 
 class HangUps:
-    """Make it before the slow imports, or an early request to reload would end the process."""
+    """Create this before the slow imports, or an early request to reload would end the process."""
 
     def __init__(self, can_reload: bool) -> None:
         is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN

@@ -16,7 +16,7 @@ class _RocmDevice(NamedTuple):
     tags: Tags | None
     """None if the driver does not list it."""
     uuid: str
-    """ROCm's, which is `gpu-` and the chip's serial number."""
+    """This is ROCm's UUID: `gpu-` followed by the chip's serial number."""
 
 
 def names_amd_serials(environment: Mapping[str, str]) -> bool:
@@ -41,7 +41,8 @@ def visible_devices(
         chosen += ["all"] if listed is None else _for_cuda(listed, others, environment, warn)
     if amd and (cuda is None or hip is not None or rocr is not None or not others):
         devices = _rocm_devices(amd, serials)
-        # HIP chooses among what the runtime has left. Slurm gives both the same list, once meant.
+        # HIP chooses among what the runtime has left. Slurm sets both variables to the same list,
+        # which must be applied only once.
         for text in dict.fromkeys((rocr, cuda if hip is None else hip)):
             devices = devices if text is None else _for_rocm(text, devices, warn)
         chosen += [device.tags["id"] for device in devices if device.tags]

@@ -131,7 +131,10 @@ class Poller:
         return None
 
     def _owe(self, gpu: int, requests: list[Request]) -> None:
-        """Leave a poll to the GPU's own thread. One that it still owes stands for both."""
+        """Hand a poll to the GPU's own thread.
+
+        If one is already pending there, the two are merged.
+        """
         owed = self._aside[gpu].owed
         if missed := [Missed(gpu, request.id, 1) for request in requests if request.id in owed]:
             self._send_missed(missed)

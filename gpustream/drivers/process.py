@@ -126,7 +126,8 @@ class DriverProcess:
             raise Crashed(await self._how_it_ended()) if type(error) is EOFError else error
 
     def let_gather(self, gathers: bool) -> None:
-        """Choose whether messages wait in the pipe for GATHER_SECONDS, unless the bell rings."""
+        """Choose whether messages wait in the pipe for GATHER_SECONDS, unless the child signals on
+        the wake-up pipe."""
         had_gathered, self._gathers = self._gathers, gathers
         if self._look and gathers != had_gathered:
             self._stop_listening()
@@ -159,7 +160,7 @@ class DriverProcess:
         self.catch_up()
 
     def _pass_on(self, take: Callable[[Any], bool | None]) -> bool:
-        """Give `take` all that the pipe holds now. Return whether it has had enough."""
+        """Pass every message in the pipe to `take`. Return whether `take` asked to stop."""
         if self._inbox and self._empty_inbox(take):
             return True
         for _ in range(_PIPE_BYTES // _READ_BYTES):

@@ -48,7 +48,8 @@ class Uplink:
             self.last_sent = time.monotonic()
 
     def ring(self) -> None:
-        # If the pipe is full it has rung already, and if it is closed the agent has gone.
+        # If the wake-up pipe is full, a signal is already pending, and if it is closed the agent
+        # has gone.
         with contextlib.suppress(BlockingIOError, BrokenPipeError):
             os.write(self._bell, b"\0")
 

@@ -9,7 +9,7 @@ from gpustream.records import BUILT_IN_TAGS, Record
 from gpustream.wording import counted, printable, shorten
 
 BREAK = "\N{ZERO WIDTH SPACE}"
-"""Put inside a piece of markup, it keeps that from acting, and the text looks the same."""
+"""This invisible character disables the markup into which it is inserted."""
 
 _FACTS = ("model", "id", "pci", "serial")
 _DETAILS = ("count", "earlier", "process", "pid", "reason", "alert_id")
@@ -53,7 +53,8 @@ def _lines(record: Record) -> list[str]:
     return [
         f"{text.subject(tags)}: {text.content(record)}",
         _when(record),
-        # What is not gpustream's own is the pipeline's, such as the name of the cluster.
+        # Any tag that gpustream does not define came from the pipeline's `tags`, such as the
+        # cluster's name.
         ", ".join(f"{tag} {value}" for tag, value in tags.items() if tag not in BUILT_IN_TAGS),
         ", ".join(f"{tag} {tags[tag]}" for tag in _FACTS if tag in tags),
         str(values.get("detail", "")),

@@ -46,7 +46,7 @@ class Books:
         self._paused: list[Job] = []
         self._by_id: dict[str, list[Job]] = {}
         self.aliases: dict[str, str] = {}
-        """The id of each job that its cgroup knows by another."""
+        """This maps the id in a job's cgroup to the id that its hook gave."""
         self._claims: dict[str, list[Claim]] = {}
         self._fractions: dict[str, dict[str, float]] = {}
         self.review()
@@ -85,7 +85,7 @@ class Books:
         known += (meter.tags for meter in self.pages.meters.values())
         return [name for name in job.wanted if not any(names_device(name, t) for t in known)]
 
-    def rivals(self, job: Job) -> list[Job]:
+    def jobs_sharing_devices(self, job: Job) -> list[Job]:
         """Return the running and paused jobs that hold one of its devices, or its name."""
         held = {one.id for one in job.holdings}
         return [
@@ -279,7 +279,8 @@ class Books:
         ):
             return
         if (since_us := min(times)) < meter.sampled_us:
-            # Word of the job has come late, and what has gone to others meanwhile stays theirs.
+            # The job's start arrived late. Usage that was already charged to other jobs is not
+            # moved.
             others = (j for j in (*self.pages.jobs, *self._recent) if j is not job)
             overlapping = (h for j in others for h in j.holdings if h.gpu == meter.gpu)
             is_whole = tags["id"] == meter.gpu

@@ -15,7 +15,7 @@ _STOP_MESSAGES: dict[StopReason, str] = {
     "stopped": "has stopped",
     "vanished": "is gone",
     "step_ended": "has no step on this node any more",
-    "abandoned": "has ended, and nobody stopped it",
+    "abandoned": "has ended, but no stop request reached the agent",
     "reboot": "ran until the node went down",
     "interrupted": "is no longer counted, as the agent stops and keeps no state",
 }
@@ -48,7 +48,10 @@ def job_stop(
     attempt: int | None = None,
     reason: StopReason | None = None,
 ) -> Record:
-    """Unless it `is_final` or has another `reason`, `origin` has only lost sight of the job."""
+    """Return a `job_stop` event.
+
+    With neither `is_final` nor `reason`, it means only that `origin` no longer sees the job.
+    """
     reason = reason or ("stopped" if is_final else "vanished")
     values: dict[str, Value] = {"origin": origin, "reason": reason}
     return _notice("job_stop", _STOP_MESSAGES[reason], time_us, tags, values, attempt)

@@ -14,7 +14,7 @@ _FROM_A_CGROUP = re.compile(r"([0-9]+)(?:\.[0-9]+)?")
 _IN_FULL = re.compile(r"([0-9]+)(\[[0-9]+\])?\..*[^0-9].*")
 
 
-def namesake(job_id: str, devices: list[str], jobs: Iterable[Job]) -> Job | None:
+def same_job_by_other_id(job_id: str, devices: list[str], jobs: Iterable[Job]) -> Job | None:
     """Return the job among these that is the PBS job `job_id` under its other id."""
     for job in (job for job in jobs if job.tags.get("scheduler") == "pbs"):
         for short_id, full_id in ((job_id, job.id), (job.id, job_id)):

@@ -26,7 +26,8 @@ class _Whole(msgspec.Struct):
 class _Changes(msgspec.Struct):
     v: int
     amends: int
-    """The checksum of the whole that these are newer than. Any later whole has them already."""
+    """This is the checksum of the snapshot to which these changes apply. A later snapshot includes
+    them."""
     changed: list[Job]
 
 
@@ -59,7 +60,10 @@ class SavedJobs:
         return self._whole
 
     def slots(self) -> dict[str, msgspec.Raw]:
-        """Return the changes since `whole`. A slot that has been stored is emptied, not left."""
+        """Return the changes since the last snapshot.
+
+        A slot that is no longer needed is overwritten with an empty value.
+        """
         self._has_slot |= bool(self._changed)
         if not self._has_slot:
             return {}
@@ -101,7 +105,7 @@ def _adopt(books: Books, jobs: list[Job]) -> None:
     for job in jobs:
         job.awaited_us, job.has_news = None, True
     books.review()
-    # A state that could only be read late meets what has happened since.
+    # If the disk was unreadable at the start, the saved jobs are merged with those seen since.
     for job in books.pages.jobs:
         if job.stop_us is None and books.running[job.id] is not job:
             books.stop(job, 0, "replaced")

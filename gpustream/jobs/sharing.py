@@ -31,7 +31,7 @@ class Share(NamedTuple):
 
 
 class _Device:
-    """The running integrals, over time, of what one holder of a device is due."""
+    """This accumulates, over time, the share of a device that is charged to one job."""
 
     def __init__(self) -> None:
         self.holders = self.working = 0

@@ -37,13 +37,13 @@ def is_same(old: Component, new: Component) -> bool:
     return type(old) is type(new) and old.options == new.options
 
 
-class Mishaps(NamedTuple):
+class TransformErrors(NamedTuple):
     """What has gone wrong in one transform."""
 
     transform: Transform
     key: str
     left_out: int
-    passed_by: int
+    bypassed: int
     failed_at: float
 
 
@@ -57,8 +57,8 @@ class Guard:
         self._count = 0
         self.left_out = 0
         """How many bad records it has made."""
-        self.passed_by = 0
-        """How many records were in the batches that it failed on."""
+        self.bypassed = 0
+        """This counts the records that went on unchanged because the transform raised."""
         self.failed_at = -math.inf
         self.may_drop_alerts = isinstance(component, Filter) or not self._trusted
 
@@ -108,7 +108,7 @@ class Chain:
                     self.withheld += _alerts_left_out(records, output)
                 records = output
             except Exception as error:
-                guard.passed_by += sum(record.kind != "alert" for record in records)
+                guard.bypassed += sum(record.kind != "alert" for record in records)
                 guard.failed_at = time.monotonic()
                 guard.complain(f"failed, so a batch passes it by: {describe(error)}")
         for transform in self.transforms + (self.upstream.transforms if self.upstream else []):
@@ -120,13 +120,13 @@ class Chain:
     def filters_out(self, alert: Record) -> bool:
         return any(isinstance(one, Filter) and not one.process([alert]) for one in self.transforms)
 
-    def mishaps(self) -> list[Mishaps]:
+    def transform_errors(self) -> list[TransformErrors]:
         return [
-            Mishaps(
+            TransformErrors(
                 one,
                 self.key_of(one),
                 guard.left_out + one.left_out,
-                guard.passed_by,
+                guard.bypassed,
                 guard.failed_at,
             )
             for one, guard, _ in self._stages

@@ -32,7 +32,7 @@ def blind_spots(runner: Runner) -> list[str]:
     spots += (spot for one in judging for spot in one.blind_spots())
     spots += (
         f"{one.key} has just failed on some records, so its rules have not judged them"
-        for one in runner.flow.mishaps()
+        for one in runner.flow.transform_errors()
         if one.transform in judging
         if time.monotonic() - one.failed_at < _BLIND_AFTER_FAILURE_SECONDS
     )

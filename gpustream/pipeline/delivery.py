@@ -1,4 +1,4 @@
-"""Gets one sink's queue into the sink.
+"""Writes the records in one sink's queue to that sink.
 
 One task opens the sink and then makes one call at a time. Each call is the first of these that is
 due: a record out of turn, to see whether the server works (see `isolation`); a batch from the
@@ -23,7 +23,7 @@ from gpustream.pipeline.isolation import LaneSearch, OutOfTurn, Step
 from gpustream.pipeline.queue import Queue
 from gpustream.pipeline.set_aside import Entry
 from gpustream.pipeline.sink_caller import Interrupted, Rejections, SinkCaller, TimedOut
-from gpustream.pipeline.sink_condition import SinkCondition
+from gpustream.pipeline.sink_health import SinkHealth
 from gpustream.pipeline.spool.lane import Lane
 from gpustream.records import Record
 from gpustream.sinks.base import (
@@ -49,8 +49,9 @@ _LAST_FAILURES_ASIDE, _LAST_FAILURES_IN_LANE = 8, 12
 # After an attempt at a record that is set aside, the lanes come first for this many times as long.
 _LANES_SHARE = 4
 # Only alerts are urgent enough to be tried every few seconds, and there can be many samples.
-_PATIENCE_WITH_OTHER_KINDS = 24
-# Of a flush interval. The rest is for the write, which then ends before the spool is needed.
+_NON_ALERT_BACKOFF_FACTOR = 24
+# Samples are gathered for this fraction of the flush interval. The write can then end before they
+# must be spooled.
 _GATHERING_SHARE = 0.83
 
 
@@ -63,26 +64,28 @@ class Delivery:
         self, sink: Sink, queue: Queue, on_progress: Callable[[], None], letters: DeadLetters | None
     ) -> None:
         self.name, self.queue = str(sink.options.name), queue
-        self.condition = SinkCondition(self.name, queue)
+        self.health = SinkHealth(self.name, queue)
         self.letters = letters
         self._sink, self._on_progress = sink, on_progress
         self._limit = sink.most_at_once or sys.maxsize
         self._searches = {lane: LaneSearch(self._limit) for lane in queue.lanes}
         self._out_of_turn = OutOfTurn(queue)
-        self._trial: Record | None = None
+        self._next_out_of_turn: Record | None = None
         """The record that is to be written out of turn next."""
-        self._caller = SinkCaller(sink, queue, self.condition, letters)
+        self._caller = SinkCaller(sink, queue, self.health, letters)
         self._gathering = sink.options.flush_interval * _GATHERING_SHARE
         self._running, self._pause = anyio.CancelScope(), anyio.CancelScope()
         self._changed = Signal()
         self._waiting_until = math.inf
         self._lanes_first_until = -math.inf
         self._ping_at = -math.inf if sink.ping_interval else math.inf
-        self._is_retired = self._is_ending = self._was_aside_last = self._is_split = False
+        self._is_retired = self._waits_until_empty = self._last_write_was_retry = (
+            self._must_not_merge
+        ) = False
 
     def on_commit(self, may_drop: bool) -> None:
         if may_drop and self.queue.shed():
-            self.condition.note_drops()
+            self.health.note_drops()
         self.look_again()
 
     def look_again(self) -> None:
@@ -95,20 +98,23 @@ class Delivery:
         self.queue.flushed_at = anyio.current_time()
         self.look_again()
 
-    def hurry(self, is_unbounded: bool) -> None:
+    def hurry(self, waits_until_empty: bool) -> None:
         """Write what there is, since no more is coming.
 
-        `is_unbounded` says that the run will wait until the queue is empty, however long it takes.
+        With `waits_until_empty`, the run has no deadline by which the queue must be empty.
         """
-        self._gathering, self._is_ending = 0.0, is_unbounded
-        self.condition.failures = min(self.condition.failures, 1)
+        self._gathering, self._waits_until_empty = 0.0, waits_until_empty
+        self.health.failures = min(self.health.failures, 1)
         for entry in self.queue.set_aside.entries:
             entry.next_attempt = -math.inf
         self._changed.notify()
         self._pause.cancel()
 
     def retire(self) -> None:
-        """Let another take over the queue. A write is left to finish, or it would be repeated."""
+        """Stop, so that a new Delivery can take over the queue.
+
+        A write in progress may finish, since cancelling it would repeat it.
+        """
         self._is_retired = True
         if self._caller.must_finish:  # a write with no deadline cannot be withdrawn
             seconds = self._caller.pacing.deadline() or math.inf
@@ -125,7 +131,7 @@ class Delivery:
                 await anyio.lowlevel.checkpoint()
 
     async def _open_and_write(self) -> Exception | None:
-        """Return the failure that calls for a pause, if it was one that ended this."""
+        """Open the sink and write until a call fails. Return the error if a pause must follow."""
         try:
             await self._caller.open()
             while not self._is_retired:
@@ -138,7 +144,7 @@ class Delivery:
         except _Reopen:
             pass
         except Exception as error:
-            self.condition.note_failure(error)
+            self.health.note_failure(error)
             return error
         finally:
             await self._caller.close()
@@ -146,7 +152,7 @@ class Delivery:
 
     def _next_due(self) -> float:
         queue = self.queue
-        if self._trial or queue.set_aside.is_full:
+        if self._next_out_of_turn or queue.set_aside.is_full:
             return -math.inf
         if not queue.counts.queued:
             return self._ping_at
@@ -155,17 +161,18 @@ class Delivery:
 
     async def _wait_until_due(self) -> None:
         while (due := self._next_due()) > anyio.current_time():
-            is_unproven = self.condition.failures or not self.condition.has_worked
+            is_unproven = self.health.failures or not self.health.has_worked
             if is_unproven and not self._sink.ping_interval and not self.queue.counts.queued:
-                self.condition.note_success()  # it is open, and has nothing else to fail at
+                # The sink opened, and there is no write or ping with which to test it.
+                self.health.note_success()
             self._waiting_until = due
             with anyio.CancelScope(deadline=due):
                 await self._changed.wait()
 
     async def _do_next(self) -> None:
         queue, now = self.queue, anyio.current_time()
-        if record := self._trial:
-            self._trial = None
+        if record := self._next_out_of_turn:
+            self._next_out_of_turn = None
             return await self._write_out_of_turn(record)
         if not queue.counts.queued:
             return await self._ping()
@@ -173,14 +180,14 @@ class Delivery:
         is_lane_due = due is not None and due <= now
         is_new_alert = lane is queue.alerts and not self._searches[lane].suspect
         if entry := queue.set_aside.next_entry():
-            # They take turns with the lanes, so that neither can starve the other.
+            # Set-aside records and the lanes take turns, one write each.
             must_yield = is_lane_due and (
-                is_new_alert or self._was_aside_last or now < self._lanes_first_until
+                is_new_alert or self._last_write_was_retry or now < self._lanes_first_until
             )
             if queue.set_aside.is_full or (entry.next_attempt <= now and not must_yield):
-                self._was_aside_last = True
+                self._last_write_was_retry = True
                 return await self._write_aside(entry)
-        self._was_aside_last = False
+        self._last_write_was_retry = False
         return await self._write_lane(lane, now)
 
     async def _write_lane(self, lane: Lane, now: float) -> None:
@@ -188,7 +195,7 @@ class Delivery:
         lanes = (lane, queue.events) if self._may_merge(lane, now) else (lane,)
         waited_bytes, written, rejected = lane.size, 0, Rejections([])
         taken = queue.take(lanes, search.size)
-        if not (batch := self._ordinary_part(taken, lane)):
+        if not (batch := self._writable_prefix(taken, lane)):
             return
         try:
             rejected = await self._caller.write(batch, is_suspect=batch == [search.suspect])
@@ -198,16 +205,16 @@ class Delivery:
             search.halve(len(batch))
             return
         except Blocked as error:
-            self._is_split = True
+            self._must_not_merge = True
             if len(lanes) == 1:
-                self.condition.note_blockage(lane, error)
+                self.health.note_blockage(lane, error)
                 lane.held_until = anyio.current_time() + LONGEST_PAUSE_SECONDS
             return
         except ReaderGone:
             raise
         except Exception as error:
-            if self._goes_on_at_once(search, batch, error):
-                self.condition.note_failure(error)
+            if self._plan_retry(search, batch, error):
+                self.health.note_failure(error)
                 raise _Reopen from None
             raise
         finally:
@@ -219,21 +226,25 @@ class Delivery:
         if lane is queue.samples:
             self._caller.pacing.note_samples_written(self._caller.seconds, waited_bytes)
         elif not (queue.alerts.size or queue.events.size):
-            self._is_split = False
+            self._must_not_merge = False
         self._note_answer(lane, rejected, is_all_rejected=not written)
 
     def _may_merge(self, lane: Lane, now: float) -> bool:
         """Return whether the events can go with the alerts, which they must not hold up."""
         queue = self.queue
-        if lane is not queue.alerts or self._is_split or not queue.can_merge(now, self._limit):
+        if (
+            lane is not queue.alerts
+            or self._must_not_merge
+            or not queue.can_merge(now, self._limit)
+        ):
             return False
         searches = self._searches[lane], self._searches[queue.events]
         return self._sink.keeps_strict_order or not any(one.is_active for one in searches)
 
-    def _ordinary_part(self, taken: list[Record], lane: Lane) -> list[Record]:
+    def _writable_prefix(self, taken: list[Record], lane: Lane) -> list[Record]:
         """Return the records before the first that is to be set aside, or was written out of turn.
 
-        If that is the very first, it is dealt with here, and the queue is settled.
+        If the first record is such a one, remove it from its lane and return an empty list.
         """
         queue, search, early = self.queue, self._searches[lane], self._out_of_turn
         if taken and search.is_suspect_at_fault and taken[0] == search.suspect:
@@ -241,7 +252,7 @@ class Delivery:
             entry.failures, entry.first_failure = 1, time.monotonic()
             entry.proofs, entry.written_before = 1, queue.counts.written
             search.drop_suspect()
-            self.condition.note_set_aside()
+            self.health.note_set_aside()
             queue.settle(moved=1)
         elif taken and early and early.is_written(taken[0]):
             early.forget(taken[0])
@@ -259,7 +270,7 @@ class Delivery:
         self._on_progress()
         return []
 
-    def _goes_on_at_once(self, search: LaneSearch, batch: list[Record], error: Exception) -> bool:
+    def _plan_retry(self, search: LaneSearch, batch: list[Record], error: Exception) -> bool:
         """Plan the next call after a failed batch, and return whether it should come at once."""
         timed_out = isinstance(error, TimedOut)
         if self._sink.keeps_strict_order:
@@ -269,17 +280,20 @@ class Delivery:
         if _is_about_the_server(error):
             return False
         step = search.note_failure(batch, timed_out, bool(self.queue.set_aside.entries))
-        if step is Step.TRY_ANOTHER:
-            self._trial = self._out_of_turn.choose(batch[0], anyio.current_time())
-            is_last = self._is_ending and not self._trial and self.queue.counts.written > 0
-            search.is_suspect_at_fault |= (
-                is_last and self.condition.failures >= _LAST_FAILURES_IN_LANE
+        if step is Step.WRITE_OUT_OF_TURN:
+            self._next_out_of_turn = self._out_of_turn.choose(batch[0], anyio.current_time())
+            is_last = (
+                self._waits_until_empty
+                and not self._next_out_of_turn
+                and self.queue.counts.written > 0
             )
+            search.is_suspect_at_fault |= is_last and self.health.failures >= _LAST_FAILURES_IN_LANE
         is_asked_to_wait = isinstance(error, Retry) and error.after > 0
-        return not is_asked_to_wait and (step is Step.WRITE_AGAIN or bool(self._trial))
+        return not is_asked_to_wait and (step is Step.WRITE_AGAIN or bool(self._next_out_of_turn))
 
     async def _write_out_of_turn(self, record: Record) -> None:
-        # If it is rejected, the server works too, and it is rejected again in its turn.
+        # A rejection also shows that the server works. The record stays queued, and is counted as
+        # rejected when its turn comes.
         if not (await self._caller.write([record])).records:
             self._out_of_turn.note_written(record)
         self._note_answer(None, Rejections([]), is_all_rejected=False)
@@ -302,25 +316,25 @@ class Delivery:
 
     async def _note_failure_aside(self, entry: Entry, error: Exception) -> None:
         queue, seconds, now = self.queue, self._caller.seconds, anyio.current_time()
-        self.condition.note_failure_aside(error)
+        self.health.note_failure_aside(error)
         entry.failures += 1
         entry.first_failure = min(entry.first_failure, time.monotonic())
         is_proof = queue.counts.written > entry.written_before
         entry.proofs, entry.written_before = entry.proofs + is_proof, queue.counts.written
         longest = LONGEST_PAUSE_SECONDS
-        if entry.record.kind != "alert" and not self._is_ending:
-            longest *= _PATIENCE_WITH_OTHER_KINDS
+        if entry.record.kind != "alert" and not self._waits_until_empty:
+            longest *= _NON_ALERT_BACKOFF_FACTOR
         asked = min(error.after, LONGEST_RETRY_AFTER_SECONDS) if isinstance(error, Retry) else 0.0
         entry.next_attempt = now + max(_growing_pause(entry.failures, longest), seconds, asked)
         self._lanes_first_until = now + _LANES_SHARE * seconds
         is_old = time.monotonic() - entry.first_failure >= GIVE_UP_SECONDS
         is_hopeless = is_old and is_proof and entry.proofs >= _GIVE_UP_PROOFS
-        is_hopeless |= self._is_ending and entry.failures >= _LAST_FAILURES_ASIDE
+        is_hopeless |= self._waits_until_empty and entry.failures >= _LAST_FAILURES_ASIDE
         if is_hopeless or queue.set_aside.is_full:
             await self._caller.keep_dead_letters([entry.record])
             self._settle_aside(entry, is_written=False)
             why = f"it failed {entry.failures} times, and others did not: {describe(error)}"
-            self.condition.note_rejection(why, self.letters and self.letters.path)
+            self.health.note_rejection(why, self.letters and self.letters.path)
 
     def _settle_aside(self, entry: Entry, is_written: bool) -> None:
         if entry in self.queue.set_aside.entries:  # else it was withdrawn meanwhile
@@ -333,20 +347,23 @@ class Delivery:
             await self._caller.ping()
         except Interrupted:
             raise _Reopen from None
-        self.condition.note_success()
+        self.health.note_success()
         self._plan_ping()
 
     def _plan_ping(self) -> None:
         if interval := self._sink.ping_interval:
-            # At random, so that nodes that were started together do not ask together.
+            # The interval has jitter, so that nodes that started together do not ping together.
             self._ping_at = anyio.current_time() + interval * random.uniform(0.8, 1)
 
     def _note_answer(self, lane: Lane | None, rejected: Rejections, is_all_rejected: bool) -> None:
-        """Note that the server works, which puts the blame on any record that has kept failing."""
-        self.condition.note_success(lane)
-        self.condition.is_rejecting = is_all_rejected
+        """Note that the server works.
+
+        Any record that has kept failing is then taken to be at fault.
+        """
+        self.health.note_success(lane)
+        self.health.is_rejecting = is_all_rejected
         if rejected.records:
-            self.condition.note_rejection(rejected.why, self.letters and self.letters.path)
+            self.health.note_rejection(rejected.why, self.letters and self.letters.path)
         self._out_of_turn.note_server_works()
         for search in self._searches.values():
             search.is_suspect_at_fault = bool(search.suspect)
@@ -354,7 +371,7 @@ class Delivery:
 
     async def _back_off(self, asked: float) -> None:
         # At random, so that a fleet does not return to a recovering server all at once.
-        pause = _growing_pause(self.condition.failures, LONGEST_PAUSE_SECONDS)
+        pause = _growing_pause(self.health.failures, LONGEST_PAUSE_SECONDS)
         pause = max(pause * random.uniform(0.5, 1), min(asked, LONGEST_RETRY_AFTER_SECONDS))
         self._ping_at = -math.inf if self._sink.ping_interval else math.inf
         if asked > 0:

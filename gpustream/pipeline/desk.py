@@ -24,7 +24,7 @@ from gpustream.jobs.totals import Job
 from gpustream.node import now_us
 from gpustream.pipeline.flow import Flow
 from gpustream.pipeline.inbox import Inbox, Note, Request
-from gpustream.pipeline.store import Store
+from gpustream.pipeline.store import State, Store
 from gpustream.records import Record
 from gpustream.transforms.job_lifecycle import MOST_JOBS
 from gpustream.transforms.jobs import Jobs
@@ -39,6 +39,7 @@ _STALL_SECONDS = 0.2
 _LOOK_SECONDS = 0.02
 _CROSSING_US = 60_000_000
 _NOTES_AT_ONCE = 200
+_APPLIED = "applied_notes"
 _FULL_INBOX = (
     "the inbox filled up while the agent was away, so the hooks have dropped later starts and "
     "stops; those jobs have no bill. Check `gpustream job list --running` against the scheduler"
@@ -52,10 +53,16 @@ class Desk:
         self._inbox = Inbox(store.folder / "inbox") if store.folder else None
         self._noted: deque[tuple[str, str, int | None]] = deque(maxlen=2 * MOST_JOBS)
         """The verb, job and attempt of the latest notes that were taken."""
+        self._applied: set[str] = set()
+        """The digests of the notes that have been applied, and whose files may still be there."""
         self._reading = anyio.Lock()
         self._begun = anyio.Event()
         self._overdue_at = math.inf
         self._last_us = 0
+
+    def state(self) -> State:
+        """Saved with the jobs, this keeps a restart from billing a note's job a second time."""
+        return {_APPLIED: sorted(self._applied) or None}
 
     async def finish_earlier_boots(self) -> None:
         """Take the notes from before the node booted, ahead of the event that ends all its jobs."""
@@ -72,9 +79,12 @@ class Desk:
         try:
             while True:
                 await anyio.sleep(_INBOX_SECONDS if self._find() else _IDLE_SECONDS)
-                if self._inbox and (taken := self._inbox.taken()):
+                # While notes are being applied, some have a digest here and are not yet `taken`.
+                if self._inbox and not self._reading.locked() and (taken := self._inbox.taken()):
+                    applied = set(self._applied)
                     await self._store.flush()
                     await self._inbox.remove(taken)
+                    self._applied -= applied
                 await self._take_notes()
                 self._stop_strays()
         finally:
@@ -222,9 +232,14 @@ class Desk:
             return
         async with self._reading:
             notes, host = await inbox.read(), self._flow.pipeline.host
+            if notes and (known := set(self._store.saved.pop(_APPLIED, ()))):
+                inbox.take([note for note in notes if note.digest() in known])
+                notes = [note for note in notes if note.digest() not in known]
+                self._applied |= known
             if earlier := [note for note in notes if not note.is_of_this_boot()]:
-                await self._hand_in(inbox, earlier)
-                # They are known to have run until the last note, and cannot have outlived the boot.
+                await self._apply_notes(inbox, earlier)
+                # These jobs were still running at the last note before the reboot, so they end at
+                # that note's time.
                 started = {note.request.job_id for note in earlier}
                 running = jobs.books[host].running.values()
                 left = [
@@ -236,16 +251,17 @@ class Desk:
                 self._stop_now(left, "reboot", min(earlier[-1].time_us, now_us()))
             if only_earlier_boots:
                 return
-            await self._hand_in(inbox, [note for note in notes if note.is_of_this_boot()])
+            await self._apply_notes(inbox, [note for note in notes if note.is_of_this_boot()])
             if inbox.was_full():
                 self._flow.inject([jobs_uncounted(now_us(), host, _FULL_INBOX)])
             self._overdue_at = anyio.current_time() + _INBOX_SECONDS + _STALL_SECONDS
 
-    async def _hand_in(self, inbox: Inbox, notes: list[Note]) -> None:
+    async def _apply_notes(self, inbox: Inbox, notes: list[Note]) -> None:
         done = 0
         try:
             while some := notes[done : done + _NOTES_AT_ONCE]:
                 now, done = now_us(), done + len(some)
+                self._applied.update(note.digest() for note in some)
                 self._noted += ((n.verb, n.request.job_id, n.request.attempt) for n in some)
                 self._flow.inject(
                     [self._event(n.verb, min(n.time_us, now), n.request) for n in some]

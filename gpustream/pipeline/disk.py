@@ -16,7 +16,7 @@ from gpustream.pipeline.ownership import OWNER_FILE
 from gpustream.pipeline.spool.files import KEY, SAMPLES, Files, Filing, Survey
 from gpustream.pipeline.spool.frames import Frame
 
-# The backup may be this much behind while only totals and baselines change, as after a kill.
+# The backup may lag by this long while only totals and baselines change.
 _BACKUP_SECONDS = 60.0
 _SAMPLES_SYNC_SECONDS = 5.0
 
@@ -33,7 +33,7 @@ class Work:
     removed: list[str] = field(default_factory=list)
     wanted: list[str] = field(default_factory=list)
     sync: bool = False
-    """Whether it must outlive a power cut before it counts as done."""
+    """If this is true, the save is fsynced before it counts as done."""
     room: float = 0.0
     """How many times its reserve the disk must have free, though no samples may wait just now."""
 
@@ -65,7 +65,7 @@ class Disk:
     def open(self) -> tuple[dict[str, bytes], Survey]:
         state, is_whole = self.database.open()
         try:
-            state, is_whole = self._better_of_both(state, is_whole)
+            state, is_whole = self._restore_from_backup_if_needed(state, is_whole)
             survey = self._files.survey(state, is_whole)
         except BaseException:
             self.close()
@@ -112,7 +112,7 @@ class Disk:
                 outcome.error = outcome.error or error
         return outcome
 
-    def _better_of_both(
+    def _restore_from_backup_if_needed(
         self, state: dict[str, bytes], is_whole: bool
     ) -> tuple[dict[str, bytes], bool]:
         """Return the state to carry on from, and whether it is whole."""
@@ -126,7 +126,7 @@ class Disk:
         if damage := self.database.damage or ("was empty" if has_been_saved else None):
             fate = (
                 f"it has been restored from {self._backup.path.name}; check the disk, and "
-                "whatever cleans that folder"
+                "any job that deletes files in that folder"
                 if is_copy_whole
                 else "there is no sound backup. Faults that still hold are found again from the "
                 "kernel log and the GPUs, but alerts that fired before will get no resolution, "

@@ -14,7 +14,7 @@ _KEY = "downtime"
 class Downtime:
     def __init__(self) -> None:
         self.seconds = 0.0
-        """In all, between the runs that have used this state."""
+        """This is the total time between the runs that have used this state."""
         self.unclean_stops = 0
         self._is_counted = self._is_running = False
 

@@ -67,7 +67,7 @@ class Figures:
             "slow_saves": self._store.slow_saves,
             "unclean_stops": self._downtime.unclean_stops,
             "downtime_seconds": self._downtime.seconds,
-            "records_skipped": sum(one.left_out for one in self._flow.mishaps()),
+            "records_skipped": sum(one.left_out for one in self._flow.transform_errors()),
         }  # fmt: skip
 
     def _sources(self) -> Iterator[_Part]:
@@ -84,7 +84,7 @@ class Figures:
                 values = _of_counts(shown) | {"queue_bytes": 0, "oldest_age_seconds": 0.0}
             elif delivery in self._flow.outlets.deliveries:
                 values = _of_queue(delivery.queue, now)
-                if last := delivery.condition.last_error:
+                if last := delivery.health.last_error:
                     age = round(time.monotonic() - last[1], 3)
                     values |= {"last_error": last[0], "last_error_age_seconds": age}
             else:

@@ -7,15 +7,15 @@ import msgspec
 
 from gpustream import node
 from gpustream.node import now_us
-from gpustream.pipeline.chain import Chain, Mishaps, Then, advance_to
+from gpustream.pipeline.chain import Chain, Then, TransformErrors, advance_to
 from gpustream.pipeline.clock import WallClock
 from gpustream.pipeline.config import Pipeline
 from gpustream.pipeline.fleet import Fleet
 from gpustream.pipeline.ledger import Ledger
 from gpustream.pipeline.outlets import Outlets
 from gpustream.pipeline.registry import is_built_in
+from gpustream.pipeline.state_matching import inherited_keys, stored_types
 from gpustream.pipeline.store import Position, State, Store
-from gpustream.pipeline.succession import inherited_keys, stored_types
 from gpustream.pipeline.troubles import Troubles, resolution
 from gpustream.records import Kind, PartitionTime, Record, Value, info_event
 from gpustream.sources.base import Batch, Source
@@ -28,7 +28,8 @@ from gpustream.units import format_duration, microseconds
 
 logger = logging.getLogger(__name__)
 
-# That a poll can be on its way from a driver process. Beyond it, a record's time tells nothing.
+# A poll takes at most this long to arrive from a driver process. An older timestamp is not counted
+# as waiting time.
 _OLDEST_SECONDS = 0.8
 
 
@@ -105,13 +106,15 @@ class Flow:
         self.ledger.adopt(self._own_alerts())
         chains, old = _chains_of(pipeline), {chain.key: chain for chain in self._chains()}
         kept = [one for c in chains if c.key in old for one in c.carry_over(old[c.key])]
-        elders = {c.key_of(one): one for c in old.values() for one in c.transforms}
-        keys = inherited_keys(chains, {key: one.stored_as for key, one in elders.items()})
+        old_transforms = {c.key_of(one): one for c in old.values() for one in c.transforms}
+        keys = inherited_keys(chains, {key: one.stored_as for key, one in old_transforms.items()})
         succeeded = set()
-        for one, elder in ((one, elders[key]) for one, own in keys.items() for key in own):
-            succeeded.add(elder)
-            if isinstance(one, RuleTransform) and isinstance(elder, RuleTransform):
-                one.inherit(elder)
+        for one, predecessor in (
+            (one, old_transforms[key]) for one, own in keys.items() for key in own
+        ):
+            succeeded.add(predecessor)
+            if isinstance(one, RuleTransform) and isinstance(predecessor, RuleTransform):
+                one.inherit(predecessor)
 
         def end(one: Transform, _: int) -> list[Record]:
             if one in succeeded:
@@ -161,7 +164,10 @@ class Flow:
         return self._is_settled and all(is_built_in(one) and not one.lag_us for one in transforms)
 
     def note_unrecorded_change(self) -> None:
-        """Have the next save take the whole state, though no record has told of a change."""
+        """Make the next save write the whole state.
+
+        Call this after a change that emitted no record.
+        """
         self._is_settled = False
 
     def is_pressing(self) -> bool:
@@ -176,8 +182,8 @@ class Flow:
     def filters_out(self, alert: Record) -> bool:
         return self._chain.filters_out(alert)
 
-    def mishaps(self) -> list[Mishaps]:
-        return [one for chain in self._chains() for one in chain.mishaps()]
+    def transform_errors(self) -> list[TransformErrors]:
+        return [one for chain in self._chains() for one in chain.transform_errors()]
 
     def hold_us(self) -> int:
         """How long after a sample's time a window may still hold it."""
@@ -197,7 +203,8 @@ class Flow:
         if records and records[-1].kind == "sample":
             self._sampled_us = records[-1].time_us
         if source.live:
-            # The second that a kill may lose counts from the poll.
+            # A kill may lose one second of samples, measured from the poll and not from its
+            # arrival.
             age = min((now_us() - records[0].time_us) / 1e6, _OLDEST_SECONDS) if records else 0
             self.commit(records, None, position, not self.pipeline.is_fleet, age=max(age, 0))
             return

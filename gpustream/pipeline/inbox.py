@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import os
 import threading
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 MOST_NOTES = 100_000
 """The hooks leave no more than this."""
-_MOST_NOTES_OF_FIRST_HOOKS = 10_000
+_LIMIT_OF_RELEASED_HOOKS = 10_000
 _LARGEST_NOTE = 64 << 10
 _PATIENCE_SECONDS = 1.0
 
@@ -33,7 +34,7 @@ _Text = Annotated[str, msgspec.Meta(max_length=LONGEST_NAME)]
 class Request(msgspec.Struct):
     job_id: _Name
     devices: Annotated[list[_Name], msgspec.Meta(min_length=1, max_length=256)] | None = None
-    """None is all, unless the job has its devices already."""
+    """None means all devices for a new job, and no change for a running one."""
     strict: bool = False
     """Whether a device that is not here is an error. For a hook, the others should still count."""
     exclusive: bool = False
@@ -48,7 +49,8 @@ class Request(msgspec.Struct):
 
     @property
     def has_kernel_names(self) -> bool:
-        """Whether it is from Slurm, to which an AMD GPU's address is its first partition."""
+        """Return whether the devices have Slurm's names, where an AMD GPU's PCI address means its
+        first partition."""
         return self.scheduler == "slurm" and bool(self.devices) and not self.strict
 
     def resolve_kernel_names(self) -> None:
@@ -64,6 +66,11 @@ class Note(msgspec.Struct):
     request: Request
     boot_id: str | None = None
 
+    def digest(self) -> str:
+        """Return a short text that tells this note from any other."""
+        facts = repr((self.verb, self.time_us, self.request.job_id))
+        return hashlib.blake2b(facts.encode(), digest_size=8).hexdigest()
+
     def is_of_this_boot(self) -> bool:
         """The id is proof, whereas the clock is often set soon after a boot."""
         if self.boot_id and node.boot_id():
@@ -75,7 +82,7 @@ class Inbox:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._read: dict[str, Note | None] = {}
-        """By the name of its file: a note, or None once it has been taken or found to be bad."""
+        """This maps each file to its note, or to None once that is applied or found invalid."""
         self._listed = 0
         self._progress_at = 0.0
         self._busy = threading.Lock()
@@ -110,10 +117,11 @@ class Inbox:
             self._read |= {name: None for name, one in list(self._read.items()) if id(one) in taken}
 
     def was_full(self) -> bool:
-        """Return, once, whether it held as many notes as make a hook give up."""
+        """Return whether the last listing reached the limit at which hooks stop writing, and reset
+        that."""
         listed, self._listed = self._listed, 0
         # Hooks that run at the same moment can each add one more.
-        return listed >= MOST_NOTES or 0 <= listed - _MOST_NOTES_OF_FIRST_HOOKS < 16
+        return listed >= MOST_NOTES or 0 <= listed - _LIMIT_OF_RELEASED_HOOKS < 16
 
     def taken(self) -> list[str]:
         return [name for name, note in list(self._read.items()) if note is None]

@@ -57,7 +57,7 @@ class Intake:
         return self.summary() or (None if self.has_ended else "it is starting")
 
     def skipped(self) -> int:
-        """Return how many records it has had to skip, or has made so badly that they were."""
+        """Return how many records the source skipped, plus the invalid ones that it produced."""
         return int(self.source.figures().get("records_skipped", 0)) + self._guard.left_out
 
     def summary(self) -> str:

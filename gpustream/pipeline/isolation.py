@@ -1,4 +1,4 @@
-"""Tells a record that always fails from a server that is down.
+"""Finds out whether writes fail because of one record or because the server is down.
 
 Both give the same error, so the only way to tell is to send something else. After a few failures
 a lane's first record is written alone, and if that fails too, one other record is written out of
@@ -14,7 +14,7 @@ from gpustream.pipeline.queue import Queue
 from gpustream.pipeline.set_aside import order_key
 from gpustream.records import Record
 
-# Most failures pass, and to search after each one would only disturb the order.
+# Most failures are transient, and a search after each one would reorder records for nothing.
 _FAILURES_BEFORE_SEARCH = 3
 _MOST_CANDIDATES = 1000
 _MOST_REMEMBERED = 1000
@@ -25,7 +25,7 @@ class Step(Enum):
 
     PAUSE = auto()
     WRITE_AGAIN = auto()
-    TRY_ANOTHER = auto()
+    WRITE_OUT_OF_TURN = auto()
 
 
 class LaneSearch:
@@ -61,7 +61,11 @@ class LaneSearch:
         self.size = self._limit
 
     def note_failure(self, batch: list[Record], timed_out: bool, is_eager: bool) -> Step:
-        """`is_eager` skips the first pauses, for a server that is known to fail single records."""
+        """Note a failed write, and return the next step.
+
+        With `is_eager` the search starts at once, since this server has failed single records
+        before.
+        """
         self._failures += 1
         is_searching = self.is_active or timed_out or is_eager
         if len(batch) > 1:
@@ -75,7 +79,7 @@ class LaneSearch:
         if not (has_failed_before or timed_out):
             return Step.WRITE_AGAIN
         self.suspect = batch[0]
-        return Step.TRY_ANOTHER
+        return Step.WRITE_OUT_OF_TURN
 
 
 class OutOfTurn:
@@ -99,8 +103,8 @@ class OutOfTurn:
             return None
         alerts = [one for one in untried if one.kind == "alert"]
         newest = [one for one in candidates if one.kind == "alert"][-1:]
-        # The nearest disturbs the order least. But its neighbours may well share the suspect's
-        # fault, so the later attempts go to the newest alerts and to any record, by turns.
+        # The first attempt is the next record, which changes the order least. It may fail for the
+        # suspect's reason, so later ones alternate between the newest alert and a random record.
         if not self._attempts:
             chosen = untried[0]
         elif alerts and (self._attempts % 2 or alerts[-1:] == newest):
@@ -132,7 +136,8 @@ class OutOfTurn:
         queue, candidates = self._queue, []
         for lane in (lane for lane in queue.lanes if lane.held_until <= now):
             first, last = queue.peek(lane, _MOST_CANDIDATES)
-            # What lies between the two is unknown, so only these cannot have one to follow.
+            # The records between `first` and `last` are not read. So a record from `last` is safe
+            # only if it needs no predecessor: a sample, an event or a firing.
             last = [r for r in last if order_key(r) is None or r.values.get("state") == "firing"]
             seen = set()
             for record in (one for one in first + last if not self.is_written(one)):

@@ -32,11 +32,12 @@ class _Past(NamedTuple):
 class Entry:
     alert: Record
     origin: str = ""
-    """The sink whose own transforms raised it, if it is such a one."""
+    """This names the sink whose transforms raised the alert. It is empty if the pipeline's
+    transforms did."""
     is_withheld: bool = False
     """Whether the pipeline's own transforms kept it from all the sinks."""
     sinks: set[str] = field(default_factory=set)
-    """Those that were given the firing, and are therefore owed the resolution."""
+    """These sinks got the firing, so they must get the resolution."""
 
 
 class Ledger:
@@ -84,17 +85,21 @@ class Ledger:
         self.note(passed, sink)
         self.note([a for a in withheld if a.values.get("state") != "firing"], sink, True)
 
-    def owed_to(self, sink: str, given: list[Record]) -> list[Record]:
-        """Note the alerts that a sink is being given, and return the resolutions that it lacks.
+    def note_sent(self, sink: str, records: list[Record]) -> None:
+        """Note which firing alerts a sink is being given."""
+        for alert in (one for one in records if one.kind == "alert"):
+            if entry := self._active.get(alert.values.get("alert_id", "")):
+                entry.sinks.add(sink)
+
+    def missing_resolutions(self, sink: str, records: list[Record]) -> list[Record]:
+        """Return this commit's resolutions that the sink needs and that are not in `records`.
 
         A filter or `min_severity` can have changed since the firing, which the sink would then
         show for good.
         """
-        ids = {one.values.get("alert_id", "") for one in given if one.kind == "alert"}
-        for alert_id in ids & self._active.keys():
-            self._active[alert_id].sinks.add(sink)
-        owed = (entry.alert for entry in self.changes if sink in entry.sinks)
-        return [alert for alert in owed if alert.values["alert_id"] not in ids]
+        ids = {one.values.get("alert_id") for one in records if one.kind == "alert"}
+        needed = (entry.alert for entry in self.changes if sink in entry.sinks)
+        return [alert for alert in needed if alert.values["alert_id"] not in ids]
 
     def active(self, current: Iterable[Record] = ()) -> list[Record]:
         """`current` has the counts and values of now, as the transforms hold them."""

@@ -210,9 +210,9 @@ class Outlets:
         while not all(delivery.queue.has_room for delivery in self.deliveries):
             await self._progress.wait()
 
-    async def drain(self, is_unbounded: bool) -> None:
+    async def drain(self, waits_until_empty: bool) -> None:
         for delivery in self.deliveries:
-            delivery.hurry(is_unbounded)
+            delivery.hurry(waits_until_empty)
         while any(delivery.queue.counts.queued for delivery in self.deliveries):
             await self._progress.wait()
 

@@ -40,7 +40,8 @@ def conflict(pipeline: "Pipeline") -> str | None:
     """Return why this pipeline may not use its state folder, if that is another file's."""
     folder, own = pipeline.state_dir, _describe(pipeline)
     if not folder or not own or not (owner := _read(folder)) or owner.name != own.name:
-        return None  # to give two names one folder takes a decision, which is respected
+        # Pipelines with different names share a folder only if the user set `state_dir` so.
+        return None
     try:
         if Path(owner.path).samefile(own.path):
             return None
@@ -56,7 +57,8 @@ def conflict(pipeline: "Pipeline") -> str | None:
 
 
 def prepare(pipeline: "Pipeline") -> None:
-    """Raise Refused if the folder is another file's. Fetch it if the pipeline has been renamed."""
+    """Raise Refused if the folder is another file's. If the pipeline has been renamed, move its old
+    folder here."""
     if problem := conflict(pipeline):
         raise Refused(problem)
     folder, own = pipeline.state_dir, _describe(pipeline)
@@ -118,7 +120,8 @@ def _was_renamed(old: _Owner, new: _Owner) -> bool:
         old.text_digest == new.text_digest,
         old.parts_digest == new.parts_digest,
     )
-    if old.path == new.path:  # with the same text, a variable gives one file several names
+    # If the text is unchanged, the name came from a variable, so this is another instance.
+    if old.path == new.path:
         return has_same_parts and not has_same_text
     return (has_same_text or has_same_parts) and not Path(old.path).exists()
 

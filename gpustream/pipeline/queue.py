@@ -45,9 +45,9 @@ class Counts:
     dropped: int = 0
     rejected: int = 0
     damaged: int = 0
-    """Of those dropped, the ones that could not be read back from the disk."""
+    """This counts the dropped records that could not be read back from the disk."""
     deleted: int = 0
-    """Of those rejected, the ones that the dead letters had no room for."""
+    """This counts the rejected records that did not fit in the dead-letter file."""
 
     @property
     def lost(self) -> int:
@@ -69,8 +69,9 @@ class Queue:
         self.flushed_at = -math.inf
         self.sampled_at: float | None = None
         """When it was last given a sample."""
-        self.takes_windows = False
-        """Whether its samples too wait for their commit, as a window closed twice would differ."""
+        self.holds_samples_until_saved = False
+        """If this is true, samples also wait until they are saved. Otherwise a kill could make
+        `aggregate` emit one window twice, with different values."""
         self.is_read_again = False
         """Whether its source would give again what a kill takes from its memory, as Kafka does."""
         self.limit_reached = 0
@@ -88,7 +89,8 @@ class Queue:
     def configure(
         self, max_size: int, samples: bool = False, urgent: bool = False, can_grow: bool = False
     ) -> None:
-        """Set the size, and whether `samples` and the `urgent` other kinds are kept on disk.
+        """Set the size. `samples` keeps samples on disk, and `urgent` keeps alerts, events and jobs
+        on disk.
 
         A queue that `can_grow` takes more than `max_size` if its sink needs large batches.
         """
@@ -142,7 +144,10 @@ class Queue:
         return self.samples if kind == "sample" else self.alerts if kind == "alert" else self.events
 
     def put(self, records: list[Record], commit: int, now: float, age: float = 0.0) -> bool:
-        """Return whether any of them is no sample. They count as having waited for `age`."""
+        """Queue the records, as if they had arrived `age` seconds ago.
+
+        Return whether any is an alert, event or job.
+        """
         is_urgent, self._commit = False, commit
         for kind, run in groupby(records, attrgetter("kind")):
             lane, same = self.lane_of(kind), list(run)
@@ -269,8 +274,11 @@ class Queue:
         return first, last.frame.records() if last and has_more else []
 
     def settle(self, written: int = 0, rejected: int = 0, moved: int = 0) -> None:
-        """End a `take`. This many from the start of its batch are done with, or `moved` to
-        `set_aside`. The rest will be taken again."""
+        """Finish the batch from `take`.
+
+        Remove its first `written + rejected + moved` records from their lanes, and leave the rest
+        queued.
+        """
         taken, self._taken = self._taken, []
         left = written + rejected + moved
         for _, chunk in taken:
@@ -300,7 +308,9 @@ class Queue:
         self.counts.queued -= count
 
     def _is_early(self, lane: Lane, chunk: Chunk) -> bool:
-        return chunk.commit > self.released and (lane is not self.samples or self.takes_windows)
+        return chunk.commit > self.released and (
+            lane is not self.samples or self.holds_samples_until_saved
+        )
 
     def _is_ready(self, lane: Lane, now: float = math.inf) -> bool:
         first = lane.head

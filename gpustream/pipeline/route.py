@@ -69,7 +69,7 @@ class Route:
 
     def problem(self) -> str | None:
         """Return why the sink is failing, if it is."""
-        if self.delivery and (problem := self.delivery.condition.problem()):
+        if self.delivery and (problem := self.delivery.health.problem()):
             return problem
         if self._view_error and time.monotonic() - self._view_started < _VIEW_PROBATION_SECONDS:
             return self._view_error
@@ -77,11 +77,14 @@ class Route:
 
     def is_failing(self) -> bool:
         """Return whether it has a problem, or its server has rejected the last record."""
-        return bool(self.problem() or (self.delivery and self.delivery.condition.is_rejecting))
+        return bool(self.problem() or (self.delivery and self.delivery.health.is_rejecting))
 
     def has_worked(self) -> bool:
-        """Return whether the lack of a problem means anything yet."""
-        if self.delivery and not self.delivery.condition.has_worked:
+        """Return whether the sink has succeeded once.
+
+        Until then, having no problem does not show that it works.
+        """
+        if self.delivery and not self.delivery.health.has_worked:
             return False
         return not self._view or time.monotonic() - self._view_started >= _VIEW_PROBATION_SECONDS
 
@@ -112,7 +115,7 @@ class Route:
         has_disk = bool(folder) and kind != "memory"
         queue.configure(buffer.max_size or usual, is_spooled, has_disk, not buffer.max_size)
         queue.is_read_again = is_fleet
-        queue.takes_windows = bool(self.chain.lag_us) and not is_fleet
+        queue.holds_samples_until_saved = bool(self.chain.lag_us) and not is_fleet
         queue.samples.is_transit = is_fleet and not is_spooled
         if folder and not letters.path:
             letters = replace(
@@ -139,7 +142,8 @@ class Route:
         for chooser in self._job_filters:
             own = [r for r in own if r.tags["entity"] != "job" or not chooser.excludes_job(r.tags)]
         if self._ledger.changes and "alert" in kinds:
-            own += self._ledger.owed_to(self.name, own)
+            self._ledger.note_sent(self.name, own)
+            own += self._ledger.missing_resolutions(self.name, own)
         return own
 
     def show(self, records: list[Record]) -> None:
@@ -158,7 +162,7 @@ class Route:
     def show_active_alerts(self) -> None:
         if self.current:
             shown = self.apply(self._ledger.active_for(self.name), None)
-            self._ledger.owed_to(self.name, shown)
+            self._ledger.note_sent(self.name, shown)
             self.current.update(shown)
 
     async def run(self, predecessor: "Route | None") -> None:

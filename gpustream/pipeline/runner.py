@@ -67,14 +67,14 @@ class Runner:
         return self.flow.pipeline
 
     def stop(self) -> None:
-        """End the run at someone's wish, so what that leaves unsent is no failure."""
+        """Stop the run on request. Records that stay unsent do not make it exit 1."""
         self._is_interrupted = True
         self._wind_down()
 
     def require_nothing_lost(self) -> None:
         """After `run`: raise GpustreamError if it ended by itself, having lost records."""
-        if not self._is_interrupted and (shortfalls := self.sink_alerts.shortfalls()):
-            raise GpustreamError(f"records were lost: {'; '.join(shortfalls)}")
+        if not self._is_interrupted and (loss_messages := self.sink_alerts.loss_messages()):
+            raise GpustreamError(f"records were lost: {'; '.join(loss_messages)}")
 
     def _wind_down(self) -> None:
         """Stop reading, and give the sinks DRAIN_SECONDS to take what is queued."""
@@ -118,7 +118,7 @@ class Runner:
         now = anyio.current_time()
         self._state_times = self._state_times[0] if self._state_times else now, now
         state = self.flow.state() | self.inlets.state() | self.presence.state()
-        state |= self.downtime.state()
+        state |= self.downtime.state() | self.desk.state()
         return state | {"gpus": self.engines.inventories()} if self.engines else state
 
     def _is_state_due(self) -> bool:
@@ -139,7 +139,7 @@ class Runner:
                 self.sink_alerts.review()
                 self.flow.finish()
                 with self._draining:
-                    await self.flow.outlets.drain(is_unbounded=not self.stopping.is_set())
+                    await self.flow.outlets.drain(waits_until_empty=not self.stopping.is_set())
             background.cancel_scope.cancel()
 
     async def _read_all(

@@ -11,7 +11,8 @@ MOST_RECORDS = 1000
 
 
 def order_key(record: Record) -> Hashable | None:
-    """Return what the records have in common that must not overtake each other, if any must not.
+    """Return a key. Records with the same key must be written in order, and None means that order
+    does not matter.
 
     A resolution that came before its firing would leave the alert firing for good, and likewise
     for the end of a job. Samples and events carry their own time, and mean the same in any order.

@@ -17,7 +17,8 @@ from gpustream.wording import counted, shorten
 SINK_DOWN_SECONDS = 60.0
 QUIET_SECONDS = 900.0
 """`records_lost` ends when nothing more has been lost for this long."""
-# Long enough for the alert to be seen, and short enough not to keep a healthy node drained.
+# `storage_down` fires for this long after a restore from the backup. It is brief, so that a healthy
+# node is not left drained.
 _RESTORED_SECONDS = 3.0
 
 
@@ -30,7 +31,7 @@ class Loss(NamedTuple):
 
 
 @dataclass
-class _Episode:
+class _LossPeriod:
     count: int
     last_loss: float
 
@@ -40,8 +41,9 @@ class SinkAlerts:
         self._flow, self._store, self._inlets = flow, store, inlets
         self._announced: dict[tuple[str, bool], int] = {}
         self._skipped: Counter[str] = Counter()
-        """By source or transform: what it has skipped in this run, also before a reload."""
-        self._episodes: dict[str, _Episode] = {}
+        """This counts the records that each source or transform has skipped in this run, across
+        reloads."""
+        self._periods: dict[str, _LossPeriod] = {}
         self._orphans_since: dict[str, float] = {}
         self._loss_seen_at: float | None = None
         self._before: dict[str, Counts] = {}
@@ -64,8 +66,9 @@ class SinkAlerts:
                 self._review_sink(route)
             self._review_losses()
 
-    def shortfalls(self) -> list[str]:
-        """Return what this run has lost or failed to write, for one that ends by itself."""
+    def loss_messages(self) -> list[str]:
+        """Return a message for each component that lost records or left them unwritten in this
+        run."""
         self._new_skips()
         found = [f"{name} skipped {counted(n, 'record')}" for name, n in self._skipped.items() if n]
         for route in self._flow.outlets.routes:
@@ -97,7 +100,8 @@ class SinkAlerts:
             waiting = f" ({counted(queued, 'record')} queued)" if queued else ""
             message = f"the sink {route.name} is failing: {shorten(problem, 400)}{waiting}"
             troubles.report(SINK_DOWN, route.name, message, grace=SINK_DOWN_SECONDS)
-        elif route.has_worked():  # or each restart would end the alert of a sink that is down
+        # Without this test, each restart would resolve the alert of a sink that is down.
+        elif route.has_worked():
             troubles.report(SINK_DOWN, route.name, None)
         else:
             troubles.stop_waiting(SINK_DOWN, route.name)
@@ -113,9 +117,9 @@ class SinkAlerts:
         self._review_orphans(self._store.queues.orphans(), now)
         for alert in troubles.alerts():
             if alert.tags["rule"] == RECORDS_LOST:  # which an earlier run may have raised
-                first = _Episode(int(alert.values.get("count", 0)), now)
+                first = _LossPeriod(int(alert.values.get("count", 0)), now)
                 if (
-                    now - self._episodes.setdefault(alert.tags["id"], first).last_loss
+                    now - self._periods.setdefault(alert.tags["id"], first).last_loss
                     > QUIET_SECONDS
                 ):
                     how = "nothing more has been lost"
@@ -133,12 +137,12 @@ class SinkAlerts:
         """Raise or prolong the alert. The first `{}` in `message` stands for the count so far."""
         troubles = self._flow.troubles
         firing = troubles.firing(RECORDS_LOST, component)
-        episode = self._episodes.get(component)
+        period = self._periods.get(component)
         if firing:
             count += int(firing.values.get("count", 0))
-        elif episode and troubles.is_waiting(RECORDS_LOST, component):
-            count += episode.count
-        self._episodes[component] = _Episode(count, time.monotonic())
+        elif period and troubles.is_waiting(RECORDS_LOST, component):
+            count += period.count
+        self._periods[component] = _LossPeriod(count, time.monotonic())
         text = message.replace("{}", counted(count, "record"), 1) if count else message
         troubles.report(RECORDS_LOST, component, text, count=count)
         self._flow.note_unrecorded_change()
@@ -158,10 +162,10 @@ class SinkAlerts:
         if own.damaged:
             causes.append("its spool was damaged; check the disk")
         if own.rejected and route and route.delivery:
-            letters, why = route.delivery.letters, route.delivery.condition.last_rejection
+            letters, why = route.delivery.letters, route.delivery.health.last_rejection
             kept = f"; they are in {letters.path}, for `replay`" if letters else ""
             if own.deleted:
-                kept += f", but for {own.deleted:,} that there was no room for"
+                kept += f", except {own.deleted:,} that did not fit"
             causes.append(f"they were rejected ({shorten(why, 300)}){kept}")
         return "; ".join(causes) or "they were lost as the agent stopped, or while it was down"
 
@@ -181,9 +185,9 @@ class SinkAlerts:
         for intake in self._inlets.intakes:
             cause = f"the source {intake.name} has skipped {{}}; the log says why"
             yield Loss(f"source/{intake.name}", intake.skipped(), cause)
-        for _, key, left_out, passed_by, _ in self._flow.mishaps():
+        for _, key, left_out, bypassed, _ in self._flow.transform_errors():
             # Behind Kafka, the late samples may be repeats that an agent has sent again.
             if not self._flow.pipeline.is_fleet:
                 yield Loss(key, left_out, f"{key} has left out {{}}; the log says why")
-            cause = f"{key} has failed on {{}}, which passed it unchanged; the log says why"
-            yield Loss(key, passed_by, cause, is_gone=False)
+            cause = f"{key} has failed on {{}}, which went on unchanged; the log says why"
+            yield Loss(key, bypassed, cause, is_gone=False)

@@ -12,7 +12,7 @@ from gpustream.errors import describe
 from gpustream.pipeline.dead_letters import DeadLetters
 from gpustream.pipeline.pacing import Pacing
 from gpustream.pipeline.queue import Queue
-from gpustream.pipeline.sink_condition import SinkCondition
+from gpustream.pipeline.sink_health import SinkHealth
 from gpustream.records import RECORDS_LOST, Record
 from gpustream.sinks.base import PartlyRejected, Rejected, Retry, Sink
 from gpustream.units import format_duration
@@ -27,7 +27,8 @@ class TimedOut(Retry):
 
 
 class Interrupted(TimedOut):
-    """A call that was likely to fail has made way for a new alert."""
+    """A ping, or the retry of a failing record, was cancelled so that a new alert can be
+    written."""
 
 
 class Rejections(NamedTuple):
@@ -37,19 +38,20 @@ class Rejections(NamedTuple):
 
 class SinkCaller:
     def __init__(
-        self, sink: Sink, queue: Queue, condition: SinkCondition, letters: DeadLetters | None
+        self, sink: Sink, queue: Queue, health: SinkHealth, letters: DeadLetters | None
     ) -> None:
         self.pacing = Pacing(queue, sink.options.timeout, may_grow=sink.is_remote)
         self.seconds = 0.0
         """How long the last call took."""
-        self._sink, self._queue, self._condition, self._letters = sink, queue, condition, letters
+        self._sink, self._queue, self._health, self._letters = sink, queue, health, letters
         self._interruptible: tuple[anyio.CancelScope, float] | None = None
-        """The call in progress, if a new alert should end it, and the last commit before it."""
+        """This is set while a new alert may cancel the current call. It holds the call's cancel
+        scope and the last alert commit before the call."""
 
     @property
     def must_finish(self) -> bool:
         """Whether a call is in progress that would be repeated if it were cancelled."""
-        return self._condition.busy_since is not None and not self._interruptible
+        return self._health.busy_since is not None and not self._interruptible
 
     def make_way_for_new_alerts(self) -> None:
         if self._interruptible:
@@ -68,8 +70,8 @@ class SinkCaller:
     ) -> Rejections:
         """Return the records that were rejected. Raises Rejected if it is unknown which they are.
 
-        A record that has failed before may be the only one that the server is slow over. So one
-        that is set aside gets the longest deadline, and a new alert waits for neither kind.
+        A set-aside record gets the longest deadline, since the server may be slow on that record
+        alone. A new alert cancels the write of a suspect or set-aside record.
         """
         is_interruptible = (is_suspect or is_set_aside) and not self.pacing.is_server_slow
         deadline, rejections = self.pacing.deadline(is_longest=is_set_aside), Rejections([])
@@ -105,7 +107,7 @@ class SinkCaller:
         is_interruptible: bool = False,
     ) -> None:
         queue = self._queue
-        began = self._condition.busy_since = time.monotonic()
+        began = self._health.busy_since = time.monotonic()
         try:
             with anyio.move_on_after(seconds) as timer, anyio.CancelScope() as interruption:
                 if is_interruptible:
@@ -113,7 +115,7 @@ class SinkCaller:
                 await call()
         finally:
             self.seconds = time.monotonic() - began
-            self._condition.busy_since = self._interruptible = None
+            self._health.busy_since = self._interruptible = None
         if interruption.cancelled_caught:
             raise Interrupted(f"no answer within {format_duration(round(self.seconds, 1))}")
         if timer.cancelled_caught:

@@ -135,7 +135,9 @@ class Store:
             self._acknowledge()
         if not self._disk or self._is_bypassed:
             self._release(self._commits)
-        elif self._is_urgent or any(own and queue.takes_windows for queue, own in entries):
+        elif self._is_urgent or any(
+            own and queue.holds_samples_until_saved for queue, own in entries
+        ):
             self.hurry()
         self._plan_save(now, age)
 

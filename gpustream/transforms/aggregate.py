@@ -81,7 +81,7 @@ class Aggregate(Transform):
                 self._deadlines.add(series[0], end_us + _GRACE_US, series)
             elif end_us < window.end_us or not window.fields:
                 # A second source of the same GPU can be a little behind, as can a clock that was
-                # set. What is news still counts, in the window that is open.
+                # set. A value that is newer than the open window's is added to that window.
                 if window.fields and end_us == window.end_us - self._every_us:
                     self._add(window, record)
                 else:

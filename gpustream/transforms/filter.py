@@ -1,8 +1,7 @@
 """The `filter` transform: keeps or drops fields, and whole records by their tags.
 
-A filter is written with samples in mind, and must not blind the rules or silence the pagers as a
-side effect. So it takes away only what it names: `up`, control events, and alerts, events and jobs
-that have no such tag, all pass.
+A filter must not hide faults by accident. So `up` passes unless it is named, control events always
+pass, and an alert, event or job passes if it lacks the tag being tested.
 """
 
 from collections.abc import Iterable
@@ -21,7 +20,8 @@ from gpustream.wording import hint
 
 class Match(Options):
     fields: tuple[FieldName, ...] = ()
-    """Names, sets or globs. They apply to samples alone, and `up` goes only by its name."""
+    """Field names, sets or globs. They apply only to samples. `up` is dropped only if `drop` names
+    it exactly."""
     tags: dict[str, Annotated[tuple[str, ...], not_empty]] = field(default_factory=dict)
     """A glob, or a list of globs, for each tag. Every tag must match, but `keep` passes an alert,
     event or job that lacks the tag."""
@@ -33,7 +33,7 @@ class Match(Options):
     def has_tags(self, tags: dict[str, str]) -> bool:
         return all(key in tags and _matches(tags[key], globs) for key, globs in self.tags.items())
 
-    def has_no_other_tags(self, tags: dict[str, str]) -> bool:
+    def matches_present_tags(self, tags: dict[str, str]) -> bool:
         return all(_matches(tags[key], globs) for key, globs in self.tags.items() if key in tags)
 
     def has_field(self, name: str) -> bool:
@@ -86,7 +86,7 @@ class Filter(Transform):
         """Return whether the job of these tags is one that it would keep from a sink."""
         keep, drop = self.options.keep, self.options.drop
         own = {tag: text for tag, text in tags.items() if tag in JOB_TAGS}
-        if keep and not keep.has_no_other_tags(own):
+        if keep and not keep.matches_present_tags(own):
             return True
         is_by_job = drop and not drop.fields and drop.tags.keys() & own.keys()
         return bool(drop and is_by_job and drop.has_tags(tags))
@@ -96,7 +96,7 @@ class Filter(Transform):
         if record.kind == "event" and record.tags.get("event") in CONTROL_EVENTS:
             return record
         is_sample = record.kind == "sample"
-        if keep and not (keep.has_tags if is_sample else keep.has_no_other_tags)(record.tags):
+        if keep and not (keep.has_tags if is_sample else keep.matches_present_tags)(record.tags):
             return None
         if drop and not drop.has_tags(record.tags):
             drop = None

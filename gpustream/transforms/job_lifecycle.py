@@ -1,6 +1,6 @@
 """The part of the `jobs` transform that starts, reports and ends jobs.
 
-A job is running, then stopped, then closed. A stopped job stays in the books until the samples
+A job is running, then stopped, then closed. A stopped job stays open until the samples
 that cover its end have come, since events overtake samples. Closing gives its `ended` record.
 """
 
@@ -62,7 +62,7 @@ class JobLifecycle(JobRules):
             job_id = self._unite_pbs_ids(books, job_id, names, origin, now)
         known = books.open_jobs(job_id)
         if now <= max([self.history.end_us(host, job_id), *(job.stop_us or -1 for job in known)]):
-            return  # a copy, or news of a job that is over
+            return  # the event is a duplicate, or its job has ended
         if origin == "cgroup" and known and now <= (known[-1].resumable_us or 0):
             books.resume(known[-1])
         job = books.running.get(job_id)
@@ -93,7 +93,7 @@ class JobLifecycle(JobRules):
         self, books: Books, job_id: str, names: list[str], origin: str, time_us: int
     ) -> str:
         """Return the id to count the job under, which is the hook's once that is known."""
-        if not (other := pbs.namesake(job_id, names, books.pages.jobs)):
+        if not (other := pbs.same_job_by_other_id(job_id, names, books.pages.jobs)):
             return job_id
         if origin == "cgroup":
             other.alias, books.aliases[job_id] = job_id, other.id
@@ -106,7 +106,7 @@ class JobLifecycle(JobRules):
 
     def _end_predecessors(self, books: Books, job: Job, start: Record) -> None:
         """End the jobs that must be over, now that this one has been given their devices."""
-        for other in books.rivals(job):
+        for other in books.jobs_sharing_devices(job):
             is_alike = other.tags.get("scheduler") == job.tags.get("scheduler")
             if is_alike and other.resumable_us:
                 self._release(books, other)
@@ -134,7 +134,8 @@ class JobLifecycle(JobRules):
         for paused in books.open_jobs(job_id) if origin == "command" else ():
             if paused.resumable_us:
                 self._release(books, paused)
-        # Slurm has raised the count already when it runs the epilog of a job that it requeues.
+        # For a requeued job, Slurm increments the restart count before the epilog, so a stop may
+        # carry a higher attempt.
         job = books.running.get(job_id)
         if not job or (attempt is not None and attempt < (job.attempt or 0)):
             return

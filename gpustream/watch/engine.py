@@ -50,10 +50,10 @@ class Subscriber(Protocol):
 
 @runtime_checkable
 class CountsMissedPolls(Protocol):
-    """What a subscriber may do besides."""
+    """A subscriber may also implement these methods."""
 
     def note_missed(self, polls: int) -> None:
-        """So many polls, each of one GPU for one of its wants, were due and were not made."""
+        """Report that this many polls were skipped, counting one for each GPU and watch."""
 
 
 _Shares = dict[Subscriber, dict[str, None]]

@@ -69,6 +69,23 @@ def test_more_jobs_than_can_run_at_once_come_out_of_the_inbox(start, tmp_path):
     agent.wait_for(lambda: len(finals(agent)) == 1100)
 
 
+def test_a_restart_before_the_inbox_is_emptied_bills_no_job_twice(start, tmp_path):
+    (inbox := tmp_path / "state/inbox").mkdir(parents=True)
+    for number in range(700):
+        leave_note(inbox, "start", 1400 - 2 * number, f"j{number}", "an earlier boot")
+        leave_note(inbox, "stop", 1399 - 2 * number, f"j{number}", "an earlier boot")
+    agent = start_agent(start)
+    agent.wait_for(lambda: finals(agent))
+    agent.stop()
+    ids = [final["tags"]["id"] for final in finals(agent)]
+    agent = start_agent(start)
+    agent.wait_for(lambda: not any(inbox.iterdir()))
+    agent.stop()
+    assert sorted(ids + [final["tags"]["id"] for final in finals(agent)]) == sorted(
+        f"j{number}" for number in range(700)
+    )
+
+
 def test_an_inbox_at_which_hooks_give_up_raises_an_alert(start, tmp_path):
     (inbox := tmp_path / "state/inbox").mkdir(parents=True)
     leave_note(inbox, "stop", 0, "7")

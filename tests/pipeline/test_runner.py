@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from gpustream import GpustreamError, plugin
-from gpustream.pipeline import delivery, runner, sink_condition
+from gpustream.pipeline import delivery, runner, sink_health
 from gpustream.pipeline.queue import Counts
 from gpustream.records import Record
 from gpustream.sinks.base import BufferOptions
@@ -24,7 +24,7 @@ def batches(count, size=1):
 def _short_pauses(monkeypatch):
     monkeypatch.setattr(delivery, "FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.setattr(delivery, "LONGEST_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr(sink_condition, "_RELAPSE_SECONDS", 0.01)
+    monkeypatch.setattr(sink_health, "_RELAPSE_SECONDS", 0.01)
 
 
 @pytest.mark.parametrize("trouble", [refuse, stall])

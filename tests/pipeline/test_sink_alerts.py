@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from gpustream import plugin
-from gpustream.pipeline import control, delivery, route, runner, sink_alerts, sink_condition
+from gpustream.pipeline import control, delivery, route, runner, sink_alerts, sink_health
 from gpustream.plugin import Batch
 from gpustream.sinks.base import BufferOptions
 from gpustream.sinks.webhook import Webhook, WebhookOptions
@@ -29,7 +29,7 @@ def _short_waits(monkeypatch):
     monkeypatch.setattr(delivery, "LONGEST_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(route, "LONGEST_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(sink_alerts, "SINK_DOWN_SECONDS", 0.05)
-    monkeypatch.setattr(sink_condition, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(sink_health, "STALL_SECONDS", 0.05)
 
 
 def pager():

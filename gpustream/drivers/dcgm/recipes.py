@@ -23,7 +23,7 @@ NEWER_LINK_ERRORS = {
     "nvlink_recovery_errors": 498,
     "nvlink_replay_errors": 499,
 }
-# The ids of the counters of links 0, 6, 12 and 15. Those of the links between follow each of them.
+# These are the counter ids of links 0, 6, 12 and 15. The links after each have consecutive ids.
 _FIRST_LINK_COUNTERS = {
     "nvlink_crc_flit_errors": (400, 451, 406, 481),
     "nvlink_crc_data_errors": (410, 457, 416, 484),

@@ -124,7 +124,7 @@ class Parser:
         self.unread = 0
         """Lines that may be the kernel's report of a fault, but cannot be read."""
         self.last_unread = ""
-        """What the last of those was, in words that can follow "FILE has"."""
+        """This describes the last unreadable line, as a phrase that completes "FILE has ..."."""
 
     def read(self, line: bytes) -> list[Fault]:
         """Return the faults that a line reports. One line can concern several GPUs."""

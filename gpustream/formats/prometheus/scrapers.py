@@ -24,7 +24,7 @@ class Scrapers:
         self._tally = tally
         self._started_us = node.now_us()
         self._seen: dict[Hashable, int] = {}
-        """How many counts the tally had begun at each scraper's last scrape."""
+        """This holds, for each scraper, how many counters existed at its last scrape."""
 
     def note_scrape(self, scraper: Hashable, is_prometheus: bool) -> frozenset[Key]:
         """Return the counts that this scrape is to give as 0."""

@@ -21,7 +21,7 @@ Key = tuple[Series, str, str, str]
 class Total:
     latest: Record
     number: int
-    """How many counts had been begun before this one."""
+    """This is the counter's sequence number, in order of creation."""
     count: int = 0
 
 

@@ -37,7 +37,7 @@ _MOST_REPEATED = 10_000
 class _Repeat(NamedTuple):
     resolution: Update
     until: float
-    """It is sent with each resend, until the member has taken one after this monotonic time."""
+    """The resolution is included in every resend until one succeeds after this monotonic time."""
 
 
 class Member:
@@ -87,7 +87,7 @@ class _Connection:
         # The two are separate requests, or the server could take them for one version of it.
         lingering = [one for one in updates if one.ends != ENDED and not is_firing(one.record)]
         if lingering:
-            await self.post([_as_a_moment(one) for one in lingering])
+            await self.post([_zero_length_resolution(one) for one in lingering])
         await self.post(updates)
 
     async def resend(self, firing: dict[Labels, Update]) -> None:
@@ -182,7 +182,7 @@ class Cluster:
             logger.info("%s: %s answers again", self._name, url)
 
 
-def _as_a_moment(update: Update) -> Update:
+def _zero_length_resolution(update: Update) -> Update:
     """Return a resolution that began and ended just now.
 
     An old start would make Alertmanager skip `group_wait` and flush the group while it holds only
@@ -193,7 +193,7 @@ def _as_a_moment(update: Update) -> Update:
 
 
 def _as_one_error(errors: list[GpustreamError]) -> GpustreamError:
-    """An error says more than "try again" only if every member agrees on it."""
+    """Return the members' error if all have the same type, and otherwise a plain Retry."""
     if len({type(error) for error in errors}) == 1:
         return errors[0]
     return Retry("; ".join(map(str, errors)))

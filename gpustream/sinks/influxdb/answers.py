@@ -118,7 +118,7 @@ class Refusal:
         return self.status == 413 or bool(_TOO_LARGE.search(self.said))
 
     @property
-    def is_all_for_want_of_columns(self) -> bool:
+    def hit_column_limit(self) -> bool:
         return all(_TOO_MANY_COLUMNS.search(one.error_message) for one in self.bad_lines)
 
     @property

@@ -1,4 +1,4 @@
-"""One write's records on their way: split into requests, and sent until each has its verdict.
+"""Splits one write into requests, and sends them until each record is stored or refused.
 
 Writing a point again is harmless, as InfluxDB stores it once. So where a refusal does not say which
 points it means, parts of the request are sent again to find out.
@@ -61,7 +61,8 @@ class Batch:
         return parts
 
     async def _send_all(self, parts: list[Part]) -> None:
-        """Send them together, since InfluxDB 3 answers all that waits only once a second."""
+        """Send the requests concurrently, since InfluxDB 3 answers all pending writes once a
+        second."""
         if len(parts) == 1:
             await self._send(parts[0])
             return
@@ -95,7 +96,7 @@ class Batch:
         """Take InfluxDB 3's list of bad lines, and return what is to be sent again."""
         if not all(0 < one.line_number <= len(part) for one in refusal.bad_lines):
             raise Rejected(refusal.message)
-        if len(refusal.bad_lines) == len(part) and refusal.is_all_for_want_of_columns:
+        if len(refusal.bad_lines) == len(part) and refusal.hit_column_limit:
             # A full table may be the set-up's fault. The pipeline finds out with other records.
             raise Retry(refusal.message)
         message, reasons = refusal.message, {part[b.line_number - 1]: b for b in refusal.bad_lines}
@@ -124,7 +125,8 @@ class Batch:
         return []
 
     def _settle_conflict(self, part: Part, refusal: Refusal, conflict: Conflict) -> list[Part]:
-        """Return nothing if leaving the field out cannot help."""
+        """Drop the conflicting field and return the parts to resend, or an empty list if that
+        cannot help."""
         measurement, records = (conflict.measurement or "").encode(), self._records
         suspects = [
             position

@@ -11,7 +11,8 @@ from gpustream.sources.kernel_log.log import Log, Reading
 
 _RECORD_BYTES = 16 << 10
 _MOST_AT_ONCE = 1000
-# On a large machine the boot's own messages can fill the kernel's buffer, which is no news.
+# On a large machine the boot's own messages can fill the kernel's buffer, so that overrun is not
+# reported.
 _BOOTING_US = 120_000_000
 
 

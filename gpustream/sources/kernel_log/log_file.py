@@ -62,7 +62,8 @@ class LogFile:
         return self.is_archive or os.pread(self._raw.fileno(), len(self.mark), start) == self.mark
 
     def place(self) -> Place:
-        # No bytes tell the start of a file, but whatever is written later comes after it.
+        # An empty file has no content to identify it by, so any later content counts as its
+        # continuation.
         if not self.offset:
             return {"offset": 0, "time_ns": self._opened_ns, "inode": self.inode}
         return {"offset": self.offset, "check": zlib.crc32(self.mark)}

@@ -110,7 +110,7 @@ class JobRules(RuleTransform):
         self._raise(_UNKNOWN_GPU, job.tags, time_us, message)
 
     def _raise(self, rule: str, tags: dict[str, str], time_us: int, message: str) -> None:
-        """Judge a finding that is not in the stream, since a replay will make it again."""
+        """Run the rules on an event without emitting it, since a replay would produce it again."""
         if self._throttle.allows():
             logger.warning("%s: %s", tags["host"], message)
         common = {tag: text for tag, text in tags.items() if tag not in OF_ONE_DEVICE}

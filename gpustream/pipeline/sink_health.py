@@ -17,7 +17,7 @@ STALL_SECONDS = 5.0
 _RELAPSE_SECONDS = 5.0
 
 
-class SinkCondition:
+class SinkHealth:
     def __init__(self, name: str, queue: Queue) -> None:
         self.failures = 0
         """How many attempts in a row have failed."""
@@ -26,11 +26,11 @@ class SinkCondition:
         self.is_rejecting = False
         """Whether the server rejected the last record that it was sent."""
         self.last_error: tuple[str, float] | None = None
-        """With its monotonic time."""
+        """This holds the last error's text and its monotonic time."""
         self.last_rejection = ""
         self.busy_since: float | None = None
         self._name, self._queue = name, queue
-        self._failure, self._aside_failure = "", "it failed before the last start"
+        self._failure, self._aside_failure = "", "the failures began before the agent restarted"
         self._blocked: dict[Lane, str] = {}
         self._is_failure_logged = False
         self._failure_log, self._blockage_log = Throttle(), Throttle()
@@ -48,7 +48,8 @@ class SinkCondition:
         entries = self._queue.set_aside.entries
         if entries and (entries[0].is_inherited or now - entries[0].first_failure > STALL_SECONDS):
             stuck = counted(len(entries), "record")
-            return f"it takes other records, but has not taken {stuck}: {self._aside_failure}"
+            why = self._aside_failure
+            return f"the server accepts other records, but keeps failing {stuck}: {why}"
         return None
 
     def note_success(self, lane: Lane | None = None) -> None:
@@ -75,8 +76,8 @@ class SinkCondition:
         self._aside_failure = self._failure
         if self._aside_log.allows():
             logger.warning(
-                "%s: it takes other records but not this one, which is set aside and will be "
-                "tried again: %s",
+                "%s: the server accepts other records but keeps failing one, which is set aside "
+                "and will be tried again: %s",
                 self._name,
                 self._failure,
             )

@@ -34,7 +34,8 @@ def inherited_keys(chains: list[Chain], old: dict[str, str]) -> dict[Transform, 
         alike = [key for key, kind in unclaimed.items() if kind == one.stored_as]
         nearby = [key for key in alike if key.startswith(chain.key)]
         if isinstance(one, RuleTransform):
-            # It takes from each only what belongs to its own rules, which may have moved here.
+            # A rule transform may read several saved states, since rules can move between
+            # transforms. It restores only its own rules from each.
             keys[one] = keys[one] + nearby if one in keys else nearby or alike
         elif one not in keys and nearby:
             keys[one] = nearby[:1]

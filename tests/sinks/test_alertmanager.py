@@ -14,8 +14,10 @@ from gpustream.pipeline import config
 from gpustream.records import Record
 from gpustream.sinks.current import CurrentState
 from tests.support.agent import gpustream, write_pipeline
+from tests.support.fronts import Gateway
 from tests.support.logs import append, xid
 from tests.support.records import tags
+from tests.support.scripted import Script, make, running
 from tests.support.servers import Alertmanager
 from tests.support.waiting import eventually, until
 
@@ -246,3 +248,12 @@ async def test_one_alert_that_the_server_fails_does_not_stop_the_resending(recei
         rig.current.update([change("bad", "firing", "warning"), change("good", "firing")])
         await until(lambda: any(receiver.bodies))
     assert [one["annotations"]["alert_id"] for one in receiver.bodies[-1]] == ["good"]
+
+
+async def test_a_server_that_takes_over_half_the_timeout_is_written_to_and_reminded(alertmanager):
+    with Gateway(alertmanager.port) as slow:
+        slow.delay = 0.25
+        sink = build(f"http://127.0.0.1:{slow.server_port}", timeout="400ms", resend_interval="1s")
+        async with running(make(Script([change("a", "firing")], ends=False), sink)) as agent:
+            [route] = agent.flow.outlets.routes
+            await until(lambda: agent.counts()["alertmanager"].written and not route.problem())

@@ -14,11 +14,11 @@ from tests.standins import nvml
 from tests.standins.build import compile_library
 from tests.support.agent import GPUSTREAM, write_pipeline
 from tests.support.broker import KafkaBroker
+from tests.support.fronts import Gateway, Pager
 from tests.support.servers import Influxd
 from tests.support.status import figures
 from tests.support.waiting import eventually
 from tests.system.disks import SmallDisk
-from tests.system.fronts import Gateway, Pager
 from tests.system.proxy import Proxy
 
 GPUS = 3

@@ -1,6 +1,7 @@
 """Posts to every member of an Alertmanager cluster. The members notify once among them."""
 
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 from email.utils import parsedate_to_datetime
@@ -28,6 +29,8 @@ from gpustream.throttle import Throttle
 from gpustream.units import format_duration
 
 logger = logging.getLogger(__name__)
+
+_MOST_RESEND_FACTOR = 4
 
 # A post that timed out can still reach the server after a resolution, and undo it.
 _REPEAT_SECONDS = 300.0
@@ -128,15 +131,25 @@ class Cluster:
         self._connections = [_Connection(url, one, options) for url, one in members.items()]
         # The sink's deadline has room for a resend and a write, though one member is silent.
         self._seconds = (options.timeout or 10) * 0.45
+        self._resend_factor = 1
 
     async def write(self, updates: list[Update]) -> None:
         """Return once any member has taken the updates. The others get them with a resend."""
-        await self._on_each(partial(_Connection.write, updates=updates))
+        await self._on_each(partial(_Connection.write, updates=updates), math.inf)
         for connection in self._connections:
             connection.member.note_written(updates)
 
     async def resend(self, firing: dict[Labels, Update]) -> None:
-        await self._on_each(partial(_Connection.resend, firing=firing))
+        seconds = self._seconds * self._resend_factor
+        began = anyio.current_time()
+        try:
+            await self._on_each(partial(_Connection.resend, firing=firing), seconds)
+        finally:
+            # A server that is slow gets longer next time, as it does for a write.
+            took = anyio.current_time() - began
+            is_longer = took >= seconds and self._resend_factor < _MOST_RESEND_FACTOR
+            if took >= seconds or took < self._seconds / 2:
+                self._resend_factor = 2 * self._resend_factor if is_longer else 1
 
     async def probe(self) -> None:
         for connection in self._connections:
@@ -146,17 +159,27 @@ class Cluster:
         for connection in self._connections:
             await connection.poster.close()
 
-    async def _on_each(self, call: Callable[[_Connection], Awaitable[None]]) -> None:
+    async def _on_each(
+        self, call: Callable[[_Connection], Awaitable[None]], seconds: float
+    ) -> None:
+        """Wait `seconds` for any member. Once one has answered, the others get the usual time."""
         errors: dict[_Connection, GpustreamError] = {}
+        began = anyio.current_time()
+        timers = {one: anyio.CancelScope(deadline=began + seconds) for one in self._connections}
 
         async def attempt(connection: _Connection) -> None:
             try:
-                with anyio.fail_after(self._seconds):
+                with timers[connection]:
                     await call(connection)
-            except TimeoutError:
-                errors[connection] = Retry(f"no answer within {format_duration(self._seconds)}")
             except (Retry, Rejected) as error:
                 errors[connection] = error
+                return
+            if timers[connection].cancelled_caught:
+                waited = format_duration(round(anyio.current_time() - began, 1))
+                errors[connection] = Retry(f"no answer within {waited}")
+            else:
+                for timer in timers.values():
+                    timer.deadline = min(timer.deadline, began + self._seconds)
 
         async with anyio.create_task_group() as tasks:
             for connection in self._connections:

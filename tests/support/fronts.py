@@ -33,7 +33,7 @@ class Pager(Front):
         super().__init__()
         self.records = []
 
-    def take(self, path, body):
+    def take(self, path, body, content_type):
         self.records.append(json.loads(body))
         return 200, b""
 
@@ -45,10 +45,10 @@ class Gateway(Front):
         super().__init__()
         self._port = port
 
-    def take(self, path, body):
+    def take(self, path, body, content_type):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port)) as server:
             try:
-                server.request("POST", path, body)
+                server.request("POST", path, body, {"Content-Type": content_type})
                 answer = server.getresponse()
                 return answer.status, answer.read()
             except (OSError, http.client.HTTPException):
@@ -68,7 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
                 return
             status, answer = statuses[0], b"it does not like this"
         else:
-            status, answer = front.take(self.path, body)
+            status, answer = front.take(self.path, body, self.headers.get("Content-Type", ""))
             time.sleep(front.delay)
         self.send_response(status)
         self.send_header("Content-Length", str(len(answer)))

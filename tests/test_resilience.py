@@ -201,7 +201,7 @@ def test_rejected_records_are_kept_capped_and_can_be_replayed(start, tmp_path, r
     path = write_recording(tmp_path / "in.jsonl", records)
     agent = start(state_dir="state", sources=[{"type": "replay", "path": path}], sinks=[hook])
     assert agent.finish() == 1
-    assert "records were lost: the sink webhook did not get 39 records" in agent.log
+    assert "not every record was delivered: the sink webhook did not get 39 records" in agent.log
     assert "are full at 4KiB, so the oldest" in agent.log
     kept = tmp_path / "state/rejected/webhook.jsonl"
     assert f"such records go to {kept}" in agent.log

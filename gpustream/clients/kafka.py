@@ -119,6 +119,7 @@ async def partition_counts(client: Any, topics: Sequence[str], advice: str = "")
 
 def _explain(complaint: str) -> str:
     complaint = complaint.strip().removesuffix(":")
-    if "closed" in complaint or "reset" in complaint:
+    # Where aiokafka has logged no cause, the broker has taken the connection and then hung up.
+    if "closed" in complaint or "reset" in complaint or "Unable to bootstrap" in complaint:
         return f"{complaint} (does the broker expect `tls` or `sasl`?)"
     return complaint + strictness_advice(complaint, "`strict: false` under `tls`")

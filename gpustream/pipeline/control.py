@@ -1,14 +1,16 @@
 """What an operator can ask of a running agent."""
 
 import time
+from itertools import takewhile
 from typing import NamedTuple
 
 from gpustream.pipeline.flow import own_event
 from gpustream.pipeline.registry import is_built_in
 from gpustream.pipeline.runner import Runner
-from gpustream.records import AGENT_RULES, RECORDS_LOST, Record
+from gpustream.records import AGENT_RULES, RECORDS_LOST, SINK_DOWN, Record
 from gpustream.transforms.alerting.defaults import MISSING
 from gpustream.transforms.alerting.transform import RuleTransform
+from gpustream.transforms.filter import Filter
 
 _OF_THE_ALERT = ("rule", "severity", "code")
 _BLIND_AFTER_FAILURE_SECONDS = 60.0
@@ -35,6 +37,12 @@ def blind_spots(runner: Runner) -> list[str]:
         for one in runner.flow.transform_errors()
         if one.transform in judging
         if time.monotonic() - one.failed_at < _BLIND_AFTER_FAILURE_SECONDS
+    )
+    before_rules = takewhile(lambda one: one not in judging, runner.pipeline.transforms)
+    spots += (
+        f"the filter {one.options.name!r} lets no GPU's samples through to the rules"
+        for one in (before_rules if set(judging) & set(runner.pipeline.transforms) else ())
+        if isinstance(one, Filter) and one.hides_every_gpu
     )
     spots += runner.presence.blind_spots()
     if runner.store.is_unread:
@@ -69,9 +77,11 @@ async def clear(runner: Runner, alert_ids: set[str], user: str) -> list[Outcome]
         event = own_event("clear", tags, f"cleared by {user}", {"alert_id": alert_id})
         last_us = max(event.time_us, last_us + 1)
         obstacle: str | None = None
-        loss = flow.troubles.firing(RECORDS_LOST, alert.tags["id"])
-        if loss and loss.values["alert_id"] == alert_id:
-            flow.troubles.end(RECORDS_LOST, alert.tags["id"], "cleared", f"cleared by {user}")
+        rule, part = alert.tags.get("rule", ""), alert.tags["id"]
+        is_own = (own := flow.troubles.firing(rule, part)) and own.values["alert_id"] == alert_id
+        working = (r.name for r in flow.outlets.routes if r.has_worked() and not r.problem())
+        if is_own and (rule == RECORDS_LOST or (rule == SINK_DOWN and part in working)):
+            flow.troubles.end(rule, part, "cleared", f"cleared by {user}")
         elif alert_id not in owners:
             obstacle = "it ends by itself, once its cause has gone"
             if runner.pipeline.is_fleet and alert.tags["host"] != runner.pipeline.host:

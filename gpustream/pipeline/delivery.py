@@ -48,6 +48,8 @@ _GIVE_UP_PROOFS = 3
 _LAST_FAILURES_ASIDE, _LAST_FAILURES_IN_LANE = 8, 12
 # After an attempt at a record that is set aside, the lanes come first for this many times as long.
 _LANES_SHARE = 4
+# After a Retry-After this long, the search for a record at fault begins with the first failure.
+_LONG_WAIT_SECONDS = 30.0
 # Only alerts are urgent enough to be tried every few seconds, and there can be many samples.
 _NON_ALERT_BACKOFF_FACTOR = 24
 # Samples are gathered for this fraction of the flush interval. The write can then end before they
@@ -198,7 +200,8 @@ class Delivery:
         if not (batch := self._writable_prefix(taken, lane)):
             return
         try:
-            rejected = await self._caller.write(batch, is_suspect=batch == [search.suspect])
+            is_suspect = batch[0] == search.suspect or self._out_of_turn.has_failed(batch[0])
+            rejected = await self._caller.write(batch, is_suspect and len(batch) == 1)
             written = len(batch) - len(rejected.records)
             await self._caller.keep_dead_letters(rejected.records)
         except Rejected:
@@ -279,22 +282,31 @@ class Delivery:
             return False
         if _is_about_the_server(error):
             return False
-        step = search.note_failure(batch, timed_out, bool(self.queue.set_aside.entries))
+        asked = error.after if isinstance(error, Retry) else 0.0
+        is_costly = timed_out or asked >= _LONG_WAIT_SECONDS
+        step = search.note_failure(batch, is_costly, bool(self.queue.set_aside.entries))
         if step is Step.WRITE_OUT_OF_TURN:
-            self._next_out_of_turn = self._out_of_turn.choose(batch[0], anyio.current_time())
+            self._next_out_of_turn = self._out_of_turn.choose(
+                search, anyio.current_time(), is_costly
+            )
             is_last = (
                 self._waits_until_empty
                 and not self._next_out_of_turn
                 and self.queue.counts.written > 0
             )
             search.is_suspect_at_fault |= is_last and self.health.failures >= _LAST_FAILURES_IN_LANE
-        is_asked_to_wait = isinstance(error, Retry) and error.after > 0
-        return not is_asked_to_wait and (step is Step.WRITE_AGAIN or bool(self._next_out_of_turn))
+        return asked <= 0 and (step is Step.WRITE_AGAIN or bool(self._next_out_of_turn))
 
     async def _write_out_of_turn(self, record: Record) -> None:
-        # A rejection also shows that the server works. The record stays queued, and is counted as
-        # rejected when its turn comes.
-        if not (await self._caller.write([record])).records:
+        try:
+            rejected = await self._caller.write([record], is_suspect=True)
+        except Interrupted:
+            if search := next((one for one in self._searches.values() if one.suspect), None):
+                now = anyio.current_time()
+                self._next_out_of_turn = self._out_of_turn.choose(search, now, is_costly=True)
+            raise _Reopen from None
+        # A rejection also shows that the server works. It is counted when the record's turn comes.
+        if not rejected.records:
             self._out_of_turn.note_written(record)
         self._note_answer(None, Rejections([]), is_all_rejected=False)
 

@@ -11,13 +11,15 @@ from collections.abc import Hashable
 from enum import Enum, auto
 
 from gpustream.pipeline.queue import Queue
-from gpustream.pipeline.set_aside import order_key
+from gpustream.pipeline.set_aside import identity, order_key
 from gpustream.records import Record
 
 # Most failures are transient, and a search after each one would reorder records for nothing.
 _FAILURES_BEFORE_SEARCH = 3
 _MOST_CANDIDATES = 1000
 _MOST_REMEMBERED = 1000
+# A fault that is back waits this many failures, about half a minute, for the last one's resolution.
+_FAILURES_BEFORE_RECURRENCE = 10
 
 
 class Step(Enum):
@@ -37,12 +39,12 @@ class LaneSearch:
         """The lane's first record, once it has kept failing alone."""
         self.is_suspect_at_fault = False
         self._failed_alone: Record | None = None
-        self._failures = 0
+        self.failures = 0
 
     @property
     def is_active(self) -> bool:
         is_narrowing = self.size < self._limit or self.suspect is not None
-        return is_narrowing or self._failures >= _FAILURES_BEFORE_SEARCH
+        return is_narrowing or self.failures >= _FAILURES_BEFORE_SEARCH
 
     def note_progress(self, count: int) -> None:
         """Note that the lane's first `count` records are done with."""
@@ -51,7 +53,7 @@ class LaneSearch:
 
     def drop_suspect(self) -> None:
         self.suspect = self._failed_alone = None
-        self.is_suspect_at_fault, self._failures = False, 0
+        self.is_suspect_at_fault, self.failures = False, 0
 
     def halve(self, count: int) -> None:
         self.size = max(1, count // 2)
@@ -60,14 +62,14 @@ class LaneSearch:
         """Try a whole batch next, as a server that is back will take that."""
         self.size = self._limit
 
-    def note_failure(self, batch: list[Record], timed_out: bool, is_eager: bool) -> Step:
+    def note_failure(self, batch: list[Record], is_costly: bool, is_eager: bool) -> Step:
         """Note a failed write, and return the next step.
 
         With `is_eager` the search starts at once, since this server has failed single records
         before.
         """
-        self._failures += 1
-        is_searching = self.is_active or timed_out or is_eager
+        self.failures += 1
+        is_searching = self.is_active or is_costly or is_eager
         if len(batch) > 1:
             if not is_searching:
                 return Step.PAUSE
@@ -76,7 +78,7 @@ class LaneSearch:
         has_failed_before, self._failed_alone = self._failed_alone == batch[0], batch[0]
         if not is_searching:
             return Step.PAUSE
-        if not (has_failed_before or timed_out):
+        if not (has_failed_before or is_costly):
             return Step.WRITE_AGAIN
         self.suspect = batch[0]
         return Step.WRITE_OUT_OF_TURN
@@ -87,16 +89,22 @@ class OutOfTurn:
 
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
-        self._written: dict[Hashable, Record] = {}
+        self._written = queue.written_early
         self._tried: set[Hashable] = set()
         self._attempts = 0
 
     def __bool__(self) -> bool:
         return bool(self._written)
 
-    def choose(self, suspect: Record, now: float) -> Record | None:
+    def choose(self, search: LaneSearch, now: float, is_costly: bool) -> Record | None:
+        """Return the record to try. If each attempt `is_costly`, the newest alert comes first."""
+        suspect = search.suspect
         candidates = [one for one in self._candidates(now) if one != suspect]
-        if not (untried := [one for one in candidates if _identity(one) not in self._tried]):
+        is_resolution = suspect and suspect.values.get("state") == "resolved"
+        if suspect and is_resolution and search.failures < _FAILURES_BEFORE_RECURRENCE:
+            # Otherwise the last word in a chat would be "resolved" while the fault is there.
+            candidates = [one for one in candidates if one.tags != suspect.tags]
+        if not (untried := [one for one in candidates if identity(one) not in self._tried]):
             self._tried.clear()
             untried = candidates
         if not untried:
@@ -105,7 +113,7 @@ class OutOfTurn:
         newest = [one for one in candidates if one.kind == "alert"][-1:]
         # The first attempt is the next record, which changes the order least. It may fail for the
         # suspect's reason, so later ones alternate between the newest alert and a random record.
-        if not self._attempts:
+        if not (self._attempts or is_costly):
             chosen = untried[0]
         elif alerts and (self._attempts % 2 or alerts[-1:] == newest):
             chosen = alerts[-1]
@@ -114,22 +122,26 @@ class OutOfTurn:
         self._attempts += 1
         if len(self._tried) >= _MOST_REMEMBERED:
             self._tried.clear()
-        self._tried.add(_identity(chosen))
+        self._tried.add(identity(chosen))
         return chosen
+
+    def has_failed(self, record: Record) -> bool:
+        return identity(record) in self._tried
 
     def note_server_works(self) -> None:
         self._attempts = 0
 
     def note_written(self, record: Record) -> None:
-        self._written[_identity(record)] = record
+        self._written[identity(record)] = record
+        self._queue.set_aside.is_changed = True  # so that it is saved at once
         if len(self._written) > _MOST_REMEMBERED:  # the oldest may have been dropped from its lane
             del self._written[next(iter(self._written))]
 
     def is_written(self, record: Record) -> bool:
-        return self._written.get(_identity(record)) == record
+        return self._written.get(identity(record)) == record
 
     def forget(self, record: Record) -> None:
-        del self._written[_identity(record)]
+        del self._written[identity(record)]
 
     def _candidates(self, now: float) -> list[Record]:
         """Return the waiting records that may overtake all that are before them."""
@@ -146,7 +158,3 @@ class OutOfTurn:
                     candidates.append(record)
                 seen.add(key)
         return candidates
-
-
-def _identity(record: Record) -> Hashable:
-    return record.kind, record.time_us, record.series, order_key(record)

@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 _PRESENT_SECONDS = 60.0
 _MOST_RECENT = 128
+_MOST_LOCAL_FAILURES = 6
 
 
 class Outlets:
@@ -108,9 +109,10 @@ class Outlets:
             if folder and queue.is_on_disk
             else "memory, until the agent stops"
         )
+        alerts = f" ({counted(count, 'alert')})" if (count := queue.alerts.count()) else ""
         return (
             f"the pipeline has no sink called {name!r}, for which "
-            f"{counted(queue.counts.queued, 'record')} wait in {place}; "
+            f"{counted(queue.counts.queued, 'record')}{alerts} wait in {place}; "
             "give a sink that name to send them"
         )
 
@@ -213,8 +215,16 @@ class Outlets:
     async def drain(self, waits_until_empty: bool) -> None:
         for delivery in self.deliveries:
             delivery.hurry(waits_until_empty)
-        while any(delivery.queue.counts.queued for delivery in self.deliveries):
-            await self._progress.wait()
+        while any(map(self._is_worth_waiting_for, self.routes)):
+            with anyio.move_on_after(1):  # a sink that cannot be opened makes no progress
+                await self._progress.wait()
+
+    def _is_worth_waiting_for(self, route: Route) -> bool:
+        """A server may come back, but a file that cannot be written needs a person."""
+        if not (delivery := route.delivery) or delivery not in self.deliveries:
+            return False
+        has_given_up = route.is_local and delivery.health.failures >= _MOST_LOCAL_FAILURES
+        return bool(delivery.queue.counts.queued) and not has_given_up
 
     def counts(self) -> dict[str, Counts]:
         return {str(delivery.name): delivery.queue.counts for delivery in self.deliveries}

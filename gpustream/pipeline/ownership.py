@@ -12,13 +12,13 @@ import hashlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from gpustream import places
 from gpustream.options import Secret
-from gpustream.pipeline.database import Refused
+from gpustream.pipeline.database import FAILURES, Database, Refused
 
 if TYPE_CHECKING:
     from gpustream.pipeline.config import Pipeline
@@ -32,8 +32,8 @@ class _Owner(msgspec.Struct, tag_field="v", tag=1):
     name: str
     path: str
     text_digest: str
-    parts_digest: str
-    """A digest of the sources' and sinks' options, without their passwords and tokens."""
+    sinks: list[str]
+    """A digest of each sink's options, without its passwords and tokens."""
 
 
 def conflict(pipeline: "Pipeline") -> str | None:
@@ -56,25 +56,28 @@ def conflict(pipeline: "Pipeline") -> str | None:
     )
 
 
-def prepare(pipeline: "Pipeline") -> None:
-    """Raise Refused if the folder is another file's. If the pipeline has been renamed, move its old
-    folder here."""
+def prepare(pipeline: "Pipeline") -> str | None:
+    """Raise Refused if the folder is another file's. After a rename, move the old folder here.
+
+    Return what to tell the user if a file that has gone has left alerts or a backlog behind.
+    """
     if problem := conflict(pipeline):
         raise Refused(problem)
-    folder, own = pipeline.state_dir, _describe(pipeline)
+    folder, own, left_behind = pipeline.state_dir, _describe(pipeline), None
     with contextlib.suppress(OSError):  # the store reports a folder that cannot be used
         if folder and own and not (folder / "lock").exists():
             for other, owner in _other_default_folders(pipeline, folder):
                 if _was_renamed(owner, own) and _move(other, folder):
                     logger.info("this pipeline was %r, so its state has moved", owner.name)
-                    return
-                if not Path(owner.path).exists():
-                    logger.warning(
-                        "%s has gone, and its state is in %s; if this pipeline replaces it, set "
-                        "`state_dir` to that, so that its alerts and backlog carry on",
-                        owner.path,
-                        other,
+                    return None
+                is_gone = owner.path == own.path or not Path(owner.path).exists()
+                if is_gone and owner.text_digest != own.text_digest and _has_unfinished(other):
+                    left_behind = (
+                        f"the pipeline {owner.name!r} of {owner.path} has gone, and has left "
+                        f"firing alerts or unsent records in {other}; if this one replaces it, "
+                        "set `state_dir` to that folder, and otherwise delete it"
                     )
+    return left_behind
 
 
 def record(pipeline: "Pipeline") -> None:
@@ -89,13 +92,27 @@ def record(pipeline: "Pipeline") -> None:
 def _describe(pipeline: "Pipeline") -> _Owner | None:
     if not (origin := pipeline.origin):
         return None
-    parts = [*pipeline.sources, *(branch.sink for branch in pipeline.branches)]
-    options = repr([dataclasses.asdict(part.options) for part in parts])
-    # A webhook's URL is all that tells it from another, and unlike a password cannot be guessed.
-    urls = (getattr(part.options, "url", None) for part in parts)
-    options += repr([url.reveal() for url in urls if isinstance(url, Secret)])
     path = str(origin.path).encode(errors="replace").decode()
-    return _Owner(pipeline.name, path, origin.digest, hashlib.sha256(options.encode()).hexdigest())
+    sinks = [_digest(branch.sink.options) for branch in pipeline.branches]
+    return _Owner(pipeline.name, path, origin.digest, sinks)
+
+
+def _digest(options: Any) -> str:
+    # A webhook's URL is all that tells it from another, and unlike a password cannot be guessed.
+    url = getattr(options, "url", None)
+    facts = dataclasses.asdict(options), url.reveal() if isinstance(url, Secret) else None
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _has_unfinished(folder: Path) -> bool:
+    """Return whether a state that no agent is using has firing alerts or a backlog."""
+    database = Database(folder)
+    try:
+        return database.open()[0].get("alerts", b"[]") != b"[]" or any(folder.glob("spool/*/*"))
+    except (Refused, *FAILURES):
+        return False
+    finally:
+        database.close()
 
 
 def _read(folder: Path) -> _Owner | None:
@@ -116,14 +133,12 @@ def _other_default_folders(pipeline: "Pipeline", folder: Path) -> Iterator[tuple
 
 
 def _was_renamed(old: _Owner, new: _Owner) -> bool:
-    has_same_text, has_same_parts = (
-        old.text_digest == new.text_digest,
-        old.parts_digest == new.parts_digest,
-    )
-    # If the text is unchanged, the name came from a variable, so this is another instance.
+    """With all the old sinks still there, no backlog can go to a server that it was not for."""
+    has_same_text, has_old_sinks = old.text_digest == new.text_digest, {*old.sinks} <= {*new.sinks}
     if old.path == new.path:
-        return has_same_parts and not has_same_text
-    return (has_same_text or has_same_parts) and not Path(old.path).exists()
+        # If the text is unchanged, the name came from a variable, so this is another instance.
+        return has_old_sinks and not has_same_text
+    return (has_same_text or has_old_sinks) and not Path(old.path).exists()
 
 
 def _move(old: Path, new: Path) -> bool:

@@ -10,7 +10,7 @@ still counts as queued there.
 
 import heapq
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 from operator import attrgetter
@@ -65,6 +65,8 @@ class Queue:
         self.alerts, self.events, self.samples = Lane(ALERTS), Lane(EVENTS), Lane(SAMPLES)
         self.lanes = self.alerts, self.events, self.samples
         self.set_aside = SetAside()
+        self.written_early: dict[Hashable, Record] = {}
+        """The records that are still in a lane, but have been written out of turn."""
         self.batch_bytes = BATCH_BYTES
         self.flushed_at = -math.inf
         self.sampled_at: float | None = None
@@ -289,6 +291,8 @@ class Queue:
         self.counts.written += written
         self.counts.rejected += rejected
         self.counts.queued -= written + rejected
+        if not self.counts.queued:
+            self.written_early.clear()
         self._take_up_backlog()
         self.withdraw(())
 

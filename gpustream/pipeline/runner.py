@@ -60,6 +60,7 @@ class Runner:
         self._reading = anyio.CancelScope()
         self._draining = anyio.CancelScope()
         self._state_times: tuple[float, float] | None = None
+        self._left_behind: str | None = None
         self._has_opened = self._is_interrupted = False
 
     @property
@@ -74,7 +75,7 @@ class Runner:
     def require_nothing_lost(self) -> None:
         """After `run`: raise GpustreamError if it ended by itself, having lost records."""
         if not self._is_interrupted and (loss_messages := self.sink_alerts.loss_messages()):
-            raise GpustreamError(f"records were lost: {'; '.join(loss_messages)}")
+            raise GpustreamError(f"not every record was delivered: {'; '.join(loss_messages)}")
 
     def _wind_down(self) -> None:
         """Stop reading, and give the sinks DRAIN_SECONDS to take what is queued."""
@@ -94,7 +95,9 @@ class Runner:
         """
         async with AsyncExitStack() as stack:
             stack.callback(self.store.abandon)
-            await anyio.to_thread.run_sync(ownership.prepare, self.pipeline, abandon_on_cancel=True)
+            self._left_behind = await anyio.to_thread.run_sync(
+                ownership.prepare, self.pipeline, abandon_on_cancel=True
+            )
             await self.store.open()
             self.flow.restore()
             self.inlets.restore(self.pipeline.sources, self.store.saved)
@@ -163,6 +166,9 @@ class Runner:
             self.flow.outlets.start(background)
             await self.desk.finish_earlier_boots()
             self.flow.begin()
+            if self._left_behind:
+                logger.warning("%s", self._left_behind)
+                self.sink_alerts.note_abandoned_state(self._left_behind)
             self.presence.begin(engines)
             await self.desk.begin(engines)
             self.started.set()

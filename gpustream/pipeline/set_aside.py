@@ -22,6 +22,10 @@ def order_key(record: Record) -> Hashable | None:
     return record.series if record.kind == "job" else None
 
 
+def identity(record: Record) -> Hashable:
+    return record.kind, record.time_us, record.series, order_key(record)
+
+
 @dataclass(eq=False)
 class Entry:
     record: Record

@@ -1,5 +1,6 @@
 """Raises `sink_down` for a sink that fails, and `records_lost` for each part that loses records."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -11,10 +12,12 @@ from gpustream.pipeline.inlets import Inlets
 from gpustream.pipeline.queue import Counts, Queue
 from gpustream.pipeline.route import Route
 from gpustream.pipeline.store import Store
-from gpustream.records import RECORDS_LOST, SINK_DOWN, STORAGE_DOWN
+from gpustream.records import RECORDS_LOST, SINK_DOWN, STORAGE_DOWN, Severity
 from gpustream.wording import counted, shorten
 
 SINK_DOWN_SECONDS = 60.0
+RELAPSE_SECONDS = 600.0
+"""A `sink_down` that fires again within this long ends only once the sink has worked as long."""
 QUIET_SECONDS = 900.0
 """`records_lost` ends when nothing more has been lost for this long."""
 # `storage_down` fires for this long after a restore from the backup. It is brief, so that a healthy
@@ -45,8 +48,14 @@ class SinkAlerts:
         reloads."""
         self._periods: dict[str, _LossPeriod] = {}
         self._orphans_since: dict[str, float] = {}
+        self._failed_at: dict[str, float] = {}
+        self._recovered_at: dict[str, float] = {}
+        self._relapses: dict[str, bool] = {}
         self._loss_seen_at: float | None = None
         self._before: dict[str, Counts] = {}
+
+    def note_abandoned_state(self, message: str) -> None:
+        self._announce("state", 0, message)
 
     def begin(self) -> None:
         self._before = {n: Counts(**vars(q.counts)) for n, q in self._store.queues.by_name.items()}
@@ -94,17 +103,30 @@ class SinkAlerts:
         self._flow.troubles.report(STORAGE_DOWN, "state", problem)
 
     def _review_sink(self, route: Route) -> None:
-        troubles = self._flow.troubles
+        troubles, name, now = self._flow.troubles, route.name, time.monotonic()
+        if route.delivery:
+            route.delivery.health.look_at_backlog()
+        is_firing = troubles.firing(SINK_DOWN, name) is not None
         if problem := route.problem():
+            if not is_firing:
+                ended_at = self._recovered_at.get(name, -math.inf)
+                self._relapses[name] = now - ended_at < RELAPSE_SECONDS
+            self._failed_at[name] = now
             queued = route.delivery.queue.counts.queued if route.delivery else 0
             waiting = f" ({counted(queued, 'record')} queued)" if queued else ""
-            message = f"the sink {route.name} is failing: {shorten(problem, 400)}{waiting}"
-            troubles.report(SINK_DOWN, route.name, message, grace=SINK_DOWN_SECONDS)
-        # Without this test, each restart would resolve the alert of a sink that is down.
-        elif route.has_worked():
-            troubles.report(SINK_DOWN, route.name, None)
-        else:
-            troubles.stop_waiting(SINK_DOWN, route.name)
+            state = "keeps failing and recovering" if self._relapses.get(name) else "is failing"
+            message = f"the sink {name} {state}: {shorten(problem, 400)}{waiting}"
+            # While a pager is down, no fault would wake anybody, so another must.
+            is_pager = route.sink.kinds() == ("alert",) and not route.is_local
+            severity: Severity = "critical" if is_pager else "warning"
+            troubles.report(SINK_DOWN, name, message, severity, SINK_DOWN_SECONDS)
+            return
+        is_held = self._relapses.get(name) and now - self._failed_at[name] < RELAPSE_SECONDS
+        # Unless it has worked, each restart would resolve the alert of a sink that is down.
+        if is_firing and route.has_worked() and not is_held:
+            self._recovered_at[name] = now
+            troubles.report(SINK_DOWN, name, None)
+        troubles.stop_waiting(SINK_DOWN, name)
 
     def _review_losses(self) -> None:
         troubles, now = self._flow.troubles, time.monotonic()
@@ -166,6 +188,9 @@ class SinkAlerts:
             kept = f"; they are in {letters.path}, for `replay`" if letters else ""
             if own.deleted:
                 kept += f", except {own.deleted:,} that did not fit"
+            if alert := route.delivery.health.last_lost_alert:
+                said = shorten(str(alert.values.get("message", "")), 200)
+                kept += f"; one was the alert {said!r} on {alert.tags['id']}"
             causes.append(f"they were rejected ({shorten(why, 300)}){kept}")
         return "; ".join(causes) or "they were lost as the agent stopped, or while it was down"
 

@@ -13,13 +13,14 @@ from gpustream.pipeline.dead_letters import DeadLetters
 from gpustream.pipeline.pacing import Pacing
 from gpustream.pipeline.queue import Queue
 from gpustream.pipeline.sink_health import SinkHealth
-from gpustream.records import RECORDS_LOST, Record
+from gpustream.records import RECORDS_LOST, Record, is_fault_of_node
 from gpustream.sinks.base import PartlyRejected, Rejected, Retry, Sink
 from gpustream.units import format_duration
 
 logger = logging.getLogger(__name__)
 
 CLOSE_SECONDS = 2.0
+_GRACE_SECONDS = 1.0
 
 
 class TimedOut(Retry):
@@ -57,7 +58,9 @@ class SinkCaller:
         if self._interruptible:
             scope, commit = self._interruptible
             if commit < self._queue.last_alert_commit <= self._queue.released:
-                scope.cancel()
+                # One that would succeed is given the time to, or it would be sent twice.
+                left = _GRACE_SECONDS - (time.monotonic() - (self._health.busy_since or 0))
+                scope.deadline = anyio.current_time() + left
 
     async def open(self) -> None:
         await self._call(self._sink.open, self.pacing.deadline())
@@ -90,6 +93,9 @@ class SinkCaller:
     async def keep_dead_letters(self, records: list[Record]) -> None:
         # Or a sink that rejects everything would have each `records_lost` raise the next.
         self._queue.announced += sum(one.tags.get("rule") == RECORDS_LOST for one in records)
+        for alert in (one for one in records if one.values.get("state") == "firing"):
+            if is_fault_of_node(alert):
+                self._health.last_lost_alert = alert
         if records and self._letters:
             self._queue.counts.deleted += await self._letters.keep(records)
 
@@ -120,4 +126,6 @@ class SinkCaller:
             raise Interrupted(f"no answer within {format_duration(round(self.seconds, 1))}")
         if timer.cancelled_caught:
             self.pacing.note_timeout()
-            raise TimedOut(f"no answer within {format_duration(seconds or 0)}")
+            is_longest = seconds == self.pacing.deadline(is_longest=True)
+            advice = "; if the server is that slow, raise `timeout`" * is_longest
+            raise TimedOut(f"no answer within {format_duration(seconds or 0)}{advice}")

@@ -6,6 +6,7 @@ import time
 from gpustream.errors import describe
 from gpustream.pipeline.queue import Queue
 from gpustream.pipeline.spool.lane import Lane
+from gpustream.records import Record
 from gpustream.throttle import Throttle
 from gpustream.units import format_duration, format_size
 from gpustream.wording import counted, still_trying
@@ -15,6 +16,9 @@ logger = logging.getLogger(__name__)
 STALL_SECONDS = 5.0
 """A write that has taken this long, or a record that has been set aside this long, is a problem."""
 _RELAPSE_SECONDS = 5.0
+# A sink cannot keep up if it is writing at this many looks in a row, each with a longer queue.
+_BACKLOG_LOOKS, _BACKLOG_LOOK_SECONDS = 4, 30.0
+_LEAST_RISE = 10
 
 
 class SinkHealth:
@@ -28,10 +32,12 @@ class SinkHealth:
         self.last_error: tuple[str, float] | None = None
         """This holds the last error's text and its monotonic time."""
         self.last_rejection = ""
+        self.last_lost_alert: Record | None = None
         self.busy_since: float | None = None
         self._name, self._queue = name, queue
         self._failure, self._aside_failure = "", "the failures began before the agent restarted"
         self._blocked: dict[Lane, str] = {}
+        self._looked_at, self._was_queued, self._rises = time.monotonic(), 0, 0
         self._is_failure_logged = False
         self._failure_log, self._blockage_log = Throttle(), Throttle()
         self._rejection_log, self._drop_log, self._aside_log = Throttle(), Throttle(), Throttle()
@@ -50,7 +56,17 @@ class SinkHealth:
             stuck = counted(len(entries), "record")
             why = self._aside_failure
             return f"the server accepts other records, but keeps failing {stuck}: {why}"
+        if self._rises >= _BACKLOG_LOOKS:
+            return "it takes records more slowly than they come, so its queue keeps growing"
         return None
+
+    def look_at_backlog(self) -> None:
+        """Call this every second or so, for `problem` to notice a sink that cannot keep up."""
+        if (now := time.monotonic()) - self._looked_at >= _BACKLOG_LOOK_SECONDS:
+            queued = self._queue.counts.queued
+            is_rising = self.busy_since is not None and queued > self._was_queued + _LEAST_RISE
+            self._rises = self._rises + 1 if is_rising else 0
+            self._looked_at, self._was_queued = now, queued
 
     def note_success(self, lane: Lane | None = None) -> None:
         if self._is_failure_logged:

@@ -11,6 +11,7 @@ import msgspec
 from gpustream import places
 from gpustream.pipeline.disk import Outcome, Work
 from gpustream.pipeline.queue import Counts, Queue
+from gpustream.pipeline.set_aside import identity
 from gpustream.pipeline.spool.files import BOOKS, KEY, Filing, Survey
 from gpustream.pipeline.spool.lane import Lane
 from gpustream.pipeline.spool.segment import Manifest, Segment
@@ -33,6 +34,8 @@ def _books(name: str, queue: Queue, is_last: bool) -> dict[str, Any]:
     aside = (entry.record for entry in queue.set_aside.entries)
     if durable := [record for record in aside if queue.lane_of(record.kind).is_durable]:
         books["set_aside"] = durable
+    if queue.written_early:
+        books["written_early"] = list(queue.written_early.values())
     if queue.is_read_again:
         unsaved = queue.count_in_memory_only()
         return books | {key: vars(queue.counts)[key] - unsaved for key in ("received", "queued")}
@@ -70,6 +73,8 @@ class Queues:
             counts, lost_before = msgspec.convert(own, Counts), queue.counts.lost
             aside = msgspec.convert(own.get("set_aside", []), list[Record])
             queue.resume(counts, _within(folder, survey.files), aside)
+            early = msgspec.convert(own.get("written_early", []), list[Record])
+            queue.written_early |= {identity(record): record for record in early}
             gone = sum(manifest.length for manifest in _within(folder, survey.missing).values())
             from_memory = max(queue.counts.lost - lost_before - counts.lost - gone, 0)
             # Records that had only just been queued at the last save were probably written before

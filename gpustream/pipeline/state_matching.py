@@ -33,11 +33,15 @@ def inherited_keys(chains: list[Chain], old: dict[str, str]) -> dict[Transform, 
     for chain, one in transforms:
         alike = [key for key, kind in unclaimed.items() if kind == one.stored_as]
         nearby = [key for key in alike if key.startswith(chain.key)]
+        of_other_sinks = [key for key in alike if key[:5] == chain.key[:5] == "sink/"]
         if isinstance(one, RuleTransform):
             # A rule transform may read several saved states, since rules can move between
             # transforms. It restores only its own rules from each.
-            keys[one] = keys[one] + nearby if one in keys else nearby or alike
-        elif one not in keys and nearby:
-            keys[one] = nearby[:1]
-            del unclaimed[nearby[0]]
+            beside = [
+                k for k, kind in old.items() if kind == one.stored_as and k.startswith(chain.key)
+            ]
+            keys[one] = list(dict.fromkeys(keys.get(one, []) + beside)) or alike
+        elif one not in keys and (found := nearby or of_other_sinks):
+            keys[one] = found[:1]
+            del unclaimed[found[0]]
     return keys

@@ -118,7 +118,7 @@ class Troubles:
                 old and old.tags["severity"] == severity
             ):
                 continue
-            if waiting.severity == "critical" and self._is_explained():
+            if key[0] == SOURCE_DOWN and waiting.severity == "critical" and self._is_explained():
                 continue
             now = self._next_time()
             tags = {"host": self._host, "entity": "component", "id": key[1], "rule": key[0]}

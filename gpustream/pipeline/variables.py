@@ -32,7 +32,8 @@ def check_credential(text: str) -> None:
         name = found[1]
         is_set = len(name) > 2 and name in os.environ
         stands_apart = re.search(r"(\A|[\s/=:@]|:-)\Z", text[: found.start()])
-        if is_set or found[0] == text or (stands_apart and len(name) > 2 and name.isupper()):
+        is_a_word = found[0] in text.split()
+        if is_set or is_a_word or (stands_apart and len(name) > 2 and name.isupper()):
             # It may be a real password, so the name is shown only if it cannot well be one.
             shown = name if is_set or re.fullmatch(r"[A-Z]+(_[A-Z]+)+", name) else "NAME"
             raise ValueError(

@@ -54,6 +54,8 @@ class FilterOptions(TransformOptions):
 class Filter(Transform):
     options: FilterOptions
     stored_as = "Filter"
+    hides_every_gpu: bool | None = None
+    """Whether it has been given samples of GPUs, and has passed none. It is None before any."""
 
     def check(self, check: Check) -> None:
         for side, match in (("keep", self.options.keep), ("drop", self.options.drop)):
@@ -75,7 +77,10 @@ class Filter(Transform):
         }
 
     def process(self, records: list[Record]) -> list[Record]:
-        return [kept for record in records if (kept := self._apply(record))]
+        output = [kept for record in records if (kept := self._apply(record))]
+        if self.hides_every_gpu is not False and any(map(_is_gpu_sample, records)):
+            self.hides_every_gpu = not any(map(_is_gpu_sample, output))
+        return output
 
     def chooses_jobs(self) -> bool:
         """Return whether it goes by a job's tags, as for a sink that only one user may read."""
@@ -110,6 +115,10 @@ class Filter(Transform):
         if is_empty and not (keep and keep.has_field("up")) and len(record.values) > 1:
             return None
         return record.with_values(values) if values else None
+
+
+def _is_gpu_sample(record: Record) -> bool:
+    return record.kind == "sample" and record.tags["entity"] == "gpu"
 
 
 def _passes(name: str, keep: Match | None, drop: Match | None) -> bool:

@@ -66,7 +66,8 @@ def test_it_waits_for_a_sink_and_commits_nothing_meanwhile(fleet, tmp_path):
     late = Influxd(folder)
     sink = {"type": "influxdb", "url": late.url, "database": "d", "buffer": {"max_size": "16KiB"}}
     copy = fleet.start(sinks=[sink, {"type": "stdout"}])
-    copy.wait_for_log("will keep trying")
+    copy.wait_for(lambda: figures(copy.socket).get("influxdb", {}).get("records_queued"))
+    copy.wait_for(lambda: "lag_records" in figures(copy.socket)["source/kafka"])
     now = figures(copy.socket)["source/kafka"]
     assert now["records_in"] < 2000 and now["lag_records"] > 0 and fleet.committed() == 0
     with late:

@@ -1,5 +1,6 @@
 """Alerts and windows carry on through filters, renames, restarts and a lost state.db."""
 
+import json
 import os
 import shutil
 import sqlite3
@@ -270,3 +271,37 @@ async def test_a_sink_for_one_user_does_not_hear_of_the_jobs_of_others(match):
     sink = Recorder(transforms=[transform(f"{{type: filter, {match}}}")])
     await make(Script([start_of("ann"), start_of("bob")]), sink).run()
     assert [one.tags["user"] for one in sink.records] == ["ann"]
+
+
+async def test_rules_that_a_filter_keeps_every_gpu_from_are_blind():
+    for gpus, is_blind in (([0], True), ([0, 1], False)):
+        agent, _ = agent_of(None, [ONLY_GPU_1, HEALTH], [sample(0, gpu, up=1) for gpu in gpus])
+        await agent.run()
+        assert any("lets no GPU" in spot for spot in control.blind_spots(agent)) == is_blind
+
+
+async def test_alerts_follow_rules_that_move_between_transforms(tmp_path):
+    def rules(*codes):
+        template = "{{type: threshold, name: t{}, rules: [{{name: r{}, event: xid, codes: [{}]}}]}}"
+        return [template.format(place, code, code) for place, code in enumerate(codes)]
+
+    await agent_of(tmp_path, rules(48, 74), [fault(48), fault(74)])[0].run()
+    agent, sink = agent_of(tmp_path, rules(74, 48))
+    await agent.run()
+    assert (sink.records, len(agent.flow.alerts())) == ([], 2)
+
+
+def test_a_rename_with_an_edit_keeps_the_state_or_pages(monitor):
+    def rename_and_edit(path, name, change):
+        pipeline = json.loads(path.read_text())
+        change(pipeline["sinks"])
+        path.unlink()
+        (path := path.with_name(name)).write_text(json.dumps(pipeline))
+        return path
+
+    path = monitor("prod")
+    alerts_of_a_run(path)
+    path = rename_and_edit(path, "b.yaml", lambda own: own.append({"type": "file", "path": "out"}))
+    assert alerts_of_a_run(path) == []
+    path = rename_and_edit(path, "c.yaml", lambda own: own.pop())
+    assert ("records_lost", "firing") in alerts_of_a_run(path)

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from gpustream import GpustreamError, plugin
-from gpustream.pipeline import delivery, pacing, runner, set_aside
+from gpustream.pipeline import delivery, pacing, runner, set_aside, sink_caller
 from gpustream.pipeline.queue import BATCH_BYTES
 from gpustream.plugin import Batch
 from gpustream.sinks.base import Blocked, DeadLetterOptions, PartlyRejected
@@ -22,6 +22,7 @@ def _short_pauses(monkeypatch):
     monkeypatch.setattr(delivery, "FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.setattr(delivery, "LONGEST_PAUSE_SECONDS", 0.005)
     monkeypatch.setattr(runner, "DRAIN_SECONDS", 0.05)
+    monkeypatch.setattr(sink_caller, "_GRACE_SECONDS", 0.01)
 
 
 async def answer_500(records):
@@ -213,3 +214,37 @@ async def test_batches_grow_for_a_server_that_is_slow_to_answer(monkeypatch, tmp
     await make(Script(*batches, live=False), sink, state_dir=tmp_path if has_state else None).run()
     assert sink.records == batches[0] + batches[1]
     assert sizes[0] * len(text) <= BATCH_BYTES < max(sizes) * len(text) / 3
+
+
+async def test_a_page_is_the_first_thing_tried_after_one_of_several_alerts_hangs():
+    poison = [alert(n, alert_id=f"p{n}") for n in range(3)]
+    sink = failing_on(poison, stall, 1, timeout=0.05)
+
+    async def note(records):
+        tried.extend(records)
+        await trouble(records)
+
+    tried, trouble, sink.trouble = [], sink.trouble, note
+    async with running(make(Script([*poison, alert(9)], ends=False), sink)):
+        await until(lambda: sink.records)
+    assert tried[:2] == [poison[0], alert(9)]
+
+
+async def test_a_page_that_went_out_of_turn_is_not_repeated_after_a_restart(tmp_path):
+    poison = [alert(n, alert_id=f"p{n}") for n in range(3)]
+    first, second = failing_on(poison, most_at_once=1), Recorder()
+    async with running(make(Script([*poison, alert(9)], ends=False), first, state_dir=tmp_path)):
+        await until(lambda: first.records)
+    await make(Script(), second, state_dir=tmp_path).run()
+    assert (first.records, sorted(second.records, key=poison.index)) == ([alert(9)], poison)
+
+
+async def test_a_fault_that_is_back_does_not_overtake_a_resolution_that_fails_briefly():
+    async def five_times(records):
+        if 2 <= sink.calls.count("write") <= 6:
+            await answer_500(records)
+
+    records, sink = [*life("a", 0), alert(5, alert_id="b")], Recorder(trouble=five_times)
+    sink.most_at_once = 1
+    await make(Script(records), sink).run()
+    assert sink.records == records

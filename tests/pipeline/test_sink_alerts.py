@@ -2,14 +2,16 @@
 
 import os
 import socket
+from pathlib import Path
 
 import anyio
 import pytest
 
-from gpustream import plugin
+from gpustream import GpustreamError, plugin
 from gpustream.pipeline import control, delivery, route, runner, sink_alerts, sink_health
 from gpustream.plugin import Batch
 from gpustream.sinks.base import BufferOptions
+from gpustream.sinks.file import File, FileOptions
 from gpustream.sinks.webhook import Webhook, WebhookOptions
 from tests.support.agent import gpustream, write_pipeline
 from tests.support.receiver import Receiver
@@ -227,3 +229,43 @@ async def test_a_webhook_that_ignores_pings_is_not_failing():
     with pytest.raises(plugin.Unavailable):
         await sink.ping()
     await sink.close()
+
+
+async def test_a_pager_that_keeps_failing_and_recovering_is_held_as_one_critical_alert():
+    flaky, other, source = Recorder("flaky", records=("alert",)), pager(), Script(ends=False)
+    async with running(make(source, flaky, other)) as agent:
+        await agent.started.wait()
+        route = agent.flow.outlets.routes[0]
+        for number in range(4):
+            flaky.trouble = refuse
+            agent.flow.take(source, Batch([alert(number, alert_id=f"a{number}")]), print)
+            await until(lambda: route.problem() and agent.flow.troubles.alerts())
+            flaky.trouble = None
+            await until(lambda: not agent.counts()["flaky"].queued)
+            agent.sink_alerts.review()
+        [held] = agent.flow.troubles.alerts()
+        await control.clear(agent, {held.values["alert_id"]}, "ann")
+    reasons = [reason for _, reason in story(other, "sink_down")]
+    assert reasons == ["firing", "recovered", "firing", "cleared"]
+    assert held.tags["severity"] == "critical"
+    assert "keeps failing and recovering" in held.values["message"]
+
+
+async def test_a_sink_that_cannot_keep_up_pages(monkeypatch):
+    monkeypatch.setattr(sink_health, "_BACKLOG_LOOK_SECONDS", 0.03)
+    monkeypatch.setattr(sink_health, "STALL_SECONDS", 3600)
+    slow = Recorder("slow", lambda records: anyio.sleep(0.02), flush_interval=0)
+    slow.most_at_once, source, other = 1, Script(ends=False), pager()
+    async with running(make(source, slow, other)) as agent:
+        await agent.started.wait()
+        while not other.records:
+            agent.flow.take(source, Batch([sample(0, gpu, up=1) for gpu in range(20)]), print)
+            await anyio.sleep(0.005)
+    assert "more slowly than they come" in other.records[0].values["message"]
+
+
+async def test_a_replay_into_a_file_that_cannot_be_written_ends():
+    full = File(FileOptions(name="full", path=Path("/dev/full")))
+    await (agent := make(Script([sample(0, up=1)], live=False), full)).run()
+    with pytest.raises(GpustreamError, match="the sink full did not get 1 record"):
+        agent.require_nothing_lost()

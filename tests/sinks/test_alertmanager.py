@@ -13,11 +13,11 @@ import pytest
 from gpustream.pipeline import config
 from gpustream.records import Record
 from gpustream.sinks.current import CurrentState
+from tests.support import scripted
 from tests.support.agent import gpustream, write_pipeline
 from tests.support.fronts import Gateway
 from tests.support.logs import append, xid
 from tests.support.records import tags
-from tests.support.scripted import Script, make, running
 from tests.support.servers import Alertmanager
 from tests.support.waiting import eventually, until
 
@@ -254,6 +254,7 @@ async def test_a_server_that_takes_over_half_the_timeout_is_written_to_and_remin
     with Gateway(alertmanager.port) as slow:
         slow.delay = 0.25
         sink = build(f"http://127.0.0.1:{slow.server_port}", timeout="400ms", resend_interval="1s")
-        async with running(make(Script([change("a", "firing")], ends=False), sink)) as agent:
+        source = scripted.Script([change("a", "firing")], ends=False)
+        async with scripted.running(scripted.make(source, sink)) as agent:
             [route] = agent.flow.outlets.routes
             await until(lambda: agent.counts()["alertmanager"].written and not route.problem())

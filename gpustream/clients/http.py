@@ -146,11 +146,12 @@ def open_session(
     keepalive: float = 15.0,
 ) -> aiohttp.ClientSession:
     """Return a session. Every HTTP client gets its session here, so all treat proxies alike."""
+    chooser = proxies.ProxyChooser(proxy)
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(ssl=tls or True, keepalive_timeout=keepalive),
         headers=headers,
         timeout=aiohttp.ClientTimeout(total=timeout),
-        middlewares=(proxies.ProxyChooser(proxy),),
+        middlewares=(chooser,) if chooser.may_use_a_proxy else (),
     )
 
 

@@ -82,8 +82,12 @@ class ProxyChooser:
     """
 
     def __init__(self, option: Secret | None) -> None:
-        self._option = option
+        self._option, self._variables = option, getproxies_environment()
         self._outside_until: dict[str, float] = {}
+
+    @property
+    def may_use_a_proxy(self) -> bool:
+        return bool(self._option or self._variables)
 
     async def __call__(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
@@ -95,7 +99,7 @@ class ProxyChooser:
     async def choose(self, url: URL) -> URL | None:
         if self._option:
             return None if self._option.reveal() == DIRECT else parse(self._option.reveal())
-        variables, host = getproxies_environment(), (url.raw_host or "").rstrip(".").lower()
+        variables, host = self._variables, (url.raw_host or "").rstrip(".").lower()
         if not (text := variables.get(url.scheme, "").strip()):
             return None
         if is_exempt(host, url.port, variables.get("no", "")) or await self._is_inside(host):

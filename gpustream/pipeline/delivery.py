@@ -203,7 +203,8 @@ class Delivery:
             is_suspect = batch[0] == search.suspect or self._out_of_turn.has_failed(batch[0])
             rejected = await self._caller.write(batch, is_suspect and len(batch) == 1)
             written = len(batch) - len(rejected.records)
-            await self._caller.keep_dead_letters(rejected.records)
+            if rejected.records:
+                await self._caller.keep_dead_letters(rejected.records)
         except Rejected:
             search.halve(len(batch))
             return

@@ -12,7 +12,7 @@ import heapq
 import math
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
-from itertools import groupby, takewhile
+from itertools import groupby
 from operator import attrgetter
 
 from gpustream.pipeline.set_aside import SetAside
@@ -220,7 +220,9 @@ class Queue:
 
     def due(self, flush_interval: float) -> float | None:
         """Return when a lane will have a batch to write, or None if none has anything."""
-        times = [lane.held_until for lane in (self.alerts, self.events) if self._is_ready(lane)]
+        times = []
+        if self.alerts.size or self.events.size:
+            times = [one.held_until for one in (self.alerts, self.events) if self._is_ready(one)]
         if self._is_ready(self.samples) and (first := self.samples.head):
             gathered = first.arrived + flush_interval
             is_full = self.size >= min(BATCH_BYTES, self.max_size // 2)
@@ -233,8 +235,10 @@ class Queue:
 
     def next_lane(self, now: float = math.inf) -> Lane:
         """Return the lane that the next batch should come from."""
-        urgent = (lane for lane in (self.alerts, self.events) if self._is_ready(lane, now))
-        return next(urgent, self.samples)
+        for lane in (self.alerts, self.events):
+            if lane.size and self._is_ready(lane, now):
+                return lane
+        return self.samples
 
     def can_merge(self, now: float, most_records: float) -> bool:
         """Return whether there are events, and they fit in one write with all the alerts."""
@@ -253,7 +257,9 @@ class Queue:
         """
         records: list[Record] = []
         size = 0
-        chunks = heapq.merge(*map(self._ready_chunks, lanes), key=lambda pair: pair[1].frame.start)
+        chunks, *others = map(self._ready_chunks, lanes)
+        if others:
+            chunks = iter(heapq.merge(chunks, *others, key=lambda pair: pair[1].frame.start))
         for lane, chunk in chunks:
             if len(records) >= most_records or (records and size + chunk.size > self.batch_bytes):
                 break
@@ -293,8 +299,10 @@ class Queue:
         self.counts.queued -= written + rejected
         if not self.counts.queued:
             self.written_early.clear()
-        self._take_up_backlog()
-        self.withdraw(())
+        if self._backlog:
+            self._take_up_backlog()
+        if self._unwanted:
+            self.withdraw(())
 
     def oldest_commit(self) -> float:
         commits = [lane.oldest.commit for lane in self.lanes if lane.oldest]
@@ -321,8 +329,10 @@ class Queue:
         return first is not None and not self._is_early(lane, first) and lane.held_until <= now
 
     def _ready_chunks(self, lane: Lane) -> Iterator[tuple[Lane, Chunk]]:
-        ready = takewhile(lambda chunk: not self._is_early(lane, chunk), lane.chunks())
-        return ((lane, chunk) for chunk in ready)
+        for chunk in lane.chunks():
+            if self._is_early(lane, chunk):
+                return
+            yield lane, chunk
 
     def _take_up_backlog(self) -> None:
         backlog, self._backlog = self._backlog, {}

@@ -195,7 +195,7 @@ class Runner:
             before = anyio.current_time()
             await anyio.sleep(_TICK_SECONDS)
             self.flow.tick(anyio.current_time() - before + _CLOCK_LAG_SECONDS)
-            self.sink_alerts.review()
+            self.sink_alerts.tick()
             self.inlets.note_recoveries()
             self.flow.troubles.fire_due()
             self.presence.review()

@@ -71,6 +71,8 @@ class SetAside:
 
     def next_entry(self) -> Entry | None:
         """Return the entry whose attempt is due first. With no room left, that is the oldest."""
+        if not self.entries:
+            return None
         if self.is_full:
             return self.entries[0]
         return min(self._free_entries(), key=lambda entry: entry.next_attempt, default=None)

@@ -23,6 +23,8 @@ QUIET_SECONDS = 900.0
 # `storage_down` fires for this long after a restore from the backup. It is brief, so that a healthy
 # node is not left drained.
 _RESTORED_SECONDS = 3.0
+# A review each second would be a fortieth of what a healthy node's agent costs.
+_TICKS_A_REVIEW = 5
 
 
 class Loss(NamedTuple):
@@ -52,6 +54,7 @@ class SinkAlerts:
         self._recovered_at: dict[str, float] = {}
         self._relapses: dict[str, bool] = {}
         self._loss_seen_at: float | None = None
+        self._ticks = 0
         self._before: dict[str, Counts] = {}
 
     def note_abandoned_state(self, message: str) -> None:
@@ -66,8 +69,20 @@ class SinkAlerts:
         own.received, own.queued = own.received + before.queued, now.queued
         return own
 
+    def tick(self) -> None:
+        """Review at once if anything is known to be amiss, and otherwise at every fifth tick."""
+        self._ticks += 1
+        is_amiss: object = (
+            self._store.problem or self._store.loss or self._flow.troubles.is_any_pending
+        )
+        for delivery in self._flow.outlets.deliveries:
+            queue = delivery.queue
+            is_amiss = is_amiss or delivery.health.failures or queue.counts.lost > queue.announced
+        if is_amiss or self._ticks % _TICKS_A_REVIEW == 1:
+            self.review()
+
     def review(self) -> None:
-        """Bring the alerts up to date. This runs once a second, and at a stop."""
+        """Bring the alerts up to date."""
         self._review_storage()
         # A recording's alerts are of its own time and hosts. Its losses show in the exit status.
         if any(source.live or source.is_partitioned for source in self._flow.pipeline.sources):

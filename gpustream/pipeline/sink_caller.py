@@ -60,7 +60,7 @@ class SinkCaller:
             if commit < self._queue.last_alert_commit <= self._queue.released:
                 # One that would succeed is given the time to, or it would be sent twice.
                 left = _GRACE_SECONDS - (time.monotonic() - (self._health.busy_since or 0))
-                scope.deadline = anyio.current_time() + left
+                scope.deadline = min(scope.deadline, anyio.current_time() + left)
 
     async def open(self) -> None:
         await self._call(self._sink.open, self.pacing.deadline())
@@ -115,14 +115,15 @@ class SinkCaller:
         queue = self._queue
         began = self._health.busy_since = time.monotonic()
         try:
-            with anyio.move_on_after(seconds) as timer, anyio.CancelScope() as interruption:
+            with anyio.move_on_after(seconds) as timer:
+                deadline = timer.deadline
                 if is_interruptible:
-                    self._interruptible = interruption, min(queue.last_alert_commit, queue.released)
+                    self._interruptible = timer, min(queue.last_alert_commit, queue.released)
                 await call()
         finally:
             self.seconds = time.monotonic() - began
             self._health.busy_since = self._interruptible = None
-        if interruption.cancelled_caught:
+        if timer.cancelled_caught and timer.deadline < deadline:
             raise Interrupted(f"no answer within {format_duration(round(self.seconds, 1))}")
         if timer.cancelled_caught:
             self.pacing.note_timeout()

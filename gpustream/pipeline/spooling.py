@@ -102,7 +102,13 @@ class Queues:
 
     def waiting(self) -> list[Segment]:
         """The oldest of each lane that is kept on disk."""
-        lanes = (lane for queue in self.in_use for lane in queue.lanes if lane.is_durable)
+        lanes = (
+            lane
+            for queue in self.in_use
+            if queue.counts.queued
+            for lane in queue.lanes
+            if lane.is_durable
+        )
         return [oldest for lane in lanes if (oldest := lane.oldest)]
 
     def has_spent_files(self) -> bool:
@@ -110,13 +116,13 @@ class Queues:
 
     def needs_the_disk(self) -> bool:
         """At once: to read a backlog on, or so that a kill does not repeat an alert."""
-        return any(
-            queue.alerts.has_given_up_filed
-            or queue.events.has_given_up_filed
-            or queue.set_aside.is_changed
-            or any(lane.wanted() for lane in queue.lanes)
-            for queue in self.in_use
-        )
+        for queue in self.in_use:
+            has_sent_filed = queue.alerts.has_given_up_filed or queue.events.has_given_up_filed
+            if has_sent_filed or queue.set_aside.is_changed:
+                return True
+            if queue.counts.queued and any(lane.wanted() for lane in queue.lanes):
+                return True
+        return False
 
     def plan(self, work: Work) -> None:
         self._filings, self._wanted = [], []

@@ -65,6 +65,10 @@ class Troubles:
     def alerts(self) -> list[Record]:
         return list(self._firing.values())
 
+    @property
+    def is_any_pending(self) -> bool:
+        return bool(self._firing or self._waiting)
+
     def firing(self, rule: str, component: str) -> Record | None:
         return self._firing.get((rule, component))
 

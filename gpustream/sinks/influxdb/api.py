@@ -3,6 +3,7 @@
 import logging
 import re
 import ssl
+from urllib.parse import urlencode
 
 import aiohttp
 import msgspec
@@ -14,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 # Early releases of InfluxDB 3 quote every refused line in full.
 _LONGEST_ANSWER = 32 << 20
+_WRITE_HEADERS = {"Content-Type": "text/plain; charset=utf-8", "Accept": "application/json"}
 
 
 class _Ping(msgspec.Struct):
@@ -110,10 +112,8 @@ def _quoted(name: str) -> str:
 
 class _Version2:
     def __init__(self, options: InfluxOptions, tls: ssl.SSLContext | None) -> None:
-        from influxdb_client import WriteService
         from influxdb_client.client.influxdb_client_async import InfluxDBClientAsync
 
-        self._options = options
         self._client = InfluxDBClientAsync(
             options.url,
             token=options.token.reveal() if options.token else None,
@@ -123,26 +123,23 @@ class _Version2:
             allow_redirects=False,
             client_session_type=lambda **_: open_session(tls, options.proxy),
         )
-        # Below write_api, which hides the status of a 200 that stored nothing.
-        self._service = WriteService(self._client.api_client)
+        query = {"org": options.org or "", "bucket": options.bucket, "precision": "ns"}
+        self._url = f"{options.url}/api/v2/write?{urlencode(query)}"
 
     async def post(self, body: bytes, encoding: str) -> Answer:
         from influxdb_client.rest import ApiException
 
+        # This uses the client's transport. Its write_api hides the status of a 200 that stored
+        # nothing, and its WriteService checks the same arguments again at each write.
+        client = self._client.api_client
+        headers = client.default_headers | _WRITE_HEADERS | {"Content-Encoding": encoding}
         try:
-            _, status, headers = await self._service.post_write_async(
-                self._options.org or "",
-                self._options.bucket,
-                body,
-                precision="ns",
-                content_encoding=encoding,
-                _return_http_data_only=False,
-            )
+            answer = await client.rest_client.request("POST", self._url, None, headers, body)
         except ApiException as error:
             text = error.body or b""
             body = text.encode() if isinstance(text, str) else text
             return Answer(error.status, error.headers or {}, body)
-        return Answer(status, headers, b"")
+        return Answer(answer.status, answer.getheaders(), b"")
 
     async def close(self) -> None:
         await self._client.close()

@@ -150,6 +150,11 @@ class Database:
         assert self._connection
         self._connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
+    def shrink(self) -> None:
+        """Give the space of the write-ahead log back to the disk."""
+        if self._connection:
+            self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
     def close(self) -> None:
         self._disconnect()
         self.is_open = False

@@ -99,7 +99,7 @@ class Disk:
                 self._backup.copy_from(self.database)
                 self._backup_due = monotonic() + _BACKUP_SECONDS
             if work.room:
-                self._files.require_room(work.room)
+                self._require_room(work.room)
         except FAILURES as error:
             outcome.error = error
         # Whether or not it was committed, or a spool that has filled the disk could never drain.
@@ -111,6 +111,15 @@ class Disk:
             except OSError as error:
                 outcome.error = outcome.error or error
         return outcome
+
+    def _require_room(self, margin: float) -> None:
+        """Raise OSError if the disk is nearly full, unless the databases' own logs are why."""
+        try:
+            self._files.require_room(margin)
+        except OSError:
+            self.database.shrink()
+            self._backup.shrink()
+            self._files.require_room(margin)
 
     def _restore_from_backup_if_needed(
         self, state: dict[str, bytes], is_whole: bool

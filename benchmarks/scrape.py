@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 import gpustream
 from benchmarks.node import GPUS, nvidia_gpus
-from gpustream.pipeline import config
+from gpustream.config import loader
 from gpustream.sinks.current import CurrentState
 from tests.support.agent import Agent, write_pipeline
 from tests.support.scraping import Endpoint, series_of
@@ -52,7 +52,7 @@ def measure_cost():
         (current := CurrentState(None, {"up": 3600})).update(anyio.run(_samples))
     for dialect in ("gpustream", "dcgm", "rdc"):
         text = f"{{sources: [{{type: nvml}}], sinks: [{{type: prometheus, dialect: {dialect}}}]}}"
-        sink = config.parse(text.encode(), Path("bench.yaml")).branches[0].sink
+        sink = loader.parse(text.encode(), Path("bench.yaml")).branches[0].sink
         series, registry = series_of(sink.render(current).decode()), CollectorRegistry()
         for name, own in series.items():
             gauge = Gauge(name, name, list(own[0][0]), registry=registry)

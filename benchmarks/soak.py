@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 
 from gpustream.drivers.simulated import Simulated
+from gpustream.faults.catalog import fault_event
 from gpustream.fields.catalog import SETS
 from gpustream.formats import jsonl
-from gpustream.health.meanings import fault_event
 from gpustream.records import Record
 from tests.support.agent import GPUSTREAM, write_pipeline
 from tests.support.servers import Influxd

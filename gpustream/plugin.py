@@ -1,4 +1,4 @@
-"""All that a package needs to add a source, a transform or a sink. See docs/plugins.md."""
+"""All that a package needs to add a source, a transform or a sink. See docs/reference/plugins.md."""
 
 from gpustream.component import Check
 from gpustream.options import Duration, OptionError, Options, Secret, Size

@@ -12,9 +12,9 @@ import pytest
 import yaml
 
 from gpustream.cli.main import main
+from gpustream.config import loader, registry
+from gpustream.config.schema import descriptions
 from gpustream.formats import jsonl
-from gpustream.pipeline import config, registry
-from gpustream.pipeline.schema import descriptions
 from tests.support import reference
 from tests.support.agent import gpustream
 from tests.support.prerequisites import ROOT
@@ -55,7 +55,7 @@ def test_a_pipeline_in_the_manual_is_valid(text, tmp_path):
     for role, default in (("sources", "auto"), ("sinks", "stdout")):
         if role not in yaml.safe_load(text):
             text += f"{role}: [{{type: {default}}}]\n"
-    assert config.parse(text.encode(), tmp_path / "example.yaml").warnings == []
+    assert loader.parse(text.encode(), tmp_path / "example.yaml").warnings == []
 
 
 def commands():
@@ -88,7 +88,7 @@ def test_a_record_in_the_manual_is_as_gpustream_writes_it(text):
     assert jsonl.encode_lines([jsonl.decode(text.encode())]).decode() == text
 
 
-@pytest.mark.parametrize("text", blocks("python", [ROOT / "docs/library.md"]))
+@pytest.mark.parametrize("text", blocks("python", [ROOT / "docs/reference/library.md"]))
 def test_the_librarys_example_runs(text):
     done = subprocess.run([sys.executable, "-c", text], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

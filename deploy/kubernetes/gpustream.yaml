@@ -1,4 +1,4 @@
-# An agent on every GPU node. docs/deploying.md says what to change first.
+# An agent on every GPU node. docs/guides/deploying.md says what to change first.
 apiVersion: v1
 kind: Namespace
 metadata:

@@ -1,4 +1,4 @@
-"""gpustream's hook for OpenPBS and PBS Professional. docs/jobs.md has its set-up.
+"""gpustream's hook for OpenPBS and PBS Professional. docs/reference/jobs.md has its set-up.
 
 PBS runs this one file in its own Python, so it keeps to 3.6 and the standard library.
 """

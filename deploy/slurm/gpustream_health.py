@@ -1,4 +1,4 @@
-"""Drains a Slurm node while gpustream reports a fault. docs/alerts.md has the set-up.
+"""Drains a Slurm node while gpustream reports a fault. docs/reference/alerts.md has the set-up.
 
 It runs in the node's own Python, so it keeps to 3.6 and the standard library.
 """

@@ -1,4 +1,4 @@
-"""Tells gpustream that a Slurm job starts or stops. docs/jobs.md has the set-up.
+"""Tells gpustream that a Slurm job starts or stops. docs/reference/jobs.md has the set-up.
 
 It runs in the node's own Python, so it keeps to 3.6 and the standard library.
 """

@@ -1,4 +1,4 @@
-"""The control socket: HTTP and JSON. docs/running.md lists its routes."""
+"""The control socket: HTTP and JSON. docs/reference/running.md lists its routes."""
 
 import contextlib
 import pwd
@@ -16,9 +16,9 @@ from gpustream.api import reports
 from gpustream.api.socket_file import listening
 from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl
-from gpustream.pipeline import control, inbox
-from gpustream.pipeline.runner import Runner
-from gpustream.serving.server import json_response
+from gpustream.net.server import json_response
+from gpustream.runtime import job_inbox, operations
+from gpustream.runtime.agent import Agent
 
 # So that a follower can tell a quiet agent from one that has stalled.
 _HEARTBEAT_SECONDS = 2.0
@@ -35,7 +35,7 @@ class _Release(msgspec.Struct):
 
 
 @contextlib.asynccontextmanager
-async def serving(runner: Runner) -> AsyncIterator[None]:
+async def serving(runner: Agent) -> AsyncIterator[None]:
     pipeline = runner.pipeline
     # A replay's alerts are not this node's, and must not be taken for them.
     if not pipeline.socket and not any(one.live or one.is_partitioned for one in pipeline.sources):
@@ -54,7 +54,7 @@ async def serving(runner: Runner) -> AsyncIterator[None]:
             await server.cleanup()
 
 
-def _application(runner: Runner) -> web.Application:
+def _application(runner: Agent) -> web.Application:
     flow = runner.flow
 
     def require_running() -> None:
@@ -82,7 +82,7 @@ def _application(runner: Runner) -> web.Application:
 
     async def clear(request: web.Request) -> web.Response:
         wanted = await _body(request, _Clear)
-        outcomes = await control.clear(runner, set(wanted.alert_ids), _peer(request))
+        outcomes = await operations.clear(runner, set(wanted.alert_ids), _peer(request))
         return json_response({"outcomes": [outcome._asdict() for outcome in outcomes]})
 
     async def status(request: web.Request) -> web.Response:
@@ -111,7 +111,7 @@ def _application(runner: Runner) -> web.Application:
         return json_response({"records": [report.job for report in runner.desk.reports()]})
 
     async def job(request: web.Request) -> web.Response:
-        wanted, verb = await _body(request, inbox.Request), request.match_info["verb"]
+        wanted, verb = await _body(request, job_inbox.JobRequest), request.match_info["verb"]
         if verb == "show":
             report, changed = runner.desk.latest(wanted.job_id), False
         else:

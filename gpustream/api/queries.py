@@ -11,7 +11,7 @@ from gpustream.drivers.protocol import Tags
 from gpustream.fields.rdc import RdcField, gpu_indexes
 from gpustream.records import Record, Value
 from gpustream.sinks.current import CurrentState
-from gpustream.watch.engine import Engine, Want
+from gpustream.watch.engine import Engine, WatchRequest
 
 MOST_QUERIES = 64
 INTERVAL_SECONDS = 1.0
@@ -51,7 +51,9 @@ class Query:
         metrics = self.metrics.values()
         fields = tuple(dict.fromkeys(metric.field.name for metric in metrics if metric.field))
         events = any(metric.event for metric in metrics)
-        want = Want(tuple(self.gpus.values()), fields, INTERVAL_SECONDS, events, f"api/{self.name}")
+        want = WatchRequest(
+            tuple(self.gpus.values()), fields, INTERVAL_SECONDS, events, f"api/{self.name}"
+        )
         for engine in set(self._engines).difference(engines):
             engine.subscribe(self, ())
         before, self._engines = self._engines, list(engines)

@@ -1,29 +1,29 @@
 """What the control socket and the API on TCP both tell."""
 
 from gpustream.node import now_us
-from gpustream.pipeline import control
-from gpustream.pipeline.runner import Runner
-from gpustream.transforms.jobs import Jobs
+from gpustream.runtime import operations
+from gpustream.runtime.agent import Agent
+from gpustream.transforms.jobs.transform import Jobs
 
 _MOST_SHOWN = 2048
 
 
-def alerts(runner: Runner) -> dict[str, object]:
+def alerts(runner: Agent) -> dict[str, object]:
     return {
         "alerts": runner.flow.alerts(),
-        "suppressed": control.suppressed(runner),
-        "blind": control.blind_spots(runner),
+        "suppressed": operations.suppressed(runner),
+        "blind": operations.blind_spots(runner),
         "gpus": runner.engines.gpus() if runner.engines else [],
         "failing": [one.name for one in runner.flow.outlets.routes if one.is_failing()],
-        "rules": control.rule_names(runner),
+        "rules": operations.rule_names(runner),
     }
 
 
-def status(runner: Runner) -> dict[str, object]:
+def status(runner: Agent) -> dict[str, object]:
     return {"samples": runner.figures.samples()}
 
 
-def overview(runner: Runner) -> dict[str, object]:
+def overview(runner: Agent) -> dict[str, object]:
     """All that `top` shows."""
     present = runner.flow.outlets.present()
     shown = [one for one in present.samples() if one.tags["entity"] not in ("link", "component")]
@@ -38,6 +38,6 @@ def overview(runner: Runner) -> dict[str, object]:
         "alerts": runner.flow.alerts(),
         "jobs": jobs,
         "components": runner.figures.samples(),
-        "blind": control.blind_spots(runner),
+        "blind": operations.blind_spots(runner),
         "watches_processes": any(own is None or "process_memory_bytes" in own for own in watched),
     }

@@ -11,10 +11,9 @@ from aiohttp import web
 
 from gpustream.api import reports
 from gpustream.api.queries import Queries, Query
+from gpustream.config.loader import ApiOptions
 from gpustream.fields import rdc
-from gpustream.pipeline.config import ApiOptions
-from gpustream.pipeline.runner import Runner
-from gpustream.serving.server import (
+from gpustream.net.server import (
     Refusal,
     Server,
     bind,
@@ -23,6 +22,7 @@ from gpustream.serving.server import (
     json_response,
     require_method,
 )
+from gpustream.runtime.agent import Agent
 from gpustream.sinks.current import CurrentState
 from gpustream.watch.engine import Engine
 
@@ -43,7 +43,7 @@ class _Criteria(msgspec.Struct):
 
 
 @contextlib.asynccontextmanager
-async def serving(runner: Runner, options: ApiOptions) -> AsyncIterator[None]:
+async def serving(runner: Agent, options: ApiOptions) -> AsyncIterator[None]:
     with bind(options.listen) as listener:
         api = _Api(runner, options, is_open_to_the_network(listener, options))
         async with anyio.create_task_group() as tasks:
@@ -61,7 +61,7 @@ async def serving(runner: Runner, options: ApiOptions) -> AsyncIterator[None]:
 
 
 class _Api:
-    def __init__(self, runner: Runner, options: ApiOptions, is_open: bool) -> None:
+    def __init__(self, runner: Agent, options: ApiOptions, is_open: bool) -> None:
         self._runner, self._is_open = runner, is_open
         self.queries = Queries(self._engines, options.expire_after)
         self._reports: dict[str, Callable[[], object]] = {

@@ -12,8 +12,8 @@ import msgspec
 from gpustream.cli.client import Client
 from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError
+from gpustream.faults.catalog import table
 from gpustream.formats import jsonl, text
-from gpustream.health.meanings import table
 from gpustream.records import RECORDS_LOST, SEVERITIES, Record, action_rank, is_fault_of_node
 from gpustream.watch.selectors import names_gpu
 from gpustream.wording import counted, hint, listed, printable, printable_json, shorten

@@ -24,7 +24,7 @@ _PATIENCE_SECONDS = 1.8
 
 
 def show(driver: str, as_json: bool) -> None:
-    logging.getLogger("gpustream.watch.notices").disabled = True  # the report says it all
+    logging.getLogger("gpustream.watch.status_log").disabled = True  # the report says it all
     with logging_to_stderr("warning"):
         gpus = anyio.run(_survey, driver)
     if as_json:

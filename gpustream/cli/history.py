@@ -15,8 +15,8 @@ import click
 from gpustream.cli.logs import logging_to_stderr
 from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError, describe
-from gpustream.formats.saved_files import small_text
-from gpustream.health.twins import Twins
+from gpustream.faults.dedup import FaultDeduplicator
+from gpustream.files import small_text
 from gpustream.node import default_host
 from gpustream.options import OptionError, Secret
 from gpustream.records import SLICES, Record
@@ -99,7 +99,7 @@ class History:
         host, count = printable(self.host or default_host()), 0
         since_us, until_us = _time_us(self.since, -math.inf), _time_us(self.until, math.inf)
         async with open_pool(host) as engines:
-            await source.open(SourceContext(host, engines, Twins()))
+            await source.open(SourceContext(host, engines, FaultDeduplicator()))
             try:
                 while batch := await source.read():
                     for record in batch.records:
@@ -137,8 +137,8 @@ class History:
         return ReplaySource(options)
 
     def _server(self, url: str, fields: tuple[str, ...] | None) -> Source:
-        from gpustream.clients.http import header_text
-        from gpustream.sources.prometheus.source import PrometheusOptions, PrometheusSource, server
+        from gpustream.net.http import header_text
+        from gpustream.sources.prometheus import PrometheusOptions, PrometheusSource, server
 
         try:
             if (token := self.token_file and header_text(small_text(self.token_file))) == "":

@@ -14,21 +14,21 @@ import anyio
 import anyio.to_thread
 import click
 
-from gpustream.cli import bills
+from gpustream.cli import job_report
 from gpustream.cli.job_visibility import names_amd_serials, visible_devices
 from gpustream.cli.jobs import device_names
 from gpustream.cli.logs import logging_to_stderr
 from gpustream.errors import DriverUnavailable
 from gpustream.fields import lookup
 from gpustream.formats import csv, jsonl
-from gpustream.jobs.books import Report
+from gpustream.jobs.accounting import JobReport
+from gpustream.jobs.job_events import job_start, job_stop, job_tags
 from gpustream.jobs.meter import names_device
-from gpustream.jobs.notices import job_start, job_stop, job_tags
 from gpustream.node import default_host, now_us
 from gpustream.records import SLICES, Record
-from gpustream.transforms.job_lifecycle import JobsOptions
-from gpustream.transforms.jobs import Jobs
-from gpustream.watch.engine import Engine, Want
+from gpustream.transforms.jobs.lifecycle import JobsOptions
+from gpustream.transforms.jobs.transform import Jobs
+from gpustream.watch.engine import Engine, WatchRequest
 from gpustream.watch.feed import Feed
 from gpustream.watch.pool import open_pool
 from gpustream.wording import printable
@@ -58,7 +58,7 @@ def run(
     if report:
         records = [report.job, *report.devices]
         caveat = _CAVEAT + _OF_SLICES * any("parent" in one.tags for one in report.devices)
-        bill = f"\n{bills.bill(records, report.job.tags['id'])}\n{caveat}\n"
+        bill = f"\n{job_report.bill(records, report.job.tags['id'])}\n{caveat}\n"
         _say(jsonl.encode_lines(records) if as_json else bill.encode())
     return status
 
@@ -68,14 +68,14 @@ class _Measurement:
         self._command, self._file = command, file
         self._jobs = Jobs(JobsOptions(idle_for=0, xid_jobs=0, expire_after=10 * 365 * 86400))
         self._host = default_host()
-        self._books = self._jobs.books[self._host]
+        self._books = self._jobs.accounting[self._host]
         self._tags = job_tags(self._host, printable(Path(command[0]).name) or "command", {})
         self._has_run = False
         self._save(csv.HEADER)
 
     async def run(
         self, names: list[str] | None, interval: float, driver: str
-    ) -> tuple[int, Report | None]:
+    ) -> tuple[int, JobReport | None]:
         async with open_pool(self._host) as pool:
             try:
                 engines = await pool.open(driver)
@@ -84,7 +84,7 @@ class _Measurement:
                 return await self._execute(), None
             serials = await _amd_serials(engines, pool.gpus())
             fields = lookup.expand(["default"], str)
-            feed = Feed(engines, [Want(None, fields, interval, events=True)])
+            feed = Feed(engines, [WatchRequest(None, fields, interval, events=True)])
             with anyio.move_on_after(_PATIENCE_SECONDS):
                 while any(gpu["id"] not in self._books.pages.meters for gpu in pool.gpus()):
                     self._jobs.process(await feed.take())
@@ -151,7 +151,7 @@ async def _amd_serials(engines: Sequence[Engine], known: list[dict[str, str]]) -
     gpus = {t["id"] for t in known if (t["entity"], t.get("vendor")) == ("gpu", "amd")}
     serials: dict[str, str] = {}
     if gpus and names_amd_serials(os.environ):
-        feed = Feed(engines, [Want(None, ("up", "asic_serial"), 1.0)])
+        feed = Feed(engines, [WatchRequest(None, ("up", "asic_serial"), 1.0)])
         with anyio.move_on_after(_PATIENCE_SECONDS), contextlib.closing(feed):
             while not serials.keys() >= gpus:
                 samples = await feed.take()

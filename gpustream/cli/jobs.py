@@ -7,12 +7,12 @@ from typing import Any
 import click
 import msgspec
 
-from gpustream.cli import bills
+from gpustream.cli import job_report
 from gpustream.cli.client import PATIENCE_SECONDS, Client
 from gpustream.cli.output import print_json
 from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError
-from gpustream.jobs.notices import LONGEST_NAME
+from gpustream.jobs.job_events import LONGEST_NAME
 from gpustream.records import Record
 from gpustream.wording import printable, shorten
 
@@ -40,7 +40,7 @@ def start(
         print_json(records[:1])
     else:
         news = "Started" if answer["changed"] else "Already running:"
-        click.echo(printable(f"{news} {job_id} on {bills.devices(records[1:])}."))
+        click.echo(printable(f"{news} {job_id} on {job_report.devices(records[1:])}."))
 
 
 def stop(socket: Path | None, job_id: str, as_json: bool) -> None:
@@ -55,7 +55,7 @@ def stop(socket: Path | None, job_id: str, as_json: bool) -> None:
     if as_json:
         print_json(records[:1])
     else:
-        click.echo(bills.bill(records))
+        click.echo(job_report.bill(records))
 
 
 def show(socket: Path | None, job_id: str, as_json: bool) -> None:
@@ -64,7 +64,7 @@ def show(socket: Path | None, job_id: str, as_json: bool) -> None:
     if as_json:
         print_json(records)
     else:
-        click.echo(bills.bill(records))
+        click.echo(job_report.bill(records))
 
 
 def show_all(socket: Path | None, only_running: bool, as_json: bool) -> None:
@@ -73,7 +73,7 @@ def show_all(socket: Path | None, only_running: bool, as_json: bool) -> None:
     if as_json:
         print_json(jobs)
     else:
-        click.echo(bills.overview(jobs) if jobs else "No jobs.")
+        click.echo(job_report.overview(jobs) if jobs else "No jobs.")
 
 
 def _ask(

@@ -16,8 +16,8 @@ from gpustream.cli import systemd
 from gpustream.cli.hang_ups import HangUps
 from gpustream.cli.logs import logging_to_stderr
 from gpustream.cli.usage import Running
-from gpustream.pipeline.config import Pipeline
-from gpustream.pipeline.runner import Runner
+from gpustream.config.loader import PipelineConfig
+from gpustream.runtime.agent import Agent
 
 # The orderly way out takes 8 s at most. This is for a plugin that will not yield.
 EXIT_SECONDS = 9.0
@@ -29,7 +29,7 @@ _FLAT = {_M_ARENA_MAX: 1, _M_MMAP_THRESHOLD: 320 << 10, _M_TRIM_THRESHOLD: 1 << 
 _QUICK = {_M_MMAP_THRESHOLD: 16 << 20, _M_TRIM_THRESHOLD: 32 << 20}
 
 
-def run(load: Callable[[], Pipeline], flags: Running, hang_ups: HangUps) -> None:
+def run(load: Callable[[], PipelineConfig], flags: Running, hang_ups: HangUps) -> None:
     _on_signals(lambda: os._exit(0))  # until something runs, there is nothing to flush
     _tune_memory(_FLAT)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts a thread for each core
@@ -42,8 +42,8 @@ def run(load: Callable[[], Pipeline], flags: Running, hang_ups: HangUps) -> None
         anyio.run(_run, pipeline, flags.duration, hang_ups)
 
 
-async def _run(pipeline: Pipeline, duration: float | None, hang_ups: HangUps) -> None:
-    runner = Runner(pipeline)
+async def _run(pipeline: PipelineConfig, duration: float | None, hang_ups: HangUps) -> None:
+    runner = Agent(pipeline)
     loop = asyncio.get_running_loop()
 
     def interrupt() -> None:
@@ -82,7 +82,7 @@ async def _run(pipeline: Pipeline, duration: float | None, hang_ups: HangUps) ->
 
 
 @contextlib.asynccontextmanager
-async def _serving(runner: Runner) -> AsyncIterator[None]:
+async def _serving(runner: Agent) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as stack:
         await stack.enter_async_context(control.serving(runner))
         if options := runner.pipeline.api:

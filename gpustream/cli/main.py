@@ -25,7 +25,7 @@ from gpustream.cli.usage import (
 from gpustream.errors import GpustreamError
 
 if TYPE_CHECKING:
-    from gpustream.pipeline.config import Pipeline
+    from gpustream.config.loader import PipelineConfig
 
 _DEMO = Path(__file__).with_name("demo.yaml")
 _DEFAULT_PIPELINE = b"""
@@ -66,17 +66,17 @@ def _field_names(context: click.Context, parameter: click.Parameter, begun: str)
     return [name for name in (*SETS, *CATALOG) if name.startswith(begun)]
 
 
-def _load(path: Path | None) -> "Pipeline":
+def _load(path: Path | None) -> "PipelineConfig":
     from dataclasses import replace
 
-    from gpustream.pipeline import config
-    from gpustream.pipeline.problems import BadPipeline
+    from gpustream.config import loader
+    from gpustream.config.errors import BadPipeline
 
     try:
         if path:
-            pipeline = config.load(path)
+            pipeline = loader.load(path)
         else:
-            pipeline = replace(config.parse(_DEFAULT_PIPELINE, Path("default")), state_dir=None)
+            pipeline = replace(loader.parse(_DEFAULT_PIPELINE, Path("default")), state_dir=None)
     except BadPipeline as error:
         fail(str(error), 2)
     for warning in pipeline.warnings:
@@ -127,12 +127,12 @@ def demo(context: click.Context, /, **flags: Any) -> None:
 def validate(pipeline: Path, connect: bool, as_json: bool) -> None:
     """Check a pipeline. Without --connect, this uses no GPU and no network."""
     from gpustream.cli import validate
-    from gpustream.pipeline import ownership
+    from gpustream.runtime import state_owner
 
     loaded = validate.load_as_json(pipeline) if as_json else _load(pipeline)
     if not as_json:
         # It is no error, since a new version of a file is often checked before it is put in place.
-        if conflict := ownership.conflict(loaded):
+        if conflict := state_owner.conflict(loaded):
             warn(f"it cannot be run from where it is: {conflict}")
         validate.summarise(pipeline, loaded)
     if connect:
@@ -145,8 +145,8 @@ def schema(of: str) -> None:
     """Print the JSON Schema of a pipeline file, for editors, or of a record."""
     import json
 
+    from gpustream.config import schema
     from gpustream.formats import record_schema
-    from gpustream.pipeline import schema
 
     click.echo(json.dumps((schema if of == "pipeline" else record_schema).schema(), indent=2))
 
@@ -301,7 +301,7 @@ def scan(file: Path, host: str | None, user_lines: bool, as_json: bool, **given:
 def test(files: tuple[Path, ...], as_json: bool) -> None:
     """Run rule tests: records go through a pipeline's transforms, and the alerts are compared."""
     from gpustream.cli import rule_tests
-    from gpustream.pipeline.problems import BadPipeline
+    from gpustream.config.errors import BadPipeline
 
     try:
         sys.exit(rule_tests.run(files, as_json))

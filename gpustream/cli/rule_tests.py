@@ -7,10 +7,11 @@ import click
 import msgspec
 
 from gpustream.cli.logs import logging_to_stderr
+from gpustream.config import loader
 from gpustream.errors import GpustreamError
-from gpustream.pipeline import config
 from gpustream.records import Record
-from gpustream.rehearsal import cases, inputs, trial
+from gpustream.ruletest import cases, inputs
+from gpustream.ruletest import run as trial
 from gpustream.units import format_duration
 from gpustream.wording import counted, printable, printable_json
 
@@ -21,7 +22,7 @@ def run(files: Iterable[Path], as_json: bool) -> int:
     """Returns the exit status. Raises BadPipeline before any test has run."""
     suites = [(path, cases.load(path)) for path in files]
     for pipeline in dict.fromkeys(suite.pipeline for _, suite in suites):
-        for warning in config.load(pipeline, with_sinks=False).warnings:
+        for warning in loader.load(pipeline, with_sinks=False).warnings:
             click.echo(warning, err=True)
     with logging_to_stderr("warning"):
         passed = [
@@ -37,7 +38,7 @@ def run(files: Iterable[Path], as_json: bool) -> int:
 def _run_one(path: Path, case: cases.Case, pipeline: Path, as_json: bool) -> bool:
     result, error = trial.Result([], [], []), None
     try:
-        result = trial.run(case, config.load(pipeline, with_sinks=False))
+        result = trial.run(case, loader.load(pipeline, with_sinks=False))
     except GpustreamError as failure:
         error = str(failure)
     passed = not (error or result.missing or result.unexpected)

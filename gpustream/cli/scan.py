@@ -16,14 +16,14 @@ import click
 
 from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError, describe
+from gpustream.faults.catalog import fault_info, is_mended_by_a_start
+from gpustream.faults.kernel_log.forms import NotAKernelLog, refusal
+from gpustream.faults.kernel_log.journal import Damaged
+from gpustream.faults.kernel_log.parser import WHY_REFUSED
+from gpustream.faults.kernel_log.saved import Found, SavedLog
+from gpustream.faults.kernel_log.times import Calendar
+from gpustream.files import chunks
 from gpustream.formats import jsonl
-from gpustream.formats.kernel_log.forms import NotAKernelLog, refusal
-from gpustream.formats.kernel_log.journal import Damaged
-from gpustream.formats.kernel_log.parser import WHY_REFUSED
-from gpustream.formats.kernel_log.saved import Found, SavedLog
-from gpustream.formats.kernel_log.times import Calendar
-from gpustream.formats.saved_files import chunks
-from gpustream.health.meanings import is_mended_by_a_start, meaning
 from gpustream.records import SEVERITIES, Action
 from gpustream.wording import counted, printable
 
@@ -204,7 +204,7 @@ class _Summary:
 
 def _is_the_applications(row: _Row) -> bool:
     tags = row.last.event.tags
-    return meaning(tags["event"], tags.get("code", "")).cause == "app"
+    return fault_info(tags["event"], tags.get("code", "")).cause == "app"
 
 
 def _order(row: _Row) -> tuple[int, int]:

@@ -6,10 +6,10 @@ import socket
 
 import anyio
 
-from gpustream.pipeline.runner import Runner
+from gpustream.runtime.agent import Agent
 
 
-async def report(runner: Runner) -> None:
+async def report(runner: Agent) -> None:
     """From the event loop, whose stalling is the one failure that the agent cannot mend."""
     # Taken out, so that no child process speaks for the agent.
     if not (address := os.environ.pop("NOTIFY_SOCKET", "")):

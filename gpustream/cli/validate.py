@@ -6,13 +6,14 @@ from pathlib import Path
 
 import click
 
-from gpustream.pipeline import config, ownership
-from gpustream.pipeline.config import Pipeline
-from gpustream.pipeline.problems import BadPipeline
+from gpustream.config import loader
+from gpustream.config.errors import BadPipeline
+from gpustream.config.loader import PipelineConfig
+from gpustream.runtime import state_owner
 from gpustream.wording import counted, printable
 
 
-def summarise(path: Path, pipeline: Pipeline) -> None:
+def summarise(path: Path, pipeline: PipelineConfig) -> None:
     transforms = len(pipeline.transforms) + sum(len(b.transforms) for b in pipeline.branches)
     parts = (
         counted(len(pipeline.sources), "source"),
@@ -22,13 +23,13 @@ def summarise(path: Path, pipeline: Pipeline) -> None:
     click.echo(printable(f"{path} is valid: {', '.join(parts)}"))
 
 
-def load_as_json(path: Path) -> Pipeline:
+def load_as_json(path: Path) -> PipelineConfig:
     """Prints the verdict, and exits unless it is valid."""
-    pipeline: Pipeline | None
+    pipeline: PipelineConfig | None
     try:
-        pipeline = config.load(path)
+        pipeline = loader.load(path)
         problems = pipeline.warnings
-        if conflict := ownership.conflict(pipeline):
+        if conflict := state_owner.conflict(pipeline):
             problems = [*problems, conflict]
     except BadPipeline as error:
         pipeline, problems = None, str(error).splitlines()
@@ -36,16 +37,16 @@ def load_as_json(path: Path) -> Pipeline:
     return pipeline or sys.exit(2)
 
 
-def connect(pipeline: Pipeline, as_json: bool) -> int:
+def connect(pipeline: PipelineConfig, as_json: bool) -> int:
     """Returns the exit status."""
     import anyio
 
     from gpustream.cli.logs import logging_to_stderr
     from gpustream.cli.output import print_json, print_table
-    from gpustream.pipeline import probe
+    from gpustream.runtime import connection_check
 
     with logging_to_stderr("warning"):
-        trials = anyio.run(probe.try_all, pipeline)
+        trials = anyio.run(connection_check.try_all, pipeline)
     if as_json:
         print_json(trial._asdict() for trial in trials)
     else:

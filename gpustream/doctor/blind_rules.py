@@ -7,15 +7,15 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from gpustream.alerts.conditions.diagnosis import DiagnosisRule
+from gpustream.alerts.rules import Rule
 from gpustream.doctor.report import BlindRule
 from gpustream.drivers.protocol import driver_class
 from gpustream.errors import GpustreamError, describe
 from gpustream.fields.catalog import CATALOG, SETS
 from gpustream.sources.kernel_log.kmsg import Kmsg
 from gpustream.sources.kernel_log.tail import Tail
-from gpustream.transforms.alerting.rules import Rule
-from gpustream.transforms.alerting.states import StateRule
-from gpustream.transforms.health import HealthOptions
+from gpustream.transforms.health.transform import HealthOptions
 
 # An event comes from the kernel log, for either vendor, unless these tables say otherwise.
 _EVENTS_OF_THE_AGENT = ("driver_crash",)
@@ -100,7 +100,7 @@ def blind_rules(driver: str, gpus: list[GpuFacts], log_problem: Cause | None) ->
         for gpu in gpus:
             if rule.event:
                 causes = _causes_for_event(rule.event, driver, gpu, log_problem)
-            elif isinstance(rule, StateRule):
+            elif isinstance(rule, DiagnosisRule):
                 causes = _causes_for_any_field(rule, driver, gpu)
             else:
                 causes = _causes_for_fields(rule, driver, gpu)
@@ -146,7 +146,7 @@ def _causes_for_fields(rule: Rule, driver: str, gpu: GpuFacts) -> list[Cause]:
     return final[:1] or causes
 
 
-def _causes_for_any_field(rule: StateRule, driver: str, gpu: GpuFacts) -> list[Cause]:
+def _causes_for_any_field(rule: DiagnosisRule, driver: str, gpu: GpuFacts) -> list[Cause]:
     """One field is enough for such a rule to fire, but each one tells of another fault."""
     names = [name for name in rule.any_of if name in SETS["default"]]
     causes = [cause for name in names if (cause := _cause_for_field(name, driver, gpu))]

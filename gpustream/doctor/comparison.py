@@ -13,7 +13,7 @@ from gpustream.doctor.report import Comparison, ToolReport
 from gpustream.doctor.survey import Key, Survey
 from gpustream.doctor.tolerance import fits
 from gpustream.doctor.tool import Bits, Query, Tool, ToolFailed, ToolGpu, ToolHung
-from gpustream.drivers.memory import SLOW_SECONDS
+from gpustream.drivers.device_cache import SLOW_SECONDS
 from gpustream.drivers.protocol import Tags
 from gpustream.fields.catalog import CATALOG
 from gpustream.records import Value

@@ -12,7 +12,7 @@ from gpustream.drivers.poller import HUNG_SECONDS
 from gpustream.drivers.protocol import Tags
 from gpustream.fields.catalog import LEAST_PROFILING_INTERVAL, SETS
 from gpustream.records import Record, Value
-from gpustream.watch.engine import Engine, Want
+from gpustream.watch.engine import Engine, WatchRequest
 
 Key = tuple[str | None, str]
 """A part of a GPU, such as `link 3`, or None for the GPU itself; and the name of a field."""
@@ -78,7 +78,7 @@ class Survey:
 
     async def measure_cost(self, polls: int) -> PollCost | None:
         """Time real polls, because some fields are not read at every poll."""
-        self.engine.subscribe(self, [Want(None, SETS["default"], 1.0, events=True)])
+        self.engine.subscribe(self, [WatchRequest(None, SETS["default"], 1.0, events=True)])
         # The first poll reads facts once and for all, and the second may follow it closely.
         await self.wait_for_polls(2)
         if not (gpus := self.gpus_up()):
@@ -97,7 +97,7 @@ class Survey:
     async def watch_everything(self) -> None:
         """Start quick polls of every field, and return when each has a value or a refusal."""
         self.readings.clear()
-        want = Want(None, ALL_FIELDS, LEAST_PROFILING_INTERVAL, events=True)
+        want = WatchRequest(None, ALL_FIELDS, LEAST_PROFILING_INTERVAL, events=True)
         self.engine.subscribe(self, [want])
         await self.wait_for_polls(2)
         statuses, wanted = self.engine.notices.statuses, {*ALL_FIELDS, "events"} - {"up"}

@@ -8,15 +8,15 @@ import threading
 import time
 from collections.abc import Iterable
 
-from gpustream.drivers.attachment import Attachments
+from gpustream.drivers.agent_pipe import AgentPipe
+from gpustream.drivers.crash_isolation import Traced
 from gpustream.drivers.listener import Listener
+from gpustream.drivers.opener import GpuOpener
 from gpustream.drivers.poller import Poller
 from gpustream.drivers.protocol import Driver, driver_class
 from gpustream.drivers.read_times import ReadTimer
-from gpustream.drivers.reader import Reader
-from gpustream.drivers.schedule import Request, shortest_intervals
-from gpustream.drivers.suspects import Traced
-from gpustream.drivers.uplink import Uplink
+from gpustream.drivers.reader import GpuReader
+from gpustream.drivers.schedule import PollRequest, shortest_intervals
 from gpustream.drivers.wire import Missed, Reading, frame
 from gpustream.errors import DriverAbsent, DriverUnavailable, describe
 
@@ -30,13 +30,13 @@ _ALL_DOWN_SECONDS = 10.0
 
 
 class _Session:
-    def __init__(self, agent: Uplink, driver: Driver) -> None:
+    def __init__(self, agent: AgentPipe, driver: Driver) -> None:
         self._agent, self._driver = agent, driver
         self._versions = driver.open()
         self._count = len(driver.entities())
         if not self._count:
             raise DriverUnavailable("the driver lists no GPU")
-        self._attachments = Attachments(driver, self._count)
+        self._attachments = GpuOpener(driver, self._count)
         self._unattached = self._attachments.problems()
         self._announce(self._unattached)
         self._watched: set[int] = set()
@@ -45,10 +45,10 @@ class _Session:
         self._is_stale = False
         self._admitted_at: dict[int, float] = {}
         self._admitting = threading.Lock()
-        self._requests: list[Request] = []
+        self._requests: list[PollRequest] = []
         self._timer, self._timed = ReadTimer(), 0.0
         self._poller = Poller(
-            lambda gpu: Reader(driver, gpu, self._obstacle, self._timer, lambda: self._requests),
+            lambda gpu: GpuReader(driver, gpu, self._obstacle, self._timer, lambda: self._requests),
             self._send_readings,
             self._send_missed,
         )
@@ -59,7 +59,7 @@ class _Session:
         try:
             while not self._all_down():
                 if (plan := self._agent.receive(_WATCHDOG_SECONDS)) is not None:
-                    self._follow([Request(*request) for request in plan[0]], *plan[1:])
+                    self._follow([PollRequest(*request) for request in plan[0]], *plan[1:])
                 self._poller.watch_over()
                 self._admit_latecomers()
                 self._tell_of_lost()
@@ -76,7 +76,7 @@ class _Session:
             if self._poller.stop(timeout=0.3) and self._listener.stop() and not self._unattached:
                 self._driver.close()
 
-    def _follow(self, requests: list[Request], listened: Iterable[int]) -> None:
+    def _follow(self, requests: list[PollRequest], listened: Iterable[int]) -> None:
         self._watched = {gpu for request in requests for gpu in request.gpus}
         self._listened = set(listened)
         self._listen()
@@ -162,7 +162,7 @@ def _die_with(parent: int) -> None:
 
 def main() -> None:
     _die_with(int(sys.argv[1]))
-    agent = Uplink(bell=int(sys.argv[2]))
+    agent = AgentPipe(bell=int(sys.argv[2]))
 
     def fail(error: BaseException | None) -> None:
         word = "absent" if isinstance(error, DriverAbsent) else "failed"

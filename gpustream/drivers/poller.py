@@ -10,19 +10,19 @@ from collections import deque
 from collections.abc import Callable
 from functools import cache
 
-from gpustream.drivers.reader import Reader
-from gpustream.drivers.schedule import Request, Schedule
+from gpustream.drivers.reader import GpuReader
+from gpustream.drivers.schedule import PollRequest, Schedule
 from gpustream.drivers.wire import Missed, Reading, down
 
 SLOW_SECONDS = 0.25
 # A healthy driver can hold its lock for a second or two, as when a large process exits.
 HUNG_SECONDS = 3.0
 
-_Job = tuple[Reader, list[Request]]
+_Job = tuple[GpuReader, list[PollRequest]]
 
 
 class _Aside:
-    def __init__(self, requests: list[Request], started: float) -> None:
+    def __init__(self, requests: list[PollRequest], started: float) -> None:
         self.owed = {request.id: request for request in requests}
         self.started: float | None = started
         """When the call in progress began."""
@@ -33,7 +33,7 @@ class Poller:
 
     def __init__(
         self,
-        new_reader: Callable[[int], Reader],
+        new_reader: Callable[[int], GpuReader],
         send: Callable[[list[Reading]], None],
         send_missed: Callable[[list[Missed]], None],
     ) -> None:
@@ -49,7 +49,7 @@ class Poller:
         self._stopping = False
         self._start_thread()
 
-    def plan(self, requests: list[Request]) -> None:
+    def plan(self, requests: list[PollRequest]) -> None:
         with self._lock:
             self._schedule.replace(requests)
             self._lock.notify_all()
@@ -105,7 +105,7 @@ class Poller:
                 self._current = None
                 self._readings.append(reading)
 
-    def _read_unlocked(self, reader: Reader, requests: list[Request]) -> Reading:
+    def _read_unlocked(self, reader: GpuReader, requests: list[PollRequest]) -> Reading:
         self._lock.release()
         try:
             return reader.read(requests)
@@ -130,7 +130,7 @@ class Poller:
                 self._report_missed_ticks()
         return None
 
-    def _owe(self, gpu: int, requests: list[Request]) -> None:
+    def _owe(self, gpu: int, requests: list[PollRequest]) -> None:
         """Hand a poll to the GPU's own thread.
 
         If one is already pending there, the two are merged.
@@ -155,7 +155,7 @@ class Poller:
                 aside.owed.clear()
         return readings
 
-    def _serve_aside(self, reader: Reader, reading: Reading) -> None:
+    def _serve_aside(self, reader: GpuReader, reading: Reading) -> None:
         aside = self._aside[reader.gpu]
         while aside.started:
             took = time.monotonic() - aside.started

@@ -5,7 +5,7 @@ from time import monotonic
 
 from gpustream.drivers.protocol import NEEDS_RESET, Driver, GpuLost, Parts, Readout, Status
 from gpustream.drivers.read_times import ReadTimer
-from gpustream.drivers.schedule import Request
+from gpustream.drivers.schedule import PollRequest
 from gpustream.drivers.wire import Reading, down
 from gpustream.errors import DriverUnavailable, describe
 
@@ -20,14 +20,14 @@ _REST_SECONDS = 60.0
 _TRUST_SECONDS = 2.0
 
 
-class Reader:
+class GpuReader:
     def __init__(
         self,
         driver: Driver,
         gpu: int,
         obstacle: Callable[[int], str | None],
         timer: ReadTimer | None = None,
-        plan: Callable[[], list[Request]] = list,
+        plan: Callable[[], list[PollRequest]] = list,
     ) -> None:
         self._plan = plan
         self._answered: set[int] = set()
@@ -45,7 +45,7 @@ class Reader:
         self._wanted: dict[tuple[int, ...], tuple[tuple[str, ...], tuple[str, ...]]] = {}
         self._rest_ends = monotonic() + _REST_SECONDS
 
-    def read(self, requests: list[Request]) -> Reading:
+    def read(self, requests: list[PollRequest]) -> Reading:
         started = monotonic()
         ids = [request.id for request in requests]
         try:
@@ -93,7 +93,7 @@ class Reader:
         self._read((), monotonic())
 
     def _fields(
-        self, ids: tuple[int, ...], requests: list[Request], now: float
+        self, ids: tuple[int, ...], requests: list[PollRequest], now: float
     ) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """Those to ask the GPU itself for, and all."""
         if now >= self._rest_ends:

@@ -9,17 +9,17 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 
-class Request(NamedTuple):
+class PollRequest(NamedTuple):
     id: int
     gpus: tuple[int, ...]
     fields: tuple[str, ...]
     interval_ns: int
 
-    def overlaps(self, other: "Request") -> bool:
+    def overlaps(self, other: "PollRequest") -> bool:
         return bool(set(self.gpus) & set(other.gpus) and set(self.fields) & set(other.fields))
 
 
-def shortest_intervals(requests: Iterable[Request]) -> dict[int, dict[str, float]]:
+def shortest_intervals(requests: Iterable[PollRequest]) -> dict[int, dict[str, float]]:
     """In seconds, by GPU and field."""
     intervals: dict[int, dict[str, float]] = {}
     for request in sorted(requests, key=lambda request: -request.interval_ns):
@@ -32,12 +32,14 @@ def shortest_intervals(requests: Iterable[Request]) -> dict[int, dict[str, float
 class Schedule:
     def __init__(self) -> None:
         self._origin: int | None = None
-        self._requests: list[tuple[Request, Request | None]] = []  # each with the one it follows
+        self._requests: list[
+            tuple[PollRequest, PollRequest | None]
+        ] = []  # each with the one it follows
         self._ticks: dict[int, int] = {}  # absent until a request's first poll
-        self.missed: dict[Request, int] = {}
+        self.missed: dict[PollRequest, int] = {}
         """How many ticks `take` has skipped, until the caller clears it."""
 
-    def replace(self, requests: Iterable[Request]) -> None:
+    def replace(self, requests: Iterable[PollRequest]) -> None:
         """Requests with new ids are due at once; the others keep their pace."""
         ordered = sorted(requests, key=lambda request: (request.interval_ns, request.id))
         self._requests = [
@@ -55,9 +57,9 @@ class Schedule:
         ticks = [self._ticks[request.id] for request, leader in self._requests if not leader]
         return max(0, min(ticks) - now) / 1e9 if ticks else None
 
-    def take(self, now: int) -> dict[int, list[Request]]:
+    def take(self, now: int) -> dict[int, list[PollRequest]]:
         """What is due, by GPU. Ticks that were missed are skipped, not made up."""
-        by_gpu: dict[int, list[Request]] = {}
+        by_gpu: dict[int, list[PollRequest]] = {}
         taken = set()
         for request, leader in self._requests:
             interval, tick = request.interval_ns, self._ticks.get(request.id)

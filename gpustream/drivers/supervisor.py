@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import anyio
 from anyio.abc import TaskStatus
 
+from gpustream.drivers.crash_isolation import CrashIsolation
 from gpustream.drivers.process import GATHER_SECONDS, Crashed, DriverProcess
 from gpustream.drivers.protocol import DriverEvent, Tags
-from gpustream.drivers.schedule import Request, Schedule
-from gpustream.drivers.suspects import Suspects
+from gpustream.drivers.schedule import PollRequest, Schedule
 from gpustream.drivers.wire import Missed, Reading, ReadTimes, down
 from gpustream.errors import DriverUnavailable, describe
 from gpustream.wakeup import Signal
@@ -59,13 +59,13 @@ class Supervisor:
         self.options = dict(options)
         self._listener = listener
         self._has_opened = False
-        self._requests: list[Request] = []
+        self._requests: list[PollRequest] = []
         self._listened: tuple[int, ...] = ()
         self._gathers = False
         self._replanned = anyio.Event()
         self._processes: list[DriverProcess] = []
         self._relayed: DriverProcess | None = None
-        self._suspects = Suspects()
+        self._suspects = CrashIsolation()
         self._down: set[int] = set()
         """Those that the process lists but cannot read, or no longer lists."""
         self._count = 0
@@ -75,7 +75,7 @@ class Supervisor:
         self._holding, self._lifetime = anyio.CancelScope(), anyio.CancelScope()
         self._changed = Signal()
 
-    def plan(self, requests: list[Request], listened: tuple[int, ...], gathers: bool) -> None:
+    def plan(self, requests: list[PollRequest], listened: tuple[int, ...], gathers: bool) -> None:
         self._requests, self._listened = requests, listened
         are_quick = any(2 * request.interval_ns <= GATHER_SECONDS * 1e9 for request in requests)
         self._gathers = gathers and are_quick

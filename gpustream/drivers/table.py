@@ -12,7 +12,7 @@ Call = Callable[[Any], Any]
 Pick = Callable[[Any], Any]
 
 
-class Route(NamedTuple):
+class FieldCall(NamedTuple):
     """One way to a field. Routes that have the same `call` share it within a poll."""
 
     call: Call
@@ -23,7 +23,7 @@ class Route(NamedTuple):
     """What `call` must be asked for, where it takes a list."""
 
 
-Table = Mapping[str, tuple[Route, ...]]
+Table = Mapping[str, tuple[FieldCall, ...]]
 """Each field's routes, best first.
 
 The next route is tried when one is unsupported, and also when one that shares a batched call has

@@ -20,7 +20,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gpustream.drivers.protocol import Tags, Values
-from gpustream.drivers.schedule import Request
+from gpustream.drivers.schedule import PollRequest
 
 _LENGTH = struct.Struct("=I")
 
@@ -53,7 +53,7 @@ class Missed(NamedTuple):
     polls: int
 
 
-def down(gpu: int, requests: Iterable[Request], problem: str) -> Reading:
+def down(gpu: int, requests: Iterable[PollRequest], problem: str) -> Reading:
     return Reading(gpu, [request.id for request in requests], time.time_ns() // 1000, {}, problem)
 
 

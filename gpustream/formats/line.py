@@ -1,4 +1,4 @@
-"""Records as InfluxDB line protocol. docs/records.md lists the characters it cannot hold."""
+"""Records as InfluxDB line protocol. docs/reference/records.md lists the characters it cannot hold."""
 
 import math
 import re

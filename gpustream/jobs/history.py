@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpustream.jobs.books import Report
+from gpustream.jobs.accounting import JobReport
 from gpustream.records import Record
 
 _VERSION = 1
@@ -26,12 +26,12 @@ class _Entry(NamedTuple):
     data: msgspec.Raw
 
 
-class History:
+class JobHistory:
     def __init__(self, size: int) -> None:
         self._size = size
         self._entries: list[_Entry] = []
 
-    def add(self, report: Report) -> None:
+    def add(self, report: JobReport) -> None:
         number = self._entries[-1].number + 1 if self._entries else 0
         data = msgspec.Raw(msgspec.json.encode(_Stored(_VERSION, number, *report)))
         tags = report.job.tags
@@ -48,12 +48,12 @@ class History:
             for entry in self._entries
         ]
 
-    def reports(self, job_id: str | None = None) -> Iterator[Report]:
+    def reports(self, job_id: str | None = None) -> Iterator[JobReport]:
         """Oldest first."""
         for entry in self._entries:
             if job_id in (None, entry.name[1]):
                 stored = msgspec.json.decode(entry.data, type=_Stored)
-                yield Report(stored.job, stored.devices)
+                yield JobReport(stored.job, stored.devices)
 
     def slots(self) -> dict[str, msgspec.Raw]:
         """A new entry takes the slot of the oldest, so that one alone has to be written."""
@@ -64,5 +64,5 @@ class History:
         if any(stored.v != _VERSION for stored in older):
             raise ValueError(f"the history of jobs is not of version {_VERSION}")
         newer, self._entries = list(self.reports()), []
-        for report in [*(Report(stored.job, stored.devices) for stored in older), *newer]:
+        for report in [*(JobReport(stored.job, stored.devices) for stored in older), *newer]:
             self.add(report)

@@ -25,7 +25,7 @@ _SLICE_BY_PATH = re.compile(r"(?:MIG-)?([^/]+)/([0-9]{1,3})(?:/([0-9]{1,3}))?")
 _FOUR_SLICES = re.compile(r"\bA30\b|RTX PRO 6000")
 
 
-class Stretch(NamedTuple):
+class UsageInterval(NamedTuple):
     """What held from `since_us` to a sample. For `ecc`, the errors of all that time."""
 
     what: Literal["up", "util", "throttled", "watts", "ecc"]
@@ -56,28 +56,30 @@ class Meter(msgspec.Struct, omit_defaults=True):
         """How long its next sample can be expected for."""
         return 3 * max(self.gaps.values(), default=0) + 2_000_000
 
-    def read(self, sample: Record) -> Iterator[Stretch]:
+    def read(self, sample: Record) -> Iterator[UsageInterval]:
         now, values = sample.time_us, sample.values
         self.sampled_us = now
         if values.get("up") == 0:
             self.interrupt()
             return
         if before := self._step("up", now, 1):
-            yield Stretch("up", before[0], 1)
+            yield UsageInterval("up", before[0], 1)
         else:
             self.blind_us = now
         # Both are means over the time before the sample. A MIG instance has only the second.
         busy = "graphics_active_percent" if self.tags["entity"] == "mig" else "gpu_util_percent"
         if before := self._step("util", now, values.get(busy)):
-            yield Stretch("util", before[0], self.last["util"][1])
+            yield UsageInterval("util", before[0], self.last["util"][1])
         if isinstance(mask := values.get("clock_event_reasons"), int) and (
             before := self._step("throttled", now, is_throttled := bool(mask & _THROTTLES))
         ):
-            yield Stretch("throttled", before[0], is_throttled)
+            yield UsageInterval("throttled", before[0], is_throttled)
         for name in _ECC_FIELDS:
             if before := self._step(name, now, values.get(name)):
                 count = self.last[name][1]
-                yield Stretch("ecc", before[0], count - before[1] if count >= before[1] else count)
+                yield UsageInterval(
+                    "ecc", before[0], count - before[1] if count >= before[1] else count
+                )
         if stretch := self._energy(now, values):
             self.charged_us = now
             yield stretch
@@ -99,7 +101,7 @@ class Meter(msgspec.Struct, omit_defaults=True):
         self.blind_us += step_us
         self.last = {name: (at + step_us, value) for name, (at, value) in self.last.items()}
 
-    def _energy(self, now: int, values: dict[str, Value]) -> Stretch | None:
+    def _energy(self, now: int, values: dict[str, Value]) -> UsageInterval | None:
         power = self._step("power_watts", now, values.get("power_watts"))
         then_us = self.last.get("energy_joules", (None,))[0]
         # Where the counter is read less often than power, it is waited for.
@@ -108,7 +110,7 @@ class Meter(msgspec.Struct, omit_defaults=True):
         if counter and (joules := self.last["energy_joules"][1] - counter[1]) >= 0:
             joules, self.estimated = max(joules - self.estimated, 0), 0.0
             since_us = max(counter[0], self.charged_us)
-            return Stretch("watts", since_us, joules * 1e6 / (now - since_us))
+            return UsageInterval("watts", since_us, joules * 1e6 / (now - since_us))
         if "energy_joules" in values:  # its first value, or the first since a reset
             self.estimated = 0.0
         if not power or (is_awaited and not counter):
@@ -117,7 +119,7 @@ class Meter(msgspec.Struct, omit_defaults=True):
         watts = (power[1] + self.last["power_watts"][1]) / 2
         if "energy_joules" not in values:
             self.estimated += watts * (now - since_us) / 1e6
-        return Stretch("watts", since_us, watts)
+        return UsageInterval("watts", since_us, watts)
 
     def _step(self, name: str, now: int, value: Value | None) -> tuple[int, float] | None:
         """Notes a value. Returns the one before, if the time between them can be judged."""

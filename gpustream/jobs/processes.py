@@ -8,7 +8,7 @@ _LEAST_LIFE_US = 2_000_000
 _FIRST_LIFE_US = 10_000_000
 
 
-class Processes:
+class ProcessUsage:
     def __init__(self) -> None:
         self._latest: dict[str, tuple[Record, int]] = {}
         """Each one's last sample, and when that is too old to go by."""

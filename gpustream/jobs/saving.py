@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from gpustream.jobs.books import Books, Pages
+from gpustream.jobs.accounting import HostAccounting, SavedAccounting
 from gpustream.jobs.totals import Job
 
 _VERSION = 1
@@ -19,7 +19,7 @@ _VERSION = 1
 
 class _Whole(msgspec.Struct):
     v: int
-    hosts: dict[str, Pages]
+    hosts: dict[str, SavedAccounting]
     checksum: int = 0
 
 
@@ -32,9 +32,11 @@ class _Changes(msgspec.Struct):
 
 
 class SavedJobs:
-    def __init__(self, books: Mapping[str, Books], rules: Callable[[], dict[str, Any]]) -> None:
+    def __init__(
+        self, accounting: Mapping[str, HostAccounting], rules: Callable[[], dict[str, Any]]
+    ) -> None:
         """`rules` returns the state of the rules on jobs, which is stored with them."""
-        self._books, self._rules = books, rules
+        self._books, self._rules = accounting, rules
         self._checksum = 0
         self._whole: dict[str, Any] | None = None
         self._changed: dict[int, Job] = {}
@@ -80,9 +82,9 @@ class SavedJobs:
         for host, pages in whole.hosts.items():
             for meter in pages.meters.values():
                 meter.interrupt()
-            books = self._books[host]
-            books.pages.meters = pages.meters | books.pages.meters
-            _adopt(books, pages.jobs)
+            accounting = self._books[host]
+            accounting.pages.meters = pages.meters | accounting.pages.meters
+            _adopt(accounting, pages.jobs)
         self.outdate()
 
     def restore_slots(self, items: list[Any]) -> list[Any]:
@@ -98,15 +100,15 @@ class SavedJobs:
         return [item for item in items if "amends" not in item]
 
 
-def _adopt(books: Books, jobs: list[Job]) -> None:
+def _adopt(accounting: HostAccounting, jobs: list[Job]) -> None:
     """Put stored jobs in the books, in place of any older copies of them."""
-    known = {(job.id, job.start_us): job for job in (*books.pages.jobs, *jobs)}
-    books.pages.jobs = sorted(known.values(), key=lambda job: job.since_us)
+    known = {(job.id, job.start_us): job for job in (*accounting.pages.jobs, *jobs)}
+    accounting.pages.jobs = sorted(known.values(), key=lambda job: job.since_us)
     for job in jobs:
         job.awaited_us, job.has_news = None, True
-    books.review()
+    accounting.review()
     # If the disk was unreadable at the start, the saved jobs are merged with those seen since.
-    for job in books.pages.jobs:
-        if job.stop_us is None and books.running[job.id] is not job:
-            books.stop(job, 0, "replaced")
-    books.review()
+    for job in accounting.pages.jobs:
+        if job.stop_us is None and accounting.running[job.id] is not job:
+            accounting.stop(job, 0, "replaced")
+    accounting.review()

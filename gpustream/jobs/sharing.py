@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from operator import add, sub
 from typing import NamedTuple
 
-from gpustream.jobs.totals import Holding, Job
+from gpustream.jobs.totals import DeviceUsage, Job
 
-Claim = tuple[Job, Holding]
+Claim = tuple[Job, DeviceUsage]
 _Sums = tuple[float, ...]
 
 
 class Share(NamedTuple):
     """A holding's part of a span of time. The fractions are means over that part."""
 
-    holding: Holding
+    holding: DeviceUsage
     since_us: int
     until_us: int
     of_gpu: float
@@ -87,7 +87,7 @@ def shares(
     return found
 
 
-def _load(job: Job, holding: Holding, loads: Mapping[tuple[str, str], float]) -> float:
+def _load(job: Job, holding: DeviceUsage, loads: Mapping[tuple[str, str], float]) -> float:
     # Rounded, since a vanishing load would swamp the precision of the integrals.
     return round(max(loads.get((job.id, holding.id), 0.0), 0.0), 3) if loads else 0.0
 

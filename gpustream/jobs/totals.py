@@ -9,7 +9,7 @@ import msgspec
 from gpustream.records import Value
 
 
-class Holding(msgspec.Struct, omit_defaults=True):
+class DeviceUsage(msgspec.Struct, omit_defaults=True):
     """A job's use of one GPU, MIG instance or partition. A None has not been measured."""
 
     tags: dict[str, str]
@@ -52,7 +52,7 @@ class Job(msgspec.Struct, omit_defaults=True):
     attempt: int | None = None
     wanted: dict[str, int] = {}
     """Each name that it was given for its devices, and when."""
-    holdings: list[Holding] = []
+    holdings: list[DeviceUsage] = []
     stop_us: int | None = None
     reason: str = ""
     reported_us: int = -1
@@ -71,7 +71,7 @@ class Job(msgspec.Struct, omit_defaults=True):
     def id(self) -> str:
         return self.tags["id"]
 
-    def holds(self, holding: Holding, time_us: int) -> bool:
+    def holds(self, holding: DeviceUsage, time_us: int) -> bool:
         return holding.since_us <= time_us and (self.stop_us is None or time_us <= self.stop_us)
 
     def shift(self, step_us: int) -> None:
@@ -85,7 +85,7 @@ class Job(msgspec.Struct, omit_defaults=True):
             holding.counted_us += step_us
 
 
-def figures(holdings: Sequence[Holding], since_us: int) -> dict[str, Value]:
+def figures(holdings: Sequence[DeviceUsage], since_us: int) -> dict[str, Value]:
     """Of a whole job, or of one of its devices."""
     until_us = max([since_us, *(one.counted_us for one in holdings)])
     values: dict[str, Value] = {"gpus": len(holdings)}

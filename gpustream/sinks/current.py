@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from gpustream.fields.internal import CYCLE_FIELDS
 from gpustream.records import Record, Series, Value
-from gpustream.sinks.pulse import SLACK_SECONDS, Pulse
+from gpustream.sinks.sampling_health import SLACK_SECONDS, SamplingHealth
 
 _SWEEP_SECONDS = 60.0
 
@@ -18,13 +18,13 @@ class CurrentState:
         self,
         stale_after: float | None,
         intervals: dict[str, float] | None = None,
-        pulse: Pulse | None = None,
+        pulse: SamplingHealth | None = None,
     ) -> None:
         """A value goes when it has missed two updates, or is `stale_after` old.
 
         A field that is not in `intervals` is taken to be as slow as any that is.
         """
-        self._intervals, self._pulse = intervals or {}, pulse or Pulse()
+        self._intervals, self._pulse = intervals or {}, pulse or SamplingHealth()
         self._slowest = max(self._intervals.values(), default=0.0)
         self.version = 0
         """It grows with every change, but for the passing of time."""

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 import aiohttp
 from yarl import URL
 
-from gpustream.clients import redaction
-from gpustream.clients.http import Answer, Credentials, HeaderText, cause
 from gpustream.errors import Unproven
+from gpustream.net import redaction
+from gpustream.net.http import Answer, Credentials, HeaderText, cause
 from gpustream.sinks.base import Rejected, Retry, SinkOptions, Unavailable
 from gpustream.wording import printable_json, shorten
 

@@ -25,10 +25,10 @@ from gpustream.formats.prometheus.rdc import Rdc
 from gpustream.formats.prometheus.scrapers import Scrapers
 from gpustream.formats.prometheus.tally import Key, Tally
 from gpustream.formats.prometheus.text import CONTENT_TYPE, Page, labels
+from gpustream.net import server
+from gpustream.net.listen_options import Address, Listen, ListenOptions
 from gpustream.options import FromText, OptionError, Options, Span, not_empty
 from gpustream.records import Record
-from gpustream.serving import server
-from gpustream.serving.options import Address, Listen, ListenOptions
 from gpustream.sinks.base import View, ViewOptions
 from gpustream.sinks.current import CurrentState
 

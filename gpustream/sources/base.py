@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from gpustream.component import Component
-from gpustream.health.twins import Twins
+from gpustream.faults.dedup import FaultDeduplicator
 from gpustream.options import Options
 from gpustream.records import Record, Value
-from gpustream.sources.partitions import Custodian, Turn
+from gpustream.sources.partitions import PartitionBatchInfo, PartitionOwner
 from gpustream.watch.pool import EnginePool
 
 
@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     records: list[Record]
     position: object = None
     """Where reading would resume after these records, as JSON can hold it."""
-    turn: Turn | None = None
+    turn: PartitionBatchInfo | None = None
     """In place of a position, from a source that `is_partitioned`."""
 
 
@@ -33,14 +33,14 @@ class Batch(NamedTuple):
 class SourceContext:
     host: str
     engines: EnginePool
-    twins: Twins
+    twins: FaultDeduplicator
     figures: Callable[[], list[Record]] = list
     """The agent's samples of itself."""
     position: Any = None
     """That of the last batch which an earlier run, or an earlier `open`, committed."""
     tags: dict[str, str] = field(default_factory=dict)
     """The pipeline's, which it adds to any record that lacks them."""
-    custodian: Custodian | None = None
+    custodian: PartitionOwner | None = None
     is_state_lost: bool = False
     """Whether an earlier run's position and alerts have been lost with its state."""
 
@@ -59,11 +59,11 @@ class Source(Component, ABC):
     Any other waits while a sink's queue is full, and time moves with its records.
     """
 
-    is_made_up: ClassVar[bool] = False
+    is_simulated: ClassVar[bool] = False
     is_auxiliary: ClassVar[bool] = False
     """It keeps no run going whose other sources have ended or failed."""
 
-    explains_others: ClassVar[bool] = False
+    reads_first: ClassVar[bool] = False
     """It opens after the other sources, and its first batch comes before theirs."""
 
     is_partitioned: ClassVar[bool] = False

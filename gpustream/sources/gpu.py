@@ -9,14 +9,14 @@ import anyio
 from gpustream.component import Check
 from gpustream.drivers.protocol import Tags
 from gpustream.errors import UnknownName
+from gpustream.faults.driver_events import DriverEventBuffer
 from gpustream.fields import lookup
 from gpustream.fields.catalog import CATALOG
-from gpustream.health.gate import EventGate
 from gpustream.options import Duration, Options, Place, between, not_empty
 from gpustream.records import Record, Value
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
 from gpustream.units import format_duration
-from gpustream.watch.engine import LONGEST_INTERVAL, SHORTEST_INTERVAL, Want
+from gpustream.watch.engine import LONGEST_INTERVAL, SHORTEST_INTERVAL, WatchRequest
 from gpustream.watch.feed import Feed
 from gpustream.watch.selectors import parse_selection, resolve
 from gpustream.wording import counted
@@ -122,7 +122,7 @@ class GpuSource(Source):
         self._on_vendor_opened = context.engines.on_vendor_opened
         if self.driver == "auto":
             self._on_vendor_opened.add(self._feed.add)
-        self._twins, self._events = context.twins, EventGate(context.twins)
+        self._twins, self._events = context.twins, DriverEventBuffer(context.twins)
 
     async def read(self) -> Batch | None:
         while True:
@@ -170,11 +170,11 @@ class GpuSource(Source):
     def _interval(self, watch: WatchOptions) -> float:
         return watch.interval or self.options.interval
 
-    def _want(self, number: int, watch: WatchOptions, gpus: list[Tags]) -> Want:
+    def _want(self, number: int, watch: WatchOptions, gpus: list[Tags]) -> WatchRequest:
         ids = resolve(gpus, parse_selection(watch.gpus or self.options.gpus))
         fields, interval = lookup.expand(watch.fields, self._dcgms), self._interval(watch)
         name = f"{self.options.name}/{number}" if number else str(self.options.name)
-        return Want(ids, fields, interval, self.options.events, name)
+        return WatchRequest(ids, fields, interval, self.options.events, name)
 
 
 class NvmlSource(GpuSource):

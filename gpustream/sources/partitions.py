@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from gpustream.records import Kind, PartitionTime, Record
 
 
-class Firing(NamedTuple):
+class HandedAlert(NamedTuple):
     alert: Record
     is_own: bool
     """Whether the pipeline raised it, and not an agent."""
@@ -19,7 +19,7 @@ class Firing(NamedTuple):
         return self.alert.values.get("state") == "firing"
 
 
-class Turn(NamedTuple):
+class PartitionBatchInfo(NamedTuple):
     """Where a batch is from."""
 
     clock: PartitionTime
@@ -27,22 +27,22 @@ class Turn(NamedTuple):
     """The offset after it."""
     muted: tuple[Kind, ...] = ()
     """What an earlier owner has delivered of all that comes of it."""
-    inherited: list[Firing] | None = None
+    inherited: list[HandedAlert] | None = None
     """Once, after the last muted batch: what was firing there."""
     is_compact: bool = False
 
 
-class Mark(NamedTuple):
+class SafeOffsets(NamedTuple):
     """A partition's position, as the source is told it once it is safe."""
 
     partition: str
     closed: int | None
     """Nothing before this offset is in an open window. None until that is true of any."""
     delivered: int
-    alerts: list[Firing]
+    alerts: list[HandedAlert]
 
 
-class Custodian(Protocol):
+class PartitionOwner(Protocol):
     def warm_up_us(self) -> int:
         """How far back the transforms look."""
 

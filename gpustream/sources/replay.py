@@ -12,13 +12,13 @@ import anyio.to_thread
 
 from gpustream.component import Check
 from gpustream.errors import describe
-from gpustream.formats.tables import csv_log, smi_dmon
-from gpustream.formats.tables.table import Hints
 from gpustream.options import FromText, OptionError, Span, between, not_empty
+from gpustream.recordings import csv_log, smi_dmon
+from gpustream.recordings.reader import Recording
+from gpustream.recordings.table import Hints
 from gpustream.records import Kind, Record, Value
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
 from gpustream.sources.recorded_alerts import RecordedAlerts
-from gpustream.sources.recording import Recording
 from gpustream.units import microseconds, parse_moment, parse_zone
 
 

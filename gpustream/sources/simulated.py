@@ -77,7 +77,7 @@ class SimulatedOptions(GpuOptions):
 class SimulatedSource(GpuSource):
     options: SimulatedOptions
     driver = "simulated"
-    is_made_up = True
+    is_simulated = True
 
     def driver_options(self) -> dict[str, Any]:
         options = self.options

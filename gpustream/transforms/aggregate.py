@@ -9,8 +9,8 @@ from gpustream.component import Check
 from gpustream.fields.catalog import CATALOG
 from gpustream.options import Span
 from gpustream.records import Record, Series, Value
+from gpustream.series import Deadlines, SeriesMap
 from gpustream.transforms.base import AGGREGATED, FieldName, Transform, TransformOptions
-from gpustream.transforms.state import Deadlines, SeriesStates
 from gpustream.units import microseconds
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Aggregate(Transform):
         super().__init__(options)
         self.interval = options.every
         self._every_us = microseconds(options.every)
-        self._windows: SeriesStates[_Window] = SeriesStates(_Window, _Window)
+        self._windows: SeriesMap[_Window] = SeriesMap(_Window, _Window)
         self._deadlines: Deadlines[Series] = Deadlines()
 
     def check(self, check: Check) -> None:
@@ -105,7 +105,7 @@ class Aggregate(Transform):
             logger.warning("%s: %d late samples were left out", self.options.name, self.left_out)
         windows = [window for _, window in self._windows.items()]
         # A later run opens them again rather than leave out the rest of their samples.
-        self._windows, self._deadlines = SeriesStates(_Window, _Window), Deadlines()
+        self._windows, self._deadlines = SeriesMap(_Window, _Window), Deadlines()
         return self._close_all(windows)
 
     def suspend(self, time_us: int) -> list[Record]:

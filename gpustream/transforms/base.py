@@ -111,7 +111,7 @@ class Transform(Component, ABC):
         """On a new instance of the same type and name: carry on from `snapshot`."""
 
 
-class Keeper(Transform):
+class DurableTotals(Transform):
     """One whose totals could not be worked out again. Plugins do not have this."""
 
     @abstractmethod

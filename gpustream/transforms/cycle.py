@@ -11,8 +11,8 @@ from gpustream.profiling.cycles import Cycle as Finding
 from gpustream.profiling.cycles import find_cycle
 from gpustream.profiling.summary import cycle_values
 from gpustream.records import Record
+from gpustream.series import SeriesMap
 from gpustream.transforms.base import FieldName, Transform, TransformOptions
-from gpustream.transforms.state import SeriesStates
 from gpustream.units import format_duration, microseconds
 
 MOST_SAMPLES = 20_000
@@ -38,7 +38,7 @@ class Cycle(Transform):
     def __init__(self, options: CycleOptions) -> None:
         super().__init__(options)
         self._window_us, self._every_us = microseconds(options.window), microseconds(options.every)
-        self._windows: SeriesStates[deque[tuple[int, float]]] = SeriesStates(None, deque)
+        self._windows: SeriesMap[deque[tuple[int, float]]] = SeriesMap(None, deque)
         self.memory_us = self._window_us
 
     def check(self, check: Check) -> None:

@@ -15,8 +15,8 @@ from gpustream.fields.catalog import CATALOG, SETS
 from gpustream.fields.field import Nature
 from gpustream.options import not_empty
 from gpustream.records import CompactValues, Record, Value, can_be_compact
+from gpustream.series import SeriesMap
 from gpustream.transforms.base import AGGREGATED, FieldName, Transform, TransformOptions
-from gpustream.transforms.state import SeriesStates
 
 _KEPT_US = 3_600_000_000
 
@@ -75,7 +75,7 @@ class _Change(Transform):
         super().__init__(options)
         names = (name for given in options.fields or SETS for name in self._members(given))
         self._outputs = {name: name + self.suffix for name in names}
-        self._last: SeriesStates[_Last] = SeriesStates(_Last, _Last)
+        self._last: SeriesMap[_Last] = SeriesMap(_Last, _Last)
         self._plan = lru_cache(maxsize=256)(self._make_plan)
 
     def _members(self, name: str) -> list[str]:
@@ -189,7 +189,7 @@ class _Change(Transform):
         return self._last.snapshot(_Last.readings)
 
     def restore(self, snapshot: Any) -> None:
-        saved: SeriesStates[_Readings] = SeriesStates(_Readings, dict)
+        saved: SeriesMap[_Readings] = SeriesMap(_Readings, dict)
         saved.restore(snapshot)
         for series, readings in saved.items():
             self._last.setdefault(series, _Last(others=readings))

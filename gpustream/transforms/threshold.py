@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
+from gpustream.alerts.engine import RuleTransform
+from gpustream.alerts.rules import Rule
 from gpustream.component import Check
 from gpustream.options import not_empty
-from gpustream.transforms.alerting.rules import Rule
-from gpustream.transforms.alerting.transform import RuleTransform
 from gpustream.transforms.base import TransformOptions
 
 

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from gpustream.drivers.inventory import Inventory, has_uuid
 from gpustream.drivers.protocol import NEEDS_RESET, DriverEvent, Status, Tags
-from gpustream.drivers.schedule import Request
+from gpustream.drivers.schedule import PollRequest
 from gpustream.drivers.supervisor import Supervisor
 from gpustream.drivers.wire import Missed, Reading, ReadTimes
-from gpustream.health.meanings import as_stated, fault_event, meaning
-from gpustream.health.recovery import recovery_meaning
+from gpustream.faults.catalog import as_stated, fault_event, fault_info
+from gpustream.faults.recovery import recovery_meaning
 from gpustream.node import now_us
 from gpustream.records import Record, SharedTags, Value
-from gpustream.watch.notices import Notices
 from gpustream.watch.parts import samples_of
+from gpustream.watch.status_log import StatusLog
 from gpustream.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ LONGEST_INTERVAL = 86400.0
 MOST_WATCHES = 256
 
 
-class Want(NamedTuple):
+class WatchRequest(NamedTuple):
     gpus: tuple[str, ...] | None
     """Ids, since indexes change when a GPU goes. None is all, with any that appear later."""
     fields: tuple[str, ...]
@@ -66,7 +66,7 @@ class Engine:
         self.driver = driver
         self.versions = ""
         self.gpus: list[Tags] = []
-        self.notices = Notices(driver)
+        self.notices = StatusLog(driver)
         self.supervisor = Supervisor(driver, options, self)
         self.read_times: ReadTimes = {}
         self.other_fields: dict[str, str] = {}
@@ -79,8 +79,8 @@ class Engine:
         self._host = host
         self.inventory = Inventory(remembered)
         self._ids = itertools.count()
-        self._wants: dict[int, tuple[Subscriber, Want]] = {}
-        self._requests: list[Request] = []
+        self._wants: dict[int, tuple[Subscriber, WatchRequest]] = {}
+        self._requests: list[PollRequest] = []
         self._event_keys: tuple[int, ...] = ()
         self._shares: dict[tuple[int, tuple[int, ...]], _Shares] = {}
         self._may_gather = False
@@ -90,7 +90,7 @@ class Engine:
         self._may_gather = may_gather
         self._replan()
 
-    def subscribe(self, subscriber: Subscriber, wants: Sequence[Want]) -> None:
+    def subscribe(self, subscriber: Subscriber, wants: Sequence[WatchRequest]) -> None:
         """Replace the subscriber's wants. New ones are polled at once."""
         others = {key: entry for key, entry in self._wants.items() if entry[0] is not subscriber}
         if len(others) + len(wants) > MOST_WATCHES:
@@ -102,19 +102,19 @@ class Engine:
         while self._event_keys and self._held_events:
             self.on_event(self._held_events.popleft())
 
-    def wants(self) -> list[tuple[Subscriber, Want]]:
+    def wants(self) -> list[tuple[Subscriber, WatchRequest]]:
         return list(self._wants.values())
 
-    def ids(self, want: Want) -> list[str]:
+    def ids(self, want: WatchRequest) -> list[str]:
         """What the wanted GPUs of this driver are called now."""
         return list(self._places(want))
 
-    def _places(self, want: Want) -> dict[str, int]:
+    def _places(self, want: WatchRequest) -> dict[str, int]:
         return {self.gpus[at]["id"]: at for at in self.inventory.positions(want.gpus)}
 
     def _replan(self) -> None:
         self._requests = [
-            Request(key, positions, _without_up(want.fields), round(want.interval * 1e9))
+            PollRequest(key, positions, _without_up(want.fields), round(want.interval * 1e9))
             for key, (_, want) in self._wants.items()
             if (positions := self.inventory.positions(want.gpus))
         ]
@@ -209,10 +209,10 @@ class Engine:
 
     def on_event(self, event: DriverEvent) -> None:
         gpu, time_us, name, code, values, is_fatal = event
-        stated = as_stated(meaning(name, code), "Fatal") if is_fatal else None
+        stated = as_stated(fault_info(name, code), "Fatal") if is_fatal else None
         if isinstance(number := values.pop("recovery_action", None), int):
             asked = recovery_meaning(number)
-            stated = meaning(name, code)._replace(severity=asked.severity, action=asked.action)
+            stated = fault_info(name, code)._replace(severity=asked.severity, action=asked.action)
             values["detail"] = asked.summary
         options = self.supervisor.options
         if "events_since" in options:  # where the next process takes up the driver's history

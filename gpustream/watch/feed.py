@@ -8,7 +8,7 @@ import anyio
 from gpustream.drivers.protocol import Tags
 from gpustream.errors import DriverUnavailable
 from gpustream.records import Record
-from gpustream.watch.engine import Engine, Want
+from gpustream.watch.engine import Engine, WatchRequest
 
 # One failed reading is no reason to take a node out of service.
 _FAILING_SECONDS = 2.0
@@ -19,7 +19,7 @@ class Feed:
 
     feeds_pipeline = True
 
-    def __init__(self, engines: Sequence[Engine], wants: Sequence[Want]) -> None:
+    def __init__(self, engines: Sequence[Engine], wants: Sequence[WatchRequest]) -> None:
         self._engines, self._wants = list(engines), wants
         self._records: list[Record] = []
         self._arrived = anyio.Event()

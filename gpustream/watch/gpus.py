@@ -8,7 +8,7 @@ from gpustream.errors import UnknownName
 from gpustream.fields import lookup
 from gpustream.fields.catalog import SETS
 from gpustream.node import default_host
-from gpustream.watch.engine import Engine, Want
+from gpustream.watch.engine import Engine, WatchRequest
 from gpustream.watch.groups import Groups
 from gpustream.watch.pool import open_pool
 from gpustream.watch.selectors import parse_selection, resolve
@@ -43,7 +43,7 @@ class Gpus:
 
         Samples are kept for `keep_age` seconds, and at most `keep_samples` of them per GPU.
         """
-        want = Want(self.resolve_gpus(gpus), self.resolve_fields(fields), interval)
+        want = WatchRequest(self.resolve_gpus(gpus), self.resolve_fields(fields), interval)
         return Watch(self, want, keep_age, keep_samples)
 
     def resolve_fields(self, fields: Names) -> tuple[str, ...]:

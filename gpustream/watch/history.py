@@ -32,7 +32,7 @@ class _Entry(NamedTuple):
     record: Record
 
 
-class History:
+class SampleHistory:
     """A sample goes as soon as it is past either limit. Times are monotonic seconds."""
 
     def __init__(self, keep_age: float | None, keep_samples: int | None) -> None:

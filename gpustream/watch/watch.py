@@ -12,9 +12,9 @@ import anyio.lowlevel
 from gpustream.errors import WatchClosed
 from gpustream.fields import lookup
 from gpustream.records import Record, Series
-from gpustream.watch.engine import LONGEST_INTERVAL, SHORTEST_INTERVAL, Engine, Want
+from gpustream.watch.engine import LONGEST_INTERVAL, SHORTEST_INTERVAL, Engine, WatchRequest
 from gpustream.watch.groups import Group
-from gpustream.watch.history import MOST_SAMPLES_PER_GPU, History, Samples
+from gpustream.watch.history import MOST_SAMPLES_PER_GPU, SampleHistory, Samples
 
 Names = Group | str | int | Iterable[str | int]
 """A group, a group's name, one member or several."""
@@ -53,14 +53,14 @@ class Watch:
     feeds_pipeline = False
 
     def __init__(
-        self, owner: Owner, want: Want, keep_age: float | None, keep_samples: int | None
+        self, owner: Owner, want: WatchRequest, keep_age: float | None, keep_samples: int | None
     ) -> None:
         _check(want, keep_age, keep_samples, owner.engines)
         self._owner = owner
         self._engines = owner.engines
         self._entered = 0
         self._want = want
-        self._history = History(keep_age, keep_samples)
+        self._history = SampleHistory(keep_age, keep_samples)
         self._latest: dict[str, Record] = {}
         self._parts: dict[tuple[str, ...], dict[Series, Record]] = {}
         """Those of each GPU's latest poll."""
@@ -115,7 +115,7 @@ class Watch:
         """
         self._require_running()
         history, old = self._history, self._want
-        want = Want(
+        want = WatchRequest(
             old.gpus if gpus is ... else self._owner.resolve_gpus(gpus),
             old.fields if fields is ... else self._owner.resolve_fields(fields),
             old.interval if interval is ... else interval,
@@ -186,7 +186,7 @@ class Watch:
     def _gpu_ids(self) -> list[str]:
         return [gpu for engine in self._engines for gpu in engine.ids(self._want)]
 
-    async def _subscribe(self, want: Want) -> None:
+    async def _subscribe(self, want: WatchRequest) -> None:
         if not self._owner.engines:
             raise WatchClosed("the connection to the GPUs is closed")
         for engine in self._owner.engines:
@@ -214,7 +214,7 @@ def _place(sample: Record) -> tuple[str, ...]:
 
 
 def _check(
-    want: Want, keep_age: float | None, keep_samples: int | None, engines: Sequence[Engine]
+    want: WatchRequest, keep_age: float | None, keep_samples: int | None, engines: Sequence[Engine]
 ) -> None:
     interval = want.interval
     if isinstance(interval, str) or not SHORTEST_INTERVAL <= interval <= LONGEST_INTERVAL:

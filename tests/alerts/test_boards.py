@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from gpustream.transforms.alerting.defaults import DEFAULT_RULES
+from gpustream.alerts.defaults import DEFAULT_RULES
 from tests.standins import amdsmi
 from tests.standins.boards import BOARDS, NVIDIA_BOARDS
 from tests.standins.boards.nvidia_answers import UINT32

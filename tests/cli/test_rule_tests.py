@@ -36,7 +36,9 @@ def test_the_default_rules_pass_their_tests():
 
 def test_the_manuals_example_passes(tmp_path):
     [text] = re.findall(
-        r"^```text\n(pipeline: .*?)^```", (ROOT / "docs/alerts.md").read_text(), re.M | re.S
+        r"^```text\n(pipeline: .*?)^```",
+        (ROOT / "docs/reference/alerts.md").read_text(),
+        re.M | re.S,
     )
     (tmp_path / "test.yaml").write_text(text.replace("errors", f"{ROOT}/pipelines/errors"))
     assert gpustream("test", tmp_path / "test.yaml").returncode == 0

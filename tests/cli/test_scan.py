@@ -93,7 +93,7 @@ def test_a_real_log_is_five_events_and_one_page(start):
 
 def test_the_source_and_a_replay_of_scan_give_the_same_pages(start, tmp_path):
     names = "nvidia-init-failure", "pcie-fatal", "driver-mismatch", "amd-two-pages", "amd-smu-hang"
-    logs = (ROOT / f"tests/formats/kernel_logs/{name}.log" for name in names)
+    logs = (ROOT / f"tests/faults/kernel_logs/{name}.log" for name in names)
     (log := tmp_path / "kern.log").write_text("".join(path.read_text() for path in logs))
     (recording := tmp_path / "events.jsonl").write_text(gpustream("scan", log, "--json").stdout)
     for source in (

@@ -3,7 +3,7 @@
 import pytest
 
 from gpustream import plugin
-from gpustream.pipeline import registry
+from gpustream.config import registry
 from tests.support.records import sample
 from tests.support.scripted import Recorder, Script, make
 

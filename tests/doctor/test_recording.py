@@ -15,7 +15,7 @@ from gpustream.doctor import recording
 from gpustream.doctor.privacy import Anonymiser
 from gpustream.doctor.raw_calls import Describer
 from gpustream.doctor.survey import ALL_FIELDS, Survey
-from gpustream.transforms.health import Health, HealthOptions
+from gpustream.transforms.health.transform import Health, HealthOptions
 from tests.standins.nvml import NO_PERMISSION, UNKNOWN, uuid
 from tests.standins.recorded import RecordedNode, read_recording
 from tests.support.waiting import until

@@ -9,18 +9,18 @@ import anyio
 import pytest
 
 import gpustream
+from gpustream.config import loader
 from gpustream.drivers import process, supervisor
-from gpustream.health.twins import Twins
-from gpustream.pipeline import config
+from gpustream.faults.dedup import FaultDeduplicator
 from gpustream.sources.base import SourceContext
 from gpustream.sources.gpu import GpuOptions, NvmlSource
-from gpustream.watch.engine import Want
+from gpustream.watch.engine import WatchRequest
 from gpustream.watch.feed import Feed
 from gpustream.watch.pool import open_pool
 from tests.support.agent import write_pipeline
 from tests.support.waiting import PATIENCE, eventually, until
 
-POWER = Want(None, ("power_watts",), 0.02)
+POWER = WatchRequest(None, ("power_watts",), 0.02)
 
 
 @asynccontextmanager
@@ -66,7 +66,7 @@ async def source_with_polls_waiting(nvml, monkeypatch):
     async with open_pool("n1") as pool:
         pool.let_gather(True)
         source = NvmlSource(GpuOptions(fields=("power_watts",), interval=0.02))
-        await source.open(SourceContext("n1", pool, Twins()))
+        await source.open(SourceContext("n1", pool, FaultDeduplicator()))
         await until(lambda: nvml.gpus[0].power.calls > 20)
         yield source, pool, nvml.gpus[0].power.calls - 1
         await source.close()
@@ -147,4 +147,4 @@ async def test_a_slow_gpu_misses_polls_and_the_others_do_not(nvml):
 )
 def test_only_sinks_that_batch_let_polls_gather(tmp_path, sinks, expected):
     path = write_pipeline(tmp_path, sources=[{"type": "simulated"}], sinks=sinks)
-    assert config.load(path).is_unhurried is expected
+    assert loader.load(path).all_sinks_batch is expected

@@ -45,7 +45,7 @@ def test_a_limit_does_not_sink_when_another_sensor_is_nearer_its_own(monkeypatch
     limits = []
     for minute, (celsius, margin) in enumerate([(59, 26), (41, 46), (53, 24)]):
         readings.update(celsius=celsius, margin=margin)
-        monkeypatch.setattr("gpustream.drivers.memory.monotonic", lambda now=61 * minute: now)
+        monkeypatch.setattr("gpustream.drivers.device_cache.monotonic", lambda now=61 * minute: now)
         limits.append(pick(call(device)))
     assert limits == [93, 95, 95]
 

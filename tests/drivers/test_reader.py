@@ -1,6 +1,6 @@
 from gpustream.drivers import reader
 from gpustream.drivers.protocol import Parts, Readout, Status
-from gpustream.drivers.schedule import Request
+from gpustream.drivers.schedule import PollRequest
 
 
 class LateLimit:
@@ -21,8 +21,8 @@ def test_a_field_that_never_worked_is_asked_for_again_each_minute(monkeypatch):
     now = 0
     monkeypatch.setattr(reader, "monotonic", lambda: now)
     driver = LateLimit()
-    gpu = reader.Reader(driver, 0, lambda _: None)
-    request = Request(0, (0,), ("power_watts", "power_limit_watts"), 10**9)
+    gpu = reader.GpuReader(driver, 0, lambda _: None)
+    request = PollRequest(0, (0,), ("power_watts", "power_limit_watts"), 10**9)
     seen = []
     for now in range(63):
         driver.has_limit = now > 10

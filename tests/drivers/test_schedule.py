@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpustream.drivers.inventory import Inventory
-from gpustream.drivers.schedule import Request, Schedule
+from gpustream.drivers.schedule import PollRequest, Schedule
 
 MS = 1_000_000
 
 
 def request(key, interval_ms, fields=("power",), gpus=("a",)):
-    return Request(key, gpus, fields, interval_ms * MS)
+    return PollRequest(key, gpus, fields, interval_ms * MS)
 
 
 def simulate(requests, until_ms, lateness=(0,)):

@@ -12,7 +12,7 @@ import pytest
 
 import gpustream
 from gpustream.drivers import supervisor
-from gpustream.watch.engine import Want
+from gpustream.watch.engine import WatchRequest
 from gpustream.watch.feed import Feed
 from tests.standins import nvml as codes
 from tests.support.agent import driver_processes
@@ -127,7 +127,7 @@ async def test_a_watch_gets_no_other_gpu_while_a_change_of_places_is_on_its_way(
         gpus.watch(gpus=[0], interval=0.02) as watch,
         gpus.watch(gpus=[2], interval=0.02) as last,
     ):
-        feed = Feed(gpus.engines, [Want((codes.uuid(0),), ("up",), 0.02)])
+        feed = Feed(gpus.engines, [WatchRequest((codes.uuid(0),), ("up",), 0.02)])
         nvml.node.count.value, nvml.node.removed.value, late.handle.code = 2, 1, codes.UNKNOWN
         driver_processes()[0].kill()
         await until(lambda: last.latest()[0].tags["index"] == "1" and ups(last) == [1])
@@ -145,7 +145,7 @@ async def test_a_watch_gets_no_other_gpu_while_a_change_of_places_is_on_its_way(
 async def test_a_slow_watch_gets_a_late_gpu_at_once_and_a_pipeline_its_last_word(nvml):
     nvml.gpus[1].handle.code = codes.UNKNOWN
     async with gpustream.connect("nvml") as gpus, gpus.watch(interval=3600) as watch:
-        feed = Feed(gpus.engines, [Want(("1",), ("up",), 3600)])
+        feed = Feed(gpus.engines, [WatchRequest(("1",), ("up",), 3600)])
         fed = await feed.take()
         nvml.gpus[1].handle.code = 0
         await until(lambda: ups(watch) == [1, 1, 1])

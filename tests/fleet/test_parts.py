@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from gpustream.formats import jsonl, line
 from gpustream.formats.jsonl_stream import StreamDecoder
 from gpustream.records import CompactValues, Record
-from gpustream.sources.kafka import note
+from gpustream.sources.kafka import handover
 from gpustream.sources.kafka.clock import PartitionClock
-from gpustream.sources.partitions import Firing
+from gpustream.sources.partitions import HandedAlert
 from tests.support.records import alert, at, sample, tags
 
 ODD = st.sampled_from([None, True, "x", [], 85, 85.0, 85.5, -1, 2**63, 2**64, 1e300, 10**400])
@@ -95,7 +95,7 @@ def test_a_clock_that_is_ahead_cannot_take_the_partition_past_the_present():
 def firing(number, is_own):
     dice = random.Random(number)
     one = alert(dice.random() * 1e5, alert_id=dice.randbytes(8).hex())
-    return Firing(
+    return HandedAlert(
         Record("alert", one.time_us, one.tags | {"id": dice.randbytes(16).hex()}, one.values),
         is_own,
     )
@@ -104,8 +104,8 @@ def firing(number, is_own):
 @given(st.integers(0, 200), st.integers(200, 5000))
 def test_a_note_keeps_what_fits_and_the_pipelines_own_alerts_first(count, room):
     alerts = [firing(number, number % 2 == 0) for number in range(count)]
-    text, left_out = note.encode(note.Note(7, alerts), room)
-    found = note.decode(text)
+    text, left_out = handover.encode(handover.HandOverNote(7, alerts), room)
+    found = handover.decode(text)
     assert len(text) <= room and found.delivered == 7
     assert len(found.alerts) + left_out == count and all(one in alerts for one in found.alerts)
     assert sum(one.is_own for one in found.alerts) == min(len(found.alerts), (count + 1) // 2)
@@ -115,4 +115,4 @@ def test_a_note_keeps_what_fits_and_the_pipelines_own_alerts_first(count, room):
     "text", ["", "someone else's", "gpustream/1 ", "gpustream/1 \0é", "gpustream/1 abcde"]
 )
 def test_other_metadata_is_no_note(text):
-    assert note.decode(text) is None
+    assert handover.decode(text) is None

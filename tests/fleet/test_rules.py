@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpustream.jobs.notices import job_start, job_tags
-from gpustream.pipeline.problems import BadPipeline
+from gpustream.config.errors import BadPipeline
+from gpustream.jobs.job_events import job_start, job_tags
 from gpustream.records import PartitionTime, Record
 from tests.support.records import EPOCH_US, at, sample, tags, transform
 

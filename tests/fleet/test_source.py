@@ -264,7 +264,9 @@ def test_topics_must_have_as_many_partitions(fleet, kafka):
 
 
 def test_the_manuals_consumer(kafka, tmp_path):
-    [script] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/consumers.md").read_text(), re.S)
+    [script] = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/guides/kafka-consumer.md").read_text(), re.S
+    )
     with Fleet(kafka, tmp_path, "gpu.telemetry") as fleet:
         fleet.send([sample(0, up=1), None, alert(1)])
     settings = {"stdout": subprocess.PIPE, "env": os.environ | {"KAFKA_BROKERS": kafka.address}}

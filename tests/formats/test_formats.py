@@ -8,15 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpustream.formats import csv as csv_format
-from gpustream.formats import discord, jsonl, line, slack, teams, text
+from gpustream.formats import jsonl, line, text
 from gpustream.formats.encoders import ENCODERS
 from gpustream.formats.prometheus.dialect import Present
 from gpustream.formats.prometheus.native import Native
 from gpustream.formats.prometheus.tally import Tally
 from gpustream.formats.prometheus.text import Page
+from gpustream.net.server import json_response
 from gpustream.records import Record
-from gpustream.serving.server import json_response
 from gpustream.sinks.alertmanager.updates import labels_of
+from gpustream.sinks.webhook import discord, slack, teams
 from tests.support import strategies
 from tests.support.records import alert, at, sample, tags
 

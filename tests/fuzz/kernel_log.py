@@ -3,10 +3,10 @@
 import importlib
 from datetime import UTC
 
-from gpustream.formats.kernel_log.forms import NotAKernelLog
-from gpustream.formats.kernel_log.journal import Damaged
-from gpustream.formats.kernel_log.saved import SavedLog
-from gpustream.formats.kernel_log.times import Calendar
+from gpustream.faults.kernel_log.forms import NotAKernelLog
+from gpustream.faults.kernel_log.journal import Damaged
+from gpustream.faults.kernel_log.saved import SavedLog
+from gpustream.faults.kernel_log.times import Calendar
 from tests.fuzz.common import check_records, samples_of
 from tests.support.logs import xid
 

@@ -2,7 +2,7 @@
 
 from google.protobuf.message import DecodeError
 
-from gpustream.formats import pod_resources
+from gpustream.sources.jobs import pod_resources
 from tests.standins import kubelet
 
 GRANT = ("team-a", "train-0", "worker", "nvidia.com/gpu", "GPU-0b5d1c2e")

@@ -8,7 +8,7 @@ from unittest import mock
 
 from gpustream.errors import GpustreamError
 from gpustream.sources.base import SourceContext
-from gpustream.sources.prometheus.source import PrometheusOptions, PrometheusSource
+from gpustream.sources.prometheus import PrometheusOptions, PrometheusSource
 from tests.fuzz.common import check_records
 
 START = 1_780_000_000

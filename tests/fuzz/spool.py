@@ -6,8 +6,8 @@ record may be read that was not written.
 
 import struct
 
-from gpustream.pipeline.spool import frames
-from gpustream.pipeline.spool.segment import Chunk, Segment
+from gpustream.storage.spool import frames
+from gpustream.storage.spool.segment import Chunk, Segment
 from tests.support.records import alert, event, sample
 
 GROUPS = [

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from gpustream.formats import csv, pod_resources
+from gpustream.formats import csv
 from gpustream.formats.prometheus import counters, series
-from gpustream.formats.tables import smi_columns
+from gpustream.recordings import smi_columns
+from gpustream.sources.jobs import pod_resources
 from tests.fuzz import prometheus_answers
 from tests.standins import kubelet
 from tests.support.records import sample

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from gpustream.drivers import cgroups
-from gpustream.formats import pod_resources
+from gpustream.sources.jobs import pod_resources
 from gpustream.sources.jobs.kubelet import KubeletFinder
 from tests.standins import kubelet as kubelet_standin
 from tests.standins.nvml import uuid

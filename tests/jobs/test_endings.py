@@ -7,10 +7,10 @@ import msgspec
 import pytest
 from pytest import approx
 
-from gpustream.jobs.notices import job_start, job_stop, job_tags
-from gpustream.pipeline.chain import Chain
+from gpustream.jobs.job_events import job_start, job_stop, job_tags
 from gpustream.records import Record
-from gpustream.transforms.job_lifecycle import MOST_JOBS
+from gpustream.runtime.chain import TransformChain
+from gpustream.transforms.jobs.lifecycle import MOST_JOBS
 from tests.jobs.test_lives import HOT, load, of_kind, story
 from tests.support.jobs import ended, run, started, stopped
 from tests.support.records import at, transform
@@ -102,13 +102,13 @@ def test_the_limit_on_jobs_raises_one_alert_and_counts_only_those_that_run():
 
 def restored(chain):
     state = json.loads(msgspec.json.encode(chain.state()))
-    other = Chain([jobs := transform("{type: jobs}")])
+    other = TransformChain([jobs := transform("{type: jobs}")])
     other.restore(state, {jobs: [other.key_of(jobs)]})
     return jobs
 
 
 def test_starts_and_stops_since_the_last_sample_are_stored():
-    chain = Chain([jobs := transform("{type: jobs}")])
+    chain = TransformChain([jobs := transform("{type: jobs}")])
     for record in [*load([0]), started(0.5, "a"), *load([1])]:
         chain.process([record])
     for record in [started(1.2, "b"), started(1.3, "c"), stopped(1.4, "a"), *load([2, 3])]:
@@ -123,7 +123,7 @@ def work_for_a_burst(count):
     Each is saved, as the agent does before it answers. The clock ticks after every 50, and the save
     after a tick, which has every job, is left out of the bytes. One sample follows them all.
     """
-    chain, calls, written, stored = Chain([transform("{type: jobs}")]), [0], 0, {}
+    chain, calls, written, stored = TransformChain([transform("{type: jobs}")]), [0], 0, {}
 
     def note(*_):
         calls[0] += 1

@@ -5,8 +5,8 @@ import tracemalloc
 
 import pytest
 
-from gpustream.health.meanings import fault_event
-from gpustream.jobs.notices import job_stop, job_tags
+from gpustream.faults.catalog import fault_event
+from gpustream.jobs.job_events import job_stop, job_tags
 from gpustream.records import info_event
 from tests.support.jobs import ended, run, started, stopped
 from tests.support.records import at, sample, tags, transform

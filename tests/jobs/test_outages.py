@@ -9,10 +9,10 @@ import urllib.parse
 
 from pytest import approx
 
-from gpustream.jobs.notices import job_start, job_stop, job_tags
+from gpustream.jobs.job_events import job_start, job_stop, job_tags
 from gpustream.node import now_us
-from gpustream.pipeline import inbox as inbox_module
 from gpustream.records import Record
+from gpustream.runtime import job_inbox as inbox_module
 from tests.jobs.test_hooks import slurm
 from tests.support.agent import gpustream
 from tests.support.jobs import LOAD, finals, job, leave_note, start_agent
@@ -145,7 +145,9 @@ def test_a_sinks_own_rule_names_the_job_though_samples_do_not(start):
 
 
 def test_the_manuals_query_gives_each_users_usage(start, tmp_path, influxd):
-    [query] = re.findall(r"^```sql\n(.*?)^```", (ROOT / "docs/jobs.md").read_text(), re.M | re.S)
+    [query] = re.findall(
+        r"^```sql\n(.*?)^```", (ROOT / "docs/reference/jobs.md").read_text(), re.M | re.S
+    )
     begin_us, records = now_us() - 7200 * 10**6, []
     jobs = {"a": ("ann", "0,1", 0, 1800), "b": ("bob", "2", 0, 900), "c": ("ann", "2", 900, 2700)}
     for name, (user, gpus, first, last) in jobs.items():
@@ -182,8 +184,8 @@ async def test_a_slow_inbox_is_waited_for_and_a_hung_one_is_not(tmp_path, monkey
     monkeypatch.setattr(inbox_module, "_read_note", slowly)
     monkeypatch.setattr(inbox_module, "_PATIENCE_SECONDS", 0.5)
     try:
-        assert await inbox_module.Inbox(tmp_path).read() == []
+        assert await inbox_module.JobInbox(tmp_path).read() == []
     finally:
         is_answering.set()
-    notes = await inbox_module.Inbox(tmp_path).read()
+    notes = await inbox_module.JobInbox(tmp_path).read()
     assert [note.request.job_id for note in notes] == list("76543210")

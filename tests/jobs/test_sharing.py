@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from gpustream.jobs.sharing import shares
-from gpustream.jobs.totals import Holding, Job
+from gpustream.jobs.totals import DeviceUsage, Job
 
 FRACTIONS = {"a": 3 / 7, "b": 1 / 7}
 CLAIMS = st.tuples(
@@ -44,7 +44,7 @@ def test_each_holding_gets_the_sum_of_its_moments(given_claims, since_us, until_
         job = Job({"id": str(number)}, start, start)
         job.stop_us = None if length is None else start + length
         tags = {"id": device} | ({} if device == "GPU" else {"parent": "GPU"})
-        claims.append((job, Holding(tags, start, start)))
+        claims.append((job, DeviceUsage(tags, start, start)))
         loads[job.id, device] = load
     found = {id(one.holding): one for one in shares(claims, since_us, until_us, FRACTIONS, loads)}
     expected = divided_by_hand(given_claims, since_us, until_us)

@@ -10,7 +10,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from gpustream.pipeline import config
+from gpustream.config import loader
 from gpustream.records import Record
 from gpustream.sinks.current import CurrentState
 from tests.support import scripted
@@ -41,7 +41,7 @@ def build(url, **options):
         "sources": [{"type": "replay", "path": __file__}],
         "sinks": [{"type": "alertmanager", "url": url, **options}],
     }
-    return config.parse(json.dumps(pipeline).encode(), Path("test.yaml")).branches[0].sink
+    return loader.parse(json.dumps(pipeline).encode(), Path("test.yaml")).branches[0].sink
 
 
 class Rig:

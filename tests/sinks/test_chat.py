@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpustream.formats import discord, slack, teams
-from gpustream.pipeline import config
-from gpustream.pipeline.problems import BadPipeline
+from gpustream.config import loader
+from gpustream.config.errors import BadPipeline
 from gpustream.records import Record
+from gpustream.sinks.webhook import discord, slack, teams
 from tests.standins import chat
 from tests.support.records import alert
 
@@ -28,7 +28,7 @@ MARKUP = (
 def sink_for(address, form, **options):
     sink = {"type": "webhook", "url": f"http://{address}", "format": form} | options
     text = json.dumps({"sources": [{"type": "simulated"}], "sinks": [sink]})
-    return config.parse(text.encode(), Path("p.yaml")).branches[0].sink
+    return loader.parse(text.encode(), Path("p.yaml")).branches[0].sink
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 import pytest
 import trustme
 
-from gpustream.clients.tls import TlsOptions
 from gpustream.formats.line import BACKSLASH_STAND_IN
+from gpustream.net.tls import TlsOptions
 from gpustream.options import Secret
 from gpustream.records import Record
 from gpustream.sinks.base import Retry
@@ -130,7 +130,7 @@ def test_samples_events_and_alerts_arrive(store, tmp_path):
 
 
 def as_stored(text, in_tag):
-    """What docs/records.md promises."""
+    """What docs/reference/records.md promises."""
     if in_tag:
         text = re.sub(r"\\+(?=[, =]|\Z)", lambda run: BACKSLASH_STAND_IN * len(run[0]), text)
     controls = r"[\x00-\x1f\x7f\u2028]" if in_tag else r"[\x00-\x08\x0a-\x1f\x7f\u2028]"

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpustream.clients.http import Answer
 from gpustream.formats import line
+from gpustream.net.http import Answer
 from gpustream.records import Record
 from gpustream.sinks.base import PartlyRejected, Unavailable
 from gpustream.sinks.influxdb.answers import Refusal

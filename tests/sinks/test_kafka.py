@@ -9,10 +9,10 @@ import psutil
 import pytest
 from confluent_kafka import Producer
 
-from gpustream.clients.kafka import SaslOptions
-from gpustream.clients.tls import TlsOptions
 from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl, line
+from gpustream.net.kafka import SaslOptions
+from gpustream.net.tls import TlsOptions
 from gpustream.options import Secret
 from gpustream.records import Record
 from gpustream.sinks.base import Retry

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from gpustream.formats import jsonl, slack
+from gpustream.formats import jsonl
+from gpustream.sinks.webhook import slack
 from tests.support.agent import gpustream
 from tests.support.logs import append, xid
 from tests.support.records import alert, event, sample, write_recording

@@ -6,7 +6,7 @@ import pytest
 
 import gpustream
 from gpustream import node
-from gpustream.health.meanings import fault_event
+from gpustream.faults.catalog import fault_event
 from gpustream.sources.kernel_log.mismatch import blame_the_program_if_the_node_is_sound
 from tests.support.agent import driver_processes
 

@@ -13,7 +13,7 @@ import pytest
 
 from gpustream import GpustreamError, node
 from gpustream.drivers.inventory import Inventory
-from gpustream.health.twins import Twins
+from gpustream.faults.dedup import FaultDeduplicator
 from gpustream.sources.base import SourceContext
 from gpustream.sources.kernel_log import kmsg, source, tail
 from gpustream.sources.kernel_log.source import KernelLogOptions, KernelLogSource
@@ -37,7 +37,7 @@ class Follower:
         self.source, is_first = KernelLogSource(self.options), not self.position
         async with open_pool(self.host, {"nvml": [KNOWN]}) as engines:
             await self.source.open(
-                SourceContext(self.host, engines, Twins(), position=self.position)
+                SourceContext(self.host, engines, FaultDeduplicator(), position=self.position)
             )
             try:
                 while self.source.blind_spot() and self.options.from_ != "start" and is_first:

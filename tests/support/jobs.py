@@ -4,8 +4,8 @@ import json
 import os
 import time
 
-from gpustream.jobs.notices import job_start, job_stop, job_tags
-from gpustream.pipeline.chain import Chain, advance_to
+from gpustream.jobs.job_events import job_start, job_stop, job_tags
+from gpustream.runtime.chain import TransformChain, advance_to
 from tests.support.agent import gpustream, json_lines
 from tests.support.records import at, transform
 
@@ -22,7 +22,7 @@ def stopped(seconds, job, origin="command", attempt=None):
 
 def run(records, *transforms, is_sorted=False):
     """As a replay does it, a record at a time."""
-    chain, output = Chain(list(transforms) or [transform("{type: jobs}")]), []
+    chain, output = TransformChain(list(transforms) or [transform("{type: jobs}")]), []
     for record in records if is_sorted else sorted(records, key=lambda record: record.time_us):
         times = {"n1": record.time_us - 1} if record.kind == "sample" else {}
         output += chain.process([record], advance_to(times))

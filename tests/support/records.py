@@ -1,7 +1,7 @@
 from pathlib import Path
 
+from gpustream.config import loader
 from gpustream.formats import jsonl
-from gpustream.pipeline import config
 from gpustream.records import Record
 
 EPOCH_US = 1_766_635_200_000_000
@@ -37,5 +37,5 @@ def transform(yaml):
     """Built as from a pipeline file, behind a source whose fields are unknown."""
     source = f"{{type: replay, path: {__file__}}}"
     text = f"{{sources: [{source}], transforms: [{yaml}], sinks: [{{type: stdout}}]}}"
-    [built] = config.parse(text.encode(), Path("test.yaml")).transforms
+    [built] = loader.parse(text.encode(), Path("test.yaml")).transforms
     return built

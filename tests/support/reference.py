@@ -14,27 +14,27 @@ from datetime import datetime, tzinfo
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from gpustream.alerts import rules
 from gpustream.cli.fields import describe_field
-from gpustream.clients.http import Credentials
-from gpustream.clients.kafka import ClusterOptions, SaslOptions
-from gpustream.clients.tls import TlsOptions
+from gpustream.config import registry
+from gpustream.config.loader import ApiOptions, Settings
+from gpustream.config.options_decoder import declared
+from gpustream.config.schema import descriptions
 from gpustream.fields import equivalents, lookup
 from gpustream.fields.catalog import FIELDS
 from gpustream.fields.field import Alias, Field
 from gpustream.fields.rdc import RdcField
 from gpustream.formats import record_schema
+from gpustream.net.http import Credentials
+from gpustream.net.kafka import ClusterOptions, SaslOptions
+from gpustream.net.listen_options import Address, ServerTls
+from gpustream.net.tls import TlsOptions
 from gpustream.options import FromText, Options, Secret, Size, Span, between
-from gpustream.pipeline import registry
-from gpustream.pipeline.config import ApiOptions, Settings
-from gpustream.pipeline.decode import declared
-from gpustream.pipeline.schema import descriptions
-from gpustream.serving.options import Address, ServerTls
 from gpustream.sinks import base as sinks
 from gpustream.sinks.prometheus import DcgmStyle, RdcStyle
 from gpustream.sources.base import SourceOptions
 from gpustream.sources.gpu import WatchOptions
 from gpustream.sources.simulated import Fault
-from gpustream.transforms.alerting import rules
 from gpustream.transforms.base import TransformOptions
 from gpustream.transforms.filter import Match
 from gpustream.units import format_duration, format_size, parse_duration, parse_past, parse_size
@@ -58,7 +58,7 @@ _GROUPS: dict[type[Options], str] = {
     Fault: "Fault",
     rules.Rule: "Rule",
     rules.RuleSettings: "Rule settings",
-    rules.Response: "Alert settings",
+    rules.AlertSettings: "Alert settings",
     rules.When: "When",
     rules.Rise: "Rise",
     Match: "Match",
@@ -105,8 +105,8 @@ _LOADERS_ROWS: dict[type[Options], list[tuple[str, ...]]] = {
 
 def files() -> dict[Path, str]:
     return {
-        ROOT / "docs/components.md": _components_page(),
-        ROOT / "docs/fields.md": _fields_page(),
+        ROOT / "docs/reference/components.md": _components_page(),
+        ROOT / "docs/reference/fields.md": _fields_page(),
         ROOT / "docs/record.schema.json": json.dumps(record_schema.schema(), indent=2) + "\n",
     }
 

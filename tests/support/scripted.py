@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager
 import anyio
 
 from gpustream import plugin
-from gpustream.pipeline import runner
-from gpustream.pipeline.config import Branch, Pipeline
+from gpustream.config.loader import PipelineConfig, SinkConfig
+from gpustream.runtime import agent as runner
 
 
 class Script(plugin.Source):
@@ -57,10 +57,10 @@ async def stall(records):
 
 
 def make(source, *sinks, transforms=(), tags=None, state_dir=None):
-    branches = [Branch(sink, getattr(sink, "transforms", [])) for sink in sinks]
+    branches = [SinkConfig(sink, getattr(sink, "transforms", [])) for sink in sinks]
     sources = source if isinstance(source, list) else [source]
     parts = sources, list(transforms), branches
-    return runner.Runner(Pipeline("t", "n1", tags or {}, *parts, [], state_dir))
+    return runner.Agent(PipelineConfig("t", "n1", tags or {}, *parts, [], state_dir))
 
 
 @asynccontextmanager

@@ -7,10 +7,10 @@ for the pipe to the driver process.
 
 import json
 
-from gpustream.drivers import memory, reader
+from gpustream.drivers import device_cache, reader
 from gpustream.drivers.inventory import Inventory
 from gpustream.drivers.protocol import driver_class
-from gpustream.drivers.schedule import Request
+from gpustream.drivers.schedule import PollRequest
 from gpustream.fields.catalog import SETS
 from gpustream.records import Record
 from tests.standins.boards import NVIDIA_BOARDS
@@ -21,7 +21,7 @@ class WatchedNode:
     def __init__(self, node, monkeypatch, health="{type: health}"):
         self.node, self.seconds, self.alerts, self.latest = node, 0.0, [], []
         self._yaml, self.health = health, transform(health)
-        for module in (memory, reader):
+        for module in (device_cache, reader):
             monkeypatch.setattr(module, "monotonic", lambda: self.seconds)
         for name in ("ROCM_PATH", "AMDSMI_LIB_OVERRIDE"):  # the driver sets these in its process
             monkeypatch.setenv(name, "")
@@ -39,8 +39,10 @@ class WatchedNode:
         inventory.update([{"vendor": driver.vendor} | tags for tags in driver.entities()], ())
         driver.plan(dict.fromkeys(positions, dict.fromkeys(SETS["default"], 10.0)))
         self._tags = [{"host": "n1"} | gpu for gpu in inventory.gpus]
-        self._readers = [reader.Reader(driver, position, lambda _: None) for position in positions]
-        self._request = Request(0, tuple(positions), SETS["default"], 10**9)
+        self._readers = [
+            reader.GpuReader(driver, position, lambda _: None) for position in positions
+        ]
+        self._request = PollRequest(0, tuple(positions), SETS["default"], 10**9)
 
     def restart(self):
         """Start the agent again, from its saved state and with the driver opened afresh."""

@@ -4,8 +4,8 @@ import tempfile
 from datetime import UTC
 from pathlib import Path
 
-from gpustream.formats.tables.table import Hints
-from gpustream.sources.recording import Recording
+from gpustream.recordings.reader import Recording
+from gpustream.recordings.table import Hints
 
 
 def records(data, **hints):

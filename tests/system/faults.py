@@ -6,7 +6,7 @@ from collections import Counter
 
 import msgspec
 
-from gpustream.pipeline.spool import frames
+from gpustream.storage.spool import frames
 from tests.standins.nvml import GPU_LOST
 from tests.support.agent import driver_processes
 from tests.support.logs import append, xid

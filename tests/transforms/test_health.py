@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpustream.health.meanings import fault_event, table
-from gpustream.pipeline.problems import BadPipeline
+from gpustream.config.errors import BadPipeline
+from gpustream.faults.catalog import fault_event, table
 from gpustream.records import Record
 from tests.support.records import at, sample, tags, transform
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from gpustream.pipeline import config
-from gpustream.pipeline.chain import Chain, advance_to
+from gpustream.config import loader
 from gpustream.records import Record
+from gpustream.runtime.chain import TransformChain, advance_to
 
 RULE = "{type: threshold, rules: [{name: hog, field: process_memory_bytes, above: 10}]}"
 
@@ -13,7 +13,7 @@ def chain(transforms):
     text = (
         f"{{sources: [{{type: auto, fields: [default, processes]}}], transforms: [{transforms}]}}"
     )
-    return Chain(config.parse(text.encode(), Path("p.yaml"), with_sinks=False).transforms)
+    return TransformChain(loader.parse(text.encode(), Path("p.yaml"), with_sinks=False).transforms)
 
 
 def poll(second, **memory):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import gpustream
 import gpustream.plugin
-from gpustream.watch.history import History
+from gpustream.watch.history import SampleHistory
 from tests.standins.nvml import uuid
 from tests.support.records import sample
 from tests.support.waiting import until
@@ -193,7 +193,7 @@ async def test_an_unknown_driver():
     st.none() | st.integers(1, 5),
 )
 def test_each_sample_is_returned_once_or_counted_as_missed(steps, keep_age, keep_samples):
-    history, now, cursor, unread = History(keep_age, keep_samples), 0, 0, []
+    history, now, cursor, unread = SampleHistory(keep_age, keep_samples), 0, 0, []
     added = Counter()
     for number, (step, wait) in enumerate([*steps, ("read", 0)]):
         now += wait

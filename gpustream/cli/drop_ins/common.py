@@ -12,7 +12,7 @@ from gpustream.cli.usage import DRIVER, Running, fail, note, run_options
 from gpustream.errors import GpustreamError
 
 if TYPE_CHECKING:
-    from gpustream.pipeline.config import Pipeline
+    from gpustream.config.loader import PipelineConfig
 
 
 class Plan(NamedTuple):
@@ -50,7 +50,7 @@ def launch(
     """`followed` is a file that the plan is made from, and made again when it changes."""
     hang_ups = HangUps(can_reload=bool(followed))
 
-    def first() -> "Pipeline":
+    def first() -> "PipelineConfig":
         try:
             pipeline = _pipeline(plan := make_plan(), make_plan, followed)
         except GpustreamError as error:
@@ -69,22 +69,22 @@ def launch(
     lifecycle.run(first, Running(*(flags[name] for name in Running._fields)), hang_ups)
 
 
-def _pipeline(plan: Plan, make_plan: Callable[[], Plan], followed: Path | None) -> "Pipeline":
+def _pipeline(plan: Plan, make_plan: Callable[[], Plan], followed: Path | None) -> "PipelineConfig":
     from dataclasses import replace
 
-    from gpustream.pipeline import config
-    from gpustream.pipeline.problems import BadPipeline
+    from gpustream.config import loader
+    from gpustream.config.errors import BadPipeline
 
     try:
-        pipeline = config.parse(_as_yaml(plan).encode(), Path(plan.document["name"]))
+        pipeline = loader.parse(_as_yaml(plan).encode(), Path(plan.document["name"]))
     except BadPipeline as error:  # whose lines and keys are of a file that the user never saw
         fatal = (problem.message for problem in error.problems if problem.fatal)
         raise GpustreamError("; ".join(_reworded(one, plan.flags) for one in fatal)) from None
 
-    def again() -> "Pipeline":
+    def again() -> "PipelineConfig":
         return _pipeline(make_plan(), make_plan, followed)
 
-    origin = config.Origin(followed, again, is_followed=True) if followed else None
+    origin = loader.PipelineFile(followed, again, is_followed=True) if followed else None
     return replace(pipeline, warnings=plan.warnings, state_dir=None, origin=origin)
 
 

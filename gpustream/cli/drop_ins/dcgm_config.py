@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from gpustream.errors import GpustreamError
-from gpustream.formats.saved_files import small_text
+from gpustream.files import small_text
 from gpustream.wording import shorten
 
 _MILLISECONDS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000}

@@ -12,9 +12,9 @@ from gpustream.cli.drop_ins.common import Plan
 from gpustream.errors import GpustreamError
 from gpustream.fields import equivalents, lookup
 from gpustream.fields.catalog import LEAST_PROFILING_INTERVAL
+from gpustream.files import small_text
 from gpustream.formats.prometheus import counters as counters_file
-from gpustream.formats.saved_files import small_text
-from gpustream.serving.options import parse_address
+from gpustream.net.listen_options import parse_address
 from gpustream.units import format_duration
 from gpustream.watch.engine import SHORTEST_INTERVAL
 

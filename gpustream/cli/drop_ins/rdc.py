@@ -124,7 +124,7 @@ def _prometheus_plan(flags: dict[str, Any]) -> Plan:
 def _fields(given: tuple[str, ...], file: Path | None) -> tuple[list[str], list[str], list[str]]:
     """Those to serve, those to watch, and warnings."""
     from gpustream.fields import outside, rdc
-    from gpustream.formats.saved_files import small_text
+    from gpustream.files import small_text
 
     names = _words(given)
     if not names and file:

@@ -27,8 +27,8 @@ async def direct(driver: str, interval: float) -> AsyncIterator[Fetch]:
     import msgspec
 
     from gpustream.api import reports
-    from gpustream.pipeline import config
-    from gpustream.pipeline.runner import Runner
+    from gpustream.config import loader
+    from gpustream.runtime.agent import Agent
 
     gpus = {"type": driver, "fields": ["default", "processes"], "interval": f"{interval}s"}
     document = {
@@ -36,8 +36,8 @@ async def direct(driver: str, interval: float) -> AsyncIterator[Fetch]:
         "sources": [gpus | {"required": True}, *[{"type": "jobs"}] * (driver != "simulated")],
         "transforms": [{"type": "health"}, {"type": "jobs"}],
     }
-    pipeline = config.parse(json.dumps(document).encode(), Path("top"), with_sinks=False)
-    runner, failures = Runner(dataclasses.replace(pipeline, state_dir=None)), []
+    pipeline = loader.parse(json.dumps(document).encode(), Path("top"), with_sinks=False)
+    runner, failures = Agent(dataclasses.replace(pipeline, state_dir=None)), []
 
     async def run() -> None:
         try:

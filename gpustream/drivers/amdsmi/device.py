@@ -3,7 +3,7 @@
 import ctypes
 from typing import Any
 
-from gpustream.drivers.memory import Remembering
+from gpustream.drivers.device_cache import DeviceCache
 from gpustream.drivers.protocol import GpuLost, Status, present
 from gpustream.node import sysfs
 
@@ -36,7 +36,7 @@ _RESIDENCIES = {
 _THROTTLERS = {0x00FF00FF: 0x4, 0xF << 44: 0x8, 0xFFF << 32: 0x20}
 
 
-class Device(Remembering):
+class Device(DeviceCache):
     def __init__(self, smi: Any, handle: Any) -> None:
         super().__init__()
         self.smi = smi

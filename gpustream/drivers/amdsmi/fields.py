@@ -9,12 +9,12 @@ from typing import Any
 from gpustream.drivers import pci
 from gpustream.drivers.amdsmi.device import ALL_ONES, Device
 from gpustream.drivers.amdsmi.rocm import library_version
-from gpustream.drivers.memory import SLOW_SECONDS, in_background, rarely
+from gpustream.drivers.device_cache import SLOW_SECONDS, in_background, rarely
 from gpustream.drivers.protocol import Status
 from gpustream.drivers.table import (
     Call,
+    FieldCall,
     Pick,
-    Route,
     Table,
     above_zero,
     celsius,
@@ -36,14 +36,14 @@ _CORRUPTED_EEPROM = 56
 _GENERATIONS = {2500: 1, 5000: 2, 8000: 3, 16000: 4, 32000: 5, 64000: 6}  # by MT/s
 
 
-def _metric(member: str, to: Pick) -> Route:
+def _metric(member: str, to: Pick) -> FieldCall:
     def pick(answer: tuple[Any, Device]) -> Any:
         table = answer[0]
         raw = getattr(table, member)
         all_ones = 256 ** getattr(type(table), member).size - 1
         return Status.UNSUPPORTED if raw == all_ones else to(raw)
 
-    return Route(Device.metrics, pick)
+    return FieldCall(Device.metrics, pick)
 
 
 @cache
@@ -57,43 +57,43 @@ def _getter(name: str, *enum_members: str) -> Call:
     return call
 
 
-def _call(name: str, *enum_members: str, key: str = "", to: Pick = int) -> Route:
+def _call(name: str, *enum_members: str, key: str = "", to: Pick = int) -> FieldCall:
     def pick(answer: Any) -> Any:
         for step in filter(None, key.split(".")):
             answer = answer[step]
         return Status.UNSUPPORTED if answer == "N/A" or answer in ALL_ONES else to(answer)
 
-    return Route(_getter(name, *enum_members), pick)
+    return FieldCall(_getter(name, *enum_members), pick)
 
 
-def _sensor(place: str, metric: str = "CURRENT") -> Route:
+def _sensor(place: str, metric: str = "CURRENT") -> FieldCall:
     kinds = f"AmdSmiTemperatureType.{place}", f"AmdSmiTemperatureMetric.{metric}"
     return (_call if metric == "CURRENT" else _fact)("temp_metric", *kinds, to=celsius)
 
 
-def _block(bit: int, key: str) -> tuple[Route, ...]:
-    return (Route(Device.ecc, lambda blocks: blocks[bit][key]),)
+def _block(bit: int, key: str) -> tuple[FieldCall, ...]:
+    return (FieldCall(Device.ecc, lambda blocks: blocks[bit][key]),)
 
 
-def _ecc(key: str) -> tuple[Route, ...]:
-    return (Route(Device.ecc, lambda blocks: sum(counts[key] for counts in blocks.values())),)
+def _ecc(key: str) -> tuple[FieldCall, ...]:
+    return (FieldCall(Device.ecc, lambda blocks: sum(counts[key] for counts in blocks.values())),)
 
 
-def _fact(name: str, *enum_members: str, key: str = "", to: Pick = text) -> Route:
+def _fact(name: str, *enum_members: str, key: str = "", to: Pick = text) -> FieldCall:
     route = _call(name, *enum_members, key=key, to=to)
     return route._replace(call=rarely(route.call))
 
 
-def _of_the_device(pick: Pick) -> tuple[Route, ...]:
-    return (Route(_itself, pick),)
+def _of_the_device(pick: Pick) -> tuple[FieldCall, ...]:
+    return (FieldCall(_itself, pick),)
 
 
 def _itself(device: Device) -> Device:
     return device
 
 
-def _of_the_table(pick: Pick) -> tuple[Route, ...]:
-    return (Route(Device.metrics, lambda answer: pick(answer[0])),)
+def _of_the_table(pick: Pick) -> tuple[FieldCall, ...]:
+    return (FieldCall(Device.metrics, lambda answer: pick(answer[0])),)
 
 
 def mean_percent(readings: Iterable[int]) -> float | Status:
@@ -152,11 +152,11 @@ def _page_limit(device: Device) -> int:
     return 0 if limit.value in ALL_ONES else limit.value
 
 
-def _bad_pages(pick: Pick) -> tuple[Route, ...]:
-    return (Route(rarely(_getter("gpu_bad_page_info"), SLOW_SECONDS), pick),)
+def _bad_pages(pick: Pick) -> tuple[FieldCall, ...]:
+    return (FieldCall(rarely(_getter("gpu_bad_page_info"), SLOW_SECONDS), pick),)
 
 
-def _xgmi_links(state: int) -> tuple[Route, ...]:
+def _xgmi_links(state: int) -> tuple[FieldCall, ...]:
     """Count the links in this state. The kernel fills the place of an unused port with ones."""
 
     def count(table: Any) -> int | Status:
@@ -228,9 +228,9 @@ TABLE: Table = {
         _metric("average_umc_activity", percent),
         _call("gpu_activity", key="umc_activity", to=percent),
     ),
-    "memory_used_bytes": (Route(Device.memory, itemgetter(0)),),
-    "memory_free_bytes": (Route(Device.memory, lambda memory: memory[1] - memory[0]),),
-    "memory_total_bytes": (Route(Device.memory, itemgetter(1)),),
+    "memory_used_bytes": (FieldCall(Device.memory, itemgetter(0)),),
+    "memory_free_bytes": (FieldCall(Device.memory, lambda memory: memory[1] - memory[0]),),
+    "memory_total_bytes": (FieldCall(Device.memory, itemgetter(1)),),
     "power_watts": (
         _metric("average_socket_power", _WATTS),
         _metric("current_socket_power", _WATTS),
@@ -258,7 +258,9 @@ TABLE: Table = {
         _metric("current_uclk", int),
         _call("clock_info", "AmdSmiClkType.MEM", key="clk"),
     ),
-    "clock_event_reasons": (Route(Device.metrics, lambda answer: answer[1].reasons(answer[0])),),
+    "clock_event_reasons": (
+        FieldCall(Device.metrics, lambda answer: answer[1].reasons(answer[0])),
+    ),
     "ecc_correctable_errors": _ecc("correctable_count"),
     "ecc_uncorrectable_errors": _ecc("uncorrectable_count"),
     "pcie_replays": (
@@ -270,16 +272,16 @@ TABLE: Table = {
         _call("pcie_info", key="pcie_metric.pcie_width", to=_LANES),
     ),
     "pcie_link_max_width": (_fact("pcie_info", key="pcie_static.max_pcie_width", to=_LANES),),
-    "pcie_slot_width": (Route(_slot_width, int),),
-    "pcie_link_max_generation": (Route(_best_generation, int),),
+    "pcie_slot_width": (FieldCall(_slot_width, int),),
+    "pcie_link_max_generation": (FieldCall(_best_generation, int),),
     "interconnect_links_up": _xgmi_links(_LINK_UP),
     "interconnect_links_down": _xgmi_links(_LINK_DOWN),
     "retired_pages": _bad_pages(len),
     "pending_pages": _bad_pages(_pending),
     "page_retirement_pending": _bad_pages(lambda pages: int(_pending(pages) > 0)),
-    "retired_pages_limit": (Route(rarely(_page_limit), above_zero(int)),),
+    "retired_pages_limit": (FieldCall(rarely(_page_limit), above_zero(int)),),
     # It is read over a slow bus.
-    "ras_eeprom_valid": (Route(rarely(in_background(_eeprom, 86400), 3600), int),),
+    "ras_eeprom_valid": (FieldCall(rarely(in_background(_eeprom, 86400), 3600), int),),
     # Not xgmi_error_status: reading that clears it for every other tool.
     "xgmi_correctable_errors": _block(_XGMI_BLOCK, "correctable_count"),
     "xgmi_uncorrectable_errors": _block(_XGMI_BLOCK, "uncorrectable_count"),
@@ -289,11 +291,11 @@ TABLE: Table = {
         for kind in ("correctable", "uncorrectable")
         if block
     },
-    "memory_used_percent": (Route(Device.memory, lambda memory: 100 * memory[0] / memory[1]),),
+    "memory_used_percent": (FieldCall(Device.memory, lambda memory: 100 * memory[0] / memory[1]),),
     "memory_peak_bytes_per_second": (_metric("vram_max_bandwidth", above_zero(lambda n: n * 1e9)),),
     "memory_estimated_bytes_per_second": _of_the_table(_memory_traffic),
     "decoder_util_percent": _of_the_table(_decoders),
-    "fan_speed_percent": (Route(_fan, float),),
+    "fan_speed_percent": (FieldCall(_fan, float),),
     "power_limit_requested_watts": (_call("power_cap_info", key="power_cap", to=_MICROWATTS),),
     "slowdown_temperature_celsius": (_sensor("EDGE", "CRITICAL"), _sensor("HOTSPOT", "CRITICAL")),
     # amdsmi_get_violation_status has the same counts, and sleeps for 100 ms.
@@ -305,14 +307,14 @@ TABLE: Table = {
         _call("pcie_info", key="pcie_metric.pcie_speed", to=lambda rate: _generation(rate // 100)),
     ),
     "pcie_bytes_per_second": (_metric("pcie_bandwidth_inst", lambda megabits: megabits * 125e3),),
-    "pcie_rx_packets_per_second": (Route(_PACKETS, lambda counts: float(counts[0])),),
-    "pcie_tx_packets_per_second": (Route(_PACKETS, lambda counts: float(counts[1])),),
+    "pcie_rx_packets_per_second": (FieldCall(_PACKETS, lambda counts: float(counts[0])),),
+    "pcie_tx_packets_per_second": (FieldCall(_PACKETS, lambda counts: float(counts[1])),),
     "interconnect_tx_bytes": _of_the_table(lambda table: _xgmi_bytes(table.xgmi_write_data_acc)),
     "interconnect_rx_bytes": _of_the_table(lambda table: _xgmi_bytes(table.xgmi_read_data_acc)),
-    "interconnect_bytes_per_second": (Route(Device.metrics, _xgmi_traffic),),
+    "interconnect_bytes_per_second": (FieldCall(Device.metrics, _xgmi_traffic),),
     "node_gpus": _of_the_device(attrgetter("gpu_count")),
     "partitions": _of_the_device(lambda device: len(device.partitions) or 1),
-    "compute_units": (Route(rarely(_compute_units), above_zero(int)),),
+    "compute_units": (FieldCall(rarely(_compute_units), above_zero(int)),),
     "oam_id": (_fact("gpu_asic_info", key="oam_id", to=int),),
     "pci_device_id": (_fact("gpu_asic_info", key="device_id", to=_hexadecimal),),
     "pci_revision": (_fact("gpu_asic_info", key="rev_id", to=_hexadecimal),),
@@ -323,6 +325,6 @@ TABLE: Table = {
     "pci_address": _of_the_device(lambda device: device.tags["pci"]),
     "board_serial": _of_the_device(lambda device: device.tags["serial"]),
     "driver_version": (_fact("gpu_driver_info", key="driver_version"),),
-    "library_version": (Route(rarely(_library), text),),
+    "library_version": (FieldCall(rarely(_library), text),),
     "vbios_version": (_fact("gpu_vbios_info", key="version"),),
 }

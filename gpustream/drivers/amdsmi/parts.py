@@ -6,7 +6,7 @@ from typing import Any
 
 from gpustream.drivers.amdsmi.device import ALL_ONES, Device, classify
 from gpustream.drivers.amdsmi.fields import TABLE, mean_percent
-from gpustream.drivers.memory import rarely
+from gpustream.drivers.device_cache import rarely
 from gpustream.drivers.owners import MOST_PROCESSES, process_tags
 from gpustream.drivers.protocol import Parts, Status, link_tags
 from gpustream.drivers.table import among, attempt, gather, gather_slices, in_64_bits, read_fields

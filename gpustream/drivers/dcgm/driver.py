@@ -12,7 +12,7 @@ from gpustream.drivers.dcgm.lanes import MOST_FIELDS, Lane, Spec
 from gpustream.drivers.dcgm.recipes import Recipes, is_profiling, kinds_of, needs_link_counters
 from gpustream.drivers.dcgm.samples import TEMPERATURE, Inbox
 from gpustream.drivers.dcgm.topology import Member
-from gpustream.drivers.memory import SLOW_SECONDS
+from gpustream.drivers.device_cache import SLOW_SECONDS
 from gpustream.drivers.protocol import (
     Driver,
     DriverEvent,

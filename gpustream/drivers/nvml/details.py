@@ -11,11 +11,11 @@ from itertools import pairwise
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from gpustream.drivers.memory import SLOW_SECONDS, in_background, rarely
+from gpustream.drivers.device_cache import SLOW_SECONDS, in_background, rarely
 from gpustream.drivers.nvml import fabric
 from gpustream.drivers.nvml.device import Device, Entries, getter
 from gpustream.drivers.protocol import Status
-from gpustream.drivers.table import Pick, Route, Table, above_zero, celsius, text
+from gpustream.drivers.table import FieldCall, Pick, Table, above_zero, celsius, text
 
 _ALL_LINKS = 0xFFFFFFFF
 _GRAPHICS, _SM, _MEMORY, _VIDEO = range(4)
@@ -66,24 +66,26 @@ _SLOWDOWNS = ("sw_thermal", "hw_thermal", "hw_power_brake")
 _PLATFORM_CODES = ("chassis_slot", "tray_index", "tray_host_id", "nvlink_peer_type", "module_id")
 
 
-def _setting(name: str, *arguments: int, to: Pick = int) -> tuple[Route, ...]:
-    return (Route(rarely(getter(name, *arguments)), to),)
+def _setting(name: str, *arguments: int, to: Pick = int) -> tuple[FieldCall, ...]:
+    return (FieldCall(rarely(getter(name, *arguments)), to),)
 
 
-def _counter(name: str, *arguments: int, to: Pick = int) -> tuple[Route, ...]:
-    return (Route(rarely(getter(name, *arguments), SLOW_SECONDS), to),)
+def _counter(name: str, *arguments: int, to: Pick = int) -> tuple[FieldCall, ...]:
+    return (FieldCall(rarely(getter(name, *arguments), SLOW_SECONDS), to),)
 
 
-def _batch(ids: dict[str, int], scope: int = 0) -> dict[str, tuple[Route, ...]]:
+def _batch(ids: dict[str, int], scope: int = 0) -> dict[str, tuple[FieldCall, ...]]:
     """Return routes to counters that are read together, in a call of their own."""
     keys = tuple((field_id, scope) for field_id in ids.values())
     call = rarely(lambda device: device.field_values(keys), SLOW_SECONDS)
-    return {name: (Route(call, itemgetter(key)),) for name, key in zip(ids, keys, strict=True)}
+    return {name: (FieldCall(call, itemgetter(key)),) for name, key in zip(ids, keys, strict=True)}
 
 
-def _converted(routes: tuple[Route, ...], to: Pick) -> tuple[Route, ...]:
+def _converted(routes: tuple[FieldCall, ...], to: Pick) -> tuple[FieldCall, ...]:
     [(call, pick, _)] = routes
-    return (Route(call, lambda answer: raw if type(raw := pick(answer)) is Status else to(raw)),)
+    return (
+        FieldCall(call, lambda answer: raw if type(raw := pick(answer)) is Status else to(raw)),
+    )
 
 
 def _seconds(nanoseconds: int) -> float:
@@ -117,7 +119,7 @@ def _highest_working_temperature(device: Device) -> int:
     return max(total, device.facts.get(_highest_working_temperature, (0.0, total))[1])
 
 
-def _temperature_limit(threshold: int, margin_id: int) -> tuple[Route, ...]:
+def _temperature_limit(threshold: int, margin_id: int) -> tuple[FieldCall, ...]:
     """nvml.h says that the call for thresholds is to lose Ada and later, which give margins."""
 
     def from_margin(device: Device) -> int | Status:
@@ -127,7 +129,7 @@ def _temperature_limit(threshold: int, margin_id: int) -> tuple[Route, ...]:
         return int(rarely(_highest_working_temperature)(device) - margin)
 
     by_threshold = _setting("TemperatureThreshold", threshold, to=celsius)
-    return (*by_threshold, Route(rarely(from_margin), celsius))
+    return (*by_threshold, FieldCall(rarely(from_margin), celsius))
 
 
 def _member_bytes(struct: ctypes.Structure, name: str) -> bytes:
@@ -182,11 +184,11 @@ def _signed_word(place: int) -> Pick:
     return lambda words: ctypes.c_int64(words[place]).value
 
 
-def _bar1(member: str) -> tuple[Route, ...]:
+def _bar1(member: str) -> tuple[FieldCall, ...]:
     def pick(memory: Any) -> int | Status:
         return getattr(memory, member) if 0 < memory.bar1Total < 2**63 else Status.UNSUPPORTED
 
-    return (Route(getter("BAR1MemoryInfo"), pick),)
+    return (FieldCall(getter("BAR1MemoryInfo"), pick),)
 
 
 _MHZ = above_zero(int)
@@ -205,7 +207,7 @@ MIG_TABLE: Table = {
 
 TABLE: Table = {
     **MIG_TABLE,
-    "video_clock_mhz": (Route(getter("ClockInfo", _VIDEO), int),),
+    "video_clock_mhz": (FieldCall(getter("ClockInfo", _VIDEO), int),),
     "sm_application_clock_mhz": _setting("ApplicationsClock", _GRAPHICS, to=_MHZ),
     "memory_application_clock_mhz": _setting("ApplicationsClock", _MEMORY, to=_MHZ),
     "sm_max_clock_mhz": _setting("MaxClockInfo", _SM, to=_MHZ),
@@ -219,7 +221,7 @@ TABLE: Table = {
     "max_operating_temperature_celsius": _temperature_limit(_GPU_MAX, _GPU_MAX_MARGIN),
     "slowdown_temperature_celsius": _temperature_limit(_SLOWDOWN, _SLOWDOWN_MARGIN),
     "shutdown_temperature_celsius": _temperature_limit(_SHUTDOWN, _SHUTDOWN_MARGIN),
-    "temperature_margin_celsius": (Route(getter("MarginTemperature"), float),),
+    "temperature_margin_celsius": (FieldCall(getter("MarginTemperature"), float),),
     "power_limit_lowest_watts": _setting(
         "PowerManagementLimitConstraints", to=lambda limits: _WATTS(limits[0])
     ),
@@ -230,7 +232,7 @@ TABLE: Table = {
     **{f"{name}_throttle_seconds": _converted(own, _seconds) for name, own in _VIOLATIONS.items()},
     **{
         f"{name}_throttle_seconds": _converted(
-            (Route(rarely(_slowdown_times, SLOW_SECONDS), itemgetter(name)),), _seconds
+            (FieldCall(rarely(_slowdown_times, SLOW_SECONDS), itemgetter(name)),), _seconds
         )
         for name in _SLOWDOWNS
     },
@@ -268,28 +270,28 @@ TABLE: Table = {
     "fabric_cluster_uuid": fabric.routes(_cluster_uuid),
     "fabric_clique_id": fabric.routes(attrgetter("cliqueId")),
     "fabric_health_verdict": (
-        Route(fabric.info_call(3), lambda info: info.healthSummary or Status.UNSUPPORTED),
+        FieldCall(fabric.info_call(3), lambda info: info.healthSummary or Status.UNSUPPORTED),
     ),
     **{
-        name: (Route(_platform, itemgetter(name)),)
+        name: (FieldCall(_platform, itemgetter(name)),)
         for name in ("platform_guid", "chassis_serial", *_PLATFORM_CODES)
     },
     "compute_mode": _setting(
         "ComputeMode", to=lambda mode: _DCGM_COMPUTE_MODES.get(mode, Status.UNSUPPORTED)
     ),
     "virtualization_mode": _setting("VirtualizationMode"),
-    "confidential_computing_enabled": (Route(rarely(_confidential_computing), int),),
-    "profiling_supported": (Route(rarely(_supports_profiling), int),),
-    "mig_max_instances": (Route(rarely(_most_mig_instances), int),),
+    "confidential_computing_enabled": (FieldCall(rarely(_confidential_computing), int),),
+    "profiling_supported": (FieldCall(rarely(_supports_profiling), int),),
+    "mig_max_instances": (FieldCall(rarely(_most_mig_instances), int),),
     "nvml_index": _setting("Index"),
     "minor_number": _setting("MinorNumber"),
     "pci_combined_id": _setting("PciInfo", to=lambda pci: above_zero(int)(pci.pciDeviceId)),
     "pci_subsystem_id": _setting("PciInfo", to=lambda pci: above_zero(int)(pci.pciSubSystemId)),
-    "cuda_driver_version": (Route(rarely(_cuda_version), int),),
+    "cuda_driver_version": (FieldCall(rarely(_cuda_version), int),),
     "cuda_compute_capability": _setting(
         "CudaComputeCapability", to=lambda version: version[0] << 16 | version[1]
     ),
-    "inforom_checksum": (Route(_checksum, int),),
+    "inforom_checksum": (FieldCall(_checksum, int),),
     **{f"cpu_affinity_{n}": _setting("CpuAffinity", 4, to=_signed_word(n)) for n in range(4)},
     **{
         f"memory_affinity_{n}": _setting("MemoryAffinity", 4, _NUMA_NODE_SCOPE, to=_signed_word(n))

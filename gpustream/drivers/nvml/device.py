@@ -7,7 +7,7 @@ from itertools import compress
 from operator import and_, eq
 from typing import Any
 
-from gpustream.drivers.memory import Remembering
+from gpustream.drivers.device_cache import DeviceCache
 from gpustream.drivers.nvml.locks import FIELD_VALUES_LOCK
 from gpustream.drivers.protocol import GpuLost, Status, Tags
 from gpustream.drivers.table import Call, in_64_bits
@@ -46,7 +46,7 @@ class Entries(dict[Key, Any]):
     device: "Device"
 
 
-class Device(Remembering):
+class Device(DeviceCache):
     """A GPU or a MIG instance."""
 
     def __init__(self, nvml: Any) -> None:

@@ -12,11 +12,11 @@ from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 from gpustream.drivers import pci
-from gpustream.drivers.memory import SLOW_SECONDS, rarely
+from gpustream.drivers.device_cache import SLOW_SECONDS, rarely
 from gpustream.drivers.nvml.device import Device, classify
 from gpustream.drivers.nvml.links import link_count, link_states
 from gpustream.drivers.protocol import Status
-from gpustream.drivers.table import Call, Pick, Route, Table, attempt, in_64_bits, read_fields
+from gpustream.drivers.table import Call, FieldCall, Pick, Table, attempt, in_64_bits, read_fields
 
 _ALL_LINKS = 0xFFFFFFFF
 _MOST_PORTS = 18
@@ -144,8 +144,8 @@ def info_call(version: int) -> Call:
     return rarely(call, SLOW_SECONDS)
 
 
-def routes(pick: Pick) -> tuple[Route, ...]:
-    return Route(info_call(2), pick), Route(info_call(1), pick)
+def routes(pick: Pick) -> tuple[FieldCall, ...]:
+    return FieldCall(info_call(2), pick), FieldCall(info_call(1), pick)
 
 
 def _fabric_state(info: Any) -> int:
@@ -158,8 +158,8 @@ def _fabric_error(info: Any) -> int | Status:
     return _DCGM_CODES.get(info.status, -8) if info.state == _COMPLETED else Status.WAITING
 
 
-def _slow(call: Call, pick: Pick) -> tuple[Route, ...]:
-    return (Route(rarely(call, SLOW_SECONDS), pick),)
+def _slow(call: Call, pick: Pick) -> tuple[FieldCall, ...]:
+    return (FieldCall(rarely(call, SLOW_SECONDS), pick),)
 
 
 TABLE: Table = {

@@ -6,15 +6,15 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from gpustream.drivers import pci
-from gpustream.drivers.memory import in_background, rarely
+from gpustream.drivers.device_cache import in_background, rarely
 from gpustream.drivers.nvml import details, fabric, memory_health
 from gpustream.drivers.nvml.device import Device, Entries, Key, getter, total_of
 from gpustream.drivers.nvml.gpm import ACTIVITIES, TRAFFIC, Gpm
 from gpustream.drivers.protocol import Status
 from gpustream.drivers.table import (
     Call,
+    FieldCall,
     Pick,
-    Route,
     Table,
     above_zero,
     celsius,
@@ -51,43 +51,43 @@ _main_batch = _batch_of(lambda field_id: field_id not in _NVLINK_IDS)
 _nvlink_batch = _batch_of(_NVLINK_IDS.__contains__)
 
 
-def _call(name: str, *arguments: int, to: Pick = int) -> Route:
-    return Route(getter(name, *arguments), to)
+def _call(name: str, *arguments: int, to: Pick = int) -> FieldCall:
+    return FieldCall(getter(name, *arguments), to)
 
 
-def _fact(name: str, *arguments: int, to: Pick = text) -> tuple[Route, ...]:
-    return (Route(rarely(getter(name, *arguments)), to),)
+def _fact(name: str, *arguments: int, to: Pick = text) -> tuple[FieldCall, ...]:
+    return (FieldCall(rarely(getter(name, *arguments)), to),)
 
 
-def _of_the_node(function: str, to: Pick = text) -> tuple[Route, ...]:
-    return (Route(rarely(lambda device: getattr(device.nvml, function)()), to),)
+def _of_the_node(function: str, to: Pick = text) -> tuple[FieldCall, ...]:
+    return (FieldCall(rarely(lambda device: getattr(device.nvml, function)()), to),)
 
 
-def _tag(name: str) -> tuple[Route, ...]:
-    return (Route(_tags, lambda tags: tags.get(name, Status.UNSUPPORTED)),)
+def _tag(name: str) -> tuple[FieldCall, ...]:
+    return (FieldCall(_tags, lambda tags: tags.get(name, Status.UNSUPPORTED)),)
 
 
 _tags: Call = attrgetter("tags")
 
 
-def _batched(*field_ids: int, scope: int = 0, to: Pick | None = None) -> Route:
+def _batched(*field_ids: int, scope: int = 0, to: Pick | None = None) -> FieldCall:
     """The sum of these NVML field ids."""
     keys = tuple((field_id, scope) for field_id in field_ids)
     get: Pick = partial(total_of, keys=keys) if len(keys) > 1 else itemgetter(*keys)
     batch = _nvlink_batch if field_ids[0] in _NVLINK_IDS else _main_batch
     if not to:
-        return Route(batch, get, keys)
-    return Route(batch, lambda all_: raw if type(raw := get(all_)) is Status else to(raw), keys)
+        return FieldCall(batch, get, keys)
+    return FieldCall(batch, lambda all_: raw if type(raw := get(all_)) is Status else to(raw), keys)
 
 
-def _interconnect(before_nvlink5: tuple[int, ...], since: tuple[int, ...]) -> tuple[Route, ...]:
+def _interconnect(before_nvlink5: tuple[int, ...], since: tuple[int, ...]) -> tuple[FieldCall, ...]:
     return (
         _batched(*before_nvlink5, scope=_ALL_LINKS, to=lambda kib: in_64_bits(kib * 1024)),
         _batched(*since, scope=_ALL_LINKS),
     )
 
 
-def _per_second(name: str, counter: Route) -> Route:
+def _per_second(name: str, counter: FieldCall) -> FieldCall:
     def pick(entries: Entries) -> Any:
         total = counter.pick(entries)
         return total if type(total) is Status else entries.device.per_second(name, 0, total)
@@ -105,16 +105,16 @@ def _memory_call(*version: int) -> Call:
     return call
 
 
-def _memory(pick: Pick) -> tuple[Route, ...]:
+def _memory(pick: Pick) -> tuple[FieldCall, ...]:
     # Version 1, for drivers before 510, counts the driver's own reservation as used.
-    return Route(_memory_call(0x02000028), pick), Route(_memory_call(), pick)
+    return FieldCall(_memory_call(0x02000028), pick), FieldCall(_memory_call(), pick)
 
 
-def _remapped(field_id: int, position: int) -> tuple[Route, ...]:
+def _remapped(field_id: int, position: int) -> tuple[FieldCall, ...]:
     return _batched(field_id), _call("RemappedRows", to=lambda rows: int(rows[position]))
 
 
-def _throttled(field_id: int) -> tuple[Route, ...]:
+def _throttled(field_id: int) -> tuple[FieldCall, ...]:
     return (_batched(field_id, to=lambda nanoseconds: nanoseconds / 1e9),)
 
 
@@ -131,14 +131,14 @@ def _profile(device: Device) -> Any:
     return device.gpm.read()
 
 
-def _profiled(name: str) -> Route:
-    return Route(_profile, itemgetter(name))
+def _profiled(name: str) -> FieldCall:
+    return FieldCall(_profile, itemgetter(name))
 
 
-def _pcie(name: str, direction: int) -> tuple[Route, ...]:
+def _pcie(name: str, direction: int) -> tuple[FieldCall, ...]:
     # That call sleeps for 20 ms. The byte counters, ids 197 and 198, wrap too often to be of use.
     window = in_background(getter("PcieThroughput", direction), 0.25, name)
-    return _profiled(name), Route(window, lambda kib: kib * 1024.0)
+    return _profiled(name), FieldCall(window, lambda kib: kib * 1024.0)
 
 
 @rarely
@@ -213,7 +213,7 @@ TABLE: Table = {
     "pcie_replays": (_batched(94), _call("PcieReplayCounter")),
     "pcie_link_width": (_call("CurrPcieLinkWidth", to=above_zero(int)),),
     "pcie_link_max_width": _fact("MaxPcieLinkWidth", to=above_zero(int)),
-    "pcie_slot_width": (Route(_slot_width, int),),
+    "pcie_slot_width": (FieldCall(_slot_width, int),),
     "pcie_link_generation": (_call("CurrPcieLinkGeneration", to=above_zero(int)),),
     "pcie_link_max_generation": _fact("MaxPcieLinkGeneration", to=above_zero(int)),
     "remapped_rows_correctable": _remapped(142, 0),

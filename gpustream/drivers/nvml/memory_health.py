@@ -8,10 +8,10 @@ import ctypes
 from operator import itemgetter
 from typing import Any
 
-from gpustream.drivers.memory import SLOW_SECONDS, in_background, rarely
+from gpustream.drivers.device_cache import SLOW_SECONDS, in_background, rarely
 from gpustream.drivers.nvml.device import Device, classify
 from gpustream.drivers.protocol import Status
-from gpustream.drivers.table import Route, Table
+from gpustream.drivers.table import FieldCall, Table
 
 _CORRUPTED_INFOROM = 14
 # Validating reads the flash chip. DCGM does so once an hour at most, too.
@@ -45,9 +45,9 @@ _inforom = rarely(in_background(_validate_inforom, 86400), _INFOROM_SECONDS)
 
 
 TABLE: Table = {
-    "sram_threshold_exceeded": (Route(rarely(_sram_threshold_exceeded, SLOW_SECONDS), int),),
-    "memory_unrepairable": (Route(rarely(_unrepairable, SLOW_SECONDS), int),),
-    "channel_repair_pending": (Route(rarely(_pending_repairs, SLOW_SECONDS), itemgetter(0)),),
-    "tpc_repair_pending": (Route(rarely(_pending_repairs, SLOW_SECONDS), itemgetter(1)),),
-    "inforom_valid": (Route(_inforom, itemgetter(0)),),
+    "sram_threshold_exceeded": (FieldCall(rarely(_sram_threshold_exceeded, SLOW_SECONDS), int),),
+    "memory_unrepairable": (FieldCall(rarely(_unrepairable, SLOW_SECONDS), int),),
+    "channel_repair_pending": (FieldCall(rarely(_pending_repairs, SLOW_SECONDS), itemgetter(0)),),
+    "tpc_repair_pending": (FieldCall(rarely(_pending_repairs, SLOW_SECONDS), itemgetter(1)),),
+    "inforom_valid": (FieldCall(_inforom, itemgetter(0)),),
 }

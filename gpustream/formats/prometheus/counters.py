@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpustream.fields import equivalents, lookup, outside
 from gpustream.fields.catalog import FIELDS
 from gpustream.fields.field import Alias, Field
-from gpustream.formats.saved_files import small_text
+from gpustream.files import small_text
 from gpustream.wording import closest, hint, shorten
 
 XID_COUNT, CLOCK_EVENTS_COUNT = "DCGM_EXP_XID_ERRORS_COUNT", "DCGM_EXP_CLOCK_EVENTS_COUNT"

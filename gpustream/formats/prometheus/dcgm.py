@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from gpustream.faults.catalog import UNKNOWN, fault_info
 from gpustream.fields import equivalents, outside
 from gpustream.fields.catalog import CLOCK_EVENT_BITS
 from gpustream.formats.prometheus.counters import (
@@ -17,7 +18,6 @@ from gpustream.formats.prometheus.counters import (
 from gpustream.formats.prometheus.dialect import Dialect, Present
 from gpustream.formats.prometheus.tally import Tally, count_of
 from gpustream.formats.prometheus.text import Page, labels
-from gpustream.health.meanings import UNKNOWN, meaning
 from gpustream.records import SLICES, Record, Series, Value
 
 # DCGM's other numbers are integers.
@@ -259,6 +259,6 @@ def _last_codes(row: Counter, devices: list[_Device], tally: Tally) -> Iterator[
             last[series] = code
     for device in (device for device in devices if device.series in last):
         code = last[device.series]
-        known = meaning("xid", code)
+        known = fault_info("xid", code)
         said = {"err_code": code, "err_msg": "Unknown Error" if known is UNKNOWN else known.summary}
         yield labels(device.labels | said if event == "xid" else device.labels), int(code)

@@ -19,7 +19,7 @@ _BLANKS = ((0x7FFFFFF0, 0x7FFFFFFF), (2.0**47, 2.0**47 + 15), (2.0**63 - 2048, 2
 _OF_THE_SCRAPE = ("__name__", "job", "instance")
 
 
-class Meaning(NamedTuple):
+class SeriesInfo(NamedTuple):
     tags: dict[str, str]
     field: str
     kind: type[Value] | None
@@ -68,7 +68,7 @@ def _spellings(name: str) -> Iterator[str]:
     yield from (new for new, (field, _) in equivalents.BASE_UNITS.items() if field.name == name)
 
 
-def meaning(labels: Mapping[str, str]) -> Meaning | None:
+def meaning(labels: Mapping[str, str]) -> SeriesInfo | None:
     """None for a series that is no field of a device."""
     name = labels.get("__name__", "")
     if name.startswith("gpustream_"):
@@ -89,7 +89,7 @@ def meaning(labels: Mapping[str, str]) -> Meaning | None:
     return _converted(tags, field, alias, DIVISORS.get(name, 1))
 
 
-def _of_gpustream(name: str, labels: Mapping[str, str]) -> Meaning | None:
+def _of_gpustream(name: str, labels: Mapping[str, str]) -> SeriesInfo | None:
     field = name.removesuffix("_total")
     kind = lookup.value_type(field)
     if (
@@ -100,10 +100,10 @@ def _of_gpustream(name: str, labels: Mapping[str, str]) -> Meaning | None:
     if not (kind or outside.may_be_dcgms(field)):
         return None
     tags = {tag: text for tag, text in labels.items() if tag not in _OF_THE_SCRAPE}
-    return Meaning(tags, field, kind)
+    return SeriesInfo(tags, field, kind)
 
 
-def _of_dcgm(name: str, labels: Mapping[str, str], tags: dict[str, str]) -> Meaning | None:
+def _of_dcgm(name: str, labels: Mapping[str, str], tags: dict[str, str]) -> SeriesInfo | None:
     try:
         source = counters.source_of(name)
     except ValueError:
@@ -129,14 +129,14 @@ def _of_dcgm(name: str, labels: Mapping[str, str], tags: dict[str, str]) -> Mean
     else:
         return None
     if not (field and alias):
-        return Meaning(tags, source, float if "_prof_" in source else None, has_blanks=True)
+        return SeriesInfo(tags, source, float if "_prof_" in source else None, has_blanks=True)
     return _converted(tags, field.name, alias, 1)._replace(has_blanks=True)
 
 
-def _converted(tags: dict[str, str], field: str, alias: Alias, divisor: int) -> Meaning:
+def _converted(tags: dict[str, str], field: str, alias: Alias, divisor: int) -> SeriesInfo:
     tags = tags if alias.link is None else _part(tags, "link", "link_id", str(alias.link))
     size = (alias.unit.size if alias.unit else Fraction(1)) * divisor
-    return Meaning(tags, field, lookup.value_type(field), size)
+    return SeriesInfo(tags, field, lookup.value_type(field), size)
 
 
 def _part(gpu: dict[str, str], entity: str, tag: str, number: str) -> dict[str, str]:

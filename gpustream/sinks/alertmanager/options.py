@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from gpustream.clients.http import server_url
+from gpustream.net.http import server_url
 from gpustream.options import Duration, OptionError, Span, between, not_empty
 from gpustream.records import Record
 from gpustream.sinks.http import PostOptions

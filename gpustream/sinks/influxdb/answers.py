@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpustream.clients.http import Answer
+from gpustream.net.http import Answer
 from gpustream.records import Value
 from gpustream.sinks.base import Rejected, Retry, Unavailable
 from gpustream.sinks.http import ABOUT_THE_RECORDS, ABOUT_TLS

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 import aiohttp
 import msgspec
 
-from gpustream.clients.http import Answer, is_https, open_session
+from gpustream.net.http import Answer, is_https, open_session
 from gpustream.sinks.influxdb.options import InfluxOptions
 
 logger = logging.getLogger(__name__)

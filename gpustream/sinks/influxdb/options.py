@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from gpustream.clients.http import server_url
+from gpustream.net.http import server_url
 from gpustream.options import OptionError
 from gpustream.sinks.http import HttpOptions
 

@@ -14,9 +14,9 @@ import aiohttp
 import anyio
 from isal import igzip
 
-from gpustream.clients.http import Answer, cause
 from gpustream.component import Check
 from gpustream.errors import GpustreamError, Unproven
+from gpustream.net.http import Answer, cause
 from gpustream.records import Record
 from gpustream.sinks.base import Retry, Sink, Unavailable
 from gpustream.sinks.influxdb.answers import Refusal

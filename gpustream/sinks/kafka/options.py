@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from gpustream.clients.kafka import ClusterOptions, Topic
+from gpustream.net.kafka import ClusterOptions, Topic
 from gpustream.options import OptionError, not_empty
 from gpustream.records import KINDS, Kind
 from gpustream.sinks.base import SinkOptions

@@ -9,9 +9,9 @@ import anyio
 from aiokafka import AIOKafkaProducer, errors
 from aiokafka.partitioner import murmur2
 
-from gpustream.clients import kafka
 from gpustream.component import Check
 from gpustream.formats import jsonl, line
+from gpustream.net import kafka
 from gpustream.records import Kind, Record
 from gpustream.sinks.base import Blocked, Rejected, Retry, Sink
 from gpustream.sinks.kafka import producer

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import aiohttp
 import yaml
 
-from gpustream.clients import proxies, redaction
-from gpustream.clients.http import Answer, cause, header_text, open_session
-from gpustream.clients.tls import set_strictness
 from gpustream.errors import GpustreamError, describe
-from gpustream.formats.saved_files import small_text
+from gpustream.files import small_text
+from gpustream.net import proxies, redaction
+from gpustream.net.http import Answer, cause, header_text, open_session
+from gpustream.net.tls import set_strictness
 from gpustream.options import Secret
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")

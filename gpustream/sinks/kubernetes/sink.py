@@ -12,9 +12,9 @@ import anyio
 import anyio.to_thread
 import msgspec
 
-from gpustream.clients.proxies import Proxy
 from gpustream.component import Check
 from gpustream.errors import GpustreamError
+from gpustream.net.proxies import Proxy
 from gpustream.options import Credential, Duration, Span, between
 from gpustream.records import Record
 from gpustream.sinks.base import View, ViewOptions

@@ -5,10 +5,10 @@ from typing import ClassVar
 
 import msgspec
 
-from gpustream.jobs.notices import Origin
+from gpustream.jobs.job_events import Origin
 
 
-class Sighting(msgspec.Struct, omit_defaults=True):
+class FoundJob(msgspec.Struct, omit_defaults=True):
     """It is stored as the source's position, so a name here is part of the format."""
 
     about: dict[str, str]
@@ -25,7 +25,7 @@ class Finder(ABC):
     origin: ClassVar[Origin]
 
     @abstractmethod
-    async def look(self) -> dict[str, Sighting] | None:
+    async def look(self) -> dict[str, FoundJob] | None:
         """The jobs of now by their ids; None if that cannot be told. May raise GpustreamError."""
 
     async def close(self) -> None:  # noqa: B027 - not every finder has to

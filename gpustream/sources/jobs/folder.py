@@ -7,9 +7,9 @@ from pathlib import Path
 import anyio.to_thread
 
 from gpustream.errors import GpustreamError
-from gpustream.formats.saved_files import small_text
-from gpustream.jobs.notices import LONGEST_NAME
-from gpustream.sources.jobs.finder import Finder, Sighting
+from gpustream.files import small_text
+from gpustream.jobs.job_events import LONGEST_NAME
+from gpustream.sources.jobs.finder import Finder, FoundJob
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +23,10 @@ class FolderFinder(Finder):
         self._folder = folder
         self._was_missing = False
 
-    async def look(self) -> dict[str, Sighting]:
+    async def look(self) -> dict[str, FoundJob]:
         return await anyio.to_thread.run_sync(self._read, abandon_on_cancel=True)
 
-    def _read(self) -> dict[str, Sighting]:
+    def _read(self) -> dict[str, FoundJob]:
         try:
             paths = sorted(path for path in self._folder.iterdir() if _DEVICE.fullmatch(path.name))
         except FileNotFoundError:  # the first prolog may make it
@@ -36,10 +36,10 @@ class FolderFinder(Finder):
             return {}
         except OSError as error:
             raise GpustreamError(f"{self._folder}: {error.strerror}") from None
-        found: dict[str, Sighting] = {}
+        found: dict[str, FoundJob] = {}
         for path in paths:
             for job_id in _jobs_in(path):
-                found.setdefault(job_id, Sighting({}, [])).devices.append(path.name)
+                found.setdefault(job_id, FoundJob({}, [])).devices.append(path.name)
         return found
 
 

@@ -8,9 +8,9 @@ from urllib.parse import quote
 import anyio.to_thread
 
 from gpustream.errors import GpustreamError
-from gpustream.formats.pod_resources import grants, pod_names
 from gpustream.jobs.amd_devices import compute_devices
-from gpustream.sources.jobs.finder import Finder, Sighting
+from gpustream.sources.jobs.finder import Finder, FoundJob
+from gpustream.sources.jobs.pod_resources import grants, pod_names
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class KubeletFinder(Finder):
         self._static_mark = "-" + host.partition(".")[0].lower()
         self._doubted_since: float | None = None
 
-    async def look(self) -> dict[str, Sighting] | None:
+    async def look(self) -> dict[str, FoundJob] | None:
         try:
             answer = await anyio.to_thread.run_sync(self._ask, abandon_on_cancel=True)
             found = await anyio.to_thread.run_sync(self._jobs_in, answer, abandon_on_cancel=True)
@@ -55,12 +55,12 @@ class KubeletFinder(Finder):
         """
         return all(self._static_mark in name for name in pod_names(answer))
 
-    def _jobs_in(self, answer: bytes) -> dict[str, Sighting]:
-        found: dict[str, Sighting] = {}
+    def _jobs_in(self, answer: bytes) -> dict[str, FoundJob]:
+        found: dict[str, FoundJob] = {}
         for namespace, pod, container, resource, device in grants(answer):
             if _RESOURCE.fullmatch(resource) or resource in self._resources:
                 about = {"scheduler": "kubernetes", "namespace": namespace, "pod": pod}
-                new = Sighting(about | {"container": container}, [])
+                new = FoundJob(about | {"container": container}, [])
                 job = found.setdefault(f"{namespace}/{pod}/{container}", new)
                 job.devices.append(_device_name(device))
         amd = {one.kernel_name: one.name for one in compute_devices()} if found else {}

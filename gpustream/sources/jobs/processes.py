@@ -8,9 +8,9 @@ import anyio
 from gpustream import node
 from gpustream.drivers.cgroups import membership
 from gpustream.records import Record
-from gpustream.sources.jobs.finder import Finder, Sighting
+from gpustream.sources.jobs.finder import Finder, FoundJob
 from gpustream.wakeup import Signal
-from gpustream.watch.engine import Engine, Want
+from gpustream.watch.engine import Engine, WatchRequest
 from gpustream.watch.pool import HARDWARE_DRIVERS, EnginePool
 
 _FIRST_POLL_SECONDS = 1.0
@@ -24,7 +24,7 @@ class ProcessFinder(Finder):
 
     def __init__(self, pool: EnginePool, interval: float, with_pods: bool) -> None:
         self._pool, self._with_pods = pool, with_pods
-        self._want = Want(None, ("up", "process_memory_bytes"), interval, name="jobs")
+        self._want = WatchRequest(None, ("up", "process_memory_bytes"), interval, name="jobs")
         self._engines: list[Engine] = []
         self._records: dict[str, Record] = {}
         self._arrived = Signal()
@@ -36,7 +36,7 @@ class ProcessFinder(Finder):
     def kept(self) -> int:
         return len(self._records)
 
-    async def look(self) -> dict[str, Sighting] | None:
+    async def look(self) -> dict[str, FoundJob] | None:
         engines = [engine for engine in self._pool.engines() if engine.driver in HARDWARE_DRIVERS]
         new, self._engines = [one for one in engines if one not in self._engines], engines
         for engine in new:
@@ -47,7 +47,7 @@ class ProcessFinder(Finder):
         records, self._records = self._records.values(), {}
         if not any(record.values.get("up") for record in records):
             return None
-        found: dict[str, Sighting] = {}
+        found: dict[str, FoundJob] = {}
         for tags in (record.tags for record in records if "job_id" in record.tags):
             if tags["scheduler"] == "kubernetes" and not self._with_pods:
                 continue
@@ -56,7 +56,7 @@ class ProcessFinder(Finder):
                 if tags["scheduler"] != "kubernetes":  # where a user's number means nothing
                     about["user"] = tags.get("user", "")
                 folder = _folder(tags["process_id"])
-                job = found[tags["job_id"]] = Sighting(about, [], folder, _is_only_a_step(folder))
+                job = found[tags["job_id"]] = FoundJob(about, [], folder, _is_only_a_step(folder))
             job.devices.append(tags["parent"])
         return found
 

@@ -12,11 +12,11 @@ import msgspec
 from gpustream import node
 from gpustream.component import Check
 from gpustream.errors import GpustreamError
-from gpustream.jobs.notices import StopReason, job_start, job_stop, job_tags
+from gpustream.jobs.job_events import StopReason, job_start, job_stop, job_tags
 from gpustream.options import Duration, OptionError, between
 from gpustream.records import Record
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
-from gpustream.sources.jobs.finder import Finder, Sighting
+from gpustream.sources.jobs.finder import Finder, FoundJob
 from gpustream.sources.jobs.folder import FolderFinder
 from gpustream.sources.jobs.kubelet import KubeletFinder
 from gpustream.sources.jobs.processes import ProcessFinder
@@ -54,14 +54,14 @@ class JobsSourceOptions(SourceOptions):
 class _Position(msgspec.Struct):
     v: int = _VERSION
     boot_id: str | None = None
-    known: dict[str, dict[str, Sighting]] = {}
+    known: dict[str, dict[str, FoundJob]] = {}
     """By origin and id."""
 
 
 class JobsSource(Source):
     options: JobsSourceOptions
     is_auxiliary = True
-    explains_others = True
+    reads_first = True
 
     def fields(self) -> set[str]:
         return set()
@@ -129,9 +129,9 @@ class JobsSource(Source):
             return Batch([])
         return Batch(events, msgspec.to_builtins(_Position(_VERSION, node.boot_id(), self._known)))
 
-    async def _ask_finders(self) -> dict[str, dict[str, Sighting] | None]:
+    async def _ask_finders(self) -> dict[str, dict[str, FoundJob] | None]:
         """One that fails does not stop the others."""
-        looks: dict[str, dict[str, Sighting] | None] = {}
+        looks: dict[str, dict[str, FoundJob] | None] = {}
         problems = []
         for finder in self._finders:
             try:
@@ -147,7 +147,7 @@ class JobsSource(Source):
         return looks
 
     def _compare(
-        self, origin: Any, found: dict[str, Sighting] | None, now: int, is_first: bool
+        self, origin: Any, found: dict[str, FoundJob] | None, now: int, is_first: bool
     ) -> list[Record]:
         known, events, starts = self._known.setdefault(origin, {}), [], dict(found or {})
         for job_id, job in list(known.items()):

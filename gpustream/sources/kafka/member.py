@@ -13,10 +13,10 @@ from aiokafka import ConsumerRebalanceListener, TopicPartition, errors
 from gpustream import node
 from gpustream.errors import GpustreamError
 from gpustream.sources.base import Batch
-from gpustream.sources.kafka import note
+from gpustream.sources.kafka import handover
 from gpustream.sources.kafka.offsets import Committed, Offsets
-from gpustream.sources.kafka.reader import Reader
-from gpustream.sources.partitions import Custodian, Mark
+from gpustream.sources.kafka.reader import PartitionReader
+from gpustream.sources.partitions import PartitionOwner, SafeOffsets
 from gpustream.wakeup import Signal
 from gpustream.wording import counted
 
@@ -29,20 +29,20 @@ _SILENCE_SECONDS, _JOIN_SECONDS, _HELD_UP_SECONDS = 20.0, 60.0, 5.0
 # Few enough to stay in the processor's cache on their way to a sink.
 _MOST_AT_ONCE = 256
 
-NewReader = Callable[[str, int, note.Note | None], Reader]
+NewReader = Callable[[str, int, handover.HandOverNote | None], PartitionReader]
 
 
-class Member(ConsumerRebalanceListener):  # type: ignore[misc]
+class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
     def __init__(
-        self, name: str, consumer: Any, custodian: Custodian, new: NewReader, from_latest: bool
+        self, name: str, consumer: Any, custodian: PartitionOwner, new: NewReader, from_latest: bool
     ) -> None:
-        self.readers: dict[TopicPartition, Reader] = {}
+        self.readers: dict[TopicPartition, PartitionReader] = {}
         self.is_assigned = False
         """False while the group is dealing out its partitions."""
         self._name, self._consumer, self._custodian = name, consumer, custodian
         self._new_reader, self._from_latest = new, from_latest
         self._offsets = Offsets(name)
-        self._by_name: dict[str, Reader] = {}
+        self._by_name: dict[str, PartitionReader] = {}
         self._batches: deque[Batch] = deque()
         self._dealt: set[TopicPartition] | None = None
         self._round = 0
@@ -76,7 +76,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                     await self._changed.wait()
         await self._offsets.commit(self._consumer, self.readers)
 
-    def acknowledge(self, mark: Mark) -> None:
+    def acknowledge(self, mark: SafeOffsets) -> None:
         if reader := self._by_name.get(mark.partition):
             if mark.alerts is not (reader.safe and reader.safe.alerts):
                 self._committed = -math.inf  # or a kill would leave the next owner unaware of one
@@ -201,8 +201,10 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self.readers, self._by_name = readers, {one.name: one for one in readers.values()}
         self._dealt, self.is_assigned, self._answered = None, True, anyio.current_time()
 
-    def _begin(self, one: TopicPartition, committed: Committed, first: int, end: int) -> Reader:
-        start, found = committed[0], note.decode(committed[1] or "")
+    def _begin(
+        self, one: TopicPartition, committed: Committed, first: int, end: int
+    ) -> PartitionReader:
+        start, found = committed[0], handover.decode(committed[1] or "")
         if start < 0:
             start = end if self._from_latest else first
         elif max(start, found.delivered if found else 0) > end:  # the topic has been made anew

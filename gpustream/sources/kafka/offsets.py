@@ -6,9 +6,9 @@ from typing import Any
 import anyio
 from aiokafka import TopicPartition, errors
 
-from gpustream.sources.kafka import note
-from gpustream.sources.kafka.reader import Reader
-from gpustream.sources.partitions import Mark
+from gpustream.sources.kafka import handover
+from gpustream.sources.kafka.reader import PartitionReader
+from gpustream.sources.partitions import SafeOffsets
 from gpustream.throttle import Throttle
 from gpustream.wording import counted
 
@@ -25,12 +25,12 @@ class Offsets:
     def __init__(self, source: str) -> None:
         self._source = source
         self._room = _MOST_ROOM
-        self._marks: dict[str, Mark] = {}
+        self._marks: dict[str, SafeOffsets] = {}
         self._committed: dict[str, Committed] = {}
         self._throttle = Throttle()
         self._lock = anyio.Lock()
 
-    def is_ours(self, reader: Reader, found: Committed) -> bool:
+    def is_ours(self, reader: PartitionReader, found: Committed) -> bool:
         """Whether nobody else has had the partition since."""
         return self._committed.get(reader.name) == found
 
@@ -39,7 +39,7 @@ class Offsets:
         self._committed = found
         self._marks = {name: mark for name, mark in self._marks.items() if name in found}
 
-    async def commit(self, consumer: Any, readers: dict[TopicPartition, Reader]) -> None:
+    async def commit(self, consumer: Any, readers: dict[TopicPartition, PartitionReader]) -> None:
         """One that comes too late for a rebalance or an outage only means duplicates."""
         with anyio.move_on_after(_PATIENCE_SECONDS):
             async with self._lock:
@@ -50,7 +50,7 @@ class Offsets:
                 except errors.OffsetMetadataTooLargeError:
                     self._room = _USUAL_ROOM if self._room > _USUAL_ROOM else self._room // 2
 
-    async def _commit(self, consumer: Any, readers: dict[TopicPartition, Reader]) -> None:
+    async def _commit(self, consumer: Any, readers: dict[TopicPartition, PartitionReader]) -> None:
         due = {
             partition: (reader.safe, self._committable(reader, reader.safe))
             for partition, reader in readers.items()
@@ -61,8 +61,10 @@ class Offsets:
         for mark, committed in due.values():
             self._marks[mark.partition], self._committed[mark.partition] = mark, committed
 
-    def _committable(self, reader: Reader, mark: Mark) -> Committed:
-        text, left_out = note.encode(note.Note(mark.delivered, mark.alerts), self._room)
+    def _committable(self, reader: PartitionReader, mark: SafeOffsets) -> Committed:
+        text, left_out = handover.encode(
+            handover.HandOverNote(mark.delivered, mark.alerts), self._room
+        )
         if left_out and self._throttle.allows():
             logger.warning(
                 "%s: %s of one partition would not be handed on at a rebalance; "

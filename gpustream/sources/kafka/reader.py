@@ -9,8 +9,8 @@ from gpustream.formats.jsonl_stream import StreamDecoder
 from gpustream.records import KINDS, Kind, PartitionTime, Record
 from gpustream.sources.base import Batch
 from gpustream.sources.kafka.clock import PartitionClock
-from gpustream.sources.kafka.note import Note
-from gpustream.sources.partitions import Mark, Turn
+from gpustream.sources.kafka.handover import HandOverNote
+from gpustream.sources.partitions import PartitionBatchInfo, SafeOffsets
 from gpustream.throttle import Throttle
 
 logger = logging.getLogger(__name__)
@@ -34,12 +34,17 @@ class Skips:
             logger.warning("%s: %s: %s (%d skipped in all)", self._source, place, why, self.count)
 
 
-class Reader:
+class PartitionReader:
     """Up to `start` it only warms the transforms, and up to the note's offset it gives only
     samples, since windows that were open there may not have been written."""
 
     def __init__(
-        self, place: str, start: int, note: Note | None, decoder: StreamDecoder, skips: Skips
+        self,
+        place: str,
+        start: int,
+        note: HandOverNote | None,
+        decoder: StreamDecoder,
+        skips: Skips,
     ) -> None:
         self.name = f"{place}#{next(_serials)}"
         """Of this stay alone, so that nothing late from an earlier one is taken for its own."""
@@ -49,9 +54,9 @@ class Reader:
         """Whether the message before `start` is wanted for its time."""
         self.polled_ms = 0
         """When its broker last answered."""
-        self.safe: Mark | None = None
+        self.safe: SafeOffsets | None = None
         self._place, self._decoder, self._skips = place, decoder, skips
-        self._note: Note | None = note or Note(start, [])
+        self._note: HandOverNote | None = note or HandOverNote(start, [])
         self._resumes = max(start, self._note.delivered)
         self._clock = PartitionClock(is_taken_over=note is not None)
 
@@ -106,6 +111,6 @@ class Reader:
         if (gone := offset - max(self.offset, self._resumes)) > _MOST_UNUSED_OFFSETS:
             self._skips.note(self._place, f"Kafka has deleted {gone:,} unread messages", gone)
 
-    def _turn(self, muted: tuple[Kind, ...] = ()) -> Turn:
+    def _turn(self, muted: tuple[Kind, ...] = ()) -> PartitionBatchInfo:
         clock = PartitionTime(self.name, self._clock.time_us, self._clock.watched_since_us)
-        return Turn(clock, self.offset, muted)
+        return PartitionBatchInfo(clock, self.offset, muted)

@@ -9,17 +9,17 @@ from aiokafka import AIOKafkaConsumer, errors
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 
-from gpustream.clients import kafka
 from gpustream.component import Check
 from gpustream.errors import GpustreamError
 from gpustream.formats.jsonl_stream import StreamDecoder
+from gpustream.net import kafka
 from gpustream.options import not_empty
 from gpustream.records import Value
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
-from gpustream.sources.kafka.member import FETCH_SECONDS, Member
-from gpustream.sources.kafka.note import Note
-from gpustream.sources.kafka.reader import Reader, Skips
-from gpustream.sources.partitions import Mark
+from gpustream.sources.kafka.handover import HandOverNote
+from gpustream.sources.kafka.member import FETCH_SECONDS, GroupMember
+from gpustream.sources.kafka.reader import PartitionReader, Skips
+from gpustream.sources.partitions import SafeOffsets
 
 _REQUEST_SECONDS = 40
 _CONNECT_SECONDS = 10
@@ -45,7 +45,7 @@ class KafkaSource(Source):
     def __init__(self, options: KafkaOptions) -> None:
         super().__init__(options)
         self._skips = Skips(str(options.name))
-        self._member: Member | None = None
+        self._member: GroupMember | None = None
 
     def check(self, check: Check) -> None:
         self.options.check_tls(check)
@@ -60,9 +60,9 @@ class KafkaSource(Source):
         assert context.custodian
         options = self.options
 
-        def new_reader(place: str, start: int, note: Note | None) -> Reader:
+        def new_reader(place: str, start: int, note: HandOverNote | None) -> PartitionReader:
             decoder = StreamDecoder(options.max_message_size, context.tags)
-            return Reader(place, start, note, decoder, self._skips)
+            return PartitionReader(place, start, note, decoder, self._skips)
 
         # With several topics, one consumer must get the same partition of each.
         assignors = [StickyPartitionAssignor, RangePartitionAssignor]
@@ -82,7 +82,7 @@ class KafkaSource(Source):
             max_partition_fetch_bytes=256 << 10,
         )
         name, from_latest = str(options.name), options.from_ == "latest"
-        self._member = Member(name, self._consumer, context.custodian, new_reader, from_latest)
+        self._member = GroupMember(name, self._consumer, context.custodian, new_reader, from_latest)
         self._consumer.subscribe(list(options.topic), listener=self._member)
 
     async def read(self) -> Batch:
@@ -95,7 +95,7 @@ class KafkaSource(Source):
             raise GpustreamError(str(error)) from None
 
     def acknowledge(self, position: object) -> None:
-        if self._member and isinstance(position, Mark):
+        if self._member and isinstance(position, SafeOffsets):
             self._member.acknowledge(position)
 
     def blind_spot(self) -> str | None:

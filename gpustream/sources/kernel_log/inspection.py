@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from gpustream.errors import GpustreamError
-from gpustream.formats.kernel_log import journal, parser
-from gpustream.formats.kernel_log.forms import (
+from gpustream.faults.kernel_log import journal, parser
+from gpustream.faults.kernel_log.forms import (
     HEAD_BYTES,
     Form,
     LogEvidence,

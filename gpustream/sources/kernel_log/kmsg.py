@@ -6,7 +6,7 @@ from typing import Any
 
 import anyio
 
-from gpustream.formats.kernel_log.parser import FAULT_MARKERS
+from gpustream.faults.kernel_log.parser import FAULT_MARKERS
 from gpustream.sources.kernel_log.log import Log, Reading
 
 _RECORD_BYTES = 16 << 10

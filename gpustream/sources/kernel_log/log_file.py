@@ -10,7 +10,7 @@ import time
 import zlib
 from pathlib import Path
 
-from gpustream.formats.saved_files import UNREADABLE, unpacked
+from gpustream.files import UNREADABLE, unpacked
 
 # Samples wait while a chunk of faults is parsed.
 _CHUNK_BYTES = 16 << 10

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gpustream import node
-from gpustream.health.meanings import as_info
+from gpustream.faults.catalog import as_info
 from gpustream.records import Record
 
 _LIBRARY_FOLDER = re.compile(rb" (/\S*/)libnvidia-ml\.so")

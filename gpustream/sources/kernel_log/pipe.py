@@ -7,7 +7,7 @@ from pathlib import Path
 import anyio
 
 from gpustream.errors import GpustreamError
-from gpustream.formats.kernel_log.lines import LineFinder
+from gpustream.faults.kernel_log.lines import LineFinder
 from gpustream.sources.kernel_log.inspection import MARKERS, Inspection
 from gpustream.sources.kernel_log.log import Log, Reading
 

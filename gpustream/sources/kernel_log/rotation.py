@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpustream.errors import describe
-from gpustream.formats.saved_files import UNREADABLE, describe_binary
+from gpustream.files import UNREADABLE, describe_binary
 from gpustream.sources.kernel_log.log_file import LogFile, Place
 
 _MOST_FILES = 20

@@ -18,13 +18,13 @@ from gpustream import node
 from gpustream.component import Check
 from gpustream.drivers.inventory import has_uuid
 from gpustream.errors import GpustreamError, describe
-from gpustream.formats.kernel_log import display_adapters
-from gpustream.formats.kernel_log.fault import Fault
-from gpustream.formats.kernel_log.parser import WHY_REFUSED, Parser
-from gpustream.formats.kernel_log.pcie import Machine
-from gpustream.formats.kernel_log.times import Calendar
-from gpustream.health.meanings import as_info
-from gpustream.health.repeats import Folding
+from gpustream.faults.bursts import BurstMerger
+from gpustream.faults.catalog import as_info
+from gpustream.faults.kernel_log import display_adapters
+from gpustream.faults.kernel_log.fault import Fault
+from gpustream.faults.kernel_log.parser import WHY_REFUSED, Parser
+from gpustream.faults.kernel_log.pcie import Machine
+from gpustream.faults.kernel_log.times import Calendar
 from gpustream.options import FromText
 from gpustream.records import Record, Value
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
@@ -101,7 +101,7 @@ class KernelLogSource(Source):
         self._parser = Parser(
             self.options.user_lines, lambda host: machine if machine.is_called(host) else Machine()
         )
-        self._folding = Folding()
+        self._folding = BurstMerger()
         self._folding.spacing.restore(saved.get("times", []))
         if not (isinstance(self._log, Tail) or saved.get("boot_id") == node.boot_id()):
             saved = saved | {"gpus": {}, "troubles": {}, "awaited": []}

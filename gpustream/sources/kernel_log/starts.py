@@ -7,7 +7,7 @@ part of the log is only `info`, so that it pages nobody.
 
 from collections.abc import Callable
 
-from gpustream.health.meanings import as_info, fault_event, is_mended_by_a_start
+from gpustream.faults.catalog import as_info, fault_event, is_mended_by_a_start
 from gpustream.records import OF_ONE_DEVICE, SERIES_TAGS, Record
 
 _MOST_HELD = 200

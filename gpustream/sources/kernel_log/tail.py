@@ -12,8 +12,8 @@ import anyio.to_thread
 
 from gpustream import node
 from gpustream.errors import GpustreamError, describe
-from gpustream.formats.kernel_log.lines import LineFinder
-from gpustream.formats.saved_files import UNREADABLE
+from gpustream.faults.kernel_log.lines import LineFinder
+from gpustream.files import UNREADABLE
 from gpustream.sources.kernel_log.changes import Changes
 from gpustream.sources.kernel_log.inspection import MARKERS, Inspection
 from gpustream.sources.kernel_log.log import Log, Reading

@@ -3,7 +3,7 @@
 import ipaddress
 
 from gpustream import node
-from gpustream.formats.kernel_log.pcie import Machine
+from gpustream.faults.kernel_log.pcie import Machine
 from gpustream.sources.base import SourceContext
 
 

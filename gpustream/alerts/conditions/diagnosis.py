@@ -1,0 +1,159 @@
+"""Rules on standing states, whose severity and advice depend on what the GPU reports.
+
+Such a rule has a function in place of a limit. The function looks at a sample and returns a
+finding, or None if all is well. The judge here waits until the finding has lasted, raises its
+alert, and ends that when the finding has gone. While it waits, the node's health is unknown.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from gpustream.alerts.baselines import Baselines
+from gpustream.alerts.conditions.base import FieldCondition
+from gpustream.alerts.lifecycle import AlertLifecycle
+from gpustream.alerts.rules import Number, Rule
+from gpustream.alerts.state import Alert, RuleState, SeriesState
+from gpustream.options import OptionError
+from gpustream.records import Action, Record, Severity, Value
+from gpustream.units import microseconds
+from gpustream.wording import listed
+
+_SETTINGS = ("severity", "action", "message", "unless", "for_", "keep_for")
+# GPUs whose equal findings begin within this time are taken to have one cause.
+_TOGETHER_US = 60_000_000
+# A finding whose field the GPU has not given for this long is no longer waited for.
+_FIELD_GONE_US = 300_000_000
+
+
+class Diagnosis(NamedTuple):
+    message: str
+    severity: Severity
+    action: Action
+    field: str
+    max_wait_seconds: float | None = None
+    """For a finding that a start-up cannot explain: the most seconds to wait, whatever `for` is."""
+    can_be_accepted: bool = False
+    """Whether the machine may be built this way, so that `clear` makes the state its usual one."""
+
+
+class Evidence(NamedTuple):
+    values: Mapping[str, Value]
+    gpu: SeriesState
+    rule_state: RuleState
+    usual: Baselines
+    lifecycle: AlertLifecycle
+
+    def other_gpus(self) -> list[SeriesState]:
+        states = self.lifecycle.states.of(self.gpu.tags["host"])
+        return [one for one in states if one is not self.gpu and one.tags.get("entity") == "gpu"]
+
+
+class DiagnosisRule(Rule):
+    diagnose: Callable[[Evidence], Diagnosis | None]
+    any_of: tuple[str, ...]
+    """The fields that it judges. A board needs only one of them for the rule to work."""
+    is_shared: bool = False
+    """Whether one cause often gives several GPUs the same finding, which is then one alert."""
+
+    def __post_init__(self) -> None:
+        for key in self.given().keys() - {*_SETTINGS, "name", *DiagnosisRule.__annotations__}:
+            key = key.removesuffix("_")
+            allowed = ", ".join(name.removesuffix("_") for name in _SETTINGS)
+            raise OptionError(f"this rule has no `{key}`; it takes {allowed}", key)
+
+    @property
+    def condition(self) -> str:
+        return "state"
+
+    def fields(self) -> dict[tuple[str, ...], str]:
+        return {("field",): self.any_of[0]}
+
+    def can_judge(self, fields: set[str]) -> bool:
+        return not fields.isdisjoint(self.any_of)
+
+
+class DiagnosisCondition(FieldCondition):
+    rule: DiagnosisRule
+    absent_value = 0
+
+    def __init__(self, rule: DiagnosisRule, lifecycle: AlertLifecycle) -> None:
+        super().__init__(rule, lifecycle)
+        self.entities = ("gpu",)
+        self._usual = Baselines(rule.name, lifecycle)
+        self._fields = frozenset(rule.any_of)
+
+    def observe(
+        self, state: SeriesState, rule_state: RuleState, sample: Record, value: Number
+    ) -> None:
+        rule, now = self.rule, sample.time_us
+        if state.is_down:  # its links start again when it comes back
+            rule_state.since_us, rule_state.was_healthy = None, False
+        if self._fields.isdisjoint(sample.values):
+            return
+        rule_state.compared_us = now
+        finding = rule.diagnose(
+            Evidence(sample.values, state, rule_state, self._usual, self._lifecycle)
+        )
+        if finding is None:
+            # A field that is absent from this sample says nothing about the alert that it raised.
+            for key in self._keys(state) if state.alerts else ():
+                if state.alerts[key].values["field"] in sample.values:
+                    self._recover(state, rule_state, key, now, "this is no longer so")
+            rule_state.since_us, rule_state.finding, rule_state.was_healthy = None, "", True
+            return
+        severity, action = rule.severity or finding.severity, rule.action or finding.action
+        key = f"{rule.name}/{action}/{severity}"
+        value = float(sample.values[finding.field])
+        rule_state.finding = finding.message
+        if alert := state.alerts.get(key):
+            if alert.cause != finding.message:
+                alert.cause = finding.message
+                alert.values["message"] = rule.message or finding.message
+            alert.values |= {"field": finding.field, "value": value}
+            self._lifecycle.renew(state, key, now)
+            return
+        since_us = rule_state.since_us = now if rule_state.since_us is None else rule_state.since_us
+        wait = rule.for_ or 0
+        wait = wait if finding.max_wait_seconds is None else min(wait, finding.max_wait_seconds)
+        if now - since_us < microseconds(wait):
+            return
+        rule_state.since_us = None
+        values: dict[str, Value] = {"since_us": since_us, "action": action}
+        values["message"] = rule.message or finding.message + self._others(state, since_us)
+        values |= {"field": finding.field, "value": value}
+        tags = state.tags | {"rule": rule.name, "severity": severity}
+        alert = Alert(tags, values, "recovered", now)
+        alert.gap_us = now - rule_state.time_us if rule_state.time_us >= 0 else 0
+        alert.cause, alert.can_be_accepted = finding.message, finding.can_be_accepted
+        alert.is_action_firm = True
+        alert.shared_within_us = _TOGETHER_US * rule.is_shared
+        self._note_if_it_has_come_back(rule_state, alert, since_us)
+        earlier = self._keys(state)
+        self._lifecycle.supersede(state, earlier, key, alert, rule.unless)
+
+    def waiting_for(self, state: SeriesState) -> str | None:
+        """Return the finding that has been seen on this GPU, but has not yet lasted."""
+        rule_state = state.rule_states.get(self.rule.name)
+        if not rule_state or rule_state.since_us is None:
+            return None
+        return (
+            rule_state.finding
+            if rule_state.time_us - rule_state.compared_us < _FIELD_GONE_US
+            else None
+        )
+
+    def _keys(self, state: SeriesState) -> list[str]:
+        return [key for key, alert in state.alerts.items() if alert.tags["rule"] == self.rule.name]
+
+    def _others(self, state: SeriesState, since_us: int) -> str:
+        """Name the GPUs that are about to fire with the same finding, which this alert covers."""
+        own, name = state.rule_states[self.rule.name].finding, self.rule.name
+        indexes = [
+            other.tags.get("index", other.tags.get("id", "?"))
+            for other in self._lifecycle.states.of(state.tags["host"])
+            if (rule_state := other.rule_states.get(name)) and rule_state.since_us is not None
+            if rule_state.finding == own and abs(rule_state.since_us - since_us) <= _TOGETHER_US
+        ]
+        if not indexes or not self.rule.is_shared:
+            return ""
+        return f" (the same on GPU{'s' * (len(indexes) > 1)} {listed(indexes, ', ')})"

@@ -1,0 +1,153 @@
+"""The `outlier` rule: a GPU that stays far from its peers."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpustream.alerts.conditions.base import FieldCondition
+from gpustream.alerts.lifecycle import AlertLifecycle
+from gpustream.alerts.rules import Number, Rule, show
+from gpustream.alerts.state import Alert, RuleState, SeriesState
+from gpustream.jobs.meter import names_device
+from gpustream.records import Record
+from gpustream.units import format_duration, microseconds
+
+_LEAST_PEERS = 3
+_CLEAR_SHARE = 0.75
+_LONGEST_INTERVAL_US = 90_000_000
+_MOST_JOBS = 256
+_MOST_IN_A_POLL = 1024
+
+
+class _Reading(NamedTuple):
+    state: SeriesState
+    rule_state: RuleState
+    time_us: int
+    value: Number
+
+
+@dataclass(slots=True)
+class _Host:
+    poll: dict[str, _Reading] = field(default_factory=dict)
+    """By GPU. They are compared once it is over, as a busy GPU changes from one to the next."""
+    jobs: dict[str, list[str]] = field(default_factory=dict)
+    """The names of each one's devices."""
+    jobs_of: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """By GPU, worked out from `jobs` when first needed."""
+
+
+class OutlierCondition(FieldCondition):
+    def __init__(self, rule: Rule, lifecycle: AlertLifecycle) -> None:
+        super().__init__(rule, lifecycle)
+        assert rule.outlier
+        self._distance = rule.outlier
+        self._hold_us = microseconds(rule.held_for)
+        self._hosts: dict[str, _Host] = defaultdict(_Host)
+
+    def inherit(self, old: "OutlierCondition") -> None:
+        self._hosts.update({name: _Host(jobs=host.jobs) for name, host in old._hosts.items()})
+
+    def forget(self, host: str) -> None:
+        self._hosts.pop(host, None)
+
+    def on_news(self, record: Record) -> None:
+        """Any record but a sample."""
+        what = record.values.get("state") if record.kind == "job" else record.tags.get("event")
+        if what not in ("running", "job_start", "ended", "job_stop", "boot"):
+            return
+        host, job = self._hosts[record.tags["host"]], record.tags["id"]
+        host.jobs_of.clear()
+        if what == "boot":
+            host.jobs.clear()
+            return
+        known = host.jobs.pop(job, [])
+        if what in ("running", "job_start"):
+            named = str(record.values.get("devices", "")).split(",")
+            host.jobs[job] = named if what == "running" else [*{*known, *named}]
+        if len(host.jobs) > _MOST_JOBS:
+            del host.jobs[next(iter(host.jobs))]
+
+    def observe(
+        self, state: SeriesState, rule_state: RuleState, sample: Record, value: Number
+    ) -> None:
+        name, entity, gpu = sample.series
+        if entity != "gpu" and not self.rule.entity:
+            return
+        host, now = self._hosts[name], sample.time_us
+        if before := host.poll.get(gpu):
+            half_us = (now - before.time_us) // 2
+            readings, host.poll = host.poll, {}
+            over = []
+            for other, reading in readings.items():
+                if reading.time_us > before.time_us + half_us:
+                    host.poll[other] = reading
+                elif reading.time_us >= before.time_us - half_us:
+                    over.append(reading)
+            self._compare(host, over)
+        self._note_when(rule_state, sample)
+        if len(host.poll) < _MOST_IN_A_POLL:
+            host.poll[gpu] = _Reading(state, rule_state, now, value)
+
+    def _compare(self, host: _Host, readings: list[_Reading]) -> None:
+        groups = defaultdict(list)
+        for reading in readings:
+            tags = reading.state.tags
+            if self.rule.when and not reading.rule_state.applies:
+                self._leave_out(reading)
+            else:
+                jobs = tags.get("job_id") or (host.jobs and self._jobs_of(host, tags)) or None
+                jobs = None if self.rule.peers == "host" else jobs
+                groups[jobs, tags["entity"], tags.get("model")].append(reading)
+        for group in groups.values():
+            values = sorted([reading.value for reading in group])
+            # Both medians, so that two halves that differ are no outliers.
+            low, high = values[(len(values) - 1) // 2], values[len(values) // 2]
+            for reading in group:
+                if len(group) < _LEAST_PEERS:
+                    self._leave_out(reading)
+                else:
+                    self._judge(reading, min(max(reading.value, low), high), len(group) - 1)
+
+    @staticmethod
+    def _jobs_of(host: _Host, tags: dict[str, str]) -> tuple[str, ...]:
+        if (jobs := host.jobs_of.get(tags["id"])) is None:
+            own = (j for j, names in host.jobs.items() if any(names_device(n, tags) for n in names))
+            jobs = host.jobs_of[tags["id"]] = tuple(sorted(own))
+        return jobs
+
+    def _judge(self, reading: _Reading, usual: Number, peers: int) -> None:
+        rule, (state, rule_state, now, value) = self.rule, reading
+        alert = state.alerts.get(rule.name)
+        side = "below" if value < usual else "above"
+        distance = self._distance.at(usual) * (_CLEAR_SHARE if alert else 1)
+        is_far = abs(value - usual) > distance and rule.side in (None, side)
+        is_after_gap = now - rule_state.compared_us > max(self._hold_us, _LONGEST_INTERVAL_US)
+        rule_state.compared_us = now
+        if alert:
+            alert.values["value"] = float(value)
+            if is_far:
+                self._lifecycle.renew(state, rule.name, now)
+            else:
+                how = f"is back with its peers, at {show(value)}"
+                self._lifecycle.end(state, rule.name, now, "recovered", how)
+        elif not is_far:
+            rule_state.since_us = None
+        elif rule_state.since_us is None or is_after_gap:
+            rule_state.since_us = now
+        elif now - rule_state.since_us >= self._hold_us:
+            message = (
+                f"{self.field} is {show(value)} where its {peers} peers have about {show(usual)}, "
+                f"and has been over {self._distance} off for {format_duration(rule.held_for)}"
+            )
+            values, rule_state.since_us = self._values(rule_state.since_us, message, value), None
+            alert = Alert(self._tags(state), values, "recovered", now)
+            self._lifecycle.begin(state, rule.name, alert, rule.unless)
+
+    def _leave_out(self, reading: _Reading) -> None:
+        """A wait for `for` goes on, as a busy GPU pauses now and then."""
+        alert = reading.state.alerts.get(self.rule.name)
+        if alert and reading.time_us - alert.last_us >= self._hold_us:
+            how = "it is not compared any more, for want of peers or by `when`"
+            self._lifecycle.end_all(
+                reading.state, [self.rule.name], reading.time_us, "expired", how
+            )

@@ -1,0 +1,369 @@
+"""A rule, as it is written."""
+
+import dataclasses
+from fractions import Fraction
+from typing import Annotated, Any, Literal, NamedTuple
+
+from gpustream.fields import lookup
+from gpustream.fields.catalog import CATALOG, CLOCK_EVENT_BITS
+from gpustream.options import Duration, FromText, OptionError, Options, Span, between, not_empty
+from gpustream.records import Action, Entity, Severity
+from gpustream.transforms.base import FieldName
+from gpustream.units import format_duration
+from gpustream.wording import hint
+
+Number = int | float
+
+# Each condition, and the options that go with it alone.
+_OF_A_LEVEL = ("for_", "when")
+_OF_A_LIMIT = (*_OF_A_LEVEL, "share", "keep_for")
+_OF_A_COUNT = ("within", "quiet", "until")
+_CONDITIONS = {
+    "above": (*_OF_A_LIMIT, "clear"),
+    "below": (*_OF_A_LIMIT, "clear"),
+    "bits": _OF_A_LIMIT,
+    "unchanged": _OF_A_LEVEL,
+    "increase": _OF_A_COUNT,
+    "event": (*_OF_A_COUNT, "codes", "min_severity", "count", "per_code"),
+    "outlier": (*_OF_A_LEVEL, "side", "peers"),
+    "absent": (),
+}
+_OUTLIER_SECONDS = 60.0
+SHARE_SPAN = 5
+"""`share` is measured over this many times `for`."""
+USUAL = "usual"
+"""The limit of a default rule that compares a GPU with its own past and with its peers."""
+
+
+class Distance(NamedTuple):
+    amount: float
+    is_percent: bool
+
+    def at(self, usual: Number) -> float:
+        return abs(usual) * self.amount / 100 if self.is_percent else self.amount
+
+    def __str__(self) -> str:
+        return show(self.amount) + "%" * self.is_percent
+
+
+def _distance(text: str) -> Distance:
+    try:
+        if 0 < (amount := float(text.removesuffix("%"))) < float("inf"):
+            return Distance(amount, text.endswith("%"))
+    except ValueError:
+        pass
+    raise ValueError("expected a share such as 20%, or a number in the field's unit")
+
+
+def _share(text: str) -> float:
+    try:
+        if text.endswith("%") and 0 < (percent := float(text[:-1])) <= 100:
+            return percent / 100
+    except ValueError:
+        pass
+    raise ValueError("expected a share over 0% and up to 100%, such as 20%")
+
+
+def _bits(text: str) -> int:
+    if text.lower() in CLOCK_EVENT_BITS:
+        return CLOCK_EVENT_BITS[text.lower()]
+    try:
+        bits = int(text, 10 if text.isdecimal() else 0)
+    except ValueError:
+        raise ValueError(f"not a number or a bit's name; {hint(text, CLOCK_EVENT_BITS)}") from None
+    if not 0 < bits < 2**64:
+        raise ValueError("a mask is from 1 to 2^64-1")
+    return bits
+
+
+def _limit_field(name: str) -> str:
+    if not lookup.value_type(own := lookup.canonical(name)):
+        raise ValueError("expected a number without a unit, such as 85 or 0.5, or another field")
+    return own
+
+
+def _code(text: str) -> str:
+    if any(mark in text for mark in ", "):
+        raise ValueError("expected one code; write several as a list, such as [48, 79]")
+    return str(int(text)) if text.isascii() and text.isdigit() and len(text) < 10 else text.lower()
+
+
+Limit = Number | Annotated[str, _limit_field]
+Code = Annotated[str, _code]
+
+
+class Rise(Options):
+    field: FieldName
+    """The one that must rise."""
+    by: Annotated[Number, between(0)]
+    """How much."""
+
+
+class When(Options):
+    field: str
+    """The one to look at, with exactly one of `above` and `below`."""
+    above: Number | None = None
+    """It must be over this."""
+    below: Number | None = None
+    """It must be under this."""
+    otherwise: Rise | None = None
+    """For a series that has never had `field`: a rise, while the rule's own condition holds."""
+
+    def __post_init__(self) -> None:
+        if (self.above is None) == (self.below is None):
+            raise OptionError("needs exactly one of above and below")
+        _check_unit(self, "above", "below")
+
+
+class AlertSettings(Options):
+    """What can be set for a rule on events, and for each of its codes."""
+
+    severity: Severity | None = None
+    """The alert's. Default: `warning`, or the event's."""
+    action: Action | None = None
+    """What the alert advises. Default: absent, or the event's."""
+    message: str | None = None
+    """The text of the firing alert. Default: the value and the limit, or the event's."""
+    count: Annotated[int, between(1)] | None = None
+    """With `event`: how many it takes. More than one needs `within`. Default: `1`."""
+    within: Span | None = None
+    """The span for `increase`, or for `count`."""
+    quiet: Span | None = None
+    """With `until: quiet`: the time without a recurrence that resolves the alert. Default:
+    `within`, else `15m`."""
+    until: Literal["quiet", "reset"] | None = None
+    """With `increase` or `event`: what resolves the alert. `reset` waits for a reboot, a reset or
+    `gpustream clear`. Default: `reset` for critical events, else `quiet`."""
+    unless: tuple[str, ...] | None = None
+    """Alerts of this transform behind which it stays silent on the same device: `gpu_lost`,
+    `xid/79`, `nvlink_*`. `node:xid` is one of the node itself, or of any device if it calls for a
+    reboot. `any:xid` is one of any device of the host."""
+    min_severity: Severity | None = None
+    """With `event`: milder events do not count. Default: `info`."""
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+PerCode = dict[Code, AlertSettings | bool | Severity]
+
+
+class RuleSettings(AlertSettings):
+    entity: Annotated[tuple[Entity, ...], not_empty] | None = None
+    """Only these entities. A rule on memory is otherwise on MIG instances and partitions too.
+    Default: any."""
+    above: Limit | None = None
+    """Condition: the value is strictly over this number, or this other field."""
+    below: Limit | None = None
+    """Condition: the value is strictly under this number, or this other field."""
+    clear: Number | None = None
+    """With `above` or `below`: the alert resolves at or beyond this. Default: the limit."""
+    bits: Annotated[tuple[Annotated[int, FromText(_bits)], ...], not_empty] | None = None
+    """Condition: any of these bits is set. Each is a number, or the name of a clock event
+    reason."""
+    unchanged: Annotated[int, between(2)] | None = None
+    """Condition: this many samples in a row have the same value."""
+    for_: Duration | None = None
+    """With `above`, `below`, `bits`, `unchanged` or `outlier`: how long the condition must hold
+    without a break. The alert fires on the first sample that shows it has. Default: `0`; `1m` for
+    `outlier`."""
+    share: Annotated[float, FromText(_share)] | None = None
+    """With `above`, `below` or `bits`: a condition that comes and goes fires too, once it has held
+    for this share, such as `20%`, of five times `for`. Default: it must hold without a break."""
+    keep_for: Duration | None = None
+    """With `above`, `below` or `bits`: how long the condition must stay away before the alert
+    resolves. Once it has come back, that is ten times as long. Default: `0`."""
+    when: When | None = None
+    """With the same conditions as `for`: what must hold too for the alert to begin. Default:
+    always."""
+    increase: Number | None = None
+    """Condition: a counter grows by at least this much `within` a span."""
+    codes: Annotated[tuple[Code, ...], not_empty] | None = None
+    """With `event`: the codes that count. Default: all."""
+    per_code: PerCode | None = None
+    """With `event`, by code: `off`, `on`, a severity, or its own settings. Naming a code overrides
+    `codes` and `min_severity`."""
+
+
+class Rule(RuleSettings):
+    name: str
+    """Unique; its alerts have it as their `rule`."""
+    field: str | None = None
+    """The one to judge. Every condition but `event` and `absent` needs it."""
+    event: Annotated[str, str.lower] | None = None
+    """Condition: `count` events of this name and of one code come `within` a span."""
+    absent: Annotated[Duration, between(1, 43200, format_duration)] | None = None
+    """Condition: a host or GPU has given no sample for this long."""
+    outlier: Annotated[Distance, FromText(_distance)] | None = None
+    """Condition: a GPU's value is further than this from its peers' median, as a share such as
+    `15%` or in the field's unit."""
+    side: Literal["above", "below"] | None = None
+    """With `outlier`: the side of the peers that counts. Default: both."""
+    peers: Literal["job", "host"] | None = None
+    """With `outlier`: whether a GPU in a job is compared with that job's GPUs alone, or with all
+    the host's. Default: `job`."""
+
+    def __post_init__(self) -> None:
+        conditions = [key for key in _CONDITIONS if getattr(self, key) is not None]
+        if len(conditions) != 1:
+            raise OptionError(f"a rule needs exactly one of {_listed(list(_CONDITIONS), 'and')}")
+        if self.absent:
+            self._check_absent()
+            return
+        if bool(self.event) == bool(self.field):
+            problem = "does not go with `event`" if self.event else "is required"
+            raise OptionError(problem, "field")
+        self._check_companions(conditions[0])
+        if self.quiet and self.until == "reset":
+            raise OptionError("`quiet` needs `until: quiet`; this waits for a reset", "quiet")
+        if self.event:
+            self._check_event()
+            return
+        _check_unit(self, "above", "below", "increase", "clear")
+        self._check_numeric()
+        self._check_level()
+        self._check_increase()
+        if self.bits and lookup.value_type(self.own_field) in (float, str):
+            raise OptionError("`bits` needs a field that holds a mask", "field")
+
+    @property
+    def condition(self) -> str:
+        return next(key for key in _CONDITIONS if getattr(self, key) is not None)
+
+    @property
+    def held_for(self) -> float:
+        return self.for_ or (_OUTLIER_SECONDS if self.outlier else 0.0)
+
+    @property
+    def own_field(self) -> str:
+        return lookup.canonical(self.field or "")
+
+    @property
+    def limit(self) -> Limit | None:
+        return self.below if self.above is None else self.above
+
+    @property
+    def mask(self) -> int:
+        mask = 0
+        for bits in self.bits or ():
+            mask |= bits
+        return mask
+
+    def fields(self) -> dict[tuple[str, ...], str]:
+        """The fields that it reads, by where the rule names them."""
+        named: dict[tuple[str, ...], object] = {
+            ("field",): self.own_field,
+            (self.condition,): self.limit,
+            ("when", "field"): self.when and lookup.canonical(self.when.field),
+        }
+        return {
+            p: name
+            for p, name in named.items()
+            if isinstance(name, str) and name not in ("", USUAL)
+        }
+
+    def can_judge(self, fields: set[str]) -> bool:
+        """Return whether samples with these fields are enough for the rule to fire."""
+        return fields.issuperset(self.fields().values())
+
+    def for_code(self, code: str) -> "Rule | None":
+        """The rule as it applies to one code; None if it does not."""
+        own = (self.per_code or {}).get(code)
+        changes = as_settings(own or False).given()
+        # To name a code is to want it, unless that is only to say when it is not wanted.
+        is_wanted = bool(own) and changes.keys() != {"unless"}
+        if own is False or not (is_wanted or self.codes is None or code in self.codes):
+            return None
+        implied: dict[str, Any] = dict.fromkeys(("codes", "min_severity") * is_wanted)
+        if "quiet" in changes:
+            implied["until"] = "quiet"
+        return dataclasses.replace(self, per_code=None, **implied | changes) if own else self
+
+    def _check_companions(self, condition: str) -> None:
+        for key in self.given():
+            homes = [f"`{other}`" for other, keys in _CONDITIONS.items() if key in keys]
+            if homes and key not in _CONDITIONS[condition]:
+                key = key.removesuffix("_")
+                other = {"within": "for", "for": "within"}.get(key)
+                advice = f"; did you mean `{other}`?" if other else ""
+                raise OptionError(f"`{key}` goes with {_listed(homes, 'or')}{advice}", key)
+
+    def _check_absent(self) -> None:
+        if self.field:
+            raise OptionError("`absent` is about whole samples, and takes no field", "field")
+        self._check_companions("absent")
+        if {*(self.entity or ())} - {"node", "gpu", "nvswitch"}:
+            raise OptionError(
+                "`absent` is for node, gpu and nvswitch; others come and go", "entity"
+            )
+
+    def _check_event(self) -> None:
+        if (self.count or 1) > 1 and not self.within:
+            raise OptionError("`count` needs `within`, such as 10m", "count")
+        for code in self.per_code or ():
+            try:
+                self.for_code(code)
+            except OptionError as error:
+                raise OptionError(str(error), "per_code", code, *error.place) from None
+
+    def _check_numeric(self) -> None:
+        for place, name in self.fields().items():
+            if lookup.value_type(name) is str:
+                raise OptionError(f"{name} holds text, and a rule needs a number", *place)
+
+    def _check_level(self) -> None:
+        if self.share and not self.for_:
+            raise OptionError("`share` needs `for`, such as 1m", "share")
+        if self.clear is None or (limit := self.limit) is None:
+            return
+        if isinstance(limit, str):
+            raise OptionError("`clear` needs a limit that is a number", "clear")
+        if self.above is not None and self.clear > limit:
+            raise OptionError("must not be higher than `above`", "clear")
+        if self.below is not None and self.clear < limit:
+            raise OptionError("must not be lower than `below`", "clear")
+
+    def _check_increase(self) -> None:
+        if self.increase is None:
+            return
+        if self.increase <= 0:
+            raise OptionError("must be more than 0", "increase")
+        if not self.within:
+            raise OptionError("`increase` needs `within`, such as 10m", "increase")
+        if self.own_field in CATALOG and CATALOG[self.own_field].nature != "counter":
+            raise OptionError("`increase` needs a counter, and this field is not one", "field")
+
+
+def as_settings(setting: AlertSettings | bool | Severity) -> AlertSettings:
+    """The long form of `on` or of a bare severity."""
+    if isinstance(setting, AlertSettings):
+        return setting
+    return AlertSettings() if isinstance(setting, bool) else AlertSettings(severity=setting)
+
+
+def _check_unit(options: Rule | When, *keys: str) -> None:
+    found = lookup.find(options.field or "")
+    if found and found[1] and found[1].link is not None and not found[1].unit:
+        message = f"that name is of link {found[1].link} alone, and a rule is on every link"
+        raise OptionError(f"{message}; write field: {found[0].name}", "field")
+    if not found or not found[1] or not (unit := found[1].unit):
+        return
+    converted = "".join(
+        f", {key}: {show(Fraction(str(number)) * unit.size)}"
+        for key in keys
+        if isinstance(number := getattr(options, key), Number)
+    )
+    raise OptionError(
+        f"{found[1].program} counts this in {unit.name}, but records hold gpustream's unit; "
+        f"write field: {found[0].name}{converted}",
+        "field",
+    )
+
+
+def _listed(words: list[str], last: str) -> str:
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else words[0]
+
+
+def show(number: Number | Fraction) -> str:
+    whole = number == int(number) and abs(int(number)) < 2**64
+    return str(int(number)) if whole else f"{float(number):.10g}"

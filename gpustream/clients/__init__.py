@@ -1,1 +1,0 @@
-"""What the components that connect to a server have in common."""

@@ -1,0 +1,1 @@
+"""Reads a pipeline file, checks it, and builds its components."""

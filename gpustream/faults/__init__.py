@@ -1,0 +1,1 @@
+"""Knows what GPU faults mean, finds them in kernel logs, and removes duplicate reports."""

@@ -1,0 +1,152 @@
+"""Tells which form a log has, and when a file is not a kernel log at all.
+
+Some files show by their first bytes what they are. Any other file counts as a log once it has one
+line that the kernel, dmesg, journalctl or syslog could have written. An empty file is a log too.
+"""
+
+import codecs
+import re
+from enum import Enum
+
+from gpustream.errors import GpustreamError
+from gpustream.faults.kernel_log.fault import ADDRESS
+from gpustream.files import describe_binary
+from gpustream.wording import printable, shorten
+
+HEAD_BYTES = 1024
+"""How much of a file's start tells its form."""
+
+
+class NotAKernelLog(GpustreamError):
+    """Its text says what the file is instead, in words that can follow "FILE is"."""
+
+
+class Form(Enum):
+    TEXT = "lines of text"
+    JSON_LINES = "the output of `journalctl -o json`"
+    JSON = "JSON whose entries are not one to a line"
+    EXPORT = "the output of `journalctl -o export`"
+    VERBOSE = "the output of `journalctl -o verbose`"
+    BUG_REPORT = "a report of nvidia-bug-report.sh"
+    UTF_16 = "text in UTF-16"
+    CARRIAGE_RETURNS = "text whose lines end with carriage returns alone"
+
+
+_WIDE = re.compile(rb"(?:[^\0]\0){8}|(?:\0[^\0]){8}|(?:[^\0]\0\0\0){4}|(?:\0\0\0[^\0]){4}")
+_NOTICES = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s*-- [^\n]* --)*\s*")
+_JSON = re.compile(rb'(?:\x1e|data: |(\[\s*))?\{(\s*)"')
+_JOURNAL_KEY = re.compile(rb'"(?:MESSAGE|dmesg|pri|__CURSOR|_[A-Z_]{3,})" ?:')
+_OWN_RECORD = re.compile(rb'"kind": ?"(?:sample|event|alert|job|heartbeat)"')
+_JOURNAL_DENIED = b"Hint: You are currently not seeing messages from"
+_VERBOSE = re.compile(rb"[^\n]* \[s=\w+;i=")
+_BUG_REPORT = re.compile(rb"^(?:Start of NVIDIA bug report|nvidia-bug-report\.sh Version)", re.M)
+_SYSLOG_LINE = re.compile(rb"\d\d:\d\d:\d\d\S* [\w.-]+ [\w./@()-]+(?:\[\d+\])?: ")
+_LOG_LINE = re.compile(
+    rb"|".join(
+        (
+            rb"\[ *\+?\d+\.\d{6}[] ]",  # dmesg
+            rb"\d,\d+,\d+,[^;\s]+;",  # /dev/kmsg
+            rb"\d\d:\d\d:\d\d \d{4}(?: *<[^>\n]*>)?\]",  # dmesg -T
+            rb"^\[\S+ ?\d\d \d\d:\d\d\] ",  # dmesg -H
+            rb"T\d\d:\d\d:\d\d,\d{6}[+-]",  # dmesg --time-format iso
+            rb"\bkernel(?:: | - - -)|\bkern *: *\w+ *: ",
+            _SYSLOG_LINE.pattern,
+            rb"^<\d{1,3}>[ -~]{12}",
+            rb"^-- (?:No entries|Logs begin|Journal begins|Boot )",  # journalctl
+            rb'"(?:__CURSOR|_TRANSPORT|MESSAGE)" ?:',
+            # The commonest messages, for a log with no prefixes, as from dmesg -t.
+            rb"NVRM: |SXid \(|\[drm[]:]|\w " + ADDRESS.encode() + rb": ",
+            rb"^(?:Linux version |Command line: |usb \d|EXT4-fs|XFS \(|IPv6: |nvidia-\w+: "
+            rb"|(?:amdgpu|nvidia|ACPI|audit|docker0|systemd\[1\]): )",
+        )
+    ),
+    re.MULTILINE,
+)
+_CONTROLS = bytes({*range(32)} - {*b"\0\t\n\r\x1b"})
+
+
+def form_of(head: bytes) -> Form:
+    """Tell the form from the first `HEAD_BYTES`, after decompression. Raises NotAKernelLog."""
+    if what := describe_binary(head):
+        raise NotAKernelLog(what)
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)) or _WIDE.match(head):
+        raise NotAKernelLog(
+            "in UTF-32, or in UTF-16 with no byte order mark; convert it to UTF-8, "
+            "for example with `iconv -f UTF-16LE -t UTF-8`"
+        )
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return Form.UTF_16
+    if b"\n" not in head and b"\r" in head.rstrip() and not _is_binary(head):
+        return Form.CARRIAGE_RETURNS
+    if _JOURNAL_DENIED in head:
+        raise NotAKernelLog(
+            "what journalctl shows to a user who may not see the kernel's messages; run it as "
+            "root, or in the group adm or systemd-journal"
+        )
+    notices = _NOTICES.match(head)
+    text = head[notices.end() if notices else 0 :]
+    if json := _JSON.match(text):
+        if _OWN_RECORD.search(text) and not _JOURNAL_KEY.search(text):
+            raise NotAKernelLog("gpustream's own records, which the `replay` source reads")
+        if not _JOURNAL_KEY.search(text):
+            raise NotAKernelLog("JSON, but not that of journalctl or dmesg")
+        is_spread = json[1] or b"\n" in json[2] or text.startswith(b'"dmesg"', json.end() - 1)
+        return Form.JSON if is_spread else Form.JSON_LINES
+    if text.startswith(b"__CURSOR="):
+        return Form.EXPORT
+    if _VERBOSE.match(text):
+        return Form.VERBOSE
+    return Form.BUG_REPORT if _BUG_REPORT.search(text) else Form.TEXT
+
+
+class LogEvidence:
+    """Looks for one line that shows a text to be a log, among the first bytes that it is given."""
+
+    def __init__(self, most_bytes: int | None = 16 << 20) -> None:
+        self._most_bytes = most_bytes
+        self.is_found = False
+        self.lines = 0
+        self.lacks_the_kernel = False
+        """Whether it is a syslog that so far has only the lines of programs."""
+        self._start = b""
+        self._end = b""
+        self._searched = 0
+
+    def feed(self, data: bytes) -> None:
+        if self.lacks_the_kernel:
+            self.lacks_the_kernel = b"kernel" not in self._end + data
+            self._end = data[-HEAD_BYTES:]
+        if self.is_found or (self._most_bytes and self._searched > self._most_bytes):
+            return
+        data = data.replace(b"\0", b"")  # a log that was truncated in use begins with these
+        self._start += data[: HEAD_BYTES - len(self._start)]
+        found = _LOG_LINE.search(text := self._end + data)
+        self.is_found = found is not None
+        if found and _SYSLOG_LINE.fullmatch(found[0]):
+            self.lacks_the_kernel = b"kernel" not in text
+        self._end = (self._end + data)[-HEAD_BYTES:]
+        self._searched += len(data)
+        self.lines += data.count(b"\n")
+
+    @property
+    def is_binary(self) -> bool:
+        return not self.is_found and _is_binary(self._start)
+
+    def doubt(self) -> str | None:
+        """Say what the file is instead, in words that can follow "FILE is", or return None."""
+        text = self._start.decode("utf-8-sig", "replace").strip()
+        if self.is_found or not text:
+            return None
+        if self.is_binary:
+            return "binary data"
+        first = printable(shorten(text.splitlines()[0], 80))
+        return f"text with no line from dmesg, journalctl or syslog; it begins with: {first}"
+
+
+def _is_binary(data: bytes) -> bool:
+    """A tenth of random bytes are control characters, and text has next to none."""
+    return len(data) - len(data.translate(None, _CONTROLS)) > len(data) / 25
+
+
+def refusal(name: object, what: object) -> str:
+    return f"{name} is not a kernel log: it is {what}"

@@ -1,0 +1,1 @@
+"""Holds the HTTP, TLS and Kafka plumbing that components share, for clients and servers."""

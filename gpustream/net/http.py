@@ -1,0 +1,187 @@
+"""What every HTTP client shares: URLs, credentials, the session, and the wording of errors."""
+
+import base64
+import os
+import re
+import ssl
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import field
+from email.utils import parsedate_to_datetime
+from typing import Annotated, NamedTuple
+from urllib.parse import SplitResult, urlsplit
+
+import aiohttp
+import msgspec
+
+from gpustream.component import Check
+from gpustream.errors import describe
+from gpustream.net import proxies, redaction
+from gpustream.net.tls import TlsOptions, strictness_advice
+from gpustream.options import Credential, OptionError, Options, Secret
+
+_WITHOUT_PROXY = "if the server needs no proxy, add it to NO_PROXY or set `proxy: none`"
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+    def message(self) -> str:
+        try:
+            content = msgspec.json.decode(self.body)
+            return str(content.get("message") or content["error"])
+        except (msgspec.DecodeError, AttributeError, KeyError, UnicodeDecodeError, RecursionError):
+            return " ".join(self.body.decode(errors="replace").split())
+
+    def retry_after(self) -> float:
+        header = self.headers.get("Retry-After", "")
+        try:
+            if re.fullmatch(r"[0-9]+(\.[0-9]+)?", header.strip()):
+                return float(header)
+            return parsedate_to_datetime(header).timestamp() - time.time()
+        except ValueError:
+            return 0.0
+
+
+def split_url(text: str, example: str) -> SplitResult:
+    try:
+        parts = urlsplit(text)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or re.search(r"\s", text):
+        raise ValueError(f"expected a URL such as {example}")
+    if parts.username or parts.password:
+        raise ValueError("give only the server's address; credentials have options of their own")
+    return parts
+
+
+def server_url(text: str, example: str, api_path: str) -> str:
+    """A server's address, with any path prefix. `api_path` matches what must not end it."""
+    parts = split_url(text, example)
+    if parts.query or parts.fragment:
+        raise ValueError("give only the server's address; credentials have options of their own")
+    if re.search(rf"/({api_path})/*$", parts.path):
+        raise ValueError("leave out the API's path, which gpustream adds")
+    return text.rstrip("/")
+
+
+def header_text(text: str) -> str:
+    if not (text := text.strip()).isascii() or not text.isprintable():
+        raise ValueError("a token or a header is one line of ASCII text")
+    return text
+
+
+HeaderText = Annotated[Secret, lambda secret: Secret(header_text(secret.reveal()))]
+
+
+class Credentials(Options):
+    token: HeaderText | None = None
+    """A bearer token. It does not go with `username`."""
+    username: Annotated[str, Credential] | None = None
+    """For basic authentication."""
+    password: Secret | None = None
+    """Goes with `username`."""
+    tls: TlsOptions = field(default_factory=TlsOptions)
+    """Needs an `https` url."""
+    proxy: proxies.Proxy | None = None
+    """An HTTP proxy's URL, or `none` to connect directly. Default: `HTTPS_PROXY` or `HTTP_PROXY`,
+    for [a server outside the site](sinks.md#proxies)."""
+
+    def check_against(self, urls: Iterable[str]) -> None:
+        if self.password and not self.username:
+            raise OptionError("a `password` needs a `username`", "password")
+        if self.token and self.username:
+            raise OptionError("give either a `token` or a `username`", "token")
+        if self.tls != TlsOptions() and not any(map(is_https, urls)):
+            raise OptionError("`tls` needs an https:// url", "tls")
+
+    def check_tls(self, check: Check) -> None:
+        if self.tls != TlsOptions():
+            self.tls.check(check)
+
+    def basic_credentials(self) -> str:
+        password = self.password.reveal() if self.password else ""
+        return base64.b64encode(f"{self.username}:{password}".encode()).decode()
+
+    def request_headers(self) -> dict[str, str]:
+        headers = {"user-agent": "gpustream"}
+        if self.token:
+            headers["authorization"] = f"Bearer {self.token.reveal()}"
+        elif self.username:
+            headers["authorization"] = f"Basic {self.basic_credentials()}"
+        return headers
+
+    def secrets(self) -> list[str]:
+        secrets = [secret.reveal() for secret in (self.token, self.password) if secret]
+        secrets += [self.basic_credentials()] if self.password else []
+        return secrets + proxies.secrets(self.proxy)
+
+    def redact(self, text: str) -> str:
+        """Mask the secrets in what a server or a library said, which may quote the request.
+
+        Call it before shortening the text, and before the text goes into an exception.
+        """
+        return redaction.redact(text, self.secrets())
+
+    def session(
+        self,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        keepalive: float = 15.0,
+    ) -> aiohttp.ClientSession:
+        """Return a session for the server at `url`, with these options' TLS and proxy."""
+        tls = self.tls.context() if is_https(url) else None
+        return open_session(tls, self.proxy, headers, timeout, keepalive)
+
+
+def open_session(
+    tls: ssl.SSLContext | None,
+    proxy: Secret | None,
+    headers: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+    keepalive: float = 15.0,
+) -> aiohttp.ClientSession:
+    """Return a session. Every HTTP client gets its session here, so all treat proxies alike."""
+    chooser = proxies.ProxyChooser(proxy)
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(ssl=tls or True, keepalive_timeout=keepalive),
+        headers=headers,
+        timeout=aiohttp.ClientTimeout(total=timeout),
+        middlewares=(chooser,) if chooser.may_use_a_proxy else (),
+    )
+
+
+def is_https(url: str) -> bool:
+    return url.lower().startswith("https")
+
+
+def cause(error: Exception, lenient_setting: str = "`strict: false` under `tls`") -> str:
+    """Say why a request failed, without the URL that aiohttp puts in some of its errors."""
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        advice = "check its credentials" if error.status == 407 else _WITHOUT_PROXY
+        return f"the proxy answers HTTP {error.status}: {error.message} ({advice})"
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        why = _connection_failure(error.os_error)
+        return f"the proxy {error.host}:{error.port}: {why} ({_WITHOUT_PROXY})"
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        why = describe(error.certificate_error)
+        return why + strictness_advice(why, lenient_setting)
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return _connection_failure(error.os_error)
+    if isinstance(error, aiohttp.ClientResponseError):
+        return f"its answer is not valid HTTP: {' '.join(error.message.split())}"
+    if isinstance(error, aiohttp.InvalidURL):
+        return "the url is not valid"
+    return describe(error)
+
+
+def _connection_failure(error: OSError) -> str:
+    if "WRONG_VERSION_NUMBER" in str(error):
+        return "it does not speak TLS; should the url begin http://?"
+    if isinstance(error, ConnectionError) and error.errno:
+        return f"{os.strerror(error.errno)}; is it running?"
+    return describe(error)

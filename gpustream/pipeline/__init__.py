@@ -1,1 +1,0 @@
-"""From a pipeline file to a running agent."""

@@ -1,0 +1,1 @@
+"""Each kind of source advances the transforms' time in its own way, and has a module here."""

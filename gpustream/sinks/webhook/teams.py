@@ -1,0 +1,46 @@
+"""A record as an Adaptive Card, for a Microsoft Teams workflow that posts what a webhook gets.
+
+Each line is a `TextRun`, since that shows Markdown as text where a `TextBlock` would apply it. A
+mention needs an entity beside the text, and the card has none.
+"""
+
+import re
+
+import msgspec
+
+from gpustream.records import Record
+from gpustream.sinks.webhook import chat
+
+# Teams takes 28 KB, and a UTF-16 unit is at most three bytes of this JSON.
+LONGEST_TEXT = 6000
+
+_COLOURS = {"critical": "attention", "warning": "warning"}
+# A card fills in {{DATE(...)}} and {{TIME(...)}}, in a `TextRun` too.
+_FUNCTION = re.compile(r"\{(?=\{)")
+
+
+def encode(record: Record) -> bytes:
+    headline, *rest = chat.lines(record, LONGEST_TEXT, _escape)
+    is_resolved = record.values.get("state") == "resolved"
+    colour = "good" if is_resolved else _COLOURS.get(record.tags.get("severity", ""), "default")
+    card = {
+        "$schema": "http://adaptivecards.io/schemas/adaptive-card.json",
+        "type": "AdaptiveCard",
+        "version": "1.2",
+        "msteams": {"width": "Full"},
+        "body": [_paragraph(headline, weight="bolder", color=colour), *map(_paragraph, rest)],
+    }
+    attachment = {
+        "contentType": "application/vnd.microsoft.card.adaptive",
+        "contentUrl": None,
+        "content": card,
+    }
+    return msgspec.json.encode({"type": "message", "attachments": [attachment]})
+
+
+def _paragraph(line: str, **style: str) -> dict[str, object]:
+    return {"type": "RichTextBlock", "inlines": [{"type": "TextRun", "text": line, **style}]}
+
+
+def _escape(line: str) -> str:
+    return _FUNCTION.sub("{" + chat.BREAK, line)

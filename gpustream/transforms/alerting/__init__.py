@@ -1,1 +1,0 @@
-"""What `threshold` and `health` are made of: rules, their judges, and the life of an alert."""

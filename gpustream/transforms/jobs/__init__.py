@@ -1,0 +1,1 @@
+"""The `jobs` transform works out what each job has used, and whose job a fault has hit."""

@@ -52,7 +52,7 @@ def measure_cost():
         (current := CurrentState(None, {"up": 3600})).update(anyio.run(_samples))
     for dialect in ("gpustream", "dcgm", "rdc"):
         text = f"{{sources: [{{type: nvml}}], sinks: [{{type: prometheus, dialect: {dialect}}}]}}"
-        sink = loader.parse(text.encode(), Path("bench.yaml")).branches[0].sink
+        sink = loader.parse(text.encode(), Path("bench.yaml")).sinks[0].sink
         series, registry = series_of(sink.render(current).decode()), CollectorRegistry()
         for name, own in series.items():
             gauge = Gauge(name, name, list(own[0][0]), registry=registry)

@@ -1,4 +1,4 @@
-"""GPU telemetry as a stream. This module and `gpustream.plugin` are the public API."""
+"""gpustream turns GPU telemetry into a stream. This module and `gpustream.plugin` are its API."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -37,7 +37,8 @@ _HOMES = ("errors", "records", "watch.gpus", "watch.groups", "watch.history", "w
 
 
 def __getattr__(name: str) -> object:
-    # Lazy, because the driver process and `gpustream --help` import this package too.
+    # The names are imported on first use, because
+    # the driver process and `gpustream --help` import this package too.
     if name in __all__:
         for home in _HOMES:
             module = import_module(f"{__name__}.{home}")

@@ -1,4 +1,4 @@
-"""What sources, transforms and sinks have in common."""
+"""Defines what sources, transforms and sinks have in common: options, and a way to check them."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -8,11 +8,10 @@ from gpustream.fields import lookup
 from gpustream.options import Options, Place
 from gpustream.wording import closest, hint
 
-PARTITIONED = "partitioned"
-"""In `Check.claimed` if the pipeline reads other agents' records from Kafka."""
-
 
 class Finding(NamedTuple):
+    """This is one error or warning about a component's options."""
+
     place: Place
     message: str
     fatal: bool
@@ -20,61 +19,79 @@ class Finding(NamedTuple):
 
 @dataclass
 class Check:
-    """What a component can see of the pipeline around it, and where it reports problems.
+    """A component is given one of these to see the pipeline around it, and to report problems.
 
-    A `place` is the keys and list positions that lead to the option concerned.
+    A `place` is the keys and list positions that lead to the option concerned. It lets the error
+    name that option's line in the pipeline file.
     """
 
     fields: set[str] | None = None
-    """The fields that samples can hold here; None if that cannot be known, as in a replay."""
+    """Samples can hold these fields at this point. It is None if that is unknown, as in a
+    replay."""
     claimed: set[Hashable] = field(default_factory=set)
+    """Earlier components have taken these things with `claim`."""
     tags: frozenset[str] | None = None
-    """The tags that records can have here; None if that cannot be known, as after a plugin."""
+    """Records can have these tags at this point. It is None if that is unknown, as after a
+    plugin."""
+    is_partitioned: bool = False
+    """This is true if the pipeline reads other agents' records from Kafka."""
+    is_aggregated: bool = False
+    """This is true after an `aggregate` transform, where each sample stands for a window."""
     findings: list[Finding] = field(default_factory=list)
 
     def error(self, message: str, *place: str | int) -> None:
+        """Report a problem that keeps the pipeline from running."""
         self.findings.append(Finding(place, message, fatal=True))
 
     def warn(self, message: str, *place: str | int) -> None:
+        """Report something that is probably a mistake, but lets the pipeline run."""
         self.findings.append(Finding(place, message, fatal=False))
 
     def claim(self, thing: Hashable, message: str, *place: str | int) -> None:
-        """Report `message` if the pipeline uses `thing`, such as a file, twice."""
+        """Take `thing`, such as a file, for this component. Report `message` if it is taken."""
         if thing in self.claimed:
             self.error(message, *place)
         self.claimed.add(thing)
 
     def refuse_in_a_fleet(self, why: str) -> None:
-        if PARTITIONED in self.claimed:
+        """Report an error if this component stands behind a `kafka` source."""
+        if self.is_partitioned:
             self.error(f"this belongs on the agents, not behind a `kafka` source; {why}", "type")
 
     def require_field(self, name: str, *place: str | int) -> None:
         """Report a field that no sample can hold at this point of the pipeline."""
-        known = lookup.value_type(name) is not None
+        is_known = lookup.value_type(name) is not None
         if self.fields is None:
-            known |= name.startswith("dcgm_fi_")  # which only a host engine can tell
-            if not known and (match := closest(name, lookup.names(), cutoff=0.8)):
+            # Only a running host engine can say which of DCGM's fields exist.
+            is_known |= name.startswith("dcgm_fi_")
+            if not is_known and (match := closest(name, lookup.names(), cutoff=0.8)):
                 self.warn(f"not a field of gpustream's; did you mean {match!r}?", *place)
         elif name not in self.fields:
-            if known:
-                self.error(
-                    "no source watches this field and no earlier transform adds or keeps it", *place
+            if is_known:
+                message = (
+                    "no source watches this field and no earlier transform adds or keeps it; "
+                    "add it to the source's `fields`"
                 )
+                self.error(message, *place)
             else:
                 choices = sorted({*self.fields, *lookup.names()})
                 self.error(f"unknown field; {hint(name, choices, lookup.SEE_CATALOG)}", *place)
 
 
 class Component:
-    """A subclass names its options class by annotating `options`. Constructing does no I/O."""
+    """This is the base class of sources, transforms and sinks.
+
+    A subclass names its options class by annotating `options`. Its constructor must do no I/O,
+    because `gpustream validate` runs it.
+    """
 
     options: Options
 
     takes_compact: ClassVar[bool] = False
-    """Whether a sample's values may be `CompactValues`, and not a dict."""
+    """Built-in components set this if they accept `CompactValues` in place of a sample's dict."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
 
     def check(self, check: Check) -> None:
-        """Report what is wrong with the options in this pipeline. Uses no network and no GPU."""
+        """Report what is wrong with the options in this pipeline. Use no network and no GPU."""

@@ -1,6 +1,10 @@
-"""All that a package needs to add a source, a transform or a sink. See docs/reference/plugins.md."""
+"""Exports all that a package needs to add a source, a transform or a sink.
+
+docs/reference/plugins.md explains how to write one.
+"""
 
 from gpustream.component import Check
+from gpustream.fields.lookup import FieldName
 from gpustream.options import Duration, OptionError, Options, Secret, Size
 from gpustream.records import Record
 from gpustream.sinks.base import (
@@ -15,7 +19,7 @@ from gpustream.sinks.base import (
 )
 from gpustream.sinks.current import CurrentState
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
-from gpustream.transforms.base import FieldName, Transform, TransformOptions
+from gpustream.transforms.base import Transform, TransformOptions
 
 __all__ = [
     "Batch",

@@ -1,7 +1,7 @@
-"""The one envelope for samples, events, alerts and jobs."""
+"""Defines `Record`, the one type that carries samples, events, alerts and jobs."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple, get_args
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, get_args
 
 import msgspec
 
@@ -19,30 +19,26 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 _ACTIONS = get_args(Action)
 
+FIRING, RESOLVED = "firing", "resolved"
+"""These are the two values of an alert's `state`."""
 SLICES = ("mig", "partition")
+"""These entities are parts of a GPU that can each be given to a different job."""
 SOURCE_DOWN, STORAGE_DOWN = "source_down", "storage_down"
 SINK_DOWN, RECORDS_LOST = "sink_down", "records_lost"
 AGENT_RULES = SOURCE_DOWN, STORAGE_DOWN, SINK_DOWN, RECORDS_LOST
-"""The rules of the alerts that the agent raises about itself."""
-INVENTORY = "inventory"
-"""The event by which the agent says that a GPU is `missing` from its driver, or is `forgotten`."""
-CONTROL_EVENTS = frozenset(
-    {"boot", "restart", "clock_step", "release", "resume", "clear", "started", INVENTORY}
-    | {"job_start", "job_stop"}
-)
-"""The events that tell transforms how to read the rest of the stream."""
+"""These are the rules of the alerts that the agent raises about itself."""
 
 SERIES_TAGS = ("host", "entity", "id")
 JOB_TAGS = ("job_id", "user", "scheduler", "namespace", "pod", "container")
-"""What a record takes from the job that it belongs to."""
+"""A record takes these tags from the job that it belongs to."""
 OF_ONE_DEVICE = frozenset(
     {"index", "vendor", "model", "pci", "serial", "parent", "job_ids", *JOB_TAGS}
     | {"profile", "gpu_instance_id", "compute_instance_id", "partition_id", "link_id"}
     | {"process_id", "process_name", "role"}
 )
-"""The tags of a sample that are not true of its whole node."""
+"""These tags describe one device or job, so they are left off a record about the whole node."""
 BUILT_IN_TAGS = OF_ONE_DEVICE | {*SERIES_TAGS, "simulated", "event", "code", "severity", "rule"}
-# The values of events, alerts and jobs. Those of samples are in the field catalog.
+# These are the types of the values of events, alerts and jobs. The field catalog has the samples'.
 VALUE_TYPES: dict[str, type[Value]] = {
     **dict.fromkeys(("message", "action", "process", "alert_id", "state", "field", "reason"), str),
     **dict.fromkeys(("count", "earlier", "pid", "since_us", "start_us", "step_us"), int),
@@ -62,89 +58,49 @@ VALUE_TYPES: dict[str, type[Value]] = {
 }
 
 
-class SharedTags(dict[str, str]):
-    """Tags that all samples of a series share, so what is made of them can be kept with them."""
-
-    __slots__ = ("line_prefix",)
-    line_prefix: bytes
-
-
-class CompactValues(Mapping[str, Value]):
-    """Stands in for a sample's dict where all of a pipeline takes it, which saves a fifth.
-
-    Its numbers are finite, of their declared types and within 63 bits.
-    """
-
-    __slots__ = ("struct",)
-
-    def __init__(self, struct: msgspec.Struct) -> None:
-        self.struct = struct
-
-    def get(self, name: str, default: Any = None) -> Any:
-        # A struct's only attributes that do not begin with an underscore are its fields.
-        return default if name[:1] == "_" else getattr(self.struct, name, default)
-
-    def __getitem__(self, name: str) -> Value:
-        value: Value | None = self.get(name)
-        if value is None:
-            raise KeyError(name)
-        return value
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.struct.__struct_fields__)
-
-    def __len__(self) -> int:
-        return len(self.struct.__struct_fields__)
-
-
-def can_be_compact(name: str) -> bool:
-    """Whether `CompactValues` can hold a field of this name."""
-    return name.isascii() and name.isidentifier() and name[0] != "_"
-
-
-def plain(values: object) -> object:
-    """For msgspec's encoders, as their `enc_hook`."""
-    if not isinstance(values, CompactValues):
-        raise TypeError(f"a record cannot hold a {type(values).__name__}")
-    return values.struct
-
-
 class PartitionTime(NamedTuple):
-    """How far a stream that several hosts share has come."""
+    """This is the time that a Kafka partition has reached, across all the hosts that write to
+    it."""
 
     partition: str
     time_us: int
     watched_since_us: int
-    """Silence before this proves nothing."""
+    """The partition has been read without a break since this time. A host's silence before it
+    may have been an outage of Kafka, so it does not count."""
 
 
 class Record(msgspec.Struct, frozen=True, gc=False, tag_field="v", tag=VERSION, omit_defaults=True):
-    """One sample, event, alert or job. Records share their dicts: never change one in place."""
+    """A record is one sample, event, alert or job report.
+
+    Records share their dicts with each other and among sinks, so never change one in place.
+    """
 
     kind: Kind
     time_us: int
     tags: dict[str, str]
     values: dict[str, Value]
     extra: str = ""
-    """The keys that a newer gpustream has added to the envelope, as a JSON object."""
+    """This holds any top-level keys that a newer gpustream has added, as a JSON object."""
 
     @property
     def series(self) -> Series:
-        """Host, entity and id: what stays the same while other tags come and go."""
+        """The host, entity and id identify what the record is about, whatever its other tags
+        are."""
         tags = self.tags
         return tags["host"], tags["entity"], tags["id"]
 
     @property
     def rank(self) -> int:
-        """Its severity's place among SEVERITIES. An unknown one counts as a warning."""
+        """This is the severity's index in SEVERITIES. An unknown severity counts as a warning."""
         severity = self.tags.get("severity")
         return SEVERITIES.index(severity if severity in SEVERITIES else "warning")
 
     def with_values(self, values: dict[str, Value]) -> "Record":
+        """Return a copy of the record with these values in place of its own."""
         return Record(self.kind, self.time_us, self.tags, values, self.extra)
 
     def with_tags(self, tags: dict[str, str]) -> "Record":
-        """Adds those that it lacks."""
+        """Return the record with these tags added. A tag that it already has keeps its value."""
         if self.tags.keys() >= tags.keys():
             return self
         merged = self.tags | tags | self.tags
@@ -152,8 +108,11 @@ class Record(msgspec.Struct, frozen=True, gc=False, tag_field="v", tag=VERSION, 
 
 
 def is_fault_of_node(alert: Record) -> bool:
-    """Return whether an alert speaks against its node. One outage of a server that all the nodes
-    write to must not have a whole cluster drained, and nor must an idle job or a missing bill."""
+    """Return whether an alert means that its node is unhealthy.
+
+    An outage of a server that all the nodes write to must not get a whole cluster drained. Nor
+    must an idle job, or a job that was not accounted.
+    """
     harmless = SINK_DOWN, RECORDS_LOST, "jobs_uncounted", "job_gpu_unknown"
     return alert.tags["entity"] != "job" and alert.tags.get("rule") not in harmless
 
@@ -164,8 +123,11 @@ def action_rank(values: Mapping[str, Value]) -> int:
     return _ACTIONS.index(action) if action in _ACTIONS else 0
 
 
-def info_event(
-    time_us: int, name: str, tags: dict[str, str], message: str, more: dict[str, Value]
-) -> Record:
-    values: dict[str, Value] = {"message": message, "action": "none", "count": 1}
-    return Record("event", time_us, tags | {"event": name, "severity": "info"}, values | more)
+def is_firing(alert: Record) -> bool:
+    """Return whether the record says that an alert has begun."""
+    return alert.values.get("state") == FIRING
+
+
+def is_resolved(alert: Record) -> bool:
+    """Return whether the record says that an alert has ended."""
+    return alert.values.get("state") == RESOLVED

@@ -7,12 +7,13 @@ import pynvml
 import pytest
 from hypothesis import HealthCheck, settings
 
+from gpustream.timings import Timings
 from tests.standins import amdsmi as amdsmi_standin
 from tests.standins import dcgm as dcgm_standin
 from tests.standins import nvml as nvml_standin
 from tests.standins.boards.amd import AmdNode
 from tests.standins.boards.nvidia import NvidiaNode
-from tests.support import prerequisites
+from tests.support import prerequisites, scripted
 from tests.support.agent import Agent, write_pipeline
 from tests.support.broker import KafkaBroker
 from tests.support.receiver import Receiver
@@ -200,3 +201,10 @@ def start(tmp_path):
     for agent in agents:
         agent.process.kill()
         agent.process.wait()
+
+
+@pytest.fixture
+def timings(monkeypatch):
+    """Return the timings of the agents that `scripted.make` builds, for the test to shorten."""
+    monkeypatch.setattr(scripted, "TIMINGS", Timings())
+    return scripted.TIMINGS

@@ -20,7 +20,7 @@ from tests.support.agent import gpustream
 from tests.support.prerequisites import ROOT
 from tests.support.records import sample, write_recording
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(language, pages=PAGES):
@@ -95,7 +95,9 @@ def test_the_librarys_example_runs(text):
     assert {line.split()[0] for line in done.stdout.splitlines()} == {"0", "1"}
 
 
-@pytest.mark.parametrize("name", ["components.md", "fields.md", "record.schema.json"])
+@pytest.mark.parametrize(
+    "name", ["reference/components.md", "reference/fields.md", "record.schema.json"]
+)
 def test_a_generated_file_is_current(name):
     path = ROOT / "docs" / name
     assert path.read_text(encoding="utf-8") == reference.files()[path], "run `make docs`"
@@ -115,7 +117,7 @@ def test_every_option_has_a_description():
 
 @pytest.mark.parametrize("role", registry.BUILT_IN)
 def test_every_component_has_a_section_in_its_page(role):
-    headings = re.findall(r"^## (.*)", (ROOT / f"docs/{role}.md").read_text(), re.M)
+    headings = re.findall(r"^## (.*)", (ROOT / f"docs/reference/{role}.md").read_text(), re.M)
     assert set(registry.BUILT_IN[role]) - set(re.findall(r"`(\w+)`", " ".join(headings))) == set()
 
 

@@ -1,4 +1,9 @@
-"""The alerts that the agent raises about itself, such as `source_down`."""
+"""Fires and resolves the alerts that the agent raises about itself, such as `source_down`.
+
+These do not come from rules on records. The runtime reports each problem of a source, a sink or the
+disk, and this module waits until the problem has lasted, by the real clock. Each alert is known by
+its rule and by the name of the component that it is about.
+"""
 
 import hashlib
 import time
@@ -6,154 +11,178 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gpustream.alerts.kernel_log_rules import UNUSABLE_DRIVER, UNUSABLE_GPU
+from gpustream.alerts.record import SUPERSEDED, resolution
 from gpustream.alerts.rules import RuleSettings
 from gpustream.node import now_us
-from gpustream.records import AGENT_RULES, SINK_DOWN, SOURCE_DOWN, Record, Severity, Value
+from gpustream.records import AGENT_RULES, FIRING, SINK_DOWN, SOURCE_DOWN, Record, Severity, Value
 
-_REASONS = {*UNUSABLE_DRIVER, *UNUSABLE_GPU, "xid/79"}
+# Each of these alerts says why the GPUs cannot be read, which is more use than `source_down`.
+_EXPLAINS_UNREADABLE_GPUS = {*UNUSABLE_DRIVER, *UNUSABLE_GPU, "xid/79"}
 
 
-class _Waiting(NamedTuple):
+class _Problem(NamedTuple):
     since: float
+    """The problem began at this monotonic time. `since_us` is the same moment by the wall clock."""
     since_us: int
-    problem: str
+    message: str
     severity: Severity
-    grace: float
+    grace_seconds: float
     total: int = 0
 
 
 class AgentAlerts:
+    """This turns reports of problems into alerts, which it hands to `emit`."""
+
     def __init__(
         self,
         host: str,
-        tags: dict[str, str],
         emit: Callable[[list[Record]], None],
-        active: Callable[[], list[Record]],
+        all_firing: Callable[[], list[Record]],
     ) -> None:
-        """`active` returns every alert that is firing."""
-        self._active = active
-        self._host, self.tags, self._emit = host, tags, emit
-        self._firing: dict[tuple[str, str], Record] = {}
+        """`all_firing` must return every alert that is firing, including those of rules."""
+        self._host, self._emit, self._all_firing = host, emit, all_firing
+        self._tags: dict[str, str] = {}
         self._settings: dict[str, RuleSettings | None] = {}
-        self._waiting: dict[tuple[str, str], _Waiting] = {}
+        self._firing: dict[tuple[str, str], Record] = {}
+        self._problems: dict[tuple[str, str], _Problem] = {}
         self._last_us = 0
 
     def restore(self, alerts: Iterable[Record]) -> None:
+        """Pick the agent's own alerts out of those that an earlier run left firing."""
         for alert in alerts:
-            # A user's own rule may have one of these names, or another host's agent raised it.
+            # A user's rule on `internal` samples may have one of these names, but adds `role`.
             is_own = alert.tags["entity"] == "component" and "role" not in alert.tags
             if is_own and (rule := alert.tags.get("rule", "")) in AGENT_RULES:
                 self._firing.setdefault((rule, alert.tags["id"]), alert)
 
     def configure(
-        self, settings: dict[str, RuleSettings | None], sources: set[str], sinks: set[str]
+        self,
+        settings: dict[str, RuleSettings | None],
+        tags: dict[str, str],
+        sources: set[str],
+        sinks: set[str],
     ) -> None:
-        """Take a pipeline's settings, and drop the alerts whose rule is off or part has gone."""
-        parts = {SOURCE_DOWN: sources, SINK_DOWN: sinks}
+        """Take a pipeline's settings and tags. A setting of None turns its rule off.
+
+        An alert whose rule is off, or whose source or sink has gone, is dropped here. The pipeline
+        then resolves it, as it does for any rule that was removed.
+        """
+        components = {SOURCE_DOWN: sources, SINK_DOWN: sinks}
 
         def is_kept(rule: str, component: str) -> bool:
-            return self._is_on(rule) and (rule not in parts or component in parts[rule])
+            return self._is_on(rule) and (rule not in components or component in components[rule])
 
-        self._settings = settings
+        self._settings, self._tags = settings, tags
         self._firing = {key: alert for key, alert in self._firing.items() if is_kept(*key)}
-        self._waiting = {key: one for key, one in self._waiting.items() if is_kept(*key)}
-
-    def end_all(self, how: str) -> None:
-        firing, self._firing, self._waiting = self._firing, {}, {}
-        self._emit([resolution(alert, now_us(), "removed", how) for alert in firing.values()])
+        self._problems = {key: problem for key, problem in self._problems.items() if is_kept(*key)}
 
     def alerts(self) -> list[Record]:
+        """Return the agent's alerts that are firing."""
         return list(self._firing.values())
 
     @property
-    def is_any_pending(self) -> bool:
-        return bool(self._firing or self._waiting)
+    def has_problems(self) -> bool:
+        """This is true while any of the agent's alerts is firing, or waiting to fire."""
+        return bool(self._firing or self._problems)
 
     def firing(self, rule: str, component: str) -> Record | None:
+        """Return this rule's alert on this component, if it is firing."""
         return self._firing.get((rule, component))
 
-    def is_waiting(self, rule: str, component: str) -> bool:
-        return (rule, component) in self._waiting
-
-    def stop_waiting(self, rule: str, component: str) -> None:
-        self._waiting.pop((rule, component), None)
-
-    def end(self, rule: str, component: str, reason: str, how: str) -> None:
-        self.stop_waiting(rule, component)
-        if alert := self._firing.pop((rule, component), None):
-            self._emit([resolution(alert, self._next_time(), reason, how)])
+    def is_reported(self, rule: str, component: str) -> bool:
+        """Return whether a problem has been reported, whether or not its alert has fired yet."""
+        return (rule, component) in self._problems
 
     def report(
         self,
         rule: str,
         component: str,
-        problem: str | None,
+        message: str,
         severity: Severity = "warning",
-        grace: float = 0.0,
+        grace_seconds: float = 0.0,
         count: int = 0,
     ) -> None:
-        """Say that a component has a problem, or with None that it works.
+        """Report that a component has a problem. The alert fires once that has lasted the grace.
 
-        `severity`, and the `grace` in seconds before the alert fires, apply unless the pipeline
-        sets its own. A `count` brings an alert that is firing up to date, with its message.
+        The pipeline's own settings override `severity` and `grace_seconds`. A `count` updates an
+        alert that is already firing, together with its message.
         """
+        if not self._is_on(rule):
+            return
         key = rule, component
-        if not problem:
-            self.end(rule, component, "recovered", "it works again")
-        elif self._is_on(rule):
-            first = self._waiting.get(key) or _Waiting(
-                time.monotonic(), now_us(), "", severity, grace
-            )
-            self._waiting[key] = first._replace(problem=problem, severity=severity, total=count)
-            if count and (alert := self._firing.get(key)):
-                message = (self._settings.get(rule) or RuleSettings()).message or problem
-                self._firing[key] = alert.with_values(
-                    alert.values | {"count": count, "message": message}
-                )
-            self.fire_due()
+        first = self._problems.get(key) or _Problem(
+            time.monotonic(), now_us(), message, severity, grace_seconds
+        )
+        self._problems[key] = first._replace(message=message, severity=severity, total=count)
+        if count and (alert := self._firing.get(key)):
+            shown = self._settings_of(rule).message or message
+            self._firing[key] = alert.with_values(alert.values | {"count": count, "message": shown})
+        self.fire_due()
+
+    def withdraw(self, rule: str, component: str) -> None:
+        """Forget a reported problem, so that its grace starts again. A firing alert stays."""
+        self._problems.pop((rule, component), None)
+
+    def recover(self, rule: str, component: str) -> None:
+        """Report that a component works, which resolves its alert if that has fired."""
+        self.resolve(rule, component, "recovered", "it works again")
+
+    def resolve(self, rule: str, component: str, reason: str, how: str) -> None:
+        """Forget a problem, and resolve its alert if that has fired."""
+        self.withdraw(rule, component)
+        if alert := self._firing.pop((rule, component), None):
+            self._emit([resolution(alert, self._next_time(), reason, how)])
+
+    def resolve_all(self, how: str) -> None:
+        """Resolve every alert, because the agent is stopping and will not remember them."""
+        firing, self._firing, self._problems = self._firing, {}, {}
+        self._emit([resolution(alert, now_us(), "removed", how) for alert in firing.values()])
 
     def fire_due(self) -> None:
-        """Raise the alerts whose problems have lasted long enough."""
-        for key, waiting in list(self._waiting.items()):
-            settings = self._settings.get(key[0]) or RuleSettings()
-            wait = waiting.grace if settings.for_ is None else settings.for_
-            severity, old = settings.severity or waiting.severity, self._firing.get(key)
-            if time.monotonic() - waiting.since < wait or (
-                old and old.tags["severity"] == severity
-            ):
+        """Fire the alerts whose problems have lasted long enough, or have changed in severity."""
+        for (rule, component), problem in list(self._problems.items()):
+            settings = self._settings_of(rule)
+            grace = problem.grace_seconds if settings.for_ is None else settings.for_
+            severity, old = settings.severity or problem.severity, self.firing(rule, component)
+            if time.monotonic() - problem.since < grace:
                 continue
-            if key[0] == SOURCE_DOWN and waiting.severity == "critical" and self._is_explained():
+            if old and old.tags["severity"] == severity:
                 continue
-            now = self._next_time()
-            tags = {"host": self._host, "entity": "component", "id": key[1], "rule": key[0]}
-            digest = hashlib.blake2b(repr((tags, now)).encode(), digest_size=8).hexdigest()
-            values: dict[str, Value] = {"alert_id": digest, "state": "firing"}
-            values |= {"since_us": waiting.since_us, "message": settings.message or waiting.problem}
-            values |= {"action": settings.action} if settings.action else {}
-            values |= {"count": waiting.total} if waiting.total else {}
-            alert = Record("alert", now, tags | {"severity": severity}, values).with_tags(self.tags)
-            self._firing[key] = alert
-            ended = [resolution(old, now, "superseded", "a new alert replaces this")] if old else []
+            if rule == SOURCE_DOWN and problem.severity == "critical" and self._is_explained():
+                continue
+            alert = self._new_alert(rule, component, problem, severity)
+            self._firing[rule, component] = alert
+            ended = [resolution(old, alert.time_us, "superseded", SUPERSEDED)] if old else []
             self._emit([alert, *ended])
+
+    def _new_alert(self, rule: str, component: str, problem: _Problem, severity: str) -> Record:
+        settings, now = self._settings_of(rule), self._next_time()
+        tags = {"host": self._host, "entity": "component", "id": component, "rule": rule}
+        alert_id = hashlib.blake2b(repr((tags, now)).encode(), digest_size=8).hexdigest()
+        values: dict[str, Value] = {"alert_id": alert_id, "state": FIRING}
+        values |= {"since_us": problem.since_us, "message": settings.message or problem.message}
+        if settings.action:
+            values["action"] = settings.action
+        if problem.total:
+            values["count"] = problem.total
+        return Record("alert", now, tags | {"severity": severity}, values).with_tags(self._tags)
 
     def _is_explained(self) -> bool:
         """Return whether an alert from the kernel log has said why the GPUs cannot be read."""
         return any(
             alert.tags["host"] == self._host and alert.tags.get("severity") == "critical"
-            for alert in self._active()
-            if (rule := alert.tags.get("rule")) in _REASONS
-            or f"{rule}/{alert.tags.get('code')}" in _REASONS
+            for alert in self._all_firing()
+            if (rule := alert.tags.get("rule")) in _EXPLAINS_UNREADABLE_GPUS
+            or f"{rule}/{alert.tags.get('code')}" in _EXPLAINS_UNREADABLE_GPUS
         )
+
+    def _settings_of(self, rule: str) -> RuleSettings:
+        return self._settings.get(rule) or RuleSettings()
 
     def _is_on(self, rule: str) -> bool:
         return self._settings.get(rule, True) is not None
 
     def _next_time(self) -> int:
+        """Return the present time, but never the same microsecond twice."""
         self._last_us = max(now_us(), self._last_us + 1)
         return self._last_us
-
-
-def resolution(alert: Record, time_us: int, reason: str, how: str) -> Record:
-    message = f"{alert.values.get('message', '')}; {how}"
-    values = alert.values | {"state": "resolved", "message": message, "reason": reason}
-    return Record("alert", max(time_us, alert.time_us + 1), alert.tags, values)

@@ -5,7 +5,7 @@ GPUs have a judge of their own in gpu_judges.py, or a function in diagnoses.py.
 """
 
 from gpustream.alerts import diagnoses
-from gpustream.alerts.conditions.base import QUIET_SECONDS
+from gpustream.alerts.conditions.counting import QUIET_SECONDS
 from gpustream.alerts.conditions.diagnosis import DiagnosisRule
 from gpustream.alerts.kernel_log_rules import (
     HANG_WITHOUT_A_GPU,

@@ -20,7 +20,7 @@ class EndedJobs:
         self.awaited: set[Series] = set()
         """The subjects with a `job_ended_us`."""
 
-    def on_news(self, record: Record) -> None:
+    def note_job_change(self, record: Record) -> None:
         """Take any record but a sample."""
         what = record.values.get("state") if record.kind == "job" else record.tags.get("event")
         if what not in ("job_stop", "ended", "boot"):
@@ -54,7 +54,7 @@ class EndedJobs:
             if time_us < (due_us := max(sampled_us, state.job_ended_us) + wait_us):
                 return False
             how = "the job has ended, and no sample has come since"
-            self._lifecycle.end_all(state, list(standing), due_us, "expired", how)
+            self._lifecycle.resolve_all(state, list(standing), due_us, "expired", how)
             restart_waits(state)
         state.job_ended_us = 0
         return True

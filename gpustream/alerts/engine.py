@@ -1,306 +1,297 @@
-"""Applies a list of rules to a stream."""
+"""Applies a list of rules to a stream of records.
+
+The `threshold`, `health` and `jobs` transforms each hold one `RuleEngine`. The engine gives each
+sample and event to the conditions of its rules. They report faults to `AlertLifecycle`, which fires
+and resolves the alerts. Each record is passed on to the engine's output, followed by any alert that
+it caused.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection
-from fnmatch import fnmatchcase
-from itertools import product
-from typing import Any, ClassVar
+from collections.abc import Collection, Mapping
+from typing import Any, Protocol
 
+from gpustream import events
 from gpustream.alerts import external_resolutions
 from gpustream.alerts.conditions.absent import AbsentCondition
-from gpustream.alerts.conditions.base import (
-    EventCondition,
-    FieldCondition,
-    IncreaseCondition,
-    LevelCondition,
-    event_key,
-    event_until,
-    memory_us,
-    note_tags,
-    quiet_us,
-)
-from gpustream.alerts.conditions.diagnosis import DiagnosisCondition, DiagnosisRule
+from gpustream.alerts.conditions.base import Condition, FieldCondition
+from gpustream.alerts.conditions.event import EventCondition
 from gpustream.alerts.conditions.outlier import OutlierCondition
+from gpustream.alerts.conditions.registry import CONDITIONS
 from gpustream.alerts.ended_jobs import EndedJobs
-from gpustream.alerts.lifecycle import AlertLifecycle, split_scope
-from gpustream.alerts.limit_precheck import LimitPrecheck
+from gpustream.alerts.external_resolutions import SWEEP_US
+from gpustream.alerts.lifecycle import AlertLifecycle
 from gpustream.alerts.rules import Rule
-from gpustream.alerts.state import Alert, RuleState, SeriesState, Until
-from gpustream.alerts.unchanged_fields import UnchangedFields
-from gpustream.component import Check
-from gpustream.faults.catalog import event_names, table
-from gpustream.records import PartitionTime, Record
+from gpustream.alerts.state import Alert, RuleState, SeriesState, location_of
+from gpustream.records import PartitionTime, Record, is_firing
 from gpustream.series import SeriesMap
-from gpustream.transforms.base import Transform, TransformOptions
-from gpustream.wording import closest, hint
 
 
-class RuleTransform(Transform):
-    watches_health = True
-    own_judges: ClassVar[dict[str, type[FieldCondition]]] = {}
-    """By a rule's name: the judge to use in place of the usual one for its condition."""
+class QuickPath(Protocol):
+    """This spares most samples the rules that they cannot affect. It never changes an alert."""
 
-    def __init__(self, options: TransformOptions, rules: tuple[Rule, ...]) -> None:
-        super().__init__(options)
+    def conditions(self, state: SeriesState, sample: Record) -> list[FieldCondition]:
+        """Return the conditions that must see this sample."""
+
+
+class RuleEngine:
+    """Feed this with `add` and `advance`, and then collect its records with `take_output`."""
+
+    def __init__(
+        self,
+        rules: tuple[Rule, ...],
+        special_conditions: Mapping[str, type[Condition]] | None = None,
+        expires_alerts_with_jobs: bool = True,
+    ) -> None:
+        """Build a condition for each rule.
+
+        `special_conditions` maps a rule's name to a class that replaces the usual one for its kind
+        of condition. `EndedJobs` explains `expires_alerts_with_jobs`.
+        """
         self.rules = rules
-        self._lifecycle = lifecycle = AlertLifecycle()
-        self._ended_jobs = EndedJobs(lifecycle)
-        self._released: set[str] = set()
-        """Hosts whose GPUs an operator has taken, to reset them. A restart takes them back."""
-        self._sweeps: dict[str, int] = {}
-        self._hosts_with_gpus: set[str] = set()
-        self._field_conditions: list[FieldCondition] = []
-        self._event_conditions: dict[str | None, list[EventCondition]] = defaultdict(list)
+        self._output: list[Record] = []
+        self.lifecycle = AlertLifecycle(self._output)
+        self.states = self.lifecycle.states
+        self._conditions: dict[str, Condition] = {}
         for rule in rules:
-            if rule.event:
-                self._event_conditions[rule.event].append(EventCondition(rule, lifecycle))
-            elif rule.outlier:
-                self._field_conditions.append(OutlierCondition(rule, lifecycle))
-            elif isinstance(rule, DiagnosisRule):
-                self._field_conditions.append(DiagnosisCondition(rule, lifecycle))
-            elif rule.field:
-                usual = IncreaseCondition if rule.increase else LevelCondition
-                self._field_conditions.append(
-                    self.own_judges.get(rule.name, usual)(rule, lifecycle)
-                )
-        self._outliers = [
-            one for one in self._field_conditions if isinstance(one, OutlierCondition)
-        ]
-        self._quick_path: LimitPrecheck | UnchangedFields = LimitPrecheck(self._field_conditions)
-        self._absences = [AbsentCondition(rule, lifecycle) for rule in rules if rule.absent]
-        self.memory_us = max(map(memory_us, rules), default=0)
+            kind = (special_conditions or {}).get(rule.name, CONDITIONS[rule.condition])
+            self._conditions[rule.name] = kind(rule, self.lifecycle)
+        conditions = self._conditions.values()
+        self.field_conditions = [each for each in conditions if isinstance(each, FieldCondition)]
+        self._outliers = [each for each in conditions if isinstance(each, OutlierCondition)]
+        self._absences = [each for each in conditions if isinstance(each, AbsentCondition)]
+        self._by_event: dict[str | None, list[EventCondition]] = defaultdict(list)
+        for condition in conditions:
+            if isinstance(condition, EventCondition):
+                self._by_event[condition.rule.event].append(condition)
+        self.quick_path: QuickPath | None = None
+        """With None, every sample goes to every condition."""
+        self._ended_jobs = EndedJobs(self.lifecycle)
+        self._expires_alerts_with_jobs = expires_alerts_with_jobs
+        self._released_hosts: set[str] = set()
+        """An operator has taken these hosts' GPUs, to reset them. This is not saved, because a
+        restart of the agent takes the GPUs back."""
+        self._swept_us: dict[str, int] = {}
+        self._hosts_with_gpus: set[str] = set()
 
-    def process(self, records: list[Record]) -> list[Record]:
-        for record in records:
-            if record.kind == "sample":
-                self._on_sample(record)
-                continue
-            for outlier in self._outliers:
-                outlier.on_news(record)
-            if self.watches_health:
-                self._ended_jobs.on_news(record)
-            if record.kind == "event":
-                self._on_event(record)
-            elif not self._supersedes(record):
-                self._lifecycle.output.append(record)
-        return self._take()
+    def look_back_us(self) -> int:
+        """Return for how long a record can affect the alerts of any rule."""
+        return max((each.look_back_us() for each in self._conditions.values()), default=0)
 
-    def advance(self, time_us: int, host: str) -> list[Record]:
-        self._lifecycle.advance(time_us, host)
-        if self._ended_jobs.awaited:
-            self._ended_jobs.advance(time_us, host)
-        # Where its GPUs' samples come too, their silence means that nothing is being watched.
-        if host not in self._hosts_with_gpus and host not in self._released:
-            self._sweep(host, time_us)
-        return self._take()
-
-    def alerts(self) -> list[Record]:
-        return list(self._lifecycle.firing())
-
-    def suppressed(self) -> list[Record]:
-        """Return the alerts that would be firing if another did not speak for them."""
-        return list(self._lifecycle.suppressed())
-
-    def forget(self, host: str) -> None:
-        self._lifecycle.forget(host)
-        self._sweeps.pop(host, None)
-        self._released.discard(host)
-        self._hosts_with_gpus.discard(host)
+    def add(self, record: Record) -> None:
+        """Apply the rules to a record of any kind, and pass it on."""
+        if record.kind == "sample":
+            self.add_sample(record)
+            return
         for outlier in self._outliers:
-            outlier.forget(host)
-        for absence in self._absences:
-            absence.forget(host)
+            outlier.note_job_change(record)
+        if self._expires_alerts_with_jobs:
+            self._ended_jobs.note_job_change(record)
+        self._output.append(record)
+        if record.kind == "event":
+            self._on_event(record)
 
-    def take_over(self, hosts: Collection[str], alerts: list[Record]) -> list[Record]:
-        rules = {rule.name: rule for rule in self.rules}
-        for alert in alerts:
-            rule, code = rules.get(alert.tags.get("rule", "")), alert.tags.get("code", "")
-            rule = rule.for_code(code) if rule and rule.event else rule
-            if rule and alert.values.get("field", "") == rule.own_field:
-                self._adopt(rule, alert)
-        return super().take_over(hosts, alerts)
-
-    def turn_to(self, clock: PartitionTime) -> None:
-        for absence in self._absences:
-            absence.turn_to(clock)
-
-    def catch_up(self) -> list[Record]:
-        for absence in self._absences:
-            absence.catch_up()
-        return self._take()
-
-    def leave(self, partition: str) -> None:
-        for absence in self._absences:
-            absence.leave(partition)
-
-    def why_not_clearable(self, alert: Record, time_us: int) -> str | None:
-        """Why one of its alerts cannot be cleared."""
-        state = self._lifecycle.states[alert.series]
-        for own in state.alerts.values():
-            if own.values.get("alert_id") == alert.values["alert_id"]:
-                return self._lifecycle.why_not_clearable(state, own, time_us)
-        return None
-
-    def blind_spots(self) -> list[str]:
-        return []
-
-    def inherit(self, old: "RuleTransform") -> None:
-        """At a reload: what is true only while the agent runs, and so is in no snapshot."""
-        self._released = old._released
-        for absence, elder in product(self._absences, old._absences):
-            if absence.rule.name == elder.rule.name:
-                absence.inherit(elder)
-        for outlier, other in product(self._outliers, old._outliers[:1]):
-            outlier.inherit(other)
-
-    def snapshot(self) -> Any:
-        return self._lifecycle.states.snapshot() | {"rules": self._signatures()}
-
-    def restore(self, snapshot: Any) -> None:
-        """What belongs to a rule that has gone, or is about something else now, is dropped."""
-        saved: SeriesMap[SeriesState] = SeriesMap(SeriesState, SeriesState)
-        saved.restore(snapshot)
-        kept = {
-            name for name, now in self._signatures().items() if snapshot["rules"].get(name) == now
-        }
-        for series, state in saved.items():
-            rule_states, alerts = state.rule_states.items(), state.alerts.items()
-            state.rule_states = {k: t for k, t in rule_states if {k, k.rsplit("/", 2)[0]} & kept}
-            state.alerts = {k: a for k, a in alerts if a.tags["rule"] in kept and self._wants(a)}
-            # A state that could only be read late adds to what has happened since.
-            own = self._lifecycle.states.setdefault(series, state)
-            own.alerts, own.past = state.alerts | own.alerts, state.past | own.past
-            if own.job_ended_us:
-                self._ended_jobs.awaited.add(series)
-            for key, alert in own.alerts.items():
-                self._lifecycle.await_due(key, alert)
-
-    def _adopt(self, rule: Rule, alert: Record) -> None:
-        key, severity = rule.name, alert.tags["severity"]
-        until: Until = (rule.until or "quiet") if rule.increase else "recovered"
-        if rule.event:
-            key = event_key(rule, alert.tags.get("code", ""), severity)
-            until = event_until(rule, severity)
-        if alert.values.get("state") == "firing":
-            now_us = self._sweeps.get(alert.tags["host"], 0) + external_resolutions.SWEEP_US
-            self._lifecycle.adopt(key, alert, until, quiet_us(rule), now_us)
-        else:
-            self._lifecycle.dismiss(key, alert)
-        for absence in (one for one in self._absences if one.rule is rule):
-            absence.give_up(alert.series, alert.time_us)
-
-    def _supersedes(self, record: Record) -> bool:
-        """Whether it makes this alert or job record itself, so that a recorded one is dropped."""
-        return False
-
-    def _signatures(self) -> dict[str, str]:
-        return {
-            rule.name: f"{rule.condition} {rule.event or rule.own_field}" for rule in self.rules
-        }
-
-    def _wants(self, alert: Alert) -> bool:
-        rule = next(rule for rule in self.rules if rule.name == alert.tags["rule"])
-        if rule.entity and alert.tags["entity"] not in rule.entity:
-            return False
-        return not rule.event or rule.for_code(alert.tags.get("code", "")) is not None
-
-    def _take(self) -> list[Record]:
-        output, self._lifecycle.output = self._lifecycle.output, []
-        return output
-
-    def _on_sample(self, sample: Record) -> None:
-        lifecycle, series = self._lifecycle, sample.series
-        # Up to just before it: growth at the very deadline keeps its alert firing.
+    def add_sample(self, sample: Record) -> None:
+        """Apply the rules to a sample, and pass it on. Its time becomes its host's time."""
+        lifecycle, series = self.lifecycle, sample.series
+        # Time stops just short of the sample, so growth at the very deadline keeps an alert firing.
         lifecycle.advance(sample.time_us - 1, series[0])
-        lifecycle.output.append(sample)
-        state = lifecycle.states[series]
+        self._output.append(sample)
+        state = self.states[series]
         if sample.tags is not state.tags:
-            note_tags(state, sample.tags)
+            state.note_tags(sample.tags)
         external_resolutions.on_sample(lifecycle, state, sample)
         for absence in self._absences:
             absence.on_sample(state, sample)
-        if conditions := self._quick_path.conditions(state, sample):
-            self._judge(state, sample, conditions)
+        quick_path = self.quick_path
+        conditions = quick_path.conditions(state, sample) if quick_path else self.field_conditions
+        if conditions:
+            _evaluate(state, sample, conditions)
+        # If a host has GPUs, only their samples show that its devices are being watched, and so
+        # that a device which gives none has gone.
         if series[1] == "gpu":
             self._hosts_with_gpus.add(series[0])
         elif series[0] in self._hosts_with_gpus:
             return
-        if (
-            not 0
-            <= sample.time_us - self._sweeps.get(series[0], -1)
-            < external_resolutions.SWEEP_US
-        ):
+        if not 0 <= sample.time_us - self._swept_us.get(series[0], -1) < SWEEP_US:
             self._sweep(series[0], sample.time_us)
 
-    def _sweep(self, host: str, time_us: int) -> None:
-        if (
-            due_us := time_us // external_resolutions.SWEEP_US * external_resolutions.SWEEP_US
-        ) != self._sweeps.get(host):
-            self._sweeps[host] = due_us
-            external_resolutions.sweep(self._lifecycle, host, due_us)
+    def pass_on(self, record: Record) -> None:
+        """Put a record in the output, in its place among the alerts, without applying any rule."""
+        self._output.append(record)
 
-    @staticmethod
-    def _judge(state: SeriesState, sample: Record, conditions: list[FieldCondition]) -> None:
-        rule_states, now, values = state.rule_states, sample.time_us, sample.values
-        for judge in conditions:
-            value = values.get(judge.field, judge.absent_value)
-            if value is None or isinstance(value, str):
+    def evaluate(self, rule_name: str, record: Record) -> None:
+        """Apply one rule to a sample or event that the caller has derived, and do not pass it on.
+
+        Nothing happens if the engine has no rule of that name.
+        """
+        condition = self._conditions.get(rule_name)
+        if isinstance(condition, FieldCondition):
+            state = self.states[record.series]
+            state.tags = record.tags
+            _evaluate(state, record, [condition])
+        elif isinstance(condition, EventCondition):
+            condition.observe(self.states[record.series], record)
+
+    def advance(self, time_us: int, host: str) -> None:
+        """Act on whatever has become due for a host by this time."""
+        self.lifecycle.advance(time_us, host)
+        if self._ended_jobs.awaited:
+            self._ended_jobs.advance(time_us, host)
+        if host not in self._hosts_with_gpus and host not in self._released_hosts:
+            self._sweep(host, time_us)
+
+    def take_output(self) -> list[Record]:
+        """Return the records and alerts that have gathered since the last call."""
+        output = self._output.copy()
+        self._output.clear()
+        return output
+
+    def firing(self) -> list[Record]:
+        """Return the firing record of each unresolved alert, with its present count and value."""
+        return list(self.lifecycle.firing())
+
+    def suppressed(self) -> list[Record]:
+        """Return the alerts that would be firing if another did not suppress them."""
+        return list(self.lifecycle.suppressed())
+
+    def why_not_clearable(self, firing: Record, time_us: int) -> str | None:
+        """Return the message of the fault that is still there, if the alert may not be cleared."""
+        state = self.states[firing.series]
+        for alert in state.alerts.values():
+            if alert.values.get("alert_id") == firing.values["alert_id"]:
+                return self.lifecycle.why_not_clearable(state, alert, time_us)
+        return None
+
+    def forget(self, host: str) -> None:
+        """Drop all state about a host, and emit no resolutions."""
+        self.lifecycle.forget(host)
+        self._swept_us.pop(host, None)
+        self._released_hosts.discard(host)
+        self._hosts_with_gpus.discard(host)
+        for condition in self._conditions.values():
+            condition.forget(host)
+
+    def enter_partition(self, clock: PartitionTime) -> None:
+        """Note that the next records come from this Kafka partition."""
+        for absence in self._absences:
+            absence.enter_partition(clock)
+
+    def advance_partition(self) -> None:
+        """Look for silent hosts in that partition, now that its batch has been added."""
+        for absence in self._absences:
+            absence.advance_partition()
+
+    def leave_partition(self, partition: str) -> None:
+        """Forget a partition that has moved to another consumer."""
+        for absence in self._absences:
+            absence.leave_partition(partition)
+
+    def adopt(self, alerts: Collection[Record]) -> None:
+        """Take over the alerts that a partition's previous owner left firing, or had cleared."""
+        for alert in alerts:
+            condition = self._conditions.get(alert.tags.get("rule", ""))
+            if not condition or not (ending := condition.ending_of(alert)):
                 continue
-            if judge.entities and sample.tags["entity"] not in judge.entities:
-                continue
-            rule_state = rule_states.get(judge.name) or rule_states.setdefault(
-                judge.name, RuleState()
-            )
-            if now > rule_state.time_us:
-                judge.observe(state, rule_state, sample, value)
-                rule_state.time_us, rule_state.value = now, value
+            if is_firing(alert):
+                now_us = self._swept_us.get(alert.tags["host"], 0) + SWEEP_US
+                self.lifecycle.adopt(ending.key, alert, ending.until, ending.quiet_us, now_us)
+            else:
+                self.lifecycle.drop_cleared(ending.key, alert)
+            if isinstance(condition, AbsentCondition):
+                condition.stop_waiting_for(alert.series, alert.time_us)
+
+    def inherit(self, old: "RuleEngine") -> None:
+        """Take over, at a reload, what is true only while the agent runs and so is not saved."""
+        self._released_hosts = old._released_hosts
+        for absence in self._absences:
+            if isinstance(same_rule := old._conditions.get(absence.name), AbsentCondition):
+                absence.inherit(same_rule)
+        if old._outliers:  # Each of them knows the same jobs.
+            for outlier in self._outliers:
+                outlier.inherit(old._outliers[0])
+
+    def snapshot(self) -> dict[str, Any]:
+        """Return the state of every series, and what each rule was about."""
+        return self.states.snapshot() | {"rules": self._signatures()}
+
+    def restore(self, snapshot: Any) -> None:
+        """Carry on from a snapshot, except for rules that have gone or now watch something else."""
+        saved: SeriesMap[SeriesState] = SeriesMap(SeriesState, SeriesState)
+        saved.restore(snapshot)
+        signatures = self._signatures()
+        kept = {name for name in signatures if snapshot["rules"].get(name) == signatures[name]}
+        for series, old in saved.items():
+            old.rule_states = {
+                key: rule_state
+                for key, rule_state in old.rule_states.items()
+                if key in kept or key.rsplit("/", 2)[0] in kept
+            }
+            old.alerts = {
+                key: alert
+                for key, alert in old.alerts.items()
+                if alert.tags["rule"] in kept and self._is_still_wanted(alert)
+            }
+            # If the disk could not be read at the start, the saved state joins what has come since.
+            state = self.states.setdefault(series, old)
+            state.alerts, state.past = old.alerts | state.alerts, old.past | state.past
+            if state.job_ended_us:
+                self._ended_jobs.awaited.add(series)
+            for key, alert in state.alerts.items():
+                self.lifecycle.schedule(key, alert)
+
+    def _signatures(self) -> dict[str, str]:
+        """Return what each rule watches. These texts are saved, so their form must not change."""
+        return {
+            rule.name: f"{rule.condition} {rule.event or rule.own_field}" for rule in self.rules
+        }
+
+    def _is_still_wanted(self, alert: Alert) -> bool:
+        """Return whether a saved alert's rule still covers its entity and its code."""
+        rule = self._conditions[alert.tags["rule"]].rule
+        if rule.entity and alert.tags["entity"] not in rule.entity:
+            return False
+        return not rule.event or rule.for_code(alert.tags.get("code", "")) is not None
+
+    def _sweep(self, host: str, time_us: int) -> None:
+        """Look for parts of GPUs that have gone, once in each period of SWEEP_US."""
+        if (due_us := time_us // SWEEP_US * SWEEP_US) != self._swept_us.get(host):
+            self._swept_us[host] = due_us
+            external_resolutions.sweep(self.lifecycle, host, due_us)
 
     def _on_event(self, event: Record) -> None:
-        # Time does not move with events: they overtake samples, and a log's can be of any age.
-        lifecycle = self._lifecycle
-        lifecycle.output.append(event)
-        state = lifecycle.states[event.series]
-        place = {tag: event.tags[tag] for tag in ("pci", "serial") if tag in event.tags}
-        state.tags = state.tags | place
+        # An event does not advance time, because events overtake samples and a log's can be old.
+        state = self.states[event.series]
+        state.tags = state.tags | location_of(event.tags)
         for absence in self._absences:
             absence.on_event(event)
         name, host = event.tags.get("event"), event.tags["host"]
-        if name == "release":
-            self._released.add(host)
-        elif name == "resume":
-            self._released.discard(host)
-        is_intended = host in self._released and name == "gpu_reset"
-        if not is_intended or event.tags.get("severity") == "critical":
-            for judge in self._event_conditions.get(name, ()):
-                if not judge.rule.entity or event.tags["entity"] in judge.rule.entity:
-                    judge.observe(state, event)
-        external_resolutions.on_event(lifecycle, state, event)
+        if name == events.RELEASE:
+            self._released_hosts.add(host)
+        elif name == events.RESUME:
+            self._released_hosts.discard(host)
+        is_operators_reset = host in self._released_hosts and name == "gpu_reset"
+        if not is_operators_reset or event.tags.get("severity") == "critical":
+            for condition in self._by_event.get(name, ()):
+                if not condition.rule.entity or event.tags["entity"] in condition.rule.entity:
+                    condition.observe(state, event)
+        external_resolutions.on_event(self.lifecycle, state, event)
         if event.tags["entity"] == "job":
             state.tags = state.tags or event.tags
-            if external_resolutions.is_spent(state):
-                lifecycle.states.remove(event.series)
-
-    def _check_references(self, check: Check, rule: Rule, *place: str | int) -> None:
-        """Warns of names that are probably mistyped. A plugin may make any event."""
-        events = event_names()
-        if rule.event and rule.event not in events and (match := closest(rule.event, events)):
-            check.warn(f"not an event of gpustream's; did you mean {match!r}?", *place, "event")
-        check_codes(check, rule.event, rule.codes or (), *place, "codes")
-        check_codes(check, rule.event, rule.per_code or (), *place, "per_code")
-        names = [other.name for other in self.rules]
-        for number, pattern in enumerate(rule.unless or ()):
-            pattern = split_scope(pattern)[1]
-            if not any(fnmatchcase(n, p) for n in names for p in (pattern, pattern.split("/")[0])):
-                message = f"no rule of this transform has this name; {hint(pattern, names)}"
-                check.error(message, *place, "unless", number)
+            if external_resolutions.is_finished_job(state):
+                self.states.remove(event.series)
 
 
-def check_codes(check: Check, event: str | None, codes: Any, *place: str | int) -> None:
-    known = table().get(event or "", {})
-    for number, code in enumerate(codes if known else ()):
-        spot = code if isinstance(codes, dict) else number
-        if event in ("xid", "sxid"):
-            if not code.isdigit():
-                check.error(f"{code!r} is not a number, as the codes of {event} are", *place, spot)
-        elif code not in known:
-            check.error(f"{event} has no code {code!r}; {hint(code, known)}", *place, spot)
+def _evaluate(state: SeriesState, sample: Record, conditions: list[FieldCondition]) -> None:
+    """Give each condition its field's value, unless the sample is a repeat or out of order."""
+    rule_states, now, values = state.rule_states, sample.time_us, sample.values
+    for condition in conditions:
+        value = values.get(condition.field, condition.absent_value)
+        if value is None or isinstance(value, str):
+            continue
+        if condition.entities and sample.tags["entity"] not in condition.entities:
+            continue
+        name = condition.name
+        rule_state = rule_states.get(name) or rule_states.setdefault(name, RuleState())
+        if now > rule_state.time_us:
+            condition.observe(state, rule_state, sample, value)
+            rule_state.time_us, rule_state.value = now, value

@@ -3,9 +3,10 @@
 import math
 
 from gpustream.alerts import reset_detection
-from gpustream.alerts.kernel_log_rules import end_mended
-from gpustream.alerts.lifecycle import AlertLifecycle, share_a_cause
+from gpustream.alerts.kernel_log_rules import resolve_mended
+from gpustream.alerts.lifecycle import AlertLifecycle
 from gpustream.alerts.state import Alert, SeriesState
+from gpustream.alerts.suppression import share_a_cause
 from gpustream.records import Record
 
 SWEEP_US = 10_000_000
@@ -22,7 +23,7 @@ def on_sample(lifecycle: AlertLifecycle, state: SeriesState, sample: Record) -> 
         if values.get("up") != 0:
             _end_predecessors(lifecycle, state, sample.time_us)
     if (reset_us := reset_detection.time_of_reset(state, sample)) is not None:
-        end_by_reset(lifecycle, [state], reset_us, sample.time_us)
+        resolve_by_reset(lifecycle, [state], reset_us, sample.time_us)
 
 
 def _note_presence(state: SeriesState, time_us: int) -> None:
@@ -39,7 +40,7 @@ def sweep(lifecycle: AlertLifecycle, host: str, time_us: int) -> None:
     Each is first found overdue and then waited for again, so that one whose sample is only the
     second after a pause is not taken to have gone.
     """
-    lifecycle.states.prune(host, is_spent)
+    lifecycle.states.prune(host, is_finished_job)
     states = lifecycle.states.of(host)
     # Of the parts of a GPU that is down, nothing is known.
     blind = {state.tags.get("pci") for state in states if state.is_down}
@@ -53,11 +54,11 @@ def sweep(lifecycle: AlertLifecycle, host: str, time_us: int) -> None:
         if time_us - state.missed_us >= max(wait_us, SWEEP_US):
             tags = state.tags
             how = f"the {tags['entity']} gives no samples any more"
-            lifecycle.end_all(state, list(state.alerts), time_us, "expired", how)
+            lifecycle.resolve_all(state, list(state.alerts), time_us, "expired", how)
             lifecycle.states.remove((host, tags["entity"], tags["id"]))
 
 
-def is_spent(state: SeriesState) -> bool:
+def is_finished_job(state: SeriesState) -> bool:
     """Jobs come and go without end, so nothing is kept of one that has nothing pending."""
     return state.tags.get("entity") == "job" and not (state.alerts or state.rule_states)
 
@@ -67,7 +68,7 @@ def on_event(lifecycle: AlertLifecycle, state: SeriesState, event: Record) -> No
     states = lifecycle.states.of(event.tags["host"]) if event.tags["entity"] == "node" else [state]
     if name == "boot":
         before_us = time_before_boot(event)
-        end_by_reset(lifecycle, states, before_us, now, is_reboot=True)
+        resolve_by_reset(lifecycle, states, before_us, now, is_reboot=True)
         for own in states:
             last_us = max(
                 (rule_state.time_us for rule_state in own.rule_states.values()), default=0
@@ -82,12 +83,12 @@ def on_event(lifecycle: AlertLifecycle, state: SeriesState, event: Record) -> No
             restart_waits(own)
     elif (name, event.tags.get("code"), event.tags.get("severity")) == ("xid", "154", "info"):
         keys = [key for key, alert in state.alerts.items() if "xid/154" in alert.names()]
-        lifecycle.end_all(state, keys, now, "recovered", "the driver no longer asks for that")
+        lifecycle.resolve_all(state, keys, now, "recovered", "the driver no longer asks for that")
     elif name == "gpu_reset" and _is_a_success(state, event.tags.get("code")):
-        if end_by_reset(lifecycle, [state], now, now):
+        if resolve_by_reset(lifecycle, [state], now, now):
             state.reset_us = now
     elif name == "started":
-        end_mended(lifecycle, event)
+        resolve_mended(lifecycle, event)
     elif name == "clear":
         wanted, how = event.values.get("alert_id"), str(event.values.get("message", "cleared"))
         for own in states:
@@ -100,7 +101,7 @@ def on_event(lifecycle: AlertLifecycle, state: SeriesState, event: Record) -> No
             ]
             for key in keys:
                 _accept(lifecycle, own.alerts[key])
-            lifecycle.end_all(own, keys, now, "cleared", how)
+            lifecycle.resolve_all(own, keys, now, "cleared", how)
 
 
 def time_before_boot(event: Record) -> float:
@@ -143,7 +144,7 @@ def _is_a_success(state: SeriesState, code: str | None) -> bool:
     return code in (None, "succeeded")
 
 
-def end_by_reset(
+def resolve_by_reset(
     lifecycle: AlertLifecycle,
     states: list[SeriesState],
     before_us: float,
@@ -161,7 +162,7 @@ def end_by_reset(
     how = "the node has rebooted" if is_reboot else "the GPU was reset"
     # The silent first, or they would fire as those that speak for them end.
     for state, key, _ in sorted(ending, key=lambda entry: entry[2].fired_us is not None):
-        lifecycle.end_all(state, [key], now, "reset", how)
+        lifecycle.resolve_all(state, [key], now, "reset", how)
     return bool(ending)
 
 
@@ -176,5 +177,5 @@ def _end_predecessors(lifecycle: AlertLifecycle, state: SeriesState, time_us: in
 
 def remove(lifecycle: AlertLifecycle, gpu: SeriesState, time_us: int, how: str) -> None:
     """End the alerts of a GPU that the node no longer has, and forget it."""
-    lifecycle.end_all(gpu, list(gpu.alerts), time_us, "removed", how)
+    lifecycle.resolve_all(gpu, list(gpu.alerts), time_us, "removed", how)
     lifecycle.states.remove((gpu.tags["host"], "gpu", gpu.tags["id"]))

@@ -49,7 +49,7 @@ LOG_RULES = (
 )
 
 
-def end_mended(lifecycle: AlertLifecycle, started: Record) -> None:
+def resolve_mended(lifecycle: AlertLifecycle, started: Record) -> None:
     """End the alerts that the event `started` shows to be over."""
     what, time_us = started.tags.get("code", ""), started.time_us
     ending = [
@@ -62,4 +62,6 @@ def end_mended(lifecycle: AlertLifecycle, started: Record) -> None:
     ]
     # The silent ones go first, or they would fire as those that speak for them end.
     for state, key, _ in sorted(ending, key=lambda entry: entry[2].fired_us is not None):
-        lifecycle.end_all(state, [key], time_us, "recovered", str(started.values.get("message")))
+        lifecycle.resolve_all(
+            state, [key], time_us, "recovered", str(started.values.get("message"))
+        )

@@ -3,10 +3,12 @@
 from operator import attrgetter, ge, itemgetter, le
 from typing import Any
 
-from gpustream.alerts.conditions.base import FieldCondition, LevelCondition
+from gpustream.alerts.conditions.base import FieldCondition
+from gpustream.alerts.conditions.level import LevelCondition
 from gpustream.alerts.rules import Number
 from gpustream.alerts.state import RuleState, SeriesState
-from gpustream.records import CompactValues, Record, can_be_compact
+from gpustream.compact import CompactValues, can_be_compact
+from gpustream.records import Record
 
 
 class LimitPrecheck:

@@ -1,94 +1,82 @@
-"""The alerts that the agent has given out: those that are firing, and each device's past ones."""
+"""Keeps track of the alerts that have left the transforms: those firing now, and past ones.
+
+The rule engines know only their own alerts. The log sees every alert on its way to the sinks,
+including those of plugins, of the agent itself, and of other agents behind Kafka. It serves
+`gpustream alerts`, and it makes sure that a sink which got a firing also gets its resolution.
+"""
 
 import contextlib
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import anyio
 import msgspec
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from gpustream.records import Record, Series, Value
-from gpustream.storage.store import State
+from gpustream.alerts.history import AlertHistory
+from gpustream.records import Record, Value, is_firing
 
-MOST_PER_DEVICE = 200
-_MOST_IN_ALL = 4000
 _MOST_UNREAD = 10_000
-_HISTORY, _ROUTES = "history/", "alert_routes"
-
-_decode = msgspec.json.Decoder(list[Record]).decode
-
-
-class _Past(NamedTuple):
-    """One device's records, as the very bytes that are stored, which takes the least memory."""
-
-    length: int = 0
-    data: bytes = b"[]"
+# These are keys of the saved state.
+_FIRING_KEY, _ROUTES_KEY = "alerts", "alert_routes"
 
 
 @dataclass
 class LoggedAlert:
+    """This is an alert's record, with where it came from and where it has gone."""
+
     alert: Record
     origin: str = ""
     """This names the sink whose transforms raised the alert. It is empty if the pipeline's
     transforms did."""
     is_withheld: bool = False
-    """Whether the pipeline's own transforms kept it from all the sinks."""
+    """This is true if a filter kept the alert from every sink. It is still listed as firing."""
     sinks: set[str] = field(default_factory=set)
     """These sinks got the firing, so they must get the resolution."""
 
 
 class AlertLog:
+    """This lists the alerts that are firing, by their `alert_id`."""
+
     def __init__(self) -> None:
-        self.on_change: Callable[[Record, str], None] = lambda alert, sink: None
+        self.history = AlertHistory()
         self.changes: list[LoggedAlert] = []
-        """The firings and resolutions of the commit in progress."""
-        self._active: dict[Value, LoggedAlert] = {}
-        self._own: set[Value] = set()
-        self._history: OrderedDict[Series, _Past] = OrderedDict()
-        self._length = 0
-        self._changed: set[Series] = set()
+        """These are the firings and resolutions of the commit in progress."""
+        self._firing: dict[Value, LoggedAlert] = {}
+        self._own_ids: set[Value] = set()
+        """This agent must resolve these alerts if their rules are removed."""
+        self._listeners: list[Callable[[Record, str], None]] = []
         self._followers: set[MemoryObjectSendStream[Record]] = set()
 
-    def note(self, records: list[Record], sink: str = "", is_withheld: bool = False) -> None:
-        """A resolution is replaced in the list if its tags are not its firing's."""
-        for place, record in enumerate(records):
-            if record.kind != "alert" or (alert_id := record.values.get("alert_id")) is None:
-                continue
-            if (record.values.get("state") == "firing") == (alert_id in self._active):
-                continue  # a sink's transforms pass on the pipeline's alerts too
-            if sink and any(one.alert.values is record.values for one in self.changes):
-                continue  # likewise, for one that has fired and ended in this very commit
-            if (firing := self._active.pop(alert_id, None)) is None:
-                self._active[alert_id] = LoggedAlert(record, sink, is_withheld)
-                self.changes.append(self._active[alert_id])
-            else:  # the job that the firing named may be long gone
-                record = records[place] = msgspec.structs.replace(record, tags=firing.alert.tags)
-                self.changes.append(replace(firing, alert=record))
-            self._remember(record)
-            self.on_change(record, sink)
-            for follower in list(self._followers):
-                try:
-                    follower.send_nowait(record)
-                except anyio.WouldBlock:
-                    self._followers.remove(follower)
-                    follower.close()
+    def add_listener(self, listener: Callable[[Record, str], None]) -> None:
+        """Call `listener` with each firing or resolution, and the sink whose transforms made it."""
+        self._listeners.append(listener)
 
-    def note_with_withheld(self, passed: list[Record], withheld: list[Record], sink: str) -> None:
-        """Note the alerts that came out of some transforms, and those that a filter kept back."""
-        if not withheld:
-            self.note(passed, sink)
-            return
-        self.note([a for a in withheld if a.values.get("state") == "firing"], sink, True)
-        self.note(passed, sink)
-        self.note([a for a in withheld if a.values.get("state") != "firing"], sink, True)
+    def note(self, passed: list[Record], withheld: list[Record], sink: str = "") -> list[Record]:
+        """Note the alerts that came out of some transforms, and those that a filter kept back.
+
+        Return `passed`, with each resolution given the tags of its firing. `sink` is the sink that
+        the transforms belong to, if they are not the pipeline's own.
+        """
+        # An alert can fire and resolve in one batch with only one of the two withheld, so all
+        # firings are noted before the withheld resolutions.
+        for alert in filter(is_firing, withheld):
+            self._note_alert(alert, sink, is_withheld=True)
+        corrected = [
+            self._note_alert(record, sink, False) if record.kind == "alert" else record
+            for record in passed
+        ]
+        for alert in withheld:
+            if not is_firing(alert):
+                self._note_alert(alert, sink, is_withheld=True)
+        return corrected
 
     def note_sent(self, sink: str, records: list[Record]) -> None:
         """Note which firing alerts a sink is being given."""
-        for alert in (one for one in records if one.kind == "alert"):
-            if entry := self._active.get(alert.values.get("alert_id", "")):
+        for record in records:
+            is_alert = record.kind == "alert"
+            if is_alert and (entry := self._firing.get(record.values.get("alert_id", ""))):
                 entry.sinks.add(sink)
 
     def missing_resolutions(self, sink: str, records: list[Record]) -> list[Record]:
@@ -97,61 +85,66 @@ class AlertLog:
         A filter or `min_severity` can have changed since the firing, which the sink would then
         show for good.
         """
-        ids = {one.values.get("alert_id") for one in records if one.kind == "alert"}
+        ids = {record.values.get("alert_id") for record in records if record.kind == "alert"}
         needed = (entry.alert for entry in self.changes if sink in entry.sinks)
         return [alert for alert in needed if alert.values["alert_id"] not in ids]
 
-    def active(self, current: Iterable[Record] = ()) -> list[Record]:
-        """`current` has the counts and values of now, as the transforms hold them."""
-        now = {alert.values["alert_id"]: alert.values for alert in current}
+    def firing(self, current: Iterable[Record] = ()) -> list[Record]:
+        """Return every firing alert. Those in `current` get their present counts and values."""
+        latest = {alert.values["alert_id"]: alert.values for alert in current}
         return [
-            entry.alert.with_values(entry.alert.values | now.get(alert_id, {}))
-            for alert_id, entry in self._active.items()
+            entry.alert.with_values(entry.alert.values | latest.get(alert_id, {}))
+            for alert_id, entry in self._firing.items()
         ]
 
-    def active_for(self, sink: str) -> list[Record]:
+    def firing_for(self, sink: str) -> list[Record]:
         """Return the firing alerts that have come as far as this sink."""
-        entries = self._active.values()
-        return [one.alert for one in entries if one.origin in ("", sink) and not one.is_withheld]
-
-    def inherit(self, alert: Record, is_own: bool, sink: str, is_withheld: bool) -> None:
-        """Another copy has given it out."""
-        self._active[alert.values["alert_id"]] = LoggedAlert(alert, sink, is_withheld)
-        if is_own:
-            self._own.add(alert.values["alert_id"])
-
-    def forget(self, alert_ids: Iterable[Value]) -> None:
-        for alert_id in alert_ids:
-            self._active.pop(alert_id, None)
-            self._own.discard(alert_id)
-
-    def adopt(self, current: list[Record]) -> None:
-        """These are the agent's own, as they stand, and so must be resolved if their rules go."""
-        self._own = {alert.values["alert_id"] for alert in current}
-        for alert in self.active(current):
-            self._active[alert.values["alert_id"]].alert = alert
-
-    def move(self, alerts: list[Record], origin: str) -> None:
-        """Note whose transforms have these alerts now, as a sink may have been renamed."""
-        for alert in alerts:
-            if entry := self._active.get(alert.values["alert_id"]):
-                entry.origin = origin
-
-    def orphans(self, current: list[Record]) -> list[Record]:
-        gone = self._own.difference(alert.values["alert_id"] for alert in current)
-        self._own -= gone
-        return [entry.alert for alert_id, entry in self._active.items() if alert_id in gone]
+        return [
+            entry.alert
+            for entry in self._firing.values()
+            if entry.origin in ("", sink) and not entry.is_withheld
+        ]
 
     def entry(self, alert: Record) -> LoggedAlert | None:
-        return self._active.get(alert.values["alert_id"])
+        """Return what is known of this alert, if it is firing."""
+        return self._firing.get(alert.values["alert_id"])
 
-    def history(self) -> list[Record]:
-        records = (record for past in self._history.values() for record in _decode(past.data))
-        return sorted(records, key=lambda record: record.time_us)
+    def inherit(self, alert: Record, is_own: bool, sink: str, is_withheld: bool) -> None:
+        """List an alert that a Kafka partition's previous owner has already sent."""
+        self._firing[alert.values["alert_id"]] = LoggedAlert(alert, sink, is_withheld)
+        if is_own:
+            self._own_ids.add(alert.values["alert_id"])
+
+    def forget(self, alert_ids: Iterable[Value]) -> None:
+        """Stop listing these alerts, without resolving them."""
+        for alert_id in alert_ids:
+            self._firing.pop(alert_id, None)
+            self._own_ids.discard(alert_id)
+
+    def note_own_alerts(self, current: list[Record]) -> None:
+        """Note, before a reload, which alerts this agent has raised, and their present values."""
+        self._own_ids = {alert.values["alert_id"] for alert in current}
+        for alert in self.firing(current):
+            self._firing[alert.values["alert_id"]].alert = alert
+
+    def note_origin(self, alerts: list[Record], origin: str) -> None:
+        """Note which sink's transforms hold these alerts now, as the sink may have been renamed."""
+        for alert in alerts:
+            if entry := self.entry(alert):
+                entry.origin = origin
+
+    def take_orphans(self, current: list[Record]) -> list[Record]:
+        """Return this agent's firing alerts that no rule holds any more, for the caller to resolve.
+
+        `current` are the alerts that the rules do hold.
+        """
+        gone = self._own_ids.difference(alert.values["alert_id"] for alert in current)
+        self._own_ids -= gone
+        return [entry.alert for alert_id, entry in self._firing.items() if alert_id in gone]
 
     @contextlib.contextmanager
     def follow(self) -> Iterator[MemoryObjectReceiveStream[Record]]:
-        """Each firing and resolution from now on. It ends if its reader falls far behind."""
+        """Stream each firing and resolution from now on. It ends if its reader falls far behind."""
         send, receive = anyio.create_memory_object_stream[Record](_MOST_UNREAD)
         self._followers.add(send)
         with send, receive:
@@ -160,47 +153,54 @@ class AlertLog:
             finally:
                 self._followers.discard(send)
 
-    def state(self, current: list[Record]) -> State:
-        """Only the alerts in `current` are the agent's to resolve after a restart."""
-        own = {alert.values["alert_id"] for alert in current}
-        alerts = (alert for alert in self.active(current) if alert.values["alert_id"] in own)
-        state: State = {"alerts": [(self._active[a.values["alert_id"]].origin, a) for a in alerts]}
-        entries = ((key, entry) for key, entry in self._active.items() if key in own)
-        state[_ROUTES] = [(key, one.is_withheld, sorted(one.sinks)) for key, one in entries] or None
-        while self._changed:
-            past = self._history.get(series := self._changed.pop())
-            state[_HISTORY + "/".join(series)] = past and past.data
-        return state
+    def state(self, current: list[Record]) -> dict[str, Any]:
+        """Return what to save: the history, and the firing alerts that are in `current`.
 
-    def restore(self, state: State) -> None:
-        saved: Any = state.get("alerts", ())
-        for sink, alert in msgspec.convert(saved, list[tuple[str, Record]]):
-            self._active[alert.values["alert_id"]] = LoggedAlert(alert, sink)
-            self._own.add(alert.values["alert_id"])
-        for alert_id, is_withheld, sinks in state.get(_ROUTES, ()):
-            if entry := self._active.get(alert_id):
+        Those are the ones that this agent has raised, and so must resolve after a restart.
+        """
+        own_ids = {alert.values["alert_id"] for alert in current}
+        alerts, routes = [], []
+        for alert in self.firing(current):
+            if (alert_id := alert.values["alert_id"]) in own_ids:
+                entry = self._firing[alert_id]
+                alerts.append((entry.origin, alert))
+                routes.append((alert_id, entry.is_withheld, sorted(entry.sinks)))
+        return {_FIRING_KEY: alerts, _ROUTES_KEY: routes or None} | self.history.take_changes()
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Carry on from what `state` returned in an earlier run."""
+        for sink, alert in msgspec.convert(saved.get(_FIRING_KEY, ()), list[tuple[str, Record]]):
+            self._firing[alert.values["alert_id"]] = LoggedAlert(alert, sink)
+            self._own_ids.add(alert.values["alert_id"])
+        for alert_id, is_withheld, sinks in saved.get(_ROUTES_KEY, ()):
+            if entry := self._firing.get(alert_id):
                 entry.is_withheld, entry.sinks = is_withheld, set(sinks)
-        for key, saved in state.items():
-            if key.startswith(_HISTORY) and (records := msgspec.convert(saved, list[Record])):
-                self._keep(series := records[0].series, records + self._past(series))
+        self.history.restore(saved)
 
-    def _remember(self, record: Record) -> None:
-        own = [*self._past(record.series), record]
-        if len(own) > MOST_PER_DEVICE:
-            # A warning that comes and goes must not push out the one time that it mattered.
-            older = own[: -MOST_PER_DEVICE // 2]
-            victim = next((r for r in older if r.tags.get("severity") != "critical"), own[0])
-            own = [r for r in own if r.values["alert_id"] != victim.values["alert_id"]]
-        self._keep(record.series, own)
-
-    def _past(self, series: Series) -> list[Record]:
-        return _decode(self._history.get(series, _Past()).data)
-
-    def _keep(self, series: Series, records: list[Record]) -> None:
-        self._length += len(records) - self._history.pop(series, _Past()).length
-        self._history[series] = _Past(len(records), msgspec.json.encode(records))
-        self._changed.add(series)
-        while self._length > _MOST_IN_ALL:
-            series, past = self._history.popitem(last=False)
-            self._length -= past.length
-            self._changed.add(series)
+    def _note_alert(self, record: Record, sink: str, is_withheld: bool) -> Record:
+        """Note one firing or resolution, and return the record to pass on in its place."""
+        if (alert_id := record.values.get("alert_id")) is None:
+            return record
+        # A sink's transforms pass on the pipeline's alerts too, which have been noted already. The
+        # second test catches one that has both fired and resolved in this commit.
+        if is_firing(record) == (alert_id in self._firing):
+            return record
+        if sink and any(change.alert.values is record.values for change in self.changes):
+            return record
+        if (firing := self._firing.pop(alert_id, None)) is None:
+            self._firing[alert_id] = LoggedAlert(record, sink, is_withheld)
+            self.changes.append(self._firing[alert_id])
+        else:
+            # Pagers match the two by their tags, and the job that the firing named may be gone.
+            record = msgspec.structs.replace(record, tags=firing.alert.tags)
+            self.changes.append(replace(firing, alert=record))
+        self.history.add(record)
+        for listener in self._listeners:
+            listener(record, sink)
+        for follower in list(self._followers):
+            try:
+                follower.send_nowait(record)
+            except anyio.WouldBlock:
+                self._followers.remove(follower)
+                follower.close()
+        return record

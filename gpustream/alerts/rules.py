@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from gpustream.fields import lookup
 from gpustream.fields.catalog import CATALOG, CLOCK_EVENT_BITS
+from gpustream.fields.lookup import FieldName
 from gpustream.options import Duration, FromText, OptionError, Options, Span, between, not_empty
 from gpustream.records import Action, Entity, Severity
-from gpustream.transforms.base import FieldName
 from gpustream.units import format_duration
 from gpustream.wording import hint
 

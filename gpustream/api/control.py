@@ -12,13 +12,12 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gpustream.api import reports
 from gpustream.api.socket_file import listening
 from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl
 from gpustream.net.server import json_response
-from gpustream.runtime import job_inbox, operations
-from gpustream.runtime.agent import Agent
+from gpustream.runtime.job_inbox import JobRequest
+from gpustream.runtime.operations import Operations
 
 # So that a follower can tell a quiet agent from one that has stalled.
 _HEARTBEAT_SECONDS = 2.0
@@ -35,15 +34,18 @@ class _Release(msgspec.Struct):
 
 
 @contextlib.asynccontextmanager
-async def serving(runner: Agent) -> AsyncIterator[None]:
-    pipeline = runner.pipeline
+async def serving(operations: Operations) -> AsyncIterator[None]:
+    config = operations.config
     # A replay's alerts are not this node's, and must not be taken for them.
-    if not pipeline.socket and not any(one.live or one.is_partitioned for one in pipeline.sources):
+    if not config.socket and not config.is_about_the_present:
         yield
         return
-    with listening(pipeline.name, pipeline.socket) as listener:
+    with listening(config.name, config.socket) as listener:
         server = web.AppRunner(
-            _application(runner), access_log=None, handler_cancellation=True, shutdown_timeout=0.1
+            _application(operations),
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=0.1,
         )
         await server.setup()
         try:
@@ -54,23 +56,19 @@ async def serving(runner: Agent) -> AsyncIterator[None]:
             await server.cleanup()
 
 
-def _application(runner: Agent) -> web.Application:
-    flow = runner.flow
-
-    def require_running() -> None:
-        if runner.stopping.is_set():
-            raise GpustreamError("the agent is stopping")
-
+def _application(operations: Operations) -> web.Application:
     async def alerts(request: web.Request) -> web.Response:
-        return json_response(reports.alerts(runner))
+        return json_response(operations.alerts_report())
 
     async def history(request: web.Request) -> web.Response:
-        return json_response({"alerts": flow.ledger.history()})
+        return json_response({"alerts": operations.alert_history()})
 
     async def follow(request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
-        first = flow.ledger.history() if "history" in request.query else flow.alerts()
-        with flow.ledger.follow() as changes, contextlib.suppress(anyio.EndOfStream, OSError):
+        first = (
+            operations.alert_history() if "history" in request.query else operations.firing_alerts()
+        )
+        with operations.follow_alerts() as changes, contextlib.suppress(anyio.EndOfStream, OSError):
             await response.prepare(request)
             await response.write(jsonl.encode_lines(first))
             while True:
@@ -82,41 +80,34 @@ def _application(runner: Agent) -> web.Application:
 
     async def clear(request: web.Request) -> web.Response:
         wanted = await _body(request, _Clear)
-        outcomes = await operations.clear(runner, set(wanted.alert_ids), _peer(request))
+        outcomes = await operations.clear(set(wanted.alert_ids), _peer(request))
         return json_response({"outcomes": [outcome._asdict() for outcome in outcomes]})
 
     async def status(request: web.Request) -> web.Response:
-        return json_response(reports.status(runner))
+        return json_response(operations.status_report())
 
     async def overview(request: web.Request) -> web.Response:
-        return json_response(reports.overview(runner))
+        return json_response(operations.overview_report())
 
     async def reload(request: web.Request) -> web.Response:
-        require_running()
-        error = await runner.reloader.reload()
-        return json_response(
-            {"error": error, "problems": [] if error else runner.reloader.problems}
-        )
+        return json_response(await operations.reload())
 
     async def release(request: web.Request) -> web.Response:
-        require_running()
-        await runner.release.release((await _body(request, _Release)).seconds, _peer(request))
+        await operations.release_gpus((await _body(request, _Release)).seconds, _peer(request))
         return json_response({"error": None})
 
     async def resume(request: web.Request) -> web.Response:
-        require_running()
-        return json_response({"error": None, "open": await runner.release.resume(_peer(request))})
+        return json_response({"error": None, "open": await operations.resume_gpus(_peer(request))})
 
     async def jobs(request: web.Request) -> web.Response:
-        return json_response({"records": [report.job for report in runner.desk.reports()]})
+        return json_response({"records": [report.job for report in operations.job_reports()]})
 
     async def job(request: web.Request) -> web.Response:
-        wanted, verb = await _body(request, job_inbox.JobRequest), request.match_info["verb"]
+        wanted, verb = await _body(request, JobRequest), request.match_info["verb"]
         if verb == "show":
-            report, changed = runner.desk.latest(wanted.job_id), False
+            report, changed = operations.job_report(wanted.job_id), False
         else:
-            require_running()
-            act = runner.desk.start if verb == "start" else runner.desk.stop
+            act = operations.start_job if verb == "start" else operations.stop_job
             report, changed = await act(wanted, lambda: not request.transport)
         records = [report.job, *report.devices] if report else []
         return json_response({"error": None, "changed": changed, "records": records})

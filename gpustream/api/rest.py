@@ -9,9 +9,8 @@ import anyio
 import msgspec
 from aiohttp import web
 
-from gpustream.api import reports
 from gpustream.api.queries import Queries, Query
-from gpustream.config.loader import ApiOptions
+from gpustream.config.model import ApiOptions
 from gpustream.fields import rdc
 from gpustream.net.server import (
     Refusal,
@@ -22,9 +21,8 @@ from gpustream.net.server import (
     json_response,
     require_method,
 )
-from gpustream.runtime.agent import Agent
+from gpustream.runtime.operations import Operations
 from gpustream.sinks.current import CurrentState
-from gpustream.watch.engine import Engine
 
 LARGEST_BODY = 64 << 10
 MOST_METRICS = 128
@@ -43,9 +41,9 @@ class _Criteria(msgspec.Struct):
 
 
 @contextlib.asynccontextmanager
-async def serving(runner: Agent, options: ApiOptions) -> AsyncIterator[None]:
+async def serving(operations: Operations, options: ApiOptions) -> AsyncIterator[None]:
     with bind(options.listen) as listener:
-        api = _Api(runner, options, is_open_to_the_network(listener, options))
+        api = _Api(operations, options, is_open_to_the_network(listener, options))
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(Server("api", options, api.answer).run, listener)
             tasks.start_soon(api.queries.tend)
@@ -61,13 +59,13 @@ async def serving(runner: Agent, options: ApiOptions) -> AsyncIterator[None]:
 
 
 class _Api:
-    def __init__(self, runner: Agent, options: ApiOptions, is_open: bool) -> None:
-        self._runner, self._is_open = runner, is_open
-        self.queries = Queries(self._engines, options.expire_after)
+    def __init__(self, operations: Operations, options: ApiOptions, is_open: bool) -> None:
+        self._operations, self._is_open = operations, is_open
+        self.queries = Queries(operations.engines, options.expire_after)
         self._reports: dict[str, Callable[[], object]] = {
             "/v1/latest": lambda: {"samples": self._current.samples()},
-            "/v1/alerts": lambda: reports.alerts(runner),
-            "/v1/status": lambda: reports.status(runner),
+            "/v1/alerts": operations.alerts_report,
+            "/v1/status": operations.status_report,
             "/rdc/discovery": self._discovery,
         }
 
@@ -103,11 +101,7 @@ class _Api:
 
     @property
     def _current(self) -> CurrentState:
-        assert self._runner.flow.outlets.current
-        return self._runner.flow.outlets.current
-
-    def _engines(self) -> list[Engine]:
-        return self._runner.engines.engines() if self._runner.engines else []
+        return self._operations.current_state()
 
     def _gpus(self) -> dict[int, dict[str, str]]:
         if not (gpus := self.queries.gpus()):

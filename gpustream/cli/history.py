@@ -15,13 +15,13 @@ import click
 from gpustream.cli.logs import logging_to_stderr
 from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError, describe
-from gpustream.faults.dedup import FaultDeduplicator
 from gpustream.files import small_text
 from gpustream.node import default_host
 from gpustream.options import OptionError, Secret
 from gpustream.records import SLICES, Record
 from gpustream.sources.base import Source, SourceContext
 from gpustream.sources.replay import ReplayOptions, ReplaySource
+from gpustream.sources.services import AgentServices
 from gpustream.watch.pool import open_pool
 from gpustream.watch.selectors import parse_selection, selects
 from gpustream.wording import counted, printable
@@ -99,7 +99,7 @@ class History:
         host, count = printable(self.host or default_host()), 0
         since_us, until_us = _time_us(self.since, -math.inf), _time_us(self.until, math.inf)
         async with open_pool(host) as engines:
-            await source.open(SourceContext(host, engines, FaultDeduplicator()))
+            await source.open(SourceContext(host, _services=AgentServices(engines)))
             try:
                 while batch := await source.read():
                     for record in batch.records:

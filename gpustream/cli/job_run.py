@@ -26,7 +26,7 @@ from gpustream.jobs.job_events import job_start, job_stop, job_tags
 from gpustream.jobs.meter import names_device
 from gpustream.node import default_host, now_us
 from gpustream.records import SLICES, Record
-from gpustream.transforms.jobs.lifecycle import JobsOptions
+from gpustream.transforms.jobs.options import JobsOptions
 from gpustream.transforms.jobs.transform import Jobs
 from gpustream.watch.engine import Engine, WatchRequest
 from gpustream.watch.feed import Feed

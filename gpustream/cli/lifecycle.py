@@ -16,8 +16,9 @@ from gpustream.cli import systemd
 from gpustream.cli.hang_ups import HangUps
 from gpustream.cli.logs import logging_to_stderr
 from gpustream.cli.usage import Running
-from gpustream.config.loader import PipelineConfig
+from gpustream.config.model import PipelineConfig
 from gpustream.runtime.agent import Agent
+from gpustream.runtime.operations import Operations
 
 # The orderly way out takes 8 s at most. This is for a plugin that will not yield.
 EXIT_SECONDS = 9.0
@@ -34,7 +35,7 @@ def run(load: Callable[[], PipelineConfig], flags: Running, hang_ups: HangUps) -
     _tune_memory(_FLAT)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts a thread for each core
     pipeline = load()
-    if pipeline.is_fleet:
+    if not pipeline.policy.watches_this_node:
         _tune_memory(_QUICK)
         gc.set_threshold(50_000)  # or each batch is scanned several times on its way
     gc.freeze()  # the modules are here to stay, and need not be scanned again
@@ -43,36 +44,36 @@ def run(load: Callable[[], PipelineConfig], flags: Running, hang_ups: HangUps) -
 
 
 async def _run(pipeline: PipelineConfig, duration: float | None, hang_ups: HangUps) -> None:
-    runner = Agent(pipeline)
+    agent = Agent(pipeline)
     loop = asyncio.get_running_loop()
 
     def interrupt() -> None:
         _exit_after(EXIT_SECONDS)
         if not loop.is_closed():
-            loop.call_soon_threadsafe(runner.stop)
+            loop.call_soon_threadsafe(agent.stop)
 
     async def enforce_exit() -> None:
-        await runner.stopping.wait()
+        await agent.stopping.wait()
         _exit_after(EXIT_SECONDS)
 
     def hang_up(*_: object) -> None:
         if hang_ups.terminal_has_closed():
             interrupt()
         elif not loop.is_closed():
-            loop.call_soon_threadsafe(runner.reloader.ask)
+            loop.call_soon_threadsafe(agent.operations.request_reload)
 
     _on_signals(interrupt)
-    if pipeline.origin:
+    if pipeline.file:
         signal.signal(signal.SIGHUP, hang_up)
         if hang_ups.came_early:
             hang_up()
     elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, lambda *_: interrupt())
-    tasks = loop.create_task(enforce_exit()), loop.create_task(systemd.report(runner))
+    tasks = loop.create_task(enforce_exit()), loop.create_task(systemd.report(agent))
     status = 1
     try:
-        await runner.run(duration, _serving)
-        runner.require_nothing_lost()
+        await agent.run(duration, _serving)
+        agent.require_nothing_lost()
         status = 0
     finally:
         for task in tasks:
@@ -82,13 +83,13 @@ async def _run(pipeline: PipelineConfig, duration: float | None, hang_ups: HangU
 
 
 @contextlib.asynccontextmanager
-async def _serving(runner: Agent) -> AsyncIterator[None]:
+async def _serving(operations: Operations) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as stack:
-        await stack.enter_async_context(control.serving(runner))
-        if options := runner.pipeline.api:
+        await stack.enter_async_context(control.serving(operations))
+        if options := operations.config.api:
             from gpustream.api import rest
 
-            await stack.enter_async_context(rest.serving(runner, options))
+            await stack.enter_async_context(rest.serving(operations, options))
         yield
 
 

@@ -25,7 +25,7 @@ from gpustream.cli.usage import (
 from gpustream.errors import GpustreamError
 
 if TYPE_CHECKING:
-    from gpustream.config.loader import PipelineConfig
+    from gpustream.config.model import PipelineConfig
 
 _DEMO = Path(__file__).with_name("demo.yaml")
 _DEFAULT_PIPELINE = b"""

@@ -9,18 +9,18 @@ import anyio
 from gpustream.runtime.agent import Agent
 
 
-async def report(runner: Agent) -> None:
+async def report(agent: Agent) -> None:
     """From the event loop, whose stalling is the one failure that the agent cannot mend."""
     # Taken out, so that no child process speaks for the agent.
     if not (address := os.environ.pop("NOTIFY_SOCKET", "")):
         return
     period_us = os.environ.get("WATCHDOG_USEC", "")
     seconds = int(period_us) / 3e6 if period_us.isdecimal() and int(period_us) else None
-    await runner.started.wait()
+    await agent.started.wait()
     _send(address, b"READY=1")
-    while not runner.stopping.is_set():
+    while not agent.stopping.is_set():
         with anyio.move_on_after(seconds):
-            await runner.stopping.wait()
+            await agent.stopping.wait()
         _send(address, b"WATCHDOG=1")
     _send(address, b"STOPPING=1")
 

@@ -8,17 +8,17 @@ import click
 
 from gpustream.config import loader
 from gpustream.config.errors import BadPipeline
-from gpustream.config.loader import PipelineConfig
+from gpustream.config.model import PipelineConfig
 from gpustream.runtime import state_owner
 from gpustream.wording import counted, printable
 
 
 def summarise(path: Path, pipeline: PipelineConfig) -> None:
-    transforms = len(pipeline.transforms) + sum(len(b.transforms) for b in pipeline.branches)
+    transforms = len(pipeline.transforms) + sum(len(b.transforms) for b in pipeline.sinks)
     parts = (
         counted(len(pipeline.sources), "source"),
         counted(transforms, "transform"),
-        counted(len(pipeline.branches), "sink"),
+        counted(len(pipeline.sinks), "sink"),
     )
     click.echo(printable(f"{path} is valid: {', '.join(parts)}"))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from gpustream.config import registry
-from gpustream.config.loader import Settings
+from gpustream.config.model import Settings
 from gpustream.config.options_decoder import declared
 from gpustream.formats.record_schema import DIALECT
 from gpustream.options import FromText, Options, Secret

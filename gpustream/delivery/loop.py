@@ -1,7 +1,7 @@
 """Writes the records in one sink's queue to that sink.
 
 One task opens the sink and then makes one call at a time. Each call is the first of these that is
-due: a record out of turn, to see whether the server works (see `isolation`); a batch from the
+due: a record out of turn, to see whether the server works (see `failing_records`); a batch from the
 queue; another attempt at a record that was set aside; or a ping, if there is nothing to write.
 
 A batch that is rejected is halved until the records at fault are alone, and those go to the dead
@@ -34,13 +34,10 @@ from gpustream.sinks.base import (
 from gpustream.storage.queue import Queue
 from gpustream.storage.set_aside import SetAsideRecord
 from gpustream.storage.spool.lane import Lane
+from gpustream.timings import Timings
 from gpustream.wakeup import Signal
 
-FIRST_PAUSE_SECONDS = 0.25
-LONGEST_PAUSE_SECONDS = 5.0
 LONGEST_RETRY_AFTER_SECONDS = 600.0
-GIVE_UP_SECONDS = 900.0
-"""A record that has been set aside for this long can go to the dead letters."""
 # It takes this many failures that each came just after another record was written. While nothing
 # else is, the server may be down, and the record as good as any.
 _GIVE_UP_PROOFS = 3
@@ -63,10 +60,16 @@ class _Reopen(Exception):
 
 class Delivery:
     def __init__(
-        self, sink: Sink, queue: Queue, on_progress: Callable[[], None], letters: DeadLetters | None
+        self,
+        sink: Sink,
+        queue: Queue,
+        on_progress: Callable[[], None],
+        letters: DeadLetters | None,
+        timings: Timings,
     ) -> None:
         self.name, self.queue = str(sink.options.name), queue
-        self.health = SinkHealth(self.name, queue)
+        self.health = SinkHealth(self.name, queue, timings)
+        self._timings = timings
         self.letters = letters
         self._sink, self._on_progress = sink, on_progress
         self._limit = sink.most_at_once or sys.maxsize
@@ -74,7 +77,7 @@ class Delivery:
         self._out_of_turn = OutOfTurn(queue)
         self._next_out_of_turn: Record | None = None
         """The record that is to be written out of turn next."""
-        self._caller = SinkCaller(sink, queue, self.health, letters)
+        self._caller = SinkCaller(sink, queue, self.health, letters, timings)
         self._gathering = sink.options.flush_interval * _GATHERING_SHARE
         self._running, self._pause = anyio.CancelScope(), anyio.CancelScope()
         self._changed = Signal()
@@ -212,7 +215,7 @@ class Delivery:
             self._must_not_merge = True
             if len(lanes) == 1:
                 self.health.note_blockage(lane, error)
-                lane.held_until = anyio.current_time() + LONGEST_PAUSE_SECONDS
+                lane.held_until = anyio.current_time() + self._timings.sink_backoff.longest
             return
         except ReaderGone:
             raise
@@ -334,13 +337,13 @@ class Delivery:
         entry.first_failure = min(entry.first_failure, time.monotonic())
         is_proof = queue.counts.written > entry.written_before
         entry.proofs, entry.written_before = entry.proofs + is_proof, queue.counts.written
-        longest = LONGEST_PAUSE_SECONDS
+        backoff = self._timings.sink_backoff
         if entry.record.kind != "alert" and not self._waits_until_empty:
-            longest *= _NON_ALERT_BACKOFF_FACTOR
+            backoff = backoff._replace(longest=backoff.longest * _NON_ALERT_BACKOFF_FACTOR)
         asked = min(error.after, LONGEST_RETRY_AFTER_SECONDS) if isinstance(error, Retry) else 0.0
-        entry.next_attempt = now + max(_growing_pause(entry.failures, longest), seconds, asked)
+        entry.next_attempt = now + max(backoff.pause(entry.failures), seconds, asked)
         self._lanes_first_until = now + _LANES_SHARE * seconds
-        is_old = time.monotonic() - entry.first_failure >= GIVE_UP_SECONDS
+        is_old = time.monotonic() - entry.first_failure >= self._timings.give_up_record_after
         is_hopeless = is_old and is_proof and entry.proofs >= _GIVE_UP_PROOFS
         is_hopeless |= self._waits_until_empty and entry.failures >= _LAST_FAILURES_ASIDE
         if is_hopeless or queue.set_aside.is_full:
@@ -384,7 +387,7 @@ class Delivery:
 
     async def _back_off(self, asked: float) -> None:
         # At random, so that a fleet does not return to a recovering server all at once.
-        pause = _growing_pause(self.health.failures, LONGEST_PAUSE_SECONDS)
+        pause = self._timings.sink_backoff.pause(self.health.failures)
         pause = max(pause * random.uniform(0.5, 1), min(asked, LONGEST_RETRY_AFTER_SECONDS))
         self._ping_at = -math.inf if self._sink.ping_interval else math.inf
         if asked > 0:
@@ -395,10 +398,6 @@ class Delivery:
                 search.start_again()
         with anyio.CancelScope() as self._pause:
             await anyio.sleep(pause)
-
-
-def _growing_pause(failures: int, longest: float) -> float:
-    return float(min(FIRST_PAUSE_SECONDS * 2 ** min(failures - 1, 16), longest))
 
 
 def _is_about_the_server(error: Exception) -> bool:

@@ -15,12 +15,12 @@ from gpustream.errors import describe
 from gpustream.records import RECORDS_LOST, Record, is_fault_of_node
 from gpustream.sinks.base import PartlyRejected, Rejected, Retry, Sink
 from gpustream.storage.queue import Queue
+from gpustream.timings import Timings
 from gpustream.units import format_duration
 
 logger = logging.getLogger(__name__)
 
 CLOSE_SECONDS = 2.0
-_GRACE_SECONDS = 1.0
 
 
 class TimedOut(Retry):
@@ -39,8 +39,14 @@ class Rejections(NamedTuple):
 
 class SinkCaller:
     def __init__(
-        self, sink: Sink, queue: Queue, health: SinkHealth, letters: DeadLetters | None
+        self,
+        sink: Sink,
+        queue: Queue,
+        health: SinkHealth,
+        letters: DeadLetters | None,
+        timings: Timings,
     ) -> None:
+        self._timings = timings
         self.pacing = Pacing(queue, sink.options.timeout, may_grow=sink.is_remote)
         self.seconds = 0.0
         """How long the last call took."""
@@ -59,7 +65,9 @@ class SinkCaller:
             scope, commit = self._interruptible
             if commit < self._queue.last_alert_commit <= self._queue.released:
                 # One that would succeed is given the time to, or it would be sent twice.
-                left = _GRACE_SECONDS - (time.monotonic() - (self._health.busy_since or 0))
+                left = self._timings.suspect_write_grace - (
+                    time.monotonic() - (self._health.busy_since or 0)
+                )
                 scope.deadline = min(scope.deadline, anyio.current_time() + left)
 
     async def open(self) -> None:

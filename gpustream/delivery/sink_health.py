@@ -8,21 +8,20 @@ from gpustream.records import Record
 from gpustream.storage.queue import Queue
 from gpustream.storage.spool.lane import Lane
 from gpustream.throttle import Throttle
+from gpustream.timings import Timings
 from gpustream.units import format_duration, format_size
 from gpustream.wording import counted, still_trying
 
 logger = logging.getLogger(__name__)
 
-STALL_SECONDS = 5.0
-"""A write that has taken this long, or a record that has been set aside this long, is a problem."""
-_RELAPSE_SECONDS = 5.0
 # A sink cannot keep up if it is writing at this many looks in a row, each with a longer queue.
-_BACKLOG_LOOKS, _BACKLOG_LOOK_SECONDS = 4, 30.0
+_BACKLOG_LOOKS = 4
 _LEAST_RISE = 10
 
 
 class SinkHealth:
-    def __init__(self, name: str, queue: Queue) -> None:
+    def __init__(self, name: str, queue: Queue, timings: Timings) -> None:
+        self._timings = timings
         self.failures = 0
         """How many attempts in a row have failed."""
         self.has_worked = False
@@ -47,12 +46,14 @@ class SinkHealth:
         now = time.monotonic()
         if self.failures:
             return self._failure
-        if self.busy_since is not None and now - self.busy_since > STALL_SECONDS:
+        if self.busy_since is not None and now - self.busy_since > self._timings.sink_stall:
             return f"a write has been waiting for {format_duration(round(now - self.busy_since))}"
         if blocked := next((why for lane, why in self._blocked.items() if lane.size), None):
             return blocked
         entries = self._queue.set_aside.entries
-        if entries and (entries[0].is_inherited or now - entries[0].first_failure > STALL_SECONDS):
+        if entries and (
+            entries[0].is_inherited or now - entries[0].first_failure > self._timings.sink_stall
+        ):
             stuck = counted(len(entries), "record")
             why = self._aside_failure
             return f"the server accepts other records, but keeps failing {stuck}: {why}"
@@ -62,7 +63,7 @@ class SinkHealth:
 
     def look_at_backlog(self) -> None:
         """Call this every second or so, for `problem` to notice a sink that cannot keep up."""
-        if (now := time.monotonic()) - self._looked_at >= _BACKLOG_LOOK_SECONDS:
+        if (now := time.monotonic()) - self._looked_at >= self._timings.sink_backlog_check:
             queued = self._queue.counts.queued
             is_rising = self.busy_since is not None and queued > self._was_queued + _LEAST_RISE
             self._rises = self._rises + 1 if is_rising else 0
@@ -73,7 +74,7 @@ class SinkHealth:
             queued = counted(self._queue.counts.queued, "record")
             logger.info("%s: writing again (%s still queued)", self._name, queued)
             # The log must not end on good news while the sink is down again.
-            self._failure_log.note_recovery(_RELAPSE_SECONDS)
+            self._failure_log.note_recovery(self._timings.sink_relapse_log)
         self.failures, self._is_failure_logged = 0, False
         self.has_worked, self.is_rejecting = True, False
         if lane:

@@ -15,7 +15,7 @@ from gpustream.errors import GpustreamError, describe
 from gpustream.fields.catalog import CATALOG, SETS
 from gpustream.sources.kernel_log.kmsg import Kmsg
 from gpustream.sources.kernel_log.tail import Tail
-from gpustream.transforms.health.transform import HealthOptions
+from gpustream.transforms.health.options import HealthOptions
 
 # An event comes from the kernel log, for either vendor, unless these tables say otherwise.
 _EVENTS_OF_THE_AGENT = ("driver_crash",)

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from typing import Annotated
 
 from gpustream.errors import UnknownName
 from gpustream.fields import equivalents, outside
@@ -148,3 +149,7 @@ def value_type(name: str) -> type[Value] | None:
     if suffix in ("rate", "derivative", "mean"):
         return float if value_type(base) else None
     return value_type(base) if suffix in ("min", "max") else None
+
+
+FieldName = Annotated[str, canonical]
+"""An option of this type accepts a field under any of its names, and holds gpustream's name."""

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import msgspec
 
+from gpustream.compact import encode_compact
 from gpustream.fields.lookup import value_type
-from gpustream.records import SERIES_TAGS, VALUE_TYPES, VERSION, Kind, Record, Value, plain
+from gpustream.records import SERIES_TAGS, VALUE_TYPES, VERSION, Kind, Record, Value
 from gpustream.wording import printable_json, shorten
 
 # The last microsecond that fits line protocol's signed 64-bit nanoseconds: the year 2262.
@@ -30,7 +31,7 @@ class _KnownEnvelope(_Envelope, forbid_unknown_fields=True):
     pass
 
 
-_encoder = msgspec.json.Encoder(enc_hook=plain)
+_encoder = msgspec.json.Encoder(enc_hook=encode_compact)
 _decoder = msgspec.json.Decoder(_KnownEnvelope)
 
 

@@ -5,11 +5,11 @@ from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec.structs import asdict
 
+from gpustream.compact import CompactValues, SharedTags, can_be_compact
 from gpustream.fields.lookup import value_type
 from gpustream.formats import jsonl
-from gpustream.records import CompactValues, Record, SharedTags, can_be_compact
+from gpustream.records import Record
 
 _MOST_SERIES = 50_000
 _LONGEST_TAGS = 2048
@@ -30,8 +30,6 @@ class StreamDecoder:
         self._largest, self._more_tags = largest, more_tags
         self._shapes: dict[int, list[Any]] = {}
         """By the number of colons, which is a cheap guess at a sample's fields."""
-        self.is_compact = False
-        """Whether it may give `CompactValues`."""
         self._latest = _decoder(("up",))
         self._tags: dict[bytes, SharedTags] = {}
         self._older_tags: dict[bytes, SharedTags] = {}
@@ -47,7 +45,7 @@ class StreamDecoder:
             if not (sample := self._in_another_shape(data)):
                 return self._slowly(data)
         tags = self._tags.get(key := bytes(sample.tags)) or self._learn_tags(key, data)
-        values: Any = CompactValues(sample.values) if self.is_compact else asdict(sample.values)
+        values: Any = CompactValues(sample.values)
         return Record("sample", sample.time_us, tags, values)
 
     def age(self, time_us: int) -> None:

@@ -1,4 +1,5 @@
-"""Records as InfluxDB line protocol. docs/reference/records.md lists the characters it cannot hold."""
+"""Records as InfluxDB line protocol. docs/reference/records.md lists the characters it cannot
+hold."""
 
 import math
 import re
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import astuple
 
+from gpustream.compact import CompactValues, SharedTags
 from gpustream.fields.lookup import value_type
-from gpustream.records import CompactValues, Record, SharedTags, Value
+from gpustream.records import Record, Value
 from gpustream.wording import UNPRINTABLE, printable
 
 BACKSLASH_STAND_IN = "\N{REVERSE SOLIDUS OPERATOR}"

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from gpustream.records import Record, Value, info_event
+from gpustream.events import info_event
+from gpustream.records import Record, Value
 
 LONGEST_NAME = 1024
 Origin = Literal["command", "cgroup", "folder", "kubelet"]

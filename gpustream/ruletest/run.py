@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from gpustream.config.loader import PipelineConfig
+from gpustream.config.model import PipelineConfig
 from gpustream.records import Record
 from gpustream.ruletest import inputs
 from gpustream.ruletest.cases import Case, Expected
-from gpustream.runtime.chain import TransformChain, advance_to
+from gpustream.runtime.chain import TransformChain
+from gpustream.runtime.steps import Advance, Finish
 from gpustream.units import microseconds
 from gpustream.watch.selectors import names_gpu
 
@@ -28,13 +29,13 @@ def run(case: Case, pipeline: PipelineConfig) -> Result:
         passed = []
         if record.time_us > now_us:
             now_us = record.time_us
-            passed = chain.process([], advance_to(dict.fromkeys(hosts, now_us - 1)))
+            passed = chain.process([], Advance(dict.fromkeys(hosts, now_us - 1)))
         hosts[record.tags["host"]] = None
         passed += chain.process([record.with_tags(pipeline.tags)])
         output += (one for one in passed if one.kind == "alert")
     end_us = max(now_us, inputs.START_US + microseconds(case.until or 0))
-    output += chain.process([], advance_to(dict.fromkeys(hosts, end_us)))
-    output += chain.process([], lambda transform, _: transform.finish())
+    output += chain.process([], Advance(dict.fromkeys(hosts, end_us)))
+    output += chain.process([], Finish())
     alerts = [record for record in output if record.kind == "alert"]
     pairs = _pair(case.expect, alerts)
     unexpected = [alert for at, alert in enumerate(alerts) if at not in pairs]

@@ -1,44 +1,23 @@
-"""Runs transforms one after another, and keeps a plugin's mistakes from spreading."""
+"""Runs a list of transforms one after another, and saves and restores their state."""
 
-import logging
-import math
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import msgspec
 
 from gpustream.component import Component
-from gpustream.config.registry import is_built_in
 from gpustream.errors import describe
-from gpustream.formats import jsonl
-from gpustream.records import PartitionTime, Record
-from gpustream.sources.base import Source
-from gpustream.throttle import Throttle
-from gpustream.transforms.base import DurableTotals, Transform
+from gpustream.records import Record
+from gpustream.runtime.plugin_guard import PluginGuard
+from gpustream.runtime.steps import Step
+from gpustream.transforms.base import Transform
+from gpustream.transforms.capabilities import DurableTotals
 from gpustream.transforms.filter import Filter
-
-logger = logging.getLogger(__name__)
-
-Then = Callable[[Transform, int], list[Record]] | None
-"""What to ask of each transform after a batch, given the lag before it: to advance, or finish."""
-
-
-def advance_to(times: dict[str, int]) -> Then:
-    """Each host's time has come this far."""
-    return lambda transform, lag_us: [
-        record
-        for host, time_us in times.items()
-        for record in transform.advance(time_us - lag_us, host)
-    ]
-
-
-def is_same(old: Component, new: Component) -> bool:
-    return type(old) is type(new) and old.options == new.options
 
 
 class TransformErrors(NamedTuple):
-    """What has gone wrong in one transform."""
+    """This sums up what has gone wrong in one transform. `PluginGuard` explains the figures."""
 
     transform: Transform
     key: str
@@ -47,126 +26,113 @@ class TransformErrors(NamedTuple):
     failed_at: float
 
 
-class PluginGuard:
-    """Checks what a plugin makes, since one bad record could spoil a batch for every sink."""
-
-    def __init__(self, component: Source | Transform) -> None:
-        self._name = component.options.name
-        self._trusted = is_built_in(component)
-        self._throttle = Throttle()
-        self._count = 0
-        self.left_out = 0
-        """How many bad records it has made."""
-        self.bypassed = 0
-        """This counts the records that went on unchanged because the transform raised."""
-        self.failed_at = -math.inf
-        self.may_drop_alerts = isinstance(component, Filter) or not self._trusted
-
-    def admit(self, records: list[Record], known: Iterable[Record] = ()) -> list[Record]:
-        if self._trusted:
-            return records
-        unchanged = set(map(id, known))
-        admitted = []
-        for record in records:
-            try:
-                admitted.append(record if id(record) in unchanged else jsonl.checked(record))
-            except jsonl.BadRecord as error:
-                self.left_out += 1
-                self.complain(f"made a bad record, which is left out: {error}")
-        return admitted
-
-    def complain(self, message: str) -> None:
-        self._count += 1
-        if self._throttle.allows():
-            logger.error("%s: %s (%d so far)", self._name, message, self._count)
+class _Stage(NamedTuple):
+    transform: Transform
+    guard: PluginGuard
+    lag_us: int
+    """The transforms before this one may hold a record back for this long."""
 
 
 class TransformChain:
-    def __init__(self, transforms: list[Transform], key: str = "", lag_us: int = 0) -> None:
-        """`key` begins the keys that its transforms' state is stored under."""
-        self.transforms = transforms
-        self.lag_us = lag_us
-        self.key = key
+    """This is either the pipeline's own list of transforms, or the list of one sink.
+
+    If a transform raises, the batch goes on without it, so that no record is lost.
+    """
+
+    def __init__(
+        self, transforms: list[Transform], key: str = "", upstream: "TransformChain | None" = None
+    ) -> None:
+        """`key` is the prefix of the keys that the transforms' state is saved under.
+
+        For a sink's chain, `upstream` is the pipeline's chain, which records pass through first.
+        """
+        self.transforms, self.key = transforms, key
+        self.lag_us: int = upstream.lag_us if upstream else 0
+        """A record can come out of the chain this long after its time."""
         self.withheld: list[Record] = []
-        """The alerts that a transform did not pass on in the last call of `process`."""
-        self.upstream: TransformChain | None = None
-        """For a sink's chain, the pipeline's own, whose jobs its alerts should name too."""
+        """These are the alerts that a transform did not pass on in the last call of `process`."""
+        self._upstream = upstream
         self._stages = []
         for transform in transforms:
-            self._stages.append((transform, PluginGuard(transform), self.lag_us))
+            self._stages.append(_Stage(transform, PluginGuard(transform), self.lag_us))
             self.lag_us += transform.lag_us
 
-    def process(self, records: list[Record], then: Then = None) -> list[Record]:
+    def process(self, records: list[Record], step: Step | None = None) -> list[Record]:
+        """Return what comes out of the last transform, given these records and then `step`."""
         self.withheld = []
         for transform, guard, lag_us in self._stages:
             try:
                 output = transform.process(records) if records else []
-                if then:
-                    output = output + then(transform, lag_us)
+                if step:
+                    output = output + step.apply(transform, lag_us)
                 output = guard.admit(output, records)
-                if guard.may_drop_alerts:
+                if not guard.is_trusted or isinstance(transform, Filter):
                     self.withheld += _alerts_left_out(records, output)
                 records = output
             except Exception as error:
                 guard.bypassed += sum(record.kind != "alert" for record in records)
                 guard.failed_at = time.monotonic()
-                guard.complain(f"failed, so a batch passes it by: {describe(error)}")
-        for transform in self.transforms + (self.upstream.transforms if self.upstream else []):
+                guard.log_error(f"failed, so a batch goes on unchanged: {describe(error)}")
+        # An alert names its job even if `jobs` stands before the rule that raised it.
+        for transform in self.transforms + (self._upstream.transforms if self._upstream else []):
             if isinstance(transform, DurableTotals):
                 records = transform.label(records)
                 self.withheld = self.withheld and transform.label(self.withheld)
         return records
 
     def filters_out(self, alert: Record) -> bool:
-        return any(isinstance(one, Filter) and not one.process([alert]) for one in self.transforms)
+        """Return whether a `filter` in this chain would keep the alert back."""
+        filters = (transform for transform in self.transforms if isinstance(transform, Filter))
+        return any(not each.process([alert]) for each in filters)
 
     def transform_errors(self) -> list[TransformErrors]:
         return [
             TransformErrors(
-                one,
-                self.key_of(one),
-                guard.left_out + one.left_out,
+                transform,
+                self.key_of(transform),
+                guard.left_out + transform.left_out,
                 guard.bypassed,
                 guard.failed_at,
             )
-            for one, guard, _ in self._stages
+            for transform, guard, _ in self._stages
         ]
 
-    def turn_to(self, clock: PartitionTime) -> None:
-        for transform in self.transforms:
-            transform.turn_to(clock)
-
     def forget(self, hosts: Collection[str]) -> None:
+        """Make every transform drop its state about these hosts."""
         for transform, guard, _ in self._stages:
             try:
                 for host in hosts:
                     transform.forget(host)
             except Exception as error:
-                guard.complain(f"failed to forget a host: {describe(error)}")
+                guard.log_error(f"failed to forget a host: {describe(error)}")
 
     def alerts(self) -> list[Record]:
-        alerts = []
+        """Return the alerts that the transforms have raised and not yet resolved."""
+        alerts: list[Record] = []
         for transform, guard, _ in self._stages:
             try:
-                alerts += [a for a in guard.admit(transform.alerts()) if "alert_id" in a.values]
+                listed = guard.admit(transform.alerts())
+                alerts += (alert for alert in listed if "alert_id" in alert.values)
             except Exception as error:
-                guard.complain(f"failed to list its alerts: {describe(error)}")
+                guard.log_error(f"failed to list its alerts: {describe(error)}")
         return alerts
 
-    def state(self, only_pressing: bool = False) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
+        """Return the whole state of every transform, under the keys that it is saved with."""
         state: dict[str, Any] = {}
         for transform, guard, _ in self._stages:
-            if only_pressing and not (isinstance(transform, DurableTotals) and transform.is_busy()):
-                continue
-            if isinstance(transform, DurableTotals) and not only_pressing:
+            if isinstance(transform, DurableTotals):
                 key = self.key_of(transform)
                 state |= {f"{key}#{slot}": data for slot, data in transform.archive().items()}
-            try:
-                if (snapshot := transform.snapshot()) is not None:
-                    saved = {"type": transform.stored_as, "state": snapshot}
-                    state[self.key_of(transform)] = msgspec.Raw(msgspec.json.encode(saved))
-            except Exception as error:
-                guard.complain(f"its state cannot be saved: {describe(error)}")
+            state |= self._snapshot(transform, guard)
+        return state
+
+    def running_totals(self) -> dict[str, Any]:
+        """Return only the part of `state` that must be saved every second."""
+        state: dict[str, Any] = {}
+        for transform, guard, _ in self._stages:
+            if isinstance(transform, DurableTotals) and transform.must_save_each_second():
+                state |= self._snapshot(transform, guard)
         return state
 
     def restore(self, state: dict[str, Any], keys: dict[Transform, list[str]]) -> None:
@@ -177,28 +143,50 @@ class TransformChain:
                     if (saved := state.get(key)) and saved["type"] == transform.stored_as:
                         transform.restore(saved["state"])
                     if isinstance(transform, DurableTotals):
-                        items = [v for k, v in state.items() if k.startswith(f"{key}#")]
+                        items = [item for name, item in state.items() if name.startswith(f"{key}#")]
                         transform.restore_archive(items)
                 except Exception as error:
                     why = describe(error)
-                    guard.complain(f"starts afresh, as its saved state is of no use: {why}")
+                    guard.log_error(f"starts afresh, as its saved state cannot be used: {why}")
 
-    def carry_over(self, old: "TransformChain") -> list[Transform]:
-        """Takes those of `old` that have not changed in place of its own, and returns them."""
-        kept = []
-        for number, (transform, _, lag_us) in enumerate(self._stages):
-            if same := next((s for s in old._stages if is_same(s[0], transform)), None):
-                self._stages[number] = same[0], same[1], lag_us
-                kept.append(same[0])
-        self.transforms = [stage[0] for stage in self._stages]
-        return kept
+    def reuse_unchanged(self, old: "TransformChain") -> list[Transform]:
+        """At a reload, keep the old instance of each transform whose options are the same.
+
+        Return those instances.
+        """
+        reused = []
+        for number, stage in enumerate(self._stages):
+            alike = (other for other in old._stages if is_same(other.transform, stage.transform))
+            if same := next(alike, None):
+                self._stages[number] = same._replace(lag_us=stage.lag_us)
+                reused.append(same.transform)
+        self.transforms = [stage.transform for stage in self._stages]
+        return reused
 
     def key_of(self, transform: Transform) -> str:
+        """Return the key that the transform's state is saved under."""
         return f"{self.key}{transform.options.name}"
+
+    def _snapshot(self, transform: Transform, guard: PluginGuard) -> dict[str, Any]:
+        try:
+            if (snapshot := transform.snapshot()) is not None:
+                saved = {"type": transform.stored_as, "state": snapshot}
+                return {self.key_of(transform): msgspec.Raw(msgspec.json.encode(saved))}
+        except Exception as error:
+            guard.log_error(f"its state cannot be saved: {describe(error)}")
+        return {}
+
+
+def is_same(old: Component, new: Component) -> bool:
+    """Return whether a reload has left a component's type and options as they were."""
+    return type(old) is type(new) and old.options == new.options
 
 
 def _alerts_left_out(before: list[Record], after: list[Record]) -> list[Record]:
-    if not (alerts := [one for one in before if one.kind == "alert"]):
+    def identity(alert: Record) -> object:
+        return alert.values.get("alert_id"), alert.values.get("state")
+
+    if not (alerts := [record for record in before if record.kind == "alert"]):
         return []
-    passed = {(r.values.get("alert_id"), r.values.get("state")) for r in after if r.kind == "alert"}
-    return [a for a in alerts if (a.values.get("alert_id"), a.values.get("state")) not in passed]
+    passed = {identity(record) for record in after if record.kind == "alert"}
+    return [alert for alert in alerts if identity(alert) not in passed]

@@ -1,4 +1,7 @@
-"""`validate --connect`: tries each part of a pipeline that reaches outside, and writes nothing."""
+"""Tries each part of a pipeline that reaches outside the agent, for `validate --connect`.
+
+Nothing is written to any sink.
+"""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -8,12 +11,12 @@ from typing import NamedTuple
 import anyio
 
 from gpustream import places
-from gpustream.config.loader import PipelineConfig
+from gpustream.config.model import PipelineConfig
 from gpustream.errors import GpustreamError, Unproven, describe
-from gpustream.faults.dedup import FaultDeduplicator
 from gpustream.net import server
 from gpustream.net.listen_options import Address
 from gpustream.sources.base import SourceContext
+from gpustream.sources.services import AgentServices
 from gpustream.units import format_duration
 from gpustream.watch.pool import open_pool
 
@@ -23,50 +26,57 @@ _SOURCE_SECONDS = 90.0
 
 
 class CheckResult(NamedTuple):
+    """This says whether one source, sink or setting works, with what was found or went wrong."""
+
     part: str
     name: str
     works: bool
     detail: str
     is_proven: bool = True
+    """This is false if nothing failed, but only a write could show that the part works."""
 
 
-async def try_all(pipeline: PipelineConfig) -> list[CheckResult]:
-    trials: dict[int, CheckResult] = {}
+async def try_all(config: PipelineConfig) -> list[CheckResult]:
+    """Try the sinks all at once, the sources one by one, and then the agent's folders and port."""
+    sink_results: dict[int, CheckResult] = {}
 
     async def try_sink(number: int) -> None:
-        sink = pipeline.branches[number].sink
-        probe = partial(sink.probe, pipeline.host)
-        trials[number] = await _try("sink", sink.options.name, probe, _SINK_SECONDS)
+        sink = config.sinks[number].sink
+        probe = partial(sink.probe, config.host)
+        sink_results[number] = await _try("sink", sink.options.name, probe, _SINK_SECONDS)
 
     async with anyio.create_task_group() as tasks:
-        for number in range(len(pipeline.branches)):
+        for number in range(len(config.sinks)):
             tasks.start_soon(try_sink, number)
-        sources = await _try_sources(pipeline)
-    own = []
+        sources = await _try_sources(config)
+    agent_results = []
     folders = {
-        "state_dir": pipeline.state_dir,
-        "socket": pipeline.socket and pipeline.socket.parent,
+        "state_dir": config.state_dir,
+        "socket": config.socket and config.socket.parent,
     }
     for key, folder in folders.items():
         if folder:
-            own.append(await _try("agent", key, partial(_folder, key, folder), None))
-    if pipeline.api:
-        own.append(await _try("agent", "api", partial(_port, pipeline.api.listen), None))
-    return [*sources, *(trials[number] for number in sorted(trials)), *own]
+            agent_results.append(await _try("agent", key, partial(_folder, key, folder), None))
+    if config.api:
+        agent_results.append(await _try("agent", "api", partial(_port, config.api.listen), None))
+    return [*sources, *(sink_results[number] for number in sorted(sink_results)), *agent_results]
 
 
-async def _try_sources(pipeline: PipelineConfig) -> list[CheckResult]:
-    async with open_pool(pipeline.host) as engines:
-        context = SourceContext(pipeline.host, engines, FaultDeduplicator())
+async def _try_sources(config: PipelineConfig) -> list[CheckResult]:
+    async with open_pool(config.host) as engines:
+        context = SourceContext(config.host, _services=AgentServices(engines))
         return [
-            await _try("source", one.options.name, partial(one.probe, context), _SOURCE_SECONDS)
-            for one in sorted(pipeline.sources, key=lambda one: one.reads_first)
+            await _try(
+                "source", source.options.name, partial(source.probe, context), _SOURCE_SECONDS
+            )
+            for source in sorted(config.sources, key=lambda source: source.traits.reads_first)
         ]
 
 
 async def _try(
     part: str, name: str | None, probe: Callable[[], Awaitable[str]], seconds: float | None
 ) -> CheckResult:
+    """Run one probe under a deadline, and turn whatever happens into a result."""
     try:
         with anyio.move_on_after(seconds):
             return CheckResult(part, str(name), True, await probe())

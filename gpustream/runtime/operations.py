@@ -1,103 +1,282 @@
-"""What an operator can ask of a running agent."""
+"""Offers everything that a command or an HTTP client may ask of a running agent.
+
+`api/` and `cli/` use only this class, so the rest of the runtime can change without them.
+"""
 
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from itertools import takewhile
 from typing import NamedTuple
 
-from gpustream.alerts.defaults import MISSING
-from gpustream.alerts.engine import RuleTransform
-from gpustream.config.registry import is_built_in
-from gpustream.records import AGENT_RULES, RECORDS_LOST, SINK_DOWN, Record
-from gpustream.runtime.agent import Agent
-from gpustream.runtime.pipeline import own_event
-from gpustream.transforms.filter import Filter
+import anyio
+from anyio.streams.memory import MemoryObjectReceiveStream
 
-_OF_THE_ALERT = ("rule", "severity", "code")
+from gpustream import events
+from gpustream.alerts.defaults import MISSING
+from gpustream.alerts.engine import RuleEngine
+from gpustream.config.model import PipelineConfig
+from gpustream.config.registry import is_built_in
+from gpustream.errors import GpustreamError
+from gpustream.jobs.accounting import JobReport
+from gpustream.node import now_us
+from gpustream.records import AGENT_RULES, RECORDS_LOST, SINK_DOWN, Record
+from gpustream.runtime.gpu_presence import GpuPresence
+from gpustream.runtime.gpu_release import GpuRelease
+from gpustream.runtime.job_inbox import JobRequest
+from gpustream.runtime.job_requests import JobRequests
+from gpustream.runtime.open_drivers import OpenDrivers
+from gpustream.runtime.pipeline import Pipeline
+from gpustream.runtime.reload import Reloader
+from gpustream.runtime.self_metrics import SelfMetrics
+from gpustream.runtime.source_set import SourceSet
+from gpustream.sinks.current import CurrentState
+from gpustream.storage.store import Store
+from gpustream.transforms.filter import Filter
+from gpustream.transforms.jobs.transform import Jobs
+from gpustream.watch.engine import Engine
+
+_ALERT_TAGS = ("rule", "severity", "code")
 _BLIND_AFTER_FAILURE_SECONDS = 60.0
+_MOST_SAMPLES_IN_OVERVIEW = 2048
 
 
 class ClearResult(NamedTuple):
+    """This says what `clear` did with one alert."""
+
     alert: Record
-    """Its resolution, unless that was refused."""
+    """This is the alert's resolution, or its firing record if clearing it was refused."""
     refused: str | None
 
 
-def blind_spots(runner: Agent) -> list[str]:
-    """Why a fault could be going unnoticed."""
-    spots = [f"{i.name}: {spot}" for i in runner.inlets.intakes if (spot := i.blind_spot())]
-    if runner.stopping.is_set():
-        spots = ["the agent is stopping"]
-    transforms = runner.flow.transforms()
-    judging = [one for one in transforms if isinstance(one, RuleTransform) and one.watches_health]
-    if not judging and all(map(is_built_in, transforms)) and not runner.pipeline.is_fleet:
-        spots.append("the pipeline has no rules; add `health` to its transforms")
-    spots += (spot for one in judging for spot in one.blind_spots())
-    spots += (
-        f"{one.key} has just failed on some records, so its rules have not judged them"
-        for one in runner.flow.transform_errors()
-        if one.transform in judging
-        if time.monotonic() - one.failed_at < _BLIND_AFTER_FAILURE_SECONDS
-    )
-    before_rules = takewhile(lambda one: one not in judging, runner.pipeline.transforms)
-    spots += (
-        f"the filter {one.options.name!r} lets no GPU's samples through to the rules"
-        for one in (before_rules if set(judging) & set(runner.pipeline.transforms) else ())
-        if isinstance(one, Filter) and one.hides_every_gpu
-    )
-    spots += runner.presence.blind_spots()
-    if runner.store.is_unread:
-        spots.append(f"what was firing before the start is unknown, as {runner.store.problem}")
-    return [" ".join(spot.split()) for spot in spots]
+class Operations:
+    """A method that cannot do what was asked raises GpustreamError, with a message for the user."""
 
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        store: Store,
+        sources: SourceSet,
+        drivers: OpenDrivers,
+        presence: GpuPresence,
+        metrics: SelfMetrics,
+        reloader: Reloader,
+        gpu_release: GpuRelease,
+        jobs: JobRequests,
+        stopping: anyio.Event,
+    ) -> None:
+        self._pipeline, self._store, self._sources = pipeline, store, sources
+        self._drivers, self._presence, self._metrics = drivers, presence, metrics
+        self._reloader, self._gpu_release, self._jobs = reloader, gpu_release, jobs
+        self._stopping = stopping
 
-def suppressed(runner: Agent) -> list[Record]:
-    """Return the alerts that are silent because another speaks for them."""
-    transforms = runner.flow.transforms()
-    return [a for one in transforms if isinstance(one, RuleTransform) for a in one.suppressed()]
+    @property
+    def config(self) -> PipelineConfig:
+        """This is the pipeline that is running now."""
+        return self._pipeline.config
 
+    def engines(self) -> list[Engine]:
+        """Return the engine of each open GPU driver."""
+        return self._drivers.engines()
 
-def rule_names(runner: Agent) -> list[str] | None:
-    """None if a plugin may have more."""
-    transforms = runner.flow.transforms()
-    if not all(map(is_built_in, transforms)):
-        return None
-    own = (one.rules for one in transforms if isinstance(one, RuleTransform))
-    return [*AGENT_RULES, *(rule.name for rules in own for rule in rules)]
+    def current_state(self) -> CurrentState:
+        """Return the latest values of the pipeline's output."""
+        return self._pipeline.sinks.current_state()
 
+    def status_report(self) -> dict[str, object]:
+        """Return what `gpustream status` shows."""
+        return {"samples": self._metrics.samples()}
 
-async def clear(runner: Agent, alert_ids: set[str], user: str) -> list[ClearResult]:
-    """One outcome for each of these alerts that was firing."""
-    flow, outcomes = runner.flow, []
-    rule_transforms = [one for one in flow.transforms() if isinstance(one, RuleTransform)]
-    owners = {alert.values["alert_id"]: one for one in rule_transforms for alert in one.alerts()}
-    last_us = 0
-    for alert in [alert for alert in flow.alerts() if alert.values["alert_id"] in alert_ids]:
+    def alerts_report(self) -> dict[str, object]:
+        """Return what `gpustream alerts` needs in order to say whether the node is healthy."""
+        engines = self._rule_engines()
+        rules = [*AGENT_RULES, *(rule.name for engine in engines for rule in engine.rules)]
+        return {
+            "alerts": self.firing_alerts(),
+            "suppressed": [alert for engine in engines for alert in engine.suppressed()],
+            "blind": self.blind_spots(),
+            "gpus": self._drivers.gpus(),
+            "failing": [sink.name for sink in self._pipeline.sinks.running if sink.is_failing()],
+            # A plugin may raise alerts under any name, so with one the list is unknown.
+            "rules": rules if all(map(is_built_in, self._pipeline.transforms())) else None,
+        }
+
+    def overview_report(self) -> dict[str, object]:
+        """Return what `gpustream top` shows."""
+        current = self.current_state()
+        samples = [
+            each for each in current.samples() if each.tags["entity"] not in ("link", "component")
+        ]
+        samples.sort(key=lambda sample: (sample.tags["entity"] != "gpu", sample.tags["host"]))
+        left_out = samples[_MOST_SAMPLES_IN_OVERVIEW:]
+        # The transform's totals are up to date, while its last records can be a minute old.
+        counters = self._pipeline.transforms_of(Jobs)
+        watched = (source.fields() for source in self.config.sources)
+        return {
+            "samples": samples[:_MOST_SAMPLES_IN_OVERVIEW],
+            "left_out": sum(sample.tags["entity"] == "gpu" for sample in left_out),
+            "alerts": self.firing_alerts(),
+            "jobs": counters[-1].running(now_us()) if counters else current.jobs(),
+            "components": self._metrics.samples(),
+            "blind": self.blind_spots(),
+            "watches_processes": any(
+                fields is None or "process_memory_bytes" in fields for fields in watched
+            ),
+        }
+
+    def firing_alerts(self) -> list[Record]:
+        """Return every firing alert, with its present count and value."""
+        return self._pipeline.alerts()
+
+    def alert_history(self) -> list[Record]:
+        """Return the recent firings and resolutions, oldest first."""
+        return self._pipeline.alert_log.history.records()
+
+    def follow_alerts(self) -> AbstractContextManager[MemoryObjectReceiveStream[Record]]:
+        """Stream each firing and resolution from now on."""
+        return self._pipeline.alert_log.follow()
+
+    def blind_spots(self) -> list[str]:
+        """Return the reasons why a fault could be going unnoticed.
+
+        While there is any, the node is reported as unknown, and never as healthy.
+        """
+        spots = [
+            f"{source.name}: {spot}"
+            for source in self._sources.running
+            if (spot := source.blind_spot())
+        ]
+        if self._stopping.is_set():
+            spots = ["the agent is stopping"]
+        spots += self._blind_spots_of_rules() + self._presence.blind_spots()
+        if self._store.is_unread:
+            spots.append(f"what was firing before the start is unknown, as {self._store.problem}")
+        return [" ".join(spot.split()) for spot in spots]
+
+    async def clear(self, alert_ids: set[str], user: str) -> list[ClearResult]:
+        """Resolve these alerts at an operator's request, unless their faults are still there.
+
+        There is one result for each of them that was firing. It is saved before this returns.
+        """
+        engines = self._rule_engines()
+        owners = {
+            alert.values["alert_id"]: engine for engine in engines for alert in engine.firing()
+        }
+        results, time_us = [], 0
+        for alert in self.firing_alerts():
+            if (alert_id := alert.values["alert_id"]) not in alert_ids:
+                continue
+            time_us = max(now_us(), time_us + 1)
+            if alert_id in owners:
+                refused = self._clear_alert_of_rule(alert, owners[alert_id], user, time_us)
+            else:
+                refused = self._clear_other_alert(alert, user)
+            results.append(ClearResult(alert, refused))
+        latest = {record.values["alert_id"]: record for record in self.alert_history()}
+        await self._store.flush()
+        return [
+            ClearResult(alert if refused else latest.get(alert.values["alert_id"], alert), refused)
+            for alert, refused in results
+        ]
+
+    def request_reload(self) -> None:
+        """Start a reload of the pipeline file, without waiting for its result."""
+        self._reloader.request()
+
+    async def reload(self) -> dict[str, object]:
+        """Reload the pipeline file. Return why that was refused, or which sources did not open."""
+        self._require_running()
+        error = await self._reloader.reload()
+        return {"error": error, "problems": [] if error else self._reloader.problems}
+
+    async def release_gpus(self, seconds: float, user: str) -> None:
+        """Close the drivers for at most this long, so that a GPU can be reset."""
+        self._require_running()
+        await self._gpu_release.release(seconds, user)
+
+    async def resume_gpus(self, user: str) -> bool:
+        """Take the GPUs back, and return whether their drivers are open yet."""
+        self._require_running()
+        return await self._gpu_release.resume(user)
+
+    def job_reports(self) -> list[JobReport]:
+        """Return the totals of the ended jobs, oldest first, and then of the open ones."""
+        return self._jobs.reports()
+
+    def job_report(self, job_id: str) -> JobReport | None:
+        """Return the totals of the latest job with this id."""
+        return self._jobs.latest(job_id)
+
+    async def start_job(
+        self, request: JobRequest, has_hung_up: Callable[[], bool]
+    ) -> tuple[JobReport | None, bool]:
+        """Start counting a job. Return its totals, and whether it was not being counted before."""
+        self._require_running()
+        return await self._jobs.start(request, has_hung_up)
+
+    async def stop_job(
+        self, request: JobRequest, has_hung_up: Callable[[], bool]
+    ) -> tuple[JobReport | None, bool]:
+        """Stop counting a job. Return its totals, and whether this request stopped it."""
+        self._require_running()
+        return await self._jobs.stop(request, has_hung_up)
+
+    def _require_running(self) -> None:
+        if self._stopping.is_set():
+            raise GpustreamError("the agent is stopping")
+
+    def _rule_engines(self) -> list[RuleEngine]:
+        return [transform.rule_engine for transform in self._pipeline.rule_transforms()]
+
+    def _blind_spots_of_rules(self) -> list[str]:
+        """Return the reasons why the rules' silence does not show that the node is healthy."""
+        pipeline, config = self._pipeline, self.config
+        watching = [each for each in pipeline.rule_transforms() if each.watches_health]
+        has_plugins = not all(map(is_built_in, pipeline.transforms()))
+        if not watching and not has_plugins and config.policy.watches_this_node:
+            return ["the pipeline has no rules; add `health` to its transforms"]
+        spots = [spot for transform in watching for spot in transform.blind_spots()]
+        for errors in pipeline.transform_errors():
+            is_recent = time.monotonic() - errors.failed_at < _BLIND_AFTER_FAILURE_SECONDS
+            if is_recent and errors.transform in watching:
+                spots.append(
+                    f"{errors.key} has just failed on some records, so its rules have not seen them"
+                )
+        if any(transform in watching for transform in config.transforms):
+            for transform in takewhile(lambda each: each not in watching, config.transforms):
+                if isinstance(transform, Filter) and transform.hides_every_gpu:
+                    name = transform.options.name
+                    spots.append(f"the filter {name!r} lets no GPU's samples through to the rules")
+        return spots
+
+    def _clear_alert_of_rule(
+        self, alert: Record, engine: RuleEngine, user: str, time_us: int
+    ) -> str | None:
+        """Send a `clear` event, so that a replay clears the alert too. Return why that failed."""
+        if fault := engine.why_not_clearable(alert, time_us):
+            return f"this still holds: {fault}"
         alert_id = alert.values["alert_id"]
-        tags = {tag: text for tag, text in alert.tags.items() if tag not in _OF_THE_ALERT}
-        event = own_event("clear", tags, f"cleared by {user}", {"alert_id": alert_id})
-        last_us = max(event.time_us, last_us + 1)
-        obstacle: str | None = None
-        rule, part = alert.tags.get("rule", ""), alert.tags["id"]
-        is_own = (own := flow.troubles.firing(rule, part)) and own.values["alert_id"] == alert_id
-        working = (r.name for r in flow.outlets.routes if r.has_worked() and not r.problem())
-        if is_own and (rule == RECORDS_LOST or (rule == SINK_DOWN and part in working)):
-            flow.troubles.end(rule, part, "cleared", f"cleared by {user}")
-        elif alert_id not in owners:
-            obstacle = "it ends by itself, once its cause has gone"
-            if runner.pipeline.is_fleet and alert.tags["host"] != runner.pipeline.host:
-                obstacle = f"the agent on {alert.tags['host']} raised it; clear it there"
-        elif holding := owners[alert_id].why_not_clearable(alert, last_us):
-            obstacle = f"this still holds: {holding}"
-        else:
-            flow.inject([Record("event", last_us, event.tags, event.values)])
-            is_firing = any(other.values["alert_id"] == alert_id for other in flow.alerts())
-            if alert.tags["rule"] == MISSING.name and not is_firing:
-                runner.presence.accept()
-            obstacle = "a transform kept the `clear` event from its rule" if is_firing else None
-        outcomes.append(ClearResult(alert, obstacle))
-    latest = {record.values["alert_id"]: record for record in flow.ledger.history()}
-    await runner.store.flush()
-    return [
-        ClearResult(alert if refused else latest.get(alert.values["alert_id"], alert), refused)
-        for alert, refused in outcomes
-    ]
+        tags = {tag: text for tag, text in alert.tags.items() if tag not in _ALERT_TAGS}
+        message = f"cleared by {user}"
+        event = events.info_event(time_us, events.CLEAR, tags, message, {"alert_id": alert_id})
+        self._pipeline.inject([event])
+        if any(other.values["alert_id"] == alert_id for other in self.firing_alerts()):
+            return "a transform kept the `clear` event from its rule"
+        if alert.tags["rule"] == MISSING.name:
+            self._presence.accept(self._sources.running)
+        return None
+
+    def _clear_other_alert(self, alert: Record, user: str) -> str | None:
+        """Clear one of the agent's own alerts if it is over. Return why it cannot be cleared."""
+        agent_alerts = self._pipeline.agent_alerts
+        rule, component, host = alert.tags.get("rule", ""), alert.tags["id"], alert.tags["host"]
+        firing = agent_alerts.firing(rule, component)
+        is_own = firing and firing.values["alert_id"] == alert.values["alert_id"]
+        sinks = self._pipeline.sinks.running
+        working = (sink.name for sink in sinks if sink.has_worked() and not sink.problem())
+        if is_own and (rule == RECORDS_LOST or (rule == SINK_DOWN and component in working)):
+            agent_alerts.resolve(rule, component, "cleared", f"cleared by {user}")
+            return None
+        if not self.config.policy.watches_this_node and host != self.config.host:
+            return f"the agent on {host} raised it; clear it there"
+        return "it ends by itself, once its cause has gone"

@@ -1,4 +1,8 @@
-"""Has a running agent take up its pipeline file again."""
+"""Makes a running agent read its pipeline file again.
+
+The new file is checked in full before anything changes, so a bad edit leaves the old pipeline
+running.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -8,9 +12,10 @@ from pathlib import Path
 import anyio
 import anyio.to_thread
 
-from gpustream.config.loader import PipelineConfig
+from gpustream.config.model import PipelineConfig
 from gpustream.errors import GpustreamError, describe
 from gpustream.runtime import state_owner
+from gpustream.runtime.inputs.partitioned import PartitionedInput
 from gpustream.runtime.pipeline import Pipeline
 from gpustream.runtime.source_set import SourceSet
 from gpustream.sinks.base import View
@@ -22,38 +27,45 @@ _FOLLOW_SECONDS = 3.0
 
 
 class Reloader:
-    def __init__(self, flow: Pipeline, inlets: SourceSet) -> None:
+    """This carries out one reload at a time. Requests that come meanwhile share the next one."""
+
+    def __init__(
+        self, pipeline: Pipeline, sources: SourceSet, partitioned: PartitionedInput
+    ) -> None:
         self.count = 0
         self.error: str | None = None
-        """Why the file that was last read is not the one that runs."""
+        """This says why the last reload was refused. It is None if that reload succeeded."""
         self.problems: list[str] = []
-        """The sources that the last reload could not open."""
-        self._flow, self._inlets = flow, inlets
+        """These are the errors of the sources that the last reload could not open."""
+        self._pipeline, self._sources, self._partitioned = pipeline, sources, partitioned
         self._asked = self._answered = 0
         self._changed = Signal()
 
-    def ask(self) -> None:
+    def request(self) -> None:
+        """Ask for a reload, without waiting for it."""
         self._asked += 1
         self._changed.notify()
 
     async def reload(self) -> str | None:
-        """Returns `error`."""
-        self.ask()
+        """Ask for a reload and wait for it. Return why it was refused, or None."""
+        self.request()
         asked = self._asked
         while self._answered < asked:
             await self._changed.wait()
         return self.error
 
     async def note_owner(self) -> None:
-        pipeline = self._flow.pipeline
-        await anyio.to_thread.run_sync(state_owner.record, pipeline, abandon_on_cancel=True)
+        """Record in the state folder which pipeline file it belongs to."""
+        config = self._pipeline.config
+        await anyio.to_thread.run_sync(state_owner.record, config, abandon_on_cancel=True)
 
     async def run(self) -> None:
+        """Carry out reloads as they are requested, until cancelled."""
         while True:
             while self._answered == (asked := self._asked):
                 await self._changed.wait()
             try:
-                await self._take_over(await self._load())
+                await self._switch_to(await self._load())
             except GpustreamError as error:
                 self.error = str(error)
                 for line in ("not reloaded; the old pipeline runs on", *self.error.splitlines()):
@@ -63,63 +75,67 @@ class Reloader:
             await self.note_owner()
 
     async def follow(self) -> None:
-        """Reloads when the file has changed, and then stood still."""
-        if not (origin := self._flow.pipeline.origin) or not origin.is_followed:
+        """If the file is followed, ask for a reload whenever it has changed and then stayed the
+        same.
+        """
+        if not (file := self._pipeline.config.file) or not file.is_followed:
             return
-        loaded = seen = await anyio.to_thread.run_sync(_stamp, origin.path, abandon_on_cancel=True)
+        loaded = seen = await anyio.to_thread.run_sync(_stamp, file.path, abandon_on_cancel=True)
         while True:
             await anyio.sleep(_FOLLOW_SECONDS if seen == loaded else _FOLLOW_SECONDS / 10)
-            now = await anyio.to_thread.run_sync(_stamp, origin.path, abandon_on_cancel=True)
+            now = await anyio.to_thread.run_sync(_stamp, file.path, abandon_on_cancel=True)
             if now == seen != loaded:
                 loaded = now
-                self.ask()
+                self.request()
             seen = now
 
     async def _load(self) -> PipelineConfig:
-        old = self._flow.pipeline
-        if not old.origin:
+        """Return the new pipeline. Raise GpustreamError if the agent cannot switch to it."""
+        old = self._pipeline.config
+        if not old.file:
             raise GpustreamError("this agent was not started from a pipeline file")
-        # In a thread, since a new kind of sink can take half a second to import.
-        new = await anyio.to_thread.run_sync(old.origin.load, abandon_on_cancel=True)
-        if change := next(_lasting_changes(old, new), None):
-            raise GpustreamError(f"{old.origin.path}: {change}, which takes a restart")
+        # This runs in a thread, since a new kind of sink can take half a second to import.
+        new = await anyio.to_thread.run_sync(old.file.load, abandon_on_cancel=True)
+        if change := next(_changes_that_need_a_restart(old, new), None):
+            raise GpustreamError(f"{old.file.path}: {change}, which takes a restart")
         return new
 
-    async def _take_over(self, pipeline: PipelineConfig) -> None:
+    async def _switch_to(self, config: PipelineConfig) -> None:
+        """Take the new views' ports, which may still fail, and then swap the pipeline."""
         with ExitStack() as claims:
-            for view in (b.sink for b in pipeline.branches if isinstance(b.sink, View)):
+            for view in (entry.sink for entry in config.sinks if isinstance(entry.sink, View)):
                 try:
                     view.reclaim(claims)
                 except Exception as error:
                     raise GpustreamError(f"{view.options.name}: {describe(error)}") from None
             claims.pop_all()
-        for warning in pipeline.warnings:
+        for warning in config.warnings:
             logger.warning("%s", warning)
-        self._flow.reconfigure(pipeline)
-        self.problems = await self._inlets.replace(pipeline.sources)
+        self._partitioned.keep_sources({str(source.options.name) for source in config.sources})
+        self._pipeline.reconfigure(config)
+        self.problems = await self._sources.replace(config.sources)
         self.count, self.error = self.count + 1, None
-        logger.info("reloaded %s", pipeline.origin and pipeline.origin.path)
+        logger.info("reloaded %s", config.file and config.file.path)
 
 
-def _lasting_changes(old: PipelineConfig, new: PipelineConfig) -> Iterator[str]:
-    """Those that a running agent cannot make."""
+def _changes_that_need_a_restart(old: PipelineConfig, new: PipelineConfig) -> Iterator[str]:
+    """Describe each difference that a running agent cannot apply."""
     for key in ("name", "host", "state_dir", "socket"):
         if (before := getattr(old, key)) != (after := getattr(new, key)):
             yield f"`{key}` would change from {before} to {after}"
-    if old.is_fleet != new.is_fleet:
-        yield "a `kafka` source would come or go"
+    if old.policy != new.policy:
+        yield "a `kafka` source would be added or removed"
     if old.api != new.api:
         yield "`api` would change"
-    if old.is_fleet:
-        if old.tags != new.tags:
-            yield "`tags` would change behind Kafka"
-        kept = {branch.sink.options.name for branch in new.branches}
-        for branch in old.branches:
-            if (name := branch.sink.options.name) not in kept:  # its queue would never be read
-                yield f"the sink {name!r} would go from behind Kafka"
+    if old.tags != new.tags and not old.policy.reload_may_change_tags:
+        yield "`tags` would change behind Kafka"
+    if not old.policy.reload_may_remove_sinks:
+        for name in sorted({sink.name for sink in old.sinks} - {sink.name for sink in new.sinks}):
+            yield f"the sink {name!r} would be removed from behind Kafka"
 
 
 def _stamp(path: Path) -> object:
+    """Return a value that changes whenever the file is written or replaced."""
     try:
         status = path.stat()
     except OSError:

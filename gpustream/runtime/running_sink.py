@@ -1,30 +1,30 @@
-"""One sink of a running pipeline: which records it gets, and the tasks that serve it."""
+"""Runs one sink: it picks the records that the sink gets, and runs the tasks that serve it."""
 
 import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import anyio
 
 from gpustream import places
 from gpustream.alerts.log import AlertLog
-from gpustream.config.loader import SinkConfig
+from gpustream.config.model import PipelineConfig, SinkConfig
 from gpustream.delivery.dead_letters import DeadLetters
-from gpustream.delivery.loop import LONGEST_PAUSE_SECONDS, Delivery
+from gpustream.delivery.loop import Delivery
 from gpustream.errors import GpustreamError, describe
 from gpustream.records import SEVERITIES, Kind, Record
-from gpustream.runtime.chain import Then, TransformChain
+from gpustream.runtime.chain import TransformChain
+from gpustream.runtime.steps import Step
 from gpustream.sinks.base import Sink, View
 from gpustream.sinks.current import CurrentState
 from gpustream.sinks.file import File
 from gpustream.sinks.sampling_health import SamplingHealth
-from gpustream.storage.queue import DISK_BYTES, MEMORY_BYTES, TRANSIT_BYTES
+from gpustream.storage.queue import DISK_BYTES
 from gpustream.storage.store import Store
 from gpustream.throttle import Throttle
-from gpustream.transforms.base import Transform
+from gpustream.timings import Timings
 from gpustream.transforms.filter import Filter
 from gpustream.wording import still_trying
 
@@ -35,37 +35,53 @@ _VIEW_PROBATION_SECONDS = 15.0
 
 
 class RunningSink:
+    """This is one sink of a running pipeline, with its own transforms.
+
+    A `Sink` has a `delivery`, which writes its queue. A `View` has `current`, the latest values
+    that it serves. A sink with a companion view, such as `alertmanager`, has both.
+    """
+
     def __init__(
         self,
-        branch: SinkConfig,
+        config: PipelineConfig,
+        entry: SinkConfig,
         chain: TransformChain,
-        trunk: list[Transform],
-        ledger: AlertLog,
-        intervals: dict[str, float],
-        pulse: SamplingHealth,
+        alert_log: AlertLog,
+        sampling: SamplingHealth,
+        timings: Timings,
     ) -> None:
-        self.sink, self.chain = branch.sink, chain
-        self.name = str(self.sink.options.name)
+        self.sink, self.name = entry.sink, entry.name
         self.delivery: Delivery | None = None
+        self.current: CurrentState | None = None
+        self.records_shown = 0
+        self._chain, self._alert_log = chain, alert_log
+        self._policy, self._timings = config.policy, timings
         self._view = self.sink if isinstance(self.sink, View) else self.sink.view()
-        self.current = (
-            CurrentState(self._view.options.stale_after, intervals, pulse) if self._view else None
-        )
-        self._ledger = ledger
-        filters = (one for one in (*trunk, *chain.transforms) if isinstance(one, Filter))
-        self._job_filters = [one for one in filters if one.chooses_jobs()]
+        if self._view:
+            intervals = config.intervals(entry.transforms)
+            self.current = CurrentState(self._view.options.stale_after, intervals, sampling)
+        self._job_filters = [
+            transform
+            for transform in (*config.transforms, *chain.transforms)
+            if isinstance(transform, Filter) and transform.chooses_jobs()
+        ]
         self._kinds = frozenset(self.sink.kinds())
         self._too_mild = SEVERITIES[: SEVERITIES.index(self.sink.options.min_severity)]
-        self._viewing = anyio.CancelScope()
+        self._serving = anyio.CancelScope()
         self._ended = anyio.Event()
         self._throttle = Throttle()
-        self.records_shown = 0
         self._view_error = ""
         self._view_started = time.monotonic()
 
     @property
     def is_local(self) -> bool:
+        """This is true for a sink that writes on this machine, such as a file."""
         return isinstance(self.sink, Sink) and not self.sink.is_remote
+
+    @property
+    def takes_compact(self) -> bool:
+        """This is true if the sink accepts `CompactValues`, or gets no samples at all."""
+        return self.sink.takes_compact or "sample" not in self._kinds
 
     def problem(self) -> str | None:
         """Return why the sink is failing, if it is."""
@@ -89,6 +105,7 @@ class RunningSink:
         return not self._view or time.monotonic() - self._view_started >= _VIEW_PROBATION_SECONDS
 
     def claim(self, stack: ExitStack) -> None:
+        """Let a view take its port. Raise GpustreamError, which ends the run, if it cannot."""
         try:
             if self._view:
                 self._view.claim(stack)
@@ -96,81 +113,80 @@ class RunningSink:
             raise GpustreamError(f"{self.name}: {describe(error)}") from None
 
     def inherit(self, old: "RunningSink") -> None:
+        """At a reload, take over the values and counts of the view that had this name."""
         if self._view and self.current and old._view and old.current:
             self.records_shown = old.records_shown
             self.current.inherit(old.current)
-            self._guarded(self._view.inherit, old._view)
+            self._call_view(self._view.inherit, old._view)
 
-    def connect(self, store: Store, on_progress: Callable[[], None], is_fleet: bool) -> None:
-        """To the queue of its name, with whatever that holds."""
+    def connect(self, store: Store, on_progress: Callable[[], None]) -> None:
+        """Attach the sink to the queue of its name, with whatever backlog that holds."""
         if not isinstance(sink := self.sink, Sink):
             return
-        buffer, letters, folder = sink.options.buffer, sink.options.dead_letter, store.folder
-        kind = buffer.type or ("memory" if is_fleet else None)
-        # Not stdout, where the next run would begin by printing this one's samples.
+        policy, buffer, folder = self._policy, sink.options.buffer, store.folder
+        kind = buffer.type or policy.default_buffer
+        # Samples for stdout are not spooled, or the next run would begin by printing them.
         is_usually_spooled = sink.is_remote or isinstance(sink, File)
         is_spooled = bool(folder) and (kind == "disk" if kind else is_usually_spooled)
-        queue = store.queues.get(self.name)
-        usual = DISK_BYTES if is_spooled else TRANSIT_BYTES if is_fleet else MEMORY_BYTES
+        size = buffer.max_size or (DISK_BYTES if is_spooled else policy.memory_buffer_bytes)
         has_disk = bool(folder) and kind != "memory"
-        queue.configure(buffer.max_size or usual, is_spooled, has_disk, not buffer.max_size)
-        queue.is_read_again = is_fleet
-        queue.holds_samples_until_saved = bool(self.chain.lag_us) and not is_fleet
-        queue.samples.is_transit = is_fleet and not is_spooled
-        if folder and not letters.path:
-            letters = replace(
-                letters, path=folder / f"rejected/{places.distinct_name(self.name)}.jsonl"
-            )
-        kept = DeadLetters(letters.path, letters.max_size) if letters.path else None
-        self.delivery = Delivery(sink, queue, on_progress, kept)
+        queue = store.queues.get(self.name)
+        queue.configure(size, is_spooled, has_disk, not buffer.max_size)
+        queue.is_read_again = policy.rereads_input
+        queue.holds_samples_until_saved = bool(self._chain.lag_us) and policy.saves_state
+        queue.samples.is_transit = policy.rereads_input and not is_spooled
+        path = sink.options.dead_letter.path
+        if folder and not path:
+            path = folder / f"rejected/{places.distinct_name(self.name)}.jsonl"
+        dead_letters = DeadLetters(path, sink.options.dead_letter.max_size) if path else None
+        self.delivery = Delivery(sink, queue, on_progress, dead_letters, self._timings)
 
-    def apply(
-        self, records: list[Record], then: Then, muted: tuple[Kind, ...] = ()
+    def select(
+        self, records: list[Record], step: Step | None = None, muted: tuple[Kind, ...] = ()
     ) -> list[Record]:
-        """Return the records that are for this sink."""
-        if self.chain.transforms:
-            records = self.chain.process(records, then)
+        """Run the sink's own transforms, and return the records that the sink is to get."""
+        if self._chain.transforms:
+            records = self._chain.process(records, step)
             if "alert" not in muted:
-                self._ledger.note_with_withheld(records, self.chain.withheld, self.name)
+                records = self._alert_log.note(records, self._chain.withheld, self.name)
         kinds = self._kinds.difference(muted) if muted else self._kinds
-        own = [
+        selected = [
             record
             for record in records
             if record.kind in kinds and record.tags.get("severity") not in self._too_mild
         ]
         # The start and stop of a job pass every filter, but only for the sake of the transforms.
-        for chooser in self._job_filters:
-            own = [r for r in own if r.tags["entity"] != "job" or not chooser.excludes_job(r.tags)]
-        if self._ledger.changes and "alert" in kinds:
-            self._ledger.note_sent(self.name, own)
-            own += self._ledger.missing_resolutions(self.name, own)
-        return own
+        for job_filter in self._job_filters:
+            selected = [
+                record
+                for record in selected
+                if record.tags["entity"] != "job" or not job_filter.excludes_job(record.tags)
+            ]
+        if self._alert_log.changes and "alert" in kinds:
+            self._alert_log.note_sent(self.name, selected)
+            selected += self._alert_log.missing_resolutions(self.name, selected)
+        return selected
 
     def show(self, records: list[Record]) -> None:
+        """Update the sink's view, if it has one, with records that `select` has returned."""
         if self._view and self.current and records:
             self.records_shown += len(records)
             self.current.update(records)
-            self._guarded(self._view.observe, records)
+            self._call_view(self._view.observe, records)
 
-    def _guarded(self, call: Callable[[Any], None], argument: object) -> None:
-        try:
-            call(argument)
-        except Exception as error:
-            if self._throttle.allows():
-                logger.error("%s: %s", self.name, describe(error))
-
-    def show_active_alerts(self) -> None:
+    def show_firing_alerts(self) -> None:
+        """Give a new view the alerts that were firing before it existed."""
         if self.current:
-            shown = self.apply(self._ledger.active_for(self.name), None)
-            self._ledger.note_sent(self.name, shown)
+            shown = self.select(self._alert_log.firing_for(self.name))
+            self._alert_log.note_sent(self.name, shown)
             self.current.update(shown)
 
     async def run(self, predecessor: "RunningSink | None") -> None:
-        """Until it is retired. Raises ReaderGone, in a group."""
+        """Serve the sink until it is retired. ReaderGone comes out in an exception group."""
         try:
-            if predecessor:  # it may be in the middle of a write, or hold a port
+            if predecessor:  # It may be in the middle of a write, or still hold a port.
                 await predecessor._ended.wait()
-            del predecessor
+            del predecessor  # Otherwise each reload would keep all earlier sinks in memory.
             async with anyio.create_task_group() as tasks:
                 if self._view and self.current:
                     tasks.start_soon(self._serve, self._view, self.current)
@@ -180,19 +196,28 @@ class RunningSink:
             self._ended.set()
 
     def retire(self) -> None:
-        self._viewing.cancel()
+        """Make `run` return, because a reload has replaced or removed the sink."""
+        self._serving.cancel()
         if self.delivery:
             self.delivery.retire()
 
+    def _call_view(self, method: Callable[[Any], None], argument: object) -> None:
+        """Call a method of the view. If it raises, log that and let the pipeline go on."""
+        try:
+            method(argument)
+        except Exception as error:
+            if self._throttle.allows():
+                logger.error("%s: %s", self.name, describe(error))
+
     async def _serve(self, view: View, current: CurrentState) -> None:
-        throttle = Throttle()
-        with self._viewing:
+        throttle, pause = Throttle(), self._timings.sink_backoff.longest
+        with self._serving:
             while True:
                 try:
                     await view.serve(current)
                 except Exception as error:
                     self._view_error = describe(error)
-                    self._view_started = time.monotonic() + LONGEST_PAUSE_SECONDS
+                    self._view_started = time.monotonic() + pause
                     if throttle.allows():
                         logger.warning("%s: %s", self.name, still_trying(describe(error)))
-                await anyio.sleep(LONGEST_PAUSE_SECONDS)
+                await anyio.sleep(pause)

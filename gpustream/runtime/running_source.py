@@ -1,4 +1,4 @@
-"""Keeps the sources open and read. One that fails raises an alert and is tried again."""
+"""Opens, reads and closes one source, and keeps track of whether it works."""
 
 import logging
 import math
@@ -10,48 +10,55 @@ import anyio.lowlevel
 
 from gpustream.delivery.sink_caller import CLOSE_SECONDS
 from gpustream.errors import GpustreamError, describe
-from gpustream.runtime.chain import PluginGuard
+from gpustream.runtime.inputs.input_set import Input
+from gpustream.runtime.plugin_guard import PluginGuard
 from gpustream.sources.base import Batch, Source, SourceContext
+from gpustream.timings import Timings
 
 logger = logging.getLogger(__name__)
 
-FIRST_PAUSE_SECONDS = 1.0
-LONGEST_PAUSE_SECONDS = 30.0
-# A source that opens and then fails at once has not recovered.
-PROBATION_SECONDS = 2.0
-
-Commit = Callable[[Source, Batch, Callable[[object], None]], None]
-"""The last is told of the batch's position once that is safe."""
-
 
 class RunningSource:
-    """One source."""
+    """This is one source of a running pipeline. A failure sets `problem`, and is never raised."""
 
-    def __init__(self, source: Source, position: object) -> None:
+    def __init__(self, source: Source, position: object, input_: Input, timings: Timings) -> None:
         self.source = source
         self.name = str(source.options.name)
         self.position = position
         self.problem: str | None = None
         self.records = 0
-        self.is_open = self.has_ended = self.is_dispensable = False
+        self.is_open = self.has_ended = False
+        self.is_dispensable = False
+        """If this is true, no failure of the source ends the run, even if it is `required`."""
+        self._input, self._timings = input_, timings
         self._guard = PluginGuard(source)
         self._opened_at = math.inf
-        self._pause = FIRST_PAUSE_SECONDS
-        self._logged = ""
+        self._failures = 0
+        self._logged_problem = ""
 
     @property
     def has_recovered(self) -> bool:
-        return self.is_open and anyio.current_time() - self._opened_at >= PROBATION_SECONDS
+        """This is true once the source has stayed open long enough to count as working."""
+        open_for = anyio.current_time() - self._opened_at
+        return self.is_open and open_for >= self._timings.source_probation
 
     @property
     def is_starting(self) -> bool:
+        """This is true until the first attempt to open the source has succeeded or failed."""
         return self._opened_at == math.inf and not self.problem
 
-    def is_news(self, problem: str) -> bool:
-        logged, self._logged = self._logged, problem
+    @property
+    def reads_a_recording(self) -> bool:
+        """This is true for a source that comes to an end, and is not opened again if it fails."""
+        return not self.source.live and not self.source.traits.is_partitioned
+
+    def should_log(self, problem: str) -> bool:
+        """Return whether this differs from the last problem logged. An empty text means none."""
+        logged, self._logged_problem = self._logged_problem, problem
         return problem != logged
 
     def blind_spot(self) -> str | None:
+        """Return why a fault could be going unseen by this source just now."""
         if self.is_open:
             return self.source.blind_spot()
         return self.summary() or (None if self.has_ended else "it is starting")
@@ -61,11 +68,12 @@ class RunningSource:
         return int(self.source.figures().get("records_skipped", 0)) + self._guard.left_out
 
     def summary(self) -> str:
-        """The problem on one line: its indented details, but no advice that follows them."""
+        """Return the problem on one line, with its indented details but without its advice."""
         first, *rest = (self.problem or "").split("\n")
         return f"{first} {'; '.join(line.strip() for line in rest if line[:1] == ' ')}".strip()
 
     async def open(self, context: SourceContext) -> None:
+        """Try once to open the source, at the position that it has reached."""
         try:
             await self.source.open(replace(context, position=self.position))
         except Exception as error:
@@ -74,40 +82,40 @@ class RunningSource:
             self.is_open, self.problem, self._opened_at = True, None, anyio.current_time()
 
     async def reopen(self, context: SourceContext) -> None:
+        """Keep trying to open the source, with growing pauses, until it is open."""
         while not self.is_open:
-            await anyio.sleep(self._pause)
-            self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
+            self._failures += 1
+            await anyio.sleep(self._timings.source_backoff.pause(self._failures))
             await self.open(context)
 
     async def read(
         self,
-        commit: Commit,
+        before_batch: Callable[[], Awaitable[None]],
         wait_for_room: Callable[[], Awaitable[None]],
-        before_batch: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """Until it ends, fails or is cancelled. It is closed afterwards."""
+        """Commit the source's batches until it ends, fails or is cancelled. Then close it."""
         try:
             try:
                 while batch := await self.source.read():
                     try:
-                        if before_batch:
-                            await before_batch()
-                    finally:  # a stop in that wait must not lose the batch
-                        self._commit(batch, commit)
+                        await before_batch()
+                    finally:  # A stop during that wait must not lose the batch.
+                        self._commit(batch)
                     if not self.source.live:
                         await wait_for_room()
                     await anyio.lowlevel.checkpoint()
                 self.has_ended = True
             finally:
-                self._commit(self.source.remaining(), commit)
+                self._commit(self.source.remaining())
         except Exception as error:
             self.problem = describe(error)
         finally:
-            if anyio.current_time() - self._opened_at > LONGEST_PAUSE_SECONDS:
-                self._pause = FIRST_PAUSE_SECONDS
+            if anyio.current_time() - self._opened_at > self._timings.source_backoff.longest:
+                self._failures = 0
             await self.close()
 
     async def close(self) -> None:
+        """Close the source if it is open, even while the run is being cancelled."""
         if not self.is_open:
             return
         self.is_open = False
@@ -117,16 +125,16 @@ class RunningSource:
             except Exception as error:
                 logger.warning("%s: closing failed: %s", self.name, describe(error))
 
-    def _commit(self, batch: Batch, commit: Commit) -> None:
+    def _commit(self, batch: Batch) -> None:
         self.records += len(batch.records)
         if batch.position is not None:
             self.position = batch.position
-        if batch.records or batch.position is not None or batch.turn:
-            admitted = batch._replace(records=self._guard.admit(batch.records))
-            commit(self.source, admitted, self._acknowledge)
+        if batch.records or batch.position is not None:
+            admitted = Batch(self._guard.admit(batch.records), batch.position)
+            self._input.take(self.name, admitted, self._acknowledge)
 
     def _acknowledge(self, position: object) -> None:
         try:
             self.source.acknowledge(position)
         except Exception as error:
-            self._guard.complain(f"failed to acknowledge a position: {describe(error)}")
+            self._guard.log_error(f"failed to acknowledge a position: {describe(error)}")

@@ -1,4 +1,4 @@
-"""The agent's samples of itself, for `gpustream status` and the `internal` source."""
+"""Makes the agent's samples about itself, for `gpustream status` and the `internal` source."""
 
 import os
 import time
@@ -8,41 +8,55 @@ from gpustream import node
 from gpustream.node import now_us
 from gpustream.records import Record, Value
 from gpustream.runtime.downtime import Downtime
+from gpustream.runtime.open_drivers import OpenDrivers
 from gpustream.runtime.pipeline import Pipeline
 from gpustream.runtime.reload import Reloader
 from gpustream.runtime.source_set import SourceSet
 from gpustream.storage.queue import Counts, Queue
 from gpustream.storage.store import Store
 from gpustream.watch import costs
-from gpustream.watch.pool import EnginePool
 
 _Part = tuple[str, str, dict[str, Value | None]]
-"""Its role, its name and its values."""
+"""This is one part of the agent: its role, its name and its values."""
 
 
 class SelfMetrics:
+    """This reads the counters that the agent's parts keep anyway, so it costs nothing when idle."""
+
     def __init__(
         self,
-        flow: Pipeline,
+        pipeline: Pipeline,
         store: Store,
-        inlets: SourceSet,
+        sources: SourceSet,
+        drivers: OpenDrivers,
         reloader: Reloader,
         downtime: Downtime,
     ) -> None:
         self._downtime = downtime
-        self.engines: EnginePool | None = None
-        self._flow, self._store, self._inlets, self._reloader = flow, store, inlets, reloader
+        self._drivers = drivers
+        self._pipeline, self._store, self._sources, self._reloader = (
+            pipeline,
+            store,
+            sources,
+            reloader,
+        )
         self._started = time.monotonic()
 
     def samples(self) -> list[Record]:
-        now, host = now_us(), self._flow.pipeline.host
-        engines = self.engines.engines() if self.engines else []
-        parts = [self._agent(), *self._sources(), *self._sinks(now), *costs.parts(engines)]
+        """Return one sample for the agent, and one for each source, sink and group of fields."""
+        now, host = now_us(), self._pipeline.config.host
+        engines = self._drivers.engines()
+        parts = [
+            self._agent(),
+            *self._source_parts(),
+            *self._sink_parts(now),
+            *costs.parts(engines),
+        ]
         return [
             Record(
                 "sample",
                 now,
-                # A sink goes by its name. The rest could have the same one.
+                # A sink's id is its name. Other parts could share that, so they add their role.
                 {
                     "host": host,
                     "entity": "component",
@@ -55,39 +69,40 @@ class SelfMetrics:
         ]
 
     def _agent(self) -> _Part:
-        engines = self.engines.engines() if self.engines else []
+        """Return the agent's own values. Its CPU time and memory include the driver processes."""
+        engines = self._drivers.engines()
         pids = [os.getpid(), *(pid for engine in engines for pid in engine.supervisor.pids())]
         usage = [node.usage(pid) for pid in pids]
-        times, children = os.times(), sum(one.cpu_seconds for one in usage[1:])
+        times, children = os.times(), sum(used.cpu_seconds for used in usage[1:])
         ended = times.children_user + times.children_system
-        return "agent", self._flow.pipeline.name, {
+        return "agent", self._pipeline.config.name, {
             "uptime_seconds": round(time.monotonic() - self._started, 3),
             "cpu_seconds": round(time.process_time() + ended + children, 3),
-            "resident_bytes": sum(one.resident_bytes for one in usage) or None,
-            "alerts_firing": len(self._flow.ledger.active()),
-            "released": int(bool(self.engines and self.engines.is_released)),
+            "resident_bytes": sum(used.resident_bytes for used in usage) or None,
+            "alerts_firing": len(self._pipeline.alert_log.firing()),
+            "released": int(self._drivers.are_released),
             "reloads": self._reloader.count,
             "reload_error": self._reloader.error,
             "storage_error": self._store.problem,
             "slow_saves": self._store.slow_saves,
             "unclean_stops": self._downtime.unclean_stops,
             "downtime_seconds": self._downtime.seconds,
-            "records_skipped": sum(one.left_out for one in self._flow.transform_errors()),
+            "records_skipped": sum(errors.left_out for errors in self._pipeline.transform_errors()),
         }  # fmt: skip
 
-    def _sources(self) -> Iterator[_Part]:
-        for intake in self._inlets.intakes:
-            values: dict[str, Value | None] = {"records_in": intake.records}
-            values |= intake.source.figures()
-            yield "source", intake.name, values | {"problem": intake.blind_spot()}
+    def _source_parts(self) -> Iterator[_Part]:
+        for running in self._sources.running:
+            values: dict[str, Value | None] = {"records_in": running.records}
+            values |= running.source.figures()
+            yield "source", running.name, values | {"problem": running.blind_spot()}
 
-    def _sinks(self, now: int) -> Iterator[_Part]:
-        for route in self._flow.outlets.routes:
-            problem = route.problem()
-            if not (delivery := route.delivery):  # a view has no queue, and loses nothing
-                shown = Counts(received=route.records_shown, written=route.records_shown)
+    def _sink_parts(self, now: int) -> Iterator[_Part]:
+        for sink in self._pipeline.sinks.running:
+            problem = sink.problem()
+            if not (delivery := sink.delivery):  # A view has no queue, and loses nothing.
+                shown = Counts(received=sink.records_shown, written=sink.records_shown)
                 values = _of_counts(shown) | {"queue_bytes": 0, "oldest_age_seconds": 0.0}
-            elif delivery in self._flow.outlets.deliveries:
+            elif delivery in self._pipeline.sinks.deliveries:
                 values = _of_queue(delivery.queue, now)
                 if last := delivery.health.last_error:
                     age = round(time.monotonic() - last[1], 3)
@@ -96,7 +111,7 @@ class SelfMetrics:
                 continue
             if problem and problem != values.get("last_error"):
                 values |= {"last_error": problem, "last_error_age_seconds": 0.0}
-            yield "sink", route.name, values | {"failing": int(route.is_failing())}
+            yield "sink", sink.name, values | {"failing": int(sink.is_failing())}
         for name, queue in self._store.queues.orphans().items():
             yield "sink", name, _of_queue(queue, now) | {"problem": "not in the pipeline any more"}
 

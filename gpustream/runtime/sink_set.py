@@ -1,114 +1,212 @@
-"""The sinks of a running pipeline, each behind its own transforms and its own queue."""
+"""Fans the pipeline's output out to all its sinks, each behind its own transforms and queue."""
 
 import logging
 import math
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
 
 from gpustream import places
 from gpustream.alerts.log import AlertLog
-from gpustream.config.loader import PipelineConfig
+from gpustream.config.model import PipelineConfig
 from gpustream.delivery.loop import Delivery
 from gpustream.node import now_us
 from gpustream.records import Kind, Record, Value
-from gpustream.runtime.chain import Then, TransformChain
+from gpustream.runtime.chain import TransformChain
 from gpustream.runtime.running_sink import RunningSink
+from gpustream.runtime.steps import Step
 from gpustream.sinks.base import ReaderGone
 from gpustream.sinks.current import CurrentState
 from gpustream.sinks.sampling_health import SLACK_SECONDS, SamplingHealth
 from gpustream.sources.partitions import HandedAlert
 from gpustream.storage.queue import Counts, Queue
 from gpustream.storage.store import Position, Store
+from gpustream.timings import Timings
 from gpustream.wakeup import Signal
 from gpustream.wording import counted
 
 logger = logging.getLogger(__name__)
 
-_PRESENT_SECONDS = 60.0
+_CURRENT_STATE_SECONDS = 60.0
+# This many of the latest records are kept, so that `gpustream top` has something to show at once.
 _MOST_RECENT = 128
 _MOST_LOCAL_FAILURES = 6
 
 
+class CommitOptions(NamedTuple):
+    """These say how one batch is to be queued, which depends on the kind of its source."""
+
+    position: Position | None = None
+    """The source is told of this once no sink is waiting for the batch."""
+    may_drop: bool = False
+    """If this is true, a full queue drops its oldest samples. Otherwise the source waits."""
+    age: float = 0.0
+    """The records count as having waited this many seconds already."""
+    muted: tuple[Kind, ...] = ()
+    """Output of these kinds is discarded, because another Kafka consumer has delivered it."""
+
+
+PLAIN = CommitOptions()
+
+
 class SinkSet:
-    def __init__(self, store: Store, ledger: AlertLog, on_reader_gone: Callable[[], None]) -> None:
-        self.routes: list[RunningSink] = []
+    """This holds the running sinks, and swaps them for new ones at a reload."""
+
+    def __init__(
+        self,
+        store: Store,
+        alert_log: AlertLog,
+        timings: Timings,
+        on_reader_gone: Callable[[], None],
+    ) -> None:
+        """`on_reader_gone` is called when nobody reads a sink any more, as after `| head`."""
+        self.running: list[RunningSink] = []
         self.deliveries: list[Delivery] = []
-        self.current: CurrentState | None = None
-        """Of the pipeline's own records, while an API or `top` shows them."""
-        self._current_until = 0.0
-        self._recent: deque[Record] = deque(maxlen=_MOST_RECENT)
+        """These are the deliveries of the running sinks, except any whose reader has gone."""
+        self._store, self._alert_log, self._timings = store, alert_log, timings
         self._on_reader_gone = on_reader_gone
-        self._store, self._ledger = store, ledger
-        self._progress, self._pulse = Signal(), SamplingHealth()
+        self._current: CurrentState | None = None
+        self._current_until = 0.0
+        self._intervals: dict[str, float] = {}
+        self._recent: deque[Record] = deque(maxlen=_MOST_RECENT)
+        self._progress, self._sampling = Signal(), SamplingHealth()
         self._tasks: TaskGroup | None = None
         self._retired: dict[str, RunningSink] = {}
-        store.on_release = self._on_release
+        store.add_release_listener(self._on_release)
 
-    def configure(self, pipeline: PipelineConfig, chains: list[TransformChain]) -> None:
-        """At the start, or in place of the sinks that there were."""
-        for route in self.routes:
-            route.retire()
-            self._retired[route.name] = route
-        self._pulse.interval = max(s.intervals().get("up", 0.0) for s in pipeline.sources)
-        self.routes = [
-            RunningSink(
-                branch,
-                chain,
-                pipeline.transforms,
-                self._ledger,
-                pipeline.intervals(branch.transforms),
-                self._pulse,
-            )
-            for branch, chain in zip(pipeline.branches, chains, strict=True)
+    def configure(self, config: PipelineConfig, chains: list[TransformChain]) -> None:
+        """Set up a pipeline's sinks, each with its chain, in place of any that were running."""
+        for sink in self.running:
+            sink.retire()
+            self._retired[sink.name] = sink
+        self._sampling.interval = max(each.intervals().get("up", 0.0) for each in config.sources)
+        self.running = [
+            RunningSink(config, entry, chain, self._alert_log, self._sampling, self._timings)
+            for entry, chain in zip(config.sinks, chains, strict=True)
         ]
-        self._intervals = pipeline.intervals([])
-        if pipeline.api:
+        self._intervals = config.intervals([])
+        if config.api:
             self._current_until = math.inf
-        if pipeline.api or self.current:
-            old, self.current = self.current, CurrentState(None, self._intervals, self._pulse)
-            self.current.inherit(old or self.current)
-        for route in self.routes:
-            if route.name in self._retired:
-                route.inherit(self._retired[route.name])
-            route.connect(self._store, self._on_progress, pipeline.is_fleet)
-        self.deliveries = [route.delivery for route in self.routes if route.delivery]
+        if config.api or self._current:
+            old, self._current = self._current, CurrentState(None, self._intervals, self._sampling)
+            self._current.inherit(old or self._current)
+        for sink in self.running:
+            if sink.name in self._retired:
+                sink.inherit(self._retired[sink.name])
+            sink.connect(self._store, self._on_progress)
+        self.deliveries = [sink.delivery for sink in self.running if sink.delivery]
         self._store.use([delivery.queue for delivery in self.deliveries])
         self._progress.notify()
         if self._tasks:
-            self.review()
+            self.show_restored_state()
             self.start(self._tasks)
 
-    def present(self) -> CurrentState:
-        """It costs each sample a little, so it is kept only for a while after it was asked for."""
-        self._current_until = max(self._current_until, anyio.current_time() + _PRESENT_SECONDS)
-        if not self.current:
-            self.current = CurrentState(None, self._intervals, self._pulse)
-            oldest_us = now_us() - 1e6 * (self._intervals.get("up", 0) + SLACK_SECONDS)
-            self.current.update([one for one in self._recent if one.time_us >= oldest_us])
-        return self.current
-
     def claim(self, stack: ExitStack) -> None:
-        for route in self.routes:
-            route.claim(stack)
+        """Let the views take their ports, so that one which is in use ends the run at once."""
+        for sink in self.running:
+            sink.claim(stack)
 
-    def review(self) -> None:
-        """Shows views what is firing, and says what waits for sinks that have gone."""
-        for route in self.routes:
-            route.show_active_alerts()
+    def show_restored_state(self) -> None:
+        """Give the views the firing alerts, and warn of any backlog whose sink has gone."""
+        for sink in self.running:
+            sink.show_firing_alerts()
         for name, queue in self._store.queues.orphans().items():
             logger.warning("%s", self.describe_orphan(name, queue))
 
+    def start(self, tasks: TaskGroup) -> None:
+        """Start a task for each sink. Sinks that a reload adds later run in the same group."""
+        self._tasks = tasks
+        for sink in self.running:
+            tasks.start_soon(self._run, sink)
+
+    def takes_compact(self) -> bool:
+        """Return whether samples may reach the sinks with `CompactValues`."""
+        return not self._current and all(sink.takes_compact for sink in self.running)
+
+    def note_input(self, records: list[Record]) -> None:
+        """Note records before any filter has seen them, so that views can tell if sampling
+        works."""
+        if self._current_until == math.inf or any(sink.current for sink in self.running):
+            self._sampling.note(records)
+
+    def commit(
+        self,
+        records: list[Record],
+        step: Step | None = None,
+        options: CommitOptions = PLAIN,
+        withheld: list[Record] | None = None,
+        only_sink: str = "",
+    ) -> None:
+        """Put the records in every sink's queue and view, in one step that never waits.
+
+        `withheld` are the alerts that a filter kept back, which are still listed as firing. If
+        `only_sink` is given, no other sink gets the records.
+        """
+        muted = options.muted
+        if "alert" not in muted:
+            records = self._alert_log.note(records, withheld or [])
+        entries = []
+        for sink in self.running:
+            selected = sink.select(records, step, muted) if only_sink in ("", sink.name) else []
+            if sink.delivery and sink.delivery in self.deliveries:
+                entries.append((sink.delivery.queue, selected))
+            sink.show(selected)
+        self._alert_log.changes.clear()
+        if self._current:
+            self._current.update([record for record in records if record.kind not in muted])
+        if not muted:
+            self._recent += records[-_MOST_RECENT:]
+        self._store.commit(entries, options.position, anyio.current_time(), options.age)
+        for delivery in self.deliveries:
+            delivery.on_commit(options.may_drop)
+
+    def send_resolution(self, resolution: Record) -> None:
+        """Send a resolution that no transform has made, to wherever its firing went."""
+        entry = self._alert_log.entry(resolution)
+        if entry and entry.is_withheld and not entry.origin:
+            self.commit([], withheld=[resolution])
+        else:
+            self.commit([resolution], only_sink=entry.origin if entry else "")
+
+    def note_position(self, position: Position) -> None:
+        """Acknowledge this position once the sinks have taken all that is committed so far."""
+        self._store.commit([], position, anyio.current_time())
+
+    def current_state(self) -> CurrentState:
+        """Return the latest values of the pipeline's output, for the HTTP API and `top`.
+
+        Keeping them costs each sample a little. Without an API, they are therefore kept only for a
+        minute after each call.
+        """
+        until = anyio.current_time() + _CURRENT_STATE_SECONDS
+        self._current_until = max(self._current_until, until)
+        if not self._current:
+            self._current = CurrentState(None, self._intervals, self._sampling)
+            oldest_us = now_us() - 1e6 * (self._intervals.get("up", 0) + SLACK_SECONDS)
+            self._current.update([record for record in self._recent if record.time_us >= oldest_us])
+        return self._current
+
+    def refresh_views(self, firing_alerts: Callable[[], list[Record]]) -> None:
+        """Update the firing alerts that views show.
+
+        An alert's `count` can rise without a new record, so this runs on every tick.
+        """
+        if anyio.current_time() > self._current_until:
+            self._current = None
+        views = [sink.current for sink in self.running if sink.current and sink.current.alerts()]
+        alerts = firing_alerts() if views else []
+        for current in views:
+            current.refresh(alerts)
+
     def describe_orphan(self, name: str, queue: Queue) -> str:
-        folder = self._store.folder
-        place = (
-            folder / "spool" / places.distinct_name(name)
-            if folder and queue.is_on_disk
-            else "memory, until the agent stops"
-        )
+        """Tell the user about a backlog whose sink is no longer in the pipeline."""
+        place = "memory, until the agent stops"
+        if self._store.folder and queue.is_on_disk:
+            place = str(self._store.folder / "spool" / places.distinct_name(name))
         alerts = f" ({counted(count, 'alert')})" if (count := queue.alerts.count()) else ""
         return (
             f"the pipeline has no sink called {name!r}, for which "
@@ -116,118 +214,69 @@ class SinkSet:
             "give a sink that name to send them"
         )
 
-    def refresh(self, alerts: Callable[[], list[Record]]) -> None:
-        """Counts grow with no record to say so."""
-        if anyio.current_time() > self._current_until:
-            self.current = None
-        views = [route.current for route in self.routes if route.current and route.current.alerts()]
-        now = alerts() if views else []
-        for current in views:
-            current.refresh(now)
-
-    def start(self, tasks: TaskGroup) -> None:
-        self._tasks = tasks
-        for route in self.routes:
-            tasks.start_soon(self._run, route)
-
-    def note_input(self, records: list[Record]) -> None:
-        """They are about to enter the transforms."""
-        if self._current_until == math.inf or any(route.current for route in self.routes):
-            self._pulse.note(records)
-
-    def commit(
-        self,
-        records: list[Record],
-        then: Then,
-        position: Position | None,
-        may_drop: bool = False,
-        only: str = "",
-        muted: tuple[Kind, ...] = (),
-        age: float = 0.0,
-        withheld: list[Record] | None = None,
-    ) -> None:
-        """Never waits. `only` is the one sink that the records are for.
-
-        They count as having waited for `age` seconds already. `withheld` are the alerts that the
-        transforms did not pass on, which are still listed as firing.
-        """
-        if "alert" not in muted:
-            self._ledger.note_with_withheld(records, withheld or [], "")
-        entries = []
-        for route in self.routes:
-            own = route.apply(records, then, muted) if only in ("", route.name) else []
-            if route.delivery and route.delivery in self.deliveries:
-                entries.append((route.delivery.queue, own))
-            route.show(own)
-        self._ledger.changes.clear()
-        if self.current:
-            self.current.update([record for record in records if record.kind not in muted])
-        if not muted:
-            self._recent += records[-_MOST_RECENT:]
-        self._store.commit(entries, position, anyio.current_time(), age)
-        for delivery in self.deliveries:
-            delivery.on_commit(may_drop)
-
-    def end_alert(self, resolution: Record) -> None:
-        """Give out a resolution that no transform has made, where its firing has gone."""
-        entry = self._ledger.entry(resolution)
-        if entry and entry.is_withheld and not entry.origin:
-            self.commit([], None, None, withheld=[resolution])
-        else:
-            self.commit([resolution], None, None, only=entry.origin if entry else "")
-
-    def note_position(self, position: Position) -> None:
-        """It is safe once all that has been committed so far is."""
-        self._store.commit([], position, anyio.current_time())
-
     def inherit(self, firing: list[HandedAlert], is_withheld: Callable[[Record], bool]) -> None:
-        """Another copy has given these out. Views show them, and nothing is queued."""
-        for one in firing:
-            self._ledger.inherit(*one, is_withheld(one.alert))
-        for route in self.routes if firing else ():
-            route.show_active_alerts()
-        if self.current:
-            self.current.update([one.alert for one in firing if not one.sink])
+        """List and show alerts that another Kafka consumer has sent, without queueing them."""
+        if not firing:
+            return
+        for alert, is_own, origin in firing:
+            self._alert_log.inherit(alert, is_own, origin, is_withheld(alert))
+        for sink in self.running:
+            sink.show_firing_alerts()
+        if self._current:
+            self._current.update([handed.alert for handed in firing if not handed.sink])
 
     def forget(self, hosts: Collection[str], alert_ids: Collection[Value]) -> None:
-        self._ledger.forget(alert_ids)
-        for current in filter(None, [self.current, *(route.current for route in self.routes)]):
+        """Remove these hosts and alerts from the alert log and from every view."""
+        self._alert_log.forget(alert_ids)
+        for current in filter(None, [self._current, *(sink.current for sink in self.running)]):
             current.forget(hosts, alert_ids)
 
     def withdraw(self, hosts: Collection[str]) -> None:
-        for delivery in self.deliveries if hosts else ():
-            delivery.queue.withdraw(hosts)
-            delivery.look_again()
+        """Take these hosts' unsent records out of the queues, as another consumer will send
+        them."""
+        if hosts:
+            for delivery in self.deliveries:
+                delivery.queue.withdraw(hosts)
+                delivery.look_again()
         self._on_progress()
 
     def flush(self) -> bool:
+        """Make the sinks write what they hold now. Return whether every position is safe
+        already."""
         for delivery in self.deliveries:
             delivery.flush()
         return self._store.is_acknowledged
 
     async def wait_for_room(self) -> None:
-        # Such a source can be far quicker than a second's worth of memory.
+        """Hold up a source that is not live until every queue has room for more."""
+        # Such a source can fill far more memory in a second than a live one, so it saves early.
         if any(delivery.queue.has_much_unfiled for delivery in self.deliveries):
             await self._store.flush()
         while not all(delivery.queue.has_room for delivery in self.deliveries):
             await self._progress.wait()
 
     async def drain(self, waits_until_empty: bool) -> None:
+        """Wait until the queues are empty. With `waits_until_empty`, no deadline will cancel
+        this."""
         for delivery in self.deliveries:
             delivery.hurry(waits_until_empty)
-        while any(map(self._is_worth_waiting_for, self.routes)):
-            with anyio.move_on_after(1):  # a sink that cannot be opened makes no progress
+        while any(map(self._is_worth_waiting_for, self.running)):
+            with anyio.move_on_after(1):  # A sink that cannot be opened reports no progress.
                 await self._progress.wait()
 
-    def _is_worth_waiting_for(self, route: RunningSink) -> bool:
-        """A server may come back, but a file that cannot be written needs a person."""
-        if not (delivery := route.delivery) or delivery not in self.deliveries:
-            return False
-        has_given_up = route.is_local and delivery.health.failures >= _MOST_LOCAL_FAILURES
-        return bool(delivery.queue.counts.queued) and not has_given_up
-
     def counts(self) -> dict[str, Counts]:
-        return {str(delivery.name): delivery.queue.counts for delivery in self.deliveries}
+        """Return what has become of each sink's records, by the sink's name."""
+        return {delivery.name: delivery.queue.counts for delivery in self.deliveries}
+
+    def _is_worth_waiting_for(self, sink: RunningSink) -> bool:
+        """Return whether the sink has a backlog that it may yet write.
+
+        A server may come back, but a file that cannot be written needs a person.
+        """
+        if not (delivery := sink.delivery) or delivery not in self.deliveries:
+            return False
+        has_given_up = sink.is_local and delivery.health.failures >= _MOST_LOCAL_FAILURES
+        return bool(delivery.queue.counts.queued) and not has_given_up
 
     def _on_progress(self) -> None:
         self._store.on_progress()
@@ -238,12 +287,12 @@ class SinkSet:
         for delivery in self.deliveries:
             delivery.look_again()
 
-    async def _run(self, route: RunningSink) -> None:
+    async def _run(self, sink: RunningSink) -> None:
         try:
-            await route.run(self._retired.get(route.name))
+            await sink.run(self._retired.get(sink.name))
         except* ReaderGone:
-            if route.delivery:
-                route.delivery.queue.discard_samples()
-            self.deliveries = [one for one in self.deliveries if one is not route.delivery]
+            if sink.delivery:
+                sink.delivery.queue.discard_samples()
+            self.deliveries = [other for other in self.deliveries if other is not sink.delivery]
             self._progress.notify()
             self._on_reader_gone()

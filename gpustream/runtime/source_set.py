@@ -1,4 +1,9 @@
-"""The sources of a running pipeline: which are read, and what a failure of one means."""
+"""Runs all of a pipeline's sources, and decides what the failure of one means for the run.
+
+A source that the run can do without raises `source_down`, and is opened again. One that is
+`required`, or that was the last one working, ends the run. So does a recording that cannot be read,
+once the other sources have ended.
+"""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -11,223 +16,258 @@ from gpustream.errors import GpustreamError
 from gpustream.records import SOURCE_DOWN
 from gpustream.runtime.chain import is_same
 from gpustream.runtime.gpu_presence import GpuPresence
+from gpustream.runtime.inputs.input_set import InputSet
 from gpustream.runtime.pipeline import Pipeline
 from gpustream.runtime.running_source import RunningSource
-from gpustream.sources.base import Source, SourceContext
+from gpustream.sources.base import Source, SourceContext, services_of
 from gpustream.storage.store import State
+from gpustream.timings import Timings
 from gpustream.wakeup import Signal
 from gpustream.wording import still_trying
 
 logger = logging.getLogger(__name__)
 
-# Within the time that `gpustream reload` waits for its answer.
-_OPEN_PATIENCE_SECONDS = 2.0
-# The kernel log may say why a driver does not open, and that is the better page.
+# This is shorter than the time that `gpustream reload` waits for its answer.
+_OPEN_WAIT_SECONDS = 2.0
+# The kernel log may say why a driver does not open, which makes a better page, so it gets this
+# long.
 _LOG_FIRST_SECONDS = 0.5
-_TYPES = "source_types"
-
-
-def _will_end(source: Source) -> bool:
-    """Whether it reads a recording, which is not tried again."""
-    return not source.live and not source.is_partitioned
+# These are keys of the saved state. The types are saved as the names of the sources' classes.
+_POSITION_PREFIX, _TYPES_KEY = "source/", "source_types"
 
 
 class SourceSet:
-    def __init__(self, flow: Pipeline, presence: GpuPresence) -> None:
-        self._presence = presence
-        self.intakes: list[RunningSource] = []
+    """This reads each source in a task of its own, and swaps changed sources at a reload."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        inputs: InputSet,
+        presence: GpuPresence,
+        timings: Timings,
+        before_batch: Callable[[], Awaitable[None]],
+    ) -> None:
+        """`before_batch` is awaited before each batch of any source is committed."""
+        self.running: list[RunningSource] = []
         self.failure: GpustreamError | None = None
-        self.before_batch: Callable[[], Awaitable[None]] | None = None
-        self._flow = flow
+        """This is the error that the run must end with, if a source has failed fatally."""
+        self._pipeline, self._inputs, self._presence = pipeline, inputs, presence
+        self._timings, self._before_batch = timings, before_batch
         self._readers: dict[RunningSource, anyio.CancelScope] = {}
         self._changed = Signal()
         self._positions: State = {}
-        self._renamed: set[str] = set()
-        self._is_replacing = self._must_stop = self._has_unused_engines = False
-        self._running: tuple[TaskGroup, SourceContext] | None = None
+        self._renamed_keys: set[str] = set()
+        self._is_replacing = self._must_stop = self._may_have_unused_drivers = False
+        self._tasks: TaskGroup | None = None
+        self._context: SourceContext | None = None
 
-    def restore(self, sources: list[Source], saved: State) -> None:
-        self._positions = {key: value for key, value in saved.items() if key.startswith("source/")}
-        self._follow_renames(sources, saved.get(_TYPES, {}))
-        self.intakes = [self._intake(source) for source in sources]
+    def restore(self, saved: State) -> None:
+        """Set up the pipeline's sources, each at the position that an earlier run saved."""
+        sources = self._pipeline.config.sources
+        self._positions = {key: saved[key] for key in saved if key.startswith(_POSITION_PREFIX)}
+        self._follow_renames(sources, saved.get(_TYPES_KEY, {}))
+        self.running = [self._new_running_source(source) for source in sources]
 
     def state(self) -> State:
-        state: State = dict.fromkeys(self._renamed)
-        state |= {f"source/{intake.name}": intake.position for intake in self.intakes}
-        return state | {_TYPES: self._types()}
+        """Return each source's position and type, for the caller to save."""
+        state: State = dict.fromkeys(self._renamed_keys)
+        state |= {_POSITION_PREFIX + each.name: each.position for each in self.running}
+        return state | {_TYPES_KEY: self._types()}
+
+    async def open(self, context: SourceContext) -> bool:
+        """Open every source, and return whether the run can begin. If not, `failure` says why."""
+        self._context = context
+        services_of(context).engines.let_gather(self._pipeline.config.all_sinks_batch)
+        for running in sorted(self.running, key=lambda each: each.source.traits.reads_first):
+            await running.open(context)
+            if running.problem and (running.source.options.required or running.reads_a_recording):
+                break
+        if failed := next(filter(self._is_fatal, self.running), None):
+            self._fail(failed)
+        return not failed
+
+    async def read(self) -> bool:
+        """Read until every source has ended. Return False at once if one fails fatally."""
+        async with anyio.create_task_group() as self._tasks:
+            for running in sorted(
+                self.running, key=lambda each: not each.source.traits.reads_first
+            ):
+                self._start(running)
+            while self._has_work() and not self._must_stop:
+                await self._changed.wait()
+            self._tasks.cancel_scope.cancel()
+        return not self._must_stop
+
+    async def replace(self, sources: list[Source]) -> list[str]:
+        """Switch to a reloaded pipeline's sources, and return the errors of those that fail to
+        open.
+
+        A source whose options have not changed reads on undisturbed.
+        """
+        assert self._context
+        engines = services_of(self._context).engines
+        engines.let_gather(self._pipeline.config.all_sinks_batch)
+        names = [str(source.options.name) for source in sources]
+        kept = {
+            running.name: running
+            for running in self.running
+            if any(is_same(running.source, source) for source in sources)
+        }
+        going = {running for running in self.running if running.name not in kept}
+        self._is_replacing = True
+        try:
+            for running in going & self._readers.keys():
+                self._readers[running].cancel()
+            while going & self._readers.keys():
+                await self._changed.wait()
+            for running in going:
+                if running.name not in names:  # It may have failed while it was being stopped.
+                    self._pipeline.agent_alerts.recover(SOURCE_DOWN, running.name)
+            self._positions |= self.state()
+            self._follow_renames(sources, self._types())
+            engines.close_unused(only_simulated=True)
+            self.running = [
+                kept.get(name) or self._new_running_source(source)
+                for name, source in zip(names, sources, strict=True)
+            ]
+            new = [running for running in self.running if running.name not in kept]
+            self._may_have_unused_drivers = True
+            for running in new:
+                self._start(running, is_new=True)
+            with anyio.move_on_after(_OPEN_WAIT_SECONDS):
+                while any(running.is_starting for running in new):
+                    await self._changed.wait()
+            self._close_unused_drivers()
+            return [f"{running.name}: {running.summary()}" for running in new if running.problem]
+        finally:
+            self._is_replacing = False
+            self._changed.notify()
+
+    def tick(self) -> None:
+        """Resolve `source_down` for the sources that work again, and close drivers left unused."""
+        self._close_unused_drivers()
+        for running in self.running:
+            if running.has_recovered:
+                if running.should_log(""):
+                    logger.info("%s: working again", running.name)
+                self._pipeline.agent_alerts.recover(SOURCE_DOWN, running.name)
+
+    async def close(self) -> None:
+        for running in reversed(self.running):
+            await running.close()
 
     def _types(self) -> dict[str, str]:
-        return {intake.name: type(intake.source).__name__ for intake in self.intakes}
+        return {running.name: type(running.source).__name__ for running in self.running}
 
-    def _follow_renames(self, sources: list[Source], types: dict[str, str]) -> None:
+    def _follow_renames(self, sources: list[Source], old_types: dict[str, str]) -> None:
         """Give a new source the position of a built-in one of its type that has gone.
 
         A log that was read again would raise the alerts that have been dealt with. A position has
         the path of its log, so one that is of no use is ignored.
         """
         names = {str(source.options.name) for source in sources}
-        gone = {kind: f"source/{name}" for name, kind in types.items() if name not in names}
+        gone = {
+            kind: _POSITION_PREFIX + name for name, kind in old_types.items() if name not in names
+        }
         for source in filter(is_built_in, sources):
-            if source.options.name not in types and (old := gone.pop(type(source).__name__, None)):
-                self._positions.setdefault(
-                    f"source/{source.options.name}", self._positions.pop(old, None)
-                )
-                self._renamed.add(old)
+            is_new = source.options.name not in old_types
+            if is_new and (old_key := gone.pop(type(source).__name__, None)):
+                position = self._positions.pop(old_key, None)
+                self._positions.setdefault(f"{_POSITION_PREFIX}{source.options.name}", position)
+                self._renamed_keys.add(old_key)
 
-    async def open(self, context: SourceContext) -> bool:
-        """Whether the run can begin. If not, `failure` says why."""
-        context.engines.let_gather(self._flow.pipeline.all_sinks_batch)
-        for intake in sorted(self.intakes, key=lambda one: one.source.reads_first):
-            await intake.open(context)
-            if intake.problem and (intake.source.options.required or _will_end(intake.source)):
-                break
-        if failed := next(filter(self._is_fatal, self.intakes), None):
-            self._fail(failed)
-        return not failed
+    def _new_running_source(self, source: Source) -> RunningSource:
+        position = self._positions.get(f"{_POSITION_PREFIX}{source.options.name}")
+        return RunningSource(source, position, self._inputs.for_source(source), self._timings)
 
-    async def read(self, context: SourceContext) -> bool:
-        """Until all have ended, or one has failed that the run cannot do without; then False."""
-        async with anyio.create_task_group() as tasks:
-            self._running = tasks, context
-            for intake in sorted(self.intakes, key=lambda one: not one.source.reads_first):
-                self._start(intake)
-            while self._has_work() and not self._must_stop:
-                await self._changed.wait()
-            tasks.cancel_scope.cancel()
-        return not self._must_stop
-
-    async def replace(self, sources: list[Source]) -> list[str]:
-        """Those that have not changed read on undisturbed. Returns why others could not open."""
-        assert self._running
-        context, old = self._running[1], {intake.name: intake for intake in self.intakes}
-        context.engines.let_gather(self._flow.pipeline.all_sinks_batch)
-        kept = [
-            old[n] for s in sources if (n := s.options.name) in old and is_same(old[n].source, s)
-        ]
-        going = set(self.intakes).difference(kept)
-        self._is_replacing = True
-        try:
-            for intake in going & self._readers.keys():
-                self._readers[intake].cancel()
-            while going & self._readers.keys():
-                await self._changed.wait()
-            for name in old.keys() - {source.options.name for source in sources}:
-                self._flow.troubles.report(SOURCE_DOWN, name, None)  # if it failed meanwhile
-            self._positions |= self.state()
-            self._follow_renames(sources, self._types())
-            context.engines.close_unused(only_simulated=True)
-            by_name = {intake.name: intake for intake in kept}
-            self.intakes = [by_name.get(str(s.options.name)) or self._intake(s) for s in sources]
-            new = [intake for intake in self.intakes if intake not in kept]
-            self._has_unused_engines = True
-            for intake in new:
-                self._start(intake, is_new=True)
-            with anyio.move_on_after(_OPEN_PATIENCE_SECONDS):
-                while any(intake.is_starting for intake in new):
-                    await self._changed.wait()
-            self._close_unused_engines()
-            return [f"{intake.name}: {intake.summary()}" for intake in new if intake.problem]
-        finally:
-            self._is_replacing = False
-            self._changed.notify()
-
-    def _close_unused_engines(self) -> None:
-        """Not while a source is opening, which may be about to use one."""
-        is_starting = any(intake.is_starting for intake in self.intakes)
-        if self._running and self._has_unused_engines and not is_starting:
-            self._has_unused_engines = False
-            self._running[1].engines.close_unused()
-
-    def note_recoveries(self) -> None:
-        self._close_unused_engines()
-        for intake in self.intakes:
-            if intake.has_recovered:
-                if intake.is_news(""):
-                    logger.info("%s: working again", intake.name)
-                self._flow.troubles.report(SOURCE_DOWN, intake.name, None)
-
-    async def close(self) -> None:
-        for intake in reversed(self.intakes):
-            await intake.close()
+    def _close_unused_drivers(self) -> None:
+        """Close the drivers that a reload has left unused, unless a source may be about to use
+        one."""
+        is_starting = any(running.is_starting for running in self.running)
+        if self._context and self._may_have_unused_drivers and not is_starting:
+            self._may_have_unused_drivers = False
+            services_of(self._context).engines.close_unused()
 
     def _has_work(self) -> bool:
-        needed = [one for one in self.intakes if not one.source.is_auxiliary] or self.intakes
-        return self._is_replacing or any(intake in self._readers for intake in needed)
+        """Return whether a source that keeps the run going is still being read."""
+        main = [running for running in self.running if not running.source.traits.is_auxiliary]
+        return self._is_replacing or any(each in self._readers for each in main or self.running)
 
     def _is_any_open(self) -> bool:
-        return any(intake.is_open and not intake.source.is_auxiliary for intake in self.intakes)
+        return any(each.is_open and not each.source.traits.is_auxiliary for each in self.running)
 
-    def _intake(self, source: Source) -> RunningSource:
-        return RunningSource(source, self._positions.get(f"source/{source.options.name}"))
-
-    def _start(self, intake: RunningSource, is_new: bool = False) -> None:
-        assert self._running
-        tasks, context = self._running
-        scope = self._readers[intake] = anyio.CancelScope()
+    def _start(self, running: RunningSource, is_new: bool = False) -> None:
+        """Start the task that reads a source. One that a reload has added is opened first."""
+        assert self._tasks and self._context
+        context = self._context
+        scope = self._readers[running] = anyio.CancelScope()
 
         async def read() -> None:
             try:
                 with scope:
                     if is_new:
-                        await intake.open(context)
-                        # The old file has gone, and to end the run would be worse than any alert.
-                        intake.is_dispensable = bool(intake.problem)
+                        await running.open(context)
+                        # The old pipeline has gone, and ending the run is worse than any alert.
+                        running.is_dispensable = bool(running.problem)
                         self._changed.notify()
-                    await self._read(intake, context)
+                    await self._read(running, context)
             finally:
-                del self._readers[intake]
+                del self._readers[running]
                 self._changed.notify()
 
-        tasks.start_soon(read)
+        self._tasks.start_soon(read)
 
-    async def _read(self, intake: RunningSource, context: SourceContext) -> None:
-        flow, source = self._flow, intake.source
+    async def _read(self, running: RunningSource, context: SourceContext) -> None:
+        """Read a source until it ends or fails fatally, and open it again after other failures."""
+        engines = services_of(context).engines
         while True:
-            if intake.is_open:
-                await intake.read(flow.take, flow.outlets.wait_for_room, self.before_batch)
-            if _will_end(source):
-                flow.catch_up()
-            if intake.has_ended:
-                if source.is_endless() and self._is_any_open():
-                    intake.problem = "its input has ended"
-                    self._report_down(intake, is_final=True)
+            if running.is_open:
+                await running.read(self._before_batch, self._pipeline.sinks.wait_for_room)
+            if running.reads_a_recording:
+                self._inputs.recorded.end_recording()
+            if running.has_ended:
+                if running.source.is_endless() and self._is_any_open():
+                    running.problem = "its input has ended"
+                    self._report_down(running, is_final=True)
                 return
-            if context.engines.is_released and not intake.is_open:  # which may be all that is wrong
-                while context.engines.is_released:  # noqa: ASYNC110
+            if engines.is_released:  # An operator has the GPUs, which may be all that is wrong.
+                while engines.is_released:  # noqa: ASYNC110
                     await anyio.sleep(0.2)
-                await intake.open(context)
+                await running.open(context)
                 continue
-            if self._is_fatal(intake):
-                self._fail(intake)
-                self._must_stop |= not _will_end(source)
-                if _will_end(source) and len(self.intakes) > 1:  # the exit may be far off
+            if self._is_fatal(running):
+                self._fail(running)
+                if not running.reads_a_recording:
+                    self._must_stop = True
+                elif len(self.running) > 1:  # The other sources go on, so the exit may be far off.
                     logger.error("%s", self.failure)
                 return
-            self._report_down(intake)
-            await intake.reopen(context)
+            self._report_down(running)
+            await running.reopen(context)
 
-    def _is_fatal(self, intake: RunningSource) -> bool:
-        if not intake.problem or intake.is_dispensable:
+    def _is_fatal(self, running: RunningSource) -> bool:
+        if not running.problem or running.is_dispensable:
             return False
-        if _will_end(intake.source):
+        if running.reads_a_recording:
             return True
-        if (required := intake.source.options.required) is None:
-            return not self._is_any_open() and not self._flow.pipeline.is_fleet
+        if (required := running.source.options.required) is None:
+            return not self._is_any_open() and not self._pipeline.config.policy.waits_for_sources
         return required
 
-    def _fail(self, intake: RunningSource) -> None:
-        is_a_page = "\n" in str(intake.problem)  # and so names what it is about
-        self.failure = GpustreamError(
-            intake.problem if is_a_page else f"{intake.name}: {intake.problem}"
-        )
+    def _fail(self, running: RunningSource) -> None:
+        # A problem of several lines already says what it is about.
+        names_its_subject = "\n" in str(running.problem)
+        message = running.problem if names_its_subject else f"{running.name}: {running.problem}"
+        self.failure = GpustreamError(message)
 
-    def _report_down(self, intake: RunningSource, is_final: bool = False) -> None:
-        problem = f"{intake.name}: {intake.summary()}"
-        if intake.is_news(problem):
+    def _report_down(self, running: RunningSource, is_final: bool = False) -> None:
+        """Raise `source_down`. It is critical if the source reads GPUs that this node has had."""
+        problem, alerts = f"{running.name}: {running.summary()}", self._pipeline.agent_alerts
+        if running.should_log(problem):
             logger.warning("%s", problem if is_final else still_trying(problem))
-        if self._presence.has_had_gpus(intake.source):
+        if self._presence.has_had_gpus(running.source):
             problem = f"this node has had GPUs, and they cannot be read; {problem}"
             grace = max(self._presence.driver_grace(), _LOG_FIRST_SECONDS)
-            self._flow.troubles.report(SOURCE_DOWN, intake.name, problem, "critical", grace)
+            alerts.report(SOURCE_DOWN, running.name, problem, "critical", grace)
         else:
-            self._flow.troubles.report(SOURCE_DOWN, intake.name, problem)
+            alerts.report(SOURCE_DOWN, running.name, problem)

@@ -6,9 +6,12 @@ is under, changes nothing about the GPUs, so what is firing must go on.
 
 from typing import Any
 
-from gpustream.alerts.engine import RuleTransform
 from gpustream.runtime.chain import TransformChain
 from gpustream.transforms.base import Transform
+from gpustream.transforms.capabilities import RuleTransform
+
+PIPELINE_PREFIX, SINK_PREFIX = "transform/", "sink/"
+"""A transform's state is saved under `transform/NAME`, or under `sink/SINK/NAME`."""
 
 
 def stored_types(saved: dict[str, Any]) -> dict[str, str]:
@@ -16,32 +19,39 @@ def stored_types(saved: dict[str, Any]) -> dict[str, str]:
     return {
         key: value["type"]
         for key, value in saved.items()
-        if key.startswith(("transform/", "sink/")) and isinstance(value, dict)
+        if key.startswith((PIPELINE_PREFIX, SINK_PREFIX)) and isinstance(value, dict)
         if value.keys() == {"type", "state"}
     }
 
 
-def inherited_keys(chains: list[TransformChain], old: dict[str, str]) -> dict[Transform, list[str]]:
-    """Return the keys among `old` whose state each transform takes. `old` gives their types."""
-    transforms = [(chain, one) for chain in chains for one in chain.transforms]
+def inherited_keys(
+    chains: list[TransformChain], old_types: dict[str, str]
+) -> dict[Transform, list[str]]:
+    """Return the keys among `old_types` whose state each transform takes.
+
+    A transform takes the state of its own name if the type matches. Otherwise it takes unclaimed
+    state of its type, from its own chain or, in a sink's chain, from another sink's.
+    """
+    placed = [(chain, transform) for chain in chains for transform in chain.transforms]
     keys = {
-        one: [chain.key_of(one)]
-        for chain, one in transforms
-        if old.get(chain.key_of(one)) == one.stored_as
+        transform: [chain.key_of(transform)]
+        for chain, transform in placed
+        if old_types.get(chain.key_of(transform)) == transform.stored_as
     }
-    unclaimed = {key: kind for key, kind in old.items() if [key] not in keys.values()}
-    for chain, one in transforms:
-        alike = [key for key, kind in unclaimed.items() if kind == one.stored_as]
-        nearby = [key for key in alike if key.startswith(chain.key)]
-        of_other_sinks = [key for key in alike if key[:5] == chain.key[:5] == "sink/"]
-        if isinstance(one, RuleTransform):
+    claimed = {key for [key] in keys.values()}
+    for chain, transform in placed:
+        same_type = [key for key, kind in old_types.items() if kind == transform.stored_as]
+        unclaimed = [key for key in same_type if key not in claimed]
+        if isinstance(transform, RuleTransform):
             # A rule transform may read several saved states, since rules can move between
             # transforms. It restores only its own rules from each.
-            beside = [
-                k for k, kind in old.items() if kind == one.stored_as and k.startswith(chain.key)
-            ]
-            keys[one] = list(dict.fromkeys(keys.get(one, []) + beside)) or alike
-        elif one not in keys and (found := nearby or of_other_sinks):
-            keys[one] = found[:1]
-            del unclaimed[found[0]]
+            in_this_chain = [key for key in same_type if key.startswith(chain.key)]
+            keys[transform] = [*dict.fromkeys(keys.get(transform, []) + in_this_chain)] or unclaimed
+        elif transform not in keys:
+            candidates = [key for key in unclaimed if key.startswith(chain.key)]
+            if chain.key.startswith(SINK_PREFIX):
+                candidates += [key for key in unclaimed if key.startswith(SINK_PREFIX)]
+            if candidates:
+                keys[transform] = candidates[:1]
+                claimed.add(candidates[0])
     return keys

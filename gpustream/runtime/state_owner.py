@@ -12,66 +12,69 @@ import hashlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from gpustream import places
+from gpustream.config.model import PipelineConfig
 from gpustream.options import Secret
 from gpustream.storage.database import FAILURES, Database, StateRefused
-
-if TYPE_CHECKING:
-    from gpustream.config.loader import PipelineConfig
+from gpustream.storage.disk import OWNER_FILE
 
 logger = logging.getLogger(__name__)
 
-OWNER_FILE = "owner.json"
-
 
 class _Owner(msgspec.Struct, tag_field="v", tag=1):
+    """This describes the pipeline file that a state folder belongs to. It is saved there."""
+
     name: str
     path: str
     text_digest: str
     sinks: list[str]
-    """A digest of each sink's options, without its passwords and tokens."""
+    """This holds a digest of each sink's options, without its passwords and tokens."""
 
 
-def conflict(pipeline: "PipelineConfig") -> str | None:
+def conflict(config: PipelineConfig) -> str | None:
     """Return why this pipeline may not use its state folder, if that is another file's."""
-    folder, own = pipeline.state_dir, _describe(pipeline)
-    if not folder or not own or not (owner := _read(folder)) or owner.name != own.name:
+    folder, this_file = config.state_dir, _describe(config)
+    if not folder or not this_file or not (owner := _read(folder)) or owner.name != this_file.name:
         # Pipelines with different names share a folder only if the user set `state_dir` so.
         return None
     try:
-        if Path(owner.path).samefile(own.path):
+        if Path(owner.path).samefile(this_file.path):
             return None
     except (FileNotFoundError, NotADirectoryError):
-        return None  # the file has moved
+        return None  # The file has moved.
     except OSError:
         pass
     return (
-        f"the state in {folder} belongs to {owner.path}, which is also called {own.name!r}, and "
-        "this pipeline would send that one's backlog and end its alerts. Give this one its own "
+        f"the state in {folder} belongs to {owner.path}, which is also called {this_file.name!r}, "
+        "and this pipeline would send that one's backlog and end its alerts. Give this one its own "
         f"`state_dir`, or if it replaces that one, remove that file or {folder / OWNER_FILE}"
     )
 
 
-def prepare(pipeline: "PipelineConfig") -> str | None:
-    """Raise Refused if the folder is another file's. After a rename, move the old folder here.
+def prepare(config: PipelineConfig) -> str | None:
+    """Raise StateRefused if the folder is another file's. After a rename, move the old folder here.
 
     Return what to tell the user if a file that has gone has left alerts or a backlog behind.
     """
-    if problem := conflict(pipeline):
+    if problem := conflict(config):
         raise StateRefused(problem)
-    folder, own, left_behind = pipeline.state_dir, _describe(pipeline), None
-    with contextlib.suppress(OSError):  # the store reports a folder that cannot be used
-        if folder and own and not (folder / "lock").exists():
-            for other, owner in _other_default_folders(pipeline, folder):
-                if _was_renamed(owner, own) and _move(other, folder):
+    folder, this_file, left_behind = config.state_dir, _describe(config), None
+    with contextlib.suppress(OSError):  # The store reports a folder that cannot be used.
+        if folder and this_file and not (folder / "lock").exists():
+            for other, owner in _other_default_folders(config, folder):
+                if _was_renamed(owner, this_file) and _move(other, folder):
                     logger.info("this pipeline was %r, so its state has moved", owner.name)
                     return None
-                is_gone = owner.path == own.path or not Path(owner.path).exists()
-                if is_gone and owner.text_digest != own.text_digest and _has_unfinished(other):
+                is_gone = owner.path == this_file.path or not Path(owner.path).exists()
+                if (
+                    is_gone
+                    and owner.text_digest != this_file.text_digest
+                    and _has_unfinished(other)
+                ):
                     left_behind = (
                         f"the pipeline {owner.name!r} of {owner.path} has gone, and has left "
                         f"firing alerts or unsent records in {other}; if this one replaces it, "
@@ -80,21 +83,21 @@ def prepare(pipeline: "PipelineConfig") -> str | None:
     return left_behind
 
 
-def record(pipeline: "PipelineConfig") -> None:
+def record(config: PipelineConfig) -> None:
     """Note in the state folder that it is this file's."""
-    folder, own = pipeline.state_dir, _describe(pipeline)
-    if folder and own and own != _read(folder):
-        with contextlib.suppress(OSError):  # `storage_down` tells of a disk that fails
-            (new := folder / f"{OWNER_FILE}.new").write_bytes(msgspec.json.encode(own))
+    folder, this_file = config.state_dir, _describe(config)
+    if folder and this_file and this_file != _read(folder):
+        with contextlib.suppress(OSError):  # `storage_down` reports a disk that fails.
+            (new := folder / f"{OWNER_FILE}.new").write_bytes(msgspec.json.encode(this_file))
             new.replace(folder / OWNER_FILE)
 
 
-def _describe(pipeline: "PipelineConfig") -> _Owner | None:
-    if not (origin := pipeline.origin):
+def _describe(config: PipelineConfig) -> _Owner | None:
+    if not (file := config.file):
         return None
-    path = str(origin.path).encode(errors="replace").decode()
-    sinks = [_digest(branch.sink.options) for branch in pipeline.branches]
-    return _Owner(pipeline.name, path, origin.digest, sinks)
+    path = str(file.path).encode(errors="replace").decode()
+    sinks = [_digest(entry.sink.options) for entry in config.sinks]
+    return _Owner(config.name, path, file.digest, sinks)
 
 
 def _digest(options: Any) -> str:
@@ -122,11 +125,9 @@ def _read(folder: Path) -> _Owner | None:
         return None
 
 
-def _other_default_folders(
-    pipeline: "PipelineConfig", folder: Path
-) -> Iterator[tuple[Path, _Owner]]:
+def _other_default_folders(config: PipelineConfig, folder: Path) -> Iterator[tuple[Path, _Owner]]:
     """Yield the folders that this one would be under other pipeline names."""
-    named = places.state_home() / places.file_name(pipeline.name)
+    named = places.state_home() / places.file_name(config.name)
     if folder.is_relative_to(named):
         for sibling in sorted(named.parent.iterdir()):
             other = sibling / folder.relative_to(named)
@@ -135,7 +136,10 @@ def _other_default_folders(
 
 
 def _was_renamed(old: _Owner, new: _Owner) -> bool:
-    """With all the old sinks still there, no backlog can go to a server that it was not for."""
+    """Return whether the new file is the old one under another name.
+
+    All the old sinks must still be there, so that no backlog goes to a server that it was not for.
+    """
     has_same_text, has_old_sinks = old.text_digest == new.text_digest, {*old.sinks} <= {*new.sinks}
     if old.path == new.path:
         # If the text is unchanged, the name came from a variable, so this is another instance.

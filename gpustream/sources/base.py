@@ -1,121 +1,116 @@
-"""What a source does."""
+"""Defines `Source`, the contract of the components that bring records into a pipeline."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from gpustream.component import Component
-from gpustream.faults.dedup import FaultDeduplicator
 from gpustream.options import Options
 from gpustream.records import Record, Value
-from gpustream.sources.partitions import PartitionBatchInfo, PartitionOwner
-from gpustream.watch.pool import EnginePool
+from gpustream.sources.services import AgentServices, SourceTraits
 
 
 class SourceOptions(Options):
     name: str | None = None
-    """Unique among the sources; it keys what is stored. Default: the type."""
+    """The source's name, which must be unique among the sources. Its position is saved under this
+    name. Default: the type."""
     required: bool | None = None
-    """Whether its failure ends the run. Default: if no other source is running, and none is
-    `kafka`."""
+    """Whether a failure of this source ends the run. Default: it does if no other source is
+    running, unless the pipeline reads from Kafka."""
 
 
 class Batch(NamedTuple):
+    """This is what one call of `Source.read` returns."""
+
     records: list[Record]
     position: object = None
-    """Where reading would resume after these records, as JSON can hold it."""
-    turn: PartitionBatchInfo | None = None
-    """In place of a position, from a source that `is_partitioned`."""
+    """Reading would resume here after these records. It must be data that JSON can hold."""
 
 
 @dataclass(frozen=True)
 class SourceContext:
+    """This is what a source is told when it is opened."""
+
     host: str
-    engines: EnginePool
-    twins: FaultDeduplicator
-    figures: Callable[[], list[Record]] = list
-    """The agent's samples of itself."""
+    """This is the `host` tag for records about this node."""
     position: Any = None
-    """That of the last batch which an earlier run, or an earlier `open`, committed."""
+    """This is the position of the last batch that an earlier run, or an earlier `open`, read."""
     tags: dict[str, str] = field(default_factory=dict)
-    """The pipeline's, which it adds to any record that lacks them."""
-    custodian: PartitionOwner | None = None
-    is_state_lost: bool = False
-    """Whether an earlier run's position and alerts have been lost with its state."""
+    """These are the pipeline's own tags, which it adds to any record that lacks them."""
+    _services: AgentServices | None = field(default=None, repr=False)
+
+
+def services_of(context: SourceContext) -> AgentServices:
+    """Return the parts of the agent that built-in sources share. Plugins must not use them."""
+    assert context._services
+    return context._services
 
 
 class Source(Component, ABC):
-    """Calls come in order: `open`, `read` until it ends or the run stops, `close`.
+    """A source produces batches of records.
 
-    After a failure, a live source is opened again.
+    The agent calls `open`, then `read` until the source ends or the run stops, and then `close`.
+    If a live source raises, the agent closes it, raises `source_down` and opens it again.
     """
 
     options: SourceOptions
 
     live: ClassVar[bool] = True
-    """A live source is never made to wait, and its records are taken to be of the present.
+    """A live source reports the present. It never waits for a sink, and time follows the clock.
 
-    Any other waits while a sink's queue is full, and time moves with its records.
+    A source that is not live waits while a sink's queue is full, and time follows its records.
     """
 
-    is_simulated: ClassVar[bool] = False
-    is_auxiliary: ClassVar[bool] = False
-    """It keeps no run going whose other sources have ended or failed."""
-
-    reads_first: ClassVar[bool] = False
-    """It opens after the other sources, and its first batch comes before theirs."""
-
-    is_partitioned: ClassVar[bool] = False
-    """Other copies share its input, which stands in for the pipeline's state and spool."""
+    traits: ClassVar[SourceTraits] = SourceTraits()
+    """Only built-in sources set these."""
 
     def is_endless(self) -> bool:
-        """Whether it runs until it is stopped. A pipeline with no such source keeps no state."""
+        """Return whether it runs until it is stopped. A pipeline with none such keeps no state."""
         return self.live
 
     def intervals(self) -> dict[str, float]:
-        """The most seconds between two values of each field, as far as it knows."""
+        """Return the most seconds between two values of each field, as far as that is known."""
         return {}
 
     def fields(self) -> set[str] | None:
-        """The fields that its samples can hold, or None if it cannot tell."""
+        """Return the fields that its samples can hold, or None if that is unknown."""
         return None
 
     async def probe(self, context: SourceContext) -> str:
-        """For `validate --connect`: raises what `open` would, or says what it found."""
+        """Try the source for `validate --connect`. Raise what is wrong, or say what was found."""
         await self.open(context)
         try:
-            if not self.live:  # what is wrong with a recording shows when it is read
+            if not self.live:  # What is wrong with a recording only shows when it is read.
                 await self.read()
         finally:
             await self.close()
         return ""
 
     async def open(self, context: SourceContext) -> None:
-        """Get ready to read. The first call comes before any source is read."""
+        """Get ready to read. At the start, every source is opened before any is read."""
 
     @abstractmethod
     async def read(self) -> Batch | None:
-        """Wait for the next records; None when there will be no more. Cancelled at a stop."""
+        """Wait for the next records, or return None at the end. A stop cancels this call."""
 
     def remaining(self) -> Batch:
-        """Reading is over: whatever it was still holding back."""
+        """Return the records that the source was still holding back when reading stopped."""
         return Batch([])
 
     def progress(self) -> float | None:
-        """From 0 to 1, if it will end and can tell."""
+        """Return the share of the input that has been read, from 0 to 1, if that is known."""
         return None
 
     def blind_spot(self) -> str | None:
-        """Why a fault could go unseen just now, though the source has not failed."""
+        """Return why a fault could go unseen just now, although the source has not failed."""
         return None
 
     def figures(self) -> dict[str, Value]:
-        """More values for its sample in `status` and `internal`."""
+        """Return more values for this source's row in `gpustream status`."""
         return {}
 
     def acknowledge(self, position: object) -> None:
-        """No record up to this position is waiting for a sink any more."""
+        """Take note that no record up to this position is waiting for a sink any more."""
 
     async def close(self) -> None:
-        """Called once after any `open` that returned."""
+        """Release what `open` took. This is called once after each `open` that succeeded."""

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from gpustream.records import Record
-from gpustream.sources.base import SourceContext
+from gpustream.sources.base import SourceContext, services_of
 from gpustream.sources.gpu import Fields, GpuOptions, GpuSource
 from gpustream.watch.engine import Engine
 
@@ -34,7 +34,7 @@ class DcgmSource(GpuSource):
 
     async def open(self, context: SourceContext) -> None:
         await super().open(context)
-        self._pool = context.engines
+        self._pool = services_of(context).engines
 
     def _own(self, records: list[Record]) -> list[Record]:
         nvml = [engine for engine in self._pool.engines() if engine.driver == "nvml"]

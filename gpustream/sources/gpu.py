@@ -14,7 +14,7 @@ from gpustream.fields import lookup
 from gpustream.fields.catalog import CATALOG
 from gpustream.options import Duration, Options, Place, between, not_empty
 from gpustream.records import Record, Value
-from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
+from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions, services_of
 from gpustream.units import format_duration
 from gpustream.watch.engine import LONGEST_INTERVAL, SHORTEST_INTERVAL, WatchRequest
 from gpustream.watch.feed import Feed
@@ -107,10 +107,10 @@ class GpuSource(Source):
 
     async def probe(self, context: SourceContext) -> str:
         await super().probe(context)
-        return f"found {counted(len(context.engines.gpus()), 'GPU')}"
+        return f"found {counted(len(services_of(context).engines.gpus()), 'GPU')}"
 
     async def open(self, context: SourceContext) -> None:
-        engines = await context.engines.open(self.driver, self.driver_options())
+        engines = await services_of(context).engines.open(self.driver, self.driver_options())
         gpus = [gpu for engine in engines for gpu in engine.gpus]
         self._dcgms = engines[0].other_fields.get
         for name in (name for watch in self._watches() for name in watch.fields):
@@ -119,10 +119,13 @@ class GpuSource(Source):
                     engine.notices.spellings[found[0].name] = name
         self._feed = Feed(engines, [self._want(*pair, gpus) for pair in enumerate(self._watches())])
         self._open_feed = self._feed
-        self._on_vendor_opened = context.engines.on_vendor_opened
+        self._on_vendor_opened = services_of(context).engines.on_vendor_opened
         if self.driver == "auto":
             self._on_vendor_opened.add(self._feed.add)
-        self._twins, self._events = context.twins, DriverEventBuffer(context.twins)
+        self._deduplicator, self._events = (
+            services_of(context).deduplicator,
+            DriverEventBuffer(services_of(context).deduplicator),
+        )
 
     async def read(self) -> Batch | None:
         while True:
@@ -142,7 +145,7 @@ class GpuSource(Source):
     def blind_spot(self) -> str | None:
         if spot := self._feed.blind_spot():
             return spot
-        if not self._twins.logs and (deaf := self._feed.deaf_gpus()):
+        if not self._deduplicator.logs and (deaf := self._feed.deaf_gpus()):
             return f"the driver gives no events for GPU {','.join(deaf)}, and no log is followed"
         return None
 

@@ -6,7 +6,8 @@ import anyio
 
 from gpustream.fields.internal import INTERNAL_FIELDS
 from gpustream.options import Duration, between
-from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
+from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions, services_of
+from gpustream.sources.services import SourceTraits
 from gpustream.units import format_duration
 
 
@@ -17,7 +18,7 @@ class InternalOptions(SourceOptions):
 
 class InternalSource(Source):
     options: InternalOptions
-    is_auxiliary = True
+    traits = SourceTraits(is_auxiliary=True)
 
     def fields(self) -> set[str]:
         return set(INTERNAL_FIELDS)
@@ -29,10 +30,10 @@ class InternalSource(Source):
         return False
 
     async def open(self, context: SourceContext) -> None:
-        self._figures, self._due = context.figures, anyio.current_time()
+        self._self_metrics, self._due = services_of(context).self_metrics, anyio.current_time()
 
     async def read(self) -> Batch:
         await anyio.sleep_until(self._due)
         interval = self.options.interval
         self._due += interval * (1 + (anyio.current_time() - self._due) // interval)
-        return Batch(self._figures())
+        return Batch(self._self_metrics())

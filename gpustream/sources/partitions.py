@@ -1,4 +1,9 @@
-"""How a source whose partitions move among copies of gpustream deals with the pipeline."""
+"""Defines what the `kafka` source and the runtime tell each other about partitions.
+
+Several consumers share a topic, and Kafka moves partitions among them. The source says where each
+batch is from. The runtime answers with the offsets that are safe to commit, and with the alerts
+that the partition's next owner must take over.
+"""
 
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
@@ -7,50 +12,49 @@ from gpustream.records import Kind, PartitionTime, Record
 
 
 class HandedAlert(NamedTuple):
-    alert: Record
-    is_own: bool
-    """Whether the pipeline raised it, and not an agent."""
-    sink: str = ""
-    """The one whose own transforms raised it."""
+    """This is an alert that goes to a partition's next owner. Its field order is stored."""
 
-    @property
-    def is_firing(self) -> bool:
-        """If not, it has lately been cleared."""
-        return self.alert.values.get("state") == "firing"
+    alert: Record
+    """This is the firing record, or the resolution of an alert that was recently cleared."""
+    is_own: bool
+    """This is true if this pipeline raised the alert, and false if it only relayed it."""
+    sink: str = ""
+    """This names the sink whose transforms raised the alert, if it was not the pipeline's own."""
 
 
 class PartitionBatchInfo(NamedTuple):
-    """Where a batch is from."""
+    """This says which partition a batch is from, and what to do with the batch's output."""
 
     clock: PartitionTime
     end: int
-    """The offset after it."""
+    """This is the offset that follows the batch."""
     muted: tuple[Kind, ...] = ()
-    """What an earlier owner has delivered of all that comes of it."""
+    """Records of these kinds are discarded from the batch's output, because the partition's
+    previous owner has delivered them."""
     inherited: list[HandedAlert] | None = None
-    """Once, after the last muted batch: what was firing there."""
-    is_compact: bool = False
+    """These are the previous owner's alerts. They come once, after the last muted batch."""
 
 
 class SafeOffsets(NamedTuple):
-    """A partition's position, as the source is told it once it is safe."""
+    """The source is given this once the sinks have taken a partition's records."""
 
     partition: str
     closed: int | None
-    """Nothing before this offset is in an open window. None until that is true of any."""
+    """No record before this offset is in a window that is still open. It is None at first."""
     delivered: int
+    """The sinks have taken everything that has come of the records before this offset."""
     alerts: list[HandedAlert]
 
 
 class PartitionOwner(Protocol):
-    def warm_up_us(self) -> int:
-        """How far back the transforms look."""
+    """This is the part of the runtime that the `kafka` source talks to."""
 
-    def takes_compact(self) -> bool:
-        """Whether all that samples pass through takes `CompactValues`."""
+    def warm_up_us(self) -> int:
+        """Return how much of a new partition must be read again to rebuild the transforms'
+        state."""
 
     def keep(self, source: str, partitions: Collection[str]) -> None:
-        """The source's other partitions are gone, with all that is known of their hosts."""
+        """Forget this source's other partitions, and all that is known of their hosts."""
 
     def flush(self) -> bool:
-        """Has the sinks write what they hold at once. True if every position is safe already."""
+        """Make the sinks write what they hold now. Return whether they have taken everything."""

@@ -11,6 +11,7 @@ from gpustream.options import Duration, OptionError, Options, Span, between
 from gpustream.records import Value
 from gpustream.sources.base import Batch, SourceContext
 from gpustream.sources.gpu import GpuOptions, GpuSource
+from gpustream.sources.services import SourceTraits
 
 
 class Fault(Options):
@@ -77,7 +78,7 @@ class SimulatedOptions(GpuOptions):
 class SimulatedSource(GpuSource):
     options: SimulatedOptions
     driver = "simulated"
-    is_simulated = True
+    traits = SourceTraits(is_simulated=True)
 
     def driver_options(self) -> dict[str, Any]:
         options = self.options

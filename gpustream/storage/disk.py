@@ -11,11 +11,12 @@ from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
-from gpustream.runtime.state_owner import OWNER_FILE
 from gpustream.storage.database import FAILURES, Database
 from gpustream.storage.spool.files import KEY, SAMPLES, SegmentWrite, SpoolFiles, SpoolScan
 from gpustream.storage.spool.frames import Frame
 
+OWNER_FILE = "owner.json"
+"""This file in the state folder names the pipeline file that the folder belongs to."""
 # The backup may lag by this long while only totals and baselines change.
 _BACKUP_SECONDS = 60.0
 _SAMPLES_SYNC_SECONDS = 5.0

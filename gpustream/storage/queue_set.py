@@ -91,7 +91,7 @@ class QueueSet:
         unused = ((name, queue) for name, queue in self.by_name.items() if queue not in self.in_use)
         return {name: queue for name, queue in unused if queue.counts.queued}
 
-    def books(self, is_last: bool = False) -> dict[str, Any]:
+    def saved_counts(self, is_last: bool = False) -> dict[str, Any]:
         """Return what is saved of each queue whose sink is there, or that has a backlog."""
         return {
             f"{KEY}{places.distinct_name(name)}/{BOOKS}": _books(name, queue, is_last)

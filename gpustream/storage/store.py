@@ -1,9 +1,25 @@
-"""The one commit point: a batch enters every queue, and its position is noted, in one step.
+"""Commits each batch to every queue in one step, and saves the queues and the state together.
 
-With a state folder, that step reaches the disk together with the state of the transforms: within a
-second, and before any sink sees an event, an alert or a job, for which it is synced too. Samples
-that every sink takes within that second need no save, so a healthy node all but leaves its disk
-alone.
+A crash must not leave the saved state and the saved queues in disagreement. If the state said that
+an alert was firing, but no queue held its record, the alert would never be sent. So there is one
+commit point, and one transaction covers both:
+
+1. `commit` puts a batch in every sink's queue, in memory, and gives it the next commit number. It
+   never waits.
+2. A save runs between two commits. It asks the `StateProvider` for the transforms' state, and asks
+   the queues for what they have not yet written. `Disk` writes both from a thread.
+3. When the save is done, the commits up to its number are *released*. A queue holds back events,
+   alerts and jobs until then, so a sink never sees an alert that a restart would not remember.
+4. Once no queue holds any record of a commit, its source's position is *acknowledged*.
+
+Samples are not held back. Those that every sink takes within `Timings.save_interval` are never
+written at all, so a healthy node hardly touches its disk. Anything but a sample starts a save at
+once, and that save is synced.
+
+The disk never stops the pipeline. If a save fails, or takes longer than
+`Timings.alert_waits_for_disk`, the disk is *bypassed*: commits are released without it, and the
+queues live in memory until a save succeeds. `problem` then raises `storage_down`. If the state
+cannot even be read at the start, the run begins without it, and it is merged in when it can be.
 """
 
 import asyncio
@@ -12,7 +28,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import anyio
 import anyio.to_thread
@@ -24,80 +40,107 @@ from gpustream.storage.database import FAILURES, StateRefused
 from gpustream.storage.disk import Disk, SavePlan, SaveResult, StateLoss
 from gpustream.storage.queue import Queue
 from gpustream.storage.queue_set import QueueSet
+from gpustream.timings import Timings
 from gpustream.wakeup import Signal
 
 logger = logging.getLogger(__name__)
 
-# With time for the save itself, so that a kill loses less than a second.
-SAVE_SECONDS = 0.9
-_IDLE_SECONDS = 4.5
-# A save that nothing presses for waits this much longer for a moment with no samples on their way.
+# An idle save waits up to this much longer for a moment when no samples are queued, since it would
+# otherwise have to write them.
 _LULL_SECONDS = 2.0
-RECOVERY_SECONDS = 3.0
-# An alert waits no longer than this for the disk.
-_PATIENCE_SECONDS = 1.0
 _STALL_SECONDS = 10.0
-# Positions beyond this many are skipped; acknowledging a later one covers them.
+# Positions beyond this many are skipped. Acknowledging a later one covers them.
 _MOST_POSITIONS = 10_000
 
 State = dict[str, Any]
-"""By key, as JSON can hold it, or JSON's bytes. None removes a key, and one left out stays."""
+"""Each value is data that JSON can hold, or JSON's bytes. In a save, a value of None deletes its
+key, and a key that is left out keeps the value that it had."""
 
 
 class Position(NamedTuple):
+    """This is a source's position after a batch, with the function that acknowledges it."""
+
     value: object
     acknowledge: Callable[[object], None]
 
 
+class StateProvider(Protocol):
+    """This is where the store gets the state that it saves with the queues."""
+
+    def is_due(self) -> bool:
+        """Return whether the state has changes that must be saved within a second."""
+
+    def collect(self, is_routine: bool) -> State:
+        """Return the state to save. A save is routine if only samples have come since the last."""
+
+    def restore_late(self) -> None:
+        """Merge `Store.saved` into the running pipeline, now that the disk can be read."""
+
+
 class Store:
-    def __init__(self, folder: Path | None) -> None:
+    """This owns the sinks' queues and the state folder. With no folder, it saves nothing."""
+
+    def __init__(self, folder: Path | None, timings: Timings) -> None:
         self.folder = folder
         self.queues = QueueSet()
         self.saved: State = {}
-        """What the last run left."""
+        """This is the state that the last run left."""
         self.is_unread = False
-        """An earlier run has left a state that cannot be read yet."""
+        """This is true while an earlier run's state exists, but cannot be read."""
         self.slow_saves = 0
-        """How many saves took so long that alerts were let go without them."""
-        self.on_release: Callable[[], None] = lambda: None
-        self.on_late_state: Callable[[], None] = lambda: None
-        self.is_state_due: Callable[[], bool] = lambda: False
+        """This counts the saves that took so long that alerts were sent without them."""
+        self._timings = timings
         self._disk = Disk(folder) if folder else None
+        self._provider: StateProvider | None = None
+        """This is set once `run` has begun."""
+        self._release_listeners: list[Callable[[], None]] = []
         self._failure: str | None = None
-        self._commits = self._released = 0
+        self._last_commit = self._released_commit = 0
         self._positions: deque[tuple[int, Position]] = deque()
         self._written: dict[str, bytes | None] = {}
+        """This is what the database holds, so that an unchanged value is not written again."""
         self._unwritten: dict[str, bytes | None] = {}
-        self._wanted, self._progress = Signal(), Signal()
-        self._busy_since = self._due = math.inf
-        self._began = self._failed_at = -math.inf
+        self._save_requested, self._released = Signal(), Signal()
+        self._saving_since = self._save_due = math.inf
+        self._last_save = self._failed_at = -math.inf
         self._waiting = anyio.CancelScope()
-        self._is_wanted = self._is_urgent = False
-        self._is_running = self._is_closing = self._is_bypassed = False
+        self._is_save_requested = self._is_closing = self._is_bypassed = False
+        self._is_urgent = False
+        """This is true if something other than a sample has been committed since the last save."""
 
     @property
     def problem(self) -> str | None:
-        """Why something cannot be saved just now."""
-        is_stalled = anyio.current_time() - self._busy_since > _STALL_SECONDS
+        """This says why saves are failing just now, if they are."""
+        is_stalled = anyio.current_time() - self._saving_since > _STALL_SECONDS
         cause = "the disk does not answer" if is_stalled else self._failure
         return cause and f"{self.folder} cannot be used, so queues are in memory: {cause}"
 
     @property
     def loss(self) -> StateLoss | None:
+        """This is set if the last run's state was found missing or damaged."""
         return self._disk.loss if self._disk else None
 
     @property
     def is_acknowledged(self) -> bool:
+        """This is true if every position that was committed has been acknowledged."""
         return not self._positions
 
+    def add_release_listener(self, listener: Callable[[], None]) -> None:
+        """Call `listener` whenever commits are released, so that sinks can send what was held."""
+        self._release_listeners.append(listener)
+
     async def open(self) -> None:
-        """Raises Refused. Any other failure leaves the state in memory until the disk works."""
+        """Read the saved state and the queues' backlogs.
+
+        This raises StateRefused if the folder is not this agent's to use. After any other failure,
+        the run goes on in memory until the disk works.
+        """
         if not (disk := self._disk):
             return
         try:
-            state, survey = await anyio.to_thread.run_sync(disk.open, abandon_on_cancel=True)
+            state, scan = await anyio.to_thread.run_sync(disk.open, abandon_on_cancel=True)
         except FAILURES as error:
-            self._note(error)
+            self._note_outcome(error)
             self._is_bypassed = True
             self.is_unread = await anyio.to_thread.run_sync(disk.database.may_exist)
             return
@@ -107,15 +150,15 @@ class Store:
         elif not state:
             logger.info("%s has no saved state, so this is taken to be a first run", self.folder)
         saved = {key: msgspec.json.decode(data) for key, data in state.items()}
-        self.queues.resume(saved, survey)
+        self.queues.resume(saved, scan)
         self.saved = {key: value for key, value in saved.items() if not key.startswith("spool/")}
         self._written = {key: state[key] for key in self.saved}
 
     def use(self, queues: list[Queue]) -> None:
-        """These are the queues of the pipeline's sinks."""
+        """Note which queues have a sink in the pipeline. Any other only keeps its backlog."""
         self.queues.in_use = queues
         for queue in queues:
-            queue.released = self._released
+            queue.released = self._released_commit
         self.on_progress()
 
     def commit(
@@ -125,166 +168,184 @@ class Store:
         now: float,
         age: float = 0.0,
     ) -> None:
-        self._commits += 1
+        """Put each queue's records in it. They count as having waited `age` seconds already."""
+        self._last_commit += 1
         for queue, records in entries:
-            self._is_urgent |= queue.put(records, self._commits, now, age)
+            self._is_urgent |= queue.put(records, self._last_commit, now, age)
         if position:
             if len(self._positions) >= _MOST_POSITIONS:
                 self._positions.pop()
-            self._positions.append((self._commits, position))
+            self._positions.append((self._last_commit, position))
             self._acknowledge()
         if not self._disk or self._is_bypassed:
-            self._release(self._commits)
+            self._release(self._last_commit)
         elif self._is_urgent or any(
-            own and queue.holds_samples_until_saved for queue, own in entries
+            records and queue.holds_samples_until_saved for queue, records in entries
         ):
-            self.hurry()
+            self._request_save()
         self._plan_save(now, age)
 
     def on_progress(self) -> None:
-        """A sink has taken records."""
+        """React to a sink having taken records, which may free positions or spool files."""
         self._acknowledge()
         if self.queues.needs_the_disk():
-            self.hurry()
+            self._request_save()
         self._plan_save(anyio.current_time())
 
-    def _plan_save(self, now: float, age: float = 0.0) -> None:
-        """Now is the cheapest time for one, unless samples are about to be sent."""
-        if not self._disk:
-            return
-        since = now - self._began
-        if waiting := self.queues.waiting():
-            is_now = since >= SAVE_SECONDS and any(segment.has_file for segment in waiting)
-        elif self.is_state_due():
-            is_now = since >= SAVE_SECONDS * 0.8  # the next lull would come too late
-        elif since >= (SAVE_SECONDS if self.queues.has_spent_files() else _IDLE_SECONDS):
-            is_now = True
-        else:
-            self._set_due(math.inf)
-            return
-        if is_now:
-            self.hurry()
-        else:
-            self._set_due(min(self._due, now - age + SAVE_SECONDS))
-
-    def _set_due(self, due: float) -> None:
-        if due != self._due:
-            self._due = due
-            self._waiting.deadline = self._next_save()
-
-    def _next_save(self) -> float:
-        pause = SAVE_SECONDS if self._failure else _IDLE_SECONDS + _LULL_SECONDS
-        return min(self._due, self._began + pause)
-
-    def hurry(self) -> None:
-        self._is_wanted = True
-        self._wanted.notify()
-
     async def flush(self) -> None:
-        """Until what is committed is on disk, or the disk is known not to take it."""
-        commit = self._commits
-        self.hurry()
-        while self._released < commit and self._is_running:
-            await self._progress.wait()
+        """Wait until all that is committed is on disk, or the disk has been bypassed."""
+        commit = self._last_commit
+        self._request_save()
+        while self._released_commit < commit and self._provider:
+            await self._released.wait()
 
-    async def run(self, collect: Callable[[bool], State], *, task_status: TaskStatus[None]) -> None:
-        """Saves until `close`. `collect` is told whether only samples have come since the last."""
-        self._is_running, is_last = True, False
+    async def run(self, provider: StateProvider, *, task_status: TaskStatus[None]) -> None:
+        """Save whenever that is due or requested, until `close` is called."""
+        self._provider, is_last = provider, False
         task_status.started()
         while (disk := self._disk) and not is_last:
             with anyio.CancelScope(deadline=self._next_save()) as self._waiting:
-                while not (self._is_closing or self._is_wanted):
-                    await self._wanted.wait()
-            is_last, self._is_wanted = self._is_closing, False
-            self._began, self._due = anyio.current_time(), math.inf
+                while not (self._is_closing or self._is_save_requested):
+                    await self._save_requested.wait()
+            is_last, self._is_save_requested = self._is_closing, False
+            self._last_save, self._save_due = anyio.current_time(), math.inf
             if not disk.database.is_open:
-                await self._open_late()
+                await self._open_late(disk, provider)
             if disk.database.is_open:
-                state = collect(not (self._is_urgent or is_last))
-                await self._save(disk, state | self.queues.books(is_last), is_last)
+                state = provider.collect(is_routine=not (self._is_urgent or is_last))
+                await self._save(disk, state | self.queues.saved_counts(is_last), is_last)
         if disk:
             await anyio.to_thread.run_sync(disk.close, abandon_on_cancel=True)
 
     def close(self) -> None:
-        """`run` saves once more, and ends."""
+        """Make `run` save once more, and then return."""
         self._is_closing = True
-        self._wanted.notify()
+        self._save_requested.notify()
 
     def abandon(self) -> None:
-        """For a run that ends before `run` has begun."""
-        if self._disk and not self._is_running:
+        """Close the files without saving, if the agent ends before `run` has begun."""
+        if self._disk and not self._provider:
             self._disk.close()
 
-    async def _open_late(self) -> None:
-        assert self._disk
+    def _request_save(self) -> None:
+        self._is_save_requested = True
+        self._save_requested.notify()
+
+    def _plan_save(self, now: float, age: float = 0.0) -> None:
+        """Start a save now, or set its deadline.
+
+        The agent is awake already, so saving now costs least. But samples that are about to be
+        sent get until their deadline, since they then need not be written at all.
+        """
+        if not self._disk:
+            return
+        since, interval = now - self._last_save, self._timings.save_interval
+        if waiting := self.queues.waiting():
+            is_now = since >= interval and any(segment.has_file for segment in waiting)
+        elif self._provider and self._provider.is_due():
+            is_now = since >= interval * 0.8  # The next moment with empty queues would be too late.
+        elif since >= (
+            interval if self.queues.has_spent_files() else self._timings.idle_save_interval
+        ):
+            is_now = True
+        else:
+            self._set_save_due(math.inf)
+            return
+        if is_now:
+            self._request_save()
+        else:
+            self._set_save_due(min(self._save_due, now - age + interval))
+
+    def _set_save_due(self, due: float) -> None:
+        if due != self._save_due:
+            self._save_due = due
+            self._waiting.deadline = self._next_save()
+
+    def _next_save(self) -> float:
+        """Return the latest time for the next save. A disk that is failing is tried more often."""
+        timings = self._timings
+        pause = (
+            timings.save_interval if self._failure else timings.idle_save_interval + _LULL_SECONDS
+        )
+        return min(self._save_due, self._last_save + pause)
+
+    async def _open_late(self, disk: Disk, provider: StateProvider) -> None:
+        """Try again to read a state that could not be read at the start."""
         try:
             await self.open()
         except StateRefused as error:
-            self._note(error)
-        if self._disk.database.is_open:
-            self.on_late_state()
+            self._note_outcome(error)
+        if disk.database.is_open:
+            provider.restore_late()
 
     async def _save(self, disk: Disk, state: State, is_last: bool) -> None:
+        """Write the changed keys and the queues' new records, and release what that covers."""
         for key, value in state.items():
-            self._unwritten[key] = data = (
-                value if isinstance(value, bytes | None) else msgspec.json.encode(value)
-            )
+            data = value if isinstance(value, bytes | None) else msgspec.json.encode(value)
             if data == self._written.get(key):
-                del self._unwritten[key]
-        commit, is_urgent, self._is_urgent = self._commits, self._is_urgent, False
-        work = SavePlan(dict(self._unwritten), sync=is_last or is_urgent)
-        if any(one.samples.is_durable and one.sampled_at for one in self.queues.in_use):
-            # Without a margin, a disk at the very limit would come and go.
-            work.room = 1.1 if self._failure else 1.0
-        self.queues.plan(work)
-        outcome = await self._do(disk, work) if work else SaveResult(is_committed=True)
-        if outcome.is_committed:
-            written = (self._written | work.state).items()
+                self._unwritten.pop(key, None)
+            else:
+                self._unwritten[key] = data
+        commit, is_urgent, self._is_urgent = self._last_commit, self._is_urgent, False
+        plan = SavePlan(dict(self._unwritten), sync=is_last or is_urgent)
+        if any(queue.samples.is_durable and queue.sampled_at for queue in self.queues.in_use):
+            # Without a margin for recovery, `storage_down` would flap on a disk at the very limit.
+            plan.room = 1.1 if self._failure else 1.0
+        self.queues.plan(plan)
+        result = await self._write(disk, plan) if plan else SaveResult(is_committed=True)
+        if result.is_committed:
+            written = (self._written | plan.state).items()
             self._written = {key: data for key, data in written if data is not None}
             self._unwritten.clear()
         else:
             self._is_urgent |= is_urgent
-        self.queues.conclude(work, outcome)
-        self._note(outcome.error)
-        self._is_bypassed = not outcome.is_committed
-        self._release(commit if outcome.is_committed else self._commits)
-        if outcome.read and not outcome.error:
+        self.queues.conclude(plan, result)
+        self._note_outcome(result.error)
+        self._is_bypassed = not result.is_committed
+        self._release(commit if result.is_committed else self._last_commit)
+        if result.read and not result.error:
             self.on_progress()
 
-    async def _do(self, disk: Disk, work: SavePlan) -> SaveResult:
-        self._busy_since = anyio.current_time()
-        impatience = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._bypass)
+    async def _write(self, disk: Disk, plan: SavePlan) -> SaveResult:
+        """Carry out the plan in a thread, and bypass the disk if that takes too long."""
+        self._saving_since = anyio.current_time()
+        timer = asyncio.get_running_loop().call_later(
+            self._timings.alert_waits_for_disk, self._bypass
+        )
         try:
-            return await anyio.to_thread.run_sync(disk.do, work, abandon_on_cancel=True)
+            return await anyio.to_thread.run_sync(disk.do, plan, abandon_on_cancel=True)
         finally:
-            impatience.cancel()
-            self._busy_since = math.inf
+            timer.cancel()
+            self._saving_since = math.inf
 
     def _bypass(self) -> None:
         self._is_bypassed = True
         self.slow_saves += 1
-        self._release(self._commits)
+        self._release(self._last_commit)
 
-    def _note(self, error: Exception | None) -> None:
+    def _note_outcome(self, error: Exception | None) -> None:
+        """Update `problem` after a use of the disk, and log when that changes."""
         now, was_failing = anyio.current_time(), bool(self._failure)
         if error:
             self._failed_at = now
             self._failure = str(getattr(error, "strerror", None) or error)
             if not was_failing:
                 logger.error("%s; a restart would lose what is there", self.problem)
-        elif was_failing and now - self._failed_at >= RECOVERY_SECONDS:
+        elif was_failing and now - self._failed_at >= self._timings.disk_probation:
             self._failure = None
             logger.info("%s is being written to again", self.folder)
 
     def _release(self, commit: int) -> None:
-        self._released = max(self._released, commit)
+        """Let the queues hand out every record up to this commit."""
+        self._released_commit = max(self._released_commit, commit)
         for queue in self.queues.in_use:
-            queue.released = self._released
-        self._progress.notify()
-        self.on_release()
+            queue.released = self._released_commit
+        self._released.notify()
+        for listener in self._release_listeners:
+            listener()
 
     def _acknowledge(self) -> None:
-        """Tell sources of the positions that no queue is behind any more."""
+        """Acknowledge each position whose records have left every queue."""
         if not self._positions:
             return
         oldest = min((queue.oldest_commit() for queue in self.queues.in_use), default=math.inf)

@@ -7,10 +7,11 @@ import msgspec
 
 from gpustream.component import Check
 from gpustream.fields.catalog import CATALOG
+from gpustream.fields.lookup import FieldName
 from gpustream.options import Span
 from gpustream.records import Record, Series, Value
 from gpustream.series import Deadlines, SeriesMap
-from gpustream.transforms.base import AGGREGATED, FieldName, Transform, TransformOptions
+from gpustream.transforms.base import Transform, TransformOptions
 from gpustream.units import microseconds
 
 logger = logging.getLogger(__name__)
@@ -55,7 +56,9 @@ class Aggregate(Transform):
 
     def check(self, check: Check) -> None:
         # A window is stamped at its end, which the second would count to the next window.
-        check.claim(AGGREGATED, "these samples are aggregated already; give each sink its own")
+        if check.is_aggregated:
+            check.error("these samples are aggregated already; give each sink its own")
+        check.is_aggregated = True
         for number, name in enumerate(self.options.extremes):
             check.require_field(name, "extremes", number)
 

@@ -1,51 +1,49 @@
-"""What a transform does."""
+"""Defines `Transform`, the contract of the components that stand between sources and sinks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from typing import Annotated, Any, ClassVar
-
-import msgspec
+from typing import Any, ClassVar
 
 from gpustream.component import Component
-from gpustream.fields.lookup import canonical
 from gpustream.options import Options
-from gpustream.records import PartitionTime, Record
-
-FieldName = Annotated[str, canonical]
-"""A field under any of its names, which becomes gpustream's own."""
-
-AGGREGATED = "aggregated"
-"""In `Check.claimed` once the samples stand for windows."""
+from gpustream.records import Record
 
 
 class TransformOptions(Options):
     name: str | None = None
-    """Unique within its list; it keys what is stored. Default: the type."""
+    """The transform's name, which must be unique within its list. Its state is saved under this
+    name. Default: the type."""
 
 
 class Transform(Component, ABC):
-    """Synchronous, and a function of the records alone, so that a replay gives the same result."""
+    """A transform turns each batch of records into another batch.
+
+    It must be synchronous, do no I/O and read no clock. Its output then depends on the records
+    alone, so a replay gives the same result as the live run. Only `process` is required. The
+    other methods are for transforms that hold records back, keep state or raise alerts.
+    """
 
     options: TransformOptions
 
     stored_as: ClassVar[str]
-    """The name that its state is saved under. The default is the name of the class.
+    """The state is saved with this type name, which defaults to the name of the class.
 
-    State saved under another name is not restored, so set this to the old name when you rename
+    State saved with another name is not restored, so set this to the old name when you rename
     the class.
     """
 
     lag_us: int = 0
-    """How long after a record's time it may still give it out. Time after it runs that late."""
+    """The transform may hold a record back for this long after the record's time. The transforms
+    that follow it see time advance that much later."""
 
     interval: float = 0.0
-    """The seconds between its samples, if it sets them."""
+    """If the transform emits samples on a schedule of its own, they are this many seconds apart."""
 
     memory_us: int = 0
-    """How long a record can bear on its results. That much is read again after a rebalance."""
+    """A record can affect the output for this long. When a Kafka partition moves to another
+    consumer, that consumer reads this much again to rebuild the state."""
 
     left_out: int = 0
-    """How many records it has had to give up, which raises `records_lost`."""
+    """This counts the records that the transform had to discard. A rise raises `records_lost`."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -54,81 +52,49 @@ class Transform(Component, ABC):
             cls.stored_as = cls.__name__
 
     def fields(self, incoming: set[str]) -> set[str]:
-        """The fields that samples can hold after this transform, given those before it."""
+        """Return the fields that samples can hold after this transform, given those before it."""
         return incoming
 
     def intervals(self) -> dict[str, float]:
-        """The seconds between two values of each field that it adds only now and then."""
+        """Return the seconds between two values of each field that is not added to every sample."""
         return {}
 
     @abstractmethod
     def process(self, records: list[Record]) -> list[Record]:
-        """The records to pass on. Those given are shared, and must not be changed."""
+        """Return the records to pass on. The given records are shared, so do not change them."""
 
     def advance(self, time_us: int, host: str) -> list[Record]:
-        """Time has come this far for `host`. Results carry their deadline's time, not this one."""
+        """Return what has become due, now that `host` will send no sample older than `time_us`.
+
+        Stamp each result with the time at which it became due, not with `time_us`. The output is
+        then the same however often this is called.
+        """
         return []
 
     def finish(self) -> list[Record]:
-        """The run is ending: whatever is still held back."""
+        """Return whatever is still held back, because the run is ending for good."""
         return []
 
     def suspend(self, time_us: int) -> list[Record]:
-        """As `finish`, but another instance will carry on from `snapshot` after this time."""
+        """Return what must be emitted before a restart or a reload at `time_us`.
+
+        A new instance will carry on from `snapshot`, so anything in the snapshot may stay back.
+        """
         return self.finish()
 
     def alerts(self) -> list[Record]:
-        """The firing record of each alert of its own that has not resolved, as it stands now."""
+        """Return the firing record of each unresolved alert that this transform has raised."""
         return []
 
     def forget(self, host: str) -> None:
-        """Drop all that is known of it, without a word. It has gone, or to another copy."""
+        """Drop all state about a host, and emit nothing.
 
-    def take_over(self, hosts: Collection[str], alerts: list[Record]) -> list[Record]:
-        """It has been warmed up on these hosts, and another copy left `alerts` firing, or cleared.
-
-        Returns the firings that nobody has been told of.
+        The host has been silent for a day, or its Kafka partition has moved to another consumer.
         """
-        known = {alert.values["alert_id"] for alert in alerts}
-        own = (alert for alert in self.alerts() if alert.tags["host"] in hosts)
-        return [alert for alert in own if alert.values["alert_id"] not in known]
-
-    def turn_to(self, clock: PartitionTime) -> None:
-        """The records up to the next `catch_up` are from this partition."""
-
-    def catch_up(self) -> list[Record]:
-        """That partition's time has come as far as was said."""
-        return []
-
-    def leave(self, partition: str) -> None:
-        """No more will come from it."""
 
     def snapshot(self) -> Any:
-        """The state, as JSON can hold it."""
+        """Return the state to save, as data that JSON can hold."""
         return None
 
     def restore(self, snapshot: Any) -> None:
-        """On a new instance of the same type and name: carry on from `snapshot`."""
-
-
-class DurableTotals(Transform):
-    """One whose totals could not be worked out again. Plugins do not have this."""
-
-    @abstractmethod
-    def is_busy(self) -> bool:
-        """Whether samples alone change its state so that it must be saved each second."""
-
-    @abstractmethod
-    def archive(self) -> dict[str, msgspec.Raw]:
-        """State that seldom changes, under a bounded set of keys, each stored by itself."""
-
-    @abstractmethod
-    def restore_archive(self, items: list[Any]) -> None: ...
-
-    @abstractmethod
-    def label(self, records: list[Record]) -> list[Record]:
-        """Adds its tags to what has come out of its chain, wherever it stands in that."""
-
-    @abstractmethod
-    def dismiss(self) -> list[Record]:
-        """A reload has taken it out of the pipeline: the end of all that it has begun."""
+        """Carry on from a `snapshot` that an earlier instance of this transform returned."""

@@ -6,13 +6,14 @@ from typing import Annotated
 from gpustream.component import Check
 from gpustream.fields import lookup
 from gpustream.fields.internal import CYCLE_FIELDS
+from gpustream.fields.lookup import FieldName
 from gpustream.options import Duration, between
 from gpustream.profiling.cycles import Cycle as Finding
 from gpustream.profiling.cycles import find_cycle
 from gpustream.profiling.summary import cycle_values
 from gpustream.records import Record
 from gpustream.series import SeriesMap
-from gpustream.transforms.base import FieldName, Transform, TransformOptions
+from gpustream.transforms.base import Transform, TransformOptions
 from gpustream.units import format_duration, microseconds
 
 MOST_SAMPLES = 20_000

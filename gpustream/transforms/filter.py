@@ -11,10 +11,12 @@ from functools import lru_cache
 from typing import Annotated
 
 from gpustream.component import Check
+from gpustream.events import CONTROL_EVENTS
 from gpustream.fields.catalog import SETS
+from gpustream.fields.lookup import FieldName
 from gpustream.options import OptionError, Options, not_empty
-from gpustream.records import CONTROL_EVENTS, JOB_TAGS, Record
-from gpustream.transforms.base import FieldName, Transform, TransformOptions
+from gpustream.records import JOB_TAGS, Record
+from gpustream.transforms.base import Transform, TransformOptions
 from gpustream.wording import hint
 
 

@@ -10,13 +10,15 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 import msgspec
 from msgspec.structs import astuple
 
+from gpustream.compact import CompactValues, can_be_compact
 from gpustream.component import Check
 from gpustream.fields.catalog import CATALOG, SETS
 from gpustream.fields.field import Nature
+from gpustream.fields.lookup import FieldName
 from gpustream.options import not_empty
-from gpustream.records import CompactValues, Record, Value, can_be_compact
+from gpustream.records import Record, Value
 from gpustream.series import SeriesMap
-from gpustream.transforms.base import AGGREGATED, FieldName, Transform, TransformOptions
+from gpustream.transforms.base import Transform, TransformOptions
 
 _KEPT_US = 3_600_000_000
 
@@ -84,7 +86,7 @@ class _Change(Transform):
         return [member for member in SETS[name] if CATALOG[member].nature == self.default_nature]
 
     def check(self, check: Check) -> None:
-        if AGGREGATED in check.claimed:
+        if check.is_aggregated:
             check.warn("put this before `aggregate`: a window that is cut short would bend it")
         for number, name in enumerate(self.options.fields or ()):
             if not self.signed and name in CATALOG and CATALOG[name].nature != "counter":

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+from gpustream.compact import SharedTags
 from gpustream.drivers.inventory import Inventory, has_uuid
 from gpustream.drivers.protocol import NEEDS_RESET, DriverEvent, Status, Tags
 from gpustream.drivers.schedule import PollRequest
@@ -14,7 +15,7 @@ from gpustream.drivers.wire import Missed, Reading, ReadTimes
 from gpustream.faults.catalog import as_stated, fault_event, fault_info
 from gpustream.faults.recovery import recovery_meaning
 from gpustream.node import now_us
-from gpustream.records import Record, SharedTags, Value
+from gpustream.records import Record, Value
 from gpustream.watch.parts import samples_of
 from gpustream.watch.status_log import StatusLog
 from gpustream.wording import counted

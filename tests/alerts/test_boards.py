@@ -164,7 +164,7 @@ def test_links_that_are_down_from_the_start_page_once_the_boot_cannot_explain_th
     assert page.values["message"].endswith("(the same on GPUs 1, 2)")
     for gpu in watched.node.gpus:
         gpu.links_down(0)
-    assert watched.run(50).firing() == watched.health.suppressed() == []
+    assert watched.run(50).firing() == watched.health.rule_engine.suppressed() == []
 
 
 @pytest.mark.parametrize("up", [0, 14])
@@ -234,7 +234,7 @@ def test_a_reset_ends_what_it_mends(watch, board):
     watched.node.gpus[1].uncorrectable_errors(2).remap_pending().recovery_action(1)
     assert watched.run(30).pages() == [("ecc_uncorrectable", "1", *CRITICAL_RESET)]
     watched.node.gpus[1].reset()
-    assert watched.run(30).firing() == watched.health.suppressed() == []
+    assert watched.run(30).firing() == watched.health.rule_engine.suppressed() == []
     assert len(watched.pages()) == 1
 
 

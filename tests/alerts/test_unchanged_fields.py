@@ -43,7 +43,7 @@ def history(steps):
 @given(STEPS)
 def test_it_changes_no_alert(steps):
     quick, careful = (transform("{type: health}") for _ in range(2))
-    careful._quick_path.conditions = lambda subject, sample: careful._field_conditions
+    careful.rule_engine.quick_path = None
     records = list(history(steps))
     assert quick.process(records) == careful.process(records)
     assert quick.blind_spots() == careful.blind_spots()
@@ -53,8 +53,8 @@ def test_it_is_taken():
     health = transform("{type: health}")
     health.process(list(history([(0, "resume", 1)])))
     next_sample = sample(7, **HEALTHY)
-    judges = health._quick_path.conditions(
-        health._lifecycle.states[next_sample.series], next_sample
+    conditions = health.rule_engine.quick_path.conditions(
+        health.rule_engine.states[next_sample.series], next_sample
     )
-    assert {"link_down", "ecc_uncorrectable"}.isdisjoint(judge.name for judge in judges)
-    assert "slowdown" in {judge.name for judge in judges}
+    assert {"link_down", "ecc_uncorrectable"}.isdisjoint(condition.name for condition in conditions)
+    assert "slowdown" in {condition.name for condition in conditions}

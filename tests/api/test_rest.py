@@ -6,10 +6,10 @@ import socket
 
 import pytest
 
+import gpustream.runtime.agent as runtime_agent
 from gpustream.api import rest
 from gpustream.api.queries import MOST_QUERIES
 from gpustream.config import loader
-from gpustream.runtime import agent as runtime_agent
 from tests.standins import nvml as codes
 from tests.support.agent import Agent, gpustream, write_pipeline
 from tests.support.scraping import JSON, Endpoint

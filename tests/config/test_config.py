@@ -57,12 +57,12 @@ def test_scalars_are_typed_by_the_option(load):
     assert pipeline.tags == {"country": "no", "when": "2026-01-01", "quoted": "null", "1": "1e3"}
     assert (nvml.gpus, nvml.fields, nvml.interval) == (("0000:01:00.0", "1"), ("155",), 1.0)
     assert (simulated.seed, repr(simulated.pinned())) == (10, "{'power_watts': 350.0}")
-    assert pipeline.branches[0].sink.options.format == "csv"
+    assert pipeline.sinks[0].sink.options.format == "csv"
 
 
 def test_paths_are_relative_to_the_file(load, tmp_path):
     pipeline = load(with_one("sinks", "{type: file, path: out/a.jsonl}"))
-    assert pipeline.branches[0].sink.options.path == tmp_path / "out/a.jsonl"
+    assert pipeline.sinks[0].sink.options.path == tmp_path / "out/a.jsonl"
 
 
 def test_anchors_and_merge_keys(load):

@@ -7,9 +7,8 @@ import anyio
 import pytest
 
 from gpustream import GpustreamError, plugin
-from gpustream.delivery import loop, pacing, sink_caller
-from gpustream.plugin import Batch
-from gpustream.runtime import agent as runner
+from gpustream.backoff import Backoff
+from gpustream.delivery import pacing
 from gpustream.sinks.base import Blocked, DeadLetterOptions, PartlyRejected
 from gpustream.storage import set_aside
 from gpustream.storage.queue import BATCH_BYTES
@@ -20,11 +19,10 @@ from tests.support.waiting import until
 
 
 @pytest.fixture(autouse=True)
-def _short_pauses(monkeypatch):
-    monkeypatch.setattr(loop, "FIRST_PAUSE_SECONDS", 0.001)
-    monkeypatch.setattr(loop, "LONGEST_PAUSE_SECONDS", 0.005)
-    monkeypatch.setattr(runner, "DRAIN_SECONDS", 0.05)
-    monkeypatch.setattr(sink_caller, "_GRACE_SECONDS", 0.01)
+def _short_pauses(timings):
+    timings.sink_backoff = Backoff(0.001, 0.005)
+    timings.drain = 0.05
+    timings.suspect_write_grace = 0.01
 
 
 async def answer_500(records):
@@ -75,10 +73,10 @@ async def test_a_new_alert_ends_the_wait_for_a_record_that_hangs():
     sink, source = failing_on([alert(0)], stall, 1, timeout=0.02), Script([alert(0)], ends=False)
     async with running(make(source, sink)) as agent:
         await until(lambda: sink.calls.count("write") > 1)
-        agent.flow.outlets.deliveries[0]._caller.pacing._timeout = 3600
+        agent.pipeline.sinks.deliveries[0]._caller.pacing._timeout = 3600
         writes = sink.calls.count("write")
         await until(lambda: sink.calls.count("write") > writes)
-        agent.flow.take(source, Batch([alert(1, alert_id="new")]), print)
+        await source.push(alert(1, alert_id="new"))
         await until(lambda: sink.records)
 
 
@@ -96,14 +94,14 @@ async def test_samples_that_always_fail_go_to_the_dead_letters_and_no_other(tmp_
 
 
 @pytest.mark.parametrize("lucky_write", [0, *range(3, 9)])
-async def test_a_server_that_is_down_loses_nothing_however_long(monkeypatch, lucky_write):
+async def test_a_server_that_is_down_loses_nothing_however_long(timings, lucky_write):
     """One write that gets through can have a record set aside, but not given up."""
 
     async def all_but_once(records):
         if sink.calls.count("write") != lucky_write:
             await answer_500(records)
 
-    monkeypatch.setattr(loop, "GIVE_UP_SECONDS", 0)
+    timings.give_up_record_after = 0
     records, sink = [alert(0, alert_id="a"), alert(1, alert_id="b")], Recorder(trouble=all_but_once)
     sink.most_at_once = 1
     async with running(make(Script(records, ends=False), sink)) as agent:
@@ -113,14 +111,14 @@ async def test_a_server_that_is_down_loses_nothing_however_long(monkeypatch, luc
     assert sorted(sink.records, key=records.index) == records
 
 
-async def test_a_record_is_given_up_in_the_end_and_its_resolution_is_sent(monkeypatch):
-    monkeypatch.setattr(loop, "GIVE_UP_SECONDS", 0.05)
+async def test_a_record_is_given_up_in_the_end_and_its_resolution_is_sent(timings):
+    timings.give_up_record_after = 0.05
     source = Script(list(first := life("a", 0)), ends=False)
     sink = failing_on([first[0]], most_at_once=1)
     async with running(make(source, sink)) as agent:
         await agent.started.wait()
         while first[1] not in sink.records:
-            agent.flow.take(source, Batch([sample(len(sink.calls), up=1)]), print)
+            await source.push(sample(len(sink.calls), up=1))
             await anyio.sleep(0.005)
     assert (first[0] in sink.records, agent.counts()["sink"].rejected) == (False, 1)
 
@@ -189,7 +187,7 @@ async def test_events_that_are_blocked_hold_up_no_alert():
 
     sink = Recorder(trouble=no_events)
     async with running(make(Script([event(0), alert(1)], ends=False), sink)) as agent:
-        await until(lambda: sink.records and agent.flow.outlets.routes[0].problem())
+        await until(lambda: sink.records and agent.pipeline.sinks.running[0].problem())
     assert sink.records == [alert(1)]
 
 

@@ -10,7 +10,7 @@ from gpustream.doctor.blind_rules import Cause, GpuFacts, blind_rules, kernel_lo
 from gpustream.drivers.protocol import driver_class
 from gpustream.faults.catalog import table
 from gpustream.fields.catalog import CATALOG
-from gpustream.transforms.health.transform import transform
+from gpustream.transforms.health import options as health_options
 
 NO_LOG = Cause("mendable", "the kernel log cannot be read", "run as root")
 
@@ -83,7 +83,7 @@ def test_an_event_rule_is_blind_only_if_neither_the_log_nor_the_driver_can_tell(
 
 def test_a_new_default_rule_is_covered_without_a_change_here(monkeypatch):
     rules = Rule(name="fan", field="fan_speed_percent", above=99), Rule(name="news", event="news")
-    monkeypatch.setattr(transform, "DEFAULT_RULES", (*transform.DEFAULT_RULES, *rules))
+    monkeypatch.setattr(health_options, "DEFAULT_RULES", (*health_options.DEFAULT_RULES, *rules))
     assert {"fan", "news"} <= blind({"fan_speed_percent": "denied"}, log=NO_LOG).keys()
 
 

@@ -11,9 +11,9 @@ import pytest
 import gpustream
 from gpustream.config import loader
 from gpustream.drivers import process, supervisor
-from gpustream.faults.dedup import FaultDeduplicator
 from gpustream.sources.base import SourceContext
 from gpustream.sources.gpu import GpuOptions, NvmlSource
+from gpustream.sources.services import AgentServices
 from gpustream.watch.engine import WatchRequest
 from gpustream.watch.feed import Feed
 from gpustream.watch.pool import open_pool
@@ -66,7 +66,7 @@ async def source_with_polls_waiting(nvml, monkeypatch):
     async with open_pool("n1") as pool:
         pool.let_gather(True)
         source = NvmlSource(GpuOptions(fields=("power_watts",), interval=0.02))
-        await source.open(SourceContext("n1", pool, FaultDeduplicator()))
+        await source.open(SourceContext("n1", _services=AgentServices(pool)))
         await until(lambda: nvml.gpus[0].power.calls > 20)
         yield source, pool, nvml.gpus[0].power.calls - 1
         await source.close()

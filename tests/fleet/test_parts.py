@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpustream.compact import CompactValues
 from gpustream.formats import jsonl, line
 from gpustream.formats.jsonl_stream import StreamDecoder
-from gpustream.records import CompactValues, Record
+from gpustream.records import Record
 from gpustream.sources.kafka import handover
 from gpustream.sources.kafka.clock import PartitionClock
 from gpustream.sources.partitions import HandedAlert
@@ -34,12 +35,11 @@ def outcome(decode, data):
     return written, sorted(line.encode(record).replace(b" ", b",").split(b","))
 
 
-@given(st.lists(CHANGES, max_size=20), st.booleans())
-def test_the_quick_decoder_gives_what_the_careful_one_does(changes, is_compact):
+@given(st.lists(CHANGES, max_size=20))
+def test_the_quick_decoder_gives_what_the_careful_one_does(changes):
     decoder, usual = StreamDecoder(10_000, {"site": "a"}), sample(0, up=1, power_watts=1.5)
-    decoder.is_compact = is_compact
     decoder.decode(jsonl.encode(usual))
-    assert isinstance(decoder.decode(jsonl.encode(usual)).values, CompactValues) == is_compact
+    assert isinstance(decoder.decode(jsonl.encode(usual)).values, CompactValues)
     for change in changes:
         data = json.dumps(json.loads(jsonl.encode(usual)) | change).encode()
         expected = outcome(lambda data: jsonl.decode(data).with_tags({"site": "a"}), data)

@@ -5,6 +5,7 @@ import pytest
 from gpustream.config.errors import BadPipeline
 from gpustream.jobs.job_events import job_start, job_tags
 from gpustream.records import PartitionTime, Record
+from gpustream.runtime.steps import Advance, AdvancePartition, TakeOver
 from tests.support.records import EPOCH_US, at, sample, tags, transform
 
 
@@ -70,8 +71,8 @@ def test_each_partition_has_its_own_time():
     rule = rules(ABSENT)
 
     def turn(partition, second, records=(), watched_since=0):
-        rule.turn_to(PartitionTime(partition, at(second), at(watched_since)))
-        return told(rule.process(list(records)) + rule.catch_up())
+        rule.rule_engine.enter_partition(PartitionTime(partition, at(second), at(watched_since)))
+        return told(rule.process(list(records)) + AdvancePartition(Advance({})).apply(rule, 0))
 
     assert turn("a", 1, polls(1, ["n1"])) == []
     assert turn("b", 100, polls(100, ["n2"])) == []
@@ -170,7 +171,7 @@ def test_another_copy_resolves_an_alert_under_the_same_id(rule, warmed_from):
     old, new = rules(rule), rules(rule)
     [firing] = [one for one in old.process(seconds(0, 30)) if one.kind == "alert"]
     new.process(seconds(warmed_from, 30) or [sample(29, up=1)])
-    assert new.take_over({"n1"}, [firing]) == []
+    assert TakeOver({"n1"}, [firing]).apply(new, 0) == []
     [ended] = [one for one in new.process(seconds(30, 70)) if one.kind == "alert"]
     [expected] = [one for one in old.process(seconds(30, 70)) if one.kind == "alert"]
     assert (ended.tags, ended.time_us) == (firing.tags, expected.time_us)
@@ -182,7 +183,7 @@ def test_another_copy_resolves_an_alert_under_the_same_id(rule, warmed_from):
 def test_what_nobody_has_announced_fires_at_the_take_over():
     rule = rules("{name: r, field: up, below: 1}")
     rule.process([sample(0, up=0), sample(0, host="n2", up=0)])
-    assert [one.tags["host"] for one in rule.take_over({"n2"}, [])] == ["n2"]
+    assert [one.tags["host"] for one in TakeOver({"n2"}, []).apply(rule, 0)] == ["n2"]
     rule.forget("n2")
     assert [one.tags["host"] for one in rule.alerts()] == ["n1"]
 
@@ -208,7 +209,7 @@ def test_a_host_that_is_back_just_after_a_take_over_ends_its_alert():
     records = polls(40, is_silent=lambda second, host, _: host == "n2" and second >= 10)
     [firing] = [one for one in old.process(records) if one.kind == "alert"]
     new.process(polls(10))
-    assert new.take_over({"n1", "n2"}, [firing]) == []
+    assert TakeOver({"n1", "n2"}, [firing]).apply(new, 0) == []
     assert told(new.process([sample(11, host="n2", up=1)])) == [(29, "resolved", "n2")]
 
 

@@ -60,7 +60,7 @@ async def read(answer):
             PrometheusOptions, "span_ms", lambda _: (START * 1000, START * 1000 + 9000)
         ),
     ):
-        await source.open(SourceContext("n1", None, None))
+        await source.open(SourceContext("n1"))
     records = []
     with contextlib.suppress(GpustreamError):
         while batch := await source.read():

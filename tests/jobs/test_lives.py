@@ -5,9 +5,9 @@ import tracemalloc
 
 import pytest
 
+from gpustream.events import info_event
 from gpustream.faults.catalog import fault_event
 from gpustream.jobs.job_events import job_stop, job_tags
-from gpustream.records import info_event
 from tests.support.jobs import ended, run, started, stopped
 from tests.support.records import at, sample, tags, transform
 

@@ -97,10 +97,10 @@ async def use(client, tmp_path, url, ca=None, strict=None, **options):
         }
         (tmp_path / "kube").write_text(json.dumps(kubeconfig))
         own = {"type": client, "kubeconfig": "kube", "strict_tls": strict, **options}
-        await load(tmp_path, sinks=[own]).branches[0].sink.probe("n1")
+        await load(tmp_path, sinks=[own]).sinks[0].sink.probe("n1")
     else:
         own |= {"influxdb 1": {"database": "d"}, "influxdb 2": {"bucket": "b"}}.get(client, {})
-        sink = load(tmp_path, sinks=[own]).branches[0].sink
+        sink = load(tmp_path, sinks=[own]).sinks[0].sink
         await sink.open()
         try:
             await sink.write([alert(0)])

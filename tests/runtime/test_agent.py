@@ -7,9 +7,8 @@ import anyio
 import pytest
 
 from gpustream import GpustreamError, plugin
-from gpustream.delivery import loop, sink_health
+from gpustream.backoff import Backoff
 from gpustream.records import Record
-from gpustream.runtime import agent as runner
 from gpustream.sinks.base import BufferOptions
 from gpustream.storage.queue import Counts
 from tests.support.records import alert, at, event, sample, tags, transform
@@ -22,10 +21,9 @@ def batches(count, size=1):
 
 
 @pytest.fixture(autouse=True)
-def _short_pauses(monkeypatch):
-    monkeypatch.setattr(loop, "FIRST_PAUSE_SECONDS", 0.001)
-    monkeypatch.setattr(loop, "LONGEST_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr(sink_health, "_RELAPSE_SECONDS", 0.01)
+def _short_pauses(timings):
+    timings.sink_backoff = Backoff(0.001, 0.01)
+    timings.sink_relapse_log = 0.01
 
 
 @pytest.mark.parametrize("trouble", [refuse, stall])
@@ -99,8 +97,8 @@ async def test_an_alert_does_not_wait_for_rejections_to_be_narrowed():
     assert writes_before_it[0] < 10 < 300 < sink.calls.count("write")
 
 
-async def test_a_server_that_asks_for_a_pause_gets_it_even_at_a_stop(monkeypatch):
-    monkeypatch.setattr(runner, "DRAIN_SECONDS", 0.3)
+async def test_a_server_that_asks_for_a_pause_gets_it_even_at_a_stop(timings):
+    timings.drain = 0.3
 
     async def busy(records):
         raise plugin.Retry("busy", after=3600)
@@ -121,8 +119,8 @@ async def test_a_batch_too_large_for_the_deadline_is_split():
     assert sink.records == records
 
 
-async def test_a_live_source_never_waits_and_the_loss_is_counted(monkeypatch, caplog):
-    monkeypatch.setattr(runner, "DRAIN_SECONDS", 0.05)
+async def test_a_live_source_never_waits_and_the_loss_is_counted(timings, caplog):
+    timings.drain = 0.05
     source = Script([alert(0)], *batches(200), ends=False)
     sink = Recorder(trouble=refuse, buffer=BufferOptions(max_size=4096))
     async with running(make(source, sink)) as agent:

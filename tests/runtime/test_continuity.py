@@ -10,12 +10,10 @@ from dataclasses import replace
 
 import pytest
 
-from gpustream.config.loader import SinkConfig
+from gpustream.config.model import SinkConfig
+from gpustream.events import info_event
 from gpustream.faults.catalog import fault_event
-from gpustream.plugin import Batch
-from gpustream.records import Record, info_event
-from gpustream.runtime import agent as runner
-from gpustream.runtime import operations, sink_alerts
+from gpustream.records import Record
 from gpustream.storage.database import Database
 from gpustream.storage.spool.files import SpoolFiles
 from tests.support.agent import gpustream, json_lines, write_pipeline
@@ -29,9 +27,9 @@ ONLY_GPU_1 = "{type: filter, keep: {tags: {index: 1}}}"
 
 
 @pytest.fixture(autouse=True)
-def _short_waits(monkeypatch):
-    monkeypatch.setattr(runner, "_TICK_SECONDS", 0.01)
-    monkeypatch.setattr(sink_alerts, "_RESTORED_SECONDS", 0.05)
+def _short_waits(timings):
+    timings.tick = 0.01
+    timings.restored_state_warning = 0.05
 
 
 def fault(code):
@@ -50,7 +48,7 @@ def story(*sinks):
 
 async def clear_all(agent):
     await agent.started.wait()
-    await operations.clear(agent, {one.values["alert_id"] for one in agent.flow.alerts()}, "ann")
+    await agent.operations.clear({one.values["alert_id"] for one in agent.pipeline.alerts()}, "ann")
 
 
 async def test_an_alert_that_a_filter_hides_is_listed_kept_and_can_be_cleared(tmp_path):
@@ -61,10 +59,12 @@ async def test_an_alert_that_a_filter_hides_is_listed_kept_and_can_be_cleared(tm
     )
     async with running(agent):
         await agent.started.wait()
-        assert [one.tags["code"] for one in agent.flow.alerts()] == ["48"]
-        assert agent.flow.ledger.active_for("sink") == [], "Alertmanager must not be reminded of it"
+        assert [one.tags["code"] for one in agent.pipeline.alerts()] == ["48"]
+        assert agent.pipeline.alert_log.firing_for("sink") == [], (
+            "Alertmanager must not be reminded of it"
+        )
         await clear_all(agent)
-        assert agent.flow.alerts() == []
+        assert agent.pipeline.alerts() == []
     assert story(first, second) == []
 
 
@@ -89,13 +89,13 @@ async def test_an_alert_goes_on_when_health_is_renamed_at_a_restart_and_at_a_rel
     agent, second = agent_of(tmp_path, ["{type: health, name: b}"], ends=False)
     async with running(agent):
         await agent.started.wait()
-        agent.flow.reconfigure(
-            replace(agent.pipeline, transforms=[transform("{type: health, name: c}")])
+        agent.pipeline.reconfigure(
+            replace(agent.pipeline.config, transforms=[transform("{type: health, name: c}")])
         )
     agent, third = agent_of(tmp_path, ["{type: health, name: c}"], [fault(48)])
     await agent.run()
     assert story(first, second, third) == [("xid", "firing")]
-    assert [one.values["count"] for one in agent.flow.alerts()] == [2]
+    assert [one.values["count"] for one in agent.pipeline.alerts()] == [2]
 
 
 async def test_the_alert_of_a_sink_s_own_rule_goes_on_when_the_sink_is_renamed(tmp_path):
@@ -105,10 +105,10 @@ async def test_the_alert_of_a_sink_s_own_rule_goes_on_when_the_sink_is_renamed(t
     async with running(
         agent := agent_of(tmp_path, [], [fault(48)], ends=False, sink=named("a"))[0]
     ):
-        await until(agent.flow.alerts)
+        await until(agent.pipeline.alerts)
         sink = named("b")
-        agent.flow.reconfigure(
-            replace(agent.pipeline, branches=[SinkConfig(sink, sink.transforms)])
+        agent.pipeline.reconfigure(
+            replace(agent.pipeline.config, sinks=[SinkConfig(sink, sink.transforms)])
         )
         await clear_all(agent)
     assert story(sink) == [("xid", "cleared")]
@@ -183,7 +183,7 @@ async def test_a_run_that_never_saved_is_no_loss(tmp_path):
     assert sink.records == []
 
 
-async def test_an_alert_is_synced_before_it_is_sent(tmp_path, monkeypatch):
+async def test_an_alert_is_synced_before_it_is_sent(tmp_path, monkeypatch, timings):
     def noting(kind, method, word):
         real = getattr(kind, method)
         monkeypatch.setattr(kind, method, lambda *given: (steps.append(word), real(*given))[1])
@@ -192,14 +192,14 @@ async def test_an_alert_is_synced_before_it_is_sent(tmp_path, monkeypatch):
         steps.append("send")
 
     steps, sink = [], Recorder(trouble=note, records=("alert",))
-    monkeypatch.setattr("gpustream.storage.store._PATIENCE_SECONDS", 60)
+    timings.alert_waits_for_disk = 60
     async with running(agent := agent_of(tmp_path, [HEALTH], ends=False, sink=sink)[0]):
         await until(lambda: (tmp_path / "backup.db").exists())
         noting(SpoolFiles, "write", "write file")
         noting(SpoolFiles, "sync", "sync file")
         noting(Database, "write", "commit")
         noting(Database, "sync", "sync commit")
-        agent.flow.take(agent.pipeline.sources[0], Batch([fault(48)]), print)
+        await agent.pipeline.config.sources[0].push(fault(48))
         await until(lambda: sink.records)
     expected = ["write file", "sync file", "commit", "sync commit", "commit", "send"]
     assert steps[steps.index("write file") :][:6] == expected
@@ -280,7 +280,7 @@ async def test_rules_that_a_filter_keeps_every_gpu_from_are_blind():
     for gpus, is_blind in (([0], True), ([0, 1], False)):
         agent, _ = agent_of(None, [ONLY_GPU_1, HEALTH], [sample(0, gpu, up=1) for gpu in gpus])
         await agent.run()
-        assert any("lets no GPU" in spot for spot in operations.blind_spots(agent)) == is_blind
+        assert any("lets no GPU" in spot for spot in agent.operations.blind_spots()) == is_blind
 
 
 async def test_alerts_follow_rules_that_move_between_transforms(tmp_path):
@@ -291,7 +291,7 @@ async def test_alerts_follow_rules_that_move_between_transforms(tmp_path):
     await agent_of(tmp_path, rules(48, 74), [fault(48), fault(74)])[0].run()
     agent, sink = agent_of(tmp_path, rules(74, 48))
     await agent.run()
-    assert (sink.records, len(agent.flow.alerts())) == ([], 2)
+    assert (sink.records, len(agent.pipeline.alerts())) == ([], 2)
 
 
 def test_a_rename_with_an_edit_keeps_the_state_or_pages(monitor):

@@ -8,10 +8,7 @@ import anyio
 import pytest
 
 from gpustream import GpustreamError, plugin
-from gpustream.delivery import loop, sink_health
-from gpustream.plugin import Batch
-from gpustream.runtime import agent as runner
-from gpustream.runtime import operations, running_sink, sink_alerts
+from gpustream.backoff import Backoff
 from gpustream.sinks.base import BufferOptions
 from gpustream.sinks.file import File, FileOptions
 from gpustream.sinks.webhook.sink import Webhook, WebhookOptions
@@ -27,13 +24,12 @@ SIMULATED = {"type": "simulated", "count": 2, "interval": "200ms"}
 
 
 @pytest.fixture(autouse=True)
-def _short_waits(monkeypatch):
-    monkeypatch.setattr(runner, "_TICK_SECONDS", 0.01)
-    monkeypatch.setattr(runner, "DRAIN_SECONDS", 0.05)
-    monkeypatch.setattr(loop, "LONGEST_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr(running_sink, "LONGEST_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr(sink_alerts, "SINK_DOWN_SECONDS", 0.05)
-    monkeypatch.setattr(sink_health, "STALL_SECONDS", 0.05)
+def _short_waits(timings):
+    timings.tick = 0.01
+    timings.drain = 0.05
+    timings.sink_backoff = Backoff(0.01, 0.01)
+    timings.sink_down_after = 0.05
+    timings.sink_stall = 0.05
 
 
 def pager():
@@ -90,24 +86,28 @@ async def test_a_view_that_fails_has_a_row_and_pages():
     view, other = Broken(plugin.ViewOptions(name="view")), pager()
     async with running(make(Script(ends=False), view, other)) as agent:
         await until(lambda: story(other, "sink_down") == [("view", "firing")])
-        [row] = [one.values for one in agent.figures.samples() if one.tags["id"] == "view"]
+        [row] = [
+            one.values
+            for one in agent.operations.status_report()["samples"]
+            if one.tags["id"] == "view"
+        ]
     assert (row["failing"], row["last_error"]) == (1, "OSError: no server")
 
 
 @pytest.mark.parametrize(
     ("trouble", "cause"), [(refuse, "its queue is full"), (reject, "field type conflict")]
 )
-async def test_losses_are_one_alert_whose_resolution_has_them_all(trouble, cause, monkeypatch):
+async def test_losses_are_one_alert_whose_resolution_has_them_all(trouble, cause, timings):
     options = {"buffer": BufferOptions(max_size=2048), "records": ("sample",), "flush_interval": 0}
     source, other = Script(ends=False), pager()
     async with running(make(source, Recorder("store", trouble, **options), other)) as agent:
         await agent.started.wait()
         for second in range(60):
-            agent.flow.take(source, Batch([sample(second, up=1)]), print)
+            await source.push(sample(second, up=1))
             await anyio.sleep(0.001)
         await until(lambda: story(other, "records_lost"))
         await until(lambda: trouble is refuse or not agent.counts()["store"].queued)
-        monkeypatch.setattr(sink_alerts, "QUIET_SECONDS", 0.02)
+        timings.records_lost_quiet = 0.02
         await until(lambda: len(story(other, "records_lost")) == 2)
     firing, ended = (one for one in other.records if one.tags["rule"] == "records_lost")
     assert cause in firing.values["message"]
@@ -123,9 +123,9 @@ async def test_what_a_stop_has_lost_is_announced_once_by_the_next_run(tmp_path):
         agent = make(Script(*batches, ends=False), store, other := pager(), state_dir=tmp_path)
         async with running(agent):
             await until(lambda: agent.started.is_set() and (not batches or store.calls[1:]))
-            agent.sink_alerts.review()
-            ids = {one.values["alert_id"] for one in agent.flow.alerts()}
-            await operations.clear(agent, ids, "ann")
+            agent.monitor.review()
+            ids = {one.values["alert_id"] for one in agent.pipeline.alerts()}
+            await agent.operations.clear(ids, "ann")
         return [
             one.values.get("count") for one in other.records if one.tags["rule"] == "records_lost"
         ]
@@ -212,11 +212,11 @@ async def test_rules_that_fail_on_a_batch_page_and_are_blind(monkeypatch):
     agent = make(Script([sample(0, up=1)], ends=False), other := pager(), transforms=[health])
     async with running(agent):
         await until(lambda: story(other, "records_lost") == [("transform/health", "firing")])
-        assert "its rules have not judged them" in operations.blind_spots(agent)[0]
+        assert "its rules have not seen them" in agent.operations.blind_spots()[0]
 
 
-async def test_a_sink_that_rejects_the_alert_too_does_not_raise_it_again(monkeypatch):
-    monkeypatch.setattr(sink_alerts, "QUIET_SECONDS", 0.02)
+async def test_a_sink_that_rejects_the_alert_too_does_not_raise_it_again(timings):
+    timings.records_lost_quiet = 0.02
     store, other = Recorder("store", reject, flush_interval=0), pager()
     async with running(make(Script([sample(0, up=1)], ends=False), store, other)) as agent:
         await until(lambda: agent.counts()["store"].rejected == 3)
@@ -237,31 +237,31 @@ async def test_a_pager_that_keeps_failing_and_recovering_is_held_as_one_critical
     flaky, other, source = Recorder("flaky", records=("alert",)), pager(), Script(ends=False)
     async with running(make(source, flaky, other)) as agent:
         await agent.started.wait()
-        route = agent.flow.outlets.routes[0]
+        route = agent.pipeline.sinks.running[0]
         for number in range(4):
             flaky.trouble = refuse
-            agent.flow.take(source, Batch([alert(number, alert_id=f"a{number}")]), print)
-            await until(lambda: route.problem() and agent.flow.troubles.alerts())
+            await source.push(alert(number, alert_id=f"a{number}"))
+            await until(lambda: route.problem() and agent.pipeline.agent_alerts.alerts())
             flaky.trouble = None
             await until(lambda: not agent.counts()["flaky"].queued)
-            agent.sink_alerts.review()
-        [held] = agent.flow.troubles.alerts()
-        await operations.clear(agent, {held.values["alert_id"]}, "ann")
+            agent.monitor.review()
+        [held] = agent.pipeline.agent_alerts.alerts()
+        await agent.operations.clear({held.values["alert_id"]}, "ann")
     reasons = [reason for _, reason in story(other, "sink_down")]
     assert reasons == ["firing", "recovered", "firing", "cleared"]
     assert held.tags["severity"] == "critical"
     assert "keeps failing and recovering" in held.values["message"]
 
 
-async def test_a_sink_that_cannot_keep_up_pages(monkeypatch):
-    monkeypatch.setattr(sink_health, "_BACKLOG_LOOK_SECONDS", 0.03)
-    monkeypatch.setattr(sink_health, "STALL_SECONDS", 3600)
+async def test_a_sink_that_cannot_keep_up_pages(timings):
+    timings.sink_backlog_check = 0.03
+    timings.sink_stall = 3600
     slow = Recorder("slow", lambda records: anyio.sleep(0.02), flush_interval=0)
     slow.most_at_once, source, other = 1, Script(ends=False), pager()
     async with running(make(source, slow, other)) as agent:
         await agent.started.wait()
         while not other.records:
-            agent.flow.take(source, Batch([sample(0, gpu, up=1) for gpu in range(20)]), print)
+            await source.push(*[sample(0, gpu, up=1) for gpu in range(20)])
             await anyio.sleep(0.005)
     assert "more slowly than they come" in other.records[0].values["message"]
 

@@ -41,7 +41,7 @@ def build(url, **options):
         "sources": [{"type": "replay", "path": __file__}],
         "sinks": [{"type": "alertmanager", "url": url, **options}],
     }
-    return loader.parse(json.dumps(pipeline).encode(), Path("test.yaml")).branches[0].sink
+    return loader.parse(json.dumps(pipeline).encode(), Path("test.yaml")).sinks[0].sink
 
 
 class Rig:
@@ -256,5 +256,5 @@ async def test_a_server_that_takes_over_half_the_timeout_is_written_to_and_remin
         sink = build(f"http://127.0.0.1:{slow.server_port}", timeout="400ms", resend_interval="1s")
         source = scripted.Script([change("a", "firing")], ends=False)
         async with scripted.running(scripted.make(source, sink)) as agent:
-            [route] = agent.flow.outlets.routes
+            [route] = agent.pipeline.sinks.running
             await until(lambda: agent.counts()["alertmanager"].written and not route.problem())

@@ -28,7 +28,7 @@ MARKUP = (
 def sink_for(address, form, **options):
     sink = {"type": "webhook", "url": f"http://{address}", "format": form} | options
     text = json.dumps({"sources": [{"type": "simulated"}], "sinks": [sink]})
-    return loader.parse(text.encode(), Path("p.yaml")).branches[0].sink
+    return loader.parse(text.encode(), Path("p.yaml")).sinks[0].sink
 
 
 @pytest.mark.parametrize(

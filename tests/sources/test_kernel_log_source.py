@@ -13,10 +13,10 @@ import pytest
 
 from gpustream import GpustreamError, node
 from gpustream.drivers.inventory import Inventory
-from gpustream.faults.dedup import FaultDeduplicator
 from gpustream.sources.base import SourceContext
 from gpustream.sources.kernel_log import kmsg, source, tail
 from gpustream.sources.kernel_log.source import KernelLogOptions, KernelLogSource
+from gpustream.sources.services import AgentServices
 from gpustream.watch.pool import EnginePool, open_pool
 from tests.support.logs import UUID, append, xid
 from tests.support.waiting import PATIENCE
@@ -37,7 +37,7 @@ class Follower:
         self.source, is_first = KernelLogSource(self.options), not self.position
         async with open_pool(self.host, {"nvml": [KNOWN]}) as engines:
             await self.source.open(
-                SourceContext(self.host, engines, FaultDeduplicator(), position=self.position)
+                SourceContext(self.host, self.position, _services=AgentServices(engines))
             )
             try:
                 while self.source.blind_spot() and self.options.from_ != "start" and is_first:

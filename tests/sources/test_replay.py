@@ -81,7 +81,7 @@ async def test_only_lines_that_held_a_record_count_as_lost(tmp_path, caplog, tex
     (tmp_path / "in").write_text(text)
     source = ReplaySource(ReplayOptions(path=tmp_path / "in"))
     assert source.figures() == {"records_skipped": 0}
-    await source.open(SourceContext("n1", None, None))
+    await source.open(SourceContext("n1"))
     while await source.read():
         pass
     await source.close()
@@ -151,7 +151,7 @@ async def test_speed_holds_records_back_until_their_time(tmp_path):
     early_alert, now, soon = alert(10**9), sample(0, up=1), sample(10**5, up=1)
     path = write_recording(tmp_path / "in", [early_alert, now, soon, sample(10**9, up=1)])
     source = ReplaySource(ReplayOptions(path=path, speed=10**6))
-    await source.open(SourceContext("n1", None, None))
+    await source.open(SourceContext("n1"))
     seen = []
     while soon not in seen:
         seen += (await source.read()).records

@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 
 from gpustream.storage.queue import Queue
 from gpustream.storage.store import Position, Store
+from gpustream.timings import Timings
 from tests.support.queues import take
 from tests.support.records import alert, event, sample
 
@@ -98,7 +99,7 @@ def test_the_books_balance_and_order_holds(steps):
 
 
 async def test_a_position_is_safe_once_every_sink_is_past_it():
-    store, safe = Store(None), []
+    store, safe = Store(None, Timings()), []
     fast, slow = Queue(1 << 20), Queue(1 << 20)
     store.use([fast, slow])
     for position, records in enumerate([[sample(0, up=1)], [alert(1)], []]):

@@ -38,7 +38,7 @@ class Run:
         self.queue.shed()
 
     def plan(self):
-        books = self.queues.books().items()
+        books = self.queues.saved_counts().items()
         work = SavePlan({key: value and msgspec.json.encode(value) for key, value in books})
         self.queues.plan(work)
         return work

@@ -9,13 +9,10 @@ import anyio
 import pytest
 
 from gpustream import node
-from gpustream.alerts.log import MOST_PER_DEVICE, AlertLog
+from gpustream.backoff import Backoff
 from gpustream.faults.catalog import fault_event
-from gpustream.plugin import Batch
 from gpustream.records import Record
-from gpustream.runtime import agent as runner
-from gpustream.runtime import operations, running_source
-from gpustream.storage import store
+from gpustream.runtime.checkpoint import Checkpointer
 from gpustream.storage.database import Database
 from gpustream.storage.spool.files import SpoolFiles
 from tests.support.records import alert, sample, tags, transform
@@ -24,12 +21,12 @@ from tests.support.waiting import until
 
 
 @pytest.fixture(autouse=True)
-def _short_pauses(monkeypatch):
-    monkeypatch.setattr(runner, "_TICK_SECONDS", 0.01)
-    monkeypatch.setattr(store, "SAVE_SECONDS", 0.02)
-    monkeypatch.setattr(store, "RECOVERY_SECONDS", 0.1)
-    monkeypatch.setattr(running_source, "FIRST_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr(running_source, "PROBATION_SECONDS", 0.05)
+def _short_pauses(timings):
+    timings.tick = 0.01
+    timings.save_interval = 0.02
+    timings.disk_probation = 0.1
+    timings.source_backoff = Backoff(0.01, 30)
+    timings.source_probation = 0.05
 
 
 def xid(code):
@@ -54,11 +51,11 @@ async def test_a_reboot_resolves_what_fired_before_it(tmp_path, monkeypatch):
     agent, after = monitor(tmp_path)
     await agent.run()
     assert story(before) + story(after) == [("xid", "firing"), ("xid", "reset")]
-    assert agent.flow.ledger.history() == before.records + after.records
+    assert agent.operations.alert_history() == before.records + after.records
 
 
-async def test_no_sink_sees_an_alert_before_the_disk_has_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_PATIENCE_SECONDS", 60)
+async def test_no_sink_sees_an_alert_before_the_disk_has_it(tmp_path, monkeypatch, timings):
+    timings.alert_waits_for_disk = 60
     written, write = {}, Database.write
 
     def slowly(self, changes):
@@ -78,8 +75,10 @@ async def test_no_sink_sees_an_alert_before_the_disk_has_it(tmp_path, monkeypatc
     assert sink.calls == ["open", "write", "close"]
 
 
-async def test_no_sink_sees_a_window_before_the_disk_knows_that_it_is_closed(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_PATIENCE_SECONDS", 60)
+async def test_no_sink_sees_a_window_before_the_disk_knows_that_it_is_closed(
+    tmp_path, monkeypatch, timings
+):
+    timings.alert_waits_for_disk = 60
     written, write, known = {}, Database.write, []
 
     def slowly(self, changes):
@@ -96,7 +95,7 @@ async def test_no_sink_sees_a_window_before_the_disk_knows_that_it_is_closed(tmp
         Recorder(trouble=look, flush_interval=0),
         transform("{type: aggregate, every: 1m}"),
     )
-    monkeypatch.setattr(runner, "_TICK_SECONDS", 3600)
+    timings.tick = 3600
     async with running(make(source, sink, transforms=[means], state_dir=tmp_path)):
         await until(lambda: known)
     assert (known[0], sink.records[0].values) == (True, {"power_watts": 111.0})
@@ -131,7 +130,7 @@ async def test_a_full_disk_is_a_warning_and_is_caught_up_with(tmp_path, monkeypa
     assert story(sink)[1:] == [("storage_down", "firing"), ("storage_down", "recovered")]
     agent, sink = monitor(tmp_path, [xid(48)])
     await agent.run()
-    assert (sink.records, agent.flow.alerts()[0].values["count"]) == ([], 2)
+    assert (sink.records, agent.pipeline.alerts()[0].values["count"]) == ([], 2)
 
 
 async def test_a_nearly_full_disk_is_one_warning_though_the_sink_keeps_up(tmp_path, monkeypatch):
@@ -147,28 +146,30 @@ async def test_a_nearly_full_disk_is_one_warning_though_the_sink_keeps_up(tmp_pa
     assert [r.values["state"] for r in sink.records if r.kind == "alert"] == ["firing"]
 
 
-async def test_samples_are_written_to_disk_only_if_their_sink_is_late(tmp_path, monkeypatch):
-    def poll():
+async def test_samples_are_written_to_disk_only_if_their_sink_is_late(
+    tmp_path, monkeypatch, timings
+):
+    async def poll():
         skipped.append(100)
-        agent.flow.take(source, Batch([sample(len(skipped), up=1)]), print)
+        await source.push(sample(len(skipped), up=1))
 
     loop, skipped, source, sink = asyncio.get_running_loop(), [], Script(ends=False), Recorder()
     monkeypatch.setattr(loop, "time", lambda: time.monotonic() + sum(skipped))
-    monkeypatch.setattr(store, "SAVE_SECONDS", 90)
-    monkeypatch.setattr(store, "_IDLE_SECONDS", 10_000)
-    monkeypatch.setattr(runner, "DRAIN_SECONDS", 0.01)
-    monkeypatch.setattr(runner, "_TICK_SECONDS", 10_000)
+    timings.save_interval = 90
+    timings.idle_save_interval = 10_000
+    timings.drain = 0.01
+    timings.tick = 10_000
     agent = make(source, sink, state_dir=tmp_path)
-    agent.store.is_state_due = lambda: False
+    monkeypatch.setattr(Checkpointer, "is_due", lambda self: False)
     async with running(agent):
         await agent.started.wait()
         await anyio.wait_all_tasks_blocked()  # or the first save would find the first sample
         for _ in range(3):
-            poll()
+            await poll()
             await until(lambda: len(sink.records) == len(skipped))
         assert not (tmp_path / "spool").exists()
         sink.trouble = stall
-        poll()
+        await poll()
         skipped.append(90)
         await until(lambda: list(tmp_path.glob("spool/sink/*.samples")))
 
@@ -184,7 +185,7 @@ async def test_a_sample_waits_only_if_another_may_join_it(monkeypatch):
     async with running(agent):
         await agent.started.wait()
         for now, record in polls.items():
-            agent.flow.take(source, Batch([record]), print)
+            await source.push(record)
             if now in (600, 1600, 2500):
                 await until(lambda last=record.time_us: batches and batches[-1][-1] == last)
     assert list(map(len, batches)) == [3, 1, 2]
@@ -197,12 +198,12 @@ async def test_a_state_that_can_only_be_read_late_is_not_lost(tmp_path):
     agent, sink = monitor(tmp_path, [xid(48)], ends=False)
     async with running(agent):
         await until(lambda: len(sink.records) == 2)
-        assert "before the start is unknown" in operations.blind_spots(agent)[0]
+        assert "before the start is unknown" in agent.operations.blind_spots()[0]
         lock.rmdir()
         await until(lambda: len(sink.records) == 3)
     agent, sink = monitor(tmp_path)
     await agent.run()
-    assert (sink.records, {a.tags["code"] for a in agent.flow.alerts()}) == ([], {"48", "79"})
+    assert (sink.records, {a.tags["code"] for a in agent.pipeline.alerts()}) == ([], {"48", "79"})
 
 
 async def test_a_state_from_the_future_blinds_no_rule(tmp_path):
@@ -218,12 +219,12 @@ async def test_a_state_from_the_future_blinds_no_rule(tmp_path):
     agent, sink = monitor(tmp_path, ends=False)
     async with running(agent):
         await until(lambda: sink.calls)
-        agent.flow.take(agent.pipeline.sources[0], Batch([failed(0, 1)]), print)
+        await agent.pipeline.config.sources[0].push(failed(0, 1))
     assert story(sink) == [("row_remap_failed", "firing")]
 
 
-async def test_what_a_sink_took_of_a_batch_is_not_sent_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "DRAIN_SECONDS", 0.01)
+async def test_what_a_sink_took_of_a_batch_is_not_sent_again(tmp_path, timings):
+    timings.drain = 0.01
     alerts = [alert(n, alert_id=f"a{n}") for n in range(3)]
 
     async def only_one(records):
@@ -251,12 +252,3 @@ async def test_a_source_that_fails_is_opened_again_where_it_was():
     firing, resolved = (record for record in sink.records if record.kind == "alert")
     assert firing.values["message"] == "flaky: OSError: once"
     assert (firing.tags["id"], resolved.values["reason"]) == ("flaky", "recovered")
-
-
-def test_warnings_do_not_push_a_critical_alert_out_of_the_history():
-    ledger = AlertLog()
-    ledger.note([alert(0), alert(1, state="resolved")])
-    for n in range(2, 400):
-        ledger.note([alert(n, "warning", s, alert_id=f"w{n}") for s in ("firing", "resolved")])
-    assert len(ledger.history()) == MOST_PER_DEVICE
-    assert ledger.history()[:2] == [alert(0), alert(1, state="resolved")]

@@ -5,7 +5,8 @@ import os
 import time
 
 from gpustream.jobs.job_events import job_start, job_stop, job_tags
-from gpustream.runtime.chain import TransformChain, advance_to
+from gpustream.runtime.chain import TransformChain
+from gpustream.runtime.steps import Advance
 from tests.support.agent import gpustream, json_lines
 from tests.support.records import at, transform
 
@@ -25,7 +26,7 @@ def run(records, *transforms, is_sorted=False):
     chain, output = TransformChain(list(transforms) or [transform("{type: jobs}")]), []
     for record in records if is_sorted else sorted(records, key=lambda record: record.time_us):
         times = {"n1": record.time_us - 1} if record.kind == "sample" else {}
-        output += chain.process([record], advance_to(times))
+        output += chain.process([record], Advance(times))
     return output
 
 

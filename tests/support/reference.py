@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from gpustream.alerts import rules
 from gpustream.cli.fields import describe_field
 from gpustream.config import registry
-from gpustream.config.loader import ApiOptions, Settings
+from gpustream.config.model import ApiOptions, Settings
 from gpustream.config.options_decoder import declared
 from gpustream.config.schema import descriptions
 from gpustream.fields import equivalents, lookup
@@ -234,7 +234,7 @@ def _fields_page() -> str:
         "follow their ids, with their unit where that is not gpustream's. "
         "A fact is text, or a number that names something.\n"
         "A name with † is served from that field in a "
-        "[counters file](migrating.md#the-counters-file). "
+        "[counters file](../guides/migrating.md#the-counters-file). "
         "In a pipeline, only a `dcgm` source takes it.",
     ]
     header = ("Field", "Type", "Nature", "Drivers", "Description", "DCGM", "RDC")

@@ -1,12 +1,16 @@
-"""Scripted sources and sinks, and a runner between them."""
+"""Scripted sources and sinks, and an agent between them."""
 
 from contextlib import asynccontextmanager
 
 import anyio
 
 from gpustream import plugin
-from gpustream.config.loader import PipelineConfig, SinkConfig
-from gpustream.runtime import agent as runner
+from gpustream.config.model import PipelineConfig, SinkConfig
+from gpustream.runtime.agent import Agent
+from gpustream.timings import Timings
+
+TIMINGS = Timings()
+"""`make` gives these to its agent. The `timings` fixture lets one test change them."""
 
 
 class Script(plugin.Source):
@@ -15,10 +19,24 @@ class Script(plugin.Source):
     def __init__(self, *batches, live=True, ends=True, name="script"):
         super().__init__(plugin.SourceOptions(name=name))
         self.batches, self.live, self.ends, self.safe = list(batches), live, ends, []
+        self._pushed = self._wants_more = None
+
+    async def push(self, *records):
+        """Give one more batch to a source that does not end, and wait until it is committed."""
+        self.batches.append(list(records))
+        self._wants_more = anyio.Event()
+        if self._pushed:
+            self._pushed.set()
+        await self._wants_more.wait()
 
     async def read(self):
-        if not self.batches:
-            return None if self.ends else await anyio.sleep_forever()
+        while not self.batches:
+            if self.ends:
+                return None
+            if self._wants_more:
+                self._wants_more.set()
+            self._pushed = anyio.Event()
+            await self._pushed.wait()
         if isinstance(batch := self.batches.pop(0), Exception):
             raise batch
         return plugin.Batch(batch, position=len(self.batches))
@@ -60,7 +78,7 @@ def make(source, *sinks, transforms=(), tags=None, state_dir=None):
     branches = [SinkConfig(sink, getattr(sink, "transforms", [])) for sink in sinks]
     sources = source if isinstance(source, list) else [source]
     parts = sources, list(transforms), branches
-    return runner.Agent(PipelineConfig("t", "n1", tags or {}, *parts, [], state_dir))
+    return Agent(PipelineConfig("t", "n1", tags or {}, *parts, [], state_dir), TIMINGS)
 
 
 @asynccontextmanager

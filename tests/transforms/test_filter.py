@@ -1,6 +1,7 @@
 import pytest
 
-from gpustream.records import CONTROL_EVENTS, Record, info_event
+from gpustream.events import CONTROL_EVENTS, info_event
+from gpustream.records import Record
 from tests.support.records import alert, sample, tags, transform
 
 RECORDS = [

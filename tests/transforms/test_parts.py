@@ -4,7 +4,8 @@ from pathlib import Path
 
 from gpustream.config import loader
 from gpustream.records import Record
-from gpustream.runtime.chain import TransformChain, advance_to
+from gpustream.runtime.chain import TransformChain
+from gpustream.runtime.steps import Advance
 
 RULE = "{type: threshold, rules: [{name: hog, field: process_memory_bytes, above: 10}]}"
 
@@ -55,7 +56,7 @@ def test_it_expires_too_where_only_processes_come():
     rules, output = chain(RULE), []
     for second in range(60):
         records = poll(second, p=11)[1:] if second < 5 else []
-        output += rules.process(records, advance_to({"n": second * 10**6}))
+        output += rules.process(records, Advance({"n": second * 10**6}))
     assert alerts(output) == [("firing", None), ("resolved", "expired")]
 
 
@@ -69,7 +70,7 @@ def test_a_stream_of_short_processes_leaves_the_state_flat():
     rules = chain(f"{RULE}, {{type: health}}, {{type: rate}}, {{type: aggregate, every: 10s}}")
     sizes = []
     for second in range(10_000, 13_001):
-        rules.process(poll(second, **{f"p{second}": 1}), advance_to({"n": second * 10**6}))
+        rules.process(poll(second, **{f"p{second}": 1}), Advance({"n": second * 10**6}))
         if second % 1000 == 0:
             sizes.append(sum(map(len, rules.state().values())))
     assert sizes[1] == sizes[2] == sizes[3]

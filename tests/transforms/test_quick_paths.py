@@ -33,22 +33,22 @@ def test_rates_are_those_of_a_transform_that_is_restored_for_each_sample(steps):
 
 
 @given(STEPS)
-def test_alerts_are_those_of_rules_that_are_not_plain(steps):
-    def output(more):
-        high = f"{{name: a, field: pcie_replays, above: 2, clear: 1, for: 1s{more}}}"
-        low = f"{{name: b, field: retired_pages, below: 1{more}}}"
-        return transform(f"{{type: threshold, rules: [{high}, {low}]}}").process(samples(steps))
-
-    assert output("") == output(", entity: gpu")
+def test_the_limit_precheck_changes_no_alert(steps):
+    high = "{name: a, field: pcie_replays, above: 2, clear: 1, for: 1s}"
+    low = "{name: b, field: retired_pages, below: 1}"
+    quick, careful = (transform(f"{{type: threshold, rules: [{high}, {low}]}}") for _ in range(2))
+    assert quick.rule_engine.quick_path
+    careful.rule_engine.quick_path = None
+    assert quick.process(samples(steps)) == careful.process(samples(steps))
 
 
 @given(STEPS)
 def test_compact_values_give_what_dicts_do(steps):
     def output(is_compact):
         decoder = StreamDecoder(1000, {})
-        decoder.is_compact = is_compact
         decoder.decode(jsonl.encode(sample(0, pcie_replays=0, retired_pages=0)))
-        records = [decoder.decode(jsonl.encode(one)) for one in samples(steps)]
+        decode = decoder.decode if is_compact else jsonl.decode
+        records = [decode(jsonl.encode(one)) for one in samples(steps)]
         rules = "{name: a, field: pcie_replays_rate, above: 1}"
         for text in (
             "{type: rate}",

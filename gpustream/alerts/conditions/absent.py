@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from gpustream.alerts.conditions.base import Condition
 from gpustream.alerts.lifecycle import AlertLifecycle
 from gpustream.alerts.rules import Rule
 from gpustream.alerts.state import Alert, SeriesState
@@ -36,11 +37,11 @@ class _Partition:
     """The longest silent first. A host that is firing is not here."""
 
 
-class AbsentCondition:
+class AbsentCondition(Condition):
     """A host is judged by its partition's time, and a GPU by its host's."""
 
     def __init__(self, rule: Rule, lifecycle: AlertLifecycle) -> None:
-        self.rule, self._lifecycle = rule, lifecycle
+        super().__init__(rule, lifecycle)
         self._span_us = microseconds(rule.absent or 0)
         self._judges_hosts = not rule.entity or "node" in rule.entity
         self._entities = [one for one in _DEVICES if not rule.entity or one in rule.entity]
@@ -48,20 +49,23 @@ class AbsentCondition:
         self._clock, self._partition = _ONE_STREAM, _Partition()
         self._partitions = {_ONE_STREAM.partition: self._partition}
 
+    def look_back_us(self) -> int:
+        return self._span_us
+
     def inherit(self, old: "AbsentCondition") -> None:
         self._hosts, self._partitions = old._hosts, old._partitions
-        self.turn_to(_ONE_STREAM)
+        self.enter_partition(_ONE_STREAM)
 
-    def turn_to(self, clock: PartitionTime) -> None:
+    def enter_partition(self, clock: PartitionTime) -> None:
         self._clock = clock
         partition = self._partition = self._partitions.setdefault(clock.partition, _Partition())
         partition.since_us = max(partition.since_us, clock.watched_since_us)
 
-    def catch_up(self) -> None:
+    def advance_partition(self) -> None:
         if self._clock is not _ONE_STREAM:
             self._pass_time(self._clock.time_us)
 
-    def leave(self, partition: str) -> None:
+    def leave_partition(self, partition: str) -> None:
         self._partitions.pop(partition, None)
 
     def forget(self, host: str) -> None:
@@ -69,7 +73,7 @@ class AbsentCondition:
         for partition in self._partitions.values():
             partition.heard.pop(host, None)
 
-    def give_up(self, series: Series, time_us: int) -> None:
+    def stop_waiting_for(self, series: Series, time_us: int) -> None:
         """Another copy found it silent at this time. Unless it is back, it is not waited for."""
         name, entity, identity = series
         if not (host := self._hosts.get(name)):
@@ -142,7 +146,7 @@ class AbsentCondition:
         for state in self._lifecycle.states.of(name):
             if (alert := state.alerts.get(self.rule.name)) and now - alert.last_us > _EXPIRY_US:
                 how = "it has been gone for a day"
-                self._lifecycle.end_all(state, [self.rule.name], now, "expired", how)
+                self._lifecycle.resolve_all(state, [self.rule.name], now, "expired", how)
 
     def _begin(self, state: SeriesState, since_us: int, what: str) -> None:
         rule = self.rule
@@ -158,4 +162,4 @@ class AbsentCondition:
 
     def _end(self, state: SeriesState, time_us: int) -> None:
         if self.rule.name in state.alerts:
-            self._lifecycle.end_all(state, [self.rule.name], time_us, "recovered", "it is back")
+            self._lifecycle.resolve_all(state, [self.rule.name], time_us, "recovered", "it is back")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gpustream.alerts.baselines import Baselines
 from gpustream.alerts.conditions.base import FieldCondition
 from gpustream.alerts.lifecycle import AlertLifecycle
+from gpustream.alerts.record import NO_LONGER_THE_CASE
 from gpustream.alerts.rules import Number, Rule
 from gpustream.alerts.state import Alert, RuleState, SeriesState
 from gpustream.options import OptionError
@@ -98,7 +99,7 @@ class DiagnosisCondition(FieldCondition):
             # A field that is absent from this sample says nothing about the alert that it raised.
             for key in self._keys(state) if state.alerts else ():
                 if state.alerts[key].values["field"] in sample.values:
-                    self._recover(state, rule_state, key, now, "this is no longer so")
+                    self._recover(state, rule_state, key, now, NO_LONGER_THE_CASE)
             rule_state.since_us, rule_state.finding, rule_state.was_healthy = None, "", True
             return
         severity, action = rule.severity or finding.severity, rule.action or finding.action
@@ -127,7 +128,7 @@ class DiagnosisCondition(FieldCondition):
         alert.cause, alert.can_be_accepted = finding.message, finding.can_be_accepted
         alert.is_action_firm = True
         alert.shared_within_us = _TOGETHER_US * rule.is_shared
-        self._note_if_it_has_come_back(rule_state, alert, since_us)
+        self._note_if_flapping(rule_state, alert, since_us)
         earlier = self._keys(state)
         self._lifecycle.supersede(state, earlier, key, alert, rule.unless)
 

@@ -5,13 +5,10 @@ Each rule stays an ordinary one, so that a pipeline can tune it like any other.
 
 from gpustream.alerts import reset_detection
 from gpustream.alerts.baselines import Baseline, Baselines
-from gpustream.alerts.conditions.base import (
-    FieldCondition,
-    IncreaseCondition,
-    LevelCondition,
-    gather,
-    quiet_us,
-)
+from gpustream.alerts.conditions.base import FieldCondition
+from gpustream.alerts.conditions.counting import add_to_window, quiet_us
+from gpustream.alerts.conditions.increase import IncreaseCondition
+from gpustream.alerts.conditions.level import LevelCondition
 from gpustream.alerts.lifecycle import AlertLifecycle
 from gpustream.alerts.rules import USUAL, Number, Rule, show
 from gpustream.alerts.state import Alert, RuleState, SeriesState
@@ -50,7 +47,7 @@ class PcieLinkCondition(LevelCondition):
         super()._note_when(rule_state, sample)
         # A GPU in MIG mode has no utilisation, and never lets its link rest either.
         if sample.values.get("mig_enabled") and "gpu_util_percent" not in sample.values:
-            rule_state.applies = rule_state.is_told = True
+            rule_state.when_holds = rule_state.is_when_known = True
 
     def _message(self, rule_state: RuleState, value: Number) -> str:
         if self.rule.below != USUAL:
@@ -93,7 +90,7 @@ class UncorrectableErrorsCondition(IncreaseCondition):
         rule_state.is_first_value_judged = True
         warning_key = f"{rule.name}/at_first_sight/warning"
         if (critical := state.alerts.get(rule.name)) and critical.fired_us is not None:
-            self._lifecycle.end_superseded(
+            self._lifecycle.resolve_superseded(
                 state, [warning_key] * (warning_key in state.alerts), now
             )
         if not value or critical:
@@ -160,7 +157,7 @@ class ErrorRateCondition(LinkErrorCondition):
     ) -> None:
         rule, within_us = self.rule, microseconds(self.rule.within or 0)
         in_one_span = amount * min(1, within_us / (now - rule_state.time_us))
-        reached = gather(rule_state, now, in_one_span, rule, rule.increase or 0)
+        reached = add_to_window(rule_state, now, in_one_span, rule, rule.increase or 0)
         if alert := state.alerts.get(rule.name):
             alert.values["value"] = float(value)
             self._lifecycle.renew(

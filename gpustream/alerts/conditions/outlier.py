@@ -15,6 +15,8 @@ from gpustream.units import format_duration, microseconds
 _LEAST_PEERS = 3
 _CLEAR_SHARE = 0.75
 _LONGEST_INTERVAL_US = 90_000_000
+# A job's records say which GPUs are peers. This is twice the usual time between two of them.
+_JOB_RECORDS_US = 120_000_000
 _MOST_JOBS = 256
 _MOST_IN_A_POLL = 1024
 
@@ -44,13 +46,16 @@ class OutlierCondition(FieldCondition):
         self._hold_us = microseconds(rule.held_for)
         self._hosts: dict[str, _Host] = defaultdict(_Host)
 
+    def look_back_us(self) -> int:
+        return super().look_back_us() + _JOB_RECORDS_US
+
     def inherit(self, old: "OutlierCondition") -> None:
         self._hosts.update({name: _Host(jobs=host.jobs) for name, host in old._hosts.items()})
 
     def forget(self, host: str) -> None:
         self._hosts.pop(host, None)
 
-    def on_news(self, record: Record) -> None:
+    def note_job_change(self, record: Record) -> None:
         """Any record but a sample."""
         what = record.values.get("state") if record.kind == "job" else record.tags.get("event")
         if what not in ("running", "job_start", "ended", "job_stop", "boot"):
@@ -92,7 +97,7 @@ class OutlierCondition(FieldCondition):
         groups = defaultdict(list)
         for reading in readings:
             tags = reading.state.tags
-            if self.rule.when and not reading.rule_state.applies:
+            if self.rule.when and not reading.rule_state.when_holds:
                 self._leave_out(reading)
             else:
                 jobs = tags.get("job_id") or (host.jobs and self._jobs_of(host, tags)) or None
@@ -128,16 +133,17 @@ class OutlierCondition(FieldCondition):
             if is_far:
                 self._lifecycle.renew(state, rule.name, now)
             else:
-                how = f"is back with its peers, at {show(value)}"
-                self._lifecycle.end(state, rule.name, now, "recovered", how)
+                how = f"{self.field} is back in line with its peers, at {show(value)}"
+                self._lifecycle.resolve(state, rule.name, now, "recovered", how)
         elif not is_far:
             rule_state.since_us = None
         elif rule_state.since_us is None or is_after_gap:
             rule_state.since_us = now
         elif now - rule_state.since_us >= self._hold_us:
             message = (
-                f"{self.field} is {show(value)} where its {peers} peers have about {show(usual)}, "
-                f"and has been over {self._distance} off for {format_duration(rule.held_for)}"
+                f"{self.field} is {show(value)} where its {peers} peers have about {show(usual)}; "
+                f"it has differed from them by more than {self._distance} "
+                f"for {format_duration(rule.held_for)}"
             )
             values, rule_state.since_us = self._values(rule_state.since_us, message, value), None
             alert = Alert(self._tags(state), values, "recovered", now)
@@ -147,7 +153,7 @@ class OutlierCondition(FieldCondition):
         """A wait for `for` goes on, as a busy GPU pauses now and then."""
         alert = reading.state.alerts.get(self.rule.name)
         if alert and reading.time_us - alert.last_us >= self._hold_us:
-            how = "it is not compared any more, for want of peers or by `when`"
-            self._lifecycle.end_all(
+            how = "the GPU is no longer compared, as it has too few peers or its `when` has ended"
+            self._lifecycle.resolve_all(
                 reading.state, [self.rule.name], reading.time_us, "expired", how
             )

@@ -12,7 +12,7 @@ from gpustream.cli.usage import DRIVER, Running, fail, note, run_options
 from gpustream.errors import GpustreamError
 
 if TYPE_CHECKING:
-    from gpustream.config.loader import PipelineConfig
+    from gpustream.config.model import PipelineConfig
 
 
 class Plan(NamedTuple):
@@ -74,6 +74,7 @@ def _pipeline(plan: Plan, make_plan: Callable[[], Plan], followed: Path | None) 
 
     from gpustream.config import loader
     from gpustream.config.errors import BadPipeline
+    from gpustream.config.model import PipelineFile
 
     try:
         pipeline = loader.parse(_as_yaml(plan).encode(), Path(plan.document["name"]))
@@ -84,8 +85,8 @@ def _pipeline(plan: Plan, make_plan: Callable[[], Plan], followed: Path | None) 
     def again() -> "PipelineConfig":
         return _pipeline(make_plan(), make_plan, followed)
 
-    origin = loader.PipelineFile(followed, again, is_followed=True) if followed else None
-    return replace(pipeline, warnings=plan.warnings, state_dir=None, origin=origin)
+    file = PipelineFile(followed, again, is_followed=True) if followed else None
+    return replace(pipeline, warnings=plan.warnings, state_dir=None, file=file)
 
 
 def _reworded(message: str, flags: dict[str, str]) -> str:

@@ -26,7 +26,6 @@ async def of_agent(client: Client) -> AsyncIterator[Fetch]:
 async def direct(driver: str, interval: float) -> AsyncIterator[Fetch]:
     import msgspec
 
-    from gpustream.api import reports
     from gpustream.config import loader
     from gpustream.runtime.agent import Agent
 
@@ -37,23 +36,23 @@ async def direct(driver: str, interval: float) -> AsyncIterator[Fetch]:
         "transforms": [{"type": "health"}, {"type": "jobs"}],
     }
     pipeline = loader.parse(json.dumps(document).encode(), Path("top"), with_sinks=False)
-    runner, failures = Agent(dataclasses.replace(pipeline, state_dir=None)), []
+    agent, failures = Agent(dataclasses.replace(pipeline, state_dir=None)), []
 
     async def run() -> None:
         try:
-            await runner.run()
+            await agent.run()
         except GpustreamError as error:
             failures.append(error)
-        runner.started.set()
+        agent.started.set()
 
     async def overview() -> Any:
         if failures:
             raise failures[0]
-        return msgspec.to_builtins(reports.overview(runner))
+        return msgspec.to_builtins(agent.operations.overview_report())
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(run)
-        await runner.started.wait()
+        await agent.started.wait()
         if not failures:
             yield overview
         tasks.cancel_scope.cancel()

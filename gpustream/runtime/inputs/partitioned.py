@@ -1,34 +1,50 @@
-"""The partitions that this copy reads: their hosts, their alerts, and what is safe to commit."""
+"""Commits the batches of the `kafka` source, whose partitions move among several consumers.
+
+Such a pipeline saves no state. Transforms are functions of their records, so a partition's new
+owner rebuilds their state by reading part of the partition again. A hand-over goes like this:
+
+1. The old owner commits two offsets. Before `delivered`, the sinks have taken all output. Before
+   `closed`, no record is in a window that is still open. With the commit it stores the partition's
+   firing alerts, whose ids could not be worked out again.
+2. The new owner goes back `warm_up_us` before `closed`, and reads with all output muted.
+3. From `closed` to `delivered` it emits only samples, which completes the open windows.
+4. It then adopts the handed-over alerts (`TakeOver`), and carries on normally.
+
+The source does the reading and the muting. This module tracks each partition's hosts and alerts,
+and works out which offsets are safe.
+
+There are two clocks. A host's time is that of its own samples. A partition's time comes from
+Kafka's timestamps, and keeps moving when a host falls silent. A silent host's time then follows its
+partition's, so that its windows close and its alerts can end.
+"""
 
 from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from gpustream.alerts.agent_alerts import resolution
-from gpustream.records import PartitionTime, Record, Value
-from gpustream.runtime.chain import Then
+from gpustream.alerts.record import resolution
+from gpustream.records import PartitionTime, Record, Value, is_firing
+from gpustream.runtime.pipeline import Pipeline
+from gpustream.runtime.sink_set import CommitOptions
+from gpustream.runtime.steps import Advance, AdvancePartition, TakeOver
+from gpustream.sources.base import Batch
 from gpustream.sources.partitions import HandedAlert, PartitionBatchInfo, SafeOffsets
 from gpustream.storage.store import Position
-from gpustream.transforms.base import Transform
 
-if TYPE_CHECKING:
-    from gpustream.runtime.pipeline import Pipeline
-
-# After this long, a silent host's time goes on with its partition's, which closes its windows.
-_PATIENCE_US = 15_000_000
-_FORGOTTEN_US = 86_400_000_000
+# After this long without a record, a host's time follows its partition's.
+_SILENT_AFTER_US = 15_000_000
+_FORGOTTEN_AFTER_US = 86_400_000_000
 _SWEEP_US = 1_000_000
-# For the value before the first that counts, at any likely interval.
+# A rate needs the sample before the first one that counts. This covers any likely interval.
 _WARM_UP_MARGIN_US = 60_000_000
 
 
 @dataclass(slots=True)
 class _Host:
     time_us: int
-    """By its own clock."""
+    """This is the time of the host's latest record, by its own clock."""
     heard_us: int
-    """By its partition's."""
+    """This is when that record came, by the partition's clock."""
 
 
 @dataclass(eq=False)
@@ -36,200 +52,218 @@ class _Partition:
     source: str
     hosts: dict[str, _Host] = field(default_factory=dict)
     unsampled: set[str] = field(default_factory=set)
-    """Those of its hosts that have sent only other kinds."""
+    """These hosts have sent only events, alerts or jobs on this partition."""
     alerts: dict[Value, HandedAlert] = field(default_factory=dict)
-    """With the resolutions of those that were cleared, while warming up could raise them again."""
+    """These go to the next owner. A cleared alert stays for as long as a warm-up could raise it."""
     held: deque[tuple[int, int]] = field(default_factory=deque)
-    """Times and the offsets reached by then, while windows may hold what came before."""
+    """Each entry is a time and the offset reached by then, whose records a window may still
+    hold."""
     closed: int | None = None
     swept_us: int = 0
-    mark: SafeOffsets | None = None
-    is_changed: bool = False
+    last_offsets: SafeOffsets | None = None
+    alerts_changed: bool = False
 
 
 class PartitionedInput:
-    def __init__(self, flow: "Pipeline") -> None:
-        self._flow = flow
+    """This is the `PartitionOwner` that the `kafka` source talks to."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
         self._partitions: dict[str, _Partition] = {}
-        self._current: tuple[_Partition, list[Record]] | None = None
-        """The one whose records are on their way."""
-        flow.ledger.on_change = self._note_alert
+        self._in_progress: tuple[_Partition, list[Record]] | None = None
+        """This is the batch that is being committed, to whose partition any new alert belongs."""
+        pipeline.alert_log.add_listener(self._note_alert)
 
-    def warm_up_us(self) -> int:
-        if not (transforms := self._flow.transforms()):
-            return 0
-        return self._flow.hold_us() + max(one.memory_us for one in transforms) + _WARM_UP_MARGIN_US
-
-    def takes_compact(self) -> bool:
-        sinks = (branch.sink for branch in self._flow.pipeline.branches)
-        parts = [*self._flow.transforms(), *(one for one in sinks if "sample" in one.kinds())]
-        return all(one.takes_compact for one in parts) and not self._flow.outlets.current
-
-    def keep(self, source: str, partitions: Collection[str]) -> None:
-        self._drop(lambda name, one: one.source == source and name not in partitions)
-
-    def keep_sources(self, sources: Collection[str]) -> None:
-        self._drop(lambda _, one: one.source not in sources)
-
-    def flush(self) -> bool:
-        return self._flow.outlets.flush()
-
-    def take(
-        self,
-        source: str,
-        records: list[Record],
-        turn: PartitionBatchInfo,
-        acknowledge: Callable[[object], None],
-    ) -> None:
-        flow, clock = self._flow, turn.clock
+    def take(self, source: str, batch: Batch, acknowledge: Callable[[object], None]) -> None:
+        pipeline, info = self._pipeline, batch.position
+        assert isinstance(info, PartitionBatchInfo)
+        clock, records = info.clock, pipeline.expand_if_needed(batch.records)
         if (partition := self._partitions.get(clock.partition)) is None:
             partition = self._partitions[clock.partition] = _Partition(source)
-        if turn.is_compact and not self.takes_compact():
-            records = [one.with_values(dict(one.values)) for one in records]  # since a reload
-        self._current = partition, records
-        times = self._hear(partition, records, clock.time_us)
-        if turn.inherited is not None:
-            self._take_over(partition, turn.inherited)
-        if not partition.held or partition.held[-1][1] != turn.end:
-            self._hold(partition, turn)
+        self._in_progress = partition, records
+        times = self._note_hosts(partition, records, clock.time_us)
+        if info.inherited is not None:
+            self._take_over(partition, info.inherited)
+        if not partition.held or partition.held[-1][1] != info.end:
+            self._hold_offset(partition, info)
         if clock.time_us - partition.swept_us >= _SWEEP_US:
-            times |= self._sweep(partition, clock, is_muted=bool(turn.muted))
-        flow.commit(records, _advance(times), muted=turn.muted, clock=clock)
-        self._current = None
-        if not turn.muted and (mark := self._mark(partition, turn)):
-            flow.outlets.note_position(Position(mark, acknowledge))
+            times |= self._sweep(partition, clock, is_muted=bool(info.muted))
+        for transform in self._pipeline.rule_transforms():
+            transform.rule_engine.enter_partition(clock)
+        pipeline.commit(records, AdvancePartition(Advance(times)), CommitOptions(muted=info.muted))
+        self._in_progress = None
+        if not info.muted and (offsets := self._new_safe_offsets(partition, info)):
+            pipeline.sinks.note_position(Position(offsets, acknowledge))
 
-    def _hear(self, partition: _Partition, records: list[Record], now_us: int) -> dict[str, int]:
-        """Returns how far the time of these records' hosts has surely come."""
+    def warm_up_us(self) -> int:
+        if not (transforms := self._pipeline.transforms()):
+            return 0
+        memory_us = max(transform.memory_us for transform in transforms)
+        return self._pipeline.hold_us() + memory_us + _WARM_UP_MARGIN_US
+
+    def keep(self, source: str, partitions: Collection[str]) -> None:
+        for name, partition in list(self._partitions.items()):
+            if partition.source == source and name not in partitions:
+                self._drop(name)
+
+    def flush(self) -> bool:
+        return self._pipeline.sinks.flush()
+
+    def keep_sources(self, sources: Collection[str]) -> None:
+        """Forget the partitions of all other sources. Their next owner completes the open
+        windows."""
+        for name, partition in list(self._partitions.items()):
+            if partition.source not in sources:
+                self._drop(name)
+
+    def is_sampled(self, host: str) -> bool:
+        """Return whether any partition carries this host's samples."""
+        return any(
+            host in partition.hosts and host not in partition.unsampled
+            for partition in self._partitions.values()
+        )
+
+    def _note_hosts(
+        self, partition: _Partition, records: list[Record], now_us: int
+    ) -> dict[str, int]:
+        """Note which hosts a batch is from, and return how far each one's time has come."""
         hosts, unsampled = partition.hosts, partition.unsampled
-        times = {r.tags["host"]: r.time_us for r in records if r.kind == "sample"}
+        times = {each.tags["host"]: each.time_us for each in records if each.kind == "sample"}
         unsampled.difference_update(times)
-        # Other kinds overtake samples, so they tell the time only of a host that has none.
-        for record in [r for r in records if r.kind != "sample"]:
+        # Other kinds overtake samples, so they give the time only of a host that has no samples.
+        for record in [each for each in records if each.kind != "sample"]:
             name = record.tags["host"]
             if name in unsampled or (name not in times and not self.is_sampled(name)):
                 unsampled.add(name)
                 times[name] = record.time_us
         for name, time_us in times.items():
             hosts[name] = _Host(time_us, now_us)
-        # Not the last microsecond itself, which the next batch may have more of.
+        # Time stops short of the last microsecond, since the next batch may have more of it.
         return {name: time_us - 1 for name, time_us in times.items()}
 
-    def is_sampled(self, host: str) -> bool:
-        return any(host in one.hosts and host not in one.unsampled for one in self._all())
-
-    def _hold(self, partition: _Partition, turn: PartitionBatchInfo) -> None:
-        if not self._flow.hold_us():
-            partition.closed = turn.end
-        elif partition.held and turn.clock.time_us - partition.held[-1][0] <= 0:
-            partition.held[-1] = partition.held[-1][0], turn.end
+    def _hold_offset(self, partition: _Partition, info: PartitionBatchInfo) -> None:
+        """Note the batch's end, which counts as closed once no window can hold its records."""
+        if not self._pipeline.hold_us():
+            partition.closed = info.end
+        elif partition.held and info.clock.time_us <= partition.held[-1][0]:
+            partition.held[-1] = partition.held[-1][0], info.end
         else:
-            partition.held.append((turn.clock.time_us, turn.end))
+            partition.held.append((info.clock.time_us, info.end))
 
     def _sweep(self, partition: _Partition, clock: PartitionTime, is_muted: bool) -> dict[str, int]:
-        """Returns how far the time of its silent hosts has come."""
+        """Move the closed offset on, and return how far each silent host's time has come."""
         now_us = partition.swept_us = clock.time_us
-        # By then each host has sent what closes its windows, or has been silent for long enough.
-        closed_us = now_us - self._flow.hold_us() - _PATIENCE_US
+        # By this time each host has sent what closes its windows, or has been silent long enough.
+        closed_us = now_us - self._pipeline.hold_us() - _SILENT_AFTER_US
         while partition.held and max(partition.held[0][0], clock.watched_since_us) < closed_us:
             partition.closed = partition.held.popleft()[1]
-        self._forget_clearings(partition)
-        silent = {n: h for n, h in partition.hosts.items() if now_us - h.heard_us > _PATIENCE_US}
+        self._forget_old_clearings(partition)
+        silent = {
+            name: host
+            for name, host in partition.hosts.items()
+            if now_us - host.heard_us > _SILENT_AFTER_US
+        }
         times = {}
         for name, host in silent.items():
             silence_us = now_us - max(host.heard_us, clock.watched_since_us)
-            if silence_us <= _PATIENCE_US:
+            if silence_us <= _SILENT_AFTER_US:
                 continue
-            if now_us - host.heard_us > _FORGOTTEN_US and not is_muted:
+            if now_us - host.heard_us > _FORGOTTEN_AFTER_US and not is_muted:
                 self._expire(partition, name, now_us)
             elif name not in partition.unsampled or not self.is_sampled(name):
-                times[name] = host.time_us + silence_us - _PATIENCE_US
+                times[name] = host.time_us + silence_us - _SILENT_AFTER_US
         return times
 
-    def _forget_clearings(self, partition: _Partition) -> None:
-        for key, one in [item for item in partition.alerts.items() if not item[1].is_firing]:
+    def _forget_old_clearings(self, partition: _Partition) -> None:
+        """Drop the cleared alerts that are too old for a warm-up to raise them again."""
+        for alert_id, handed in list(partition.alerts.items()):
+            if is_firing(handed.alert):
+                continue
             newest_us = max((host.heard_us for host in partition.hosts.values()), default=0)
-            if newest_us - one.alert.time_us > self.warm_up_us():
-                del partition.alerts[key]
-                partition.is_changed = True
+            if newest_us - handed.alert.time_us > self.warm_up_us():
+                del partition.alerts[alert_id]
+                partition.alerts_changed = True
 
     def _expire(self, partition: _Partition, host: str, time_us: int) -> None:
-        firing = [one for one in partition.alerts.values() if one.alert.tags["host"] == host]
-        for one in firing:
-            if one.is_own and one.is_firing:
+        """Forget a host that has been silent for a day, and resolve the alerts raised here on
+        it."""
+        alerts = {
+            key: each for key, each in partition.alerts.items() if each.alert.tags["host"] == host
+        }
+        for alert_id, handed in alerts.items():
+            if handed.is_own and is_firing(handed.alert):
                 how = "its host has been silent for a day"
-                ended = resolution(one.alert, time_us, "expired", how)
-                self._flow.outlets.end_alert(ended)
+                self._pipeline.sinks.send_resolution(
+                    resolution(handed.alert, time_us, "expired", how)
+                )
             else:
-                del partition.alerts[one.alert.values["alert_id"]]
-                partition.is_changed = True
+                del partition.alerts[alert_id]
+                partition.alerts_changed = True
         del partition.hosts[host]
         partition.unsampled.discard(host)
-        self._forget([host], [one.alert.values["alert_id"] for one in firing])
+        self._forget([host], alerts)
 
-    def _take_over(self, partition: _Partition, firing: list[HandedAlert]) -> None:
-        for one in firing:
-            alert, host = one.alert, one.alert.tags["host"]
-            partition.alerts[alert.values["alert_id"]] = one
-            if one.is_firing and host not in partition.hosts and not self.is_sampled(host):
+    def _take_over(self, partition: _Partition, handed_alerts: list[HandedAlert]) -> None:
+        """End the warm-up, and adopt the alerts of the partition's previous owner."""
+        pipeline = self._pipeline
+        firing = [handed for handed in handed_alerts if is_firing(handed.alert)]
+        partition.alerts |= {handed.alert.values["alert_id"]: handed for handed in handed_alerts}
+        for alert, _, _ in firing:
+            # A host that has not been heard during the warm-up must still expire one day.
+            if (host := alert.tags["host"]) not in partition.hosts and not self.is_sampled(host):
                 partition.hosts[host] = _Host(alert.time_us, alert.time_us)
-        self._flow.outlets.inherit([one for one in firing if one.is_firing], self._flow.filters_out)
-        own, hosts = [one.alert for one in firing if one.is_own], partition.hosts.keys()
-        self._flow.commit([], lambda transform, _: transform.take_over(hosts, own))
-        if own:
-            self._flow.end_orphans()
+        pipeline.sinks.inherit(firing, pipeline.filters_out)
+        own = [handed.alert for handed in handed_alerts if handed.is_own]
+        pipeline.commit([], TakeOver(partition.hosts.keys(), own))
+        if own:  # The previous owner may have had a rule that this pipeline lacks.
+            pipeline.resolve_orphans()
 
-    def _mark(self, partition: _Partition, turn: PartitionBatchInfo) -> SafeOffsets | None:
-        """None if nothing has changed."""
-        last, offsets = partition.mark, (partition.closed, turn.end)
-        if last and not partition.is_changed and (last.closed, last.delivered) == offsets:
+    def _new_safe_offsets(
+        self, partition: _Partition, info: PartitionBatchInfo
+    ) -> SafeOffsets | None:
+        """Return what to commit once the sinks have this batch, or None if nothing has changed."""
+        last = partition.last_offsets
+        if not last or partition.alerts_changed:
+            alerts = list(partition.alerts.values())
+        elif (last.closed, last.delivered) == (partition.closed, info.end):
             return None
-        alerts = last.alerts if last and not partition.is_changed else [*partition.alerts.values()]
-        partition.mark, partition.is_changed = (
-            SafeOffsets(turn.clock.partition, *offsets, alerts),
-            False,
+        else:
+            alerts = last.alerts
+        partition.last_offsets = SafeOffsets(
+            info.clock.partition, partition.closed, info.end, alerts
         )
-        return partition.mark
+        partition.alerts_changed = False
+        return partition.last_offsets
 
     def _note_alert(self, alert: Record, sink: str) -> None:
+        """Keep each partition's list of alerts up to date with a firing or a resolution."""
         alert_id = alert.values["alert_id"]
-        if alert.values.get("state") != "firing":
-            for partition in self._all():
-                if firing := partition.alerts.pop(alert_id, None):
-                    partition.is_changed = True
-                    if firing.is_own and alert.values.get("reason") == "cleared":
-                        partition.alerts[alert_id] = firing._replace(alert=alert)
-        elif self._current:
-            partition, records = self._current
-            is_own = not any(r.kind == "alert" and r.values is alert.values for r in records)
-            partition.alerts[alert_id], partition.is_changed = (
-                HandedAlert(alert, is_own, sink),
-                True,
+        if not is_firing(alert):
+            for partition in self._partitions.values():
+                if handed := partition.alerts.pop(alert_id, None):
+                    partition.alerts_changed = True
+                    if handed.is_own and alert.values.get("reason") == "cleared":
+                        partition.alerts[alert_id] = handed._replace(alert=alert)
+        elif self._in_progress:
+            partition, records = self._in_progress
+            is_relayed = any(
+                each.kind == "alert" and each.values is alert.values for each in records
             )
+            partition.alerts[alert_id] = HandedAlert(alert, not is_relayed, sink)
+            partition.alerts_changed = True
 
-    def _drop(self, is_gone: Callable[[str, _Partition], bool]) -> None:
-        for name in [name for name, one in self._partitions.items() if is_gone(name, one)]:
-            partition = self._partitions.pop(name)
-            # What is unsent is not committed, and would come after the next owner's news.
-            self._flow.outlets.withdraw(self._forget(partition.hosts, partition.alerts))
-            for transform in self._flow.transforms():
-                transform.leave(name)
+    def _drop(self, name: str) -> None:
+        """Forget a partition that has gone to another consumer."""
+        partition = self._partitions.pop(name)
+        # The next owner reads the unsent records again. Sent from here too, they would arrive
+        # after its newer ones.
+        self._pipeline.sinks.withdraw(self._forget(partition.hosts, partition.alerts))
+        for transform in self._pipeline.rule_transforms():
+            transform.rule_engine.leave_partition(name)
 
     def _forget(self, hosts: Collection[str], alert_ids: Collection[Value]) -> set[str]:
-        gone = {host for host in hosts if not any(host in one.hosts for one in self._all())}
-        self._flow.forget(gone, alert_ids)
+        """Forget these alerts, and the hosts that are on no other partition. Return those hosts."""
+        partitions = self._partitions.values()
+        gone = {host for host in hosts if not any(host in other.hosts for other in partitions)}
+        self._pipeline.forget(gone, alert_ids)
         return gone
-
-    def _all(self) -> Collection[_Partition]:
-        return self._partitions.values()
-
-
-def _advance(times: dict[str, int]) -> Then:
-    def advance(transform: Transform, lag_us: int) -> list[Record]:
-        output = transform.catch_up()
-        if type(transform).advance is not Transform.advance:
-            for host, time_us in times.items():
-                output += transform.advance(time_us - lag_us, host)
-        return output
-
-    return advance

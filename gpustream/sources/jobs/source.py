@@ -15,11 +15,12 @@ from gpustream.errors import GpustreamError
 from gpustream.jobs.job_events import StopReason, job_start, job_stop, job_tags
 from gpustream.options import Duration, OptionError, between
 from gpustream.records import Record
-from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
+from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions, services_of
 from gpustream.sources.jobs.finder import Finder, FoundJob
 from gpustream.sources.jobs.folder import FolderFinder
 from gpustream.sources.jobs.kubelet import KubeletFinder
 from gpustream.sources.jobs.processes import ProcessFinder
+from gpustream.sources.services import SourceTraits
 from gpustream.units import format_duration
 from gpustream.wording import still_trying
 
@@ -60,8 +61,7 @@ class _Position(msgspec.Struct):
 
 class JobsSource(Source):
     options: JobsSourceOptions
-    is_auxiliary = True
-    reads_first = True
+    traits = SourceTraits(is_auxiliary=True, reads_first=True)
 
     def fields(self) -> set[str]:
         return set()
@@ -92,7 +92,9 @@ class JobsSource(Source):
             self._finders.append(KubeletFinder(options.kubelet, options.resources, context.host))
         if options.cgroups:  # the kubelet's names are better than a cgroup's UID
             pods = not options.kubelet
-            self._finders.append(ProcessFinder(context.engines, options.interval, pods))
+            self._finders.append(
+                ProcessFinder(services_of(context).engines, options.interval, pods)
+            )
         try:
             self._first: Batch | None = await self._look(is_first=True)
         except BaseException:

@@ -15,7 +15,7 @@ from gpustream.errors import GpustreamError
 from gpustream.sources.base import Batch
 from gpustream.sources.kafka import handover
 from gpustream.sources.kafka.offsets import Committed, Offsets
-from gpustream.sources.kafka.reader import PartitionReader
+from gpustream.sources.kafka.reader import PartitionReader, partition_of
 from gpustream.sources.partitions import PartitionOwner, SafeOffsets
 from gpustream.wakeup import Signal
 from gpustream.wording import counted
@@ -34,12 +34,12 @@ NewReader = Callable[[str, int, handover.HandOverNote | None], PartitionReader]
 
 class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
     def __init__(
-        self, name: str, consumer: Any, custodian: PartitionOwner, new: NewReader, from_latest: bool
+        self, name: str, consumer: Any, owner: PartitionOwner, new: NewReader, from_latest: bool
     ) -> None:
         self.readers: dict[TopicPartition, PartitionReader] = {}
         self.is_assigned = False
         """False while the group is dealing out its partitions."""
-        self._name, self._consumer, self._custodian = name, consumer, custodian
+        self._name, self._consumer, self._owner = name, consumer, owner
         self._new_reader, self._from_latest = new, from_latest
         self._offsets = Offsets(name)
         self._by_name: dict[str, PartitionReader] = {}
@@ -64,14 +64,14 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
         # At once, since `read` may be waiting for a sink.
         self.readers = {one: reader for one, reader in self.readers.items() if one in assigned}
         kept = {reader.name for reader in self.readers.values()}
-        self._batches = deque(b for b in self._batches if b.turn and b.turn.clock.partition in kept)
-        self._custodian.keep(self._name, kept)
+        self._batches = deque(batch for batch in self._batches if partition_of(batch) in kept)
+        self._owner.keep(self._name, kept)
         logger.info("%s: reading %s", self._name, counted(len(assigned), "partition"))
 
     async def hand_over(self, seconds: float) -> None:
         """What the sinks have not taken by then, the next owner reads again."""
         with anyio.move_on_after(seconds):
-            while not self._custodian.flush():
+            while not self._owner.flush():
                 with anyio.move_on_after(FETCH_SECONDS):
                     await self._changed.wait()
         await self._offsets.commit(self._consumer, self.readers)
@@ -148,7 +148,7 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
             if (reader := self.readers[partition]).seeks_warm_up:
                 lasts[partition] = messages[0]
             else:
-                self._batches += reader.batches(messages, now_us, self._custodian.takes_compact())
+                self._batches += reader.batches(messages, now_us)
         if lasts:
             await self._go_back(lasts)
 
@@ -156,7 +156,7 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
         """From each one's last message before its start, by as much as the transforms need."""
         for partition in lasts:  # in case the broker does not answer
             self._consumer.seek(partition, self.readers[partition].offset)
-        began, span_ms = self._round, self._custodian.warm_up_us() // 1000
+        began, span_ms = self._round, self._owner.warm_up_us() // 1000
         times = {one: max(0, (last.timestamp or 0) - span_ms) for one, last in lasts.items()}
         places = await self._consumer.offsets_for_times(times)
         for partition in lasts if self._round == began else ():
@@ -197,7 +197,7 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
             consumer.seek(one, reader.offset)
         consumer.resume(*dealt)
         self._offsets.keep(committed)
-        self._custodian.keep(self._name, committed)
+        self._owner.keep(self._name, committed)
         self.readers, self._by_name = readers, {one.name: one for one in readers.values()}
         self._dealt, self.is_assigned, self._answered = None, True, anyio.current_time()
 
@@ -210,6 +210,6 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
         elif max(start, found.delivered if found else 0) > end:  # the topic has been made anew
             start, found = first, found and found._replace(delivered=first)
         reader = self._new_reader(f"{one.topic}/{one.partition}", start, found)
-        if start > first and self._custodian.warm_up_us():
+        if start > first and self._owner.warm_up_us():
             reader.offset, reader.seeks_warm_up = start - 1, True
         return reader

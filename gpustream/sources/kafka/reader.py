@@ -64,8 +64,7 @@ class PartitionReader:
     def is_warming(self) -> bool:
         return self._note is not None
 
-    def batches(self, messages: list[Any], now_us: int, is_compact: bool) -> list[Batch]:
-        self._decoder.is_compact = is_compact
+    def batches(self, messages: list[Any], now_us: int) -> list[Batch]:
         batches = []
         for end, muted in ((self.start, KINDS), (self._resumes, _ALL_BUT_SAMPLES)):
             if messages and messages[0].offset < end:
@@ -82,13 +81,13 @@ class PartitionReader:
         self.offset, self.seeks_warm_up = offset, False
         batches = self._take_over()
         self._clock.reach_end(time_us)
-        return [*batches, Batch([], turn=self._turn())]
+        return [*batches, Batch([], self._batch_info())]
 
     def _take_over(self) -> list[Batch]:
         if not (note := self._note):
             return []
         self._note = None
-        return [Batch([], turn=self._turn()._replace(inherited=note.alerts))]
+        return [Batch([], self._batch_info()._replace(inherited=note.alerts))]
 
     def _batch(self, messages: list[Any], muted: tuple[Kind, ...], now_us: int) -> Batch:
         self._note_jump(messages[0].offset)
@@ -105,12 +104,18 @@ class PartitionReader:
         sent = {message.timestamp or 0 for message in messages}
         self._clock.hear([ms * 1000 for ms in sent], newest_us, now_us)
         self._decoder.age(self._clock.time_us)
-        return Batch(records, turn=self._turn(muted)._replace(is_compact=self._decoder.is_compact))
+        return Batch(records, self._batch_info(muted))
 
     def _note_jump(self, offset: int) -> None:
         if (gone := offset - max(self.offset, self._resumes)) > _MOST_UNUSED_OFFSETS:
             self._skips.note(self._place, f"Kafka has deleted {gone:,} unread messages", gone)
 
-    def _turn(self, muted: tuple[Kind, ...] = ()) -> PartitionBatchInfo:
+    def _batch_info(self, muted: tuple[Kind, ...] = ()) -> PartitionBatchInfo:
         clock = PartitionTime(self.name, self._clock.time_us, self._clock.watched_since_us)
         return PartitionBatchInfo(clock, self.offset, muted)
+
+
+def partition_of(batch: Batch) -> str:
+    """Return the name of the `PartitionReader` that made this batch."""
+    assert isinstance(batch.position, PartitionBatchInfo)
+    return batch.position.clock.partition

@@ -15,11 +15,12 @@ from gpustream.formats.jsonl_stream import StreamDecoder
 from gpustream.net import kafka
 from gpustream.options import not_empty
 from gpustream.records import Value
-from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
+from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions, services_of
 from gpustream.sources.kafka.handover import HandOverNote
 from gpustream.sources.kafka.member import FETCH_SECONDS, GroupMember
 from gpustream.sources.kafka.reader import PartitionReader, Skips
 from gpustream.sources.partitions import SafeOffsets
+from gpustream.sources.services import SourceTraits
 
 _REQUEST_SECONDS = 40
 _CONNECT_SECONDS = 10
@@ -40,7 +41,7 @@ class KafkaOptions(kafka.ClusterOptions, SourceOptions):
 class KafkaSource(Source):
     options: KafkaOptions
     live = False
-    is_partitioned = True
+    traits = SourceTraits(is_partitioned=True)
 
     def __init__(self, options: KafkaOptions) -> None:
         super().__init__(options)
@@ -57,7 +58,8 @@ class KafkaSource(Source):
         return f"found {', '.join(self.options.topic)}"
 
     async def open(self, context: SourceContext) -> None:
-        assert context.custodian
+        owner = services_of(context).partition_owner
+        assert owner
         options = self.options
 
         def new_reader(place: str, start: int, note: HandOverNote | None) -> PartitionReader:
@@ -82,7 +84,7 @@ class KafkaSource(Source):
             max_partition_fetch_bytes=256 << 10,
         )
         name, from_latest = str(options.name), options.from_ == "latest"
-        self._member = GroupMember(name, self._consumer, context.custodian, new_reader, from_latest)
+        self._member = GroupMember(name, self._consumer, owner, new_reader, from_latest)
         self._consumer.subscribe(list(options.topic), listener=self._member)
 
     async def read(self) -> Batch:

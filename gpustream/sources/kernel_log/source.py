@@ -27,7 +27,7 @@ from gpustream.faults.kernel_log.pcie import Machine
 from gpustream.faults.kernel_log.times import Calendar
 from gpustream.options import FromText
 from gpustream.records import Record, Value
-from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions
+from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions, services_of
 from gpustream.sources.kernel_log.kmsg import Kmsg
 from gpustream.sources.kernel_log.log import Log, Reading
 from gpustream.sources.kernel_log.mismatch import blame_the_program_if_the_node_is_sound
@@ -88,7 +88,7 @@ class KernelLogSource(Source):
                 self._open_log,
                 saved.get("cursor"),
                 has_rebooted,
-                context.is_state_lost,
+                services_of(context).is_state_lost,
                 abandon_on_cancel=True,
             )
         except OSError as error:
@@ -107,13 +107,13 @@ class KernelLogSource(Source):
             saved = saved | {"gpus": {}, "troubles": {}, "awaited": []}
         self._parser.restore(saved.get("gpus", {}), saved.get("troubles", {}))
         awaited = msgspec.convert(saved.get("awaited", []), list[Record])
-        self._starts = Starts(context.host, context.engines.attached_us, awaited)
+        self._starts = Starts(context.host, services_of(context).engines.attached_us, awaited)
         self._opened_us = node.now_us()
         self._events = msgspec.convert(saved.get("folded", []), list[Record])
         self._told: Any = saved.get("cursor")
         self._has_caught_up = False
         self._overlong_lines = 0
-        context.twins.logs += 1
+        services_of(context).deduplicator.logs += 1
 
     async def read(self) -> Batch | None:
         log, folding = self._log, self._folding
@@ -148,7 +148,7 @@ class KernelLogSource(Source):
         return {"lines_left_out": self._lines_left_out}
 
     async def close(self) -> None:
-        self._context.twins.logs -= 1
+        services_of(self._context).deduplicator.logs -= 1
         self._log.close()
 
     def _open_log(self, cursor: Any, has_rebooted: bool, is_state_lost: bool) -> Log:
@@ -248,7 +248,9 @@ class KernelLogSource(Source):
             if not reading.may_be_old and not (is_recent and has_date):
                 time_us, is_recent = now_us, True
             event = self._event(fault, time_us)
-            if not is_recent or self._context.twins.is_news_from_log(event, now):
+            if not is_recent or services_of(self._context).deduplicator.is_news_from_log(
+                event, now
+            ):
                 is_old = reading.may_be_old and time_us < self._opened_us
                 events += self._starts.sift(event, is_old)
         return events
@@ -267,10 +269,18 @@ class KernelLogSource(Source):
         host, tags = fault.prefix.host, fault.tags
         if host and not self._machine.is_called(host):
             return fault.record(time_us, host)
-        known = self._context.engines.gpu_at(tags["pci"]) if tags["entity"] == "gpu" else None
+        known = (
+            services_of(self._context).engines.gpu_at(tags["pci"])
+            if tags["entity"] == "gpu"
+            else None
+        )
         if known and has_uuid(known) and tags.get("id", known["id"]) != known["id"]:
             known = None  # the line is about a GPU that was in that place before
-        pids = (pid for one in self._context.engines.engines() for pid in one.supervisor.pids())
+        pids = (
+            pid
+            for one in services_of(self._context).engines.engines()
+            for pid in one.supervisor.pids()
+        )
         event = fault.record(time_us, self._context.host, known)
         if not known and self._is_a_display_adapter(fault):
             return as_info(event, f"{event.values['message']}; {display_adapters.REMARK}")
@@ -280,7 +290,7 @@ class KernelLogSource(Source):
         """Servers with NVIDIA GPUs often lack the firmware for their processor's AMD graphics."""
         if not display_adapters.is_failed_amd_start(fault):
             return False
-        remembered = self._context.engines.inventories().values()
+        remembered = services_of(self._context).engines.inventories().values()
         vendors = {gpu.get("vendor") for gpus in remembered for gpu in gpus}
         return vendors == {"nvidia"}
 

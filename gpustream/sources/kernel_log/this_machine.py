@@ -4,14 +4,14 @@ import ipaddress
 
 from gpustream import node
 from gpustream.faults.kernel_log.pcie import Machine
-from gpustream.sources.base import SourceContext
+from gpustream.sources.base import SourceContext, services_of
 
 
 class ThisMachine(Machine):
     is_known = True
 
     def __init__(self, context: SourceContext) -> None:
-        self._engines = context.engines
+        self._engines = services_of(context).engines
         self._names = (context.host, node.short_name(), "localhost")
 
     def is_called(self, host: str | None) -> bool:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpustream.records import KINDS, Kind, Record, plain
+from gpustream.compact import encode_compact
+from gpustream.records import KINDS, Kind, Record
 
 # Packed, records take a third of the memory, and their size is known exactly.
-pack = msgspec.msgpack.Encoder(enc_hook=plain).encode
+pack = msgspec.msgpack.Encoder(enc_hook=encode_compact).encode
 unpack = msgspec.msgpack.Decoder(list[Record]).decode
 
 _MAGIC = b"\x89GS1"  # the last byte is the version

@@ -48,10 +48,10 @@ class MissingGpus:
         node.reboot_did_not_help = bool(node.missing) or self.rule.name in node.alerts
         node.rule_states.pop(self.rule.name, None)
 
-    def needs_judging(self, node: SeriesState) -> bool:
+    def needs_evaluation(self, node: SeriesState) -> bool:
         return bool(self._expected or node.missing or node.reboot_did_not_help or node.alerts)
 
-    def judge(
+    def evaluate(
         self,
         node: SeriesState,
         sampled: SampledGpus,
@@ -71,7 +71,9 @@ class MissingGpus:
             if self._expected or not node.missing:
                 node.missing, node.reboot_did_not_help = {}, False
             if alert:
-                lifecycle.end_all(node, [name], time_us, "recovered", "no GPU is missing any more")
+                lifecycle.resolve_all(
+                    node, [name], time_us, "recovered", "no GPU is missing any more"
+                )
             return
         values = self._values(present, expected, absent, node.reboot_did_not_help)
         if alert and alert.values.get("action") == values.get("action"):
@@ -87,7 +89,7 @@ class MissingGpus:
         if time_us - since_us < microseconds(wait) and not at_once:
             return
         if alert:
-            lifecycle.end_all(node, [name], time_us, "reset", "the node has rebooted")
+            lifecycle.resolve_all(node, [name], time_us, "reset", "the node has rebooted")
         rule_state.since_us, node.tags = None, sampled.tags
         tags = sampled.tags | {"rule": name, "severity": rule.severity or "warning"}
         alert = Alert(tags, {"since_us": since_us} | values, "recovered", time_us, gap_us=SECOND_US)
@@ -96,7 +98,7 @@ class MissingGpus:
         # No sample will end these, and they name the GPU by an index that is another's now.
         for gpu in (lifecycle.states[tags["host"], "gpu", one["id"]] for one in absent):
             keys = [key for key, own in gpu.alerts.items() if own.until == "recovered"]
-            lifecycle.end_superseded(gpu, keys, time_us)
+            lifecycle.resolve_superseded(gpu, keys, time_us)
 
     def blind_spot(self, node: SeriesState, sampled: SampledGpus | None) -> str | None:
         if self._expected:

@@ -1,62 +1,53 @@
-"""The part of the `jobs` transform that starts, reports and ends jobs.
+"""Starts, reports and ends the jobs of the `jobs` transform.
 
-A job is running, then stopped, then closed. A stopped job stays open until the samples
-that cover its end have come, since events overtake samples. Closing gives its `ended` record.
+A job is running, then stopped, then closed. Events overtake samples, so a stopped job stays open
+until the samples that cover its end have come. Closing it emits its `ended` record.
+
+A job can be known from several origins at once: a command or hook, its cgroup, the kubelet. It
+stops when a command says so, or when no origin sees it any more.
 """
 
 from collections import defaultdict
-from typing import Annotated
 
 from gpustream.jobs import pbs
 from gpustream.jobs.accounting import HostAccounting
 from gpustream.jobs.history import JobHistory
 from gpustream.jobs.saving import SavedJobs
 from gpustream.jobs.totals import Job
-from gpustream.options import Duration, between
 from gpustream.records import Record
-from gpustream.transforms.jobs.alerts import JobRuleOptions, JobRules
-from gpustream.units import format_duration, microseconds
+from gpustream.transforms.jobs.alerts import JobAlerts
+from gpustream.transforms.jobs.options import JobsOptions
+from gpustream.units import microseconds
 
 MOST_JOBS = 1024
-"""Running at once on one host."""
+"""At most this many jobs can be running on one host."""
 _MOST_WAITING = 256
 _CHECK_AFTER_US = 15_000_000
 
 
-class JobsOptions(JobRuleOptions):
-    every: Annotated[Duration, between(0.1, 86400, format_duration)] = 60.0
-    """Between a running job's records."""
-    tag_samples: bool = False
-    """Gives samples their job's tags, at a cost in series."""
-    expire_after: Annotated[Duration, between(1, show=format_duration)] = 60 * 86400.0
-    """Ends a job that a command or hook has started, and nothing else sees."""
-    step_gap: Annotated[Duration, between(0, 86400, format_duration)] = 600.0
-    """How long a Slurm job that only its cgroup shows may have no step here, and stay one job."""
-    history: Annotated[int, between(1, 10_000)] = 500
-    """How many ended jobs `job list` and `job show` know."""
+class JobLifecycle:
+    """This holds each host's open jobs and the ended ones, and emits their `job` records."""
 
-
-class JobLifecycle(JobRules):
-    options: JobsOptions
-
-    def __init__(self, options: JobsOptions) -> None:
-        super().__init__(options)
+    def __init__(self, options: JobsOptions, alerts: JobAlerts) -> None:
         self.history = JobHistory(options.history)
         self.accounting: dict[str, HostAccounting] = defaultdict(
             lambda: HostAccounting(options.idle_below)
         )
-        self._saved = SavedJobs(self.accounting, super().snapshot)
+        self.saved = SavedJobs(self.accounting, alerts.snapshot)
+        self._options, self._alerts = options, alerts
+        # Job records go through the engine's output, to keep their order among samples and alerts.
+        self._emit = alerts.engine.pass_on
         self._every_us = microseconds(options.every)
-        self._due: dict[str, int] = {}
-        """When each host's running jobs are next reported."""
+        self._next_report_us: dict[str, int] = {}
 
-    def _take(self) -> list[Record]:
-        output = super()._take()
-        if any(record.kind == "alert" for record in output):
-            self._saved.outdate()
-        return output
+    def shift(self, host: str, step_us: int) -> None:
+        """Move every time of a host's jobs by the amount that its clock was set."""
+        self.accounting[host].shift(step_us)
+        self.history.shift(host, step_us)
+        self._next_report_us.pop(host, None)
 
-    def _on_start(self, accounting: HostAccounting, event: Record) -> None:
+    def on_start(self, accounting: HostAccounting, event: Record) -> None:
+        """Handle a `job_start` event, which may be news, a repeat, or a job's next step."""
         host, job_id, now = event.tags["host"], _job_id(accounting, event), event.time_us
         origin, attempt = str(event.values.get("origin", "command")), _attempt(event)
         names = [name.strip() for name in str(event.values.get("devices", "all")).split(",")]
@@ -64,7 +55,7 @@ class JobLifecycle(JobRules):
             job_id = self._unite_pbs_ids(accounting, job_id, names, origin, now)
         known = accounting.open_jobs(job_id)
         if now <= max([self.history.end_us(host, job_id), *(job.stop_us or -1 for job in known)]):
-            return  # the event is a duplicate, or its job has ended
+            return  # The event is a duplicate, or its job has ended.
         if origin == "cgroup" and known and now <= (known[-1].resumable_us or 0):
             accounting.resume(known[-1])
         job = accounting.running.get(job_id)
@@ -75,19 +66,19 @@ class JobLifecycle(JobRules):
         tags |= {"entity": "job", "id": job_id, "job_id": job_id}
         if is_new := job is None:
             if len(accounting.running) >= MOST_JOBS:
-                self._report_refusal(event, MOST_JOBS)
+                self._alerts.report_too_many_jobs(event, MOST_JOBS)
                 return
-            self._shed_stopped(accounting, now)
+            self._close_overdue(accounting, now)
             accounting.add(job := Job(tags, now, now))
             job.alias = next((old for old, new in accounting.aliases.items() if new == job_id), "")
         assert job
-        self._saved.note_change(job)
+        self.saved.note_change(job)
         job.tags, job.attempt = tags | job.tags, job.attempt if attempt is None else attempt
-        # The scheduler knows what it gave. A stray process on another GPU does not add to that.
+        # The scheduler knows which GPUs it gave, so a stray process on another GPU adds none.
         is_heeded = origin == "command" or "command" not in job.origins
         job.origins = sorted({*job.origins, origin})
         if (is_heeded and accounting.give(job, names, now)) or is_new:
-            self._report(accounting, job, now)
+            self.report(accounting, job, now)
         if event.values.get("exclusive") or accounting.paused():
             self._end_predecessors(accounting, job, event)
 
@@ -99,9 +90,9 @@ class JobLifecycle(JobRules):
             return job_id
         if origin == "cgroup":
             other.alias, accounting.aliases[job_id] = job_id, other.id
-            self._saved.note_change(other)
+            self.saved.note_change(other)
             return other.id
-        if other.stop_us is None:  # its records have the other id, so it cannot be renamed
+        if other.stop_us is None:  # Its records have the other id, so it cannot be renamed.
             self._stop(accounting, other, time_us - 1, "replaced")
         accounting.aliases[other.id] = job_id
         return job_id
@@ -111,13 +102,13 @@ class JobLifecycle(JobRules):
         for other in accounting.jobs_sharing_devices(job):
             is_alike = other.tags.get("scheduler") == job.tags.get("scheduler")
             if is_alike and other.resumable_us:
-                self._release(accounting, other)
+                self._stop_awaiting_step(accounting, other)
             elif is_alike and other.stop_us is None and start.values.get("exclusive"):
                 is_older = other.since_us < job.since_us
                 if is_older and "command" in other.origins:
                     self._stop(accounting, other, job.since_us - 1, "abandoned")
 
-    def _shed_stopped(self, accounting: HostAccounting, time_us: int) -> None:
+    def _close_overdue(self, accounting: HostAccounting, time_us: int) -> None:
         """Close the jobs whose samples are overdue, as in an inbox that has filled for days.
 
         However close together they stopped, no more of them wait than can run at once.
@@ -127,55 +118,58 @@ class JobLifecycle(JobRules):
             waited_us = time_us - (job.resumable_us or job.stop_us or 0)
             if waited_us <= accounting.patience_us(job) and len(accounting.stopped) <= MOST_JOBS:
                 return
-            self._close(accounting, job)
+            self.close(accounting, job)
 
-    def _on_stop(self, accounting: HostAccounting, event: Record) -> None:
+    def on_stop(self, accounting: HostAccounting, event: Record) -> None:
+        """Handle a `job_stop` event. It stops the job only if no other origin still sees it."""
         job_id, attempt = _job_id(accounting, event), _attempt(event)
         origin = event.values.get("origin", "command")
         reason = str(event.values.get("reason", "stopped"))
         for paused in accounting.open_jobs(job_id) if origin == "command" else ():
             if paused.resumable_us:
-                self._release(accounting, paused)
+                self._stop_awaiting_step(accounting, paused)
         # For a requeued job, Slurm increments the restart count before the epilog, so a stop may
         # carry a higher attempt.
         job = accounting.running.get(job_id)
         if not job or (attempt is not None and attempt < (job.attempt or 0)):
             return
         if event.time_us < job.since_us:
-            return  # it is about an earlier job of this id
-        self._saved.note_change(job)
+            return  # The event is about an earlier job of this id.
+        self.saved.note_change(job)
         # A cgroup can go between two steps of a job, so only a command has the last word.
         if origin != "command":
-            job.origins = [one for one in job.origins if one != origin]
+            job.origins = [other for other in job.origins if other != origin]
             if job.origins:
                 return
         if reason == "step_ended":
-            accounting.pause(job, event.time_us + microseconds(self.options.step_gap))
+            accounting.pause(job, event.time_us + microseconds(self._options.step_gap))
         self._stop(accounting, job, event.time_us, "stopped" if reason == "step_ended" else reason)
 
     def _stop(self, accounting: HostAccounting, job: Job, time_us: int, reason: str) -> None:
-        self._saved.note_change(job)
+        """Mark a job as stopped, and close it if its last samples have already come."""
+        self.saved.note_change(job)
         accounting.stop(job, time_us, reason)
-        self._forget_job(job, job.stop_us or time_us)
+        self._alerts.resolve_for(job, job.stop_us or time_us)
         if accounting.is_complete(job):
-            self._close(accounting, job)
+            self.close(accounting, job)
 
-    def _release(self, accounting: HostAccounting, job: Job) -> None:
+    def _stop_awaiting_step(self, accounting: HostAccounting, job: Job) -> None:
         """Stop waiting for another step of the job."""
-        self._saved.note_change(job)
+        self.saved.note_change(job)
         job.resumable_us = None
         if accounting.is_complete(job):
-            self._close(accounting, job)
+            self.close(accounting, job)
 
-    def _stop_all(self, accounting: HostAccounting, reason: str, jobs: list[Job]) -> None:
-        """Each ends where it was last seen, and waits for no sample."""
+    def stop_all(self, accounting: HostAccounting, reason: str, jobs: list[Job]) -> None:
+        """Stop and close these jobs where they were last seen, without waiting for samples."""
         for job in [job for job in jobs if job.stop_us is None]:
             accounting.stop(job, 0, reason)
-            self._forget_job(job, job.stop_us or 0)
+            self._alerts.resolve_for(job, job.stop_us or 0)
         for job in list(jobs):
-            self._close(accounting, job)
+            self.close(accounting, job)
 
-    def _follow_up(self, accounting: HostAccounting, job: Job, time_us: int) -> None:
+    def follow_up(self, accounting: HostAccounting, job: Job, time_us: int) -> None:
+        """Do what time alone calls for: check a job's devices, expire it, or close it."""
         if (
             not job.is_checked
             and accounting.sampled_us() > max(job.wanted.values(), default=0) + _CHECK_AFTER_US
@@ -183,51 +177,58 @@ class JobLifecycle(JobRules):
             self._check_devices(accounting, job, accounting.sampled_us())
         if job.resumable_us:
             if time_us >= job.resumable_us:
-                self._release(accounting, job)
+                self._stop_awaiting_step(accounting, job)
         elif job.stop_us is None:
-            end_us = job.since_us + microseconds(self.options.expire_after)
+            end_us = job.since_us + microseconds(self._options.expire_after)
             if job.origins == ["command"] and time_us >= end_us:
                 self._stop(accounting, job, end_us, "expired")
             elif job.has_news:
-                self._report(accounting, job, max(time_us, accounting.reached_us(job)))
+                self.report(accounting, job, max(time_us, accounting.reached_us(job)))
         elif time_us >= job.stop_us:
             job.awaited_us = job.awaited_us or time_us
             if time_us - job.awaited_us >= accounting.patience_us(job):
-                self._close(accounting, job)
+                self.close(accounting, job)
 
-    def _close(self, accounting: HostAccounting, job: Job) -> None:
-        self._saved.outdate()
+    def close(self, accounting: HostAccounting, job: Job) -> None:
+        """Take a stopped job out of the accounting, and emit its `ended` record."""
+        self.saved.outdate()
         if not job.is_checked and (accounting.sampled_us() > job.since_us or not job.holdings):
             self._check_devices(accounting, job, job.stop_us or 0)
         report = accounting.close(job)
         if is_shown(job):
             self.history.add(report)
-            self._lifecycle.output.append(report.job)
+            self._emit(report.job)
 
     def _check_devices(self, accounting: HostAccounting, job: Job, time_us: int) -> None:
+        """Raise an alert if the job was given a GPU that gives no samples."""
         job.is_checked = True
         if names := accounting.unknown_devices(job):
-            self._report_unknown_devices(job, names, time_us)
+            self._alerts.report_unknown_devices(job, names, time_us)
 
-    def _report_due(self, accounting: HostAccounting, host: str, time_us: int) -> None:
-        if time_us < self._due.get(host, 0):
+    def report_due(self, accounting: HostAccounting, host: str, time_us: int) -> None:
+        """Emit a record for each running job, if a multiple of `every` has passed."""
+        if time_us < self._next_report_us.get(host, 0):
             return
-        is_first, time_us = host not in self._due, time_us // self._every_us * self._every_us
-        self._due[host] = time_us + self._every_us
+        is_first, time_us = (
+            host not in self._next_report_us,
+            time_us // self._every_us * self._every_us,
+        )
+        self._next_report_us[host] = time_us + self._every_us
         due = [
             job
             for job in (() if is_first else accounting.pages.jobs)
             if job.reported_us < time_us < (job.stop_us or time_us + 1) and is_shown(job)
         ]
         for job, report in zip(due, accounting.reports(due, time_us), strict=True):
-            self._give_out(job, report.job)
+            self._emit_running(job, report.job)
 
-    def _report(self, accounting: HostAccounting, job: Job, time_us: int) -> None:
+    def report(self, accounting: HostAccounting, job: Job, time_us: int) -> None:
+        """Emit a record of the job's totals up to this time."""
         if is_shown(job):
-            self._give_out(job, accounting.report(job, time_us).job)
+            self._emit_running(job, accounting.report(job, time_us).job)
 
-    def _give_out(self, job: Job, record: Record) -> None:
-        self._lifecycle.output.append(record)
+    def _emit_running(self, job: Job, record: Record) -> None:
+        self._emit(record)
         job.reported_us, job.has_news = record.time_us, False
 
 
@@ -237,6 +238,7 @@ def is_shown(job: Job) -> bool:
 
 
 def _job_id(accounting: HostAccounting, event: Record) -> str:
+    """Return the id under which the event's job is counted."""
     job_id = event.tags.get("job_id") or event.tags["id"]
     return accounting.aliases.get(job_id, job_id)
 

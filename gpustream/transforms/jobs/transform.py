@@ -1,62 +1,93 @@
-"""The `jobs` transform: what each job has used, and whose job a fault has hit."""
+"""Feeds samples and events to the job accounting, and emits what comes of it.
+
+`gpustream.jobs` does the arithmetic, `lifecycle` starts and ends the jobs, and `alerts` raises
+their alerts.
+"""
 
 import logging
 from typing import Any
 
 import msgspec
 
+from gpustream import events
 from gpustream.component import Check
 from gpustream.errors import describe
 from gpustream.jobs.accounting import JobReport
-from gpustream.records import JOB_TAGS, SLICES, Record
-from gpustream.transforms.base import AGGREGATED, DurableTotals
-from gpustream.transforms.jobs.lifecycle import JobLifecycle, JobsOptions, is_shown
+from gpustream.records import JOB_TAGS, SLICES, Record, is_firing
+from gpustream.transforms.capabilities import DurableTotals, RuleTransform
+from gpustream.transforms.jobs.alerts import JobAlerts
+from gpustream.transforms.jobs.lifecycle import JobLifecycle, is_shown
+from gpustream.transforms.jobs.options import JobsOptions
 
 logger = logging.getLogger(__name__)
 
-_MOST_NAMED = 8
+_MOST_JOBS_IN_A_TAG = 8
 _TIDY_US = 10_000_000
-_NEEDED = (("gpu_util_percent",), ("energy_joules", "power_watts"), ("memory_used_bytes",))
+# A job's figures need one field of each group.
+_NEEDED_FIELDS = (("gpu_util_percent",), ("energy_joules", "power_watts"), ("memory_used_bytes",))
 
 
-class Jobs(JobLifecycle, DurableTotals):
+class Jobs(RuleTransform, DurableTotals):
+    """This passes every record on, tags faults with their job, and adds `job` records."""
+
     options: JobsOptions
     stored_as = "Jobs"
+    watches_health = False
 
     def __init__(self, options: JobsOptions) -> None:
         super().__init__(options)
+        self._alerts = JobAlerts(options)
+        self.rule_engine = self._alerts.engine
+        self.memory_us = self.rule_engine.look_back_us()
+        self._lifecycle = JobLifecycle(options, self._alerts)
+        self.accounting = self._lifecycle.accounting
+        self._history, self._saved = self._lifecycle.history, self._lifecycle.saved
         self._tidied: dict[str, int] = {}
 
     def check(self, check: Check) -> None:
-        super().check(check)
+        check.refuse_in_a_fleet("their job records pass through here")
+        for rule in self.rule_engine.rules:
+            check.claim(("rule", rule.name), f"an earlier rule is called {rule.name!r}", "type")
         check.claim("jobs", "there is a `jobs` transform before this one", "type")
-        if AGGREGATED in check.claimed:
+        if check.is_aggregated:
             check.error("put `jobs` before `aggregate`, whose samples come too late for it", "type")
-        fields = check.fields
-        if fields is not None and (lacking := [n[0] for n in _NEEDED if fields.isdisjoint(n)]):
+        if (fields := check.fields) is None:
+            return
+        if lacking := [names[0] for names in _NEEDED_FIELDS if fields.isdisjoint(names)]:
             check.warn(f"jobs will lack figures, as no source watches {', '.join(lacking)}", "type")
+
+    def process(self, records: list[Record]) -> list[Record]:
+        for record in records:
+            if record.kind == "sample":
+                self._on_sample(record)
+            elif record.kind == "event":
+                self._on_event(record)
+            elif not self._is_recomputed(record):
+                self.rule_engine.add(record)
+        return self._take_output()
 
     def label(self, records: list[Record]) -> list[Record]:
         return [
-            self._named(r) if r.kind == "alert" and r.values.get("state") == "firing" else r
-            for r in records
+            self._with_job_tags(record) if record.kind == "alert" and is_firing(record) else record
+            for record in records
         ]
 
     def advance(self, time_us: int, host: str) -> list[Record]:
         if accounting := self.accounting.get(host):
             self._saved.outdate()
-            self._report_due(accounting, host, time_us)
+            self._lifecycle.report_due(accounting, host, time_us)
             for job in list(accounting.pages.jobs):
-                self._follow_up(accounting, job, time_us)
+                self._lifecycle.follow_up(accounting, job, time_us)
             if time_us // _TIDY_US != self._tidied.get(host):
                 self._tidied[host] = time_us // _TIDY_US
                 accounting.tidy(time_us)
                 accounting.processes.tidy(time_us)
-        return super().advance(time_us, host)
+        self.rule_engine.advance(time_us, host)
+        return self._take_output()
 
     def finish(self) -> list[Record]:
         for job in (job for accounting in self.accounting.values() for job in accounting.stopped):
-            job.resumable_us = None  # no later run will see another step of it
+            job.resumable_us = None  # No later run will see another step of it.
         return self.suspend(0)
 
     def suspend(self, time_us: int) -> list[Record]:
@@ -64,25 +95,26 @@ class Jobs(JobLifecycle, DurableTotals):
         for accounting in self.accounting.values():
             for job in list(accounting.pages.jobs):
                 if job.stop_us is not None and not job.resumable_us:
-                    self._close(accounting, job)
+                    self._lifecycle.close(accounting, job)
                 elif accounting.reached_us(job) > job.reported_us:
-                    self._report(accounting, job, accounting.reached_us(job))
-        return self._take()
+                    self._lifecycle.report(accounting, job, accounting.reached_us(job))
+        return self._take_output()
 
     def dismiss(self) -> list[Record]:
         for accounting in self.accounting.values():
-            self._stop_all(accounting, "removed", accounting.pages.jobs)
-        return self._take()
+            self._lifecycle.stop_all(accounting, "removed", accounting.pages.jobs)
+        return self._take_output()
 
     def reports(self, time_us: int, job_id: str | None = None) -> list[JobReport]:
-        """Those that have ended, oldest first, and then the others."""
-        found = list(self.history.reports(job_id))
+        """Return a report for each job, or each of this id: ended ones first, oldest first."""
+        found = list(self._history.reports(job_id))
         for accounting in self.accounting.values():
             jobs = accounting.pages.jobs if job_id is None else accounting.open_jobs(job_id)
             found += accounting.reports([job for job in jobs if is_shown(job)], time_us)
         return found
 
     def running(self, time_us: int) -> list[Record]:
+        """Return a record for each running job, with its totals up to this time."""
         return [
             report.job
             for accounting in self.accounting.values()
@@ -91,7 +123,7 @@ class Jobs(JobLifecycle, DurableTotals):
             )
         ]
 
-    def is_busy(self) -> bool:
+    def must_save_each_second(self) -> bool:
         return any(accounting.pages.jobs for accounting in self.accounting.values())
 
     def snapshot(self) -> Any:
@@ -99,25 +131,33 @@ class Jobs(JobLifecycle, DurableTotals):
 
     def restore(self, snapshot: Any) -> None:
         self._saved.restore(snapshot["jobs"])
-        super().restore(snapshot)
+        self._alerts.restore(snapshot)
 
     def archive(self) -> dict[str, msgspec.Raw]:
-        return self.history.slots() | self._saved.slots()
+        return self._history.slots() | self._saved.slots()
 
     def restore_archive(self, items: list[Any]) -> None:
-        self.history.restore(self._saved.restore_slots(items))
-        for (
-            accounting
-        ) in self.accounting.values():  # the rules' state can be from before a job's stop
+        self._history.restore(self._saved.restore_slots(items))
+        for accounting in self.accounting.values():  # The rules' state can predate a job's stop.
             for job in (job for job in accounting.stopped if job.id not in accounting.running):
-                self._forget_job(job, job.stop_us or 0)
+                self._alerts.resolve_for(job, job.stop_us or 0)
 
-    def _supersedes(self, record: Record) -> bool:
+    def _take_output(self) -> list[Record]:
+        output = self.rule_engine.take_output()
+        if any(record.kind == "alert" for record in output):
+            self._saved.outdate()  # The rules' state is saved together with the jobs.
+        return output
+
+    def _is_recomputed(self, record: Record) -> bool:
+        """Return whether this is a replayed `job` record that the transform will emit again
+        itself."""
         if record.kind != "job":
             return False
         host, job_id = record.tags["host"], record.tags["id"]
         is_open = bool(self.accounting[host].open_jobs(job_id))
-        return is_open or self.history.end_us(host, job_id) >= int(record.values.get("start_us", 0))
+        return is_open or self._history.end_us(host, job_id) >= int(
+            record.values.get("start_us", 0)
+        )
 
     def _on_sample(self, sample: Record) -> None:
         host, entity, device = sample.series
@@ -128,32 +168,34 @@ class Jobs(JobLifecycle, DurableTotals):
             accounting.processes.note(sample)
         elif entity == "gpu" or entity in SLICES:
             self._saved.outdate()
-            self._report_due(accounting, host, now - 1)
+            self._lifecycle.report_due(accounting, host, now - 1)
             accounting.read(sample)
             for job in accounting.pages.jobs:
                 if job.stop_us is None and job.holdings and job.holdings[-1].id == device:
-                    self._judge_idleness(job, now)
+                    self._alerts.evaluate_idleness(job, now)
                 elif accounting.is_complete(job):
-                    self._close(accounting, job)
-        self._lifecycle.output.append(self._named(sample) if self.options.tag_samples else sample)
+                    self._lifecycle.close(accounting, job)
+        self.rule_engine.pass_on(
+            self._with_job_tags(sample) if self.options.tag_samples else sample
+        )
 
     def _on_event(self, event: Record) -> None:
         name, accounting = event.tags.get("event"), self.accounting[host := event.tags["host"]]
-        super()._on_event(event := self._named(event))
-        if name not in ("job_start", "job_stop"):
+        self.rule_engine.add(event := self._with_job_tags(event))
+        if name not in (events.JOB_START, events.JOB_STOP):
             self._saved.outdate()
-        if name == "job_start":
-            self._on_start(accounting, event)
-        elif name == "job_stop":
-            self._on_stop(accounting, event)
+        if name == events.JOB_START:
+            self._lifecycle.on_start(accounting, event)
+        elif name == events.JOB_STOP:
+            self._lifecycle.on_stop(accounting, event)
         elif name == "xid":
             count = given if isinstance(given := event.values.get("count"), int) else 1
             hit = {job.id: holding for job, holding in accounting.holders(event)}
             for holding in hit.values():
                 holding.xids = (holding.xids or 0) + count
             if len(hit) == 1:
-                self._judge_xid(event)
-        elif name == "boot":
+                self._alerts.evaluate_xid(event)
+        elif name == events.BOOT:
             # A new boot id is proof, whatever the clock says. A log's banner may be an old one.
             since_us, is_proof = (
                 event.values.get("since_us", event.time_us),
@@ -162,21 +204,23 @@ class Jobs(JobLifecycle, DurableTotals):
             older = [
                 job for job in accounting.pages.jobs if is_proof or job.since_us < int(since_us)
             ]
-            self._stop_all(accounting, "reboot", older)
-            if is_proof:  # the counters have started again, and the indexes may have changed
+            self._lifecycle.stop_all(accounting, "reboot", older)
+            if is_proof:  # The counters have restarted, and indexes may have changed.
                 accounting.pages.meters.clear()
                 accounting.review()
-        elif name == "restart":
+        elif name == events.RESTART:
             accounting.breaks.append(int(event.values.get("since_us", event.time_us)))
-        elif name == "release":
+        elif name == events.RELEASE:
             for meter in accounting.pages.meters.values():
                 meter.interrupt()
-        elif name == "clock_step" and isinstance(step_us := event.values.get("step_us"), int):
-            accounting.shift(step_us)
-            self.history.shift(host, step_us)
-            self._due.pop(host, None)
+        elif step_us := events.clock_step_of(event):
+            self._lifecycle.shift(host, step_us)
 
-    def _named(self, record: Record) -> Record:
+    def _with_job_tags(self, record: Record) -> Record:
+        """Return the record with the tags of the job that held its device at its time.
+
+        If several jobs shared the device, it gets only their ids, in `job_ids`.
+        """
         tags, accounting = record.tags, self.accounting.get(record.tags["host"])
         if not accounting or "job_id" in tags or "job_ids" in tags:
             return record
@@ -184,7 +228,7 @@ class Jobs(JobLifecycle, DurableTotals):
         if tags["entity"] == "process" and len(jobs) != 1:
             return record
         if len(jobs) > 1:
-            return record.with_tags({"job_ids": ",".join(sorted(jobs)[:_MOST_NAMED])})
+            return record.with_tags({"job_ids": ",".join(sorted(jobs)[:_MOST_JOBS_IN_A_TAG])})
         for job in jobs.values():
             return record.with_tags({tag: job.tags[tag] for tag in JOB_TAGS if tag in job.tags})
         return record

@@ -1,0 +1,41 @@
+"""Checks the names that a rule refers to: events, their codes, and the other rules in `unless`."""
+
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+
+from gpustream.alerts.rules import Rule
+from gpustream.alerts.suppression import split_scope
+from gpustream.component import Check
+from gpustream.faults.catalog import event_names, table
+from gpustream.wording import closest, hint
+
+
+def check_references(check: Check, rule: Rule, rules: Sequence[Rule], *place: str | int) -> None:
+    """Report the names in a rule that match nothing. `rules` are all those of its transform."""
+    events = event_names()
+    # An unknown event is only a warning, because a plugin may emit events of any name.
+    if rule.event and rule.event not in events and (match := closest(rule.event, events)):
+        check.warn(f"not an event of gpustream's; did you mean {match!r}?", *place, "event")
+    check_codes(check, rule.event, rule.codes or (), *place, "codes")
+    check_codes(check, rule.event, rule.per_code or (), *place, "per_code")
+    names = [other.name for other in rules]
+    for number, entry in enumerate(rule.unless or ()):
+        pattern = split_scope(entry)[1]
+        without_code = pattern.split("/")[0]
+        if not any(fnmatchcase(name, pattern) or fnmatchcase(name, without_code) for name in names):
+            message = f"no rule of this transform has this name; {hint(pattern, names)}"
+            check.error(message, *place, "unless", number)
+
+
+def check_codes(check: Check, event: str | None, codes: Collection[str], *place: str | int) -> None:
+    """Report codes that the event cannot have. `codes` is a list, or a mapping keyed by code."""
+    if not (known := table().get(event or "")):
+        return
+    for number, code in enumerate(codes):
+        key = code if isinstance(codes, dict) else number
+        if event in ("xid", "sxid"):
+            # A newer driver may have codes that the catalog lacks, so any number is accepted.
+            if not code.isdigit():
+                check.error(f"{code!r} is not a number, as the codes of {event} are", *place, key)
+        elif code not in known:
+            check.error(f"{event} has no code {code!r}; {hint(code, known)}", *place, key)

@@ -1,0 +1,149 @@
+"""Defines the top-level keys of a pipeline file, and the checked result of reading one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated
+
+from gpustream.config.policy import FLEET_POLICY, NODE_POLICY, RunPolicy
+from gpustream.fields.lookup import value_type
+from gpustream.net.listen_options import Address, Listen, ListenOptions
+from gpustream.node import default_host
+from gpustream.options import Options, Span
+from gpustream.records import BUILT_IN_TAGS, VALUE_TYPES
+from gpustream.sinks.base import Sink, View
+from gpustream.sources.base import Source
+from gpustream.transforms.base import Transform
+
+LONGEST_TAG = 1024
+
+
+def _tag_name(name: str) -> str:
+    if name in BUILT_IN_TAGS:
+        raise ValueError("gpustream sets this tag itself; choose another name")
+    # InfluxDB refuses these, and version 3 refuses a tag that is named like a value.
+    if name == "time" or name.startswith("_") or name in VALUE_TYPES or value_type(name):
+        raise ValueError("this name is reserved; choose another")
+    return name
+
+
+def _short(text: str) -> str:
+    if len(text) > LONGEST_TAG:
+        raise ValueError(f"a tag can have at most {LONGEST_TAG} characters")
+    return text
+
+
+_TagText = Annotated[str, _short]
+
+
+class ApiOptions(ListenOptions):
+    listen: Listen = Address("127.0.0.1", 50052)
+    expire_after: Span = 86400.0
+    """A query that nobody has asked about for this long is deleted."""
+
+
+class Settings(Options):
+    name: str | None = None
+    """The pipeline's name. Default: the file's stem."""
+    host: _TagText = field(default_factory=default_host)
+    """The `host` tag of this node's records. Default: `$NODE_NAME`, else the short host name."""
+    tags: dict[Annotated[_TagText, _tag_name], _TagText] = field(default_factory=dict)
+    """Tags to add to each record that lacks them.
+    The names of gpustream's own tags and values are
+    refused, as are `time` and names that begin with `_`."""
+    state_dir: Path | None = None
+    """The folder that keeps firing alerts, totals and unsent records across a restart. Default: a
+    folder for this pipeline and host. There is none if every source ends, or one is `kafka`."""
+    socket: Path | None = None
+    """The path of the control socket, through which commands reach the agent. Default: a file in
+    a runtime folder."""
+    api: ApiOptions | None = None
+    """The settings of the HTTP API, which is served only if this key is present."""
+
+
+@dataclass(frozen=True)
+class SinkConfig:
+    """This is a sink, together with the transforms that apply to its records alone."""
+
+    sink: Sink | View
+    transforms: list[Transform]
+
+    @property
+    def name(self) -> str:
+        return str(self.sink.options.name)
+
+
+@dataclass(frozen=True)
+class PipelineFile:
+    """This is the file that a pipeline came from, which a reload reads again."""
+
+    path: Path
+    load: "Callable[[], PipelineConfig]"
+    """This reads the file again. It raises GpustreamError if the file is no longer valid."""
+    is_followed: bool = False
+    """If this is true, the agent reloads by itself whenever the file changes."""
+    digest: str = ""
+    """This is a hash of the file's text, by which the file is recognised after a rename."""
+
+
+@dataclass(frozen=True)
+class PipelineConfig:
+    """This is a pipeline that has passed every check. Its components are built, but not open."""
+
+    name: str
+    host: str
+    tags: dict[str, str]
+    sources: list[Source]
+    transforms: list[Transform]
+    sinks: list[SinkConfig]
+    warnings: list[str]
+    state_dir: Path | None = None
+    """This is None if the pipeline keeps no state."""
+    socket: Path | None = None
+    """This is None if the file names no control socket."""
+    api: ApiOptions | None = None
+    file: PipelineFile | None = None
+    """This is None if the pipeline cannot be read again, as when it came through a pipe."""
+
+    @cached_property
+    def policy(self) -> RunPolicy:
+        return policy_for(self.sources)
+
+    @property
+    def node_tags(self) -> dict[str, str]:
+        """These are the tags of a record about this node as a whole."""
+        return {"host": self.host, "entity": "node", "id": self.host}
+
+    @property
+    def has_live_source(self) -> bool:
+        return any(source.live for source in self.sources)
+
+    @property
+    def is_about_the_present(self) -> bool:
+        """This is true unless every source reads a recording."""
+        return any(source.live or source.traits.is_partitioned for source in self.sources)
+
+    @property
+    def all_sinks_batch(self) -> bool:
+        """This is true if every sink lets samples wait a second, so polls need not arrive
+        sooner."""
+        sinks = (entry.sink for entry in self.sinks if isinstance(entry.sink, Sink))
+        return min((sink.options.flush_interval for sink in sinks), default=0) >= 1
+
+    def intervals(self, sink_transforms: list[Transform]) -> dict[str, float]:
+        """Return the most seconds between two values of each field, as a sink receives them."""
+        transforms = [*self.transforms, *sink_transforms]
+        least = max([0.0, *(transform.interval for transform in transforms)])
+        intervals = {"up": least} if least else {}
+        components: list[Source | Transform] = [*self.sources, *transforms]
+        for component in components:
+            for name, interval in component.intervals().items():
+                intervals[name] = max(interval, intervals.get(name, least))
+        return intervals
+
+
+def policy_for(sources: list[Source]) -> RunPolicy:
+    """Return how a pipeline with these sources must be run."""
+    reads_kafka = any(source.traits.is_partitioned for source in sources)
+    return FLEET_POLICY if reads_kafka else NODE_POLICY

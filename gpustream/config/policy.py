@@ -1,0 +1,53 @@
+"""Lists every way in which a pipeline behind Kafka runs differently from one on a GPU node.
+
+An agent on a node holds the only copy of its records, so it saves them and its state. A pipeline
+with a `kafka` source can read everything again, and its partitions move among consumers, so it
+saves nothing. The runtime reads these settings, and never asks which sources a pipeline has.
+"""
+
+from typing import Literal, NamedTuple
+
+from gpustream.storage.queue import MEMORY_BYTES, TRANSIT_BYTES
+
+
+class RunPolicy(NamedTuple):
+    watches_this_node: bool
+    """The pipeline speaks for the machine that it runs on, so it checks that machine's GPUs."""
+    saves_state: bool
+    """The transforms' state and the firing alerts are saved, if there is a state folder."""
+    rereads_input: bool
+    """Records that no sink has taken will be read again. They are never dropped from a full
+    queue, and they are not lost if the run ends first."""
+    waits_for_sources: bool
+    """The run goes on while every source is down, unless one of them is `required`."""
+    default_buffer: Literal["memory"] | None
+    """This is a sink's `buffer.type` if the file gives none. With None, it depends on the sink."""
+    memory_buffer_bytes: int
+    """This is the default size of a queue that is kept in memory."""
+    reload_may_change_tags: bool
+    reload_may_remove_sinks: bool
+
+
+NODE_POLICY = RunPolicy(
+    watches_this_node=True,
+    saves_state=True,
+    rereads_input=False,
+    waits_for_sources=False,
+    default_buffer=None,
+    memory_buffer_bytes=MEMORY_BYTES,
+    reload_may_change_tags=True,
+    reload_may_remove_sinks=True,
+)
+
+FLEET_POLICY = RunPolicy(
+    watches_this_node=False,
+    saves_state=False,
+    rereads_input=True,
+    waits_for_sources=True,
+    default_buffer="memory",
+    memory_buffer_bytes=TRANSIT_BYTES,
+    # The `kafka` source caches each series' tags with the pipeline's tags already added.
+    reload_may_change_tags=False,
+    # Nothing would ever empty the removed sink's queue, whose records Kafka takes to be delivered.
+    reload_may_remove_sinks=False,
+)

@@ -1,0 +1,1 @@
+"""Raises the alerts that say the agent itself is not delivering: one module for each alert."""

@@ -1,0 +1,92 @@
+"""Defines the steps that can follow a batch through a chain of transforms.
+
+After a transform has processed a batch, the step makes one more call to it, such as `advance`. What
+that call returns joins the batch and goes on to the next transform. A window that closes in one
+transform is therefore seen by the rules after it in the same commit.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple, Protocol
+
+from gpustream.records import Record
+from gpustream.transforms.base import Transform
+from gpustream.transforms.capabilities import DurableTotals, RuleTransform
+
+
+class Step(Protocol):
+    def apply(self, transform: Transform, lag_us: int) -> list[Record]:
+        """Make the call. Earlier transforms may still hold back records up to `lag_us` old."""
+
+
+class Advance(NamedTuple):
+    """This step tells the transforms how far each host's time has come."""
+
+    times: dict[str, int]
+
+    def apply(self, transform: Transform, lag_us: int) -> list[Record]:
+        output: list[Record] = []
+        # A batch can have thousands of hosts, and most transforms have no use for time.
+        if type(transform).advance is not Transform.advance:
+            for host, time_us in self.times.items():
+                output += transform.advance(time_us - lag_us, host)
+        return output
+
+
+class AdvancePartition(NamedTuple):
+    """This step first advances the time of the current Kafka partition, and then its hosts'."""
+
+    hosts: Advance
+
+    def apply(self, transform: Transform, lag_us: int) -> list[Record]:
+        output = []
+        if isinstance(transform, RuleTransform):
+            transform.rule_engine.advance_partition()
+            output = transform.rule_engine.take_output()
+        return output + self.hosts.apply(transform, lag_us)
+
+
+class Finish(NamedTuple):
+    """This step makes the transforms give up what they hold back, because the run is ending."""
+
+    resumes_after_us: int | None = None
+    """If a later run will carry on from the saved state, this is the time of the stop."""
+
+    def apply(self, transform: Transform, lag_us: int) -> list[Record]:
+        if self.resumes_after_us is None:
+            return transform.finish()
+        return transform.suspend(self.resumes_after_us)
+
+
+class Retire(NamedTuple):
+    """This step winds up the old pipeline's transforms at a reload."""
+
+    unchanged: Collection[Transform]
+    """These run on in the new pipeline."""
+    succeeded: Collection[Transform]
+    """A transform of the new pipeline takes over the state of each of these."""
+
+    def apply(self, transform: Transform, lag_us: int) -> list[Record]:
+        if transform in self.succeeded:
+            return [] if transform in self.unchanged else transform.suspend(0)
+        return transform.dismiss() if isinstance(transform, DurableTotals) else transform.finish()
+
+
+class TakeOver(NamedTuple):
+    """This step ends the warm-up on a Kafka partition that has come from another consumer.
+
+    Alerts were muted during the warm-up. The rules now adopt those that the previous owner had
+    fired, and any other alert that is firing on the partition's hosts is emitted.
+    """
+
+    hosts: Collection[str]
+    handed_alerts: list[Record]
+
+    def apply(self, transform: Transform, lag_us: int) -> list[Record]:
+        if isinstance(transform, RuleTransform):
+            transform.rule_engine.adopt(self.handed_alerts)
+        known_ids = {alert.values["alert_id"] for alert in self.handed_alerts}
+        return [
+            alert
+            for alert in transform.alerts()
+            if alert.tags["host"] in self.hosts and alert.values["alert_id"] not in known_ids
+        ]

@@ -1,0 +1,40 @@
+"""Defines what built-in sources get from the agent, beyond what the plugin API offers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpustream.faults.dedup import FaultDeduplicator
+from gpustream.records import Record
+from gpustream.sources.partitions import PartitionOwner
+from gpustream.watch.pool import EnginePool
+
+
+class SourceTraits(NamedTuple):
+    """These flags ask the runtime to treat a built-in source in a special way."""
+
+    is_simulated: bool = False
+    """Its GPUs are made up, so the pipeline's state is kept apart from that of real runs."""
+    is_auxiliary: bool = False
+    """It does not keep a run going once all the other sources have ended or failed."""
+    reads_first: bool = False
+    """It is opened after the other sources but read before them, because it says whose job their
+    samples belong to."""
+    is_partitioned: bool = False
+    """It shares Kafka partitions with other consumers. The `position` of each of its batches is a
+    `PartitionBatchInfo`."""
+
+
+@dataclass(frozen=True)
+class AgentServices:
+    """These are the parts of the agent that its built-in sources share."""
+
+    engines: EnginePool
+    """This opens each GPU driver once, however many sources use it."""
+    deduplicator: FaultDeduplicator = field(default_factory=FaultDeduplicator)
+    """This makes one event of a fault that both a driver and the kernel log report."""
+    self_metrics: Callable[[], list[Record]] = list
+    """This returns the agent's samples about itself."""
+    partition_owner: PartitionOwner | None = None
+    is_state_lost: bool = False
+    """This is true if an earlier run's positions and alerts were lost with its state."""

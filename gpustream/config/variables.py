@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from gpustream.config.scalars import path_from
-from gpustream.errors import describe
+from gpustream.files import read_small_text
 
 LARGEST_FILE = 64 << 10
 MOST_CHARACTERS = 4 << 20
@@ -74,15 +74,10 @@ class Variables:
     def _read(self, name: str) -> str:
         path = path_from(self._folder, name.strip())
         try:
-            with path.open("rb") as file:
-                data = file.read(LARGEST_FILE + 1)
-            if len(data) > LARGEST_FILE:
-                raise ValueError(f"{path} is larger than 64 KiB")
-            # It would count as no value, and for a token that means no check.
-            if not (text := data.decode("utf-8-sig").rstrip("\r\n")).strip():
-                raise ValueError(f"{path} is empty")
-            return text
-        except OSError as error:
-            raise ValueError(describe(error)) from None
-        except UnicodeDecodeError:
-            raise ValueError(f"{path} is not UTF-8 text") from None
+            text = read_small_text(path, LARGEST_FILE, strict=True).rstrip("\r\n")
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+        # An empty file would count as no value, and an empty token turns its check off.
+        if not text.strip():
+            raise ValueError(f"{path} is empty")
+        return text

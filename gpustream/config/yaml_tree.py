@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import yaml
 
 from gpustream.config.errors import Problem
-from gpustream.files import encoding_of
+from gpustream.files import NotText, decode_text
 from gpustream.wording import shorten
 
 LARGEST_FILE = 1 << 20
@@ -55,7 +55,10 @@ def parse(data: bytes, problems: list[Problem]) -> Node:
     """Adds to `problems` what can be read past, and raises Unreadable for the rest."""
     if len(data) > LARGEST_FILE:
         raise Unreadable(0, "the file is larger than 1 MiB, the limit for a pipeline")
-    text = _decode(data)
+    try:
+        text = decode_text(data, strict=True)
+    except NotText as error:
+        raise Unreadable(error.line, str(error)) from None
     loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
     try:
         return _Builder(yaml.parse(text, loader), problems).document()
@@ -65,14 +68,6 @@ def parse(data: bytes, problems: list[Problem]) -> Node:
         bad = re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]", text)
         line = text.count("\n", 0, bad.start()) + 1 if bad else 0
         raise Unreadable(line, "YAML does not allow a control character here") from None
-
-
-def _decode(data: bytes) -> str:
-    try:
-        return data.decode(encoding_of(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise Unreadable(line, "this is not UTF-8 text; save the file as UTF-8") from None
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:

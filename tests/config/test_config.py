@@ -239,7 +239,7 @@ def test_bad_files(problems, text, said):
 
 
 def test_a_file_in_another_encoding(problems):
-    assert ":3: this is not UTF-8" in problems((MINIMAL + "host: größe").encode("latin-1"))
+    assert ":3: it is not UTF-8" in problems((MINIMAL + "host: größe").encode("latin-1"))
 
 
 @pytest.mark.parametrize("shape", ["[{}]", "{{<<: [{}]}}"])

@@ -4,13 +4,12 @@ Some files show by their first bytes what they are. Any other file counts as a l
 line that the kernel, dmesg, journalctl or syslog could have written. An empty file is a log too.
 """
 
-import codecs
 import re
 from enum import Enum
 
 from gpustream.errors import GpustreamError
 from gpustream.faults.kernel_log.fault import ADDRESS
-from gpustream.files import describe_binary
+from gpustream.files import describe_binary, is_utf16
 from gpustream.wording import printable, shorten
 
 HEAD_BYTES = 1024
@@ -32,7 +31,6 @@ class Form(Enum):
     CARRIAGE_RETURNS = "text whose lines end with carriage returns alone"
 
 
-_WIDE = re.compile(rb"(?:[^\0]\0){8}|(?:\0[^\0]){8}|(?:[^\0]\0\0\0){4}|(?:\0\0\0[^\0]){4}")
 _NOTICES = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s*-- [^\n]* --)*\s*")
 _JSON = re.compile(rb'(?:\x1e|data: |(\[\s*))?\{(\s*)"')
 _JOURNAL_KEY = re.compile(rb'"(?:MESSAGE|dmesg|pri|__CURSOR|_[A-Z_]{3,})" ?:')
@@ -65,16 +63,11 @@ _LOG_LINE = re.compile(
 _CONTROLS = bytes({*range(32)} - {*b"\0\t\n\r\x1b"})
 
 
-def form_of(head: bytes) -> Form:
+def form_of(head: bytes, pipe_to: str = "") -> Form:
     """Tell the form from the first `HEAD_BYTES`, after decompression. Raises NotAKernelLog."""
-    if what := describe_binary(head):
+    if what := describe_binary(head, pipe_to):
         raise NotAKernelLog(what)
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)) or _WIDE.match(head):
-        raise NotAKernelLog(
-            "in UTF-32, or in UTF-16 with no byte order mark; convert it to UTF-8, "
-            "for example with `iconv -f UTF-16LE -t UTF-8`"
-        )
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if is_utf16(head):
         return Form.UTF_16
     if b"\n" not in head and b"\r" in head.rstrip() and not _is_binary(head):
         return Form.CARRIAGE_RETURNS

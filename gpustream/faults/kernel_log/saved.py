@@ -1,6 +1,5 @@
 """Turns the bytes of a saved log, in any of its forms, into events."""
 
-import codecs
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -13,6 +12,7 @@ from gpustream.faults.kernel_log.forms import HEAD_BYTES, Form, LogEvidence, for
 from gpustream.faults.kernel_log.lines import LineFinder
 from gpustream.faults.kernel_log.parser import MARKERS, Parser
 from gpustream.faults.kernel_log.times import Calendar
+from gpustream.files import as_utf8
 from gpustream.records import Record
 
 _REWRITERS = {
@@ -93,12 +93,8 @@ class SavedLog:
 
 def _decoded(chunks: Iterable[bytes]) -> tuple[Form, Iterable[bytes]]:
     """Return the log's form, and its bytes as UTF-8 with newlines."""
-    head, chunks = _with_head(chunks)
-    form = form_of(head)
-    if form is Form.UTF_16:  # as PowerShell saves
-        texts = codecs.iterdecode(chunks, "utf-16", "replace")
-        head, chunks = _with_head(text.encode() for text in texts)
-        form = form_of(head)
+    head, chunks = _with_head(as_utf8(iter(chunks)))
+    form = form_of(head, "gpustream scan -")
     if form is Form.CARRIAGE_RETURNS:  # as some consoles end their lines
         head, chunks = _with_head(chunk.replace(b"\r", b"\n") for chunk in chunks)
         form = form_of(head)

@@ -50,7 +50,7 @@ async def test_an_alert_is_shown_and_its_text_stays_text(address, form, service,
     assert request.path.startswith(f"http://{address}")
     outcome = service(request.path, json.dumps(body).encode())
     assert (outcome.status, outcome.acts) == (status, False)
-    assert "n1 gpu 0: ALERT firing critical hot: hot (action: reset_gpu)\n" in outcome.shown
+    assert "CRITICAL on n1 gpu 0: hot\nWhat to do: stop the work on the GPU" in outcome.shown
     assert MARKUP in outcome.shown.replace("\u200b", "")
 
 
@@ -101,17 +101,17 @@ long_texts = st.builds(lambda some, n: "".join(some) * n, st.lists(pieces), st.i
 
 @given(long_texts, long_texts, long_texts, st.sampled_from([0, 1, 2, 300]))
 def test_any_alert_fits_and_keeps_its_action_and_id(message, detail, process, tag_count):
-    own = alert(0, message=message, detail=detail, process=process, action="reset_gpu")
-    tags = own.tags | {f"tag{number}": detail for number in range(tag_count)}
-    record = Record("alert", own.time_us, tags, own.values)
+    base = alert(0, message=message, detail=detail, process=process, action="reset_gpu")
+    tags = base.tags | {f"tag{number}": detail for number in range(tag_count)}
+    record = Record("alert", base.time_us, tags, base.values)
     for outcome in (
         chat.discord("/?wait=true", discord.encode(record)),
         chat.discord("/slack", discord.encode_for_slack_url(record)),
         chat.teams("/", teams.encode(record)),
     ):
         assert (outcome.status < 300, outcome.acts) == (True, False)
-        assert "ALERT firing critical hot" in outcome.shown
+        assert "CRITICAL on n1 gpu 0" in outcome.shown
         if tag_count < 300:
-            assert "(action: reset_gpu)" in outcome.shown
-            assert "alert_id a1" in outcome.shown
+            assert "What to do: stop the work on the GPU, and reset it." in outcome.shown
+            assert "Rule: hot. Alert id: a1" in outcome.shown
     assert len(json.loads(slack.encode(record))["text"]) <= 4000

@@ -102,6 +102,8 @@ def test_slack_text_stays_text(receiver, start, tmp_path):
     replay_to(start, tmp_path, [record], url=receiver.url, format="slack")
     [body] = receiver.bodies
     assert body == json.loads(slack.encode(record))
-    assert body["text"].startswith("n1 gpu 0: ALERT firing critical hot: hot (action: reset_gpu)\n")
+    assert body["text"].startswith(
+        "CRITICAL on n1 gpu 0: hot\nWhat to do: stop the work on the GPU"
+    )
     assert "&lt;!channel&gt; @\u200bhere &amp; [a]\u200b(http://b)\\n" in body["text"]
     assert body["mrkdwn"] is False

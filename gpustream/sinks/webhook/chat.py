@@ -1,18 +1,37 @@
-"""What a chat message says of a record. `slack`, `teams` and `discord` each wrap these lines."""
+"""Words the chat message for a record. `slack`, `teams` and `discord` each wrap these lines.
+
+The reader may have just been woken, and may not know gpustream. So a message says what happened
+and where, then what to do or why the alert ended, and then the details, each with a label.
+"""
 
 from collections.abc import Callable
 from datetime import UTC, datetime
 
 from gpustream import node
 from gpustream.formats import text
-from gpustream.records import BUILT_IN_TAGS, Record
+from gpustream.records import BUILT_IN_TAGS, RECORDS_LOST, Record, Value, is_resolved
 from gpustream.wording import counted, printable, shorten
 
 BREAK = "\N{ZERO WIDTH SPACE}"
 """This invisible character disables the markup into which it is inserted."""
 
-_FACTS = ("model", "id", "pci", "serial")
-_DETAILS = ("count", "earlier", "process", "pid", "reason", "alert_id")
+_WHAT_TO_DO: dict[Value, str] = {
+    "restart_app": "restart the application that was using the GPU",
+    "reset_gpu": "stop the work on the GPU, and reset it",
+    "reboot_node": "drain the node, and reboot it",
+    "contact_support": "contact the hardware's vendor, as it may need a repair",
+}
+# A resolution's message gives the particulars. These say whether the fault is known to be over.
+_WHY_IT_ENDED: dict[Value, str] = {
+    "recovered": "the problem has gone",
+    "quiet": "the problem has stopped recurring",
+    "reset": "a GPU reset or a reboot ends this alert. It will fire again if the fault returns",
+    "cleared": "someone cleared it by hand",
+    "superseded": "a newer alert reports the same problem, which is not over",
+    "expired": "what it was about has ended or stopped reporting, so no recovery was seen",
+    "removed": "gpustream no longer checks for this here, so no recovery was seen",
+}
+_DEVICE_LABELS = {"model": "", "id": "id ", "pci": "PCI address ", "serial": "serial number "}
 _LAST_SECOND = 2**63 // 10**9
 _LONGEST_VALUE = 900
 
@@ -21,25 +40,26 @@ def lines(record: Record, limit: int, escape: Callable[[str], str]) -> list[str]
     """Return the message's lines, each made harmless by `escape`. The first is its headline.
 
     With a newline after each, they are at most `limit` UTF-16 units long, which is how the services
-    count. To fit, the longest tags and values are shortened, so that the action and the alert's id
-    are still there at the ends of their lines.
+    count. To fit, the longest tags and values are shortened, so that every line is still there,
+    with the action and the alert's id.
     """
     longest = _LONGEST_VALUE
     while longest >= 40:
         found = [escape(printable(line)) for line in _lines(_shortened(record, longest)) if line]
-        if sum(_length(line) + 1 for line in found) <= limit:
+        if sum(_utf16_length(line) + 1 for line in found) <= limit:
             return found
         longest = longest * 3 // 4
     # The record has very many tags or values, so each line is cut to an equal share.
     share = limit // len(found) - 1
-    return [line if _length(line) <= share else shorten(line, share // 2) for line in found]
+    return [line if _utf16_length(line) <= share else shorten(line, share // 2) for line in found]
 
 
-def _length(line: str) -> int:
+def _utf16_length(line: str) -> int:
     return len(line.encode("utf-16-le")) // 2
 
 
 def _shortened(record: Record, longest: int) -> Record:
+    """Return a copy of the record in which no tag or text is over `longest` characters."""
     tags = {name: shorten(tag, longest) for name, tag in record.tags.items()}
     values = {
         name: shorten(value, longest) if isinstance(value, str) else value
@@ -49,27 +69,104 @@ def _shortened(record: Record, longest: int) -> Record:
 
 
 def _lines(record: Record) -> list[str]:
+    """Return the message's lines. A line for which the record has nothing is empty."""
     tags, values = record.tags, record.values
+    # Any tag that gpustream does not define came from the pipeline's `tags`, such as the cluster's
+    # name, or from a job.
+    other_tags = [f"{name}={value}" for name, value in tags.items() if name not in BUILT_IN_TAGS]
     return [
-        f"{text.subject(tags)}: {text.content(record)}",
+        _headline(record),
+        _advice(record),
         _when(record),
-        # Any tag that gpustream does not define came from the pipeline's `tags`, such as the
-        # cluster's name.
-        ", ".join(f"{tag} {value}" for tag, value in tags.items() if tag not in BUILT_IN_TAGS),
-        ", ".join(f"{tag} {tags[tag]}" for tag in _FACTS if tag in tags),
-        str(values.get("detail", "")),
-        ", ".join(f"{name} {values[name]}" for name in _DETAILS if name in values),
+        " ".join(_repeats(record)),
+        _labelled("Process", _process(values)),
+        _labelled("The driver said", str(values.get("detail", ""))),
+        _labelled("Device", _device(tags)),
+        _labelled("Tags", ", ".join(other_tags)),
+        _reference(record),
     ]
 
 
+def _labelled(label: str, content: str) -> str:
+    return f"{label}: {content}" if content else ""
+
+
+def _headline(record: Record) -> str:
+    """Return how serious the record is, where it is from, and what happened."""
+    tags = record.tags
+    if record.kind not in ("alert", "event"):
+        return f"{text.subject(tags)}: {text.content(record)}"
+    where = f"{text.subject(tags)} {text.job_of(tags)}".rstrip()
+    message = record.values.get("message") or tags.get("rule") or tags.get("event", "")
+    severity = tags.get("severity", "info")
+    if record.kind == "event":
+        return f"Event ({severity}) on {where}: {message}"
+    if is_resolved(record):
+        return f"RESOLVED (was {severity}) on {where}: {message}"
+    return f"{severity.upper()} on {where}: {message}"
+
+
+def _advice(record: Record) -> str:
+    """Return what to do, or for a resolution why the alert ended.
+
+    A plugin may use an action or a reason that has no sentence here. That is shown as it is.
+    """
+    if is_resolved(record):
+        reason = record.values.get("reason")
+        return f"Why it ended: {_WHY_IT_ENDED.get(reason, reason)}." if reason else ""
+    action = record.values.get("action", "none")
+    return "" if action == "none" else f"What to do: {_WHAT_TO_DO.get(action, action)}."
+
+
+def _repeats(record: Record) -> list[str]:
+    """Return sentences on how often the fault has happened, in this alert and before it."""
+    values, sentences = record.values, []
+    if isinstance(count := values.get("count"), int):
+        if "field" in values:
+            if is_resolved(record):  # A firing's message already gives the growth.
+                sentences.append(f"{values['field']} rose by {count:,} in all.")
+        elif record.tags.get("rule") == RECORDS_LOST:
+            sentences.append(f"Records lost in all: {count:,}.")
+        elif count > 1:
+            sentences.append(f"It happened {count:,} times.")
+    if isinstance(earlier := values.get("earlier"), int):
+        sentences.append(f"The same alert has fired here {counted(earlier, 'time')} before.")
+    return sentences
+
+
+def _process(values: dict[str, Value]) -> str:
+    name, pid = values.get("process"), values.get("pid")
+    if pid is None:
+        return str(name or "")
+    return f"{name} (pid {pid})" if name else f"pid {pid}"
+
+
+def _device(tags: dict[str, str]) -> str:
+    """Return what identifies the hardware, as a vendor or a technician would ask for it."""
+    if tags["entity"] in ("node", "job", "component"):
+        return ""
+    return ", ".join(label + tags[tag] for tag, label in _DEVICE_LABELS.items() if tag in tags)
+
+
+def _reference(record: Record) -> str:
+    """Return the names by which the record is looked up in the manual, or given to a command."""
+    if record.kind != "alert":
+        return _labelled("Event", record.tags.get("event", ""))
+    rule = _labelled("Rule", record.tags.get("rule", ""))
+    alert_id = _labelled("Alert id", str(record.values.get("alert_id", "")))
+    return ". ".join(filter(None, (rule, alert_id)))
+
+
 def _when(record: Record) -> str:
-    """A chat shows when a message came, which for a fault from an old log is much later."""
+    """Return when the fault happened. A chat shows only when the message came, which for a fault
+    that was found in an old log is much later.
+    """
     since_us = record.values.get("since_us")
     if record.kind != "alert" or not isinstance(since_us, int):
-        return f"at {_moment(record.time_us)}"
-    if record.values.get("state") == "resolved":
-        return f"began {_moment(since_us)}, ended {_moment(record.time_us)}"
-    return f"began {_moment(since_us)}"
+        return f"Time: {_moment(record.time_us)}"
+    if is_resolved(record):
+        return f"Began: {_moment(since_us)}. Ended: {_moment(record.time_us)}"
+    return f"Began: {_moment(since_us)}"
 
 
 def _moment(time_us: int) -> str:

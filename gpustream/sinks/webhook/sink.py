@@ -1,4 +1,4 @@
-"""The `webhook` sink: one POST a record."""
+"""Implements the `webhook` sink, which sends one POST request for each record."""
 
 import re
 from collections.abc import Callable
@@ -25,38 +25,42 @@ _ENCODERS: dict[Format, Callable[[Record], bytes]] = {
 }
 
 
-class _Service(NamedTuple):
-    """A chat service, which refuses other formats, or takes them and shows nothing."""
+class _ChatService(NamedTuple):
+    """This describes a chat service, which refuses other formats or silently discards them."""
 
     name: str
     address: str
-    """A pattern for its URLs' host and path."""
+    """This pattern matches the host and path of the service's URLs."""
     formats: tuple[Format, ...]
+    """These are the formats that the service shows. The first is the default."""
 
 
 _DISCORD_WEBHOOK = r"(\w+\.)?discord(app)?\.com/api(/v\d+)?/webhooks/[^/]+/[^/]+"
-_DISCORD_AS_SLACK = _Service("Discord's /slack URL", _DISCORD_WEBHOOK + "/slack/?", ("slack",))
+_DISCORD_AS_SLACK = _ChatService("Discord's /slack URL", _DISCORD_WEBHOOK + "/slack/?", ("slack",))
 # A flow that someone wrote to read the record has the same kind of URL as one that posts a card.
-_WORKFLOW = _Service(
+_WORKFLOW = _ChatService(
     "a Teams workflow",
     r"[^/]+\.(logic\.azure|api\.powerplatform)\.(com|us|cn)/(.*/)?workflows/.*",
     ("teams", "json"),
 )
 _SERVICES = (
-    _Service("Slack", r"hooks\.slack(-gov)?\.com/services/.*", ("slack",)),
-    _Service("Discord", _DISCORD_WEBHOOK + "/?", ("discord",)),
-    _Service("a Teams connector", r"[^/]+\.webhook\.office\.com/.*", ("teams", "slack")),
+    _ChatService("Slack", r"hooks\.slack(-gov)?\.com/services/.*", ("slack",)),
+    _ChatService("Discord", _DISCORD_WEBHOOK + "/?", ("discord",)),
+    _ChatService("a Teams connector", r"[^/]+\.webhook\.office\.com/.*", ("teams", "slack")),
     _DISCORD_AS_SLACK,
     _WORKFLOW,
 )
 
 
 def _url(url: Secret) -> Secret:
+    """Check the URL, and return it without any surrounding whitespace."""
     split_url(text := url.reveal().strip(), "https://hooks.example.com/gpus")
     return Secret(text)
 
 
 class WebhookOptions(PostOptions):
+    """These are the options of the `webhook` sink."""
+
     # A chat service's URL is its password.
     url: Annotated[Secret, _url]
     """Where to post. Logs show only its server. Redirects are not followed."""
@@ -77,16 +81,19 @@ class WebhookOptions(PostOptions):
             advice = f"write `format: {service.formats[0]}`"
             raise OptionError(f"{service.name} does not take this format; {advice}", "format")
 
-    def service(self) -> _Service | None:
+    def service(self) -> _ChatService | None:
+        """Return the chat service that `url` belongs to, if it is a known one."""
         parts = urlsplit(self.url.reveal())
         address = f"{parts.hostname}{parts.path}"
-        return next((one for one in _SERVICES if re.fullmatch(one.address, address)), None)
+        return next((known for known in _SERVICES if re.fullmatch(known.address, address)), None)
 
     def secrets(self) -> list[str]:
         return super().secrets() + redaction.secrets_of_url(self.url.reveal())
 
 
 class Webhook(Sink):
+    """This sink posts each record to a URL, as JSON or as a chat message."""
+
     options: WebhookOptions
     most_at_once = 1
     ping_interval = 30.0
@@ -124,7 +131,9 @@ class Webhook(Sink):
 
 
 def _with_confirmation(url: str) -> str:
-    """Without `wait=true`, Discord answers 204 even for a message that it fails to save."""
+    """Add `wait=true` to a Discord URL. Without that, Discord answers 204 even for a message that
+    it fails to save.
+    """
     parts = urlsplit(url)
     if "wait" in parse_qs(parts.query):
         return url

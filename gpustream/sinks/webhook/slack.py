@@ -1,4 +1,4 @@
-"""A record as a message for Slack's incoming webhooks, which Mattermost and others take too."""
+"""Encodes a record as a message for Slack's incoming webhooks, which Mattermost also takes."""
 
 import re
 
@@ -7,7 +7,7 @@ import msgspec
 from gpustream.records import Record
 from gpustream.sinks.webhook import chat
 
-# Slack advises no more than this.
+# Slack advises that a message has no more characters than this.
 LONGEST_TEXT = 4000
 
 _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
@@ -16,6 +16,7 @@ _LIVE_MARKS = re.compile(r"@(?=\w)|\](?=\()")
 
 
 def encode(record: Record) -> bytes:
+    """Return the JSON body of a plain-text message, in which no markup or mention acts."""
     message = "\n".join(chat.lines(record, LONGEST_TEXT, _escape))
     return msgspec.json.encode({"text": message, "mrkdwn": False, "unfurl_links": False})
 

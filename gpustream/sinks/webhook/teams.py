@@ -1,4 +1,4 @@
-"""A record as an Adaptive Card, for a Microsoft Teams workflow that posts what a webhook gets.
+"""Encodes a record as an Adaptive Card, for a Microsoft Teams workflow that posts what it gets.
 
 Each line is a `TextRun`, since that shows Markdown as text where a `TextBlock` would apply it. A
 mention needs an entity beside the text, and the card has none.
@@ -8,7 +8,7 @@ import re
 
 import msgspec
 
-from gpustream.records import Record
+from gpustream.records import Record, is_resolved
 from gpustream.sinks.webhook import chat
 
 # Teams takes 28 KB, and a UTF-16 unit is at most three bytes of this JSON.
@@ -20,9 +20,11 @@ _FUNCTION = re.compile(r"\{(?=\{)")
 
 
 def encode(record: Record) -> bytes:
+    """Return the JSON body of a card whose headline is coloured by the record's severity."""
     headline, *rest = chat.lines(record, LONGEST_TEXT, _escape)
-    is_resolved = record.values.get("state") == "resolved"
-    colour = "good" if is_resolved else _COLOURS.get(record.tags.get("severity", ""), "default")
+    colour = _COLOURS.get(record.tags.get("severity", ""), "default")
+    if is_resolved(record):
+        colour = "good"
     card = {
         "$schema": "http://adaptivecards.io/schemas/adaptive-card.json",
         "type": "AdaptiveCard",

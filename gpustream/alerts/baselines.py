@@ -15,22 +15,25 @@ _LEAST_PEERS = 2
 
 
 class Baseline(NamedTuple):
+    """This is the number of lanes or links that a GPU should have."""
+
     value: int
     is_own: bool
-    """Whether the GPU itself has had it. If not, its peers have."""
+    """This is true if the GPU itself has had the value, and false if only its peers have."""
 
     def describe(self) -> str:
+        """Say where the number comes from, for an alert's message."""
         whose = "it has had" if self.is_own else "the node's other GPUs of its model have"
         return f"{whose} {self.value}"
 
 
 class Baselines:
-    """The usual value of one rule's field, for each GPU."""
+    """This works out each GPU's baseline for one rule's field."""
 
     def __init__(self, rule_name: str, lifecycle: AlertLifecycle) -> None:
         self._name, self._lifecycle = rule_name, lifecycle
         self._highest: dict[str, int] = defaultdict(int)
-        """By host. A GPU that is at this has no need to look at its peers."""
+        """This is the highest value on each host. A GPU that has it need not look at its peers."""
 
     def of(self, state: SeriesState, value: int, with_peers: bool = True) -> Baseline:
         """Note the GPU's present value, and return the one that it should have."""
@@ -49,7 +52,10 @@ class Baselines:
         return Baseline(best, is_own=True)
 
     def _of_peers(self, state: SeriesState) -> int:
-        """Return the most that over two thirds of them have had. Halves may differ by design."""
+        """Return the value that over two thirds of the GPU's peers have reached.
+
+        A simple majority would not do, because the two halves of a machine may differ by design.
+        """
         bests = sorted(
             other.best[self._name]
             for other in self._lifecycle.states.of(state.tags["host"])

@@ -14,6 +14,8 @@ _CONFIRMATION_US = 30_000_000
 
 
 class Growth(NamedTuple):
+    """This is how much a counter has newly counted, and whether it has started again from 0."""
+
     amount: Number
     has_restarted: bool = False
 
@@ -21,7 +23,7 @@ class Growth(NamedTuple):
 def growth(
     state: SeriesState, rule_state: RuleState, time_us: int, value: Number, may_restart_unseen: bool
 ) -> Growth:
-    """Return what is new in `value`. `track` still holds the value before it."""
+    """Return how much of `value` is new. `rule_state` still holds the value before it."""
     if (fall := rule_state.fall) is None:
         if value >= rule_state.value:
             return Growth(value - rule_state.value)

@@ -1,7 +1,7 @@
-"""The rules of `health`.
+"""Lists the default rules, which the `health` transform applies.
 
 Most could be written under `threshold` just as they stand here. Those that need to know more about
-GPUs have a judge of their own in gpu_judges.py, or a function in diagnoses.py.
+GPUs have a class in `conditions/gpu_specific.py`, or a function in `diagnoses.py`.
 """
 
 from gpustream.alerts import diagnoses
@@ -12,8 +12,8 @@ from gpustream.alerts.kernel_log_rules import (
     LOG_RULES,
     UNUSABLE_DRIVER,
     UNUSABLE_GPU,
+    event_rule,
 )
-from gpustream.alerts.kernel_log_rules import event_rule as _events
 from gpustream.alerts.rules import USUAL, AlertSettings, Rise, Rule, When
 from gpustream.fields.catalog import CLOCK_EVENT_BITS
 
@@ -24,13 +24,13 @@ _UNDER_HEAVY_LOAD = When(field="gpu_util_percent", above=80)
 _START_UP_SECONDS = 300
 # DCGM fails a link at 100 CRC errors a second, and each of those is followed by a replay.
 _LINK_ERRORS_A_MINUTE = 6000
-# A log may have no utilisation, but only work heats a GPU.
+# A recording may lack utilisation. A rise in temperature then shows that the GPU is working.
 _WORKING = When(
     field="gpu_util_percent", above=10, otherwise=Rise(field="temperature_celsius", by=10)
 )
 _SLOWDOWNS = ("hw_slowdown", "hw_thermal", "sw_thermal", "hw_power_brake")
 
-# One fault shows in several ways. Whichever comes first speaks for those listed with it.
+# One fault shows in several ways. Whichever alert of a group fires first suppresses the others.
 # fmt: off
 _UNREADABLE = ("gpu_lost", "gpu_unavailable", *UNUSABLE_GPU)
 _LOST = (*_UNREADABLE, "xid/79", "gpu_missing")
@@ -49,7 +49,8 @@ _AMD_HANG = ("ring_timeout", "ring_reset", "compute_hang", "gpu_reset", "ras", "
 # fmt: on
 
 
-def _growth(field: str, increase: int = 1, unless: tuple[str, ...] | None = None) -> Rule:
+def _increase_rule(field: str, increase: int = 1, unless: tuple[str, ...] | None = None) -> Rule:
+    """Return a rule, named after its field, that fires when the counter grows within a minute."""
     return Rule(
         name=field, field=field, increase=increase, within=60, quiet=QUIET_SECONDS, unless=unless
     )
@@ -57,7 +58,7 @@ def _growth(field: str, increase: int = 1, unless: tuple[str, ...] | None = None
 
 # fmt: off
 DEFAULT_RULES = (
-    _events("xid", per_code={
+    event_rule("xid", per_code={
         "45": AlertSettings(unless=("xid",)),
         "48": AlertSettings(unless=_BAD_MEMORY),
         "62": AlertSettings(unless=_UNREADABLE),
@@ -70,34 +71,34 @@ DEFAULT_RULES = (
         "119": AlertSettings(unless=_UNREADABLE),
         "120": AlertSettings(unless=_UNREADABLE),
         "154": AlertSettings(unless=("xid", "node:xid", "node:driver_error", *_LOST, *_BAD_MEMORY,
-                                "recovery_action", "node:recovery_action")),
+                                     "recovery_action", "node:recovery_action")),
         "171": AlertSettings(unless=_BAD_MEMORY),
         "172": AlertSettings(unless=_BAD_MEMORY),
     }),
-    _events("sxid"),
-    _events("ecc", "ecc_event", unless=_BAD_MEMORY),
-    _events("gpu_unavailable", unless=(*_LOST, *_FIRMWARE_HANG, "recovery_action")),
-    _events("ras", unless=_BAD_MEMORY),
-    _events("ring_timeout", unless=_AMD_HANG),
-    _events("ring_reset", unless=_AMD_HANG),
-    _events("compute_hang", unless=_AMD_HANG),
+    event_rule("sxid"),
+    event_rule("ecc", "ecc_event", unless=_BAD_MEMORY),
+    event_rule("gpu_unavailable", unless=(*_LOST, *_FIRMWARE_HANG, "recovery_action")),
+    event_rule("ras", unless=_BAD_MEMORY),
+    event_rule("ring_timeout", unless=_AMD_HANG),
+    event_rule("ring_reset", unless=_AMD_HANG),
+    event_rule("compute_hang", unless=_AMD_HANG),
     # An uncorrectable error on one GPU resets every GPU of its XGMI hive.
-    _events("gpu_reset", unless=(*_AMD_HANG, "gpu_lost"), per_code=dict.fromkeys(
+    event_rule("gpu_reset", unless=(*_AMD_HANG, "gpu_lost"), per_code=dict.fromkeys(
         ("succeeded", "ended"), AlertSettings(unless=(*_AMD_HANG, "gpu_lost", "any:ras")))),
-    _events("bad_pages", unless=("memory_worn",)),
-    _events("overheat"),
-    _events("log_overrun"),
-    _events("driver_crash", unless=("driver_hung",)),
+    event_rule("bad_pages", unless=("memory_worn",)),
+    event_rule("overheat"),
+    event_rule("log_overrun"),
+    event_rule("driver_crash", unless=("driver_hung",)),
     *LOG_RULES,
 
     # The wait lets an Xid, which says more, come first, and a driver process be started again.
     Rule(name="gpu_lost", field="up", below=1, for_=2, keep_for=30, severity="critical",
          action="reboot_node", message="the GPU is lost, hung or unreadable",
          unless=(*NOT_ANSWERING, "node:driver_hung")),
-    # Rules are judged in this order, so of two that see one fault the more telling comes first.
+    # Rules are evaluated in this order, so of two that see one fault, the more specific is first.
     DiagnosisRule(name="memory_worn", diagnose=diagnoses.memory_worn,
-              any_of=(*diagnoses.WORN_MEMORY_FLAGS, "retired_pages_limit", "ras_eeprom_valid"),
-              unless=("bad_pages/over_limit", "row_remap_failed")),
+                  any_of=(*diagnoses.WORN_MEMORY_FLAGS, "retired_pages_limit", "ras_eeprom_valid"),
+                  unless=("bad_pages/over_limit", "row_remap_failed")),
     Rule(name="row_remap_failed", field="row_remap_failed", above=0, severity="critical",
          action="contact_support", message="a bad memory row could not be replaced",
          unless=("xid/64", "memory_worn")),
@@ -108,8 +109,8 @@ DEFAULT_RULES = (
          message="a bad memory row waits for a reset to be replaced",
          unless=(*_BAD_MEMORY, *_BEYOND_REPAIR, "repair_pending")),
     DiagnosisRule(name="repair_pending", diagnose=diagnoses.repair_pending, for_=60,
-              any_of=tuple(diagnoses.PENDING_REPAIRS),
-              unless=(*_RETIRING, *_BEYOND_REPAIR, "xid/156", "xid/160", "recovery_action")),
+                  any_of=tuple(diagnoses.PENDING_REPAIRS),
+                  unless=(*_RETIRING, *_BEYOND_REPAIR, "xid/156", "xid/160", "recovery_action")),
     Rule(name="inforom_corrupt", field="inforom_valid", below=1, action="contact_support",
          message="the InfoROM, which keeps the GPU's record of bad memory, is corrupt"),
     Rule(name="ecc_storm", field="ecc_correctable_errors", increase=1000, within=60,
@@ -117,32 +118,31 @@ DEFAULT_RULES = (
          unless=("xid/92", "xgmi_correctable_errors")),
     # The wait lets the Xid that has caused it come first.
     DiagnosisRule(name="recovery_action", diagnose=diagnoses.recovery_action, for_=2,
-              any_of=("recovery_action",), is_shared=True,
-              unless=("xid", "node:xid", *_LOST, *_PEER_LOST, *_BAD_MEMORY, *_BEYOND_REPAIR,
-                      "link_down", "fabric", "node:recovery_action")),
+                  any_of=("recovery_action",), is_shared=True,
+                  unless=("xid", "node:xid", *_LOST, *_PEER_LOST, *_BAD_MEMORY, *_BEYOND_REPAIR,
+                          "link_down", "fabric", "node:recovery_action")),
     DiagnosisRule(name="fabric", diagnose=diagnoses.fabric, for_=_START_UP_SECONDS, keep_for=30,
-              any_of=("fabric_state",), is_shared=True, unless=(*_NO_FABRIC, *_PEER_LOST)),
+                  any_of=("fabric_state",), is_shared=True, unless=(*_NO_FABRIC, *_PEER_LOST)),
     DiagnosisRule(name="link_down", diagnose=diagnoses.link_down, for_=_START_UP_SECONDS,
-                  keep_for=30,
-              any_of=("interconnect_links_up",), is_shared=True,
-              unless=(*_NO_FABRIC, *_PEER_LOST, "node:sxid", "recovery_action",
-                      *(f"any:{name}" for name in _FIRMWARE_HANG))),
-    _growth("retired_pages", unless=_RETIRING),
+                  keep_for=30, any_of=("interconnect_links_up",), is_shared=True,
+                  unless=(*_NO_FABRIC, *_PEER_LOST, "node:sxid", "recovery_action",
+                          *(f"any:{name}" for name in _FIRMWARE_HANG))),
+    _increase_rule("retired_pages", unless=_RETIRING),
     # A link may rest at fewer lanes while its GPU is idle.
     Rule(name="pcie_narrow", field="pcie_link_width", below=USUAL, when=_UNDER_LOAD, for_=30,
          action="contact_support"),
     Rule(name="pcie_slow", field="pcie_link_generation", below=USUAL, when=_UNDER_HEAVY_LOAD,
          for_=60, action="contact_support", unless=("pcie_narrow",)),
-    _growth("pcie_replays", 32),  # DCGM's limit for 16 lanes of PCIe 5
-    _growth("nvlink_crc_flit_errors", _LINK_ERRORS_A_MINUTE, unless=_NVLINK),
-    _growth("nvlink_crc_data_errors", _LINK_ERRORS_A_MINUTE, unless=_NVLINK),
-    _growth("nvlink_replay_errors", _LINK_ERRORS_A_MINUTE, unless=_NVLINK),
-    _growth("nvlink_recovery_errors", unless=_NVLINK),
-    _growth("nvlink_rx_errors", unless=_NVLINK),
-    _growth("nvlink_symbol_errors", unless=_NVLINK),
-    _growth("nvlink_recoveries_successful", unless=_NVLINK),
-    _growth("nvlink_recoveries_failed", unless=_NVLINK),
-    _growth("xgmi_correctable_errors", 10, unless=("link_down", "ecc_storm")),
+    _increase_rule("pcie_replays", 32),  # This is DCGM's limit for 16 lanes of PCIe 5.
+    _increase_rule("nvlink_crc_flit_errors", _LINK_ERRORS_A_MINUTE, unless=_NVLINK),
+    _increase_rule("nvlink_crc_data_errors", _LINK_ERRORS_A_MINUTE, unless=_NVLINK),
+    _increase_rule("nvlink_replay_errors", _LINK_ERRORS_A_MINUTE, unless=_NVLINK),
+    _increase_rule("nvlink_recovery_errors", unless=_NVLINK),
+    _increase_rule("nvlink_rx_errors", unless=_NVLINK),
+    _increase_rule("nvlink_symbol_errors", unless=_NVLINK),
+    _increase_rule("nvlink_recoveries_successful", unless=_NVLINK),
+    _increase_rule("nvlink_recoveries_failed", unless=_NVLINK),
+    _increase_rule("xgmi_correctable_errors", 10, unless=("link_down", "ecc_storm")),
     # The GPU's own verdict on its heat suits every model, which a fixed temperature does not.
     Rule(name="slowdown", field="clock_event_reasons", for_=60, share=0.15, keep_for=60,
          bits=tuple(CLOCK_EVENT_BITS[name] for name in _SLOWDOWNS)),
@@ -155,10 +155,10 @@ DEFAULT_RULES = (
 HUNG = Rule(name="driver_hung", field="driver_up", below=1, keep_for=30, severity="critical",
             action="reboot_node", unless=tuple(f"node:{name}" for name in UNUSABLE_DRIVER),
             message="all the GPUs of a driver are hung or unreadable; `gpustream status` says why")
-"""`health` works this field out from the samples of all a host's GPUs."""
+"""No sample has this rule's field. `health` derives it from the samples of all a host's GPUs."""
 # fmt: on
 
 MISSING = Rule(
     name="gpu_missing", field="gpus", below=1, for_=5, severity="critical", action="reboot_node"
 )
-"""`health` counts the GPUs, as no sample does. `expect_gpus` takes the place of the limit."""
+"""No sample has this rule's field. `health` counts the GPUs, and `expect_gpus` is the limit."""

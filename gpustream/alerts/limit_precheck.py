@@ -1,7 +1,14 @@
-"""Checks all plain limits in one go, since nearly every sample is within them."""
+"""Lets `threshold` check all its simple limits in one pass, since nearly every sample is inside.
 
+A rule is simple if it only compares a field with a fixed `above` or `below`. While a series is
+within all such limits, none of those rules is waiting or firing, so all that they would remember is
+the time of the last sample. That time is kept once, in `SeriesState.within_limits_us`, and the
+rules are skipped. The first sample that fails the check gives each rule its state back.
+"""
+
+from collections.abc import Callable
 from operator import attrgetter, ge, itemgetter, le
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpustream.alerts.conditions.base import FieldCondition
 from gpustream.alerts.conditions.level import LevelCondition
@@ -11,21 +18,37 @@ from gpustream.compact import CompactValues, can_be_compact
 from gpustream.records import Record
 
 
+class _Limits(NamedTuple):
+    """These are all the upper limits, or all the lower ones, with getters for their fields."""
+
+    is_within: Callable[[Any, Any], bool]
+    from_dict: Callable[[Any], Any]
+    from_struct: Callable[[Any], Any]
+    limits: list[Any]
+
+
 class LimitPrecheck:
+    """This is the `QuickPath` of the `threshold` transform."""
+
     def __init__(self, conditions: list[FieldCondition]) -> None:
-        plain = [one for one in conditions if _is_plain(one)]
-        self._all, self._others = conditions, [one for one in conditions if one not in plain]
-        self._names = [one.name for one in plain]
-        self._checks: list[tuple[Any, Any, Any, list[Any]]] = []
-        for compare, condition in ((le, "above"), (ge, "below")):
-            if own := [one for one in plain if one.rule.condition == condition]:
-                fields = [one.field for one in (*own, own[0])]  # one alone would give no tuple
-                picks = itemgetter(*fields), attrgetter(*fields)
-                self._checks.append((compare, *picks, [one.rule.limit for one in own]))
+        simple = [condition for condition in conditions if _is_simple(condition)]
+        self._all = conditions
+        self._others = [condition for condition in conditions if condition not in simple]
+        self._names = [condition.name for condition in simple]
+        self._checks: list[_Limits] = []
+        for is_within, kind in ((le, "above"), (ge, "below")):
+            if group := [condition for condition in simple if condition.rule.condition == kind]:
+                # The first field is repeated, because a getter of only one would give no tuple.
+                fields = [condition.field for condition in (*group, group[0])]
+                limits = [condition.rule.limit for condition in group]
+                self._checks.append(
+                    _Limits(is_within, itemgetter(*fields), attrgetter(*fields), limits)
+                )
 
     def conditions(self, state: SeriesState, sample: Record) -> list[FieldCondition]:
-        """Those that have to see this sample."""
-        if self._holds(sample) and (state.within_limits_us or self._settle(state, sample.time_us)):
+        if self._is_within_limits(sample) and (
+            state.within_limits_us or self._drop_idle_states(state, sample.time_us)
+        ):
             state.within_limits_us = max(state.within_limits_us, sample.time_us)
             return self._others
         if state.within_limits_us:
@@ -33,33 +56,33 @@ class LimitPrecheck:
             state.within_limits_us = 0
         return self._all
 
-    def _holds(self, sample: Record) -> bool:
+    def _is_within_limits(self, sample: Record) -> bool:
+        """Return whether the sample has every field as a number, and each is within its limit."""
         values: Any = sample.values
+        is_compact = type(values) is CompactValues
         try:
-            for compare, by_key, by_name, limits in self._checks:
-                own = by_name(values.struct) if type(values) is CompactValues else by_key(values)
-                if not all(map(compare, own, limits)):
+            for is_within, from_dict, from_struct, limits in self._checks:
+                found = from_struct(values.struct) if is_compact else from_dict(values)
+                if not all(map(is_within, found, limits)):
                     return False
         except (KeyError, AttributeError, TypeError):
             return False
         return bool(self._checks)
 
-    def _settle(self, state: SeriesState, time_us: int) -> bool:
-        """Whether their tracks held nothing but earlier times, and so could go."""
+    def _drop_idle_states(self, state: SeriesState, time_us: int) -> bool:
+        """Drop the simple rules' states if none is waiting or firing. Return whether that was
+        so."""
         for name in self._names:
-            rule_state = state.rule_states.get(name) or RuleState()
-            if (
-                name in state.alerts
-                or rule_state.since_us is not None
-                or rule_state.time_us >= time_us
-            ):
+            seen = state.rule_states.get(name) or RuleState()
+            if name in state.alerts or seen.since_us is not None or seen.time_us >= time_us:
                 return False
-        state.rule_states = {n: one for n, one in state.rule_states.items() if n not in self._names}
+        for name in self._names:
+            state.rule_states.pop(name, None)
         return True
 
 
-def _is_plain(judge: FieldCondition) -> bool:
-    rule = judge.rule
-    is_level = type(judge) is LevelCondition and isinstance(rule.limit, Number)
-    has_more = rule.when or rule.entity or rule.share or rule.keep_for
-    return is_level and can_be_compact(judge.field) and not has_more
+def _is_simple(condition: FieldCondition) -> bool:
+    rule = condition.rule
+    has_fixed_limit = type(condition) is LevelCondition and isinstance(rule.limit, Number)
+    has_other_options = rule.when or rule.entity or rule.share or rule.keep_for
+    return has_fixed_limit and can_be_compact(condition.field) and not has_other_options

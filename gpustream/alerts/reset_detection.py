@@ -13,7 +13,8 @@ healthy. Three things must all be true:
 from gpustream.alerts.state import SeriesState
 from gpustream.records import Record
 
-# These are more than any GPU draws, and more than its driver takes to start.
+# No GPU draws this much power, and no driver takes this long to start. Together they bound the
+# energy that a counter can hold if it has only just started again.
 _MOST_WATTS = 3000
 _START_SECONDS = 30
 # The agent has to let go of a GPU for a reset, so a real one leaves a gap in the samples. After a
@@ -33,7 +34,7 @@ _CLEARED_BY_A_RESET = (
 
 def time_of_reset(state: SeriesState, sample: Record) -> int | None:
     """Return the latest time at which the GPU can have been reset, if this sample shows a reset."""
-    if sample.tags.get("vendor") == "amd":  # amdgpu reports its resets, and its counter can wrap
+    if sample.tags.get("vendor") == "amd":  # amdgpu reports resets, and its counter can wrap.
         return None
     if state.alerts or state.faults_seen:
         _note_standing_faults(state, sample)
@@ -53,6 +54,7 @@ def awaits_reset(state: SeriesState, apart_from: str = "") -> bool:
 
 
 def _note_standing_faults(state: SeriesState, sample: Record) -> None:
+    """Keep track, while the GPU has alerts, of the fields that a reset would clear."""
     if not state.alerts:
         state.faults_seen = {}
         return
@@ -65,6 +67,7 @@ def _note_standing_faults(state: SeriesState, sample: Record) -> None:
 
 
 def _time_of_restart(state: SeriesState, sample: Record) -> int | None:
+    """Return the latest time at which the energy counter can have restarted, if it has."""
     joules, now = sample.values.get("energy_joules"), sample.time_us
     then_us, before = state.energy or (-1, 0.0)
     # A GPU that runs has used some energy, so 0 is a failed reading.

@@ -1,4 +1,4 @@
-"""A rule, as it is written."""
+"""Defines a rule's options, as they are written in a pipeline file, and checks that they fit."""
 
 import dataclasses
 from fractions import Fraction
@@ -14,7 +14,7 @@ from gpustream.wording import hint
 
 Number = int | float
 
-# Each condition, and the options that go with it alone.
+# This maps each kind of condition to the options that it takes and that some other kind does not.
 _OF_A_LEVEL = ("for_", "when")
 _OF_A_LIMIT = (*_OF_A_LEVEL, "share", "keep_for")
 _OF_A_COUNT = ("within", "quiet", "until")
@@ -32,18 +32,22 @@ _OUTLIER_SECONDS = 60.0
 SHARE_SPAN = 5
 """`share` is measured over this many times `for`."""
 USUAL = "usual"
-"""The limit of a default rule that compares a GPU with its own past and with its peers."""
+"""This is the limit of a default rule that compares a GPU with its own past and with its peers."""
 
 
 class Distance(NamedTuple):
+    """This is how far from its peers a value must be to count as an outlier."""
+
     amount: float
     is_percent: bool
 
     def at(self, usual: Number) -> float:
+        """Return the distance in the field's unit, given the value that is usual among the
+        peers."""
         return abs(usual) * self.amount / 100 if self.is_percent else self.amount
 
     def __str__(self) -> str:
-        return show(self.amount) + "%" * self.is_percent
+        return f"{show(self.amount)}%" if self.is_percent else show(self.amount)
 
 
 def _distance(text: str) -> Distance:
@@ -77,12 +81,13 @@ def _bits(text: str) -> int:
 
 
 def _limit_field(name: str) -> str:
-    if not lookup.value_type(own := lookup.canonical(name)):
+    if not lookup.value_type(canonical := lookup.canonical(name)):
         raise ValueError("expected a number without a unit, such as 85 or 0.5, or another field")
-    return own
+    return canonical
 
 
 def _code(text: str) -> str:
+    """Return an event's code in its one spelling, so that `079` and `79` are the same."""
     if any(mark in text for mark in ", "):
         raise ValueError("expected one code; write several as a list, such as [48, 79]")
     return str(int(text)) if text.isascii() and text.isdigit() and len(text) < 10 else text.lower()
@@ -94,20 +99,21 @@ Code = Annotated[str, _code]
 
 class Rise(Options):
     field: FieldName
-    """The one that must rise."""
+    """The field that must rise."""
     by: Annotated[Number, between(0)]
-    """How much."""
+    """The amount by which it must rise."""
 
 
 class When(Options):
     field: str
-    """The one to look at, with exactly one of `above` and `below`."""
+    """The field to look at. Give exactly one of `above` and `below` with it."""
     above: Number | None = None
-    """It must be over this."""
+    """The field must be over this value."""
     below: Number | None = None
-    """It must be under this."""
+    """The field must be under this value."""
     otherwise: Rise | None = None
-    """For a series that has never had `field`: a rise, while the rule's own condition holds."""
+    """A substitute for a series that has never had `field`. Another field must then rise while the
+    rule's own condition holds."""
 
     def __post_init__(self) -> None:
         if (self.above is None) == (self.below is None):
@@ -116,18 +122,19 @@ class When(Options):
 
 
 class AlertSettings(Options):
-    """What can be set for a rule on events, and for each of its codes."""
+    """These settings can be given for a whole rule, and for single codes of an event."""
 
     severity: Severity | None = None
-    """The alert's. Default: `warning`, or the event's."""
+    """The alert's severity. Default: `warning`, or the event's severity."""
     action: Action | None = None
-    """What the alert advises. Default: absent, or the event's."""
+    """What the alert advises people to do. Default: no action, or the event's action."""
     message: str | None = None
-    """The text of the firing alert. Default: the value and the limit, or the event's."""
+    """The text of the firing alert. Default: the value and the limit, or the event's message."""
     count: Annotated[int, between(1)] | None = None
-    """With `event`: how many it takes. More than one needs `within`. Default: `1`."""
+    """With `event`: how many events make the alert fire. More than one needs `within`. Default:
+    `1`."""
     within: Span | None = None
-    """The span for `increase`, or for `count`."""
+    """The time within which the `increase`, or the `count` of events, must come."""
     quiet: Span | None = None
     """With `until: quiet`: the time without a recurrence that resolves the alert. Default:
     `within`, else `15m`."""
@@ -135,13 +142,14 @@ class AlertSettings(Options):
     """With `increase` or `event`: what resolves the alert. `reset` waits for a reboot, a reset or
     `gpustream clear`. Default: `reset` for critical events, else `quiet`."""
     unless: tuple[str, ...] | None = None
-    """Alerts of this transform behind which it stays silent on the same device: `gpu_lost`,
-    `xid/79`, `nvlink_*`. `node:xid` is one of the node itself, or of any device if it calls for a
-    reboot. `any:xid` is one of any device of the host."""
+    """Alerts of this transform that suppress this one while they fire on the same device, such as
+    `gpu_lost`, `xid/79` or `nvlink_*`. With the prefix `node:`, the alert may be on the node, or on
+    any device if it calls for a reboot. With `any:`, it may be on any device of the host."""
     min_severity: Severity | None = None
     """With `event`: milder events do not count. Default: `info`."""
 
     def given(self) -> dict[str, Any]:
+        """Return the settings that have been set, by name."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
@@ -149,15 +157,18 @@ PerCode = dict[Code, AlertSettings | bool | Severity]
 
 
 class RuleSettings(AlertSettings):
+    """These are the settings by which `health` lets a default rule be changed."""
+
     entity: Annotated[tuple[Entity, ...], not_empty] | None = None
-    """Only these entities. A rule on memory is otherwise on MIG instances and partitions too.
-    Default: any."""
+    """The entities that the rule applies to. A rule on memory is otherwise on MIG instances and
+    partitions too. Default: any."""
     above: Limit | None = None
     """Condition: the value is strictly over this number, or this other field."""
     below: Limit | None = None
     """Condition: the value is strictly under this number, or this other field."""
     clear: Number | None = None
-    """With `above` or `below`: the alert resolves at or beyond this. Default: the limit."""
+    """With `above` or `below`: the value that the field must get back to before the alert
+    resolves. Default: the limit."""
     bits: Annotated[tuple[Annotated[int, FromText(_bits)], ...], not_empty] | None = None
     """Condition: any of these bits is set. Each is a number, or the name of a clock event
     reason."""
@@ -174,8 +185,8 @@ class RuleSettings(AlertSettings):
     """With `above`, `below` or `bits`: how long the condition must stay away before the alert
     resolves. Once it has come back, that is ten times as long. Default: `0`."""
     when: When | None = None
-    """With the same conditions as `for`: what must hold too for the alert to begin. Default:
-    always."""
+    """With the same conditions as `for`: a test on another field that must also pass before the
+    alert can fire. Default: none."""
     increase: Number | None = None
     """Condition: a counter grows by at least this much `within` a span."""
     codes: Annotated[tuple[Code, ...], not_empty] | None = None
@@ -187,9 +198,9 @@ class RuleSettings(AlertSettings):
 
 class Rule(RuleSettings):
     name: str
-    """Unique; its alerts have it as their `rule`."""
+    """The rule's name, which must be unique. Its alerts carry it in their `rule` tag."""
     field: str | None = None
-    """The one to judge. Every condition but `event` and `absent` needs it."""
+    """The field to look at. Every condition but `event` and `absent` needs it."""
     event: Annotated[str, str.lower] | None = None
     """Condition: `count` events of this name and of one code come `within` a span."""
     absent: Annotated[Duration, between(1, 43200, format_duration)] | None = None
@@ -213,7 +224,7 @@ class Rule(RuleSettings):
         if bool(self.event) == bool(self.field):
             problem = "does not go with `event`" if self.event else "is required"
             raise OptionError(problem, "field")
-        self._check_companions(conditions[0])
+        self._check_options_fit(conditions[0])
         if self.quiet and self.until == "reset":
             raise OptionError("`quiet` needs `until: quiet`; this waits for a reset", "quiet")
         if self.event:
@@ -228,37 +239,42 @@ class Rule(RuleSettings):
 
     @property
     def condition(self) -> str:
+        """This is the kind of the rule's condition, such as `above`."""
         return next(key for key in _CONDITIONS if getattr(self, key) is not None)
 
     @property
     def held_for(self) -> float:
+        """The condition must hold for this many seconds before the alert fires."""
         return self.for_ or (_OUTLIER_SECONDS if self.outlier else 0.0)
 
     @property
     def own_field(self) -> str:
+        """This is gpustream's name for the rule's field. It is empty if the rule has no field."""
         return lookup.canonical(self.field or "")
 
     @property
     def limit(self) -> Limit | None:
+        """This is the value of `above` or `below`, whichever the rule has."""
         return self.below if self.above is None else self.above
 
     @property
     def mask(self) -> int:
+        """This is all of `bits` as one number."""
         mask = 0
         for bits in self.bits or ():
             mask |= bits
         return mask
 
     def fields(self) -> dict[tuple[str, ...], str]:
-        """The fields that it reads, by where the rule names them."""
+        """Return each field that the rule reads, keyed by the path of the option that names it."""
         named: dict[tuple[str, ...], object] = {
             ("field",): self.own_field,
             (self.condition,): self.limit,
             ("when", "field"): self.when and lookup.canonical(self.when.field),
         }
         return {
-            p: name
-            for p, name in named.items()
+            place: name
+            for place, name in named.items()
             if isinstance(name, str) and name not in ("", USUAL)
         }
 
@@ -267,31 +283,33 @@ class Rule(RuleSettings):
         return fields.issuperset(self.fields().values())
 
     def for_code(self, code: str) -> "Rule | None":
-        """The rule as it applies to one code; None if it does not."""
-        own = (self.per_code or {}).get(code)
-        changes = as_settings(own or False).given()
-        # To name a code is to want it, unless that is only to say when it is not wanted.
-        is_wanted = bool(own) and changes.keys() != {"unless"}
-        if own is False or not (is_wanted or self.codes is None or code in self.codes):
+        """Return the rule with one code's settings applied, or None if the rule ignores that
+        code."""
+        setting = (self.per_code or {}).get(code)
+        changes = as_settings(setting or False).given()
+        # Naming a code turns it on, unless its only setting says what suppresses it.
+        is_wanted = bool(setting) and changes.keys() != {"unless"}
+        if setting is False or not (is_wanted or self.codes is None or code in self.codes):
             return None
-        implied: dict[str, Any] = dict.fromkeys(("codes", "min_severity") * is_wanted)
+        implied: dict[str, Any] = {"codes": None, "min_severity": None} if is_wanted else {}
         if "quiet" in changes:
             implied["until"] = "quiet"
-        return dataclasses.replace(self, per_code=None, **implied | changes) if own else self
+        return dataclasses.replace(self, per_code=None, **implied | changes) if setting else self
 
-    def _check_companions(self, condition: str) -> None:
+    def _check_options_fit(self, condition: str) -> None:
+        """Refuse any option that does not go with the rule's kind of condition."""
         for key in self.given():
-            homes = [f"`{other}`" for other, keys in _CONDITIONS.items() if key in keys]
-            if homes and key not in _CONDITIONS[condition]:
+            takers = [f"`{other}`" for other, keys in _CONDITIONS.items() if key in keys]
+            if takers and key not in _CONDITIONS[condition]:
                 key = key.removesuffix("_")
                 other = {"within": "for", "for": "within"}.get(key)
                 advice = f"; did you mean `{other}`?" if other else ""
-                raise OptionError(f"`{key}` goes with {_listed(homes, 'or')}{advice}", key)
+                raise OptionError(f"`{key}` goes with {_listed(takers, 'or')}{advice}", key)
 
     def _check_absent(self) -> None:
         if self.field:
             raise OptionError("`absent` is about whole samples, and takes no field", "field")
-        self._check_companions("absent")
+        self._check_options_fit("absent")
         if {*(self.entity or ())} - {"node", "gpu", "nvswitch"}:
             raise OptionError(
                 "`absent` is for node, gpu and nvswitch; others come and go", "entity"
@@ -335,13 +353,14 @@ class Rule(RuleSettings):
 
 
 def as_settings(setting: AlertSettings | bool | Severity) -> AlertSettings:
-    """The long form of `on` or of a bare severity."""
+    """Return the settings that `on`, or a bare severity, is short for."""
     if isinstance(setting, AlertSettings):
         return setting
     return AlertSettings() if isinstance(setting, bool) else AlertSettings(severity=setting)
 
 
 def _check_unit(options: Rule | When, *keys: str) -> None:
+    """Refuse a DCGM or RDC name whose unit differs from gpustream's, and say what to write."""
     found = lookup.find(options.field or "")
     if found and found[1] and found[1].link is not None and not found[1].unit:
         message = f"that name is of link {found[1].link} alone, and a rule is on every link"
@@ -365,5 +384,6 @@ def _listed(words: list[str], last: str) -> str:
 
 
 def show(number: Number | Fraction) -> str:
+    """Format a number for a message, with no decimal point if it is whole."""
     whole = number == int(number) and abs(int(number)) < 2**64
     return str(int(number)) if whole else f"{float(number):.10g}"

@@ -86,6 +86,7 @@ class TransformChain:
         return any(not each.process([alert]) for each in filters)
 
     def transform_errors(self) -> list[TransformErrors]:
+        """Return the counts of failures of each transform."""
         return [
             TransformErrors(
                 transform,

@@ -37,6 +37,7 @@ class Downtime:
             )
 
     def note_clean_stop(self) -> None:
+        """Make the last save say that this run was not killed."""
         self._is_running = False
 
     def state(self) -> State:

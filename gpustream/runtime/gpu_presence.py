@@ -70,6 +70,7 @@ class GpuPresence:
         self._config = pipeline.config
 
     def state(self) -> State:
+        """Return what is known of the machine's GPUs, for the caller to save."""
         return {_KEY: self._memory} if self._memory else {}
 
     def review(self, running: list[RunningSource]) -> None:
@@ -121,8 +122,8 @@ class GpuPresence:
         """Return whether this machine has had GPUs that only this source's driver can read."""
         if not isinstance(source, GpuSource) or not self._memory:
             return False
-        own = set(self._memory.has_had).intersection(HARDWARE_DRIVERS, _drivers_of(source))
-        return any(not expected_gpus.are_all_handed_over(name) for name in own)
+        its_drivers = set(self._memory.has_had).intersection(HARDWARE_DRIVERS, _drivers_of(source))
+        return any(not expected_gpus.are_all_handed_over(name) for name in its_drivers)
 
     def driver_grace(self) -> float:
         """Return how many more seconds a driver may take to load, if it has not since the boot."""

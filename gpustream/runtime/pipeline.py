@@ -112,6 +112,7 @@ class Pipeline:
         return [each for each in self.transforms() if isinstance(each, RuleTransform)]
 
     def transform_errors(self) -> list[TransformErrors]:
+        """Return the counts of failures of each transform, those of the sinks included."""
         return [errors for chain in self._chains for errors in chain.transform_errors()]
 
     def alerts(self) -> list[Record]:
@@ -255,8 +256,8 @@ class Pipeline:
 
 
 def _build_chains(config: PipelineConfig) -> list[TransformChain]:
-    own = TransformChain(config.transforms, PIPELINE_PREFIX)
+    main = TransformChain(config.transforms, PIPELINE_PREFIX)
     of_sinks = (
-        TransformChain(sink.transforms, f"{SINK_PREFIX}{sink.name}/", own) for sink in config.sinks
+        TransformChain(sink.transforms, f"{SINK_PREFIX}{sink.name}/", main) for sink in config.sinks
     )
-    return [own, *of_sinks]
+    return [main, *of_sinks]

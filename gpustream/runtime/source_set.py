@@ -153,6 +153,7 @@ class SourceSet:
                 self._pipeline.agent_alerts.recover(SOURCE_DOWN, running.name)
 
     async def close(self) -> None:
+        """Close every source that is still open."""
         for running in reversed(self.running):
             await running.close()
 

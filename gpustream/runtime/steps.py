@@ -14,6 +14,9 @@ from gpustream.transforms.capabilities import DurableTotals, RuleTransform
 
 
 class Step(Protocol):
+    """This is what every step has. `TransformChain.process` applies it to each transform in
+    turn."""
+
     def apply(self, transform: Transform, lag_us: int) -> list[Record]:
         """Make the call. Earlier transforms may still hold back records up to `lag_us` old."""
 

@@ -1,8 +1,14 @@
-"""The `absent` rule: a host or a GPU that has gone silent."""
+"""Evaluates the `absent` condition: a host or a GPU has stopped giving samples.
+
+Silence needs some other clock to be measured by. A host's silence is measured by the time of its
+Kafka partition, which the other hosts keep moving. A GPU's is measured by its host's other samples.
+So an outage of Kafka makes no host absent, and a silent host is one alert, not one for each GPU.
+"""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from gpustream import events
 from gpustream.alerts.conditions.base import Condition
 from gpustream.alerts.lifecycle import AlertLifecycle
 from gpustream.alerts.rules import Rule
@@ -11,7 +17,9 @@ from gpustream.records import OF_ONE_DEVICE, PartitionTime, Record, Series, Valu
 from gpustream.units import format_duration, microseconds
 
 _DEVICES = ("gpu", "nvswitch")
+# Outside Kafka, all hosts count as one partition, whose time is that of its newest sample.
 _ONE_STREAM = PartitionTime("", 2**63, 0)
+# A host whose GPUs were released is not reported as silent for this long.
 _RELEASE_US = 3_600_000_000
 _EXPIRY_US = 86_400_000_000
 
@@ -19,14 +27,14 @@ _EXPIRY_US = 86_400_000_000
 @dataclass(slots=True)
 class _Host:
     tags: dict[str, str]
-    """Of its latest sample."""
+    """These are the tags of the host's latest sample."""
     time_us: int
     since_us: int
-    """From when, by its own clock, a device's silence counts."""
+    """A device's silence counts only from this time, by the host's own clock."""
     checked_us: int = 0
     released_us: int = 0
     devices: dict[tuple[str, str], int] = field(default_factory=dict)
-    """When each last gave a sample. One that is firing is not here."""
+    """This is when each device last gave a sample. A device whose alert is firing is left out."""
 
 
 @dataclass(slots=True)
@@ -34,17 +42,18 @@ class _Partition:
     time_us: int = 0
     since_us: int = 0
     heard: OrderedDict[str, int] = field(default_factory=OrderedDict)
-    """The longest silent first. A host that is firing is not here."""
+    """This is when each host was last heard, earliest first. One whose alert is firing is left
+    out."""
 
 
 class AbsentCondition(Condition):
-    """A host is judged by its partition's time, and a GPU by its host's."""
+    """This keeps its own state, which is not saved, since a restart must not count as silence."""
 
     def __init__(self, rule: Rule, lifecycle: AlertLifecycle) -> None:
         super().__init__(rule, lifecycle)
         self._span_us = microseconds(rule.absent or 0)
-        self._judges_hosts = not rule.entity or "node" in rule.entity
-        self._entities = [one for one in _DEVICES if not rule.entity or one in rule.entity]
+        self._covers_hosts = not rule.entity or "node" in rule.entity
+        self._entities = [kind for kind in _DEVICES if not rule.entity or kind in rule.entity]
         self._hosts: dict[str, _Host] = {}
         self._clock, self._partition = _ONE_STREAM, _Partition()
         self._partitions = {_ONE_STREAM.partition: self._partition}
@@ -53,19 +62,23 @@ class AbsentCondition(Condition):
         return self._span_us
 
     def inherit(self, old: "AbsentCondition") -> None:
+        """Take over, at a reload, when each host and device was last heard."""
         self._hosts, self._partitions = old._hosts, old._partitions
         self.enter_partition(_ONE_STREAM)
 
     def enter_partition(self, clock: PartitionTime) -> None:
+        """Note that the next samples come from this partition."""
         self._clock = clock
         partition = self._partition = self._partitions.setdefault(clock.partition, _Partition())
         partition.since_us = max(partition.since_us, clock.watched_since_us)
 
     def advance_partition(self) -> None:
+        """Fire for the hosts that have been silent too long by the current partition's time."""
         if self._clock is not _ONE_STREAM:
             self._pass_time(self._clock.time_us)
 
     def leave_partition(self, partition: str) -> None:
+        """Forget a partition that has moved to another consumer."""
         self._partitions.pop(partition, None)
 
     def forget(self, host: str) -> None:
@@ -74,7 +87,9 @@ class AbsentCondition(Condition):
             partition.heard.pop(host, None)
 
     def stop_waiting_for(self, series: Series, time_us: int) -> None:
-        """Another copy found it silent at this time. Unless it is back, it is not waited for."""
+        """Stop timing a series for which another consumer has fired, unless it has been heard
+        since.
+        """
         name, entity, identity = series
         if not (host := self._hosts.get(name)):
             return
@@ -85,18 +100,21 @@ class AbsentCondition(Condition):
             del host.devices[entity, identity]
 
     def on_event(self, event: Record) -> None:
+        """Pause or restart the timing after a release, a resume, a reboot or a step of the
+        clock."""
         name, host = event.tags.get("event"), self._hosts.get(event.tags["host"])
-        if host and name == "release":
+        if host and name == events.RELEASE:
             host.released_us = event.time_us
-        elif host and name in ("resume", "boot", "clock_step"):
+        elif host and name in (events.RESUME, events.BOOT, events.CLOCK_STEP):
             host.released_us = host.checked_us = 0
             host.time_us = host.since_us = event.time_us
-            if name == "clock_step" and self._clock is _ONE_STREAM:
+            if name == events.CLOCK_STEP and self._clock is _ONE_STREAM:
                 self._partition.since_us = event.time_us
 
     def on_sample(self, state: SeriesState, sample: Record) -> None:
+        """Note that a host and its device are there, and resolve their alerts."""
         name, entity, identity = sample.series
-        if entity == "component":  # a copy's samples of itself are from no partition
+        if entity == "component":  # The agent's samples of itself are from no partition.
             return
         now, partition = sample.time_us, self._partition
         if now > partition.time_us:
@@ -106,21 +124,25 @@ class AbsentCondition(Condition):
         partition.heard[name] = partition.time_us
         partition.heard.move_to_end(name)
         if (node := self._lifecycle.states.get((name, "node", name))) and node.alerts:
-            self._end(node, now)
+            self._resolve(node, now)
         if now > host.time_us:
-            if now - host.time_us > self._span_us // 2:  # all were silent, and one is first back
+            if now - host.time_us > self._span_us // 2:
+                # The whole host was silent, and this device is merely the first to be back.
                 host.since_us = now
             host.time_us, host.tags = now, sample.tags
         if entity in self._entities:
             host.devices[entity, identity] = max(now, host.devices.get((entity, identity), 0))
             if state.alerts:
-                self._end(state, now)
-            if host.released_us and now > host.released_us:  # a restart takes them back
+                self._resolve(state, now)
+            if host.released_us and now > host.released_us:
+                # A sample shows that the GPUs are back, though a restart sends no `resume`.
                 host.released_us, host.since_us = 0, now
         if now - host.checked_us >= self._span_us // 10 and not host.released_us:
             self._check_devices(name, host, now)
 
     def _pass_time(self, time_us: int) -> None:
+        """Advance the partition's time, and fire for each host that has now been silent too
+        long."""
         partition = self._partition
         now = partition.time_us = max(partition.time_us, time_us)
         heard, limit_us = partition.heard, now - self._span_us
@@ -129,26 +151,27 @@ class AbsentCondition(Condition):
             host = self._hosts[name]
             if host.released_us and now - host.released_us < _RELEASE_US:
                 heard[name] = now
-            elif self._judges_hosts:
+            elif self._covers_hosts:
                 tags = {tag: text for tag, text in host.tags.items() if tag not in OF_ONE_DEVICE}
                 state = self._lifecycle.states[name, "node", name]
                 state.tags = tags | {"entity": "node", "id": name}
-                self._begin(state, host.time_us, "the host")
+                self._fire(state, host.time_us, "the host")
 
     def _check_devices(self, name: str, host: _Host, now: int) -> None:
+        """Fire for each of the host's silent devices, and expire alerts that are a day old."""
         host.checked_us = now
         for key, seen_us in list(host.devices.items()):
             if now - max(seen_us, host.since_us) > self._span_us:
                 del host.devices[key]
-                # One that another has replaced has no subject any more.
+                # A GPU that another has replaced has no state any more.
                 if state := self._lifecycle.states.get((name, *key)):
-                    self._begin(state, seen_us, "the GPU" if key[0] == "gpu" else "the switch")
+                    self._fire(state, seen_us, "the GPU" if key[0] == "gpu" else "the switch")
         for state in self._lifecycle.states.of(name):
             if (alert := state.alerts.get(self.rule.name)) and now - alert.last_us > _EXPIRY_US:
                 how = "it has been gone for a day"
                 self._lifecycle.resolve_all(state, [self.rule.name], now, "expired", how)
 
-    def _begin(self, state: SeriesState, since_us: int, what: str) -> None:
+    def _fire(self, state: SeriesState, since_us: int, what: str) -> None:
         rule = self.rule
         if rule.name in state.alerts:
             return
@@ -156,10 +179,12 @@ class AbsentCondition(Condition):
         values: dict[str, Value] = {"since_us": since_us, "message": rule.message or message}
         tags = state.tags | {"rule": rule.name, "severity": rule.severity or "warning"}
         values |= {"action": rule.action} if rule.action else {}
-        # Timed by its own last sample, so that whoever reads these again makes the same alert.
+        # The time comes from the last sample, so another consumer would make the very same alert.
         alert = Alert(tags, values, "recovered", since_us + self._span_us)
         self._lifecycle.begin(state, rule.name, alert, rule.unless)
 
-    def _end(self, state: SeriesState, time_us: int) -> None:
+    def _resolve(self, state: SeriesState, time_us: int) -> None:
         if self.rule.name in state.alerts:
-            self._lifecycle.resolve_all(state, [self.rule.name], time_us, "recovered", "it is back")
+            self._lifecycle.resolve_all(
+                state, [self.rule.name], time_us, "recovered", "its samples are coming again"
+            )

@@ -1,4 +1,4 @@
-"""Judges for the default rules that need to know more about GPUs than a plain limit can say.
+"""Evaluates the default rules that need to know more about GPUs than a plain limit can say.
 
 Each rule stays an ordinary one, so that a pipeline can tune it like any other.
 """
@@ -15,31 +15,32 @@ from gpustream.alerts.state import Alert, RuleState, SeriesState
 from gpustream.records import Record, Value
 from gpustream.units import format_duration, microseconds
 
-# The fields that say what the hardware allows, and how a message words each rule's value.
+# For each rule's field, these are the fields that cap its baseline, and the wording of its value.
 _PCIE = {
     "pcie_link_width": (("pcie_link_max_width", "pcie_slot_width"), "has {} lanes"),
     "pcie_link_generation": (("pcie_link_max_generation",), "runs at generation {}"),
 }
-_UNMENDED_MEMORY = ("row_remap_pending", "row_remap_failed", "recovery_action")
+_NEEDS_REPAIR = ("row_remap_pending", "row_remap_failed", "recovery_action")
 _NEAR_THE_LIMIT = 0.95
 
 
 class PcieLinkCondition(LevelCondition):
-    """`pcie_narrow` and `pcie_slow`, whose limit is what is usual for the GPU's slot."""
+    """This evaluates `pcie_narrow` and `pcie_slow`, whose limit is the baseline of the GPU's
+    slot."""
 
     def __init__(self, rule: Rule, lifecycle: AlertLifecycle) -> None:
         super().__init__(rule, lifecycle)
-        self._usual_values = Baselines(rule.name, lifecycle)
+        self._baselines = Baselines(rule.name, lifecycle)
         self._usual = Baseline(0, is_own=True)
-        """That of the sample being judged."""
+        """This is the baseline of the GPU whose sample is being evaluated."""
 
     def observe(
         self, state: SeriesState, rule_state: RuleState, sample: Record, value: Number
     ) -> None:
         if self.rule.below == USUAL:
-            usual = self._usual_values.of(state, int(value))
+            usual = self._baselines.of(state, int(value))
             allowed = (sample.values.get(name) for name in _PCIE[self.field][0])
-            most = min((one for one in allowed if isinstance(one, int)), default=usual.value)
+            most = min((cap for cap in allowed if isinstance(cap, int)), default=usual.value)
             self._usual, rule_state.limit = usual, min(usual.value, most)
         super().observe(state, rule_state, sample, value)
 
@@ -62,7 +63,10 @@ class PcieLinkCondition(LevelCondition):
 
 
 class FrozenPowerCondition(LevelCondition):
-    """`power_frozen`. A GPU that reports whole watts can really hold one figure at its limit."""
+    """This evaluates `power_frozen`, but excuses a GPU that is at its power limit.
+
+    A GPU that reports whole watts can really hold one value there.
+    """
 
     def _holds(
         self, rule_state: RuleState, sample: Record, value: Number, clear: Number | None
@@ -74,10 +78,10 @@ class FrozenPowerCondition(LevelCondition):
 
 
 class UncorrectableErrorsCondition(IncreaseCondition):
-    """`ecc_uncorrectable`, which also judges the errors that are there when a GPU is first seen.
+    """This evaluates `ecc_uncorrectable`, including the errors that a GPU has at first sight.
 
     Those may have been contained long ago, so by themselves they are a warning. They are critical
-    if the GPU also says that it is not mended.
+    if the GPU also says that it needs a reset or a repair.
     """
 
     def observe(
@@ -89,33 +93,33 @@ class UncorrectableErrorsCondition(IncreaseCondition):
         is_first_sight = not rule_state.is_first_value_judged and not was_reported
         rule_state.is_first_value_judged = True
         warning_key = f"{rule.name}/at_first_sight/warning"
+        warnings = [warning_key] if warning_key in state.alerts else []
         if (critical := state.alerts.get(rule.name)) and critical.fired_us is not None:
-            self._lifecycle.resolve_superseded(
-                state, [warning_key] * (warning_key in state.alerts), now
-            )
+            self._lifecycle.resolve_superseded(state, warnings, now)
         if not value or critical:
             return
         if not is_first_sight and warning_key not in state.alerts:
             return
-        is_unmended = any(sample.values.get(name) for name in _UNMENDED_MEMORY)
-        if not is_first_sight and not is_unmended:
+        needs_repair = any(sample.values.get(name) for name in _NEEDS_REPAIR)
+        if not is_first_sight and not needs_repair:
             return
         errors = "an uncorrectable ECC error" if value == 1 else f"{value} uncorrectable ECC errors"
         message = f"the GPU has had {errors} since its driver was loaded"
-        message += ", and still needs a reset or a repair" * is_unmended
+        if needs_repair:
+            message += ", and still needs a reset or a repair"
         tags = self._tags(state)
-        if not is_unmended and tags["severity"] == "critical":
+        if not needs_repair and tags["severity"] == "critical":
             tags["severity"] = "warning"
         alert = Alert(tags, self._values(now, message, value), "reset", now, count=value)
-        key = rule.name if is_unmended else warning_key
-        earlier = [warning_key] * (warning_key in state.alerts)
-        self._lifecycle.supersede(state, earlier, key, alert, rule.unless)
+        key = rule.name if needs_repair else warning_key
+        self._lifecycle.supersede(state, warnings, key, alert, rule.unless)
 
     def _on_restart(self, state: SeriesState, time_us: int, value: Number) -> None:
-        """Without persistence mode this count starts again though nothing has been mended."""
+        """Ignore a restart of the count that does not prove a reset, as without persistence
+        mode."""
         if state.lacks_persistence_mode or reset_detection.awaits_reset(state, self.field):
             return
-        # The Xid that was suppressed behind this alert must not take its place.
+        # The Xid that was suppressed by this alert must not take its place.
         for key, alert in list(state.alerts.items()):
             if alert.fired_us is None and alert.until == "reset" and self.name in alert.unless:
                 del state.alerts[key]
@@ -123,12 +127,13 @@ class UncorrectableErrorsCondition(IncreaseCondition):
 
 
 class LinkErrorCondition(IncreaseCondition):
-    """A rule on a link's errors. Training a link causes some, such as 150 replays on an H100.
+    """This evaluates a rule on a link's errors, and leaves out those from bringing the link up.
 
-    So what the counter holds after a boot or a reset, or gains while links start, is not counted.
+    Training a link causes errors, such as 150 replays on an H100. So what the counter holds after a
+    boot or a reset, or gains while links start, is not counted.
     """
 
-    may_restart_unseen = False  # a sum falls deeply when its worst link goes down
+    may_restart_unseen = False  # A sum over all links drops when its worst link goes down.
 
     def observe(
         self, state: SeriesState, rule_state: RuleState, sample: Record, value: Number
@@ -143,14 +148,14 @@ class LinkErrorCondition(IncreaseCondition):
 
 
 class ErrorRateCondition(LinkErrorCondition):
-    """A rule on errors that healthy GPUs have too, so that only their rate is a fault.
+    """This evaluates a rule on errors that healthy GPUs have too, so only their rate is a fault.
 
     Growth over a gap in the samples is spread over that gap, and a trickle of errors does not keep
     the alert firing.
     """
 
     spans = 1
-    """How many of the rule's spans in a row must each have enough errors."""
+    """This many of the rule's `within` spans in a row must each have enough errors."""
 
     def _grow(
         self, state: SeriesState, rule_state: RuleState, now: int, value: Number, amount: Number
@@ -182,7 +187,10 @@ class ErrorRateCondition(LinkErrorCondition):
 
 
 class ErrorStormCondition(ErrorRateCondition):
-    """`ecc_storm`. One weak cell that is read in a loop gives a burst, and a storm goes on."""
+    """This evaluates `ecc_storm`, which must last.
+
+    One weak cell that is read in a loop gives only a short burst.
+    """
 
     spans = 3
 
@@ -204,4 +212,4 @@ GPU_CONDITIONS: dict[str, type[FieldCondition]] = {
     "nvlink_recoveries_successful": LinkErrorCondition,
     "nvlink_recoveries_failed": LinkErrorCondition,
 }
-"""By the name of the default rule."""
+"""This maps the name of a default rule to the class that evaluates it."""

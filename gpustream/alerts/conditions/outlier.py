@@ -1,9 +1,10 @@
-"""The `outlier` rule: a GPU that stays far from its peers."""
+"""Evaluates the `outlier` condition: a GPU's value stays far from that of its peers."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gpustream import events
 from gpustream.alerts.conditions.base import FieldCondition
 from gpustream.alerts.lifecycle import AlertLifecycle
 from gpustream.alerts.rules import Number, Rule, show
@@ -13,6 +14,7 @@ from gpustream.records import Record
 from gpustream.units import format_duration, microseconds
 
 _LEAST_PEERS = 3
+# A firing alert resolves only within this share of the distance, so that it does not flap.
 _CLEAR_SHARE = 0.75
 _LONGEST_INTERVAL_US = 90_000_000
 # A job's records say which GPUs are peers. This is twice the usual time between two of them.
@@ -31,14 +33,17 @@ class _Reading(NamedTuple):
 @dataclass(slots=True)
 class _Host:
     poll: dict[str, _Reading] = field(default_factory=dict)
-    """By GPU. They are compared once it is over, as a busy GPU changes from one to the next."""
+    """These are the readings of the poll in progress, by GPU. Only readings of one poll are
+    compared, because a busy GPU's values change from one poll to the next."""
     jobs: dict[str, list[str]] = field(default_factory=dict)
-    """The names of each one's devices."""
+    """For each running job, these are the names of its devices."""
     jobs_of: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """By GPU, worked out from `jobs` when first needed."""
+    """For each GPU, these are its jobs. This is worked out from `jobs` when it is first needed."""
 
 
 class OutlierCondition(FieldCondition):
+    """This compares the GPUs of one model and one job with their median, after each poll."""
+
     def __init__(self, rule: Rule, lifecycle: AlertLifecycle) -> None:
         super().__init__(rule, lifecycle)
         assert rule.outlier
@@ -50,23 +55,24 @@ class OutlierCondition(FieldCondition):
         return super().look_back_us() + _JOB_RECORDS_US
 
     def inherit(self, old: "OutlierCondition") -> None:
+        """Take over, at a reload, which GPUs each running job has."""
         self._hosts.update({name: _Host(jobs=host.jobs) for name, host in old._hosts.items()})
 
     def forget(self, host: str) -> None:
         self._hosts.pop(host, None)
 
     def note_job_change(self, record: Record) -> None:
-        """Any record but a sample."""
+        """Update which GPUs are peers, if this event or `job` record starts or ends a job."""
         what = record.values.get("state") if record.kind == "job" else record.tags.get("event")
-        if what not in ("running", "job_start", "ended", "job_stop", "boot"):
+        if what not in ("running", events.JOB_START, "ended", events.JOB_STOP, events.BOOT):
             return
         host, job = self._hosts[record.tags["host"]], record.tags["id"]
         host.jobs_of.clear()
-        if what == "boot":
+        if what == events.BOOT:
             host.jobs.clear()
             return
         known = host.jobs.pop(job, [])
-        if what in ("running", "job_start"):
+        if what in ("running", events.JOB_START):
             named = str(record.values.get("devices", "")).split(",")
             host.jobs[job] = named if what == "running" else [*{*known, *named}]
         if len(host.jobs) > _MOST_JOBS:
@@ -80,20 +86,23 @@ class OutlierCondition(FieldCondition):
             return
         host, now = self._hosts[name], sample.time_us
         if before := host.poll.get(gpu):
+            # This GPU's second reading ends the poll. Other readings belong to that poll if they
+            # are within half an interval of its first.
             half_us = (now - before.time_us) // 2
             readings, host.poll = host.poll, {}
-            over = []
+            finished = []
             for other, reading in readings.items():
                 if reading.time_us > before.time_us + half_us:
                     host.poll[other] = reading
                 elif reading.time_us >= before.time_us - half_us:
-                    over.append(reading)
-            self._compare(host, over)
+                    finished.append(reading)
+            self._compare(host, finished)
         self._note_when(rule_state, sample)
         if len(host.poll) < _MOST_IN_A_POLL:
             host.poll[gpu] = _Reading(state, rule_state, now, value)
 
     def _compare(self, host: _Host, readings: list[_Reading]) -> None:
+        """Sort one poll's readings into groups of peers, and evaluate each against its group."""
         groups = defaultdict(list)
         for reading in readings:
             tags = reading.state.tags
@@ -105,22 +114,29 @@ class OutlierCondition(FieldCondition):
                 groups[jobs, tags["entity"], tags.get("model")].append(reading)
         for group in groups.values():
             values = sorted([reading.value for reading in group])
-            # Both medians, so that two halves that differ are no outliers.
+            # With an even count there are two middle values, and anything between them is normal.
+            # So if the GPUs fall into two equal halves, neither half is an outlier.
             low, high = values[(len(values) - 1) // 2], values[len(values) // 2]
             for reading in group:
                 if len(group) < _LEAST_PEERS:
                     self._leave_out(reading)
                 else:
-                    self._judge(reading, min(max(reading.value, low), high), len(group) - 1)
+                    self._evaluate(reading, min(max(reading.value, low), high), len(group) - 1)
 
     @staticmethod
     def _jobs_of(host: _Host, tags: dict[str, str]) -> tuple[str, ...]:
+        """Return the ids of the jobs that hold the GPU with these tags."""
         if (jobs := host.jobs_of.get(tags["id"])) is None:
-            own = (j for j, names in host.jobs.items() if any(names_device(n, tags) for n in names))
-            jobs = host.jobs_of[tags["id"]] = tuple(sorted(own))
+            holders = (
+                job
+                for job, names in host.jobs.items()
+                if any(names_device(name, tags) for name in names)
+            )
+            jobs = host.jobs_of[tags["id"]] = tuple(sorted(holders))
         return jobs
 
-    def _judge(self, reading: _Reading, usual: Number, peers: int) -> None:
+    def _evaluate(self, reading: _Reading, usual: Number, peers: int) -> None:
+        """Fire, renew or resolve a GPU's alert, given the value that is usual among its peers."""
         rule, (state, rule_state, now, value) = self.rule, reading
         alert = state.alerts.get(rule.name)
         side = "below" if value < usual else "above"
@@ -150,7 +166,10 @@ class OutlierCondition(FieldCondition):
             self._lifecycle.begin(state, rule.name, alert, rule.unless)
 
     def _leave_out(self, reading: _Reading) -> None:
-        """A wait for `for` goes on, as a busy GPU pauses now and then."""
+        """Skip a GPU that cannot be compared in this poll, and expire its alert if that lasts.
+
+        Its wait for `for` goes on, because even a busy GPU pauses now and then.
+        """
         alert = reading.state.alerts.get(self.rule.name)
         if alert and reading.time_us - alert.last_us >= self._hold_us:
             how = "the GPU is no longer compared, as it has too few peers or its `when` has ended"

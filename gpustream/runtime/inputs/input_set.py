@@ -11,6 +11,8 @@ from gpustream.sources.base import Batch, Source
 
 
 class Input(Protocol):
+    """This is what all the kinds of input have in common."""
+
     def take(self, source: str, batch: Batch, acknowledge: Callable[[object], None]) -> None:
         """Commit a batch of the named source, and advance the transforms' time to suit it.
 
@@ -27,6 +29,7 @@ class InputSet:
         self.recorded = RecordedInput(pipeline)
 
     def for_source(self, source: Source) -> Input:
+        """Return the input that commits this source's batches."""
         if source.traits.is_partitioned:
             return self.partitioned
         return self.live if source.live else self.recorded

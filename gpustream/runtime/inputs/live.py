@@ -70,6 +70,7 @@ class LiveInput:
         return {"boot_id": self._boot_id, "time_us": time_us}
 
     def restore(self, saved: State) -> None:
+        """Take up what `state` returned in the last run."""
         self._boot_id, self._saved_time_us = saved.get("boot_id"), saved.get("time_us")
 
     def begin(self, is_late: bool = False) -> None:

@@ -213,9 +213,9 @@ class PartitionedInput:
             if (host := alert.tags["host"]) not in partition.hosts and not self.is_sampled(host):
                 partition.hosts[host] = _Host(alert.time_us, alert.time_us)
         pipeline.sinks.inherit(firing, pipeline.filters_out)
-        own = [handed.alert for handed in handed_alerts if handed.is_own]
-        pipeline.commit([], TakeOver(partition.hosts.keys(), own))
-        if own:  # The previous owner may have had a rule that this pipeline lacks.
+        raised_here = [handed.alert for handed in handed_alerts if handed.is_own]
+        pipeline.commit([], TakeOver(partition.hosts.keys(), raised_here))
+        if raised_here:  # The previous owner may have had a rule that this pipeline lacks.
             pipeline.resolve_orphans()
 
     def _new_safe_offsets(

@@ -1,4 +1,4 @@
-"""The rule `gpu_missing`: the node has fewer GPUs than it should.
+"""Evaluates the rule `gpu_missing`: the node has fewer GPUs than it should.
 
 There are three kinds of evidence. `expect_gpus` gives a number. An `inventory` event names a GPU
 that this machine has had, or that is on its bus, and that the driver does not list. And a GPU that
@@ -24,17 +24,19 @@ _UNCONFIRMED_SECONDS = 90
 
 
 class MissingGpus:
+    """This keeps the list of missing GPUs in the node's state, and fires one alert for all."""
+
     def __init__(self, rule: Rule, lifecycle: AlertLifecycle) -> None:
         self.rule, self._lifecycle = rule, lifecycle
         self._expected = int(rule.below or 0)
 
     def note_missing(self, node: SeriesState, gpu_tags: dict[str, str], is_confirmed: bool) -> None:
-        """`is_confirmed` is for a GPU that its driver is known not to list."""
+        """Add a GPU to the missing ones. `is_confirmed` means that its driver does not list it."""
         node.missing[gpu_tags["id"]] = {tag: gpu_tags[tag] for tag in _IDENTITY if tag in gpu_tags}
         node.is_missing_confirmed |= is_confirmed
 
     def note_sample(self, node: SeriesState, sample: Record) -> None:
-        """A GPU that gives a sample is not missing, and a new one replaces that at its address."""
+        """Take this GPU off the list, and any that it has replaced at the same PCI address."""
         node.missing.pop(sample.tags["id"], None)
         is_new = not self._lifecycle.states[sample.series].is_sampled
         for name, gpu in list(node.missing.items()):
@@ -42,6 +44,8 @@ class MissingGpus:
                 del node.missing[name]
 
     def note_boot(self, node: SeriesState, unusable: list[SeriesState]) -> None:
+        """Treat the GPUs that were unusable before a reboot as missing, until each gives a
+        sample."""
         for gpu in unusable:
             self.note_missing(node, gpu.tags, is_confirmed=False)
         node.is_missing_confirmed = False
@@ -49,6 +53,8 @@ class MissingGpus:
         node.rule_states.pop(self.rule.name, None)
 
     def needs_evaluation(self, node: SeriesState) -> bool:
+        """Return False for a node of which nothing is expected or pending, which is the usual
+        case."""
         return bool(self._expected or node.missing or node.reboot_did_not_help or node.alerts)
 
     def evaluate(
@@ -56,13 +62,17 @@ class MissingGpus:
         node: SeriesState,
         sampled: SampledGpus,
         time_us: int,
-        paged: Collection[str],
+        lost: Collection[str],
         at_once: bool,
     ) -> None:
-        """`paged` has the GPUs whose own alert says that they are lost. They need no second."""
+        """Fire, update or resolve the alert.
+
+        The GPUs in `lost` have their own alerts, so they do not make this one fire. With `at_once`,
+        the rule's `for` is skipped.
+        """
         rule, lifecycle, name = self.rule, self._lifecycle, self.rule.name
         alert, rule_state = node.alerts.get(name), node.rule_states.setdefault(name, RuleState())
-        accounted_for = () if alert else paged
+        accounted_for = () if alert else lost
         present = max(len(sampled.present().union(accounted_for)), sampled.listed)
         absent = [gpu for gpu in node.missing.values() if gpu["id"] not in accounted_for]
         expected = self._expected or present + len(absent)
@@ -95,12 +105,14 @@ class MissingGpus:
         alert = Alert(tags, {"since_us": since_us} | values, "recovered", time_us, gap_us=SECOND_US)
         alert.can_be_accepted = not self._expected
         lifecycle.begin(node, name, alert, rule.unless)
-        # No sample will end these, and they name the GPU by an index that is another's now.
-        for gpu in (lifecycle.states[tags["host"], "gpu", one["id"]] for one in absent):
-            keys = [key for key, own in gpu.alerts.items() if own.until == "recovered"]
+        # No sample will ever resolve a missing GPU's own alerts, and the index that they show now
+        # belongs to another GPU.
+        for gpu in (lifecycle.states[tags["host"], "gpu", entry["id"]] for entry in absent):
+            keys = [key for key, other in gpu.alerts.items() if other.until == "recovered"]
             lifecycle.resolve_superseded(gpu, keys, time_us)
 
     def blind_spot(self, node: SeriesState, sampled: SampledGpus | None) -> str | None:
+        """Return why the node cannot be called healthy, even if the alert has not fired yet."""
         if self._expected:
             present = len(sampled.present()) if sampled and sampled.is_counted else self._expected
             is_short = present < self._expected
@@ -123,6 +135,7 @@ class MissingGpus:
 
 
 def _describe(gpus: list[dict[str, str]]) -> str:
+    """Name GPUs as a technician would look for them: by model, serial and PCI address."""
     named = []
     for gpu in gpus[:_MOST_NAMED]:
         words = [gpu.get("model", "the GPU")]
@@ -131,4 +144,4 @@ def _describe(gpus: list[dict[str, str]]) -> str:
         elif gpu["id"] != gpu.get("pci"):
             words.append(f"with id {gpu['id']}")
         named.append(" ".join(words) + (f" at {gpu['pci']}" if "pci" in gpu else ""))
-    return ", ".join(named) + ", and more" * (len(gpus) > _MOST_NAMED)
+    return ", ".join([*named, "and more"] if len(gpus) > _MOST_NAMED else named)

@@ -40,9 +40,11 @@ class JobAlerts:
         """For each host, GPU and job, this is the time of the job's last application Xid there."""
 
     def snapshot(self) -> dict[str, Any]:
+        """Return the rules' state, and the recent application Xids of each GPU."""
         return self.engine.snapshot() | {"faulted": self._last_xids}
 
     def restore(self, snapshot: Any) -> None:
+        """Carry on from what `snapshot` returned in an earlier run."""
         self.engine.restore(snapshot)
         saved = msgspec.convert(snapshot["faulted"], dict[str, dict[str, dict[str, int]]])
         self._last_xids = saved | self._last_xids

@@ -1,4 +1,16 @@
-"""Fills Options from a document, typing each scalar by the option that it fills."""
+"""Builds `Options` objects from a YAML tree, and reports every value that is wrong.
+
+The decoder walks an options class and the tree together. Each option's annotation says what shape
+its node must have, and how to convert its text. Variables are replaced just before that conversion.
+
+A bad value does not stop the walk. `report` records a `Problem` and returns `Invalid`, which is
+raised to abandon that one value. The enclosing list or mapping catches it, checks its other items,
+and only then raises `Invalid` itself. So one run lists all of a file's problems.
+
+Messages must never show a secret. They quote a value as the file has it, before variables are
+replaced. The values of `Secret` options are not quoted at all, and anything else that looks like a
+credential is cut out.
+"""
 
 import dataclasses
 import re
@@ -35,33 +47,37 @@ _KEY = re.compile(r"\s*[^\s:=]*")
 
 
 class Invalid(Exception):
-    """This value cannot be made. Why has been recorded."""
+    """A value cannot be decoded. The reason has already been added to the list of problems."""
 
 
 @dataclass(frozen=True)
 class Location:
-    """A node, and how a message refers to it."""
+    """This is a node of the tree, with the label and line by which a message refers to it."""
 
     node: Node
     label: str = ""
     line: int = 0
 
     def at(self, *place: str | int) -> "Location":
-        """As far along `place` as the file goes."""
-        spot = self
+        """Return the location that these keys and indexes lead to, or the nearest that the file
+        has.
+        """
+        location = self
         for step in place:
-            node = spot.node
+            node = location.node
             if isinstance(node, Mapping) and isinstance(step, str):
-                label = f"{spot.label}.{shorten(step, 60)}".removeprefix(".")
-                line = node.key_lines.get(step, spot.line)
-                spot = Location(node.items.get(step, Mapping(line)), label, line)
+                label = f"{location.label}.{shorten(step, 60)}".removeprefix(".")
+                line = node.key_lines.get(step, location.line)
+                location = Location(node.items.get(step, Mapping(line)), label, line)
             elif isinstance(node, Sequence) and isinstance(step, int):
-                spot = Location(node.items[step], f"{spot.label}[{step}]", node.items[step].line)
-        return spot
+                location = Location(
+                    node.items[step], f"{location.label}[{step}]", node.items[step].line
+                )
+        return location
 
 
 class OptionsDecoder:
-    """Goes on past a problem, so that one run lists them all."""
+    """This decodes the values of one file, and adds what is wrong with them to `problems`."""
 
     def __init__(self, folder: Path, problems: list[Problem]) -> None:
         self._folder = folder
@@ -71,43 +87,54 @@ class OptionsDecoder:
         self._secrets: set[Scalar] = set()
 
     def report(
-        self, spot: Location, message: str, fatal: bool = True, quote: bool = True
+        self, location: Location, message: str, fatal: bool = True, quote: bool = True
     ) -> Invalid:
-        """A value is shown as the file has it, so never the content of a variable."""
-        parts = [spot.label, message]
-        node = spot.node
+        """Record a problem, and return an `Invalid` for the caller to raise.
+
+        With `quote`, the message shows the value as the file has it, so never the contents of a
+        variable.
+        """
+        parts = [location.label, message]
+        node = location.node
         if quote and isinstance(node, Scalar) and node.text and node not in self._secrets:
             shown = _AFTER_THE_SERVER.sub(r"\1...", _CREDENTIALS.sub("...", node.text[:2000]))
             parts.insert(1, repr(shorten(shown, 80)))
-        self._problems.append(Problem(spot.line, ": ".join(filter(None, parts)), fatal))
+        self._problems.append(Problem(location.line, ": ".join(filter(None, parts)), fatal))
         return Invalid()
 
-    def options(self, spot: Location, kind: type[_Options], others: Iterable[str] = ()) -> _Options:
-        """`others` are keys that the caller reads itself."""
-        node = self.require(spot, Mapping)
+    def options(
+        self, location: Location, kind: type[_Options], others: Iterable[str] = ()
+    ) -> _Options:
+        """Decode a mapping into the class `kind`. The caller reads the keys in `others`."""
+        node = self.require(location, Mapping)
         options = declared(cast(Any, kind))
         known = [*options, *others]
-        arguments, valid, misspelt = {}, True, ""
+        arguments = {}
+        valid = True
+        # A required key that is only misspelt is not also reported as missing.
+        suggestions = ""
         for key in node.items:
             if key not in known:
                 advice = _advise_on_key(key, known)
-                misspelt += advice if advice.startswith("did") else ""
-                # A password can pass for a key: after a mistyped colon, or a comma of its own.
+                if advice.startswith("did"):
+                    suggestions += advice
+                # Part of a password can become a key, after a mistyped colon or a comma in the
+                # password.
                 message = f"unknown key {shorten(_KEY.findall(key)[0], 60)!r}; {advice}"
                 if _is_bare_word(node, key) and any(_has_secret(d[1]) for d in options.values()):
                     message = "a key with no value; inside { }, quote text that has a comma"
-                self.report(Location(node, spot.label, node.key_lines[key]), message)
+                self.report(Location(node, location.label, node.key_lines[key]), message)
                 valid = False
         for key, (name, annotation, required) in options.items():
             try:
                 if key in node.items:
-                    self._check_credential(spot.at(key), annotation, is_optional=not required)
-                if key in node.items and not self._is_absent(spot.at(key)):
-                    arguments[name] = self.value(spot.at(key), annotation)
+                    self._check_credential(location.at(key), annotation, is_optional=not required)
+                if key in node.items and not self._is_absent(location.at(key)):
+                    arguments[name] = self.value(location.at(key), annotation)
                 elif required:
-                    if repr(key) in misspelt:
+                    if repr(key) in suggestions:
                         raise Invalid
-                    raise self.report(spot.at(key), "is required, and is missing or empty")
+                    raise self.report(location.at(key), "is required, and is missing or empty")
             except Invalid:
                 valid = False
         if not valid:
@@ -115,70 +142,82 @@ class OptionsDecoder:
         try:
             return kind(**arguments)
         except OptionError as error:
-            raise self.report(spot.at(*error.place), str(error)) from None
+            raise self.report(location.at(*error.place), str(error)) from None
 
-    def value(self, spot: Location, annotation: Any) -> Any:
+    def value(self, location: Location, annotation: Any) -> Any:
+        """Decode a node into the type that `annotation` describes, or raise Invalid."""
         origin, arguments = get_origin(annotation), get_args(annotation)
         if origin is Annotated:
-            return self._annotated(spot, arguments[0], arguments[1:])
+            return self._annotated(location, arguments[0], arguments[1:])
         if origin in (Union, types.UnionType):
-            return self._union(spot, [kind for kind in arguments if kind is not type(None)])
+            return self._union(location, [kind for kind in arguments if kind is not type(None)])
         if origin in (tuple, list):
-            return origin(self._list(spot, arguments[0]))
+            return origin(self._list(location, arguments[0]))
         if origin is dict:
-            return self._dict(spot, *arguments)
+            return self._dict(location, *arguments)
         if _shape(annotation) is Mapping:
-            return self.options(spot, annotation)
+            return self.options(location, annotation)
         if annotation is Secret:
-            self._secrets.add(self.require(spot, Scalar))
+            self._secrets.add(self.require(location, Scalar))
         return self._apply(
-            spot, lambda text: parse_scalar(text, annotation, self._folder), self._text(spot)
+            location,
+            lambda text: parse_scalar(text, annotation, self._folder),
+            self._text(location),
         )
 
-    def require(self, spot: Location, shape: Any) -> Any:
-        if not isinstance(spot.node, shape):
-            raise self.report(spot, f"expected {_SHAPES[shape]}", quote=False)
-        return spot.node
+    def require(self, location: Location, shape: Any) -> Any:
+        """Return the location's node, or report it and raise Invalid if its shape is wrong."""
+        if not isinstance(location.node, shape):
+            raise self.report(location, f"expected {_SHAPES[shape]}", quote=False)
+        return location.node
 
-    def _annotated(self, spot: Location, base: Any, steps: tuple[Any, ...]) -> Any:
+    def _annotated(self, location: Location, base: Any, steps: tuple[Any, ...]) -> Any:
+        """Decode an `Annotated` value, and pass it through each of the annotation's checks."""
         parser = next((step for step in steps if isinstance(step, FromText)), None)
         value = (
-            self._apply(spot, parser.parse, self._text(spot)) if parser else self.value(spot, base)
+            self._apply(location, parser.parse, self._text(location))
+            if parser
+            else self.value(location, base)
         )
         for step in filter(callable, steps):
-            value = self._apply(spot, step, value)
+            value = self._apply(location, step, value)
         return value
 
-    def _apply(self, spot: Location, step: Callable[[Any], Any], value: Any) -> Any:
+    def _apply(self, location: Location, step: Callable[[Any], Any], value: Any) -> Any:
+        """Return `step(value)`, and report any ValueError as a problem at this location."""
         try:
             return step(value)
         except ValueError as error:
-            raise self.report(spot, str(error)) from None
+            raise self.report(location, str(error)) from None
 
-    def _union(self, spot: Location, kinds: list[Any]) -> Any:
-        """The first that takes the value. If none does, the last one's complaint stands."""
-        fitting = [kind for kind in kinds if isinstance(spot.node, _shape(kind))] or kinds
+    def _union(self, location: Location, kinds: list[Any]) -> Any:
+        """Decode a value as the first type that accepts it. If none does, report the last error."""
+        fitting = [kind for kind in kinds if isinstance(location.node, _shape(kind))] or kinds
         for kind in fitting[:-1]:
             known = len(self._problems)
             try:
-                return self.value(spot, kind)
+                return self.value(location, kind)
             except Invalid:
                 del self._problems[known:]
-        return self.value(spot, fitting[-1])
+        return self.value(location, fitting[-1])
 
-    def _list(self, spot: Location, kind: Any) -> list[Any]:
-        if isinstance(spot.node, Scalar) and _shape(kind) is Scalar:
-            return [self.value(spot, kind)]
-        items = [spot.at(number) for number in range(len(self.require(spot, Sequence).items))]
+    def _list(self, location: Location, kind: Any) -> list[Any]:
+        """Decode a list. A single value counts as a list of one."""
+        if isinstance(location.node, Scalar) and _shape(kind) is Scalar:
+            return [self.value(location, kind)]
+        items = [
+            location.at(number) for number in range(len(self.require(location, Sequence).items))
+        ]
         for item in items:
             self._check_credential(item, kind)
         return self._each([(item, kind) for item in items])
 
-    def _dict(self, spot: Location, key_kind: Any, kind: Any) -> dict[Any, Any]:
+    def _dict(self, location: Location, key_kind: Any, kind: Any) -> dict[Any, Any]:
+        """Decode a mapping with free keys, leaving out those whose value is absent."""
         pairs = []
-        for key in self.require(spot, Mapping).items:
-            item = spot.at(key)
-            name = Location(Scalar(item.line, key), spot.label, item.line)
+        for key in self.require(location, Mapping).items:
+            item = location.at(key)
+            name = Location(Scalar(item.line, key), location.label, item.line)
             if _has_secret(kind):
                 # With a mistyped colon, the secret is part of the key and the value is absent.
                 self._secrets.add(self.require(name, Scalar))
@@ -189,36 +228,40 @@ class OptionsDecoder:
         values = self._each(pairs)
         return dict(zip(values[::2], values[1::2], strict=True))
 
-    def _check_credential(self, spot: Location, annotation: Any, is_optional: bool = False) -> None:
+    def _check_credential(
+        self, location: Location, annotation: Any, is_optional: bool = False
+    ) -> None:
         """Report a credential that would be turned off, or made guessable, by accident."""
-        if not (isinstance(spot.node, Scalar) and _is_credential(annotation)):
+        if not (isinstance(location.node, Scalar) and _is_credential(annotation)):
             return
-        if not spot.node.text and is_optional and _has_secret(annotation):
-            # A template leaves this behind, and so does a password that begins with #.
+        if not location.node.text and is_optional and _has_secret(annotation):
+            # An unfilled template gives an empty value, and so does a password that begins with #.
             advice = "give it in quotes, or remove the key"
-            self.report(spot, f"is empty, so none is used; {advice}", fatal=False)
+            self.report(location, f"is empty, so none is used; {advice}", fatal=False)
         try:
-            check_credential(spot.node.text or "")
+            check_credential(location.node.text or "")
         except ValueError as error:
-            raise self.report(spot, str(error), quote=False) from None
+            raise self.report(location, str(error), quote=False) from None
 
     def _each(self, pairs: list[tuple[Location, Any]]) -> list[Any]:
+        """Decode several values. If any is bad, raise Invalid only after all have been checked."""
         values, valid = [], True
-        for spot, kind in pairs:
+        for location, kind in pairs:
             try:
-                values.append(self.value(spot, kind))
+                values.append(self.value(location, kind))
             except Invalid:
                 valid = False
         if not valid:
             raise Invalid
         return values
 
-    def _is_absent(self, spot: Location) -> bool:
-        """Null, or empty as `${NAME:-}` can be."""
-        return isinstance(spot.node, Scalar) and self._substitute(spot.node) == ""
+    def _is_absent(self, location: Location) -> bool:
+        """Return whether a value is null or empty, as `${NAME:-}` can be."""
+        return isinstance(location.node, Scalar) and self._substitute(location.node) == ""
 
     def _substitute(self, node: Scalar) -> str | ValueError:
-        # Once for each node: `${file:...}` may name a pipe.
+        """Return a scalar's text with its variables replaced, or the error that prevents that."""
+        # Replace only once for each node, since `${file:...}` may name a pipe.
         if "${" not in (node.text or ""):
             return node.text or ""
         if node not in self._texts:
@@ -228,45 +271,52 @@ class OptionsDecoder:
                 self._texts[node] = error
         return self._texts[node]
 
-    def _text(self, spot: Location) -> str:
-        text = self._substitute(self.require(spot, Scalar))
+    def _text(self, location: Location) -> str:
+        """Return a scalar's final text, or report why it cannot be used and raise Invalid."""
+        text = self._substitute(self.require(location, Scalar))
         if isinstance(text, ValueError):
-            raise self.report(spot, str(text), quote=False)
+            raise self.report(location, str(text), quote=False)
         if not text:
-            raise self.report(spot, "is empty")
+            raise self.report(location, "is empty")
         if re.search(r"[\0\ud800-\udfff]", text):
-            raise self.report(spot, "holds a NUL or bytes that are not UTF-8")
+            raise self.report(location, "holds a NUL or bytes that are not UTF-8")
         return text
 
 
 def _advise_on_key(key: str, known: list[str]) -> str:
+    """Return advice for an unknown key: a fix for its punctuation, or the nearest known key."""
     if ":" in key or "\N{NO-BREAK SPACE}" in key:
         return "a key needs an ordinary space after its colon, and only ordinary ones before it"
     return "write `key: value`" if "=" in key else hint(key, known)
 
 
 def _is_bare_word(node: Mapping, key: str) -> bool:
+    """Return whether a key has no colon or value, as when a comma splits text inside { }."""
     value = node.items[key]
     return isinstance(value, Scalar) and value.text is None and ":" not in key
 
 
 def _has_secret(annotation: Any) -> bool:
+    """Return whether an annotation is `Secret`, or has it among its arguments."""
     return annotation is Secret or any(map(_has_secret, get_args(annotation)))
 
 
 def _is_credential(annotation: Any) -> bool:
-    """A group such as `tls` counts too, since an empty variable in its place would turn it off."""
+    """Return whether the stricter rules for credentials apply to an option.
+
+    They apply to a group such as `tls` too, since an empty variable in its place would turn it off.
+    """
     if annotation is Secret or annotation is Credential:
         return True
     if isinstance(annotation, type) and issubclass(annotation, Options):
-        # Only its own options are looked at, as a plugin's group may contain itself.
-        return any(_has_secret(own) for _, own, _ in declared(cast(Any, annotation)).values())
+        # Only the group's direct options are looked at, as a plugin's group may contain itself.
+        return any(_has_secret(kind) for _, kind, _ in declared(cast(Any, annotation)).values())
     return any(map(_is_credential, get_args(annotation)))
 
 
 @cache
 def declared(kind: Any) -> dict[str, tuple[str, Any, bool]]:
-    """By key: the attribute, its annotation, and whether it is required."""
+    """Map each option's YAML key to its attribute, its annotation and whether it is required."""
     annotations = get_type_hints(kind, include_extras=True)
     return {
         field.name.removesuffix("_"): (
@@ -279,6 +329,7 @@ def declared(kind: Any) -> dict[str, tuple[str, Any, bool]]:
 
 
 def _shape(annotation: Any) -> type[Node]:
+    """Return the kind of node that an option with this annotation is written as."""
     origin = get_origin(annotation)
     if origin is Annotated:
         return _shape(get_args(annotation)[0])

@@ -1,4 +1,4 @@
-"""Component types by name. Each is imported only when a pipeline uses it."""
+"""Finds a component's class by its `type`. Each is imported only when a pipeline uses it."""
 
 from pkgutil import resolve_name
 from typing import Literal, get_type_hints
@@ -56,11 +56,14 @@ _BASES: dict[Role, tuple[type[Component], ...]] = {
 
 
 def find(role: Role, name: str) -> type[Component]:
-    """Built in, or else from the entry point group `gpustream.<role>`. Raises ValueError."""
+    """Return the class for a component type, or raise ValueError with advice.
+
+    Built-in types come first. Any other is a plugin, from the entry point group `gpustream.<role>`.
+    """
     if name in BUILT_IN[role]:
         built_in: type[Component] = resolve_name(f"gpustream.{role}.{BUILT_IN[role][name]}")
         return built_in
-    from importlib.metadata import entry_points  # slow, and seldom needed
+    from importlib.metadata import entry_points  # This import is slow, and seldom needed.
 
     plugins = entry_points(group=f"gpustream.{role}")
     if name not in plugins.names:
@@ -81,9 +84,11 @@ def find(role: Role, name: str) -> type[Component]:
 
 
 def options_class(component: type[Component]) -> type[Options]:
+    """Return the class of a component's options, from the annotation of its `options`."""
     found: type[Options] = get_type_hints(component)["options"]
     return found
 
 
 def is_built_in(component: Component) -> bool:
+    """Return whether a component is part of gpustream, rather than a plugin."""
     return type(component).__module__.startswith("gpustream.")

@@ -1,4 +1,4 @@
-"""Text to the plain types of options. Errors leave the value out, as it may be secret."""
+"""Converts text to the simple types of options. Errors omit the value, since it may be secret."""
 
 import math
 import os
@@ -13,8 +13,10 @@ _TRUE, _FALSE = ("true", "yes", "on"), ("false", "no", "off")
 
 
 def parse_scalar(text: str, kind: Any, folder: Path) -> Any:
+    """Return text as a value of the type `kind`, or raise ValueError. Paths start from `folder`."""
     if get_origin(kind) is Literal:
-        if text in get_args(kind):  # two may differ only in case
+        if text in get_args(kind):
+            # Try an exact match first, as two choices may differ only in case.
             return text
         choices = {str(choice).lower(): choice for choice in get_args(kind)}
         if text.lower() not in choices:
@@ -28,7 +30,8 @@ def parse_scalar(text: str, kind: Any, folder: Path) -> Any:
 
 
 def path_from(folder: Path, text: str) -> Path:
-    return folder / os.path.expanduser(text)  # noqa: PTH111 - Path's raises for an unknown user
+    """Return a path with `~` expanded. A relative path starts from `folder`."""
+    return folder / os.path.expanduser(text)  # noqa: PTH111 - Path's raises if no such user
 
 
 def _integer(text: str) -> int:

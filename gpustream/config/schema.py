@@ -1,4 +1,4 @@
-"""The JSON Schema of a pipeline file, for editors. `validate` checks more than a schema can."""
+"""Builds the JSON Schema of a pipeline file, for editors. `validate` checks more than it can."""
 
 import ast
 import inspect
@@ -19,7 +19,8 @@ Schema = dict[str, Any]
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
 _TEXT = {"type": ["string", "number", "boolean"]}
-# An editor's YAML types a scalar by its looks, where gpustream goes by the option.
+# An editor guesses a scalar's type from its text, while gpustream takes it from the option. So
+# these accept every type that an editor might guess.
 _SCALARS: dict[object, Schema] = {
     **dict.fromkeys((str, Path, Secret), _TEXT),
     int: {"type": ["integer", "string"], "pattern": r"^-?(0x)?[0-9a-fA-F_]+$|\$\{"},
@@ -35,6 +36,7 @@ _WITH_UNITS: dict[object, Schema] = {
 
 
 def schema() -> Schema:
+    """Return the schema of a whole pipeline file, with every built-in component."""
     root = _mapping(Settings)
     root["properties"] |= {role: {"$ref": f"#/definitions/{role}"} for role in registry.BUILT_IN}
     return {
@@ -49,7 +51,7 @@ def schema() -> Schema:
 
 @cache
 def descriptions(kind: type) -> dict[str, str]:
-    """By attribute: the docstring below it, in this class or one that it inherits from."""
+    """Return the docstring of each option of a class, inherited ones too, keyed by attribute."""
     found: dict[str, str] = {}
     for base in reversed(kind.__mro__):
         if base.__module__.startswith("gpustream.") and issubclass(base, Options):
@@ -63,7 +65,7 @@ def descriptions(kind: type) -> dict[str, str]:
 
 
 def _components(role: registry.Role) -> Schema:
-    """A type that is not built in may be a plugin's, and so may have any options."""
+    """Return the schema of a list of components. An unknown type may be a plugin, so it passes."""
     cases = []
     for name in registry.BUILT_IN[role]:
         options = _mapping(registry.options_class(registry.find(role, name)))
@@ -78,11 +80,16 @@ def _components(role: registry.Role) -> Schema:
 
 
 def _mapping(kind: Any) -> Schema:
+    """Return the schema of a class of options."""
     properties = {}
     for key, (name, annotation, required) in declared(kind).items():
-        own = _of(annotation) if required else {"anyOf": [_of(annotation), {"type": "null"}]}
+        option = (
+            _schema_of(annotation)
+            if required
+            else {"anyOf": [_schema_of(annotation), {"type": "null"}]}
+        )
         text = descriptions(kind).get(name)
-        properties[key] = own | {"description": text} if text else own
+        properties[key] = option | {"description": text} if text else option
     return {
         "type": "object",
         "properties": properties,
@@ -91,18 +98,19 @@ def _mapping(kind: Any) -> Schema:
     }
 
 
-def _of(annotation: Any) -> Schema:
+def _schema_of(annotation: Any) -> Schema:
+    """Return the schema of one option, from its annotation."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         parser = next((step.parse for step in arguments if isinstance(step, FromText)), None)
-        return _WITH_UNITS.get(parser, _TEXT) if parser else _of(arguments[0])
+        return _WITH_UNITS.get(parser, _TEXT) if parser else _schema_of(arguments[0])
     if origin in (Union, types.UnionType):
-        return {"anyOf": [_of(kind) for kind in arguments if kind is not type(None)]}
+        return {"anyOf": [_schema_of(kind) for kind in arguments if kind is not type(None)]}
     if origin in (tuple, list):
-        many = {"type": "array", "items": (item := _of(arguments[0]))}
+        many = {"type": "array", "items": (item := _schema_of(arguments[0]))}
         return many if item.get("type") == "object" else {"anyOf": [many, item]}
     if origin is dict:
-        values = {"anyOf": [_of(arguments[1]), {"type": "null"}]}
+        values = {"anyOf": [_schema_of(arguments[1]), {"type": "null"}]}
         return {"type": "object", "additionalProperties": values}
     if origin is Literal:
         return {"anyOf": [{"enum": list(arguments)}, _VARIABLE]}

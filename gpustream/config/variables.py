@@ -1,4 +1,4 @@
-"""`${VAR}`, `${VAR:-default}` and `${file:PATH}` inside values."""
+"""Replaces `${VAR}`, `${VAR:-default}` and `${file:PATH}` inside a pipeline's values."""
 
 import os
 import re
@@ -34,7 +34,7 @@ def check_credential(text: str) -> None:
         stands_apart = re.search(r"(\A|[\s/=:@]|:-)\Z", text[: found.start()])
         is_a_word = found[0] in text.split()
         if is_set or is_a_word or (stands_apart and len(name) > 2 and name.isupper()):
-            # It may be a real password, so the name is shown only if it cannot well be one.
+            # The text may be a real password, so show it only if it is clearly a variable's name.
             shown = name if is_set or re.fullmatch(r"[A-Z]+(_[A-Z]+)+", name) else "NAME"
             raise ValueError(
                 f"a variable needs braces, so write ${{{shown}}}; if the $ is meant as text, "
@@ -43,15 +43,22 @@ def check_credential(text: str) -> None:
 
 
 class Variables:
+    """This replaces the references in one pipeline file, and limits how much text they add."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._characters = 0
 
     def replace(self, text: str) -> str:
-        """What comes out is not looked at again. ValueError names a variable, never a value."""
+        """Return the text with each reference replaced. References in the results are left alone.
+
+        Raise ValueError if a reference is bad. The message may name a variable, but never shows a
+        value.
+        """
         return _REFERENCE.sub(self._replace_one, text)
 
     def _replace_one(self, match: re.Match[str]) -> str:
+        """Return the text that one reference stands for."""
         if match[0] == "$${":
             return "${"
         if self._characters > MOST_CHARACTERS:
@@ -72,6 +79,7 @@ class Variables:
         return value
 
     def _read(self, name: str) -> str:
+        """Return the text of the file in a `${file:PATH}`, without its final newline."""
         path = path_from(self._folder, name.strip())
         try:
             text = read_small_text(path, LARGEST_FILE, strict=True).rstrip("\r\n")

@@ -1,4 +1,8 @@
-"""YAML as a tree of text with line numbers. Nothing is typed here, so `no` and `010` survive."""
+"""Parses YAML into a tree of text with line numbers.
+
+No value is given a type here, so `no` and `010` stay as they were written. `options_decoder` types
+each value by the option that it fills.
+"""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +17,7 @@ from gpustream.wording import shorten
 LARGEST_FILE = 1 << 20
 DEEPEST_NESTING = 32
 MOST_VALUES = 100_000
-"""With every alias expanded. Each 100 characters of text count as one more."""
+"""This limit applies with every alias expanded. Each 100 characters of text count as a value."""
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _STANDARD_TAGS = "tag:yaml.org,2002:"
@@ -23,19 +27,25 @@ _QUOTE_IT = "if it is meant as text, put it in quotes"
 
 @dataclass(eq=False)
 class Scalar:
+    """This is a single value, as text."""
+
     line: int
     text: str | None
-    """None for null."""
+    """This is None for YAML's null."""
 
 
 @dataclass
 class Sequence:
+    """This is a YAML list."""
+
     line: int
     items: list["Node"] = field(default_factory=list)
 
 
 @dataclass
 class Mapping:
+    """This is a YAML mapping. `key_lines` gives the line of each key."""
+
     line: int
     items: dict[str, "Node"] = field(default_factory=dict)
     key_lines: dict[str, int] = field(default_factory=dict)
@@ -45,14 +55,14 @@ Node = Scalar | Sequence | Mapping
 
 
 class Unreadable(Exception):
-    """The file cannot be read any further."""
+    """The file has a problem that makes it impossible to parse the rest."""
 
     def __init__(self, line: int, message: str) -> None:
         self.problem = Problem(line, message)
 
 
 def parse(data: bytes, problems: list[Problem]) -> Node:
-    """Adds to `problems` what can be read past, and raises Unreadable for the rest."""
+    """Return a file's tree. Add lesser problems to `problems`, and raise Unreadable for others."""
     if len(data) > LARGEST_FILE:
         raise Unreadable(0, "the file is larger than 1 MiB, the limit for a pipeline")
     try:
@@ -71,7 +81,7 @@ def parse(data: bytes, problems: list[Problem]) -> Node:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
-    """Without the excerpt that PyYAML would show, which could be a password."""
+    """Return the error for bad YAML, with advice. Omit PyYAML's excerpt, which may be secret."""
     problem_mark, context_mark = error.problem_mark, error.context_mark
     line = problem_mark.line + 1 if problem_mark else 0
     message = f"not valid YAML: {error.problem}"
@@ -92,7 +102,10 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
 
 
 class _Builder:
-    """Not PyYAML's composer, which has no limits and lets a duplicate key win silently."""
+    """This builds the tree from PyYAML's events.
+
+    PyYAML's own composer is not used, because it has no limits and silently accepts duplicate keys.
+    """
 
     def __init__(self, events: Iterator[yaml.Event], problems: list[Problem]) -> None:
         self._events = events
@@ -101,6 +114,7 @@ class _Builder:
         self._size = 0
 
     def document(self) -> Node:
+        """Return the root of the file's only document. An empty file gives an empty mapping."""
         roots = [
             self._node(next(self._events), 0)
             for event in self._events
@@ -112,6 +126,7 @@ class _Builder:
         return roots[0] if roots else Mapping(0)
 
     def _node(self, event: yaml.Event, depth: int) -> Node:
+        """Return the node that begins with this event, and consume the events inside it."""
         assert isinstance(event, yaml.NodeEvent) and event.start_mark
         line = event.start_mark.line + 1
         if depth > DEEPEST_NESTING:
@@ -146,6 +161,7 @@ class _Builder:
             yield self._node(event, depth + 1)
 
     def _mapping(self, line: int, children: Iterator[Node]) -> Mapping:
+        """Return a mapping of alternating keys and values, with any `<<` merged into it."""
         mapping = Mapping(line)
         for key, value in zip(children, children, strict=True):
             if not isinstance(key, Scalar) or key.text is None:
@@ -168,6 +184,7 @@ class _Builder:
         return mapping
 
     def _grow(self, size: int, line: int) -> None:
+        """Count more values, and raise Unreadable if aliases have made the tree too large."""
         self._size += size
         if self._size > MOST_VALUES:
             raise Unreadable(

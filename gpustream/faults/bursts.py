@@ -1,4 +1,4 @@
-"""Repeated events: keeping their identities apart, and folding a storm of them."""
+"""Gives repeated events distinct timestamps, and merges a burst of them into one event."""
 
 from dataclasses import dataclass
 from itertools import islice
@@ -13,23 +13,33 @@ _Key = tuple[str | None, ...]
 
 
 def _key(event: Record) -> _Key:
+    """Return the tags that make two events repeats of each other: the device, code and severity."""
     return tuple(map(event.tags.get, ("host", "entity", "id", "event", "code", "severity")))
 
 
 class UniqueTimestamps:
-    """Tags and time identify a record, and many logs have whole seconds or no time at all."""
+    """This moves repeated events a microsecond apart, so that no two have the same tags and time.
+
+    A database such as InfluxDB identifies a record by its tags and time, and would keep only one of
+    them. Many logs have whole seconds, or no time at all.
+    """
 
     def __init__(self) -> None:
         self._spans: dict[_Key, tuple[int, int]] = {}
+        """This holds the first and last timestamp of each event's latest run of repeats."""
 
     def recent(self) -> list[Any]:
-        """For `restore` in a later run, whose first lines may be of the same second."""
+        """Return the newest timestamps for `restore`, since the next run's first lines may repeat
+        them.
+        """
         return list(islice(reversed(self._spans.items()), 32))
 
     def restore(self, recent: list[Any]) -> None:
+        """Continue from the timestamps that `recent` returned in an earlier run."""
         self._spans = {tuple(key): (span[0], span[1]) for key, span in reversed(recent)}
 
-    def apart(self, event: Record) -> Record:
+    def make_unique(self, event: Record) -> Record:
+        """Return the event, moved just past its earlier repeats if they have its timestamp."""
         key, time_us = _key(event), event.time_us
         first_us, last_us = self._spans.pop(key, (0, -1))
         if first_us <= time_us <= last_us:
@@ -43,51 +53,64 @@ class UniqueTimestamps:
 
 
 @dataclass
-class _Second:
+class _Burst:
+    """This counts the repeats of one event within one second."""
+
     begins_us: int
     due: float
     passed: int = 0
+    """This many repeats were sent at once."""
     last: Record | None = None
+    """This is the newest repeat that was held back."""
     count: int = 0
+    """This is the sum of the counts of the repeats that were held back."""
 
-    def folded(self) -> list[Record]:
+    def merged(self) -> list[Record]:
+        """Return one event that stands for the repeats that were held back, if there were any."""
         last = self.last
         return [last.with_values(last.values | {"count": self.count})] if last else []
 
 
 class BurstMerger:
-    """Passes ten events a second per device and code at once, and the rest as one, later.
+    """This limits each device and code to ten events a second, and merges the rest into one.
 
-    Seconds are those of the events, so a backlog that is read at once is not a storm. `now` is a
-    monotonic time, which ends a second that no later event does.
+    The seconds are those of the events' timestamps, so a backlog that is read at once is not a
+    burst. Each `now` is a monotonic time. It is needed to end a burst that no later event follows.
     """
 
     def __init__(self) -> None:
-        self._seconds: dict[_Key, _Second] = {}
-        self.spacing = UniqueTimestamps()
+        self._bursts: dict[_Key, _Burst] = {}
+        self.timestamps = UniqueTimestamps()
 
     def add(self, event: Record, now: float) -> list[Record]:
-        event, key, output = self.spacing.apart(event), _key(event), []
-        second = self._seconds.get(key)
-        if second and abs(event.time_us - second.begins_us) >= 1_000_000:
-            output, second = self._seconds.pop(key).folded(), None
-        if second is None:
-            second = self._seconds[key] = _Second(event.time_us, now + 1)
-        if second.passed < MOST_A_SECOND:
-            second.passed += 1
+        """Return the events to send now: this one unless it is held back, and any ended burst's."""
+        event = self.timestamps.make_unique(event)
+        key = _key(event)
+        output = []
+        burst = self._bursts.get(key)
+        if burst and abs(event.time_us - burst.begins_us) >= 1_000_000:
+            output = self._bursts.pop(key).merged()
+            burst = None
+        if burst is None:
+            burst = self._bursts[key] = _Burst(event.time_us, now + 1)
+        if burst.passed < MOST_A_SECOND:
+            burst.passed += 1
             return [*output, event]
-        second.last = event
-        second.count += int(event.values.get("count", 1))
+        burst.last = event
+        burst.count += int(event.values.get("count", 1))
         return output
 
     def due(self) -> float | None:
-        """When `take` should next be called."""
-        return next((second.due for second in self._seconds.values()), None)
+        """Return when `take` should next be called, or None if no burst is open."""
+        return next((burst.due for burst in self._bursts.values()), None)
 
     def take(self, now: float) -> list[Record]:
-        ended = [key for key, second in self._seconds.items() if second.due <= now]
-        return [event for key in ended for event in self._seconds.pop(key).folded()]
+        """End the bursts whose second is over, and return their merged events."""
+        ended = [key for key, burst in self._bursts.items() if burst.due <= now]
+        return [event for key in ended for event in self._bursts.pop(key).merged()]
 
     def held(self) -> list[Record]:
-        """What `take` has yet to give, as it stands."""
-        return [event for second in self._seconds.values() for event in second.folded()]
+        """Return the merged events of the open bursts without ending them, so that they can be
+        saved.
+        """
+        return [event for burst in self._bursts.values() for event in burst.merged()]

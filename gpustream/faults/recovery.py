@@ -1,7 +1,7 @@
-"""What NVIDIA's driver means by each of its recovery actions.
+"""Says what NVIDIA's driver means by each of its recovery actions.
 
-The numbers are those of the field `recovery_action`, and of the lines of Xid 154. The severities
-of 1 to 4 are those of DCGM's health check; the others are model-labelled.
+The numbers are those of the field `recovery_action`, and of Xid 154's lines. The severities of 1 to
+4 are those of DCGM's health check. The others are model-labelled: a language model assigned them.
 """
 
 from gpustream.faults.catalog import FaultInfo
@@ -28,6 +28,6 @@ _ACTIONS = {
 
 
 def recovery_meaning(number: int) -> FaultInfo:
-    """Return what the action means. One that is newer than this table is a warning."""
+    """Return what a recovery action means. A number that is not in the table is a warning."""
     summary = f"the driver asks for recovery action {number}; `nvidia-smi -q` names it"
     return _ACTIONS.get(number, FaultInfo(summary, "driver", "warning", "none"))

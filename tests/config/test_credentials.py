@@ -1,4 +1,4 @@
-"""A slip in a credential is an error, and no error quotes a secret."""
+"""Tests that a mistake in a credential is an error, and that no error quotes a secret."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ from gpustream.config.errors import BadPipeline
 HOOK = {"type": "webhook", "url": "https://h"}
 KAFKA = {"type": "kafka", "brokers": "k:9092", "topic": "t"}
 INFLUX = {"type": "influxdb", "url": "https://i"}
-# By the key that an error names. `@` is where the credential goes.
+# Each entry is under the key that its error names. `@` is where the credential goes.
 PLACES = {
     "api.token": {"api": {"token": "@"}},
     "api.listen": {"api": {"listen": "@:50052"}},

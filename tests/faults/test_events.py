@@ -1,4 +1,4 @@
-"""Folding storms, and pairing a driver's event with the log's line."""
+"""Tests how bursts are merged, and how a driver's event is paired with the log's line."""
 
 import math
 
@@ -17,60 +17,62 @@ def xid(seconds, code=13, gpu=0):
 
 
 def test_ten_a_second_pass_and_the_rest_follow_as_one():
-    folding = BurstMerger()
-    passed = [event for n in range(500) for event in folding.add(xid(n / 1000), now=7)]
+    bursts = BurstMerger()
+    passed = [event for n in range(500) for event in bursts.add(xid(n / 1000), now=7)]
     assert [event.values["count"] for event in passed] == [1] * 10
-    assert folding.add(xid(0.6, code=79), 7) == [xid(0.6, code=79)]
-    assert folding.add(xid(0.6, gpu=1), 7) == [xid(0.6, gpu=1)]
-    assert (folding.due(), folding.take(7.9)) == (8, [])
-    assert [event.values["count"] for event in folding.take(8)] == [490]
+    assert bursts.add(xid(0.6, code=79), 7) == [xid(0.6, code=79)]
+    assert bursts.add(xid(0.6, gpu=1), 7) == [xid(0.6, gpu=1)]
+    assert (bursts.due(), bursts.take(7.9)) == (8, [])
+    assert [event.values["count"] for event in bursts.take(8)] == [490]
 
 
-def test_a_backlog_read_at_once_is_no_storm():
-    folding = BurstMerger()
-    assert all(folding.add(xid(n), now=7) == [xid(n)] for n in range(50))
+def test_a_backlog_read_at_once_is_no_burst():
+    bursts = BurstMerger()
+    assert all(bursts.add(xid(n), now=7) == [xid(n)] for n in range(50))
 
 
 @given(
     st.lists(st.tuples(st.sampled_from([0, 0, 0, 0.001, 0.4]), st.integers(13, 14)), max_size=99)
 )
-def test_folding_loses_no_count_and_repeats_no_identity(steps):
-    folding, out, now = BurstMerger(), [], 0
+def test_merging_loses_no_count_and_repeats_no_identity(steps):
+    bursts, out, now = BurstMerger(), [], 0
     for pause, code in steps:
         now += pause
-        out += folding.add(xid(now, code), now) + folding.take(now)
-    out += folding.take(math.inf)
+        out += bursts.add(xid(now, code), now) + bursts.take(now)
+    out += bursts.take(math.inf)
     assert sum(event.values["count"] for event in out) == len(steps)
     assert len({(event.time_us, event.tags["code"]) for event in out}) == len(out)
 
 
 def gate_with_a_log():
-    twins = FaultDeduplicator()
-    twins.logs = 1
-    return twins, DriverEventBuffer(twins)
+    deduplicator = FaultDeduplicator()
+    deduplicator.logs = 1
+    return deduplicator, DriverEventBuffer(deduplicator)
 
 
 def test_with_no_log_nothing_waits():
     assert DriverEventBuffer(FaultDeduplicator()).sift([xid(0)], 5) == [xid(0)]
 
 
-def test_the_drivers_event_waits_for_its_twin_and_samples_do_not():
-    twins, gate = gate_with_a_log()
-    assert gate.sift([xid(0, 48), xid(0, 63), sample(0, up=1)], 5) == [sample(0, up=1)]
-    assert twins.is_news_from_log(xid(0.1, 48), 5.1)
-    assert gate.due() == 5 + WAIT_SECONDS
-    assert gate.sift([], gate.due()) == [xid(0, 63)]
+def test_the_drivers_event_waits_for_the_logs_line_and_samples_do_not():
+    deduplicator, buffer = gate_with_a_log()
+    assert buffer.sift([xid(0, 48), xid(0, 63), sample(0, up=1)], 5) == [sample(0, up=1)]
+    assert deduplicator.is_news_from_log(xid(0.1, 48), 5.1)
+    assert buffer.due() == 5 + WAIT_SECONDS
+    assert buffer.sift([], buffer.due()) == [xid(0, 63)]
 
 
-def test_a_late_line_is_its_twin_but_a_later_one_is_news():
-    twins, gate = gate_with_a_log()
-    assert gate.sift([xid(0), xid(0, gpu=1)], 0) + gate.sift([], 1) == [xid(0), xid(0, gpu=1)]
-    assert not twins.is_news_from_log(xid(2), 2)
-    assert twins.is_news_from_log(xid(2), 2)
-    assert twins.is_news_from_log(xid(60, gpu=1), 60)
+def test_a_late_line_is_a_duplicate_but_a_later_one_is_a_new_fault():
+    deduplicator, buffer = gate_with_a_log()
+    assert buffer.sift([xid(0), xid(0, gpu=1)], 0) + buffer.sift([], 1) == [xid(0), xid(0, gpu=1)]
+    assert not deduplicator.is_news_from_log(xid(2), 2)
+    assert deduplicator.is_news_from_log(xid(2), 2)
+    assert deduplicator.is_news_from_log(xid(60, gpu=1), 60)
 
 
-def test_the_end_of_a_reset_is_the_twin_of_its_failure():
-    twins, gate = gate_with_a_log()
-    assert twins.is_news_from_log(fault_event(0, tags(), "gpu_reset", "failed", {}), 0)
-    assert gate.sift([fault_event(0, tags(), "gpu_reset", "ended", {})], 0) + gate.flush(0) == []
+def test_the_end_of_a_reset_is_a_duplicate_of_its_failure():
+    deduplicator, buffer = gate_with_a_log()
+    assert deduplicator.is_news_from_log(fault_event(0, tags(), "gpu_reset", "failed", {}), 0)
+    assert (
+        buffer.sift([fault_event(0, tags(), "gpu_reset", "ended", {})], 0) + buffer.flush(0) == []
+    )

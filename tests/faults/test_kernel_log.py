@@ -356,7 +356,7 @@ PIECES = st.sampled_from(
 def test_junk_gives_only_sound_records_however_it_is_cut(pieces, size):
     data = b"-\n" + b"".join(pieces)
     cut = [data[start : start + size] for start in range(0, len(data), size)]
-    found = [one.event for one in SavedLog("here", CALENDAR).events(cut)]
+    found = [found_event.event for found_event in SavedLog("here", CALENDAR).events(cut)]
     assert found == events(data)
     assert [jsonl.checked(event) for event in found] == found
     assert len({(event.time_us, *event.tags.items()) for event in found}) == len(found)

@@ -27,7 +27,7 @@ def scan(data):
 
 
 def dmesg(*lines):
-    """A line is a second after the last, and a number among them is a longer pause."""
+    """Return the events of these lines, logged a second apart. A number is a longer pause."""
     now, text = 10, ""
     for line in lines:
         now += line if isinstance(line, int) else 1
@@ -431,7 +431,7 @@ def test_the_log_shows_that_a_fault_is_over(lines):
     assert [alert.values["state"] for alert in alerts(dmesg(*lines))] == ["firing", "resolved"]
 
 
-def test_loading_the_driver_does_not_mend_what_needs_a_reboot():
+def test_loading_the_driver_does_not_resolve_what_needs_a_reboot():
     assert [alert.values["state"] for alert in alerts(dmesg(UVM, LOADING))] == ["firing"]
 
 

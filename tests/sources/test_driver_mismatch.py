@@ -1,4 +1,4 @@
-"""Whether an "API mismatch" in the kernel log is the node's fault, or one program's."""
+"""Tests whether an "API mismatch" in the kernel log is the node's fault, or one program's."""
 
 import shutil
 
@@ -7,7 +7,7 @@ import pytest
 import gpustream
 from gpustream import node
 from gpustream.faults.catalog import fault_event
-from gpustream.sources.kernel_log.mismatch import blame_the_program_if_the_node_is_sound
+from gpustream.sources.kernel_log.mismatch import downgrade_if_program_at_fault
 from tests.support.agent import driver_processes
 
 
@@ -34,4 +34,4 @@ async def test_a_mismatch(nvml, tmp_path, monkeypatch, client, installed, is_con
         link.unlink()
         link.symlink_to(folder / f"libnvidia-ml.so.{installed}")
         pids = [process.pid for process in driver_processes()]
-        assert blame_the_program_if_the_node_is_sound(event, pids).tags["severity"] == severity
+        assert downgrade_if_program_at_fault(event, pids).tags["severity"] == severity

@@ -25,7 +25,7 @@ KNOWN = {"entity": "gpu", "id": "GPU-known", "index": "4", "pci": "0000:1a:00.0"
 
 
 class Follower:
-    """Runs of one source, each going on from the position that the last one reached."""
+    """This runs one source several times, each from the position that the last run reached."""
 
     def __init__(self, path, host="n1", **options):
         self.host = host
@@ -49,11 +49,11 @@ class Follower:
 
     async def _next(self):
         with anyio.fail_after(PATIENCE):
-            records, self.position, _ = await self.source.read()
+            records, self.position = await self.source.read()
         return records
 
     async def through(self, code):
-        """The events up to the one with this code."""
+        """Return the events up to the one with this code."""
         events = []
         while str(code) not in [event.tags.get("code") for event in events]:
             events += await self._next()
@@ -346,7 +346,7 @@ async def test_a_saved_log_may_lack_its_last_newline(log):
         assert await follower.codes_through(79) == [79]
 
 
-async def test_a_storm_is_folded_and_a_kill_loses_none_of_its_count(log):
+async def test_a_burst_is_merged_and_a_kill_loses_none_of_its_count(log):
     follower = Follower(log)
     async with follower.running():
         append(log, *[xid(13)] * 300, xid(2))
@@ -376,7 +376,7 @@ async def test_whose_gpu_it_is(log):
 
 
 @pytest.mark.parametrize(
-    ("own", "logged", "is_the_same"),
+    ("host", "logged", "is_the_same"),
     [
         ("gpu7.example.com", "gpu7", True),
         ("gpu7", "GPU7.example.com", True),
@@ -386,11 +386,11 @@ async def test_whose_gpu_it_is(log):
         ("10.0.0.7", "10", False),
     ],
 )
-async def test_a_host_is_known_with_or_without_its_domain(log, own, logged, is_the_same):
-    async with Follower(log, own).running() as follower:
+async def test_a_host_is_known_with_or_without_its_domain(log, host, logged, is_the_same):
+    async with Follower(log, host).running() as follower:
         append(log, f"Mar 28 15:02:27 {logged} kernel: {xid(79)}")
         [event] = await follower.through(79)
-    expected = (own, "gpu", "GPU-known") if is_the_same else (logged, "gpu", KNOWN["pci"])
+    expected = (host, "gpu", "GPU-known") if is_the_same else (logged, "gpu", KNOWN["pci"])
     assert event.series == expected
 
 
@@ -494,7 +494,7 @@ async def test_a_failure_to_start_is_over_once_the_driver_has_attached_the_gpu(l
     assert (started.tags["event"], started.tags["pci"]) == ("started", "0000:2a:00.0")
 
 
-async def test_a_mismatch_that_a_reload_has_mended_is_no_fault_any_more(log):
+async def test_a_mismatch_that_a_reload_has_resolved_is_no_fault_any_more(log):
     mismatch, reload = "[ 0.000001] NVRM: API mismatch: Please", "NVRM: loading NVIDIA UNIX"
     append(log, mismatch, *["a line that fills more than one reading"] * 1000, reload, mismatch)
     follower = Follower(log, from_="start")
@@ -524,7 +524,7 @@ async def test_a_named_pipe_outlasts_its_writers(tmp_path):
 
 
 class Ring:
-    """Stands in for /dev/kmsg, which no test may write to: one record a read, and overruns."""
+    """This imitates /dev/kmsg, which no test may write to: one record a read, and overruns."""
 
     def __init__(self, monkeypatch):
         self.records, self._writers = [], []
@@ -547,8 +547,8 @@ class Ring:
         return record
 
     def close(self, descriptor):
-        for one in (descriptor, self._writers.pop()):
-            os.close(one)
+        for end in (descriptor, self._writers.pop()):
+            os.close(end)
 
     def add(self, sequence, text, priority=4, uptime_us=1000):
         record = f"{priority},{sequence},{uptime_us},-;{text}\n SUBSYSTEM=pci\n".encode()

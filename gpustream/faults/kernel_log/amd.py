@@ -1,8 +1,8 @@
-"""The messages of amdgpu and amdkfd. They have no codes, so each is known by how its text begins.
+"""Reads the faults that amdgpu and amdkfd log. They have no codes, so each is known by its text.
 
-Older kernels report a hang without naming the GPU. Such a fault goes to the GPU that the driver
-resets next, or else to the one GPU that is hung already. Otherwise it stays on the node, because a
-guess could blame the wrong GPU.
+Older kernels report a hang without naming the GPU. Such a fault is assigned to the GPU that the
+driver resets next, or else to the only GPU that is hung already. Otherwise it stays a fault of the
+node, because a guess could blame the wrong GPU.
 """
 
 import re
@@ -20,9 +20,10 @@ from gpustream.faults.kernel_log.prefix import Prefix
 
 _FLAGS = re.ASCII | re.DOTALL
 # Up to Linux 5.6, amdkfd did not put its name before its messages.
-UNSIGNED = r"The cp might be in an unrec|cp queue preemption time|qcm fence wait loop"
+WITHOUT_DRIVER_NAME = r"The cp might be in an unrec|cp queue preemption time|qcm fence wait loop"
 _SENDER = re.compile(
-    rf"(?:amdgpu ({ADDRESS}): +|kfd kfd: |(?=amdgpu: |\[drm:[\w.]+ \[amdgpu\]\]|{UNSIGNED}))"
+    rf"(?:amdgpu ({ADDRESS}): +|kfd kfd: "
+    rf"|(?=amdgpu: |\[drm:[\w.]+ \[amdgpu\]\]|{WITHOUT_DRIVER_NAME}))"
     r"(?:(?:amdgpu:|\[drm(?::[\w.]+(?: \[amdgpu\])?)?\]|\[powerplay\]|\*ERROR\*|\{\d+\}|ERROR:"
     r"|WARN:) *)*",
     _FLAGS,
@@ -44,8 +45,9 @@ _PROCESS = re.compile(
     r"(?:Process information: +process|(?:for|in) process|Process) (.*?) pid (\d{1,10}) thread ",
     _FLAGS,
 )
-# A healthy APU has no compute device if its IOMMU is off, and says so in these words first.
+# A healthy APU has no compute device if its IOMMU is off. It logs one of these lines first.
 _NO_IOMMU = re.compile(r"Error initializing iommuv2|Failed to resume IOMMU", _FLAGS)
+# These two patterns match lines that usually repeat the report before them.
 _ALSO_FAILED = r"GPU Recovery Failed|GPU reset end with ret = -[1-9]"
 _ALSO_NOT_PREEMPTED = r"(?:The cp might be [a-z ]+)?unsuccessful queues preemption"
 _NOT_PREEMPTED = (
@@ -61,7 +63,8 @@ _SMU_SILENT = (
     r"|failed send message: .{1,80} response 0xffffffc2"
     r"|Failed to send message 0x\w+, response 0x0\b"
 )
-_TEXTS = tuple(
+# Each entry gives the start of a message, its event and its code. The first match counts.
+_FAULT_PATTERNS = tuple(
     (re.compile(pattern, _FLAGS), event, code)
     for pattern, event, code in (
         (r"ring \S+ timeout, but soft recovered", "ring_timeout", "recovered"),
@@ -96,41 +99,45 @@ _NO_DEVICE = ""
 
 
 class AmdMessages:
-    """Reads the messages of one host, and remembers what later lines may add to."""
+    """This reads one host's AMD messages, and remembers the faults that later lines may add to."""
 
     def __init__(self) -> None:
         self._without_process: dict[str, Fault] = {}
         self._without_device: list[Fault] = []
         self._hung: dict[str, Fault] = {}
-        """By address: the last report of each hang that no reset has mended yet."""
+        """This maps a GPU's address to its last hang, until a reset of the GPU succeeds."""
         self._resets: dict[str, Fault] = {}
-        """By address: the last report of a reset."""
+        """This maps a GPU's address to the last report about a reset of it."""
         self._last_begun: Fault | None = None
         self._unstarted: dict[str, Fault] = {}
-        """By address: the last failure to initialise."""
+        """This maps a GPU's address to its last failure to initialise."""
         self._fence_timeouts: dict[str, Prefix] = {}
         self._has_no_iommu = False
 
     def read(self, message: str, prefix: Prefix) -> Fault | None:
+        """Return the fault that a message reports, or None. The message may add to an earlier
+        fault.
+        """
         if started := _STARTED.match(message):
             return self._started(pci(started[1]), prefix)
         if not (sender := _SENDER.match(message)):
             return None
-        text, address = message[sender.end() :], pci(sender[1]) if sender[1] else _NO_DEVICE
+        text = message[sender.end() :]
+        address = pci(sender[1]) if sender[1] else _NO_DEVICE
         tags = device_tags("amd", address)
         if ras := _RAS_COUNT.match(text):
             if not int(ras[1]):
                 return None
-            count = int(ras[1]) if ras[2] else 1  # without "new", the number is a running total
+            count = int(ras[1]) if ras[2] else 1  # Without "new", the number is a running total.
             return Fault("ras", ras[3], tags, {"count": count, "detail": text}, prefix=prefix)
         if probe := _PROBE_FAILED.match(text):
             return self._probe_failed(pci(probe[1]) if probe[1] else address, text, prefix)
-        if not (found := next((entry for entry in _TEXTS if entry[0].match(text)), None)):
+        if not (found := next((entry for entry in _FAULT_PATTERNS if entry[0].match(text)), None)):
             self._has_no_iommu |= bool(_NO_IOMMU.match(text))
-            self._name_process(_PROCESS.match(text), address)
+            self._add_process(_PROCESS.match(text), address)
             return None
         fault = Fault(found[1], found[2], tags, {"detail": text}, prefix=prefix)
-        if self._is_no_news(fault, address, text):
+        if self._should_ignore(fault, address, text):
             return None
         if fault.event in _HANGS:
             self._note_hang(fault, address)
@@ -139,11 +146,13 @@ class AmdMessages:
         if fault.event in ("page_fault", "ring_timeout"):
             fault.is_open = True
             remember(self._without_process, address, fault)
-            self._name_process(_PROCESS.search(text), address)
+            self._add_process(_PROCESS.search(text), address)
         return fault
 
-    def _is_no_news(self, fault: Fault, address: str, text: str) -> bool:
-        """Whether the line repeats the report before it, or is one that a healthy APU prints."""
+    def _should_ignore(self, fault: Fault, address: str, text: str) -> bool:
+        """Return whether a line only repeats an earlier report, or is one that a healthy APU
+        prints.
+        """
         if re.match(_ALSO_FAILED, text):
             last = self._resets.get(address or next(reversed(self._resets), _NO_DEVICE))
             return last is not None and last.code == "failed"
@@ -158,6 +167,7 @@ class AmdMessages:
         return False
 
     def _note_hang(self, fault: Fault, address: str) -> None:
+        """Track a hang or a reset, and work out the GPU of a hang whose line names none."""
         if fault.code == "recovered":
             return
         if not address:
@@ -165,7 +175,7 @@ class AmdMessages:
             if len(hung) == 1:
                 fault.tags = device_tags("amd", hung[0])
             fault.is_open = True
-            self._without_device = [*(one for one in self._without_device if one.is_open), fault]
+            self._without_device = [*(hang for hang in self._without_device if hang.is_open), fault]
         elif fault.code == "begun":
             for earlier in self._without_device:
                 if earlier.is_open and _is_same_incident(earlier, fault):
@@ -174,7 +184,7 @@ class AmdMessages:
         reset = self._resets.get(address)
         is_resetting = reset and reset.code == "begun" and _is_same_incident(reset, fault)
         if fault.event == "gpu_reset":
-            self._note_hive_reset(fault, address, is_its_own=bool(is_resetting))
+            self._note_hive_reset(fault, address, has_begun_here=bool(is_resetting))
             remember(self._resets, address, fault)
         elif fault.code == "no_response" and is_resetting:
             # The reset's own result will say whether anything needs doing.
@@ -185,18 +195,23 @@ class AmdMessages:
         elif address:
             remember(self._hung, address, fault)
 
-    def _note_hive_reset(self, fault: Fault, address: str, is_its_own: bool) -> None:
-        """Only the GPU at fault logs that a reset begins, but its whole hive logs the success."""
+    def _note_hive_reset(self, fault: Fault, address: str, has_begun_here: bool) -> None:
+        """Lower a reset's severity to `info` if the GPU was only reset along with a faulty one.
+
+        GPUs that are linked by XGMI form a hive, and are reset together. Only the faulty GPU logs
+        that a reset begins, but all of them log its success.
+        """
         if fault.code == "begun":
             self._last_begun = fault
-        elif fault.code == "succeeded" and not is_its_own and address not in self._hung:
+        elif fault.code == "succeeded" and not has_begun_here and address not in self._hung:
             cause = self._last_begun
             if cause and cause.tags != fault.tags and _is_same_incident(cause, fault):
                 summary = "the driver has reset the GPU along with another of its XGMI hive"
                 usual = fault_info(fault.event, fault.code)
                 fault.meaning = usual._replace(summary=summary, severity="info")
 
-    def _name_process(self, process: re.Match[str] | None, address: str) -> None:
+    def _add_process(self, process: re.Match[str] | None, address: str) -> None:
+        """Add a process's name and pid to the page fault or timeout that is waiting for them."""
         if process is None:
             return
         waiting = self._without_process
@@ -207,10 +222,13 @@ class AmdMessages:
             fault.values.update(pid=int(process[2]), process=process[1])
 
     def _note_init_failure(self, fault: Fault, address: str) -> None:
-        fault.is_open = fault.code == "probe"  # the kernel's own line will add the error's number
+        """Remember that a GPU failed to initialise, so that a later start can resolve it."""
+        # The fault stays open because the kernel's next line adds the error's number.
+        fault.is_open = fault.code == "probe"
         remember(self._unstarted, address, fault)
 
     def _probe_failed(self, address: str, text: str, prefix: Prefix) -> Fault | None:
+        """Return the fault for a failed probe, unless it is reported already or is harmless."""
         fault = Fault("init_failed", "probe", device_tags("amd", address), {"detail": text})
         fault.prefix = prefix
         earlier = self._unstarted.get(address)
@@ -225,13 +243,15 @@ class AmdMessages:
         return fault
 
     def _started(self, address: str, prefix: Prefix) -> Fault | None:
+        """Return a `started` event if this GPU failed to initialise earlier."""
         if (failure := self._unstarted.pop(address, None)) is None:
             return None
         if failure.is_open and str(failure.values["detail"]).endswith("GPU init"):
-            failure.is_withdrawn = True  # the driver tried again by itself, as it does in a VM
+            failure.is_withdrawn = True  # The driver has retried by itself, as it does in a VM.
             return None
         return Fault("started", "gpu", device_tags("amd", address), prefix=prefix)
 
 
-def _is_same_incident(one: Fault, other: Fault) -> bool:
-    return one.prefix.is_within(SAME_INCIDENT_SECONDS, other.prefix)
+def _is_same_incident(first: Fault, second: Fault) -> bool:
+    """Return whether two faults were logged close enough in time to have one cause."""
+    return first.prefix.is_within(SAME_INCIDENT_SECONDS, second.prefix)

@@ -1,4 +1,4 @@
-"""What one line reports."""
+"""Defines `Fault`, which is what a line of the log reports, and helpers for its readers."""
 
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -16,30 +16,35 @@ _Value = TypeVar("_Value")
 
 @dataclass(slots=True)
 class Fault:
+    """This is a fault as the log reports it, before it is dated and becomes an event."""
+
     event: str
     code: str
     tags: dict[str, str]
-    """What the log says of the device, but for its host and id. The entity may be `node`."""
+    """These are the device's tags from the log, without `host` and often without `id`. The entity
+    is `node` if the line names no device.
+    """
     values: dict[str, Value] = field(default_factory=dict)
     meaning: FaultInfo | None = None
-    """Where the line says more than its code does."""
+    """This overrides the catalog, where the line says more than its code does."""
     prefix: Prefix = field(default_factory=Prefix)
     is_open: bool = False
-    """Whether a later line may still add to it, for example the name of its process or GPU."""
+    """While this is true, a later line may add to the fault, for example its process or GPU."""
     is_withdrawn: bool = False
-    """A later line has reported the same fault better, so this one gives no event."""
+    """This is true if a later line has replaced the fault, which then gives no event."""
 
     @property
     def awaits_device(self) -> bool:
+        """This is true if the fault names no device, but a later line may still supply one."""
         return self.is_open and self.tags["entity"] == "node"
 
     def record(self, time_us: int, host: str, known: dict[str, str] | None = None) -> Record:
-        """`known` is the device's tags as its samples have them."""
-        own = self.tags
-        identity = {"host": host, "entity": own["entity"], "id": own.get("pci", host)}
-        tags = known or identity | own
-        if known and "serial" in own:
-            tags = known | {"serial": own["serial"]} | known
+        """Return the fault's event. `known` gives the device's tags as its samples have them."""
+        logged = self.tags
+        identity = {"host": host, "entity": logged["entity"], "id": logged.get("pci", host)}
+        tags = known or identity | logged
+        if known and "serial" in logged:
+            tags = known | {"serial": logged["serial"]} | known
         values = self.values | {"count": int(self.values.get("count", 1)) * self.prefix.repeats}
         return fault_event(time_us, tags, self.event, self.code, values, self.meaning)
 
@@ -50,7 +55,7 @@ def device_tags(vendor: str, address: str | None) -> dict[str, str]:
 
 
 def remember(memory: dict[str, _Value], address: str, value: _Value) -> None:
-    """Store a fact about a device, and forget the oldest if a log names absurdly many."""
+    """Store a fact about a device. Forget the oldest fact if a log names too many devices."""
     memory.pop(address, None)
     memory[address] = value
     if len(memory) > _MOST_DEVICES:
@@ -58,6 +63,6 @@ def remember(memory: dict[str, _Value], address: str, value: _Value) -> None:
 
 
 def pci(address: str) -> str:
-    """As samples have it. Xid lines leave out the function, which for a GPU is 0."""
+    """Return a PCI address as samples spell it. Xid lines omit the function, 0 for a GPU."""
     domain, _, rest = address.lower().partition(":")
     return f"{int(domain, 16):04x}:{rest}{'' if '.' in rest else '.0'}"

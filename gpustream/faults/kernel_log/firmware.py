@@ -1,7 +1,7 @@
-"""The fatal PCIe errors that a server's firmware reports to the kernel (ACPI's APEI).
+"""Reads the fatal PCIe errors that a server's firmware reports to the kernel (ACPI's APEI).
 
 The kernel panics after such a report, so it is found in a crash dump's log or on a serial console.
-After a milder one the kernel tries to recover, and prints the lines that `pcie` reads.
+After a milder error the kernel tries to recover, and prints the lines that `pcie` reads.
 """
 
 import re
@@ -16,17 +16,19 @@ _FIELD = re.compile(
     re.ASCII,
 )
 _VENDORS = {"10de": "nvidia", "1002": "amd"}
-# VGA, 3D and other display controllers, and accelerators. Older kernels print the bytes backwards.
+# These are the PCI classes of VGA, 3D and other display controllers, and of accelerators. Older
+# kernels print the bytes backwards.
 _GPU_CLASSES = ("030000", "030200", "038000", "120000", "000003", "000203", "008003", "000012")
 
 
 class FirmwareReports:
-    """Reads the messages of one host. Each error takes a dozen lines, and ends with its class."""
+    """This reads one host's reports. Each takes a dozen lines, and ends with the device's class."""
 
     def __init__(self) -> None:
         self._fields: dict[str, str] = {}
 
     def read(self, message: str, prefix: Prefix) -> Fault | None:
+        """Collect a report's fields, and return a fault at its end if it is a GPU's fatal error."""
         if not (match := _FIELD.match(message)):
             return None
         found = {name: text for name, text in match.groupdict().items() if text}

@@ -1,4 +1,4 @@
-"""The structured forms of a log: those of `journalctl -o`, and `dmesg --json`.
+"""Reads the structured forms of a log: those of `journalctl -o`, and `dmesg --json`.
 
 The parser reads one JSON entry a line, which is what `journalctl -o json` writes. The forms whose
 entries take several lines are first rewritten as such lines.
@@ -14,7 +14,9 @@ import msgspec
 from gpustream.faults.kernel_log.prefix import Prefix
 
 BYTES_MARKERS = (b'"MESSAGE":[', b'"MESSAGE": [')
-"""journalctl writes a message that is not printable UTF-8 as numbers, with no other marker."""
+"""journalctl writes a message that is not printable UTF-8 as a list of numbers, in which no other
+marker can be found.
+"""
 
 # json-seq and json-sse put something before each entry.
 _ENTRY = re.compile(r'(?:\x1e|data: )?(?=\{ *")')
@@ -27,21 +29,24 @@ _LATEST_US = 2**63 // 1000
 
 
 class Damaged(ValueError):
-    """The log does not keep to the form that it began in."""
+    """The log breaks off, or does not keep to the form that it began in."""
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
+    """This is one entry of a structured log."""
+
     prefix: Prefix
     message: str
     is_from_kmsg: bool
-    """Whether it came through the kernel's log. The journal also holds what programs print."""
+    """This is true if it came through the kernel's log. The journal also holds programs' output."""
 
 
 def is_entry(line: str) -> bool:
+    """Return whether a line begins like an entry in JSON."""
     return _ENTRY.match(line) is not None
 
 
-def decode(line: str) -> Entry | None:
+def decode(line: str) -> JournalEntry | None:
     """Return the entry on a line of JSON, or None if the line is not one."""
     try:
         fields = msgspec.json.decode(line[line.index("{") :].removesuffix(","), type=dict[str, Any])
@@ -56,7 +61,7 @@ def decode(line: str) -> Entry | None:
         )
         # Every entry has a transport, unless --output-fields has left it out.
         sender = _text(fields.get("_TRANSPORT", fields.get("SYSLOG_IDENTIFIER", "kernel")))
-        return Entry(prefix, _text(fields.get("MESSAGE")).rstrip(), sender == "kernel")
+        return JournalEntry(prefix, _text(fields.get("MESSAGE")).rstrip(), sender == "kernel")
     if "msg" in fields:
         priority, seconds = fields.get("pri"), fields.get("time")
         is_time = isinstance(seconds, int | float) and 0 <= seconds < 1e10
@@ -66,15 +71,17 @@ def decode(line: str) -> Entry | None:
         prefix = Prefix(
             uptime_us=round(fields["time"] * 1e6) if is_time else None, from_user=from_user
         )
-        return Entry(prefix, _text(fields["msg"]).rstrip(), True)
+        return JournalEntry(prefix, _text(fields["msg"]).rstrip(), True)
     return None
 
 
 def lines_of_json(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Rewrite each innermost object of any JSON as one line."""
+    """Rewrite JSON of any layout, so that each innermost object is one line."""
     pending, is_inside = b"", False
     for chunk in chunks:
-        pending, position, start, lines = pending + chunk, 0, 0, []
+        pending += chunk
+        position = start = 0
+        lines = []
         while brace := _NEXT_BRACE.match(pending, position):
             position = brace.end()
             if brace[1] == b"{":
@@ -90,14 +97,17 @@ def lines_of_json(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def lines_of_export(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Rewrite `journalctl -o export`, which gives a value's length if it has newlines."""
+    """Rewrite `journalctl -o export` as JSON lines. A value with newlines has its length first."""
     pending = b""
     fields: dict[bytes, bytes] = {}
     for chunk in chunks:
-        pending, position, lines = pending + chunk, 0, []
+        pending += chunk
+        position = 0
+        lines = []
         while (end := pending.find(b"\n", position)) >= 0:
             name, equals, value = pending[position:end].partition(b"=")
             if name and not equals:
+                # The name is followed by a newline, eight bytes of length, and the value.
                 start = end + 9
                 end = start + int.from_bytes(pending[end + 1 : start], "little")
                 if end >= len(pending):
@@ -117,7 +127,7 @@ def lines_of_export(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def lines_of_verbose(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Rewrite `journalctl -o verbose`, which indents each field and a value's further lines."""
+    """Rewrite `journalctl -o verbose` as JSON lines. It indents fields and their further lines."""
     pending, name = b"", b""
     fields: dict[bytes, bytes] = {}
     for chunk in chain(chunks, [b"\n"]):
@@ -138,18 +148,21 @@ def lines_of_verbose(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _within_limit(entry: bytes) -> bytes:
+    """Return an unfinished entry, or raise Damaged if it has grown too large to hold."""
     if len(entry) > _LARGEST_ENTRY:
         raise Damaged("one of its entries is larger than 64 MiB")
     return entry
 
 
 def _on_one_line(members: bytes) -> bytes:
+    """Join the members of a JSON object onto one line."""
     # No string of JSON holds a raw newline or tab, so only the layout changes.
     joined = b" ".join(line.strip() for line in members.splitlines()).lstrip()
     return joined.replace(b'"MESSAGE" : [', BYTES_MARKERS[0])
 
 
 def _as_line(fields: dict[bytes, bytes]) -> bytes:
+    """Return an entry's fields as a line of JSON, or nothing if it has no message."""
     if b"MESSAGE" not in fields:
         return b""
     texts = {_decoded(name): _decoded(value) for name, value in fields.items()}
@@ -161,7 +174,11 @@ def _decoded(data: bytes) -> str:
 
 
 def _text(value: object) -> str:
-    """A field is a string, its bytes as numbers, or a list of such if the entry has it twice."""
+    """Return a journal field as text.
+
+    A field is a string, or its bytes as a list of numbers. If an entry has the field twice, it is a
+    list of those, and the first is used.
+    """
     if not isinstance(value, list):
         return str(value) if isinstance(value, str | int) else ""
     if all(isinstance(byte, int) and 0 <= byte < 256 for byte in value):
@@ -170,6 +187,7 @@ def _text(value: object) -> str:
 
 
 def _microseconds(value: object) -> int | None:
+    """Return a journal field as a time, or None if it is not a number that a record can hold."""
     text = _text(value)
     is_number = text.isascii() and text.isdigit() and len(text) <= 16
     return int(text) if is_number and int(text) < _LATEST_US else None

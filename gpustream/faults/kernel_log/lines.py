@@ -1,30 +1,35 @@
-"""Picks the few lines that may matter out of a stream of bytes, about as fast as grep."""
+"""Picks the few lines that may report a fault out of a stream of bytes, without decoding it."""
 
 import ctypes
 from collections.abc import Iterable
 
 LONGEST_LINE = 16 << 10
-"""The kernel's own limit is 1 KiB, which escapes can make four times as long."""
+"""The kernel's own limit for a line is 1 KiB, which escapes can make four times as long."""
 
-# Twice as fast as bytes.find, which is most of the time that a scan takes.
+# Searching for markers is most of the time that `scan` takes. With bytes.find in place of libc's
+# memmem it takes 2.5 times as long, and misses the target of the `scan` benchmark.
 _memmem = ctypes.PyDLL(None).memmem
 _memmem.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_size_t)
 _memmem.restype = ctypes.c_void_p
 
 
 class LineFinder:
-    """A longer line than LONGEST_LINE is cut to one byte more than that, which shows the cut."""
+    """This splits a stream into lines, and returns only those that hold one of the markers.
+
+    A line longer than `LONGEST_LINE` is cut to one byte more than that, so that the cut can be
+    seen.
+    """
 
     def __init__(self, markers: Iterable[bytes]) -> None:
         self._markers = tuple(markers)
         self._is_rest_marked = False
         self.unfinished = b""
-        """What has come since the last newline, up to the cut."""
+        """This holds the bytes since the last newline, up to the cut."""
         self.skipped = 0
-        """Lines that were left out because they have a marker only after the cut."""
+        """This counts the lines that were left out because their only marker is after the cut."""
 
     def feed(self, data: bytes) -> list[bytes]:
-        """The lines that `data` completes and that hold a marker."""
+        """Take the next bytes, and return the lines that they complete and that hold a marker."""
         # A crash or a truncation leaves NULs, and the next line follows them directly.
         if b"\0" in data:
             data = data.replace(b"\0", b"\n")
@@ -42,22 +47,27 @@ class LineFinder:
         return lines
 
     def is_marked(self, line: bytes) -> bool:
+        """Return whether a line holds any of the markers."""
         return any(marker in line for marker in self._markers)
 
     def _hold(self, data: bytes) -> None:
+        """Add to the unfinished line, and note whether the part that is cut off has a marker."""
         room = LONGEST_LINE + 1 - len(self.unfinished)
         self.unfinished += data[:room]
         if len(data) > room and not self._is_rest_marked:
             self._is_rest_marked = self.is_marked(data[room:])
 
     def _finish(self, end: bytes) -> list[bytes]:
+        """End the unfinished line with these bytes, and return it if it holds a marker."""
         self._hold(end)
         lines = [self.unfinished] if self.is_marked(self.unfinished) else []
-        self.skipped += self._is_rest_marked and not lines
+        if self._is_rest_marked and not lines:
+            self.skipped += 1
         self.unfinished, self._is_rest_marked = b"", False
         return lines
 
     def _spans(self, data: bytes, first: int, last: int) -> set[tuple[int, int]]:
+        """Return the start and end of each marked line between the offsets `first` and `last`."""
         base = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
         spans = set()
         for marker in self._markers:

@@ -1,4 +1,4 @@
-"""The names of the months in the languages that logs are written in.
+"""Reads the names of the months, in the languages that logs are written in.
 
 months.csv holds the full and short names of 44 locales of the GNU C Library, in lower case and
 without full stops. A name that means different months in two of them is left out, so its lines get

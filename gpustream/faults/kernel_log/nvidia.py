@@ -1,4 +1,4 @@
-"""The messages of NVIDIA's drivers: Xids, GPUs that fall off the bus, and NvSwitches' SXids."""
+"""Reads the Xids and SXids that NVIDIA's drivers log, and reports of GPUs that fall off the bus."""
 
 import re
 
@@ -27,33 +27,37 @@ _OFF_THE_BUS = re.compile(
 _PROBE = re.compile(rf"NVRM: The NVIDIA GPU ({ADDRESS})", _FLAGS)
 _PROBE_ENDS = "fallen off the bus"
 _LINK = re.compile(r"\b[Ll]ink (\d{1,3})\b", _FLAGS)
-# Each of these two is longer than a process's name can be, and ends the line.
+# These two texts end the line and are too long for a process's name, so a process cannot fake them.
 _NVLINK5 = re.compile(
     r"\b(Fatal|Nonfatal) +XC\d +i\d+ +Link +(-?\d{1,3})(?: +\([0-9a-fA-Fx ]*\)?)?$", _FLAGS
 )
 _RECOVERY = re.compile(r"changed from 0x\w+ \([^()]*\) to 0x([0-9a-f]+) \(([^()]{1,60})\)$", _FLAGS)
 _CAUSE = re.compile(r"caused by previous Xid (\d{1,6})$", _FLAGS)
-# A name may hold commas too. The driver's own text begins with a capital, or with "channel".
+# A process's name may hold commas. The driver's text after it begins with a capital, or with
+# "channel".
 _NAME = re.compile(r"(.{0,15}?), (?=[A-Z]|channel )|(.*?)(?:, |$)", _FLAGS)
 # The lines of one report are written within moments of each other.
 _ONE_REPORT_SECONDS = 5
 
 
 class NvidiaMessages:
-    """Reads the messages of one host. A report can take several lines, with others between them."""
+    """This reads one host's NVIDIA messages. One report can take several scattered lines."""
 
     def __init__(self) -> None:
         self.gpus: dict[str, dict[str, str]] = {}
-        """By address: the `id` and `serial` that the driver prints before a GPU's first Xid."""
+        """This maps a GPU's address to the `id` and `serial` that precede its first Xid."""
         self.failures = DriverFailures()
-        self._introduced: dict[str, Prefix] = {}
-        """The GPUs whose UUID has been printed, and whose serial number may come next."""
+        self._awaiting_serial: dict[str, Prefix] = {}
+        """These are the GPUs whose UUID has been printed, and whose serial number may come next."""
         self._probed: tuple[str, Prefix] | None = None
+        """This is the GPU of an unfinished report that may go on to say it fell off the bus."""
         self._off_the_bus: dict[str, bool] = {}
+        """These GPUs have logged Xid 79, so their next "fallen off the bus" is a repeat."""
         self._xids: dict[str, bool] = {}
-        """The Xids that have been seen, each as its GPU's address and its code."""
+        """This holds the Xids that have been seen, each as its GPU's address and its code."""
 
     def read(self, message: str, prefix: Prefix) -> Fault | None:
+        """Return the fault that a message reports, or None."""
         fault = self._read(message, prefix)
         if fault and fault.event == "xid":
             address, stated = fault.tags["pci"], fault.meaning or fault_info("xid", fault.code)
@@ -70,45 +74,51 @@ class NvidiaMessages:
             return _sxid(match, prefix)
         if match := _OFF_THE_BUS.match(message):
             follows_its_xid = self._off_the_bus.pop(pci(match[1]), False)
-            return None if follows_its_xid else self._fallen(pci(match[1]), prefix)
+            return None if follows_its_xid else self._fallen_off_the_bus(pci(match[1]), prefix)
         failure = self.failures.read(message, prefix)
         if match := _UUID.match(message):
             address = pci(match[1])
             remember(self.gpus, address, {"id": match[2]})
-            remember(self._introduced, address, prefix)
+            remember(self._awaiting_serial, address, prefix)
             self._off_the_bus.pop(address, None)
         elif match := _SERIAL.match(message):
             self._note_serial(match[1], prefix)
         elif match := _PROBE.match(message):
             if _PROBE_ENDS in message:
-                return self._fallen(pci(match[1]), prefix)
+                return self._fallen_off_the_bus(pci(match[1]), prefix)
             self._probed = pci(match[1]), prefix
         elif self._probed and message.startswith(f"NVRM: {_PROBE_ENDS}"):
             probed, self._probed = self._probed, None
-            return self._fallen(*probed)
+            return self._fallen_off_the_bus(*probed)
         return failure
 
     def _note_serial(self, serial: str | None, prefix: Prefix) -> None:
-        """The line names no GPU. If it could be either of two, a guess might condemn a good one."""
+        """Give a serial number to the GPU whose UUID was just printed.
+
+        The serial number's line names no GPU. If two GPUs are waiting for one, neither gets it,
+        because a wrong guess could have a good GPU replaced.
+        """
         waiting = [
             address
-            for address, introduced in self._introduced.items()
-            if introduced.is_within(_ONE_REPORT_SECONDS, prefix)
+            for address, printed in self._awaiting_serial.items()
+            if printed.is_within(_ONE_REPORT_SECONDS, prefix)
         ]
-        self._introduced = {}
+        self._awaiting_serial = {}
         if serial and len(waiting) == 1 and waiting[0] in self.gpus:
             self.gpus[waiting[0]]["serial"] = serial
 
-    def _fallen(self, address: str, prefix: Prefix) -> Fault:
+    def _fallen_off_the_bus(self, address: str, prefix: Prefix) -> Fault:
+        """Return an Xid 79 for a GPU that has fallen off the bus without logging that Xid."""
         values: dict[str, Value] = {"detail": "GPU has fallen off the bus."}
         return Fault("xid", "79", device_tags("nvidia", address), values, prefix=prefix)
 
     def _xid(self, match: re.Match[str], prefix: Prefix) -> Fault:
+        """Return the fault of an Xid line, with its process, MIG instance and link."""
         address, gpu_instance, compute_instance, number, pid, has_name, text = match.groups()
         address, code = pci(address), str(int(number))
         fault = Fault("xid", code, device_tags("nvidia", address), prefix=prefix)
         values = fault.values
-        self._introduced.pop(address, None)
+        self._awaiting_serial.pop(address, None)
         remember(self._xids, f"{address} {code}", True)
         if pid and int(pid):
             values["pid"] = int(pid)
@@ -126,7 +136,7 @@ class NvidiaMessages:
             remember(self._off_the_bus, address, True)
         elif code == "45" and (cause := _CAUSE.search(text)):
             cause_code = str(int(cause[1]))
-            fault.meaning = _torn_down(cause_code, f"{address} {cause_code}" in self._xids)
+            fault.meaning = _meaning_of_xid_45(cause_code, f"{address} {cause_code}" in self._xids)
         elif 144 <= int(code) <= 150 and (link := _NVLINK5.search(text)):
             fault.meaning = as_stated(fault_info("xid", code), link[1])
             if int(link[2]) >= 0:
@@ -138,8 +148,11 @@ class NvidiaMessages:
         return fault
 
 
-def _torn_down(code: str, is_in_the_log: bool) -> FaultInfo:
-    """Return what an Xid 45 means. It speaks for its cause only if the cause's line is missing."""
+def _meaning_of_xid_45(code: str, is_in_the_log: bool) -> FaultInfo:
+    """Return the meaning of an Xid 45 that was caused by the Xid `code`.
+
+    It takes the severity and action of its cause only if the cause's own line is not in the log.
+    """
     cause = fault_info("xid", code)
     summary = f"channel torn down, caused by Xid {code} ({cause.summary})"
     if is_in_the_log or cause.cause in ("app", "info"):
@@ -149,6 +162,7 @@ def _torn_down(code: str, is_in_the_log: bool) -> FaultInfo:
 
 
 def _sxid(match: re.Match[str], prefix: Prefix) -> Fault | None:
+    """Return the fault of an SXid line, or None if the line only continues an earlier one."""
     index, address, number, text = match.groups()
     if _SXID_FOLLOW_UP.match(text):
         return None

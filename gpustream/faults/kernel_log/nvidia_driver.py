@@ -1,4 +1,4 @@
-"""The failures that NVIDIA's driver reports with no Xid.
+"""Reads the failures that NVIDIA's driver logs without an Xid.
 
 A GPU that fails to initialise is named by its address. The driver's other errors name no device.
 They usually follow a critical Xid, and then they belong to that Xid's GPU. With no such Xid they
@@ -31,14 +31,16 @@ _PROBE_FAILED = re.compile(
     rf"nvidia(?:: probe of ({ADDRESS})| ({ADDRESS}): probe with driver nvidia) failed with error",
     _FLAGS,
 )
-# The probe fails after each of these too. The first also begins the report of a GPU that has
-# fallen off the bus, which is an event of its own. The rest are GPUs that the driver leaves alone.
+# The probe also fails after each of these lines, but is then no new fault. The first line begins
+# the report of a GPU that has fallen off the bus, which is an event of its own. The others are
+# about GPUs that the driver deliberately leaves alone.
 _PROBE_EXPLAINED = re.compile(
     r"NVRM: (?:The NVIDIA v?GPU|ignoring the legacy GPU|(?:Ignoring|Aborting) probe for VF) "
     rf"({ADDRESS})",
     _FLAGS,
 )
-# It takes both lines: nouveau may drive just a display, and vfio may be meant to have every GPU.
+# A fault needs both of the next two lines. nouveau alone may only drive a display, and no probed
+# device may mean that vfio is meant to have every GPU.
 _TAKEN_BY_NOUVEAU = re.compile(rf"NVRM: GPU {ADDRESS} is already bound to nouveau", _FLAGS)
 _NOTHING_PROBED = ("NVRM: No NVIDIA devices probed", "NVRM: No NVIDIA graphics adapter probed")
 _MISMATCH = re.compile(
@@ -65,26 +67,27 @@ _NO_DEVICE = ""
 
 
 class DriverFailures:
-    """Reads the messages of one host, and remembers what explains a later line."""
+    """This reads one host's failures, and remembers the faults that explain later lines."""
 
     def __init__(self) -> None:
         self.suspect: tuple[str, Action] | None = None
-        """The address of the last GPU with a critical fault, and the action that it calls for."""
+        """This is the address of the last GPU with a critical fault, and that fault's action."""
         self.awaits_reload = False
-        """Whether there has been a fault that loading the driver again would mend."""
+        """This is true after a fault that loading the driver again would resolve."""
         self._suspect_seen: Prefix | None = None
         self._critical: dict[str, tuple[Action, Prefix]] = {}
         self._init_actions: dict[str, Action] = {}
         self._reported: dict[str, bool] = {}
-        """The GPUs whose next `rm_init_adapter failed` only repeats the line before it."""
+        """For these GPUs, the next `rm_init_adapter failed` only repeats the line before it."""
         self._unpowered: dict[str, bool] = {}
         self._explained: dict[str, bool] = {}
-        self._has_explained_a_failure = self._has_met_nouveau = False
+        self._has_explained_a_failure = self._has_seen_nouveau = False
         self._mismatch: Fault | None = None
         self._errors: list[Fault] = []
         self._mask_failed: Prefix | None = None
 
     def read(self, message: str, prefix: Prefix) -> Fault | None:
+        """Return the fault that a message reports, or None."""
         fault = self._read(message, prefix)
         if fault and fault.event != "started":
             fault.values.setdefault("detail", message.removeprefix("NVRM: "))
@@ -92,17 +95,17 @@ class DriverFailures:
         return fault
 
     def note_critical(self, address: str, action: Action, prefix: Prefix) -> None:
-        """A GPU has had a critical fault, which explains the errors just before and after it."""
+        """Note a GPU's critical fault, which explains the driver's errors around that time."""
         self.suspect, self._suspect_seen = (address, action), prefix
         remember(self._critical, address, (action, prefix))
         for error in self._errors:
             is_near = error.prefix.is_within(SAME_INCIDENT_SECONDS, prefix)
-            if error.is_open and is_near and _is_enough(action, error.code):
+            if error.is_open and is_near and _also_fixes(action, error.code):
                 error.is_withdrawn = True
-        self._errors = [one for one in self._errors if one.is_open and not one.is_withdrawn]
+        self._errors = [error for error in self._errors if error.is_open and not error.is_withdrawn]
 
     def note_recovery(self, address: str) -> None:
-        """The driver has said that this GPU needs no action any more."""
+        """Stop blaming a GPU for the driver's errors, since it needs no recovery any more."""
         if self.suspect and self.suspect[0] == address:
             self.suspect = None
 
@@ -122,9 +125,9 @@ class DriverFailures:
             if has_failed and not self.suspect:
                 return Fault("init_failed", "unsupported", {"entity": "node"}, prefix=prefix)
         elif _TAKEN_BY_NOUVEAU.match(message):
-            self._has_met_nouveau = True
-        elif message.startswith(_NOTHING_PROBED) and self._has_met_nouveau:
-            self._has_met_nouveau = False
+            self._has_seen_nouveau = True
+        elif message.startswith(_NOTHING_PROBED) and self._has_seen_nouveau:
+            self._has_seen_nouveau = False
             return Fault("init_failed", "nouveau", {"entity": "node"}, prefix=prefix)
         elif message.startswith("NVRM: loading NVIDIA"):
             return self._loaded(prefix)
@@ -138,6 +141,7 @@ class DriverFailures:
         return None
 
     def _adapter_failed(self, match: re.Match[str], prefix: Prefix) -> Fault | None:
+        """Return the fault of a GPU that failed to initialise, unless the line is a repeat."""
         address = pci(match[1]) if match[1] else _NO_DEVICE
         if match[3] and self._reported.pop(address, False):
             return None
@@ -159,6 +163,7 @@ class DriverFailures:
         return fault
 
     def _probe_failed(self, address: str, prefix: Prefix) -> Fault | None:
+        """Return the fault for a failed probe, unless an earlier line has explained the failure."""
         if self._explained.pop(address, False):
             self._has_explained_a_failure = True
             return None
@@ -166,29 +171,32 @@ class DriverFailures:
         return Fault("init_failed", "probe", device_tags("nvidia", address), prefix=prefix)
 
     def _mismatched(self, match: re.Match[str], prefix: Prefix) -> Fault:
+        """Return the fault for an API mismatch. It stays open if more of its text is to come."""
         fault = Fault("driver_mismatch", "library", {"entity": "node"}, prefix=prefix)
         fault.values["detail"] = _versions(match.string.removeprefix("NVRM: "))
         if match[2]:
             fault.values.update(pid=int(match[2]), process=match[1])
-        fault.is_open = "Please" not in match.string  # else the whole message is on this line
+        # The message ends with advice that begins "Please".
+        fault.is_open = "Please" not in match.string
         self._mismatch = fault
         return fault
 
     def _error(self, code: str, message: str, prefix: Prefix) -> Fault | None:
+        """Return the fault for an error that names no device, unless another fault covers it."""
         if "Rx Detect" in message:
             self._mask_failed = prefix
         elif code == "nvlink_discovery":
             mask_failed, self._mask_failed = self._mask_failed, None
             if mask_failed and mask_failed.is_within(2, prefix):
-                return None  # its caller reports the same failure
+                return None  # This is the failed function's caller, which reports the same failure.
         fault = Fault("driver_error", code, {"entity": "node"}, prefix=prefix)
-        if not (self.suspect and _is_enough(self.suspect[1], code)):
+        if not (self.suspect and _also_fixes(self.suspect[1], code)):
             fault.is_open = True
-            self._errors = [*(one for one in self._errors if one.is_open), fault]
+            self._errors = [*(error for error in self._errors if error.is_open), fault]
             return fault
         if self._suspect_seen and self._suspect_seen.is_within(SAME_INCIDENT_SECONDS, prefix):
             return None
-        # While that GPU's own alert fires, this event stays silent behind it.
+        # On the suspect GPU, this event is suppressed while that GPU's own alert is firing.
         address, action = self.suspect
         usual = fault_info(fault.event, code)
         summary = f"{usual.summary}; the line names no GPU, and this one had the last fault"
@@ -197,16 +205,17 @@ class DriverFailures:
         return fault
 
     def _loaded(self, prefix: Prefix) -> Fault | None:
+        """Forget the old driver's faults, and return `started` if the reload resolves one."""
         was_awaited, self.awaits_reload = self.awaits_reload, False
         self.suspect, self._critical, self._init_actions = None, {}, {}
         self._has_explained_a_failure = False
-        return (
-            Fault("started", "driver", {"entity": "node"}, prefix=prefix) if was_awaited else None
-        )
+        if not was_awaited:
+            return None
+        return Fault("started", "driver", {"entity": "node"}, prefix=prefix)
 
 
-def _is_enough(action: Action, code: str) -> bool:
-    """Whether what mends a GPU's own fault mends this error too."""
+def _also_fixes(action: Action, code: str) -> bool:
+    """Return whether the action for a GPU's own fault would also fix the driver error `code`."""
     return action != "reset_gpu" or code not in ("uvm_fatal", "gpu_lost")
 
 

@@ -1,9 +1,18 @@
 """Turns the lines of a log into faults.
 
-Each line is split into its prefix and the kernel's message, and the message goes to the readers of
-its host: NVIDIA's, AMD's and PCIe's. A later line can add to a fault or withdraw it while the fault
-is open. A fault closes once 200 more of the lines that hold a marker have been read, or when the
-caller closes it to make its record.
+Each line is split into its prefix (time, host and sender) and the kernel's message. The message
+then goes to the readers for its host, which know NVIDIA's, AMD's and PCIe's reports. Each host has
+its own readers, since a central syslog mixes many hosts, and a boot starts them afresh.
+
+One report can take several lines, so a fault may be *open*: a later line can still add to it, or
+withdraw it in favour of a better report. A fault closes once 200 more marked lines have been read,
+or when the caller closes it to make its event.
+
+A line that holds a fault's text but gives no fault is counted in one of two ways:
+
+- It is *refused* if the kernel did not report it: a program wrote it, or it only quotes a fault.
+- It is *unread* if it may be the kernel's report but cannot be parsed. A fault may have been
+  missed then, so the caller must tell the user.
 """
 
 import re
@@ -12,6 +21,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
+from gpustream.events import BOOT
 from gpustream.faults.catalog import FaultInfo
 from gpustream.faults.kernel_log import amd, firmware, journal, prefix
 from gpustream.faults.kernel_log.display_adapters import DisplayAdapters
@@ -27,9 +37,10 @@ FAULT_MARKERS = (
     *(b"can't recover", b"error status/mask", b"PCI bridge to", b"PCI error: detected"),
     *(b" preemption", b"[Hardware Error]: ", b"B blob data]"),
 )
-"""Every line that bears on a fault holds one of these."""
+"""Every line that says anything about a fault holds one of these."""
 MARKERS = (*FAULT_MARKERS, b"Linux version ")
 WHY_REFUSED = "a program wrote, or that only quote a fault, such as"
+"""This completes "lines that ...", in a message that goes on to quote the first refused line."""
 
 # Without --all, journalctl prints this in place of a message that has an unprintable character.
 _HIDDEN = r"\[[\d.]+K?B blob data\]$"
@@ -37,16 +48,17 @@ _MESSAGE = re.compile(
     r"NVRM(?::| \w+:) |(?:nvidia-nvswitch\d+: )?SXid \(|amdgpu[ :]|\[drm:[\w.]+ \[amdgpu"
     r"|nvidia: probe of |nvidia-nvswitch: Version|kfd kfd: |\[drm\] (?:Initialized|PCI error)"
     rf"|Linux version \d|nvidia-modeset: ERROR|{firmware.SENDER}|{_HIDDEN}"
-    rf"|{amd.UNSIGNED}|(?<![\w-])[a-z][\w-]{{1,31}}+ {ADDRESS}(?::pcie\d+)?: ",
+    rf"|{amd.WITHOUT_DRIVER_NAME}|(?<![\w-])[a-z][\w-]{{1,31}}+ {ADDRESS}(?::pcie\d+)?: ",
     re.ASCII,
 )
-# More of it than fits in the name of a process, with which some of the kernel's lines begin.
+# Some of the kernel's lines begin with a process's name. This much of the boot banner is too long
+# for such a name, so a process cannot fake a boot.
 _BANNER = re.compile(r"Linux version \d+\.\d+\S* \(\S+@\S+\)")
 _NVIDIA_GPU = re.compile(
     rf"(?:NVRM: GPU at PCI:|\[drm\] Initialized nvidia-drm [\d. ]+ for )({ADDRESS})", re.ASCII
 )
 _FROM_THE_KERNEL = re.compile(r'"_TRANSPORT" ?: ?"kernel"')
-_BOOT = FaultInfo("the node has booted", "info", "info", "none")
+_BOOT_MEANING = FaultInfo("the node has booted", "info", "info", "none")
 _OPEN_FOR_LINES = 200
 _MOST_HOSTS = 10_000
 _MOST_HOSTS_SAVED = 100
@@ -55,7 +67,7 @@ Names = dict[str, dict[str, dict[str, str]]]
 
 
 class _Host:
-    """The readers of one host's messages."""
+    """This passes one host's messages to each of the readers."""
 
     def __init__(self, machine: Machine) -> None:
         self.nvidia = NvidiaMessages()
@@ -63,10 +75,11 @@ class _Host:
         self._firmware = firmware.FirmwareReports()
         self._pcie = PcieMessages(machine)
         self._display_adapters = None if machine.is_known else DisplayAdapters()
-        self._nameless: dict[str, list[Fault]] = {}
-        """By address: the faults of each NVIDIA GPU whose UUID has not been printed yet."""
+        self._awaiting_uuid: dict[str, list[Fault]] = {}
+        """This maps an address to the faults of an NVIDIA GPU whose UUID is not yet known."""
 
     def read(self, message: str, before: prefix.Prefix) -> list[Fault]:
+        """Return the faults that a message reports. `before` is the prefix of its line."""
         faults = self._pcie.read(message, before)
         if reported := self._firmware.read(message, before):
             faults.append(reported)
@@ -76,36 +89,47 @@ class _Host:
             if fault.tags.get("vendor") == "nvidia" and fault.code != "non_fatal":
                 self.nvidia.failures.note_critical(fault.tags["pci"], "reboot_node", before)
         reader = self.nvidia if message.startswith(("NVRM", "SXid", "nvidia")) else self._amd
-        if own := reader.read(message, before):
-            faults.append(own)
+        if from_driver := reader.read(message, before):
+            faults.append(from_driver)
         if self._display_adapters:
-            self._display_adapters.read(message, own)
+            self._display_adapters.read(message, from_driver)
         for fault in faults:
             if (fault.tags["entity"], fault.tags.get("vendor")) == ("gpu", "nvidia"):
-                self._name(fault)
+                self._add_uuid(fault)
         return faults
 
-    def _name(self, fault: Fault) -> None:
-        """Add the GPU's UUID and serial number, which the driver prints only before an Xid.
+    def _add_uuid(self, fault: Fault) -> None:
+        """Add the GPU's UUID and serial number to a fault. The driver prints them only before an
+        Xid.
 
-        A GPU must have one id in all its events, or one fault would page under each. So a PCIe
-        error or a failed start stays open for the UUID, and if that comes too late it is not used.
+        A GPU must have the same id in all its events, or one fault would page once under each id.
+        So a PCIe error or a failed start stays open for the UUID. If the UUID comes too late for
+        such a fault, it is not used for later ones either.
         """
         address = fault.tags["pci"]
-        known, earlier = self.nvidia.gpus.get(address, {}), self._nameless.pop(address, [])
+        known = self.nvidia.gpus.get(address, {})
+        earlier = self._awaiting_uuid.pop(address, [])
         if known:
-            if not all(one.is_open for one in earlier):
+            if not all(waiting.is_open for waiting in earlier):
                 known.pop("id", None)
-            for one in (fault, *(one for one in earlier if one.is_open)):
-                one.tags = one.tags | known
+            fault.tags = fault.tags | known
+            for waiting in earlier:
+                if waiting.is_open:
+                    waiting.tags = waiting.tags | known
         elif earlier or (fault.event != "xid" and fault.code != "non_fatal"):
             fault.is_open = True
             is_too_late = bool(earlier) and not earlier[0].is_open
-            remember(self._nameless, address, earlier[:1] if is_too_late else [*earlier, fault])
+            remember(
+                self._awaiting_uuid, address, earlier[:1] if is_too_late else [*earlier, fault]
+            )
 
 
 class Parser:
-    """`machines` gives what is known of a host, by the name that its lines have for it."""
+    """This parses the marked lines of one log, in order.
+
+    `user_lines` accepts lines that programs wrote to the kernel's log. `machines` returns what is
+    known of a host besides its log, given the name that the log has for it.
+    """
 
     def __init__(
         self,
@@ -119,10 +143,10 @@ class Parser:
         self._lines = 0
         self._open: deque[tuple[int, Fault]] = deque()
         self.refused = 0
-        """Lines that hold a fault but are not the kernel's report of one."""
+        """This counts the lines that hold a fault's text, but are not the kernel's report."""
         self.first_refused = ""
         self.unread = 0
-        """Lines that may be the kernel's report of a fault, but cannot be read."""
+        """This counts the lines that may be the kernel's report of a fault, but cannot be read."""
         self.last_unread = ""
         """This describes the last unreadable line, as a phrase that completes "FILE has ..."."""
 
@@ -136,32 +160,35 @@ class Parser:
             faults = self._read_text(text)
         elif len(line) <= LONGEST_LINE or _FROM_THE_KERNEL.search(text):
             faults = self._read_json(text)
-        else:  # It has been cut short, and only a program writes such long entries.
+        else:  # The line has been cut short, and only programs write such long entries.
             return []
         self._open += ((self._lines, fault) for fault in faults if fault.is_open)
         return faults
 
     def names(self) -> Names:
-        """What the log has said of which GPU is where. It says that only once in each boot."""
+        """Return the UUIDs and serial numbers by host and address, for `restore`. A log has each
+        only once in a boot.
+        """
         return {
             name: {address: dict(tags) for address, tags in host.nvidia.gpus.items()}
             for name, host in self._recent_hosts()
             if host.nvidia.gpus
         }
 
-    def troubles(self) -> dict[str, Any]:
+    def driver_state(self) -> dict[str, Any]:
         """Return each host's earlier faults that later lines depend on, for `restore`."""
         failures = ((name, host.nvidia.failures) for name, host in self._recent_hosts())
         return {
-            name: {"suspect": own.suspect, "awaits_reload": own.awaits_reload}
-            for name, own in failures
-            if own.suspect or own.awaits_reload
+            name: {"suspect": driver.suspect, "awaits_reload": driver.awaits_reload}
+            for name, driver in failures
+            if driver.suspect or driver.awaits_reload
         }
 
-    def restore(self, names: Names, troubles: dict[str, Any]) -> None:
+    def restore(self, names: Names, driver_state: dict[str, Any]) -> None:
+        """Continue from what `names` and `driver_state` returned in an earlier run."""
         for name, gpus in names.items():
             self._readers(name).nvidia.gpus.update(gpus)
-        for name, saved in troubles.items():
+        for name, saved in driver_state.items():
             failures = self._readers(name).nvidia.failures
             failures.awaits_reload = saved["awaits_reload"]
             if suspect := saved["suspect"]:
@@ -174,6 +201,7 @@ class Parser:
             self._open.pop()[1].is_open = False
 
     def _read_text(self, text: str) -> list[Fault]:
+        """Return the faults of a line of plain text."""
         if not (marker := _MESSAGE.search(text)):
             return []
         before, message = prefix.split(text, marker.start())
@@ -190,6 +218,7 @@ class Parser:
         return self._read_message(message, before)
 
     def _read_json(self, text: str) -> list[Fault]:
+        """Return the faults of a line of JSON."""
         if (entry := journal.decode(text)) is None:
             if _MESSAGE.search(text) or '"MESSAGE"' in text:
                 self._note_unread("a line of damaged or unknown JSON that may hold a fault")
@@ -204,6 +233,7 @@ class Parser:
         return self._read_message(entry.message, entry.prefix)
 
     def _read_message(self, message: str, before: prefix.Prefix) -> list[Fault]:
+        """Return the faults of a message that is known to be the kernel's. A boot counts as one."""
         if re.match(_HIDDEN, message):
             self._note_unread(
                 "a kernel message that journalctl hid as blob data; run it with --all"
@@ -213,9 +243,10 @@ class Parser:
         if before.uptime_us or not _BANNER.match(message):
             return []
         self._hosts.pop(self._host, None)
-        return [Fault("boot", "", {"entity": "node"}, meaning=_BOOT, prefix=before)]
+        return [Fault(BOOT, "", {"entity": "node"}, meaning=_BOOT_MEANING, prefix=before)]
 
     def _refuse(self, line: str, message: str) -> None:
+        """Count a line that is not the kernel's own report, if it holds the text of a fault."""
         if "Xid (" in message or _is_fault(message):
             self.refused += 1
             self.first_refused = self.first_refused or shorten(line, 200)
@@ -228,6 +259,7 @@ class Parser:
         return list(islice(reversed(self._hosts.items()), _MOST_HOSTS_SAVED))
 
     def _readers(self, name: str) -> _Host:
+        """Return a host's readers. If there are too many hosts, forget the first that was seen."""
         if name not in self._hosts:
             if len(self._hosts) >= _MOST_HOSTS:
                 del self._hosts[next(iter(self._hosts))]
@@ -236,4 +268,5 @@ class Parser:
 
 
 def _is_fault(message: str) -> bool:
+    """Return whether a message would be a fault if the kernel had logged it by itself."""
     return bool(_Host(Machine()).read(message, prefix.Prefix()))

@@ -1,11 +1,11 @@
-"""The kernel's reports of PCIe errors, as far as they concern a GPU or an NvSwitch.
+"""Reads the kernel's reports of PCIe errors, as far as they concern a GPU or an NvSwitch.
 
-An error begins with a port's report, goes on with a line for each device that it affects, and ends
-with the result of the recovery. It is one event for each GPU. Corrected errors are no events:
-healthy links have them, and the `pcie_replays` field counts them.
+An incident begins with a port's report, goes on with a line for each device that it affects, and
+ends with the result of the recovery. It gives one event for each GPU. Corrected errors give none,
+since healthy links have them too, and the `pcie_replays` field counts them.
 
-A line concerns a GPU if the GPU's driver signed it. A port's own line concerns the GPUs below that
-port, which are known from the log's earlier lines or from the machine itself.
+A line concerns a GPU if it begins with the name of the GPU's driver. A port's own line concerns the
+GPUs below that port, which are known from the log's earlier lines or from the machine itself.
 """
 
 import re
@@ -47,65 +47,73 @@ _INACCESSIBLE = re.compile(
 _SLOT = re.compile(r"[Ss]lot\([^()]{1,40}\): (.*)", _FLAGS)
 _SLOT_LOST = ("Link Down", "Link Down event", "Card not present", "Power fault")
 _SLOT_RELEASED = re.compile(r"Button press: will power off|Powering off due to button", _FLAGS)
-# amdgpu says so when the kernel has frozen its link (2) or given it up (3).
+# amdgpu logs this when the kernel has frozen its link (2), or has given up on it (3).
 _FROZEN = re.compile(
     r"(?:\[drm\] )?(?:PCI error: detected callback, |pci_channel_io_\w+: )state\([23]\)", _FLAGS
 )
 
 
 class Machine:
-    """What is known of a host apart from its log. For a saved log that is nothing."""
+    """This gives what is known of a host besides its log. The base class knows nothing, as for a
+    saved log.
+    """
 
     is_known = False
 
     def gpus(self) -> dict[str, str]:
-        """Return each GPU's vendor, by its address."""
+        """Return the vendor of each GPU, keyed by its PCI address."""
         return {}
 
     def buses_below(self, port: str) -> tuple[int, int] | None:
-        """Return the first and last bus number below a port."""
+        """Return the first and last bus number below a port, or None if they are not known."""
         return None
 
 
 @dataclass
 class _Incident:
+    """This holds what has been logged so far about one PCIe error and its recovery."""
+
     prefix: Prefix
     port: str = ""
     is_fatal: bool | None = None
     status: int = 0
-    """The bits of the errors that were last reported and are not masked."""
+    """These are the status bits of the errors that were last reported and are not masked."""
     reported: dict[tuple[str, str], Fault] = field(default_factory=dict)
-    """By address and severity: the events so far."""
+    """This holds the incident's faults so far, keyed by address and severity."""
 
 
 class PcieMessages:
-    """Reads the messages of one host."""
+    """This reads one host's PCIe messages, and learns from them which GPU is below which port."""
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._gpus: dict[str, str | None] = {}
-        """By address: the vendor of each GPU in the log, or None once it has been given up."""
+        """This maps each GPU's address to its vendor, or to None once the GPU has been passed to a
+        virtual machine or removed on purpose.
+        """
         self._buses: dict[str, tuple[int, int]] = {}
         self._removed: dict[str, Prefix] = {}
         self._incident: _Incident | None = None
 
     def note_gpu(self, address: str, vendor: str) -> None:
+        """Remember that the device at this address is a GPU."""
         remember(self._gpus, address, vendor)
 
     def read(self, message: str, prefix: Prefix) -> list[Fault]:
+        """Return the faults that a message reports, one for each GPU that it concerns."""
         if not (sender := _DEVICE.match(message)):
             return self._frozen(None, message, prefix) if _FROZEN.match(message) else []
         driver, address, text = sender[1], pci(sender[2]), message[sender.end() :]
         if driver in _VENDORS:
             self.note_gpu(address, _VENDORS[driver])
-        elif driver == "vfio-pci":  # it belongs to a virtual machine now
+        elif driver == "vfio-pci":  # The device belongs to a virtual machine now.
             remember(self._gpus, address, None)
         if bridge := _BRIDGE.match(text):
             remember(self._buses, address, (int(bridge[1], 16), int(bridge[2] or bridge[1], 16)))
         elif begins := _BEGINS.match(text):
             self._incident = _Incident(prefix, address, is_fatal=not begins[1])
         elif status := _STATUS.match(text):
-            self._current(prefix).status = int(status[1], 16) & ~int(status[2], 16)
+            self._current_incident(prefix).status = int(status[1], 16) & ~int(status[2], 16)
         elif recovery := _RECOVERY.match(text):
             return self._recovery_ended(address, recovery[1] == "failed", text, prefix)
         elif slot := _SLOT.match(text):
@@ -115,8 +123,9 @@ class PcieMessages:
         return []
 
     def _device_error(self, driver: str, address: str, text: str, prefix: Prefix) -> list[Fault]:
+        """Return the fault in a device's own line, if the device is a GPU or an NvSwitch."""
         if error := _BUS_ERROR.match(text):
-            incident = self._current(prefix)
+            incident = self._current_incident(prefix)
             incident.is_fatal = bool(incident.is_fatal) or not error[1]
             code = "non_fatal" if error[1] else "fatal"
         elif _CANNOT_RECOVER.match(text) or text.startswith("PCIe error recovery failed"):
@@ -131,6 +140,7 @@ class PcieMessages:
         return self._report(code, tags, text, prefix) if tags else []
 
     def _tags(self, driver: str, address: str) -> dict[str, str] | None:
+        """Return a device's tags, or None if it is neither a GPU nor an NvSwitch."""
         if driver == "nvidia-nvswitch":
             return {"entity": "nvswitch", "vendor": "nvidia", "pci": address}
         # A device that has no driver at the moment is logged under the name "pci".
@@ -142,6 +152,7 @@ class PcieMessages:
         return {address: vendor for address, vendor in gpus.items() if vendor}
 
     def _gpus_below(self, port: str) -> list[dict[str, str]]:
+        """Return the tags of each GPU that is connected through this port."""
         if not (buses := self._machine.buses_below(port) or self._buses.get(port)):
             return []
         return [
@@ -151,21 +162,24 @@ class PcieMessages:
             if buses[0] <= int(address.split(":")[1], 16) <= buses[1]
         ]
 
-    def _current(self, prefix: Prefix) -> _Incident:
+    def _current_incident(self, prefix: Prefix) -> _Incident:
+        """Return the incident that a line belongs to. Begin a new one if the last is too old."""
         if not (self._incident and self._incident.prefix.is_within(SAME_INCIDENT_SECONDS, prefix)):
             self._incident = _Incident(prefix)
         return self._incident
 
     def _code_of_a_failed_recovery(self, prefix: Prefix) -> str:
-        incident = self._current(prefix)
+        """Return the `pcie_error` code for the present incident, now that recovery has failed."""
+        incident = self._current_incident(prefix)
         if incident.is_fatal:
             return "fatal"
-        # The kernel gives up on any error of a device whose driver has no handler, as NVIDIA's has
-        # none. A request that was only refused has lost no data, and the GPU works on.
+        # Recovery always fails for a device whose driver has no error handler, and NVIDIA's has
+        # none. But an unsupported request loses no data, so the GPU goes on working.
         return "non_fatal" if incident.status == _UNSUPPORTED_REQUEST else "unrecovered"
 
     def _report(self, code: str, tags: dict[str, str], text: str, prefix: Prefix) -> list[Fault]:
-        reported, address = self._current(prefix).reported, tags.get("pci", "")
+        """Return a device's fault, unless this incident has already given one that is as severe."""
+        reported, address = self._current_incident(prefix).reported, tags.get("pci", "")
         key = address, "warning" if code == "non_fatal" else "critical"
         if key in reported or (address, "critical") in reported:
             return []
@@ -178,7 +192,8 @@ class PcieMessages:
         return [fault]
 
     def _frozen(self, address: str | None, text: str, prefix: Prefix) -> list[Fault]:
-        incident = self._current(prefix)
+        """Return the fatal errors for amdgpu's report of a frozen link, which may name no GPU."""
+        incident = self._current_incident(prefix)
         incident.is_fatal = True
         gpus = [device_tags("amd", address)] if address else self._gpus_below(incident.port)
         if not gpus and not incident.reported:
@@ -186,20 +201,22 @@ class PcieMessages:
         return [fault for tags in gpus for fault in self._report("fatal", tags, text, prefix)]
 
     def _recovery_ended(self, port: str, failed: bool, text: str, prefix: Prefix) -> list[Fault]:
+        """End the incident, and return the errors or the resets of the GPUs that it affected."""
         if failed:
             code, gpus = self._code_of_a_failed_recovery(prefix), self._gpus_below(port)
             faults = [fault for tags in gpus for fault in self._report(code, tags, text, prefix)]
-        else:  # after a fatal error, the kernel and the driver have reset the GPU
+        else:  # After a fatal error, the kernel and the driver have reset the GPU.
             faults = [
                 Fault("gpu_reset", "succeeded", error.tags, {"detail": text}, prefix=prefix)
-                for error in self._current(prefix).reported.values()
+                for error in self._current_incident(prefix).reported.values()
                 if error.code == "fatal" and not error.is_withdrawn
             ]
         self._incident = None
         return faults
 
     def _slot_changed(self, port: str, change: str, text: str, prefix: Prefix) -> list[Fault]:
-        if _SLOT_RELEASED.match(change):  # an operator or a hypervisor is removing the card
+        """Return a `link_down` fault for each GPU in a hot-plug slot that has lost its card."""
+        if _SLOT_RELEASED.match(change):  # An operator or a hypervisor is removing the card.
             for tags in self._gpus_below(port):
                 remember(self._gpus, tags["pci"], None)
         if change not in _SLOT_LOST:

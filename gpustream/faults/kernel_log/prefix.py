@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from gpustream.faults.kernel_log.months import month_number
+from gpustream.files import BOM
 
 # journalctl and dmesg name the month and the weekday in the user's language.
 _LETTER = r"[^\s\d:;,<>/\[\]-]"
@@ -34,7 +35,8 @@ _STAMPS = tuple(
             rf"\[?(?:{_LETTER}{{1,5}} )?(?P<year>\d{{4}})-(?P<month>\d\d)-(?P<day>\d\d)[T ]{_TIME}"
             rf"(?: ?{_ZONE}| (?P<zone_name>[A-Z]{{3,5}})(?= \S+ kernel:))?\]?",
             r"(?P<epoch>1\d{9}\.\d{1,9})(?= )",
-            # dmesg -H, and dates in other forms: a prefix all the same, if not a time.
+            # These two match the stamps of dmesg -H and other forms, which are skipped but give no
+            # time.
             r"\[[^][]{0,40}\d[^][]{0,40}\]",
             r"(?<![\d:])\d\d:\d\d:\d\d(?:[.,]\d+)?(?= )",
         ),
@@ -45,13 +47,13 @@ _SENDER = _compile(
     r" +(?:(?:\w+@)?(?P<host>[\w.:-]{0,254}\w)(?:/\S+)? +(?:[\w.<>-]+ +){0,2})?kernel(?::| - - -)"
 )
 # After the kernel's own stamp, some builds name the calling thread.
-_KERNELS_OWN = _compile(
+_INNER_PREFIX = _compile(
     r":? *(?:message repeated (?P<repeats>\d{1,9}) times: \[)? *(?:<[0-7]>)?"
     rf"(?:{_UPTIME})? *(?:\[ *[TC]\d+\])? *"
 )
 _CONTAINER_LOG = _compile(r"\d{4}-[\d-]+T[\d:.]+(?:Z|[+-][\d:]+) (?:std(?:out|err) F )?(?=\[)")
-# Anything may come first, such as grep's file name, pdsh's node or the level that dmesg -x adds,
-# but for what shows that the line is a message already, and is quoting.
+# Almost anything may precede the timestamp, such as grep's file name, pdsh's node or the level that
+# dmesg -x adds. But these signs show that the line is another message, which only quotes a fault.
 _QUOTING = _compile(r"""[="']|\w\[\d+\]""")
 _FILE = _compile(r"[^\s:]*[/.][^\s:]*:(?=\S)")
 _NODE = _compile(r"(?!(?:kern|kernel|user|daemon|syslog):)([A-Za-z0-9][\w.-]{0,254})(?: kernel)?: ")
@@ -62,7 +64,9 @@ _COLOUR = _compile(r"\x1b\[[\d;]*[mK]")
 _KMSG_ESCAPES = _compile(r"(?:\\x[0-9a-f]{2})+")
 
 
-class Date(NamedTuple):
+class LogDate(NamedTuple):
+    """This is a date and time as a line has it. The year and the time zone may be missing."""
+
     year: int | None
     month: int
     day: int
@@ -71,10 +75,10 @@ class Date(NamedTuple):
     second: int
     microsecond: int
     offset: int | None
-    """Seconds east of UTC."""
+    """This is the time zone, in seconds east of UTC."""
 
     def wall_seconds(self) -> int | None:
-        """Seconds into the year by the clock on the wall, to compare two lines of one log."""
+        """Return the seconds since the start of the year, which is enough to compare two lines."""
         try:
             return int((datetime(2000, *self[1:6]) - datetime(2000, 1, 1)).total_seconds())
         except ValueError:
@@ -82,30 +86,37 @@ class Date(NamedTuple):
 
 
 class Prefix(NamedTuple):
+    """This holds what a line says before the kernel's message. Any part may be missing."""
+
     host: str | None = None
-    date: Date | None = None
+    date: LogDate | None = None
     epoch_us: int | None = None
     uptime_us: int | None = None
     from_user: bool = False
-    """A program wrote it into the kernel's log."""
+    """This is true if a program, not the kernel, wrote the line into the kernel's log."""
     file: str = ""
-    """As grep names it. Each may be another node's."""
+    """This is the file name that grep put first. Each file may be a different node's log."""
     repeats: int = 1
+    """This is the number in syslog's "message repeated N times"."""
 
     def is_within(self, seconds: float, other: "Prefix") -> bool:
-        """Whether two lines are that close in time. Lines with no times are taken to be."""
+        """Return whether two lines are at most `seconds` apart. Undated lines count as close."""
         if self.epoch_us is not None and other.epoch_us is not None:
             return abs(self.epoch_us - other.epoch_us) <= seconds * 1e6
         if self.date and other.date:
-            own, others = self.date.wall_seconds(), other.date.wall_seconds()
-            return own is None or others is None or abs(own - others) <= seconds
+            mine, theirs = self.date.wall_seconds(), other.date.wall_seconds()
+            return mine is None or theirs is None or abs(mine - theirs) <= seconds
         if self.uptime_us is not None and other.uptime_us is not None:
             return abs(self.uptime_us - other.uptime_us) <= seconds * 1e6
         return True
 
 
 def split(line: str, marker_at: int) -> tuple[Prefix, str]:
-    """`marker_at` is where the first sign of a GPU's driver is. No prefix goes past that."""
+    """Return a line's prefix and its message.
+
+    `marker_at` is the position of the first text that looks like a driver's message. The prefix
+    cannot reach past it.
+    """
     file = ""
     if outer := _CONTAINER_LOG.match(line) or _FILE.match(line, 0, marker_at + 1):
         file = outer[0] if outer.re is _FILE else ""
@@ -122,25 +133,26 @@ def split(line: str, marker_at: int) -> tuple[Prefix, str]:
         prefix = Prefix(host, None, None, int(stamp["us"]), int(stamp["priority"]) >= 8, file)
         return prefix, _KMSG_ESCAPES.sub(_unescape, line[stamp.end() :])
     sender = _SENDER.match(line, stamp.end(), marker_at)
-    own = _KERNELS_OWN.match(line, (sender or stamp).end())
-    assert own
-    parts, message = stamp.groupdict(), line[own.end() :]
+    inner = _INNER_PREFIX.match(line, (sender or stamp).end())
+    assert inner
+    parts, message = stamp.groupdict(), line[inner.end() :]
     prefix = Prefix(
         (sender and sender["host"]) or host,
         _date(parts) if "month" in parts else None,
         _parse_seconds_us(parts.get("epoch")),
-        _parse_seconds_us(parts.get("up") or own["up"]),
+        _parse_seconds_us(parts.get("up") or inner["up"]),
         from_user,
         file,
-        max(1, int(own["repeats"] or 1)),
+        max(1, int(inner["repeats"] or 1)),
     )
-    return prefix, message.removesuffix("]") if own["repeats"] else message
+    return prefix, message.removesuffix("]") if inner["repeats"] else message
 
 
 def may_be_the_kernels(lead: str) -> bool:
-    """Whether text before a fault, which `split` did not understand, names the kernel as sender.
+    """Return whether a prefix that `split` did not understand names the kernel as the sender.
 
-    After a program's tag or the kernel's own stamp, that word is only part of another message.
+    After a program's tag or the kernel's own timestamp, the word "kernel" is only part of a
+    message.
     """
     word = _KERNEL_AS_A_WORD.search(lead)
     is_a_message = _KMSG.match(lead) or re.match(rf"(?:<\d+>)?{_UPTIME}", lead)
@@ -148,13 +160,18 @@ def may_be_the_kernels(lead: str) -> bool:
 
 
 def plain(line: bytes) -> str:
-    """A process can put any bytes in its name, and must not hide its fault by that."""
-    text = line.decode("utf-8", "backslashreplace").rstrip().lstrip("\ufeff")
-    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as copied from a web page
+    """Return a line as text, without colours. Bytes that are not UTF-8 are escaped, not rejected.
+
+    A process can put any bytes in its name, and that must not hide its fault.
+    """
+    text = line.decode("utf-8", "backslashreplace").rstrip().lstrip(BOM)
+    # A log that was copied from a web page has these.
+    text = text.replace("\N{NO-BREAK SPACE}", " ")
     return _COLOUR.sub("", text) if "\x1b" in text else text
 
 
 def _first_stamp(line: str, end: int) -> re.Match[str] | None:
+    """Return the timestamp that begins the line, or else the leftmost one before `end`."""
     for pattern in (_KMSG, *_STAMPS):
         if stamp := pattern.match(line, 0, end):
             return stamp
@@ -162,7 +179,8 @@ def _first_stamp(line: str, end: int) -> re.Match[str] | None:
     return min(filter(None, found), key=re.Match.start, default=None)
 
 
-def _date(parts: dict[str, str]) -> Date | None:
+def _date(parts: dict[str, str]) -> LogDate | None:
+    """Return the date that a timestamp's groups hold, or None if the month is not known."""
     month, zone = month_number(parts["month"]), parts.get("zone")
     if month is None:
         return None
@@ -170,7 +188,7 @@ def _date(parts: dict[str, str]) -> Date | None:
     if zone and zone != "Z":
         minutes = int(zone[1:3]) * 60 + int(zone[3:].lstrip(":") or 0)
         offset = minutes * (60 if zone[0] == "+" else -60)
-    return Date(
+    return LogDate(
         int(parts["year"]) if parts["year"] else None,
         month,
         int(parts["day"]),
@@ -183,6 +201,7 @@ def _date(parts: dict[str, str]) -> Date | None:
 
 
 def _parse_seconds_us(seconds: str | None) -> int | None:
+    """Return decimal seconds as microseconds, without a float's rounding."""
     if seconds is None:
         return None
     whole, _, fraction = seconds.partition(".")
@@ -190,4 +209,5 @@ def _parse_seconds_us(seconds: str | None) -> int | None:
 
 
 def _unescape(match: re.Match[str]) -> str:
+    """Return the text that /dev/kmsg has written as hexadecimal escapes."""
     return bytes.fromhex(match[0].replace("\\x", "")).decode("utf-8", "backslashreplace")

@@ -6,21 +6,21 @@ from gpustream.errors import GpustreamError
 from gpustream.faults.kernel_log import journal, parser
 from gpustream.faults.kernel_log.forms import (
     HEAD_BYTES,
-    Form,
     LogEvidence,
+    LogForm,
     NotAKernelLog,
     form_of,
     refusal,
 )
 
 MARKERS = (*parser.MARKERS, *journal.BYTES_MARKERS)
-_FOLLOWED = (Form.TEXT, Form.JSON_LINES)
-# A new log may begin with a title, or with the end of a message.
+_FOLLOWED = (LogForm.TEXT, LogForm.JSON_LINES)
+# A new log may begin with a title, or with the end of a message, so this many odd lines pass.
 _LINES_OF_GRACE = 4
 
 
-class Inspection:
-    """Takes the log's bytes from its start. A log that is still empty is in order."""
+class LogInspection:
+    """This checks a log's bytes, from its start. A log that is still empty passes."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -28,7 +28,9 @@ class Inspection:
         self._evidence = LogEvidence(most_bytes=None)
 
     def feed(self, data: bytes) -> None:
-        """Raises GpustreamError once it is clear that the log cannot be followed."""
+        """Take the next bytes. Raise GpustreamError once it is clear that the log cannot be
+        followed.
+        """
         self._evidence.feed(data)
         if len(self._head) >= HEAD_BYTES or not data:
             return
@@ -45,7 +47,9 @@ class Inspection:
             )
 
     def doubt(self) -> str | None:
-        """Say why the log does not look like one, until a line shows that it is."""
+        """Return why the file does not look like a kernel log, or None once a line shows that it
+        is.
+        """
         evidence = self._evidence
         if evidence.lines <= _LINES_OF_GRACE and not evidence.is_binary:
             return None

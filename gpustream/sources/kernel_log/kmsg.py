@@ -1,4 +1,8 @@
-"""/dev/kmsg: one record a read, each with a sequence number that starts again at a boot."""
+"""Reads the kernel's own log from /dev/kmsg.
+
+Each read gives one record. Records have sequence numbers, which start again at each boot. The
+cursor is the last number read, and a gap in the numbers shows how many records were overwritten.
+"""
 
 import os
 from pathlib import Path
@@ -7,36 +11,41 @@ from typing import Any
 import anyio
 
 from gpustream.faults.kernel_log.parser import FAULT_MARKERS
-from gpustream.sources.kernel_log.log import Log, Reading
+from gpustream.sources.kernel_log.log import LogLines, LogReader
 
 _RECORD_BYTES = 16 << 10
 _MOST_AT_ONCE = 1000
-# On a large machine the boot's own messages can fill the kernel's buffer, so that overrun is not
-# reported.
+# On a large machine, the boot's own messages can overflow the kernel's buffer. Records that were
+# lost this early after a boot are therefore not reported.
 _BOOTING_US = 120_000_000
 
 
-class Kmsg(Log):
+class Kmsg(LogReader):
+    """This reads /dev/kmsg from its cursor. With none, `from_start` includes old records."""
+
     def __init__(self, path: Path, boot_id: str | None, cursor: Any, from_start: bool) -> None:
         self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self._boot_id = boot_id
         self._last: int | None = None
-        # Reading past the old records, unlike seeking, tells where the end is.
+        # Old records are skipped by reading them, since a seek would not give the last number.
         self._skips_backlog = not from_start
         self._has_rebooted = False
         if isinstance(cursor, dict) and "sequence" in cursor:
-            self._skips_backlog = False  # what came after the cursor is new, a whole boot too
+            self._skips_backlog = False  # Everything after the cursor is new, even a whole boot.
             self._last = cursor["sequence"] if boot_id and cursor["boot_id"] == boot_id else None
             self._has_rebooted = self._last is None
         self._is_backlog = True
 
-    async def read(self) -> Reading:
-        lines, lost, is_backlog = [], 0, self._is_backlog
+    async def read(self) -> LogLines:
+        lines = []
+        lost = 0
+        is_backlog = self._is_backlog
         self.is_caught_up = False
         for _ in range(_MOST_AT_ONCE):
             try:
                 record = os.read(self._descriptor, _RECORD_BYTES)
-            except BrokenPipeError:  # overrun; the gap in the numbers says by how much
+            except BrokenPipeError:
+                # Records were overwritten. The gap in the numbers says how many.
                 continue
             except BlockingIOError:
                 self.is_caught_up, self._is_backlog = True, False
@@ -52,12 +61,12 @@ class Kmsg(Log):
             elif self._has_rebooted and int(header[2]) > _BOOTING_US:
                 lost += sequence
             self._last = sequence
-            line = record.partition(b"\n")[0]  # the rest is KEY=value context
+            line = record.partition(b"\n")[0]  # The further lines are KEY=value context.
             if any(marker in line for marker in FAULT_MARKERS):
                 lines.append(line)
         if is_backlog and self._skips_backlog:
-            return Reading([])
-        return Reading(lines, is_backlog, lost)
+            return LogLines([])
+        return LogLines(lines, is_backlog, lost)
 
     async def wait(self) -> None:
         await anyio.wait_readable(self._descriptor)

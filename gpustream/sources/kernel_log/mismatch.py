@@ -17,24 +17,29 @@ _LIBRARY_FOLDER = re.compile(rb" (/\S*/)libnvidia-ml\.so")
 _VERSION = re.compile(r"the version (\d{1,9}(?:\.\d{1,9})+)")
 
 
-def blame_the_program_if_the_node_is_sound(event: Record, driver_pids: Iterable[int]) -> Record:
-    """Return the event, made `info` if it is a mismatch and the node's own libraries fit."""
+def downgrade_if_program_at_fault(event: Record, driver_pids: Iterable[int]) -> Record:
+    """Return the event, lowered to `info` if it is an API mismatch that one program caused."""
     is_mismatch = (event.tags["event"], event.tags.get("code")) == ("driver_mismatch", "library")
     if not is_mismatch:
         return event
     # A container keeps its libraries while the host's are upgraded, so it cannot look at those.
     if node.is_confined():
-        is_sound = _is_from_an_old_library(event, driver_pids)
+        is_programs_fault = _is_from_an_old_library(event, driver_pids)
     else:
-        is_sound = _installed_library_fits(driver_pids)
-    if not is_sound:
+        is_programs_fault = _installed_library_fits(driver_pids)
+    if not is_programs_fault:
         return event
-    message = "a program has brought NVIDIA libraries that do not fit the driver; the node's own do"
+    message = "one program uses NVIDIA libraries that do not match the driver; the node's own match"
     return as_info(event, message, "restart_app")
 
 
 def _is_from_an_old_library(event: Record, driver_pids: Iterable[int]) -> bool:
-    """An upgrade makes the libraries newer than the module, and an old image makes them older."""
+    """Return whether the program's library is older than the module, and the agent's own NVML
+    loads.
+
+    An upgrade of the node makes the libraries newer than the module, while an old image makes them
+    older.
+    """
     found = _VERSION.findall(str(event.values.get("detail", "")))[-2:]
     versions = [tuple(map(int, version.split("."))) for version in found]
     return (
@@ -52,7 +57,10 @@ def _library_folder(pid: int) -> str | None:
 
 
 def _installed_library_fits(driver_pids: Iterable[int]) -> bool:
-    """Look at the library that is on disk now, beside the one that the driver process loaded."""
+    """Return whether the NVML library that is on disk now has the kernel module's version.
+
+    It is looked for in the folder from which the driver process loaded NVML.
+    """
     try:
         version = (node.sysfs() / "module/nvidia/version").read_text().strip()
         if folder := next(filter(None, map(_library_folder, driver_pids)), None):

@@ -9,20 +9,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpustream.errors import describe
-from gpustream.files import UNREADABLE, describe_binary
+from gpustream.files import UNREADABLE, describe_binary, is_utf16
 from gpustream.sources.kernel_log.log_file import LogFile, Place
 
 _MOST_FILES = 20
 
 
-class Rotation:
+class RotatedFiles:
+    """This finds the files that a log has been rotated into, in the log's own folder."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self.gap = ""
-        """Why some lines can no longer be read, until the caller clears it."""
+        """This says why some lines can no longer be read. The caller clears it."""
 
     def written_since(self, time_ns: int, live: LogFile) -> list[LogFile]:
-        """Return the files that may have lines from after this time, without any mere copies."""
+        """Return the rotated files that were written after this time, leaving out backups."""
         found: list[LogFile] = []
         for file in self._open_newest_first(time_ns):
             _add_unless_copy(file, found, live)
@@ -33,7 +35,7 @@ class Rotation:
         found: list[LogFile] = []
         gap = self.gap
         for file in self._open_newest_first(place.get("time_ns", -1)):
-            if file.holds(place):
+            if file.seek_place(place):
                 return [file, *found]
             _add_unless_copy(file, found, live)
         if not place["offset"] and not self._has_vanished(place):
@@ -44,12 +46,14 @@ class Rotation:
         return None
 
     def after(self, old: LogFile) -> list[LogFile]:
-        """Return the files that came between one that is still open and the present log."""
+        """Return the files that were rotated after `old`, which is still open, and before the live
+        log.
+        """
         place, status = old.place(), old.status()
         found: list[LogFile] = []
         for file in self._open_newest_first(status.st_mtime_ns):
-            is_deleted_and_copied = not status.st_nlink and file.begins_as(old)
-            if file.inode == old.inode or file.holds(place) or is_deleted_and_copied:
+            is_deleted_and_copied = not status.st_nlink and file.has_same_start(old)
+            if file.inode == old.inode or file.seek_place(place) or is_deleted_and_copied:
                 file.close()
                 return found
             found.insert(0, file)
@@ -58,18 +62,21 @@ class Rotation:
         return found
 
     def begins_after(self, time_ns: int) -> bool:
-        """Whether there are rotated files, and even the oldest was written after this time."""
+        """Return whether rotated files exist, and all of them were written after this time."""
         times = [status.st_mtime_ns for status in self._statuses().values()]
         return bool(times) and min(times) > time_ns
 
     def note_missing_end(self) -> None:
+        """Set `gap` to say that the lines after the last one read cannot be found."""
         self.gap = (
             f"{self._path} was emptied or rotated away, and no readable file beside it has the "
             "lines after the last one that was read"
         )
 
     def _has_vanished(self, place: Place) -> bool:
-        """Whether a log that was empty has been replaced or emptied since, leaving no file."""
+        """Return whether a log that was empty has since been replaced or emptied, with no rotated
+        file.
+        """
         if any(status.st_ctime_ns > place["time_ns"] for status in self._statuses().values()):
             return False
         status = self._path.stat()
@@ -77,7 +84,7 @@ class Rotation:
         return was_emptied or status.st_ino != place.get("inode", status.st_ino)
 
     def _statuses(self) -> dict[Path, os.stat_result]:
-        """Rotated files have names such as kern.log.1, kern.log.2.gz and messages-20250301."""
+        """Return the status of each rotated file, such as kern.log.2.gz or messages-20250301."""
         statuses, name = {}, self._path.name
         with contextlib.suppress(OSError):
             for other in self._path.parent.iterdir():
@@ -87,15 +94,19 @@ class Rotation:
         return statuses
 
     def _open_newest_first(self, after_ns: int) -> Iterator[LogFile]:
+        """Open the rotated files written after this time. Set `gap` for any that cannot be read."""
         times = {other: status.st_mtime_ns for other, status in self._statuses().items()}
-        newer = sorted((one for one in times if times[one] > after_ns), key=lambda one: one.name)
-        for other in sorted(newer, key=lambda one: -times[one])[:_MOST_FILES]:
+        newer = sorted(
+            (path for path in times if times[path] > after_ns), key=lambda path: path.name
+        )
+        for other in sorted(newer, key=lambda path: -times[path])[:_MOST_FILES]:
             try:
                 file = LogFile(other)
             except UNREADABLE as error:
                 self.gap = f"the rotated file {other.name} cannot be read ({describe(error)})"
                 continue
-            if what := describe_binary(file.head):
+            # A log is followed by its byte offsets, so UTF-16 is not converted here.
+            if what := "text in UTF-16" if is_utf16(file.head) else describe_binary(file.head):
                 file.close()
                 self.gap = f"the rotated file {other} is {what.partition(';')[0]}"
                 continue
@@ -105,8 +116,8 @@ class Rotation:
 
 
 def _add_unless_copy(file: LogFile, newer: list[LogFile], live: LogFile) -> None:
-    """A backup such as kern.log.bak would give its faults a second time."""
-    if not file.head or any(map(file.begins_as, (live, *newer))):
+    """Put a file first in `newer`, or close it if it is empty or a copy of another."""
+    if not file.head or any(map(file.has_same_start, (live, *newer))):
         file.close()
     else:
         newer.insert(0, file)

@@ -1,4 +1,4 @@
-"""What the agent knows of its own machine: its names, its GPUs and its PCI bridges."""
+"""Tells the parser about the agent's own machine: its names, its GPUs and its PCI bridges."""
 
 import ipaddress
 
@@ -8,14 +8,16 @@ from gpustream.sources.base import SourceContext, services_of
 
 
 class ThisMachine(Machine):
+    """This describes the machine that the agent runs on, from its GPU sources and from sysfs."""
+
     is_known = True
 
     def __init__(self, context: SourceContext) -> None:
         self._engines = services_of(context).engines
         self._names = (context.host, node.short_name(), "localhost")
 
-    def is_called(self, host: str | None) -> bool:
-        """Whether a line with this host name, or with none, is about this machine."""
+    def has_name(self, host: str | None) -> bool:
+        """Return whether a line with this host name, or with none, is about this machine."""
         return not host or any(_is_same_host(host, name) for name in self._names)
 
     def gpus(self) -> dict[str, str]:
@@ -31,9 +33,9 @@ class ThisMachine(Machine):
             return None
 
 
-def _is_same_host(one: str, other: str) -> bool:
-    """Syslog and Kubernetes differ in case, and in whether a name has its domain."""
-    shorter, longer = sorted((name.lower().removesuffix(".") for name in (one, other)), key=len)
+def _is_same_host(first: str, second: str) -> bool:
+    """Return whether two names are one host. Syslog and Kubernetes differ in case and in domain."""
+    shorter, longer = sorted((name.lower().removesuffix(".") for name in (first, second)), key=len)
     return shorter == longer or (longer.startswith(f"{shorter}.") and not _is_an_address(longer))
 
 

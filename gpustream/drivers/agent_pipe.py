@@ -1,8 +1,8 @@
-"""The driver process's end of its pipes to the agent.
+"""Holds the driver process's end of its pipes to the agent.
 
 Every message is written at once, so that none is lost if this process is killed. While polls are
-quick, the agent reads them only a few times a second. A byte on a second pipe, the bell, makes it
-read now.
+frequent, the agent reads the messages only a few times a second. A byte on a second pipe, the
+wake-up pipe, makes it read them now.
 """
 
 import contextlib
@@ -17,22 +17,25 @@ from gpustream.drivers.wire import Unframer, frame
 
 
 class AgentPipe:
-    def __init__(self, bell: int) -> None:
-        # A vendor library that prints must not corrupt the messages.
-        self._output, self._bell = os.dup(1), bell
+    """This sends messages to the agent from any thread, and receives the agent's on stdin."""
+
+    def __init__(self, wakeup: int) -> None:
+        # A vendor's library may print, which would corrupt the messages. So they use a copy of
+        # stdout, and stdout itself is redirected to stderr.
+        self._output, self._wakeup = os.dup(1), wakeup
         os.dup2(2, 1)
-        os.set_inheritable(bell, False)
-        os.set_blocking(bell, False)
+        os.set_inheritable(wakeup, False)
+        os.set_blocking(wakeup, False)
         os.set_blocking(self._output, False)
         self._lock = threading.Lock()
         self._unframer = Unframer()
-        self._inbox: deque[Any] = deque()
+        self._decoded: deque[Any] = deque()
         self.last_sent = time.monotonic()
 
     def send(self, *message: object) -> None:
         """Send a message that the agent must see now."""
         self.send_quietly(frame(message))
-        self.ring()
+        self.wake_agent()
 
     def send_quietly(self, data: bytes) -> None:
         """Send framed messages that can wait until the agent next reads."""
@@ -41,22 +44,26 @@ class AgentPipe:
                 try:
                     data = data[os.write(self._output, data) :]
                 except BlockingIOError:
-                    self.ring()
+                    self.wake_agent()
                     select.select([], [self._output], [])
                 except BrokenPipeError:
                     os._exit(0)
             self.last_sent = time.monotonic()
 
-    def ring(self) -> None:
-        # If the wake-up pipe is full, a signal is already pending, and if it is closed the agent
-        # has gone.
+    def wake_agent(self) -> None:
+        """Make the agent read its messages now."""
+        # If the wake-up pipe is full, a wake-up is already pending. If it is closed, the agent has
+        # gone.
         with contextlib.suppress(BlockingIOError, BrokenPipeError):
-            os.write(self._bell, b"\0")
+            os.write(self._wakeup, b"\0")
 
     def receive(self, timeout: float | None) -> Any:
-        """The next message, or None after the timeout. EOFError when the agent is done."""
-        while not self._inbox and select.select([0], [], [], timeout)[0]:
+        """Return the agent's next message, or None after `timeout` seconds.
+
+        This raises EOFError once the agent has closed the pipe.
+        """
+        while not self._decoded and select.select([0], [], [], timeout)[0]:
             if not (data := os.read(0, 65536)):
                 raise EOFError
-            self._inbox.extend(self._unframer.feed(data))
-        return self._inbox.popleft() if self._inbox else None
+            self._decoded.extend(self._unframer.feed(data))
+        return self._decoded.popleft() if self._decoded else None

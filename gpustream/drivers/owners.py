@@ -1,4 +1,4 @@
-"""The name, the user and the job of a process that a driver lists."""
+"""Looks up the name, the user and the job of a process that a driver lists."""
 
 import contextlib
 import os
@@ -11,23 +11,27 @@ from gpustream.drivers.protocol import Tags
 from gpustream.node import procfs
 
 MOST_PROCESSES = 1024
-"""On one GPU."""
+"""At most this many processes are reported for one GPU."""
 
 _GPU_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/")
-_USER_PATIENCE_SECONDS = 0.02
+_USER_LOOKUP_SECONDS = 0.02
 _users: dict[int, str] = {}
 
 
 def process_tags(parent: str, pid: int) -> Tags:
+    """Return a process's tags. `parent` is the id of its MIG instance or partition, or empty."""
     tags = {"entity": "process", "id": f"{parent}/{pid}", "parent": parent, "process_id": str(pid)}
     return tags | _owner(pid)
 
 
 def _owner(pid: int) -> Tags:
-    # Not cmdline, which waits for a process that is stuck in the GPU's driver.
+    """Return tags for the process's name, user and job, or none if it cannot be identified."""
+    # The name comes from `comm`, since reading `cmdline` blocks if the process is stuck in the
+    # GPU's driver.
     try:
         if not _sees_the_hosts_processes() and not _has_a_gpu_open(pid):
-            return {}  # the driver's number may be another namespace's
+            # The driver's pid may be that of another namespace, and so of another process.
+            return {}
         name = (procfs() / f"{pid}/comm").read_bytes().removesuffix(b"\n")
         status = (procfs() / f"{pid}/status").read_bytes()
         uid = int(status.partition(b"\nUid:")[2].split()[0])
@@ -41,6 +45,7 @@ def _owner(pid: int) -> Tags:
 
 @cache
 def _sees_the_hosts_processes() -> bool:
+    """Return whether /proc shows the host's PID namespace, in which process 2 is kthreadd."""
     with contextlib.suppress(OSError):
         return (procfs() / "2/comm").read_bytes() == b"kthreadd\n"
     return False
@@ -56,7 +61,10 @@ def _has_a_gpu_open(pid: int) -> bool:
 
 
 def _user(uid: int) -> str:
-    """The number until the name is known, since a directory server can take long to answer."""
+    """Return a user's name, or the numeric id until the name is known.
+
+    The lookup runs on a thread, because a directory server can be slow to answer.
+    """
 
     def look_up() -> None:
         with contextlib.suppress(KeyError):
@@ -64,6 +72,7 @@ def _user(uid: int) -> str:
 
     if uid not in _users:
         _users[uid] = str(uid)
-        (thread := threading.Thread(target=look_up, daemon=True)).start()
-        thread.join(_USER_PATIENCE_SECONDS)
+        thread = threading.Thread(target=look_up, daemon=True)
+        thread.start()
+        thread.join(_USER_LOOKUP_SECONDS)
     return _users[uid]

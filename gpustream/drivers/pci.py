@@ -1,6 +1,6 @@
-"""What sysfs says about the devices on the PCI bus.
+"""Reads what sysfs says about the devices on the PCI bus.
 
-The kernel answers these from its own memory, so reading them never waits for a GPU.
+The kernel answers from its own memory, so these reads never wait for a GPU.
 """
 
 from pathlib import Path
@@ -9,20 +9,24 @@ from typing import NamedTuple
 from gpustream.node import sysfs
 
 NVIDIA, AMD = 0x10DE, 0x1002
-# The top two bytes of a device's class: VGA, 3D, other display controller, and accelerator.
+# These are the top two bytes of a PCI class: VGA, 3D, other display controller, and accelerator.
 _GPU_CLASSES = (0x0300, 0x0302, 0x0380, 0x1200)
 _NVSWITCH_CLASS = 0x0680
-_GENERATIONS = {"2.5": 1, "5": 2, "8": 3, "16": 4, "32": 5, "64": 6}  # by GT/s
+# This maps a link's speed in GT/s to its PCIe generation.
+_GENERATIONS = {"2.5": 1, "5": 2, "8": 3, "16": 4, "32": 5, "64": 6}
 
 
 class PciDevice(NamedTuple):
+    """This describes one GPU on the PCI bus."""
+
     address: str
     vendor: int
     device_id: int
     driver: str | None
-    """The kernel driver that is bound to it."""
+    """This is the kernel driver that is bound to the device, if any is."""
     is_reserved: bool
-    """An administrator has set it aside for another driver, such as vfio-pci."""
+    """This is true if an administrator has reserved the device for another driver, like
+    vfio-pci."""
 
 
 def gpus() -> list[PciDevice]:
@@ -41,6 +45,7 @@ def gpus() -> list[PciDevice]:
 
 
 def has_nvswitch() -> bool:
+    """Return whether the bus has an NVSwitch."""
     return any(
         _number(folder / "vendor") == NVIDIA and _number(folder / "class") >> 8 == _NVSWITCH_CLASS
         for folder in _folders()
@@ -67,6 +72,7 @@ def is_suspended(address: str) -> bool:
 
 
 def _upstream_port(address: str) -> Path:
+    """Return the sysfs folder of the PCIe port that this GPU is plugged into."""
     port = (sysfs() / "bus/pci/devices" / address).resolve().parent
     # An AMD GPU sits behind a PCIe switch of its own, and the slot is the port above that.
     while _number(port / "vendor") == AMD:
@@ -75,10 +81,12 @@ def _upstream_port(address: str) -> Path:
 
 
 def _folders() -> list[Path]:
+    """Return the sysfs folder of every PCI device, in order of address."""
     return sorted((sysfs() / "bus/pci/devices").glob("*"))
 
 
 def _text(path: Path) -> str:
+    """Return the contents of a sysfs file, or an empty text if it cannot be read."""
     try:
         return path.read_text().strip()
     except OSError:
@@ -86,4 +94,5 @@ def _text(path: Path) -> str:
 
 
 def _number(path: Path) -> int:
+    """Return the hexadecimal number in a sysfs file, or 0 if it cannot be read."""
     return int(_text(path) or "0", 16)

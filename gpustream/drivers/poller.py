@@ -1,7 +1,15 @@
-"""Polls every GPU from one thread, and sets aside any GPU that would hold up the rest.
+"""Polls every GPU from one thread, and isolates any GPU that would hold up the others.
 
-A call cannot be interrupted. So when one stalls, its thread stays behind as that GPU's own and a
-new thread takes over the others. The GPU rejoins them once it answers quickly again.
+One shared thread sleeps until the `Schedule` says that polls are due, reads the GPUs one after
+another, and sends their readings together. That is all that happens on a healthy node.
+
+A call into the library cannot be interrupted. So when a read takes over `SLOW_SECONDS`, its GPU is
+*isolated*: the thread that is stuck in the call becomes that GPU's own, and a new shared thread
+takes over the other GPUs. Polls that fall due for an isolated GPU are handed to its thread. If the
+call goes on for over `HUNG_SECONDS`, they are answered with "down" instead. As soon as one of its
+reads is quick again, the GPU returns to the shared thread, and its own thread ends.
+
+One lock guards all the state here. A thread releases it only to read a GPU, or to sleep.
 """
 
 import threading
@@ -12,7 +20,7 @@ from functools import cache
 
 from gpustream.drivers.reader import GpuReader
 from gpustream.drivers.schedule import PollRequest, Schedule
-from gpustream.drivers.wire import Missed, Reading, down
+from gpustream.drivers.wire import Missed, Reading, down_reading
 
 SLOW_SECONDS = 0.25
 # A healthy driver can hold its lock for a second or two, as when a large process exits.
@@ -21,15 +29,20 @@ HUNG_SECONDS = 3.0
 _Job = tuple[GpuReader, list[PollRequest]]
 
 
-class _Aside:
+class _IsolatedGpu:
+    """This holds the polls that an isolated GPU's thread has yet to answer."""
+
     def __init__(self, requests: list[PollRequest], started: float) -> None:
-        self.owed = {request.id: request for request in requests}
+        self.pending = {request.id: request for request in requests}
         self.started: float | None = started
-        """When the call in progress began."""
+        """This is when the read in progress began, or None between reads."""
 
 
 class Poller:
-    """`send` is called with the lock held, which keeps each GPU's readings in order."""
+    """The poller makes the polls of a plan, and passes their readings to `send`.
+
+    `send` is called with the lock held, which keeps each GPU's readings in order.
+    """
 
     def __init__(
         self,
@@ -44,68 +57,84 @@ class Poller:
         self._jobs: deque[_Job] = deque()
         self._readings: list[Reading] = []
         self._current: tuple[_Job, float] | None = None
-        self._aside: dict[int, _Aside] = {}
-        self._watched_at = time.monotonic()
+        self._isolated: dict[int, _IsolatedGpu] = {}
+        self._checked_at = time.monotonic()
         self._stopping = False
         self._start_thread()
 
     def plan(self, requests: list[PollRequest]) -> None:
+        """Replace the polls to be made."""
         with self._lock:
             self._schedule.replace(requests)
             self._lock.notify_all()
 
-    def watch_over(self) -> None:
-        """Look for stalled calls. To be called a few times a second, from another thread."""
+    def check_for_stalls(self) -> None:
+        """Isolate a GPU whose read is slow, and report any GPU whose read hangs.
+
+        Call this a few times a second, from a thread that makes no polls.
+        """
         with self._lock:
-            before, self._watched_at = self._watched_at, time.monotonic()
-            if self._watched_at - before > HUNG_SECONDS:
-                return  # the whole process stood still, which is no call's fault
-            self._set_aside_if_slow()
-            if hung := self._report_hung():
+            before, self._checked_at = self._checked_at, time.monotonic()
+            if self._checked_at - before > HUNG_SECONDS:
+                # The whole process was frozen, which is no call's fault.
+                return
+            self._isolate_if_slow()
+            if hung := self._hung_readings():
                 self._send(hung)
 
-    def is_aside(self, gpu: int) -> bool:
-        return gpu in self._aside
+    def is_isolated(self, gpu: int) -> bool:
+        """Return whether the GPU is being read by a thread of its own, because it is slow."""
+        return gpu in self._isolated
 
     def stop(self, timeout: float) -> bool:
-        """Whether every call has returned, so that the library may be shut down."""
+        """Stop polling. Return whether every call has ended, so the library may be shut down."""
         with self._lock:
             self._stopping = True
             self._lock.notify_all()
         self._thread.join(timeout)
         with self._lock:
-            is_busy = any(aside.started or aside.owed for aside in self._aside.values())
+            is_busy = any(
+                isolated.started or isolated.pending for isolated in self._isolated.values()
+            )
         return not (is_busy or self._thread.is_alive())
 
-    def _set_aside_if_slow(self) -> None:
+    def _isolate_if_slow(self) -> None:
+        """If the read in progress is slow, leave its thread to that GPU and start a new one."""
         if self._current and time.monotonic() - self._current[1] > SLOW_SECONDS:
             (reader, requests), started = self._current
-            self._aside[reader.gpu] = _Aside(requests, started)
+            self._isolated[reader.gpu] = _IsolatedGpu(requests, started)
             self._current = None
             self._start_thread()
 
     def _start_thread(self) -> None:
+        """Start a new shared thread, which takes the place of any earlier one."""
         self._thread = threading.Thread(target=self._poll, daemon=True)
         self._thread.start()
 
     def _poll(self) -> None:
+        """Run the shared thread, until the poller stops or this thread is left to a slow GPU."""
         with self._lock:
             while job := self._next_job():
                 reader, requests = job
                 self._current = job, time.monotonic()
                 reading = self._read_unlocked(reader, requests)
                 if self._thread is threading.current_thread():
-                    if reading.seconds > HUNG_SECONDS:  # unseen, so the process stood still
-                        self._send_missed([Missed(reader.gpu, one.id, 1) for one in requests])
-                        self._current, reading = None, reading._replace(requests=[])
-                    self._set_aside_if_slow()
+                    if reading.seconds > HUNG_SECONDS:
+                        # No stall check saw this slow read, so the whole process was frozen.
+                        self._send_missed(
+                            [Missed(reader.gpu, request.id, 1) for request in requests]
+                        )
+                        self._current = None
+                        reading = reading._replace(requests=[])
+                    self._isolate_if_slow()
                 if self._thread is not threading.current_thread():
-                    self._serve_aside(reader, reading)
+                    self._serve_isolated(reader, reading)
                     return
                 self._current = None
                 self._readings.append(reading)
 
     def _read_unlocked(self, reader: GpuReader, requests: list[PollRequest]) -> Reading:
+        """Read a GPU with the lock released, so that a stalled call blocks no other thread."""
         self._lock.release()
         try:
             return reader.read(requests)
@@ -113,13 +142,14 @@ class Poller:
             self._lock.acquire()
 
     def _next_job(self) -> _Job | None:
+        """Return the next GPU to read, or None on a stop. Between rounds, send and sleep."""
         while not self._stopping:
             while self._jobs:
                 reader, requests = job = self._jobs.popleft()
-                if reader.gpu not in self._aside:
+                if reader.gpu not in self._isolated:
                     return job
-                self._owe(reader.gpu, requests)
-            if readings := self._readings + self._report_hung():
+                self._hand_over(reader.gpu, requests)
+            if readings := self._readings + self._hung_readings():
                 self._readings = []
                 self._send(readings)
             if (delay := self._schedule.delay(time.monotonic_ns())) != 0:
@@ -130,43 +160,56 @@ class Poller:
                 self._report_missed_ticks()
         return None
 
-    def _owe(self, gpu: int, requests: list[PollRequest]) -> None:
-        """Hand a poll to the GPU's own thread.
+    def _hand_over(self, gpu: int, requests: list[PollRequest]) -> None:
+        """Hand polls to an isolated GPU's thread.
 
-        If one is already pending there, the two are merged.
+        If the same request is still pending there, the two polls are merged and one counts as
+        missed.
         """
-        owed = self._aside[gpu].owed
-        if missed := [Missed(gpu, request.id, 1) for request in requests if request.id in owed]:
+        pending = self._isolated[gpu].pending
+        if missed := [Missed(gpu, request.id, 1) for request in requests if request.id in pending]:
             self._send_missed(missed)
-        owed.update({request.id: request for request in requests})
+        pending.update({request.id: request for request in requests})
         self._lock.notify_all()
 
     def _report_missed_ticks(self) -> None:
+        """Report the polls that the schedule has skipped because this thread was late."""
         ticks = self._schedule.missed.items()
-        self._send_missed([Missed(gpu, one.id, count) for one, count in ticks for gpu in one.gpus])
+        missed = [
+            Missed(gpu, request.id, count) for request, count in ticks for gpu in request.gpus
+        ]
+        self._send_missed(missed)
         self._schedule.missed.clear()
 
-    def _report_hung(self) -> list[Reading]:
+    def _hung_readings(self) -> list[Reading]:
+        """Return a "down" reading for the pending polls of each GPU whose call hangs."""
         readings = []
-        for gpu, aside in self._aside.items():
-            if aside.owed and aside.started and time.monotonic() - aside.started > HUNG_SECONDS:
+        for gpu, isolated in self._isolated.items():
+            if (
+                isolated.pending
+                and isolated.started
+                and time.monotonic() - isolated.started > HUNG_SECONDS
+            ):
                 why = f"a driver call has not returned for {HUNG_SECONDS:g} s"
-                readings.append(down(gpu, aside.owed.values(), why))
-                aside.owed.clear()
+                readings.append(down_reading(gpu, isolated.pending.values(), why))
+                isolated.pending.clear()
         return readings
 
-    def _serve_aside(self, reader: GpuReader, reading: Reading) -> None:
-        aside = self._aside[reader.gpu]
-        while aside.started:
-            took = time.monotonic() - aside.started
-            # What comes back from a hang is of unknown age, and only its statuses still count.
-            answered = [k for k in reading.requests if k in aside.owed and took <= HUNG_SECONDS]
+    def _serve_isolated(self, reader: GpuReader, reading: Reading) -> None:
+        """Send an isolated GPU's reading, and keep reading it here until it is quick again."""
+        isolated = self._isolated[reader.gpu]
+        while isolated.started:
+            took = time.monotonic() - isolated.started
+            # Values that come back from a hang are of unknown age, so only their statuses are used.
+            answered = [
+                k for k in reading.requests if k in isolated.pending and took <= HUNG_SECONDS
+            ]
             for key in answered:
-                del aside.owed[key]
-            self._send([*self._report_hung(), reading._replace(requests=answered)])
-            aside.started = None
-            if took > SLOW_SECONDS or aside.owed:
-                self._lock.wait_for(lambda: aside.owed)
-                aside.started = time.monotonic()
-                reading = self._read_unlocked(reader, list(aside.owed.values()))
-        del self._aside[reader.gpu]
+                del isolated.pending[key]
+            self._send([*self._hung_readings(), reading._replace(requests=answered)])
+            isolated.started = None
+            if took > SLOW_SECONDS or isolated.pending:
+                self._lock.wait_for(lambda: isolated.pending)
+                isolated.started = time.monotonic()
+                reading = self._read_unlocked(reader, list(isolated.pending.values()))
+        del self._isolated[reader.gpu]

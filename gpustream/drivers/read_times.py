@@ -1,4 +1,4 @@
-"""How long each field has taken to read. Fields that share a call share its time."""
+"""Measures how long each field takes to read. Fields that share a call split its time evenly."""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -9,16 +9,17 @@ _Calls = Sequence[tuple[tuple[str, ...], int]]
 
 
 class ReadTimer:
-    """A poll only hands in its calls, from any thread. They are added up when asked for."""
+    """This collects the timings of polls, and adds them up only when asked, to keep polls cheap."""
 
     def __init__(self) -> None:
         self._polls: deque[tuple[int, _Calls]] = deque()
 
     def note(self, gpu: int, calls: _Calls) -> None:
+        """Store the timings of one poll's calls. This may be called from any thread."""
         self._polls.append((gpu, calls))
 
     def take(self) -> ReadTimes:
-        """Of the fields that have been read since the last call."""
+        """Return the read times of the fields that have been read since the last call."""
         spans: dict[tuple[str, ...], list[int]] = defaultdict(list)
         latest: dict[int, dict[tuple[str, ...], int]] = defaultdict(dict)
         while self._polls:
@@ -27,8 +28,8 @@ class ReadTimer:
             for fields, nanoseconds in calls:
                 spans[fields].append(nanoseconds)
         times: ReadTimes = {}
-        for fields, own in spans.items():
-            total = sum(own) / len(fields) / 1e9
+        for fields, durations in spans.items():
+            total = sum(durations) / len(fields) / 1e9
             last = sum(calls.get(fields, 0) for calls in latest.values()) / len(fields) / 1e9
             for name in fields:
                 before = times.get(name, (0.0, 0.0))

@@ -1,4 +1,4 @@
-"""Made-up GPUs under a training load. A seed and the time since the start fix every value."""
+"""Simulates GPUs under a training load. A seed and the time since the start fix every value."""
 
 import math
 import random
@@ -27,7 +27,8 @@ _STEP_SECONDS = 7.3
 _COMPUTE_SHARE = 0.85
 _WARM_UP_SECONDS = 6.0
 _LINK_BYTES_PER_SECOND = 4 * 10**9
-# A healthy GPU's other fields are 0. What matches neither is not made up.
+# These fields are 0 on a healthy GPU. A field that is neither here nor in `_Gpu.values` is reported
+# as unsupported.
 _USUALLY_ZERO = re.compile(
     r".*(_errors|_pending|_failed|_throttle_\w+|_replays|_recoveries_\w+|coder_util_percent)"
     r"|(retired_pages|remapped_rows)(_\w*correctable)?|clock_event_reasons|recovery_action"
@@ -37,6 +38,8 @@ _USUALLY_ZERO = re.compile(
 
 
 class _Model(NamedTuple):
+    """This holds the specifications of a simulated GPU model, and the fields that it gives."""
+
     name: str
     memory_mib: int
     limit_watts: float
@@ -53,7 +56,11 @@ _MODELS = {
 
 
 class _Fault(NamedTuple):
-    """`lost` and `hang` are how many seconds that lasts."""
+    """This is a fault that strikes one GPU, `at` seconds after the start.
+
+    `lost` and `hang` are the seconds for which the GPU is lost or hangs. `ecc` is a number of
+    uncorrectable errors to add.
+    """
 
     at: float
     gpu: int
@@ -64,17 +71,20 @@ class _Fault(NamedTuple):
 
 
 class _Gpu:
+    """This is one simulated GPU. The values in `pinned` override the simulated ones."""
+
     def __init__(self, model: _Model, seed: str, pinned: Values) -> None:
-        dice = random.Random(seed)
+        generator = random.Random(seed)
         self._model, self._pinned = model, pinned
-        self._busy_watts = model.limit_watts * dice.uniform(0.84, 0.93)
-        self._waiting_watts = model.limit_watts * dice.uniform(0.3, 0.36)
-        self._hot_celsius = dice.uniform(68, 77)
-        self._phase = dice.uniform(0, math.tau)
-        self._used_mib = int(model.memory_mib * dice.uniform(0.8, 0.9))
-        self._first_joules = float(dice.randrange(10**6, 10**8))
+        self._busy_watts = model.limit_watts * generator.uniform(0.84, 0.93)
+        self._waiting_watts = model.limit_watts * generator.uniform(0.3, 0.36)
+        self._hot_celsius = generator.uniform(68, 77)
+        self._phase = generator.uniform(0, math.tau)
+        self._used_mib = int(model.memory_mib * generator.uniform(0.8, 0.9))
+        self._first_joules = float(generator.randrange(10**6, 10**8))
 
     def values(self, elapsed: float) -> Values:
+        """Return the GPU's values at `elapsed` seconds after the start."""
         model = self._model
         steps, into_step = divmod(elapsed, _STEP_SECONDS)
         compute_seconds = _STEP_SECONDS * _COMPUTE_SHARE
@@ -93,7 +103,7 @@ class _Gpu:
         cooling = (self._hot_celsius - 38) * math.exp(-elapsed / _WARM_UP_SECONDS)
         celsius = float(round(self._hot_celsius - cooling + ripple))
         sent = int(elapsed * _LINK_BYTES_PER_SECOND)
-        made: Values = {
+        simulated: Values = {
             "gpu_util_percent": float(round((98 if busy else 35) + 2 * ripple)),
             "memory_util_percent": float(round((58 if busy else 9) + 4 * ripple)),
             "memory_used_bytes": self._used_mib << 20,
@@ -136,13 +146,15 @@ class _Gpu:
             "device_name": model.name,
             "driver_version": "simulated",
         }
-        return {name: made[name] for name in made.keys() & model.fields} | self._pinned
+        return {name: simulated[name] for name in simulated.keys() & model.fields} | self._pinned
 
 
 class Simulated(Driver):
-    """Options: count, vendor, seed, values, faults, and `origin`, the monotonic time of second 0.
+    """This driver gives simulated readings and faults, and needs no GPU.
 
-    The agent holds the origin, so that a new process carries on where the last one stopped.
+    Its options are `count`, `vendor`, `seed`, `identity`, `values`, `faults` and `origin`. `origin`
+    is the monotonic time at which the simulation began. The agent keeps it, so that a new process
+    carries on where the last one stopped.
     """
 
     vendor = "simulated"
@@ -174,15 +186,16 @@ class Simulated(Driver):
         return [self._identify(index) for index in range(len(self._gpus))]
 
     def _identify(self, index: int) -> Tags:
+        """Return the tags of a GPU, which are the same in every run with the same options."""
         options = self.options
-        dice = random.Random(f"{options['identity']}/{options['seed']}/{index}")
-        uuid = "-".join(dice.randbytes(size).hex() for size in (4, 2, 2, 2, 6))
+        generator = random.Random(f"{options['identity']}/{options['seed']}/{index}")
+        uuid = "-".join(generator.randbytes(size).hex() for size in (4, 2, 2, 2, 6))
         return {
             "id": f"GPU-{uuid}" if options["vendor"] == "nvidia" else uuid,
             "vendor": options["vendor"],
             "model": self._model.name,
             "pci": f"{index // 8:04x}:{0x1A + 0x10 * (index % 8):02x}:00.0",
-            "serial": str(dice.randrange(10**12, 2 * 10**12)),
+            "serial": str(generator.randrange(10**12, 2 * 10**12)),
             "simulated": "true",
         }
 

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import gpustream
+from gpustream.backoff import Backoff
 from gpustream.drivers import supervisor
 from gpustream.watch.engine import WatchRequest
 from gpustream.watch.feed import Feed
@@ -247,7 +248,7 @@ def test_the_driver_process_dies_with_the_agent_even_in_a_call(nvml, start):
 async def test_a_gpu_that_answers_only_a_new_process_comes_back_with_no_gap_for_others(
     nvml, monkeypatch
 ):
-    monkeypatch.setattr(supervisor, "SECOND_OPINION_SECONDS", 0.3)
+    monkeypatch.setattr(supervisor, "SECOND_PROCESS_BACKOFF", Backoff(0.3, 600.0))
     async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.05) as watch:
         [old] = driver_processes()
         nvml.gpus[1].dead_for.value = old.pid
@@ -261,7 +262,7 @@ async def test_a_gpu_that_answers_only_a_new_process_comes_back_with_no_gap_for_
 
 async def test_processes_that_cannot_be_killed_do_not_pile_up(nvml, monkeypatch, caplog):
     monkeypatch.setattr(supervisor, "SILENCE_SECONDS", 2.0)
-    monkeypatch.setattr(supervisor, "_LONGEST_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr(supervisor, "_REOPEN_BACKOFF", Backoff(0.1, 0.1))
     with monkeypatch.context() as patch:
         async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.05) as watch:
             patch.setattr(supervisor, "OPEN_SECONDS", 1.0)

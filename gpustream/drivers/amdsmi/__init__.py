@@ -1,5 +1,5 @@
-"""AMD GPUs, through the amdsmi wrapper.
+"""Reads AMD GPUs through the amdsmi library and its Python wrapper.
 
-"Not supported" comes as an exception, "N/A", all ones, a missing key or a plain 0, depending on
-the wrapper's version and the board.
+Depending on the wrapper's version and on the board, "not supported" comes as an exception, "N/A",
+all ones, a missing key or a plain 0.
 """

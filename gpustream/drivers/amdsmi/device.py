@@ -1,10 +1,10 @@
-"""One amdsmi handle: a GPU, with any partitions that it has."""
+"""Wraps one amdsmi handle, and interprets the library's errors."""
 
 import ctypes
 from typing import Any
 
 from gpustream.drivers.device_cache import DeviceCache
-from gpustream.drivers.protocol import GpuLost, Status, present
+from gpustream.drivers.protocol import GpuLost, Status, known_tags
 from gpustream.node import sysfs
 
 NO_DATA = 40
@@ -13,19 +13,21 @@ STATUSES = {
     3: Status.UNSUPPORTED,
     10: Status.DENIED,
     NO_DATA: Status.UNSUPPORTED,
-    43: Status.UNSUPPORTED,  # a metrics table of a version that the library does not know
+    # Code 43 means that the library does not know this version of the metrics table.
+    43: Status.UNSUPPORTED,
 }
 _ECC_IS_OFF = 7
 _MEMORY_BLOCK = 0x1
 LOST = {32: "amdsmi is no longer initialised", 34: "the amdgpu driver is not loaded"}
 ALL_ONES = (2**16 - 1, 2**32 - 1, 2**64 - 1)
-# An integrated Radeon's metrics table has other units, and its power leaks through in those.
+# An integrated Radeon's metrics table has other units, and the library's calls for power pass those
+# on unconverted.
 _APU_TABLE_FORMATS = (2, 3)
 _MI100_DEVICE_IDS = (0x7388, 0x738C, 0x738E, 0x7390)
 _MI200_DEVICE_IDS = (0x7408, 0x740C, 0x740F, 0x7410)
 
-# What sets which bit of clock_event_reasons: MI300's counters of throttled time, and MI200's
-# bits (the kernel's SMU_THROTTLER_*).
+# These two tables give the bit of `clock_event_reasons` for each of the MI300's counters of
+# throttled time, and for each group of the MI200's bits (the kernel's SMU_THROTTLER_*).
 _RESIDENCIES = {
     "ppt_residency_acc": 0x4,
     "prochot_residency_acc": 0x8,
@@ -37,34 +39,39 @@ _THROTTLERS = {0x00FF00FF: 0x4, 0xF << 44: 0x8, 0xFFF << 32: 0x20}
 
 
 class Device(DeviceCache):
+    """This is an AMD GPU with any partitions that it has, or one of those partitions."""
+
     def __init__(self, smi: Any, handle: Any) -> None:
         super().__init__()
         self.smi = smi
         self.handle = handle
         self.partitions: list[Device] = []
-        """A device for each, the first on this one's handle; none for a GPU that is whole."""
+        """This holds a device for each partition, and is empty if the GPU is not partitioned. The
+        first partition shares the GPU's handle."""
         self.gpu_count = 0
         self.table: Any = None
-        """The metrics of the poll in progress, once they have been read."""
-        self.tags = present(pci=lambda: smi.amdsmi_get_gpu_device_bdf(handle))
+        """This is the metrics table of the poll in progress, once it has been read."""
+        self.tags = known_tags(pci=lambda: smi.amdsmi_get_gpu_device_bdf(handle))
         self.is_apu = self.is_mi100 = self._is_mi200 = False
         self._ecc_blocks: set[int] = set()
         self._residencies: tuple[int, list[int]] | None = None
 
     def attach(self) -> None:
+        """Read the GPU's tags, and work out whether it is an MI100 or an MI200."""
         smi, handle = self.smi, self.handle
-        named = present(
+        named = known_tags(
             id=lambda: smi.amdsmi_get_gpu_device_uuid(handle),
             model=lambda: smi.amdsmi_get_gpu_asic_info(handle)["market_name"],
             serial=lambda: _serial(smi.amdsmi_get_gpu_board_info(handle)["product_serial"]),
         )
         self.tags = named | self.tags
-        facts = present(device=lambda: str(smi.amdsmi_get_gpu_asic_info(handle)["device_id"]))
-        device_id = int(facts.get("device", "0"), 0)
+        asic = known_tags(device=lambda: str(smi.amdsmi_get_gpu_asic_info(handle)["device_id"]))
+        device_id = int(asic.get("device", "0"), 0)
         self.is_mi100 = device_id in _MI100_DEVICE_IDS
         self._is_mi200 = device_id in _MI200_DEVICE_IDS
 
     def is_partition_of(self, other: "Device") -> bool:
+        """Return whether this handle is a further partition of the GPU `other`."""
         mine, theirs = self.tags.get("pci"), other.tags.get("pci")
         if not mine or not theirs or mine[:-1] != theirs[:-1]:
             return False
@@ -72,12 +79,14 @@ class Device(DeviceCache):
         return mine == theirs or other.layout().get("compute", "SPX") != "SPX"
 
     def layout(self) -> dict[str, str]:
-        return present(
+        """Return the GPU's compute and memory partition modes, such as CPX and NPS4."""
+        return known_tags(
             compute=lambda: self.smi.amdsmi_get_gpu_compute_partition(self.handle),
             memory=lambda: self.smi.amdsmi_get_gpu_memory_partition(self.handle),
         )
 
     def from_sysfs(self, name: str) -> list[int] | Status:
+        """Return the numbers in this sysfs file of the GPU, or UNSUPPORTED if it is unreadable."""
         try:
             path = sysfs() / "bus/pci/devices" / self.tags["pci"] / name
             return [int(word) for word in path.read_bytes().split()]
@@ -85,7 +94,11 @@ class Device(DeviceCache):
             return Status.UNSUPPORTED
 
     def metrics(self) -> tuple[Any, "Device"] | Status:
-        """The raw table: the wrapper's dict is slow to build and loses the throttle bits."""
+        """Read the GPU's metrics table, and return it together with this device.
+
+        The raw struct is used, because the wrapper's dict is slow to build and loses the throttle
+        bits.
+        """
         raw = self.smi.amdsmi_wrapper
         table = raw.amdsmi_gpu_metrics_t()
         if code := raw.amdsmi_get_gpu_metrics_info(self.handle, ctypes.byref(table)):
@@ -97,12 +110,14 @@ class Device(DeviceCache):
         return table, self
 
     def memory(self) -> tuple[int, int] | Status:
-        """Used and total."""
+        """Return the used and the total bytes of the device's memory."""
         if self.partitions:
-            # Whether a partition's handle speaks for itself or for the GPU differs by version.
+            # Depending on the version, a partition's handle gives its own memory or the whole
+            # GPU's. So the GPU's comes from sysfs.
             files = [self.from_sysfs(f"mem_info_vram_{name}") for name in ("used", "total")]
             used, total = (0 if isinstance(file, Status) else file[0] for file in files)
-            total *= Status.UNSUPPORTED not in files
+            if Status.UNSUPPORTED in files:
+                return Status.UNSUPPORTED
         else:
             vram = self.smi.AmdSmiMemoryType.VRAM
             used = self.smi.amdsmi_get_gpu_memory_usage(self.handle, vram)
@@ -110,7 +125,11 @@ class Device(DeviceCache):
         return (used, total) if used <= total and 0 < total < 2**63 else Status.UNSUPPORTED
 
     def ecc(self) -> dict[int, dict[str, int]] | Status:
-        """Counts by block. The library's own total passes over a block that fails, and so dips."""
+        """Return the ECC error counts of each hardware block.
+
+        The library's own total is not used. It skips a block that fails to answer, so it dips, and
+        its recovery would look like new errors.
+        """
         smi = self.smi
         try:
             enabled = smi.amdsmi_get_gpu_ecc_enabled(self.handle)
@@ -124,8 +143,9 @@ class Device(DeviceCache):
                 except smi.AmdSmiLibraryException as error:
                     if (status := classify(error)) is not Status.UNSUPPORTED:
                         return status
-        # Some enabled blocks never have counts, but memory always has. A reset that ends during
-        # the walk leaves it out, since it comes first; one that begins then fails a second walk.
+        # Some enabled blocks never have counts, but the memory block always has. It is read first,
+        # so a reset that ends during the loop leaves it out. A reset that begins during the loop is
+        # caught by reading again whenever new blocks have answered.
         lacks_memory = counts and enabled & _MEMORY_BLOCK and _MEMORY_BLOCK not in counts
         if lacks_memory or self._ecc_blocks - counts.keys():
             return Status.FAILED
@@ -135,10 +155,12 @@ class Device(DeviceCache):
         return counts or Status.UNSUPPORTED
 
     def reasons(self, table: Any) -> int | Status:
+        """Return why the clocks are held down, as NVIDIA's bits for `clock_event_reasons`."""
         clock = getattr(table, "accumulation_counter", 0)
         if 0 < clock < 2**64 - 1:
             counts = [getattr(table, name) for name in _RESIDENCIES]
-            before, self._residencies = self._residencies, (clock, counts)
+            before = self._residencies
+            self._residencies = clock, counts
             if before is None or clock <= before[0]:
                 return Status.WAITING
             grown = zip(_RESIDENCIES.values(), before[1], counts, strict=True)
@@ -151,13 +173,16 @@ class Device(DeviceCache):
 
 
 def _serial(text: str) -> str | None:
+    """Return a serial number, or None if it is blank or all zeros."""
     return text.strip() if text.strip(" 0") else None
 
 
 def classify(error: Exception) -> Status:
+    """Return the Status for an exception from amdsmi, or raise GpuLost if the GPU has failed."""
     if isinstance(error, GpuLost):
         raise error
-    if isinstance(error, AttributeError | KeyError):  # the wrapper is older than the call
+    # The wrapper is too old to have the call or the key.
+    if isinstance(error, AttributeError | KeyError):
         return Status.UNSUPPORTED
     code = getattr(error, "err_code", -1)
     if code in LOST:

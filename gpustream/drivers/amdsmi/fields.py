@@ -1,4 +1,4 @@
-"""Where amdsmi has each field of a GPU."""
+"""Lists the routes by which amdsmi gives each field of a GPU."""
 
 import ctypes
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from typing import Any
 from gpustream.drivers import pci
 from gpustream.drivers.amdsmi.device import ALL_ONES, Device
 from gpustream.drivers.amdsmi.rocm import library_version
-from gpustream.drivers.device_cache import SLOW_SECONDS, in_background, rarely
+from gpustream.drivers.device_cache import SLOW_SECONDS, cached_call, in_background
 from gpustream.drivers.protocol import Status
 from gpustream.drivers.table import (
     Call,
@@ -25,7 +25,7 @@ from gpustream.drivers.table import (
 
 _WRONG_ON_APU = ("power_info", "energy_count")
 _XGMI_BLOCK = 0x80
-# In the order of their bits.
+# The hardware blocks are listed in the order of their bits.
 _ECC_BLOCKS = (
     *("umc", "sdma", "gfx", "mmhub", "athub", "pcie_bif", "hdp", "", "df", "smn", "sem"),
     *("mp0", "mp1", "fuse", "mca", "vcn", "jpeg", "ih", "mpio"),
@@ -33,10 +33,13 @@ _ECC_BLOCKS = (
 _PAGE_IS_PENDING = 1
 _LINK_DOWN, _LINK_UP = 0, 1
 _CORRUPTED_EEPROM = 56
-_GENERATIONS = {2500: 1, 5000: 2, 8000: 3, 16000: 4, 32000: 5, 64000: 6}  # by MT/s
+# This maps a link's speed in MT/s to its PCIe generation.
+_GENERATIONS = {2500: 1, 5000: 2, 8000: 3, 16000: 4, 32000: 5, 64000: 6}
 
 
 def _metric(member: str, to: Pick) -> FieldCall:
+    """Return a route to one member of the metrics table, in which all ones means unsupported."""
+
     def pick(answer: tuple[Any, Device]) -> Any:
         table = answer[0]
         raw = getattr(table, member)
@@ -48,6 +51,8 @@ def _metric(member: str, to: Pick) -> FieldCall:
 
 @cache
 def _getter(name: str, *enum_members: str) -> Call:
+    """Return a call of the wrapper's `amdsmi_get_<name>`. Equal arguments give the same call."""
+
     def call(device: Device) -> Any:
         if device.is_apu and name in _WRONG_ON_APU:
             return Status.UNSUPPORTED
@@ -58,6 +63,8 @@ def _getter(name: str, *enum_members: str) -> Call:
 
 
 def _call(name: str, *enum_members: str, key: str = "", to: Pick = int) -> FieldCall:
+    """Return a route that calls `amdsmi_get_<name>`. `key` is a dotted path into its answer."""
+
     def pick(answer: Any) -> Any:
         for step in filter(None, key.split(".")):
             answer = answer[step]
@@ -67,77 +74,93 @@ def _call(name: str, *enum_members: str, key: str = "", to: Pick = int) -> Field
 
 
 def _sensor(place: str, metric: str = "CURRENT") -> FieldCall:
+    """Return a route to a sensor's temperature, or to one of its limits, which is cached."""
     kinds = f"AmdSmiTemperatureType.{place}", f"AmdSmiTemperatureMetric.{metric}"
     return (_call if metric == "CURRENT" else _fact)("temp_metric", *kinds, to=celsius)
 
 
 def _block(bit: int, key: str) -> tuple[FieldCall, ...]:
+    """Return the route to one ECC count of the hardware block that has this bit."""
     return (FieldCall(Device.ecc, lambda blocks: blocks[bit][key]),)
 
 
 def _ecc(key: str) -> tuple[FieldCall, ...]:
+    """Return the route to one ECC count, summed over all the hardware blocks."""
     return (FieldCall(Device.ecc, lambda blocks: sum(counts[key] for counts in blocks.values())),)
 
 
 def _fact(name: str, *enum_members: str, key: str = "", to: Pick = text) -> FieldCall:
+    """Return a route like that of `_call`, for a value that is read only once a minute."""
     route = _call(name, *enum_members, key=key, to=to)
-    return route._replace(call=rarely(route.call))
+    return route._replace(call=cached_call(route.call))
 
 
 def _of_the_device(pick: Pick) -> tuple[FieldCall, ...]:
+    """Return the route to a value that the `Device` holds, which needs no call to the library."""
     return (FieldCall(_itself, pick),)
 
 
 def _itself(device: Device) -> Device:
+    """Return the device. This serves as the call of a route that needs no library call."""
     return device
 
 
 def _of_the_table(pick: Pick) -> tuple[FieldCall, ...]:
+    """Return the route to a value that `pick` computes from the whole metrics table."""
     return (FieldCall(Device.metrics, lambda answer: pick(answer[0])),)
 
 
 def mean_percent(readings: Iterable[int]) -> float | Status:
-    """Of the engines that there are."""
-    valid = [one for one in readings if one <= 100]
+    """Return the mean of the engines' percentages. An engine that does not exist gives over 100."""
+    valid = [reading for reading in readings if reading <= 100]
     return sum(valid) / len(valid) if valid else Status.UNSUPPORTED
 
 
 def _decoders(table: Any) -> float | Status:
-    newer = (one for partition in getattr(table, "xcp_stats", ()) for one in partition.vcn_busy)
+    """Return the video decoders' mean utilisation, which newer tables give for each partition."""
+    newer = (busy for partition in getattr(table, "xcp_stats", ()) for busy in partition.vcn_busy)
     found = mean_percent(table.vcn_activity)
     return mean_percent(newer) if found is Status.UNSUPPORTED else found
 
 
 def _xgmi_bytes(*counters: Iterable[int]) -> int | Status:
-    # A board with no links may fill them with 0.
-    kib = sum(one for links in counters for one in links if one != 2**64 - 1)
+    """Return the sum of these XGMI counters over all links, converted from KiB to bytes."""
+    # A board with no links may fill the counters with 0.
+    kib = sum(count for links in counters for count in links if count != 2**64 - 1)
     return in_64_bits(kib * 1024) or Status.UNSUPPORTED
 
 
 def _xgmi_traffic(answer: tuple[Any, Device]) -> float | Status:
+    """Return the bytes per second that all the XGMI links have read and written."""
     total = _xgmi_bytes(answer[0].xgmi_read_data_acc, answer[0].xgmi_write_data_acc)
     name = "interconnect_bytes_per_second"
     return total if isinstance(total, Status) else answer[1].per_second(name, 0, total)
 
 
 def _memory_traffic(table: Any) -> float | Status:
+    """Estimate the memory's bytes per second, from its peak bandwidth and its activity."""
     gigabytes, share = table.vram_max_bandwidth, table.average_umc_activity
     is_known = 0 < gigabytes < 2**64 - 1 and share <= 100
     return float(gigabytes * share * 10**7) if is_known else Status.UNSUPPORTED
 
 
 def _generation(tenths: int) -> int | Status:
-    """Older tables give the generation itself."""
+    """Return the PCIe generation for a speed in tenths of a GT/s.
+
+    Older metrics tables give the generation itself, which is returned unchanged.
+    """
     return tenths if 0 < tenths <= 6 else _GENERATIONS.get(100 * tenths, Status.UNSUPPORTED)
 
 
 def _fan(device: Device) -> float | Status:
+    """Return the fan's speed as a percentage of its maximum."""
     most = device.smi.amdsmi_get_gpu_fan_speed_max(device.handle, 0)
     speed = device.smi.amdsmi_get_gpu_fan_speed(device.handle, 0)
     return percent(100 * speed / most) if most else Status.UNSUPPORTED
 
 
 def _eeprom(device: Device) -> int:
+    """Return 1 if the EEPROM that records bad pages is valid, and 0 if it is corrupt."""
     code = device.smi.amdsmi_wrapper.amdsmi_gpu_validate_ras_eeprom(device.handle)
     if code not in (0, _CORRUPTED_EEPROM):
         raise device.smi.AmdSmiLibraryException(code)
@@ -145,7 +168,10 @@ def _eeprom(device: Device) -> int:
 
 
 def _page_limit(device: Device) -> int:
-    """6.4 has the call, but no function for it."""
+    """Return how many bad pages the driver tolerates, or 0 if that is unknown.
+
+    The C function is called directly, because ROCm 6.4's wrapper has no Python function for it.
+    """
     limit, raw = ctypes.c_uint32(), device.smi.amdsmi_wrapper
     if code := raw.amdsmi_get_gpu_bad_page_threshold(device.handle, ctypes.byref(limit)):
         raise device.smi.AmdSmiLibraryException(code)
@@ -153,59 +179,67 @@ def _page_limit(device: Device) -> int:
 
 
 def _bad_pages(pick: Pick) -> tuple[FieldCall, ...]:
-    return (FieldCall(rarely(_getter("gpu_bad_page_info"), SLOW_SECONDS), pick),)
+    """Return the route to a value from the list of bad pages, which is read every few seconds."""
+    return (FieldCall(cached_call(_getter("gpu_bad_page_info"), SLOW_SECONDS), pick),)
 
 
 def _xgmi_links(state: int) -> tuple[FieldCall, ...]:
-    """Count the links in this state. The kernel fills the place of an unused port with ones."""
+    """Return the route to the count of XGMI links in this state. Unused ports hold all ones."""
 
     def count(table: Any) -> int | Status:
-        states = [one for one in table.xgmi_link_status if one in (_LINK_DOWN, _LINK_UP)]
+        states = [link for link in table.xgmi_link_status if link in (_LINK_DOWN, _LINK_UP)]
         return states.count(state) if states else Status.UNSUPPORTED
 
     return _of_the_table(count)
 
 
-@rarely
+@cached_call
 def _slot_width(device: Device) -> int | Status:
     return pci.slot_width(device.tags["pci"]) or Status.UNSUPPORTED
 
 
-@rarely
+@cached_call
 def _best_generation(device: Device) -> int | Status:
-    """The library gives the GPU's own best, and NVML's meaning of the field includes the slot."""
+    """Return the newest PCIe generation that both the GPU and its slot support.
+
+    The library considers only the GPU, but the field has NVML's meaning, which includes the slot.
+    """
     rate = device.smi.amdsmi_get_pcie_info(device.handle)["pcie_static"]["max_pcie_speed"]
-    if (own := _GENERATIONS.get(rate)) is None:
+    if (of_the_gpu := _GENERATIONS.get(rate)) is None:
         return Status.UNSUPPORTED
-    return min(own, pci.slot_generation(device.tags["pci"]) or own)
+    return min(of_the_gpu, pci.slot_generation(device.tags["pci"]) or of_the_gpu)
 
 
 def _pending(pages: list[dict[str, int]]) -> int:
+    """Count the bad pages that are waiting to be retired."""
     return sum(page["status"] == _PAGE_IS_PENDING for page in pages)
 
 
 def _library(device: Device) -> str:
+    """Return the library's version as text."""
     return ".".join(map(str, library_version()))
 
 
 def _hexadecimal(digits: str | int) -> int | Status:
+    """Return an id that the wrapper may give as hexadecimal text. All ones means unsupported."""
     number = int(str(digits), 0)
     return Status.UNSUPPORTED if number in ALL_ONES else number
 
 
 def _unless_blank(prefix: str) -> Pick:
-    """For a number that the wrapper has made text, though it was 0 or all ones."""
+    """Return a pick for a number in text form, in which 0 or all ones means unsupported."""
     return lambda raw: raw if raw.removeprefix(prefix).strip("0fF") else Status.UNSUPPORTED
 
 
 def _compute_units(device: Device) -> int:
+    """Return the sum of the compute units of the device's partitions, or 0 if that is unknown."""
     asics = (device.smi.amdsmi_get_gpu_asic_info(d.handle) for d in device.partitions or [device])
     counts = [asic["num_compute_units"] for asic in asics]
     return sum(counts) if all(type(n) is int and 0 < n < 2**16 - 1 for n in counts) else 0
 
 
-# The kernel counts for a second. The library's call for this would hold the GPU's lock meanwhile,
-# against every other call of every process.
+# The kernel counts packets for a whole second. They are read from sysfs, because the library's call
+# would hold the GPU's lock for that second, and block every other call of every process.
 _PACKETS = in_background(
     lambda device: device.from_sysfs("pcie_bw"),
     1.25,
@@ -217,8 +251,8 @@ _MICROWATTS = above_zero(lambda raw: raw / 1_000_000)
 _TICKS = above_zero(lambda raw: raw / 65536)
 _LANES = above_zero(int)
 
-# The metrics table holds most fields in one read. The single calls are for what it lacks,
-# though where the library cannot read the table at all, only its sensor calls still answer.
+# One read of the metrics table gives most fields, and the single calls are for those that it lacks.
+# If the library cannot read the table at all, only its sensor calls still answer.
 TABLE: Table = {
     "gpu_util_percent": (
         _metric("average_gfx_activity", percent),
@@ -279,10 +313,10 @@ TABLE: Table = {
     "retired_pages": _bad_pages(len),
     "pending_pages": _bad_pages(_pending),
     "page_retirement_pending": _bad_pages(lambda pages: int(_pending(pages) > 0)),
-    "retired_pages_limit": (FieldCall(rarely(_page_limit), above_zero(int)),),
-    # It is read over a slow bus.
-    "ras_eeprom_valid": (FieldCall(rarely(in_background(_eeprom, 86400), 3600), int),),
-    # Not xgmi_error_status: reading that clears it for every other tool.
+    "retired_pages_limit": (FieldCall(cached_call(_page_limit), above_zero(int)),),
+    # The EEPROM is on a slow bus, so it is read hourly and in the background.
+    "ras_eeprom_valid": (FieldCall(cached_call(in_background(_eeprom, 86400), 3600), int),),
+    # xgmi_error_status is not used, because reading it clears it for every other tool.
     "xgmi_correctable_errors": _block(_XGMI_BLOCK, "correctable_count"),
     "xgmi_uncorrectable_errors": _block(_XGMI_BLOCK, "uncorrectable_count"),
     **{
@@ -298,7 +332,7 @@ TABLE: Table = {
     "fan_speed_percent": (FieldCall(_fan, float),),
     "power_limit_requested_watts": (_call("power_cap_info", key="power_cap", to=_MICROWATTS),),
     "slowdown_temperature_celsius": (_sensor("EDGE", "CRITICAL"), _sensor("HOTSPOT", "CRITICAL")),
-    # amdsmi_get_violation_status has the same counts, and sleeps for 100 ms.
+    # amdsmi_get_violation_status has the same counts, but it sleeps for 100 ms.
     "firmware_ticks": (_metric("accumulation_counter", int),),
     "power_throttle_ticks": (_metric("ppt_residency_acc", int),),
     "thermal_throttle_ticks": (_metric("socket_thm_residency_acc", int),),
@@ -314,7 +348,7 @@ TABLE: Table = {
     "interconnect_bytes_per_second": (FieldCall(Device.metrics, _xgmi_traffic),),
     "node_gpus": _of_the_device(attrgetter("gpu_count")),
     "partitions": _of_the_device(lambda device: len(device.partitions) or 1),
-    "compute_units": (FieldCall(rarely(_compute_units), above_zero(int)),),
+    "compute_units": (FieldCall(cached_call(_compute_units), above_zero(int)),),
     "oam_id": (_fact("gpu_asic_info", key="oam_id", to=int),),
     "pci_device_id": (_fact("gpu_asic_info", key="device_id", to=_hexadecimal),),
     "pci_revision": (_fact("gpu_asic_info", key="rev_id", to=_hexadecimal),),
@@ -325,6 +359,6 @@ TABLE: Table = {
     "pci_address": _of_the_device(lambda device: device.tags["pci"]),
     "board_serial": _of_the_device(lambda device: device.tags["serial"]),
     "driver_version": (_fact("gpu_driver_info", key="driver_version"),),
-    "library_version": (FieldCall(rarely(_library), text),),
+    "library_version": (FieldCall(cached_call(_library), text),),
     "vbios_version": (_fact("gpu_vbios_info", key="version"),),
 }

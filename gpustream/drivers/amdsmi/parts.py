@@ -1,4 +1,4 @@
-"""An AMD GPU's partitions, XGMI links and processes."""
+"""Reads an AMD GPU's partitions, XGMI links and processes."""
 
 import ctypes
 from functools import partial
@@ -6,10 +6,17 @@ from typing import Any
 
 from gpustream.drivers.amdsmi.device import ALL_ONES, Device, classify
 from gpustream.drivers.amdsmi.fields import TABLE, mean_percent
-from gpustream.drivers.device_cache import rarely
+from gpustream.drivers.device_cache import cached_call
 from gpustream.drivers.owners import MOST_PROCESSES, process_tags
 from gpustream.drivers.protocol import Parts, Status, link_tags
-from gpustream.drivers.table import among, attempt, gather, gather_slices, in_64_bits, read_fields
+from gpustream.drivers.table import (
+    attempt,
+    collect_parts,
+    collect_subdevices,
+    fields_among,
+    in_64_bits,
+    read_fields,
+)
 
 _MEMORY = ("memory_used_bytes", "memory_free_bytes", "memory_total_bytes", "memory_used_percent")
 PARTITION_FIELDS = ("gpu_util_percent", "compute_units", *_MEMORY)
@@ -18,32 +25,39 @@ PROCESS_FIELDS = ("process_memory_bytes", "process_util_percent", "process_compu
 
 
 def partitions(gpu: Device, layout: dict[str, str], fields: tuple[str, ...]) -> Parts:
-    """Power, energy, heat and clocks are the GPU's alone, though some handles repeat them."""
+    """Return a sample of these fields for each of the GPU's partitions.
+
+    Power, energy, temperatures and clocks belong to the whole GPU, so they are left out, although
+    some partitions' handles repeat them.
+    """
     profile = {"profile": "/".join(layout.values())} if layout else {}
     found = []
     for number, partition in enumerate(gpu.partitions):
-        own = among(fields, ("compute_units",))
-        if among(fields, _MEMORY) and number in attempt(lambda: _sharers(gpu), _nobody):
-            own += among(fields, _MEMORY)
-        readout = read_fields(TABLE, own, partition, classify)
+        wanted = fields_among(fields, ("compute_units",))
+        if fields_among(fields, _MEMORY) and number in attempt(
+            lambda: _partitions_with_own_memory(gpu), _no_partitions
+        ):
+            wanted += fields_among(fields, _MEMORY)
+        readout = read_fields(TABLE, wanted, partition, classify)
         if "gpu_util_percent" in fields and hasattr(table := _table(gpu), "xcp_stats"):
             engines = table.xcp_stats[number].gfx_busy_inst if number < len(table.xcp_stats) else ()
             if not isinstance(busy := mean_percent(engines), Status):
                 readout.values["gpu_util_percent"] = busy
         tags = {"entity": "partition", "id": f"/{number}", "parent": ""}
         found.append((tags | {"partition_id": str(number)} | profile, readout))
-    return gather_slices(found)
+    return collect_subdevices(found)
 
 
-def _nobody(error: Exception) -> Any:
+def _no_partitions(error: Exception) -> Any:
+    """Return no partitions after an error, or raise GpuLost if the error means that."""
     classify(error)
     return ()
 
 
-@rarely
-def _sharers(gpu: Device) -> set[int]:
-    """The partitions whose handles give their own share of the memory, and not the whole GPU's."""
-    answers = [attempt(one.memory, classify) for one in gpu.partitions]
+@cached_call
+def _partitions_with_own_memory(gpu: Device) -> set[int]:
+    """Return the partitions whose handles give their own memory, and not the whole GPU's."""
+    answers = [attempt(partition.memory, classify) for partition in gpu.partitions]
     totals = {n: answer[1] for n, answer in enumerate(answers) if not isinstance(answer, Status)}
     whole = gpu.memory()
     vram = attempt(lambda: gpu.smi.amdsmi_get_gpu_vram_info(gpu.handle)["vram_size"], classify)
@@ -53,7 +67,7 @@ def _sharers(gpu: Device) -> set[int]:
 
 
 def _table(gpu: Device) -> Any:
-    """This poll's metrics, or a Status."""
+    """Return this poll's metrics table or a Status, and read the table if that is still needed."""
     if gpu.table is None:
         answer = attempt(gpu.metrics, classify)
         gpu.table = answer if isinstance(answer, Status) else answer[0]
@@ -61,6 +75,7 @@ def _table(gpu: Device) -> Any:
 
 
 def links(gpu: Device, fields: tuple[str, ...]) -> Parts:
+    """Return a sample of these fields for each of the GPU's XGMI links."""
     if isinstance(table := _table(gpu), Status):
         return Parts([], dict.fromkeys(fields, table))
     found = []
@@ -69,7 +84,7 @@ def links(gpu: Device, fields: tuple[str, ...]) -> Parts:
     ):
         state = table.xgmi_link_status[number] if hasattr(table, "xgmi_link_status") else None
         is_counted = 2**64 - 1 not in (read, written)
-        # The table has a place for the GPU's link to itself, and for any that it lacks.
+        # The table also has entries for the GPU's link to itself, and for links that it lacks.
         if state not in (0, 1) and not (is_counted and (read or written)):
             continue
         values: dict[str, Any] = {"link_active": state} if state in (0, 1) else {}
@@ -79,11 +94,16 @@ def links(gpu: Device, fields: tuple[str, ...]) -> Parts:
             if (name := "link_bytes_per_second") in fields:
                 values[name] = gpu.per_second(name, number, (read + written) * 1024)
         found.append((link_tags(number), {n: values.get(n, Status.UNSUPPORTED) for n in fields}))
-    return gather(found, keep_empty=False) if found else _nothing(fields, Status.UNSUPPORTED)
+    return (
+        collect_parts(found, keep_empty=False) if found else _no_samples(fields, Status.UNSUPPORTED)
+    )
 
 
 def processes(gpu: Device, fields: tuple[str, ...]) -> Parts:
-    holders = {f"/{number}": one for number, one in enumerate(gpu.partitions)} or {"": gpu}
+    """Return a sample of these fields for each process that uses the GPU or a partition of it."""
+    holders = {f"/{number}": partition for number, partition in enumerate(gpu.partitions)} or {
+        "": gpu
+    }
     found, refusal = [], None
     for parent, holder in holders.items():
         listed = attempt(partial(_process_list, holder), classify)
@@ -93,13 +113,17 @@ def processes(gpu: Device, fields: tuple[str, ...]) -> Parts:
         for process in listed:
             # ROCm opens every GPU, so a process is listed on those that it does not use too.
             if process.memory_usage.vram_mem or process.engine_usage.gfx:
-                values = {name: _of_process(holder, process, name) for name in fields}
+                values = {name: _process_value(holder, process, name) for name in fields}
                 found.append((process_tags(parent, process.pid), values))
-    return gather(found) if found else _nothing(fields, refusal)
+    return collect_parts(found) if found else _no_samples(fields, refusal)
 
 
 def _process_list(holder: Device) -> list[Any]:
-    """The wrapper's function fails on a name that is not UTF-8, as when the kernel has cut one."""
+    """Return the device's processes, as the library's raw structs.
+
+    The wrapper's own function fails on a name that is not valid UTF-8, as when the kernel has cut
+    the name short.
+    """
     raw, count = holder.smi.amdsmi_wrapper, ctypes.c_uint32(MOST_PROCESSES)
     listed = (raw.amdsmi_proc_info_t * MOST_PROCESSES)()
     if code := raw.amdsmi_get_gpu_process_list(holder.handle, ctypes.byref(count), listed):
@@ -107,16 +131,18 @@ def _process_list(holder: Device) -> list[Any]:
     return list(listed[: count.value])
 
 
-def _nothing(fields: tuple[str, ...], why: Status | None) -> Parts:
+def _no_samples(fields: tuple[str, ...], why: Status | None) -> Parts:
+    """Return no samples, with the same status for each of these fields."""
     return Parts([], dict.fromkeys(fields, why))
 
 
-def _of_process(holder: Device, process: Any, name: str) -> Any:
+def _process_value(holder: Device, process: Any, name: str) -> Any:
+    """Return the value of one field of a process, or a Status."""
     if name == "process_memory_bytes":
         held = process.memory_usage.vram_mem
         return Status.UNSUPPORTED if held in ALL_ONES else held
     if name == "process_compute_units":
-        # Only Instinct's kernel driver counts them; for others the library says 0.
+        # The kernel counts these only on Instinct GPUs. For any other, the library gives 0.
         target = read_fields(TABLE, ("gfx_target",), holder, classify).values.get("gfx_target")
         count = getattr(process, "cu_occupancy", None)
         is_known = str(target).startswith("gfx9") and type(count) is int and count not in ALL_ONES

@@ -15,7 +15,8 @@ from gpustream.errors import DriverAbsent, DriverUnavailable, describe
 
 # AMD's own wrapper carries the library's version (24 and up); the one on PyPI carries ROCm's.
 _FIRST_LIBRARY_VERSION = 20
-# The libraries that each ROCm came with. Later ones are known by their ROCm folder alone.
+# This maps each ROCm release to its library's version. For later releases, only the version of the
+# ROCm folder is compared.
 _LIBRARIES: dict[tuple[int, ...], tuple[int, ...]] = {
     (6, 1): (24, 5),
     (6, 2): (24, 6),
@@ -23,34 +24,42 @@ _LIBRARIES: dict[tuple[int, ...], tuple[int, ...]] = {
     (6, 4): (25,),
     (7, 0): (26, 0),
 }
-_ADVICE = "install ROCm's amd-smi-lib, which has the matching one"
+_ADVICE = "install ROCm's amd-smi-lib, which includes the matching wrapper"
 
 
 def import_wrapper() -> Any:
-    """ROCm's own `amdsmi` if it has one: a wrapper of another version misreads its structs."""
+    """Import the `amdsmi` wrapper, or raise DriverUnavailable if it does not match the library.
+
+    ROCm's own wrapper is preferred, because one of another version misreads the library's structs.
+    """
     root = _root()
-    os.environ.setdefault("ROCM_PATH", str(root))  # wrappers before 6.2 fail without it
-    own = root / "share" / "amd_smi"
-    is_own = (own / "amdsmi" / "__init__.py").is_file()
-    if is_own:
-        sys.path.insert(0, str(own))
+    # Wrappers before 6.2 fail without this variable.
+    os.environ.setdefault("ROCM_PATH", str(root))
+    wrapper_folder = root / "share" / "amd_smi"
+    is_from_rocm = (wrapper_folder / "amdsmi" / "__init__.py").is_file()
+    if is_from_rocm:
+        sys.path.insert(0, str(wrapper_folder))
         # Newer wrappers would ask the dynamic linker, which may find another ROCm's library.
         if library := min((root / "lib").glob("libamd_smi.so*"), default=None):
             os.environ.setdefault("AMDSMI_LIB_OVERRIDE", str(library))
     try:
-        with contextlib.redirect_stdout(io.StringIO()):  # it prints when it finds no library
+        # The wrapper prints a message if it finds no library.
+        with contextlib.redirect_stdout(io.StringIO()):
             wrapper = import_module("amdsmi")
     except Exception as error:
         raise _why_not_imported(error, root) from None
     # AMD's own wheel brings its library with it.
     is_bundled = Path(str(wrapper.__file__)).with_name("libamd_smi_python.so").is_file()
-    if not is_own and not is_bundled and not _fits(_numbers(_wrapper_version()), root):
+    if not is_from_rocm and not is_bundled and not _fits(_numbers(_wrapper_version()), root):
         raise DriverUnavailable(f"{_versions(root)}, and such a pair gives wrong values; {_ADVICE}")
     return wrapper
 
 
 def library_version() -> tuple[int, ...]:
-    """Without the wrapper, whose struct for this may be another version's. Empty if unknown."""
+    """Return the version of libamd_smi.so, or an empty tuple if it is unknown.
+
+    This bypasses the wrapper, whose struct for the version may belong to another release.
+    """
     for name in (str(_root() / "lib/libamd_smi.so"), "libamd_smi.so"):
         with contextlib.suppress(OSError, AttributeError):
             numbers = (ctypes.c_uint32 * 16)()
@@ -59,25 +68,28 @@ def library_version() -> tuple[int, ...]:
 
 
 def _root() -> Path:
+    """Return the folder in which ROCm is installed."""
     return Path(os.environ.get("ROCM_HOME") or os.environ.get("ROCM_PATH") or "/opt/rocm")
 
 
 def _why_not_imported(error: Exception, root: Path) -> DriverUnavailable:
+    """Return an error that tells the user why the wrapper could not be imported, and what to do."""
     if isinstance(error, ModuleNotFoundError) and error.name == "amdsmi":
         return DriverAbsent(
             f"there is no amdsmi wrapper in {root}/share/amd_smi "
-            "(it comes with ROCm's amd-smi-lib; ROCM_PATH names another ROCm)"
+            "(install ROCm's amd-smi-lib, or set ROCM_PATH if ROCm is elsewhere)"
         )
     if isinstance(error, KeyError):
         return DriverAbsent(
-            f"libamd_smi.so was not found in {root}/lib (ROCM_PATH names another ROCm)"
+            f"libamd_smi.so was not found in {root}/lib (set ROCM_PATH if ROCm is elsewhere)"
         )
     return DriverUnavailable(
-        f"{_versions(root)}, and the one does not fit the other ({describe(error)}); {_ADVICE}"
+        f"{_versions(root)}, and the wrapper does not fit it ({describe(error)}); {_ADVICE}"
     )
 
 
 def _fits(wrapper: tuple[int, ...], root: Path) -> bool:
+    """Return whether a wrapper of this version matches the library. Unknown versions pass."""
     library, rocm = library_version(), _numbers(_rocm_version(root))
     if not wrapper:
         return True
@@ -89,6 +101,7 @@ def _fits(wrapper: tuple[int, ...], root: Path) -> bool:
 
 
 def _versions(root: Path) -> str:
+    """Return a sentence that names the versions of the wrapper and of the library."""
     library = ".".join(map(str, library_version())) or "of unknown version"
     rocm = f" of ROCm {version}" if (version := _rocm_version(root)) else ""
     wrapper = _wrapper_version() or "of unknown version"
@@ -96,7 +109,7 @@ def _versions(root: Path) -> str:
 
 
 def _wrapper_version() -> str:
-    """From its file, since it may not import."""
+    """Return the wrapper's version. It is read from the file, as the wrapper may not import."""
     with contextlib.suppress(OSError):
         spec = find_spec("amdsmi")
         text = (Path(str(spec and spec.origin)).parent / "_version.py").read_text()
@@ -112,5 +125,6 @@ def _rocm_version(root: Path) -> str:
 
 
 def _numbers(version: str) -> tuple[int, ...]:
+    """Return the major and minor numbers of a version, or an empty tuple if it has none."""
     found = re.match(r"(\d+)\.(\d+)", version)
     return tuple(map(int, found.groups())) if found else ()

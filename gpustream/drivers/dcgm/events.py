@@ -1,42 +1,57 @@
-"""Tells which samples of DCGM's three error fields are new faults."""
+"""Decides which values of DCGM's Xid and SXid fields are new faults."""
 
 from collections.abc import Iterable, Iterator
 
-from gpustream.drivers.dcgm.bindings import COMPUTE_INSTANCE, GPU, INSTANCE, SWITCH, Entity, Value
+from gpustream.drivers.dcgm.bindings import (
+    COMPUTE_INSTANCE,
+    GPU,
+    INSTANCE,
+    SWITCH,
+    DcgmValue,
+    EntityId,
+)
 
-# An Xid that NVML lays on a MIG instance is stored there, and not on its GPU.
+# These are the fault fields of each kind of entity. If NVML attributes an Xid to a MIG instance,
+# DCGM stores it there, and not on the GPU.
 FIELDS = {GPU: (230,), INSTANCE: (230,), COMPUTE_INSTANCE: (230,), SWITCH: (856, 857)}
 FATAL_SXID = 856
-# DCGM stamps an Xid from the kernel log, and an SXid, with a time from before it stored them.
+# DCGM stamps SXids, and Xids from the kernel log, with a time from before it stored them. So each
+# fetch goes back this far.
 LAG_US = 30_000_000
-# It stores a switch's fatal error again every 30 s, for as long as the switch shows it.
+# DCGM stores a switch's fatal error again every 30 s, for as long as the switch shows it.
 REPEAT_US = 100_000_000
 _MOST_REMEMBERED = 100_000
 
 
-class News:
+class DcgmFaultFilter:
+    """This remembers the faults that it has seen, since overlapping fetches return them again."""
+
     def __init__(self, floor_us: int) -> None:
         self.floor_us = floor_us
-        """All up to this time is known, or from before the agent's."""
-        self._seen: dict[Value, None] = {}
-        self._latched: dict[tuple[Entity, object], int] = {}
+        """Faults up to this time are ignored. They have been reported, or are older than this
+        run."""
+        self._seen: dict[DcgmValue, None] = {}
+        self._last_fatal_us: dict[tuple[EntityId, object], int] = {}
 
-    def among(self, values: Iterable[Value]) -> Iterator[Value]:
-        """Their entities are GPUs and switches."""
+    def new_faults(self, values: Iterable[DcgmValue]) -> Iterator[DcgmValue]:
+        """Yield the new faults, oldest first. The values' entities must be GPUs or switches."""
         seen = self._seen
         for value in sorted(values, key=lambda value: value.time_us):
             if not isinstance(value.value, int) or value.value <= 0 or value in seen:
                 continue
             seen[value] = None
             if len(seen) > _MOST_REMEMBERED:
-                self.floor_us = max(self.floor_us, (oldest := next(iter(seen))).time_us)
+                oldest = next(iter(seen))
+                self.floor_us = max(self.floor_us, oldest.time_us)
                 del seen[oldest]
             if not self._is_a_repeat(value) and value.time_us > self.floor_us:
                 yield value
 
-    def _is_a_repeat(self, value: Value) -> bool:
+    def _is_a_repeat(self, value: DcgmValue) -> bool:
+        """Return whether this is a fatal SXid that DCGM has stored again because it persists."""
         if value.field != FATAL_SXID:
             return False
-        before_us = self._latched.get(key := (value.entity, value.value), -REPEAT_US)
-        self._latched[key] = value.time_us
+        key = value.entity, value.value
+        before_us = self._last_fatal_us.get(key, -REPEAT_US)
+        self._last_fatal_us[key] = value.time_us
         return value.time_us - before_us < REPEAT_US

@@ -1,4 +1,4 @@
-"""The entities that a host engine has, and their tags."""
+"""Lists a host engine's entities, with their tags."""
 
 import contextlib
 import time
@@ -11,36 +11,41 @@ from gpustream.drivers.dcgm.bindings import (
     INSTANCE,
     LINK,
     SWITCH,
-    Connection,
-    Entity,
-    Refused,
+    DcgmConnection,
+    DcgmRefused,
+    EntityId,
 )
 from gpustream.drivers.protocol import Status, Tags, link_tags, pci_address
 
 _NAME = 50
 _PCI_PARTS = (866, 867, 868, 869)
 _ADDRESS_SECONDS = 5.0
-_LINK_STATES = {1: 0, 2: 0, 3: 1}  # disabled, down, up
+# DCGM's states 1, 2 and 3 are disabled, down and up.
+_LINK_STATES = {1: 0, 2: 0, 3: 1}
 
 
-class Member(NamedTuple):
-    """An entity, and the GPU or switch that it is or belongs to."""
+class DcgmEntity(NamedTuple):
+    """This is an entity with its tags, and the GPU or switch that it is or belongs to."""
 
-    entity: Entity
-    top: Entity
+    entity: EntityId
+    device: EntityId
     tags: Tags
 
 
-def tops(connection: Connection) -> dict[Entity, Tags]:
+def devices(connection: DcgmConnection) -> dict[EntityId, Tags]:
+    """Return the tags of each GPU and each NvSwitch."""
     found = {}
     for number in _ids(connection, GPU):
         tags = {"index": str(number)}
-        with contextlib.suppress(Refused):
+        with contextlib.suppress(DcgmRefused):
             known = connection.call("GetDeviceAttributes", number).identifiers
-            own = {"id": known.uuid, "model": known.deviceName, "serial": known.serial}
-            own = {tag: _text(text) for tag, text in (own | {"pci": known.pciBusId}).items()}
-            tags |= {tag: text for tag, text in own.items() if text}
-            tags |= {"pci": pci_address(tags["pci"])} if "pci" in tags else {}
+            identity = {"id": known.uuid, "model": known.deviceName, "serial": known.serial}
+            identity = {
+                tag: _text(text) for tag, text in (identity | {"pci": known.pciBusId}).items()
+            }
+            tags |= {tag: text for tag, text in identity.items() if text}
+            if "pci" in tags:
+                tags["pci"] = pci_address(tags["pci"])
         found[GPU, number] = tags
     switches = [(SWITCH, number) for number in _ids(connection, SWITCH)]
     addresses = _addresses(connection, switches) if switches else {}
@@ -50,55 +55,65 @@ def tops(connection: Connection) -> dict[Entity, Tags]:
             "id": f"nvswitch{switch[1]}",
             "index": str(switch[1]),
         }
-        # By its address, as in the kernel log, so that an SXid seen in both is one event.
-        found[switch] |= (
-            dict.fromkeys(("id", "pci"), addresses[switch]) if switch in addresses else {}
-        )
+        # A switch's id is its PCI address, as in the kernel log, so that an SXid that is seen in
+        # both places is one event.
+        if switch in addresses:
+            found[switch] |= dict.fromkeys(("id", "pci"), addresses[switch])
     return found
 
 
-def _addresses(connection: Connection, switches: list[Entity]) -> dict[Entity, str]:
-    """A switch's fields come only to those who watch them, and in the module's own time."""
-    found: dict[Entity, str] = {}
-    with contextlib.suppress(Refused), contextlib.ExitStack() as undo:
+def _addresses(connection: DcgmConnection, switches: list[EntityId]) -> dict[EntityId, str]:
+    """Return the PCI address of each switch that gives one within a few seconds.
+
+    A switch's fields can be read only through a watch, and DCGM fills them in after a delay.
+    """
+    found: dict[EntityId, str] = {}
+    with contextlib.suppress(DcgmRefused), contextlib.ExitStack() as undo:
         connection.watch(connection.group(switches, undo), _PCI_PARTS, 0.5, undo)
         waiting, deadline = set(switches), time.monotonic() + _ADDRESS_SECONDS
         while waiting and time.monotonic() < deadline:
             for switch in list(waiting):
-                parts = [one.value for one in connection.latest(switch, _PCI_PARTS)]
+                parts = [latest.value for latest in connection.latest(switch, _PCI_PARTS)]
                 if Status.WAITING not in parts:
                     waiting.remove(switch)
                 numbers = [part for part in parts if isinstance(part, int)]
                 if len(numbers) == len(parts) and any(numbers):
                     found[switch] = "{:04x}:{:02x}:{:02x}.{:x}".format(*numbers)
-            time.sleep(0.05 * bool(waiting))
+            if waiting:
+                time.sleep(0.05)
     return found
 
 
-def top_ids(connection: Connection) -> list[Entity]:
+def device_ids(connection: DcgmConnection) -> list[EntityId]:
+    """Return the id of each GPU and each NvSwitch, without querying any of them."""
     return [(kind, number) for kind in (GPU, SWITCH) for number in _ids(connection, kind)]
 
 
-def instances(connection: Connection) -> Iterator[Member]:
+def instances(connection: DcgmConnection) -> Iterator[DcgmEntity]:
+    """Yield the GPU instances and the compute instances of every GPU that is in MIG mode."""
     try:
         hierarchy = connection.call("GetGpuInstanceHierarchy")
-    except Refused:
+    except DcgmRefused:
         return
-    entries, gpus = hierarchy.entityList[: hierarchy.count], {}
+    entries = hierarchy.entityList[: hierarchy.count]
+    gpus = {}
     for entry in (entry for entry in entries if entry.entity.entityGroupId == INSTANCE):
         entity, number = (INSTANCE, entry.entity.entityId), entry.info.nvmlInstanceId
         tags = {"entity": "mig", "id": f"/{number}", "parent": "", "gpu_instance_id": str(number)}
         if isinstance(name := connection.live(entity, [_NAME])[0], str):
             tags["profile"] = name.rpartition(" ")[2]
         gpus[entity[1]] = GPU, entry.parent.entityId
-        yield Member(entity, gpus[entity[1]], tags)
-    for entry in entries:  # only for their Xids
+        yield DcgmEntity(entity, gpus[entity[1]], tags)
+    # Compute instances are listed only because Xids may be stored on them.
+    for entry in entries:
         if entry.entity.entityGroupId == COMPUTE_INSTANCE and entry.parent.entityId in gpus:
-            yield Member((COMPUTE_INSTANCE, entry.entity.entityId), gpus[entry.parent.entityId], {})
+            yield DcgmEntity(
+                (COMPUTE_INSTANCE, entry.entity.entityId), gpus[entry.parent.entityId], {}
+            )
 
 
-def switch_links(connection: Connection, switches: list[Entity]) -> Iterator[Member]:
-    """Most engines cannot list links, so their ids are put together here."""
+def switch_links(connection: DcgmConnection, switches: list[EntityId]) -> Iterator[DcgmEntity]:
+    """Yield the links of these switches. Their ids are built here, as few engines list them."""
     # DCGM 4.0 to 4.2 leave no room in a link's id for its switch.
     if (bits := connection.link_index_bits()) < 24:
         states = link_states(connection)
@@ -106,34 +121,37 @@ def switch_links(connection: Connection, switches: list[Entity]) -> Iterator[Mem
             short_id = switch[1] % 2 ** (24 - bits)
             for number in states.get(switch, ()):
                 packed = SWITCH | number << 8 | short_id << 8 + bits
-                yield Member((LINK, packed), switch, link_tags(number))
+                yield DcgmEntity((LINK, packed), switch, link_tags(number))
 
 
-def link_states(connection: Connection) -> dict[Entity, dict[int, int]]:
-    """Whether each link of each GPU and switch is up."""
+def link_states(connection: DcgmConnection) -> dict[EntityId, dict[int, int]]:
+    """Return 1 for each link that is up and 0 for each that is not, by device and link number."""
     try:
         status = connection.call("GetNvLinkLinkStatus")
-    except Refused:
+    except DcgmRefused:
         return {}
     kinds = {GPU: status.gpus[: status.numGpus], SWITCH: status.nvSwitches[: status.numNvSwitches]}
     return {
-        (kind, one.entityId): {
+        (kind, device.entityId): {
             number: _LINK_STATES[state]
-            for number, state in enumerate(one.linkState)
+            for number, state in enumerate(device.linkState)
             if state in _LINK_STATES
         }
-        for kind, own in kinds.items()
-        for one in own
+        for kind, of_kind in kinds.items()
+        for device in of_kind
     }
 
 
-def _ids(connection: Connection, kind: int) -> list[int]:
+def _ids(connection: DcgmConnection, kind: int) -> list[int]:
+    """Return the numbers of all the entities of one kind."""
     try:
         return list(connection.call("GetEntityGroupEntities", kind, 0))
-    except Refused:  # as for switches, where that module is not loaded
+    except DcgmRefused:
+        # This happens for switches if DCGM's NvSwitch module is not loaded.
         return []
 
 
 def _text(raw: Any) -> str:
+    """Return one of DCGM's strings as text, which is empty if the string marks a missing value."""
     text: str = raw.decode(errors="replace") if isinstance(raw, bytes) else raw
     return "" if text.startswith("<<<") else text.strip()

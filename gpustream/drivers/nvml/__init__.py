@@ -1,1 +1,1 @@
-"""NVIDIA GPUs, through nvidia-ml-py."""
+"""Reads NVIDIA GPUs through NVML, with the nvidia-ml-py bindings."""

@@ -1,6 +1,6 @@
-"""Where NVML has the finer details of a GPU: its limits, modes and identifiers, and rarer counters.
+"""Lists the routes to an NVIDIA GPU's details: its limits, modes, identifiers and rarer counters.
 
-Values have DCGM's numbering, where that differs from NVML's (see DcgmCacheManager.cpp in
+Values use DCGM's numbering where that differs from NVML's (see DcgmCacheManager.cpp in
 https://github.com/NVIDIA/DCGM). Only three cheap calls are made at each poll. Counters are read
 every few seconds and settings once a minute, and the polls in between repeat their answers.
 """
@@ -11,7 +11,7 @@ from itertools import pairwise
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from gpustream.drivers.device_cache import SLOW_SECONDS, in_background, rarely
+from gpustream.drivers.device_cache import SLOW_SECONDS, cached_call, in_background
 from gpustream.drivers.nvml import fabric
 from gpustream.drivers.nvml.device import Device, Entries, getter
 from gpustream.drivers.protocol import Status
@@ -23,8 +23,8 @@ _SHUTDOWN, _SLOWDOWN, _MEMORY_MAX, _GPU_MAX = range(4)
 _SHUTDOWN_MARGIN, _SLOWDOWN_MARGIN, _GPU_MAX_MARGIN = 193, 194, 196
 _DCGM_COMPUTE_MODES = {0: 0, 2: 1, 3: 2}
 _NUMA_NODE_SCOPE = 0
-# The field ids of the corrected errors since the driver loaded, and ever. Those of uncorrectable
-# errors are one higher.
+# These are the field ids of the corrected errors since the driver loaded, and over the GPU's
+# lifetime. The id for uncorrectable errors is one higher in each case.
 _ECC_IDS = {
     "l1": (7, 18),
     "l2": (9, 20),
@@ -32,12 +32,14 @@ _ECC_IDS = {
     "register": (13, 24),
     "texture": (15, 26),
 }
-# These have no full set of field ids, so they go by their nvmlMemoryLocation_t.
+# These locations have no full set of field ids, so they are read by their nvmlMemoryLocation_t.
 _ECC_LOCATIONS = {"shared": 5, "cbu": 6, "sram": 7}
+# Each kind has NVML's flags for uncorrectable and for lifetime, and the end of its field's name.
 _ECC_KINDS = [
-    (uncorrectable, lifetime, f"{'un' * uncorrectable}correctable{'_lifetime' * lifetime}_errors")
-    for uncorrectable in (0, 1)
-    for lifetime in (0, 1)
+    (0, 0, "correctable_errors"),
+    (0, 1, "correctable_lifetime_errors"),
+    (1, 0, "uncorrectable_errors"),
+    (1, 1, "uncorrectable_lifetime_errors"),
 ]
 _NVLINK5_IDS = {
     "nvlink_tx_packets": 201,
@@ -67,21 +69,24 @@ _PLATFORM_CODES = ("chassis_slot", "tray_index", "tray_host_id", "nvlink_peer_ty
 
 
 def _setting(name: str, *arguments: int, to: Pick = int) -> tuple[FieldCall, ...]:
-    return (FieldCall(rarely(getter(name, *arguments)), to),)
+    """Return the route to a setting, which `nvmlDeviceGet<name>` reads once a minute."""
+    return (FieldCall(cached_call(getter(name, *arguments)), to),)
 
 
 def _counter(name: str, *arguments: int, to: Pick = int) -> tuple[FieldCall, ...]:
-    return (FieldCall(rarely(getter(name, *arguments), SLOW_SECONDS), to),)
+    """Return the route to a counter, which `nvmlDeviceGet<name>` reads every few seconds."""
+    return (FieldCall(cached_call(getter(name, *arguments), SLOW_SECONDS), to),)
 
 
 def _batch(ids: dict[str, int], scope: int = 0) -> dict[str, tuple[FieldCall, ...]]:
     """Return routes to counters that are read together, in a call of their own."""
     keys = tuple((field_id, scope) for field_id in ids.values())
-    call = rarely(lambda device: device.field_values(keys), SLOW_SECONDS)
+    call = cached_call(lambda device: device.field_values(keys), SLOW_SECONDS)
     return {name: (FieldCall(call, itemgetter(key)),) for name, key in zip(ids, keys, strict=True)}
 
 
 def _converted(routes: tuple[FieldCall, ...], to: Pick) -> tuple[FieldCall, ...]:
+    """Return the same single route, with `to` applied to its value."""
     [(call, pick, _)] = routes
     return (
         FieldCall(call, lambda answer: raw if type(raw := pick(answer)) is Status else to(raw)),
@@ -89,17 +94,22 @@ def _converted(routes: tuple[FieldCall, ...], to: Pick) -> tuple[FieldCall, ...]
 
 
 def _seconds(nanoseconds: int) -> float:
+    """Convert nanoseconds to seconds."""
     return nanoseconds / 1e9
 
 
 def _bit_error_percent(code: int) -> float:
+    """Decode NVML's bit error rate, a mantissa and a negative power of ten, as a percentage."""
     mantissa, exponent = code >> 8 & 0xF, code & 0xFF
     return float(f"{mantissa}e{2 - exponent}")
 
 
 def _slowdown_times(device: Device) -> dict[str, Any] | Status:
-    """Driver 580.82 renumbered these ids, and the numbers of either era mean other things in the
-    other, so a driver of neither is not asked."""
+    """Return the nanoseconds for which each cause in `_SLOWDOWNS` has slowed the GPU.
+
+    Drivers have had these field ids since 575, and 580.82 renumbered them. Each set of numbers
+    means something else in the other drivers, so the version decides which is asked for.
+    """
     numbers = re.findall(r"[0-9]+", device.nvml.nvmlSystemGetDriverVersion())
     if (version := tuple(map(int, numbers[:2]))) < (575,):
         return Status.UNSUPPORTED
@@ -116,24 +126,27 @@ def _highest_working_temperature(device: Device) -> int:
     """
     margin = device.nvml.nvmlDeviceGetMarginTemperature(device.handle)
     total: int = device.nvml.nvmlDeviceGetTemperature(device.handle, 0) + margin
-    return max(total, device.facts.get(_highest_working_temperature, (0.0, total))[1])
+    return max(total, device.cached_answers.get(_highest_working_temperature, (0.0, total))[1])
 
 
 def _temperature_limit(threshold: int, margin_id: int) -> tuple[FieldCall, ...]:
-    """nvml.h says that the call for thresholds is to lose Ada and later, which give margins."""
+    """Return the routes to a temperature limit: NVML's threshold, or else one from a margin.
+
+    nvml.h says that the call for thresholds will stop working on Ada and later, which give margins.
+    """
 
     def from_margin(device: Device) -> int | Status:
         margin = device.field_values(((margin_id, 0),))[margin_id, 0]
         if isinstance(margin, Status):
             return margin
-        return int(rarely(_highest_working_temperature)(device) - margin)
+        return int(cached_call(_highest_working_temperature)(device) - margin)
 
     by_threshold = _setting("TemperatureThreshold", threshold, to=celsius)
-    return (*by_threshold, FieldCall(rarely(from_margin), celsius))
+    return (*by_threshold, FieldCall(cached_call(from_margin), celsius))
 
 
 def _member_bytes(struct: ctypes.Structure, name: str) -> bytes:
-    """pynvml would decode a member of chars as text, and end it at its first zero."""
+    """Return the raw bytes of a struct's member. pynvml would give text, cut at the first zero."""
     member = getattr(type(struct), name)
     return bytes(struct)[member.offset : member.offset + member.size]
 
@@ -144,14 +157,15 @@ def _cluster_uuid(info: Any) -> str:
     return "-".join(digits[start:end] for start, end in pairwise((0, 8, 12, 16, 20, 32)))
 
 
-@rarely
+@cached_call
 def _platform(device: Device) -> dict[str, Any]:
+    """Return the fields that say where the GPU sits in its rack, such as its slot and tray."""
     info = device.nvml.c_nvmlPlatformInfo_v2_t()
     device.nvml.nvmlDeviceGetPlatformInfo(device.handle, ctypes.byref(info))
     members = "slotNumber", "trayIndex", "hostId", "peerType", "moduleId"
     codes = (_member_bytes(info, member)[0] for member in members)
     guid = int.from_bytes(_member_bytes(info, "ibGuid")[:8], "little")
-    # What the platform does not know is all ones, or for the serial number empty.
+    # A value that the platform does not know is all ones. An unknown serial number is empty.
     serial = _member_bytes(info, "chassisSerialNumber").partition(b"\0")[0].strip(b"\xff")
     return {
         name: Status.UNSUPPORTED if code == 0xFF else code
@@ -163,6 +177,7 @@ def _platform(device: Device) -> dict[str, Any]:
 
 
 def _most_mig_instances(device: Device) -> int:
+    """Return how many MIG instances the GPU can have, or 0 if MIG is off."""
     if not device.nvml.nvmlDeviceGetMigMode(device.handle)[0]:
         return 0
     return int(device.nvml.nvmlDeviceGetMaxMigDeviceCount(device.handle))
@@ -181,10 +196,13 @@ def _cuda_version(device: Device) -> int:
 
 
 def _signed_word(place: int) -> Pick:
+    """Return a pick for one 64-bit word of an affinity mask, signed as DCGM reports it."""
     return lambda words: ctypes.c_int64(words[place]).value
 
 
 def _bar1(member: str) -> tuple[FieldCall, ...]:
+    """Return the route to one member of NVML's struct for BAR1 memory."""
+
     def pick(memory: Any) -> int | Status:
         return getattr(memory, member) if 0 < memory.bar1Total < 2**63 else Status.UNSUPPORTED
 
@@ -196,8 +214,8 @@ _WATTS = above_zero(lambda milliwatts: milliwatts / 1000)
 _NVLINK5 = _batch(_NVLINK5_IDS, _ALL_LINKS)
 _C2C = _batch(_C2C_IDS)
 _VIOLATIONS = _batch({"application_clock": 80, "base_clock": 81})
-# The checksum is worked out from the flash chip, which is slow, so a thread waits for it.
-_checksum = rarely(in_background(getter("InforomConfigurationChecksum"), 86400), 3600)
+# The checksum is computed from the flash chip, which is slow, so it is read in the background.
+_checksum = cached_call(in_background(getter("InforomConfigurationChecksum"), 86400), 3600)
 
 MIG_TABLE: Table = {
     "bar1_total_bytes": _bar1("bar1Total"),
@@ -214,7 +232,7 @@ TABLE: Table = {
     "memory_max_clock_mhz": _setting("MaxClockInfo", _MEMORY, to=_MHZ),
     "video_max_clock_mhz": _setting("MaxClockInfo", _VIDEO, to=_MHZ),
     "auto_boost_enabled": _setting("AutoBoostedClocksEnabled", to=itemgetter(0)),
-    # No margin leads to this one, because the memory has no T.Limit of its own.
+    # This limit cannot be derived from a margin, because the memory has no T.Limit of its own.
     "memory_max_operating_temperature_celsius": _setting(
         "TemperatureThreshold", _MEMORY_MAX, to=celsius
     ),
@@ -229,10 +247,13 @@ TABLE: Table = {
         "PowerManagementLimitConstraints", to=lambda limits: _WATTS(limits[1])
     ),
     "power_limit_default_watts": _setting("PowerManagementDefaultLimit", to=_WATTS),
-    **{f"{name}_throttle_seconds": _converted(own, _seconds) for name, own in _VIOLATIONS.items()},
+    **{
+        f"{name}_throttle_seconds": _converted(routes, _seconds)
+        for name, routes in _VIOLATIONS.items()
+    },
     **{
         f"{name}_throttle_seconds": _converted(
-            (FieldCall(rarely(_slowdown_times, SLOW_SECONDS), itemgetter(name)),), _seconds
+            (FieldCall(cached_call(_slowdown_times, SLOW_SECONDS), itemgetter(name)),), _seconds
         )
         for name in _SLOWDOWNS
     },
@@ -280,14 +301,14 @@ TABLE: Table = {
         "ComputeMode", to=lambda mode: _DCGM_COMPUTE_MODES.get(mode, Status.UNSUPPORTED)
     ),
     "virtualization_mode": _setting("VirtualizationMode"),
-    "confidential_computing_enabled": (FieldCall(rarely(_confidential_computing), int),),
-    "profiling_supported": (FieldCall(rarely(_supports_profiling), int),),
-    "mig_max_instances": (FieldCall(rarely(_most_mig_instances), int),),
+    "confidential_computing_enabled": (FieldCall(cached_call(_confidential_computing), int),),
+    "profiling_supported": (FieldCall(cached_call(_supports_profiling), int),),
+    "mig_max_instances": (FieldCall(cached_call(_most_mig_instances), int),),
     "nvml_index": _setting("Index"),
     "minor_number": _setting("MinorNumber"),
     "pci_combined_id": _setting("PciInfo", to=lambda pci: above_zero(int)(pci.pciDeviceId)),
     "pci_subsystem_id": _setting("PciInfo", to=lambda pci: above_zero(int)(pci.pciSubSystemId)),
-    "cuda_driver_version": (FieldCall(rarely(_cuda_version), int),),
+    "cuda_driver_version": (FieldCall(cached_call(_cuda_version), int),),
     "cuda_compute_capability": _setting(
         "CudaComputeCapability", to=lambda version: version[0] << 16 | version[1]
     ),

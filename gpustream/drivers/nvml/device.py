@@ -1,4 +1,4 @@
-"""One NVML handle, and what its error codes mean."""
+"""Wraps one NVML handle, reads batches of field ids from it, and interprets NVML's errors."""
 
 import ctypes
 import struct
@@ -13,12 +13,15 @@ from gpustream.drivers.protocol import GpuLost, Status, Tags
 from gpustream.drivers.table import Call, in_64_bits
 
 STATUSES = {
-    2: Status.UNSUPPORTED,  # invalid argument: a field id or scope that this driver lacks
+    # Code 2 is an invalid argument: a field id or scope that this driver lacks.
+    2: Status.UNSUPPORTED,
     3: Status.UNSUPPORTED,
     4: Status.DENIED,
-    13: Status.UNSUPPORTED,  # no such function
+    # Code 13 means that the library lacks the function.
+    13: Status.UNSUPPORTED,
     16: Status.NEEDS_RESET,
-    25: Status.UNSUPPORTED,  # no such struct version
+    # Code 25 means that the library lacks this version of a struct.
+    25: Status.UNSUPPORTED,
 }
 LOST = {
     1: "NVML is no longer initialised",
@@ -31,23 +34,23 @@ NOT_FOUND = 6
 _MEMORY_TEMPERATURE = 82
 ALL_ONES = (2**32 - 1, 2**64 - 1)
 
-# By nvmlValueType_t.
+# Both of these tables are keyed by nvmlValueType_t.
 _MASKS = {1: 2**32 - 1, 2: 2**64 - 1, 3: 2**64 - 1}
 _OTHER_KINDS = {0: "=d", 4: "=q", 5: "=i", 6: "=H"}
 
 Key = tuple[int, int]
-"""A field id and its scope."""
+"""A key is an NVML field id and its scope, such as the number of a link."""
 
 
 class Entries(dict[Key, Any]):
-    """Whole numbers, and Statuses."""
+    """This maps each field id and scope of a batch to its whole number, or to a Status."""
 
     __slots__ = ("device",)
     device: "Device"
 
 
 class Device(DeviceCache):
-    """A GPU or a MIG instance."""
+    """This is an NVIDIA GPU or one of its MIG instances."""
 
     def __init__(self, nvml: Any) -> None:
         super().__init__()
@@ -55,10 +58,10 @@ class Device(DeviceCache):
         self.handle: Any = None
         self.tags: Tags = {}
         self.fields: tuple[str, ...] = ()
-        """Those of the poll in progress."""
+        """These are the fields of the poll in progress."""
         self.gpm: Any = None
         self.link_errors: dict[Key, int] = {}
-        """The last count that each NVLink gave of each kind of error."""
+        """This holds the last count that each NVLink gave for each kind of error."""
 
     def field_values(self, keys: tuple[Key, ...]) -> Entries:
         """Read these field ids in one call or, if NVML fails that as a whole, one by one."""
@@ -67,14 +70,18 @@ class Device(DeviceCache):
         entries = Entries()
         entries.device = self
         for key in keys:
-            own = self._ask((key,)) if len(keys) > 1 else found
-            entries[key] = status_of(own) if isinstance(own, int) else own[key]
+            single = self._ask((key,)) if len(keys) > 1 else found
+            entries[key] = status_of(single) if isinstance(single, int) else single[key]
         return entries
 
     def _ask(self, keys: tuple[Key, ...]) -> Entries | int:
-        """Return the entries, or an error code. pynvml's wrapper would rebuild the array."""
+        """Return the entries, or an error code.
+
+        The library is called directly, because pynvml's wrapper would rebuild the array.
+        """
         blank, array, layout = _request(keys)
-        # A fresh copy: an entry that the library leaves alone reads as unsupported, not as old.
+        # Each call gets a fresh copy, so an entry that the library leaves untouched reads as
+        # unsupported, and not as an old value.
         entries = array.from_buffer_copy(blank)
         with FIELD_VALUES_LOCK:
             code: int = self.nvml.nvmlLib.nvmlDeviceGetFieldValues(self.handle, len(keys), entries)
@@ -84,7 +91,8 @@ class Device(DeviceCache):
         kinds, codes, bits = flat[::3], flat[1::3], flat[2::3]
         masks = _masks(kinds, codes)
         values: list[Any] = list(map(and_, bits, masks))
-        for at in compress(range(len(keys)), map(eq, values, masks)):  # all ones, or no mask
+        # A value equals its mask only if it is all ones, or if the entry has no mask.
+        for at in compress(range(len(keys)), map(eq, values, masks)):
             values[at] = _value(keys[at][0], kinds[at], codes[at], bits[at])
         found = Entries(zip(keys, values, strict=True))
         found.device = self
@@ -93,18 +101,23 @@ class Device(DeviceCache):
 
 @lru_cache(maxsize=256)
 def _request(keys: tuple[Key, ...]) -> tuple[bytes, Any, struct.Struct]:
-    """An nvmlFieldValue_t for each, and where their valueType, nvmlReturn and value will be."""
+    """Return what a batched call for these keys needs, built once and then cached.
+
+    That is the bytes of one nvmlFieldValue_t for each key, the ctypes array that holds them, and a
+    layout that unpacks the valueType, nvmlReturn and value of each.
+    """
     blank = b"".join(struct.pack("=II20xI8x", *key, 3) for key in keys)
     return blank, ctypes.c_uint64 * (len(blank) // 8), struct.Struct("=" + "24xIIQ" * len(keys))
 
 
 @lru_cache(maxsize=256)
 def _masks(kinds: tuple[int, ...], codes: tuple[int, ...]) -> list[int]:
-    """For the usual entries, which are unsigned; 0 for the rest."""
+    """Return a bit mask for each entry that holds an unsigned integer, and 0 for any other."""
     return [0 if code else _MASKS.get(kind, 0) for kind, code in zip(kinds, codes, strict=True)]
 
 
 def _value(field_id: int, kind: int, code: int, bits: int) -> int | Status:
+    """Decode an unusual entry: an error, all ones, or a type other than an unsigned integer."""
     if code:
         return status_of(code)
     if kind in _MASKS:
@@ -131,7 +144,7 @@ def getter(name: str, *arguments: int) -> Call:
 
 
 def total_of(entries: Entries, keys: tuple[Key, ...]) -> Any:
-    """Their sum, or the Status of one that has no value."""
+    """Return the sum of these entries, or the Status of the first that has no value."""
     total = 0
     for key in keys:
         if type(value := entries[key]) is Status:
@@ -141,14 +154,17 @@ def total_of(entries: Entries, keys: tuple[Key, ...]) -> Any:
 
 
 def status_of(code: int) -> Status:
+    """Return the Status for an NVML error code, or raise GpuLost if the whole GPU has failed."""
     if code in LOST:
         raise GpuLost(LOST[code])
     return STATUSES.get(code, Status.FAILED)
 
 
 def classify(error: Exception) -> Status:
+    """Return the Status for an exception from pynvml, or raise GpuLost if the GPU has failed."""
     if isinstance(error, GpuLost):
         raise error
-    if isinstance(error, AttributeError):  # the binding or the library is older than the call
+    # The bindings or the library are too old to have the call.
+    if isinstance(error, AttributeError):
         return Status.UNSUPPORTED
     return status_of(getattr(error, "value", 999))

@@ -1,4 +1,4 @@
-"""Opens NVML, and relays its events."""
+"""Opens NVML, reads its GPUs, and reports their events."""
 
 import contextlib
 import ctypes
@@ -24,10 +24,10 @@ from gpustream.drivers.protocol import (
     Status,
     Tags,
     Values,
+    known_tags,
     pci_address,
-    present,
 )
-from gpustream.drivers.table import among, read_fields
+from gpustream.drivers.table import fields_among, read_fields
 from gpustream.errors import DriverAbsent, DriverUnavailable, GpustreamError
 
 _NO_LIBRARY = 12
@@ -46,18 +46,21 @@ _EVENTS = {
     _UNAVAILABLE: ("gpu_unavailable", "driver"),
 }
 _RECOVERY_ACTION_XID = 154
-# NVML's two notices of one fault come within this time of each other.
+# NVML can report one Xid by two types of event, which come within this time of each other.
 _SAME_FAULT_US = 5_000_000
 _NO_INSTANCE = 0xFFFFFFFF
 
 
 class _Gpu(Device):
+    """This is a whole GPU, with its MIG instances, its processes and its recent Xids."""
+
     def __init__(self, nvml: Any) -> None:
         super().__init__(nvml)
         self.mig = Mig(self)
         self.processes = processes.Processes(self)
         self.unpaired_xids: dict[int, tuple[int, int]] = {}
-        """By Xid: the type and time of its last event, until the other type has come too."""
+        """This maps an Xid to the type and time of its last event, until the other type comes
+        too."""
 
     def is_second_notice(self, kind: int, xid: int, time_us: int) -> bool:
         """Return whether this Xid has just been reported by the other type of event."""
@@ -69,6 +72,8 @@ class _Gpu(Device):
 
 
 class Nvml(Driver):
+    """This driver reads NVIDIA GPUs through NVML."""
+
     vendor = "nvidia"
     fields = (*TABLE, *MIG_TABLE, *links.FIELDS, *processes.FIELDS)
     means = (*ACTIVITIES, *TRAFFIC)
@@ -82,7 +87,7 @@ class Nvml(Driver):
         except nvml.NVMLError as error:
             why = _WHY_NOT_OPEN.get(error.value, f"NVML did not start: {error}")
             raise (DriverAbsent if error.value == _NO_LIBRARY else DriverUnavailable)(why) from None
-        versions = present(
+        versions = known_tags(
             driver=nvml.nvmlSystemGetDriverVersion, NVML=nvml.nvmlSystemGetNVMLVersion
         )
         return ", ".join(f"{part} {version}" for part, version in versions.items())
@@ -98,7 +103,7 @@ class Nvml(Driver):
             needs_reset = STATUSES.get(error.value) is Status.NEEDS_RESET
             raise GpuLost(NEEDS_RESET if needs_reset else f"NVML cannot open it: {error}") from None
 
-        device.tags = present(
+        device.tags = known_tags(
             model=lambda: nvml.nvmlDeviceGetName(handle),
             pci=lambda: pci_address(nvml.nvmlDeviceGetPciInfo(handle).busId),
             serial=lambda: nvml.nvmlDeviceGetSerial(handle),
@@ -108,7 +113,8 @@ class Nvml(Driver):
         except nvml.NVMLError as error:
             if (why := classify(error)) is Status.NEEDS_RESET:
                 raise GpuLost(NEEDS_RESET) from None
-            if why is Status.FAILED:  # one that merely has none can still be read
+            # Only a failure counts, because a GPU that merely has no UUID can still be read.
+            if why is Status.FAILED:
                 raise GpuLost(f"NVML cannot identify it: {error}") from None
 
     def read(self, position: int, fields: tuple[str, ...]) -> Readout:
@@ -117,8 +123,9 @@ class Nvml(Driver):
         return read_fields(TABLE, fields, device, classify)
 
     def parts(self, position: int, fields: tuple[str, ...]) -> Parts:
-        gpu, found = self._devices[position], Parts([], {})
-        of_instances, of_processes, of_links = _of_parts(fields)
+        gpu = self._devices[position]
+        found = Parts([], {})
+        of_instances, of_processes, of_links = _part_fields(fields)
         if of_processes or of_instances:
             instances = gpu.mig.instances()
             if instances:
@@ -138,7 +145,7 @@ class Nvml(Driver):
         try:
             with self._event_set_lock:
                 self._event_set = self._event_set or nvml.nvmlEventSetCreate()
-            # One type that the GPU lacks would fail the whole registration.
+            # Asking for one type of event that the GPU lacks would fail the whole registration.
             if not (mask := nvml.nvmlDeviceGetSupportedEventTypes(handle) & sum(_EVENTS)):
                 return Status.UNSUPPORTED
             nvml.nvmlDeviceRegisterEvents(handle, mask, self._event_set)
@@ -151,26 +158,31 @@ class Nvml(Driver):
             data = self._nvml.nvmlEventSetWait(self._event_set, round(seconds * 1000))
         except self._nvml.NVMLError_Timeout:
             return []
-        time_us, kind = time.time_ns() // 1000, data.eventType
+        time_us = time.time_ns() // 1000
+        kind = data.eventType
         handles = [_address(device.handle) for device in self._devices]
         if not data.device or _address(data.device) not in handles or kind not in _EVENTS:
             return []
         position = handles.index(_address(data.device))
-        device, xid = self._devices[position], data.eventData
-        # The "unavailable" notice has the Xid that caused it as its data, where the driver says.
+        device = self._devices[position]
+        xid = data.eventData
+        # If the driver knows which Xid made the GPU unavailable, that Xid is the event's data.
         if kind != _XID and not (kind == _UNAVAILABLE and xid):
             return [DriverEvent(position, time_us, *_EVENTS[kind], {})]
         if device.is_second_notice(kind, xid, time_us):
             return []
         instances = {"gpu_instance": data.gpuInstanceId, "compute_instance": data.computeInstanceId}
         values: Values = {name: id_ for name, id_ in instances.items() if id_ != _NO_INSTANCE}
-        if xid == _RECOVERY_ACTION_XID:  # the event does not say which action is asked for now
+        # The event does not say which action the driver now asks for, so that is read.
+        if xid == _RECOVERY_ACTION_XID:
             values |= _recovery_action(device)
         is_fatal = kind == _UNAVAILABLE
         return [DriverEvent(position, time_us, "xid", str(xid), values, is_fatal)]
 
     def forget_events(self) -> None:
-        """One lost GPU fails the wait for its whole set, and is left out of a new one."""
+        """Free the event set. One lost GPU fails the wait for a whole set, but cannot join a new
+        one.
+        """
         with self._event_set_lock:
             old, self._event_set = self._event_set, None
         with contextlib.suppress(self._nvml.NVMLError):
@@ -179,16 +191,20 @@ class Nvml(Driver):
 
     def close(self) -> None:
         for device in self._devices:
-            device.finish_errands()
+            device.cancel_background_calls()
         self._nvml.nvmlShutdown()
 
 
 @lru_cache(maxsize=256)
-def _of_parts(fields: tuple[str, ...]) -> list[tuple[str, ...]]:
-    return [among(fields, own) for own in (tuple(MIG_TABLE), processes.FIELDS, links.FIELDS)]
+def _part_fields(fields: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Return which of these fields belong to MIG instances, to processes and to links."""
+    return [
+        fields_among(fields, group) for group in (tuple(MIG_TABLE), processes.FIELDS, links.FIELDS)
+    ]
 
 
 def _recovery_action(device: Device) -> Values:
+    """Return the `recovery_action` that the driver now asks for, if it can be read."""
     with contextlib.suppress(GpustreamError, AttributeError):
         if isinstance(action := device.field_values((RECOVERY_ACTION,))[RECOVERY_ACTION], int):
             return {"recovery_action": action}
@@ -196,5 +212,5 @@ def _recovery_action(device: Device) -> Values:
 
 
 def _address(handle: Any) -> int | None:
-    """Two handles for one GPU compare unequal."""
+    """Return the pointer inside a handle, since two handle objects for one GPU compare unequal."""
     return ctypes.cast(handle, ctypes.c_void_p).value

@@ -1,7 +1,7 @@
-"""The health of a GPU's NVLinks taken together, and of the fabric that they join.
+"""Reads the health of a GPU's NVLinks taken together, and of the fabric that they join.
 
-Each link costs the driver a request to the GPU's firmware, and an H100 has 18 of them. So these
-calls are made every few seconds, and the polls in between repeat their answers.
+Each link costs the driver a request to the GPU's firmware, and an H100 has 18 links. So these calls
+are made every few seconds, and the polls in between repeat their answers.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 from gpustream.drivers import pci
-from gpustream.drivers.device_cache import SLOW_SECONDS, rarely
+from gpustream.drivers.device_cache import SLOW_SECONDS, cached_call
 from gpustream.drivers.nvml.device import Device, classify
 from gpustream.drivers.nvml.links import link_count, link_states
 from gpustream.drivers.protocol import Status
@@ -22,13 +22,14 @@ _ALL_LINKS = 0xFFFFFFFF
 _MOST_PORTS = 18
 _LINKS_TO_SWITCHES = (147, 0)
 _IN_PROGRESS, _COMPLETED = 2, 3
-# NVML's codes as DCGM's. Any other is its -8, "NVML error".
+# This maps NVML's error codes to DCGM's. Any other code becomes DCGM's -8, "NVML error".
 _DCGM_CODES = {0: 0, 2: -1, 3: -6, 4: -17, 6: -14, 10: -11, 15: -18, 16: -19, 23: -49}
 # These export models are sold with only this many of their chip's links in use.
 _REDUCED_MODELS, _REDUCED_LINKS = ("A800", "H800"), 8
 
-# Before NVLink5: each field's id for one link, and its older id for all links together. On Hopper
-# the older ids succeed and stay at 0 (DataDog/datadog-agent#55966), so they come second.
+# Before NVLink5, each field has an id for one link, and an older id for all links together. On
+# Hopper the older ids succeed but stay at 0 (DataDog/datadog-agent#55966), so they are only the
+# fallback.
 _NVLINK4_ERRORS = {
     "nvlink_crc_flit_errors": (163, 38),
     "nvlink_crc_data_errors": (None, 45),
@@ -44,7 +45,10 @@ _NVLINK5_ERRORS = {
 
 
 def _count_ports(device: Device) -> int | Status:
-    """NVML's own count may leave out the links that are down, so the ports after it are asked."""
+    """Return how many NVLink ports the GPU has.
+
+    NVML's own count may leave out links that are down, so the ports beyond it are queried too.
+    """
     reported = link_count(device)
     if isinstance(reported, Status) and reported is not Status.UNSUPPORTED:
         return reported
@@ -55,15 +59,18 @@ def _count_ports(device: Device) -> int | Status:
     return count or Status.UNSUPPORTED
 
 
-_link_count = rarely(_count_ports, math.inf)
+_link_count = cached_call(_count_ports, math.inf)
 
 
 class _Links(NamedTuple):
+    """This counts a GPU's links. `down` is UNSUPPORTED if some ports are not meant to be up."""
+
     up: int
     down: int | Status
 
 
 def _links(device: Device) -> _Links | Status:
+    """Count the links that are up, and those that are down although they should be up."""
     if isinstance(count := _link_count(device), Status):
         return count
     states = link_states(device, count)
@@ -90,30 +97,37 @@ def _is_wired_to_a_fabric(device: Device, links_up: int) -> bool:
     return bool(_has_switches(device))
 
 
-@rarely
+@cached_call
 def _has_switches(device: Device) -> bool:
-    """An A100 reports no fabric state, so its NVSwitches are the evidence."""
+    """Return whether the node has NVSwitches. An A100 reports no other evidence of a fabric."""
     links = device.field_values((_LINKS_TO_SWITCHES,))[_LINKS_TO_SWITCHES]
     return (type(links) is int and links > 0) or pci.has_nvswitch()
 
 
 def _nvlink4_errors(device: Device) -> dict[str, int | Status] | Status:
+    """Return each error counter of NVLink4 and earlier, summed over the GPU's links."""
     if (count := _link_count(device)) is Status.UNSUPPORTED:
-        count = 0  # an old driver may still have the totals
+        # An old driver that cannot count the links may still have the totals.
+        count = 0
     elif isinstance(count, Status):
         return count
     keys = [(total, 0) for _, total in _NVLINK4_ERRORS.values()]
-    keys += [(one, link) for one, _ in _NVLINK4_ERRORS.values() if one for link in range(count)]
+    keys += [
+        (link_field, link)
+        for link_field, _ in _NVLINK4_ERRORS.values()
+        if link_field
+        for link in range(count)
+    ]
     entries = device.field_values(tuple(keys))
     # A link that goes down stops answering. Its last count stays in the sum, which would
     # otherwise fall, and then seem to grow when the link came back.
     device.link_errors.update({key: n for key, n in entries.items() if type(n) is int})
     found: dict[str, int | Status] = {}
-    for name, (one, total) in _NVLINK4_ERRORS.items():
-        own = [(one, link) for link in range(count)] if one else []
-        if any(type(entries[key]) is int for key in own):
-            found[name] = in_64_bits(sum(device.link_errors.get(key, 0) for key in own))
-        elif (why := _worst(entries[key] for key in own)) is not Status.UNSUPPORTED:
+    for name, (link_field, total) in _NVLINK4_ERRORS.items():
+        link_keys = [(link_field, link) for link in range(count)] if link_field else []
+        if any(type(entries[key]) is int for key in link_keys):
+            found[name] = in_64_bits(sum(device.link_errors.get(key, 0) for key in link_keys))
+        elif (why := _worst(entries[key] for key in link_keys)) is not Status.UNSUPPORTED:
             found[name] = why
         else:
             found[name] = entries[total, 0]
@@ -121,7 +135,10 @@ def _nvlink4_errors(device: Device) -> dict[str, int | Status] | Status:
 
 
 def _nvlink5_errors(device: Device) -> dict[str, int | Status]:
-    entries = device.field_values(tuple((one, _ALL_LINKS) for one in _NVLINK5_ERRORS.values()))
+    """Return each error counter of NVLink5, which NVML itself sums over the GPU's links."""
+    entries = device.field_values(
+        tuple((field_id, _ALL_LINKS) for field_id in _NVLINK5_ERRORS.values())
+    )
     return dict(zip(_NVLINK5_ERRORS, entries.values(), strict=True))
 
 
@@ -141,25 +158,29 @@ def info_call(version: int) -> Call:
         ask(device.handle, ctypes.byref(info))
         return info if info.state else Status.UNSUPPORTED
 
-    return rarely(call, SLOW_SECONDS)
+    return cached_call(call, SLOW_SECONDS)
 
 
 def routes(pick: Pick) -> tuple[FieldCall, ...]:
+    """Return the routes to a value in NVML's fabric struct, with the newer version first."""
     return FieldCall(info_call(2), pick), FieldCall(info_call(1), pick)
 
 
 def _fabric_state(info: Any) -> int:
+    """Return the fabric's state in DCGM's numbering: 3 is success, 4 failure and 5 unknown."""
     if info.state == _COMPLETED:
         return 4 if info.status else 3
     return int(info.state) if info.state < _COMPLETED else 5
 
 
 def _fabric_error(info: Any) -> int | Status:
+    """Return DCGM's error code for the GPU's registration with the fabric, once that has ended."""
     return _DCGM_CODES.get(info.status, -8) if info.state == _COMPLETED else Status.WAITING
 
 
 def _slow(call: Call, pick: Pick) -> tuple[FieldCall, ...]:
-    return (FieldCall(rarely(call, SLOW_SECONDS), pick),)
+    """Return a route whose call is made only every few seconds."""
+    return (FieldCall(cached_call(call, SLOW_SECONDS), pick),)
 
 
 TABLE: Table = {

@@ -1,4 +1,4 @@
-"""Where NVML has each field of a GPU and of a MIG instance."""
+"""Lists the routes by which NVML gives each field of a GPU and of a MIG instance."""
 
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
@@ -6,7 +6,7 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from gpustream.drivers import pci
-from gpustream.drivers.device_cache import in_background, rarely
+from gpustream.drivers.device_cache import cached_call, in_background
 from gpustream.drivers.nvml import details, fabric, memory_health
 from gpustream.drivers.nvml.device import Device, Entries, Key, getter, total_of
 from gpustream.drivers.nvml.gpm import ACTIVITIES, TRAFFIC, Gpm
@@ -52,18 +52,22 @@ _nvlink_batch = _batch_of(_NVLINK_IDS.__contains__)
 
 
 def _call(name: str, *arguments: int, to: Pick = int) -> FieldCall:
+    """Return a route that calls `nvmlDeviceGet<name>` at each poll."""
     return FieldCall(getter(name, *arguments), to)
 
 
 def _fact(name: str, *arguments: int, to: Pick = text) -> tuple[FieldCall, ...]:
-    return (FieldCall(rarely(getter(name, *arguments)), to),)
+    """Return the route to a value that seldom changes, which is read once a minute."""
+    return (FieldCall(cached_call(getter(name, *arguments)), to),)
 
 
 def _of_the_node(function: str, to: Pick = text) -> tuple[FieldCall, ...]:
-    return (FieldCall(rarely(lambda device: getattr(device.nvml, function)()), to),)
+    """Return the route to a value that is the same for every GPU, which is read once a minute."""
+    return (FieldCall(cached_call(lambda device: getattr(device.nvml, function)()), to),)
 
 
 def _tag(name: str) -> tuple[FieldCall, ...]:
+    """Return the route to a field that repeats one of the device's tags."""
     return (FieldCall(_tags, lambda tags: tags.get(name, Status.UNSUPPORTED)),)
 
 
@@ -71,16 +75,19 @@ _tags: Call = attrgetter("tags")
 
 
 def _batched(*field_ids: int, scope: int = 0, to: Pick | None = None) -> FieldCall:
-    """The sum of these NVML field ids."""
+    """Return a route to the sum of these NVML field ids, which are read in a batch with others."""
     keys = tuple((field_id, scope) for field_id in field_ids)
     get: Pick = partial(total_of, keys=keys) if len(keys) > 1 else itemgetter(*keys)
     batch = _nvlink_batch if field_ids[0] in _NVLINK_IDS else _main_batch
     if not to:
         return FieldCall(batch, get, keys)
-    return FieldCall(batch, lambda all_: raw if type(raw := get(all_)) is Status else to(raw), keys)
+    return FieldCall(
+        batch, lambda entries: raw if type(raw := get(entries)) is Status else to(raw), keys
+    )
 
 
 def _interconnect(before_nvlink5: tuple[int, ...], since: tuple[int, ...]) -> tuple[FieldCall, ...]:
+    """Return the routes to a total of NVLink bytes: the older ids in KiB, and then NVLink5's."""
     return (
         _batched(*before_nvlink5, scope=_ALL_LINKS, to=lambda kib: in_64_bits(kib * 1024)),
         _batched(*since, scope=_ALL_LINKS),
@@ -88,6 +95,8 @@ def _interconnect(before_nvlink5: tuple[int, ...], since: tuple[int, ...]) -> tu
 
 
 def _per_second(name: str, counter: FieldCall) -> FieldCall:
+    """Turn a route to a counter into a route to that counter's rate."""
+
     def pick(entries: Entries) -> Any:
         total = counter.pick(entries)
         return total if type(total) is Status else entries.device.per_second(name, 0, total)
@@ -97,6 +106,8 @@ def _per_second(name: str, counter: FieldCall) -> FieldCall:
 
 @cache
 def _memory_call(*version: int) -> Call:
+    """Return the call for NVML's memory struct, in this version or else in the first."""
+
     def call(device: Device) -> Any:
         memory = device.nvml.nvmlDeviceGetMemoryInfo(device.handle, *version)
         # A GPU that shares the host's memory may answer with zeros.
@@ -106,15 +117,18 @@ def _memory_call(*version: int) -> Call:
 
 
 def _memory(pick: Pick) -> tuple[FieldCall, ...]:
+    """Return the routes to a value in NVML's memory struct, with the newer version first."""
     # Version 1, for drivers before 510, counts the driver's own reservation as used.
     return FieldCall(_memory_call(0x02000028), pick), FieldCall(_memory_call(), pick)
 
 
 def _remapped(field_id: int, position: int) -> tuple[FieldCall, ...]:
+    """Return the routes to a value about row remapping: a field id, and then the older call."""
     return _batched(field_id), _call("RemappedRows", to=lambda rows: int(rows[position]))
 
 
 def _throttled(field_id: int) -> tuple[FieldCall, ...]:
+    """Return the route to the seconds for which one cause has throttled the GPU."""
     return (_batched(field_id, to=lambda nanoseconds: nanoseconds / 1e9),)
 
 
@@ -123,6 +137,7 @@ def _thousandths(raw: int) -> float:
 
 
 def _profile(device: Device) -> Any:
+    """Read the poll's profiling fields from the GPM counters, if the GPU has them."""
     if not device.gpm:
         if not device.nvml.nvmlGpmQueryDeviceSupport(device.handle).isSupportedDevice:
             return Status.UNSUPPORTED
@@ -132,23 +147,29 @@ def _profile(device: Device) -> Any:
 
 
 def _profiled(name: str) -> FieldCall:
+    """Return the route to a field that comes from the GPM counters."""
     return FieldCall(_profile, itemgetter(name))
 
 
 def _pcie(name: str, direction: int) -> tuple[FieldCall, ...]:
-    # That call sleeps for 20 ms. The byte counters, ids 197 and 198, wrap too often to be of use.
+    """Return the routes to a PCIe rate: the GPM counter, and then a call in the background."""
+    # This call sleeps for 20 ms. The byte counters, ids 197 and 198, wrap too often to be used
+    # instead.
     window = in_background(getter("PcieThroughput", direction), 0.25, name)
     return _profiled(name), FieldCall(window, lambda kib: kib * 1024.0)
 
 
-@rarely
+@cached_call
 def _slot_width(device: Device) -> int | Status:
     return pci.slot_width(device.tags.get("pci", "")) or Status.UNSUPPORTED
 
 
 def _is_licensed(answer: Any) -> int:
+    """Return 1 if NVML's list of licensable features shows an active vGPU licence, or else 0."""
     features = answer.gridLicensableFeatures[: answer.licensableFeaturesCount]
-    held = any(one.featureCode == _VGPU_FEATURE and one.featureState for one in features)
+    held = any(
+        feature.featureCode == _VGPU_FEATURE and feature.featureState for feature in features
+    )
     return int(bool(answer.isGridLicenseSupported) and held)
 
 

@@ -1,4 +1,8 @@
-"""Profiling counters. Each value is the mean from a field's last sample to a new one."""
+"""Reads NVML's GPU Performance Monitoring (GPM) counters, which Hopper and later GPUs have.
+
+NVML computes a metric from two snapshots of the counters. Each value here is the average from the
+snapshot of that field's last read to a new one, so consecutive values leave no gap.
+"""
 
 import struct
 from collections.abc import Callable
@@ -30,24 +34,30 @@ TRAFFIC = {
     "nvlink_tx_bytes_per_second": 61,
 }
 _LEAST_SECONDS = 0.1
-# nvmlGpmMetric_t's id, code and value. The binding's attributes take longer than the call.
+# This unpacks the id, code and value of an nvmlGpmMetric_t. Reading them as the bindings'
+# attributes would take longer than the call itself.
 _METRIC = struct.Struct("=IId24x")
 
 
 class _Sample(NamedTuple):
+    """This says which buffer holds a snapshot of the counters, and when it was taken."""
+
     slot: int
     time: float
 
 
 class Gpm:
+    """This reads the profiling fields of one GPU or MIG instance."""
+
     def __init__(self, device: Device, take: Callable[[Any], object], ids: dict[str, int]) -> None:
-        """`take` fills a buffer with a sample."""
+        """Use `take` to fill a buffer with a snapshot. `ids` maps each field to its metric id."""
         self._device, self._take, self._ids = device, take, ids
         self._buffers: list[Any] = []
         self._last: dict[str, _Sample] = {}
         self._request: Any = None
 
     def read(self) -> dict[str, float | Status]:
+        """Return the poll's profiling fields. A field is WAITING until it has two snapshots."""
         device, now = self._device, monotonic()
         names = [name for name in device.fields if name in self._ids]
         last = self._last = {n: s for n, s in self._last.items() if device.is_recent(n, s.time)}
@@ -58,17 +68,19 @@ class Gpm:
                 due.setdefault(last.get(name), []).append(name)
         if due:
             new = self._sample()
-            for old, own in due.items():
-                last.update(dict.fromkeys(own, new))
+            for old, fields in due.items():
+                last.update(dict.fromkeys(fields, new))
                 if old:
-                    results.update(self._between(old, new, own))
+                    results.update(self._between(old, new, fields))
         return results
 
     def close(self) -> None:
+        """Free the buffers of the snapshots."""
         while self._buffers:
             self._device.nvml.nvmlGpmSampleFree(self._buffers.pop())
 
     def _sample(self) -> _Sample:
+        """Take a snapshot, into a buffer that no field still needs."""
         in_use = {sample.slot for sample in self._last.values()}
         slot = min(set(range(len(self._buffers) + 1)) - in_use)
         if slot == len(self._buffers):
@@ -78,6 +90,7 @@ class Gpm:
         return _Sample(slot, monotonic())
 
     def _between(self, old: _Sample, new: _Sample, names: list[str]) -> dict[str, float | Status]:
+        """Return the average of each of these fields between two snapshots."""
         nvml = self._device.nvml
         request = self._request = self._request or nvml.c_nvmlGpmMetricsGet_t()
         request.version, request.numMetrics = nvml.NVML_GPM_METRICS_GET_VERSION, len(names)
@@ -92,8 +105,9 @@ class Gpm:
 
 
 def _converted(name: str, value: float) -> float | Status:
-    """NaN, and the nonsense of a span across a reset, are no values."""
+    """Return a metric in gpustream's unit, or FAILED if it is NaN or absurd, as across a reset."""
     if name in TRAFFIC:
         return value * 2**20 if 0 <= value < 2**24 else Status.FAILED
-    # The counters and their clock are not read at one instant, so full load can come out over.
+    # The counters and their clock are not read at one instant, so a full load can come out slightly
+    # over 100%.
     return min(value, 100.0) if 0 <= value <= 105 else Status.FAILED

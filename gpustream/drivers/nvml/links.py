@@ -1,16 +1,17 @@
-"""A GPU's NVLinks, one by one."""
+"""Reads the state, the traffic and the errors of each of a GPU's NVLinks."""
 
 from functools import lru_cache
 from typing import Any
 
 from gpustream.drivers.nvml.device import Device, Entries, Key, classify, total_of
 from gpustream.drivers.protocol import Parts, Status, link_tags
-from gpustream.drivers.table import attempt, gather, in_64_bits
+from gpustream.drivers.table import attempt, collect_parts, in_64_bits
 
 _COUNT = (91, 0)
 _STATE = 165
 _MOST_LINKS = 64
-# The ids to add up and their unit, best first.
+# Each field has one or more choices, best first: the field ids to add up, and the size of their
+# unit.
 _COUNTERS: dict[str, tuple[tuple[tuple[int, ...], int], ...]] = {
     "link_tx_bytes": (((138,), 1024), ((202,), 1)),
     "link_rx_bytes": (((139,), 1024), ((204,), 1)),
@@ -46,6 +47,7 @@ def link_states(gpu: Device, count: int) -> list[int | Status]:
 
 
 def read(gpu: Device, fields: tuple[str, ...]) -> Parts:
+    """Return a sample of these fields for each link that gives any of them."""
     if isinstance(count := link_count(gpu), Status):
         return Parts([], dict.fromkeys(fields, count))
     keys = _keys(fields, count)
@@ -58,20 +60,22 @@ def read(gpu: Device, fields: tuple[str, ...]) -> Parts:
     links = (
         (link_tags(link), {name: value(name, link) for name in fields}) for link in range(count)
     )
-    return gather(links, keep_empty=False)
+    return collect_parts(links, keep_empty=False)
 
 
 @lru_cache(maxsize=64)
 def _keys(fields: tuple[str, ...], count: int) -> tuple[Key, ...]:
-    ids = {one for name in fields for ids, _ in _COUNTERS.get(name, ()) for one in ids}
-    return tuple((one, link) for one in sorted(ids) for link in range(count))
+    """Return the field ids and scopes that these fields need, for `count` links."""
+    ids = {field_id for name in fields for ids, _ in _COUNTERS.get(name, ()) for field_id in ids}
+    return tuple((field_id, link) for field_id in sorted(ids) for link in range(count))
 
 
 def _counter(gpu: Device, entries: Entries | Status, name: str, link: int) -> Any:
+    """Return one link's value of a field, from the first set of ids that the GPU supports."""
     if isinstance(entries, Status):
         return entries
     for ids, unit in _COUNTERS[name]:
-        total = total_of(entries, tuple((one, link) for one in ids))
+        total = total_of(entries, tuple((field_id, link) for field_id in ids))
         if type(total) is not Status and type(total := in_64_bits(total * unit)) is not Status:
             return gpu.per_second(name, link, total) if name.endswith("_second") else total
         if total is not Status.UNSUPPORTED:

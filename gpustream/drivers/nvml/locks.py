@@ -17,11 +17,11 @@ _STUCK_SECONDS = 1.0
 
 
 class CallInUse(GpustreamError):
-    """Another GPU's thread has not come back from the same call."""
+    """Another GPU's thread is still inside the same NVML call."""
 
 
 class CallLock:
-    """A lock that gives up, so that a hung GPU costs the others only the fields of this call."""
+    """This lock gives up quickly, so a hung GPU costs the others only the fields of one call."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -1,6 +1,6 @@
-"""NVIDIA's own verdicts on a GPU's memory and InfoROM.
+"""Reads NVIDIA's own health flags for a GPU's memory and its InfoROM.
 
-They change only after an error that has its own Xid or counter, so they are read every few
+The flags change only after an error that has its own Xid or counter. So they are read every few
 seconds, and the polls in between repeat their answers.
 """
 
@@ -8,7 +8,7 @@ import ctypes
 from operator import itemgetter
 from typing import Any
 
-from gpustream.drivers.device_cache import SLOW_SECONDS, in_background, rarely
+from gpustream.drivers.device_cache import SLOW_SECONDS, cached_call, in_background
 from gpustream.drivers.nvml.device import Device, classify
 from gpustream.drivers.protocol import Status
 from gpustream.drivers.table import FieldCall, Table
@@ -29,11 +29,16 @@ def _unrepairable(device: Device) -> int:
 
 
 def _pending_repairs(device: Device) -> Any:
+    """Return two flags: whether a memory channel awaits repair, and whether a TPC does."""
     return [int(bool(flag)) for flag in device.nvml.nvmlDeviceGetRepairStatus(device.handle)]
 
 
 def _validate_inforom(device: Device) -> tuple[int | Status]:
-    """A refusal comes back inside the answer, so that it is not tried again any sooner."""
+    """Return 1 if the InfoROM is valid, 0 if it is corrupt, or else a Status.
+
+    The result is wrapped in a tuple so that a Status is cached too, and the call is not retried
+    early.
+    """
     try:
         device.nvml.nvmlDeviceValidateInforom(device.handle)
     except device.nvml.NVMLError as error:
@@ -41,13 +46,17 @@ def _validate_inforom(device: Device) -> tuple[int | Status]:
     return (1,)
 
 
-_inforom = rarely(in_background(_validate_inforom, 86400), _INFOROM_SECONDS)
+_inforom = cached_call(in_background(_validate_inforom, 86400), _INFOROM_SECONDS)
 
 
 TABLE: Table = {
-    "sram_threshold_exceeded": (FieldCall(rarely(_sram_threshold_exceeded, SLOW_SECONDS), int),),
-    "memory_unrepairable": (FieldCall(rarely(_unrepairable, SLOW_SECONDS), int),),
-    "channel_repair_pending": (FieldCall(rarely(_pending_repairs, SLOW_SECONDS), itemgetter(0)),),
-    "tpc_repair_pending": (FieldCall(rarely(_pending_repairs, SLOW_SECONDS), itemgetter(1)),),
+    "sram_threshold_exceeded": (
+        FieldCall(cached_call(_sram_threshold_exceeded, SLOW_SECONDS), int),
+    ),
+    "memory_unrepairable": (FieldCall(cached_call(_unrepairable, SLOW_SECONDS), int),),
+    "channel_repair_pending": (
+        FieldCall(cached_call(_pending_repairs, SLOW_SECONDS), itemgetter(0)),
+    ),
+    "tpc_repair_pending": (FieldCall(cached_call(_pending_repairs, SLOW_SECONDS), itemgetter(1)),),
     "inforom_valid": (FieldCall(_inforom, itemgetter(0)),),
 }

@@ -1,4 +1,5 @@
-# On every node of a fleet: samples, faults, alerts and jobs into Kafka. fleet.yaml reads them.
+# Run this on every node of a fleet. It sends samples, faults, alerts and jobs to Kafka, where
+# fleet.yaml reads them.
 #   KAFKA_BROKERS=kafka:9092 gpustream run agent.yaml
 tags:
   cluster: ${CLUSTER:-dev}

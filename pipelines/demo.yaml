@@ -1,4 +1,4 @@
-# Twelve seconds of four simulated GPUs: no hardware and no server is needed.
+# This simulates four GPUs for twelve seconds, so it needs no hardware and no server.
 # GPU 2 gets an uncorrectable ECC error, and GPU 3 drops off the bus for a moment.
 host: demo
 
@@ -13,7 +13,7 @@ sources:
       - {at: 6s, gpu: 3, lost: 2s}
 
 transforms:
-  # Joules per second are watts.
+  # The rate of the energy counter, in joules a second, is the power in watts.
   - {type: rate, fields: [energy_joules]}
   - type: threshold
     rules:

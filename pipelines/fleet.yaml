@@ -1,5 +1,6 @@
-# Reads what agent.yaml writes, adds what only the whole fleet shows, and stores it.
-# Run as many copies as it takes; Kafka shares the nodes among them.
+# This reads what agent.yaml writes to Kafka, and stores it in InfluxDB. It also raises alerts for
+# a node that has stopped reporting, and for a GPU that is slower than its peers.
+# Run as many copies as the load needs. Kafka shares the nodes among them.
 #   KAFKA_BROKERS=kafka:9092 INFLUX_TOKEN=... gpustream run fleet.yaml
 sources:
   - type: kafka
@@ -19,8 +20,8 @@ transforms:
         for: 2m
         when: {field: gpu_util_percent, above: 50}
 
-# A sink that is down holds up the others. To be paged meanwhile, give the pager a copy of this
-# file with a `group` of its own.
+# With a Kafka source, a sink that is down holds up the others. So that pages still arrive then, put
+# the pager's sink in a copy of this file that has its own `group`.
 sinks:
   - {type: stdout, records: [alert]}
   - type: influxdb

@@ -1,4 +1,4 @@
-# Every GPU's default fields into InfluxDB 2 or 3, as means over 10 s.
+# This writes every GPU's default fields to InfluxDB 2 or 3, as means over 10 s.
 #   INFLUX_TOKEN=... gpustream run influxdb.yaml
 sources:
   - type: auto

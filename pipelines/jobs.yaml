@@ -1,10 +1,11 @@
-# Per-job accounting: jobs' totals in a file, and alerts that name their job.
+# This writes what each job has used of the GPUs to a file, and names the job in each alert.
 #   gpustream run jobs.yaml
 #   gpustream job start demo --gpus 0,1; gpustream job stop demo
 sources:
   - type: ${GPU_SOURCE:-auto}
   - type: kernel_log
-  - type: jobs # finds Slurm's and PBS's jobs, and pods, by their processes' cgroups
+  # This finds Slurm jobs, PBS jobs and pods from the cgroups of the processes on the GPUs.
+  - type: jobs
 
 transforms:
   - type: jobs

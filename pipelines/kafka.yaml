@@ -1,4 +1,4 @@
-# Samples into one Kafka topic, and alerts and events into another.
+# This sends samples to one Kafka topic, and alerts and events to another.
 tags:
   cluster: ${CLUSTER:-dev}
 

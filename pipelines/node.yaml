@@ -1,4 +1,4 @@
-# A complete node agent: samples, rates and alerts into both InfluxDB and Kafka.
+# This is a complete agent for a node. It sends samples, rates and alerts to InfluxDB and to Kafka.
 #   INFLUX_TOKEN=... gpustream run node.yaml
 sources:
   - type: ${GPU_SOURCE:-auto}

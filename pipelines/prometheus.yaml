@@ -1,4 +1,4 @@
-# Every GPU, with its faults and alerts, for Prometheus to scrape.
+# This serves every GPU's fields, faults and alerts for Prometheus to scrape.
 #   gpustream run prometheus.yaml
 #   curl localhost:9400/metrics
 sources:
@@ -11,5 +11,6 @@ transforms:
   - type: health
 
 sinks:
-  # For a Prometheus on another host: LISTEN=:9400, and PROMETHEUS_TOKEN unless anyone may scrape.
+  # If Prometheus is on another host, set LISTEN=:9400. Set PROMETHEUS_TOKEN too, unless anyone
+  # may scrape.
   - {type: prometheus, listen: "${LISTEN:-127.0.0.1:9400}", token: "${PROMETHEUS_TOKEN:-}"}

@@ -1,4 +1,5 @@
-# A recording for replay.yaml: the default fields each second, and power ten times a second.
+# This makes a recording for replay.yaml. It has the default fields once a second, and the power
+# ten times a second.
 sources:
   - type: auto
     watches:
@@ -6,6 +7,6 @@ sources:
 
 sinks:
   - type: file
-    path: ${RECORDING:-recording.jsonl}   # relative to this file
+    path: ${RECORDING:-recording.jsonl}   # A relative path starts from this file's folder.
     max_size: 100MiB
     keep: 5

@@ -1,9 +1,9 @@
-# Tries a rule on a recording. The alerts are those that the live run would have given.
+# This tries a rule on a recording. It gives the same alerts that a live run would have given.
 #   RECORDING=$PWD/recording.jsonl gpustream run replay.yaml
 sources:
   - type: replay
     path: ${RECORDING}
-    records: [sample]   # show only the alerts of the rule below, and none that were recorded
+    records: [sample]   # Leave out the recorded alerts, so that only the rule below raises any.
 
 transforms:
   - type: threshold

@@ -1,4 +1,4 @@
-"""The systemd unit and the dashboard."""
+"""Checks the systemd unit, the dashboard, the Compose file and the DaemonSet's pipeline."""
 
 import json
 import socket
@@ -72,9 +72,9 @@ def test_compose_mounts_what_there_is():
 
 def test_the_daemonset_keeps_the_hosts_processes_off_its_open_port(start):
     objects = yaml.safe_load_all((ROOT / "deploy/kubernetes/gpustream.yaml").read_text())
-    [shipped] = [yaml.safe_load(one["data"]["node.yaml"]) for one in objects if "data" in one]
-    [sink] = [one for one in shipped["sinks"] if one["type"] == "prometheus"]
+    [shipped] = [yaml.safe_load(item["data"]["node.yaml"]) for item in objects if "data" in item]
+    [sink] = [sink for sink in shipped["sinks"] if sink["type"] == "prometheus"]
     end, source = Endpoint(), shipped["sources"][0] | {"type": "simulated"}
     agent = start(sources=[source], sinks=[sink | {"listen": end.address}, {"type": "stdout"}])
-    agent.wait_for(lambda: any("process_name" in one["tags"] for one in agent.records()))
+    agent.wait_for(lambda: any("process_name" in record["tags"] for record in agent.records()))
     assert "process_name" not in agent.wait_for(lambda: "power" in (text := end.text()) and text)

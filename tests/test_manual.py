@@ -1,4 +1,7 @@
-"""The example pipelines, and the manual's examples, options and links, against the product."""
+"""Checks the example pipelines, and the manual's examples, options and links, against the product.
+
+tests/guides goes further for the guides, and runs their commands.
+"""
 
 import contextlib
 import dataclasses
@@ -24,6 +27,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(language, pages=PAGES):
+    """Return a test parameter for each code block in this language."""
     return [
         pytest.param(text, id=page.stem)
         for page in pages
@@ -36,6 +40,7 @@ def _what_the_examples_need(tmp_path, monkeypatch):
     recording = write_recording(tmp_path / "recording.jsonl", [sample(0, up=1)])
     monkeypatch.setenv("RECORDING", str(recording))
     monkeypatch.setenv("INFLUX_TOKEN", "token")
+    monkeypatch.setenv("SLACK_WEBHOOK", "https://hooks.slack.com/services/T0/B0/secret")
     monkeypatch.setenv("API_TOKEN", "token")
     monkeypatch.setenv("KAFKA_PASSWORD", "password")
 
@@ -59,15 +64,14 @@ def test_a_pipeline_in_the_manual_is_valid(text, tmp_path):
 
 
 def commands():
-    """Each use of `gpustream` in a shell block or between backticks, up to any pipe or comment."""
+    """Yield each `gpustream` command in a shell block or in backticks, up to a pipe or comment."""
     for page in PAGES:
         text = page.read_text().replace("\\\n", " ")
         shell = "\n".join(re.findall(r"^```sh\n(.*?)^```", text, re.M | re.S))
         found = re.findall(r"(?:^|(?<!-n) |bin/|\()gpustream ([a-z][^|#>&;)\n]*)", shell, re.M)
         found += re.findall(r"`gpustream ([a-z][^`|]*)`", text)
-        yield from (
-            pytest.param(one, id=f"{page.stem}: {one.strip()}") for one in dict.fromkeys(found)
-        )
+        for line in dict.fromkeys(found):
+            yield pytest.param(line, id=f"{page.stem}: {line.strip()}")
 
 
 @pytest.mark.parametrize("line", list(commands()))
@@ -78,7 +82,7 @@ def test_a_command_in_the_manual_has_its_flags(line):
     with contextlib.suppress(click.MissingParameter):
         try:
             command.make_context("gpustream", words)
-        except click.BadParameter as error:  # a capital word stands for a value
+        except click.BadParameter as error:  # A word in capitals stands for a value.
             if not re.search(r"'[A-Z]+'", error.message):
                 raise
 
@@ -104,7 +108,7 @@ def test_a_generated_file_is_current(name):
 
 
 def test_every_option_has_a_description():
-    # The reference cannot be generated while a nested class has no section, so these are all.
+    # These are all the options, since the reference cannot be generated if a class has no section.
     lacking = [
         f"{kind.__module__}.{kind.__name__}.{field.name}"
         for chapter in reference.chapters().values()
@@ -129,3 +133,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in map(reference.anchor, headings)
+
+
+def test_the_readme_lists_every_page_of_the_manual():
+    listed = re.findall(r"\]\((docs/[^)#]*)\)", (ROOT / "README.md").read_text())
+    assert set(ROOT.glob("docs/**/*.md")) - {ROOT / path for path in listed} == set()

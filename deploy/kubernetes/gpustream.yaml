@@ -1,4 +1,4 @@
-# An agent on every GPU node. docs/guides/deploying.md says what to change first.
+# This runs an agent on every GPU node. docs/guides/kubernetes.md says what to change first.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -9,7 +9,8 @@ apiVersion: v1
 kind: ServiceAccount
 metadata: {name: gpustream, namespace: gpustream}
 ---
-# For the `kubernetes` sink alone. Without that, leave out this role and its binding.
+# Only the `kubernetes` sink needs this role, to patch its node's annotations. RBAC cannot limit
+# that to one node. If you remove the sink, remove this role and its binding too.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: gpustream}
@@ -59,7 +60,7 @@ spec:
       serviceAccountName: gpustream
       priorityClassName: system-node-critical
       terminationGracePeriodSeconds: 15
-      # The drivers name processes by the host's ids.
+      # The drivers identify processes by the host's process ids.
       hostPID: true
       # runtimeClassName: nvidia
       affinity:
@@ -68,7 +69,7 @@ spec:
             nodeSelectorTerms:
               - matchExpressions: [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
               - matchExpressions: [{key: feature.node.kubernetes.io/amd-gpu, operator: Exists}]
-      # A node that has been tainted for a fault is one to go on watching.
+      # The agent must keep watching a node that has been tainted because of a fault.
       tolerations: [{operator: Exists}]
       containers:
         - name: gpustream
@@ -76,17 +77,18 @@ spec:
           args: [run, --log-format, json, /etc/gpustream/node.yaml]
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-            # Every GPU, without taking any from the scheduler.
+            # These let the agent see every GPU, without requesting any from the scheduler.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
           ports: [{name: metrics, containerPort: 9400}]
-          # Not /health, which fails when the GPUs do: that pod must still be scraped and updated.
+          # The probe avoids /health, which fails when the GPUs do. The pod on such a node must
+          # still be scraped, and must not hold up a rolling update.
           readinessProbe:
             tcpSocket: {port: metrics}
           resources:
             requests: {cpu: 20m, memory: 128Mi}
             limits: {memory: 512Mi}
-          # Nothing less opens /dev/kmsg and /dev/kfd.
+          # Only a privileged container can open /dev/kmsg and /dev/kfd.
           securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
           volumeMounts:
             - {name: pipeline, mountPath: /etc/gpustream, readOnly: true}

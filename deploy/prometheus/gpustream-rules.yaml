@@ -1,4 +1,5 @@
-# A dead agent cannot say that it is dead, so Prometheus says it. Add this file to `rule_files`.
+# These rules have Prometheus report an agent that has died, since the agent cannot do that itself.
+# Add this file to `rule_files`.
 # The rules find every target that has served gpustream's own metrics, whatever its job is called.
 # Each rule also matches its own alert, so that it fires for as long as the target is down.
 groups:

@@ -1,4 +1,5 @@
-# A start for /etc/gpustream/node.yaml: alerts into the journal, and everything for Prometheus.
+# This is a starting point for /etc/gpustream/node.yaml. It writes alerts to the journal, counts
+# jobs, and serves everything to Prometheus.
 sources:
   - {type: "${GPU_SOURCE:-auto}", fields: [default, processes], interval: 5s}
   - type: kernel_log
@@ -10,5 +11,6 @@ transforms:
 
 sinks:
   - {type: stdout, format: text, records: [event, alert]}
-  # Not dcgm-exporter's 9400, so that both can run. For a Prometheus on another host: LISTEN=:9401
+  # The port is not dcgm-exporter's 9400, so that both can run. If Prometheus is on another host,
+  # set LISTEN=:9401.
   - {type: prometheus, listen: "${LISTEN:-127.0.0.1:9401}"}

@@ -1,15 +1,18 @@
+"""Runs the `kubernetes` sink, the manifest and the guide against a real API server."""
+
 import base64
 import json
 
 import pytest
 import yaml
 
+from tests.guides.walkthrough import HOST, Walkthrough
 from tests.standins.nvml import GPU_LOST, uuid
 from tests.support.agent import gpustream, write_pipeline
-from tests.support.prerequisites import ROOT
+from tests.support.prerequisites import ROOT, program
 from tests.support.servers import unique_name
 from tests.support.waiting import eventually
-from tests.system.kubernetes import ApiServer, Etcd
+from tests.system.kubernetes import ADMIN, ApiServer, Etcd
 
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
 ACCOUNTS = "/api/v1/namespaces/default/serviceaccounts"
@@ -25,7 +28,7 @@ def api(tmp_path_factory):
 
 
 def make_node(api, user, verbs, **annotations):
-    """The user may do that much to this one node, and nothing else."""
+    """Create a node, and allow the user these verbs on it and nothing else. Return its name."""
     name = unique_name()
     api.ask("POST", "/api/v1/nodes", {"metadata": {"name": name, "annotations": annotations}})
     rule = {"apiGroups": [""], "resources": ["nodes"], "resourceNames": [name], "verbs": verbs}
@@ -47,10 +50,10 @@ def notes(api, node):
 
 def patches(api):
     lines = api.ask("GET", "/metrics").splitlines()
-    own = (
+    totals = (
         line for line in lines if line.startswith("apiserver_request_total") and '"nodes"' in line
     )
-    return sum(float(line.split()[-1]) for line in own if '"PATCH"' in line)
+    return sum(float(line.split()[-1]) for line in totals if '"PATCH"' in line)
 
 
 def test_in_a_pod_with_leave_to_patch_and_a_token_that_rotates(
@@ -111,8 +114,8 @@ def test_in_a_pod_with_leave_to_patch_and_a_token_that_rotates(
 
 def test_alnairs_keys_through_a_kubeconfig_and_a_refusal_that_is_named(api, start, nvml, tmp_path):
     def write_kubeconfig(user):
-        own = api.authority.issue_cert("client.test", common_name=user)
-        blobs = api.authority.cert_pem, own.cert_chain_pems[0], own.private_key_pem
+        client = api.authority.issue_cert("client.test", common_name=user)
+        blobs = api.authority.cert_pem, client.cert_chain_pems[0], client.private_key_pem
         ca, cert, key = (base64.b64encode(blob.bytes()).decode() for blob in blobs)
         config = {
             "current-context": "c",
@@ -152,15 +155,19 @@ def test_alnairs_keys_through_a_kubeconfig_and_a_refusal_that_is_named(api, star
 
 
 def test_the_daemon_set_is_accepted_and_its_role_is_enough(api, tmp_path, monkeypatch):
-    objects = list(yaml.safe_load_all((ROOT / "deploy/kubernetes/gpustream.yaml").read_text()))
+    # The guide's test applies the manifest as it is, so these objects need other names.
+    manifest, name = (ROOT / "deploy/kubernetes/gpustream.yaml").read_text(), unique_name()
+    for key in ("name", "namespace", "serviceAccountName"):
+        manifest = manifest.replace(f"{key}: gpustream", f"{key}: {name}")
+    objects = list(yaml.safe_load_all(manifest))
     template = objects[-1]["spec"]["template"]
     pod = {"apiVersion": "v1", "kind": "Pod", "spec": template["spec"]}
-    for one in (*objects, pod | {"metadata": {"name": "agent", "namespace": "gpustream"}}):
-        group = "/api/v1" if one["apiVersion"] == "v1" else f"/apis/{one['apiVersion']}"
-        within = "/namespaces/gpustream" * ("namespace" in one["metadata"])
-        api.ask("POST", f"{group}{within}/{one['kind'].lower()}s?fieldValidation=Strict", one)
+    for item in (*objects, pod | {"metadata": {"name": "agent", "namespace": name}}):
+        group = "/api/v1" if item["apiVersion"] == "v1" else f"/apis/{item['apiVersion']}"
+        within = f"/namespaces/{name}" if "namespace" in item["metadata"] else ""
+        api.ask("POST", f"{group}{within}/{item['kind'].lower()}s?fieldValidation=Strict", item)
     api.ask("POST", "/api/v1/nodes", {"metadata": {"name": (node := unique_name())}})
-    tokens = "/api/v1/namespaces/gpustream/serviceaccounts/gpustream/token"
+    tokens = f"/api/v1/namespaces/{name}/serviceaccounts/{name}/token"
     (tmp_path / "token").write_text(api.ask("POST", tokens, {"spec": {}})["status"]["token"])
     api.authority.cert_pem.write_to_path(tmp_path / "ca.crt")
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
@@ -170,9 +177,43 @@ def test_the_daemon_set_is_accepted_and_its_role_is_enough(api, tmp_path, monkey
     sink = {"type": "kubernetes", "service_account": tmp_path}
     path = write_pipeline(tmp_path, host=node, sources=[{"type": "simulated"}], sinks=[sink])
     assert eventually(lambda: gpustream("validate", "--connect", path).returncode == 0)
-    api.ask("DELETE", f"{RBAC}/clusterrolebindings/gpustream")
+    api.ask("DELETE", f"{RBAC}/clusterrolebindings/{name}")
     assert eventually(lambda: "403" in gpustream("validate", "--connect", path).stdout)
     assert notes(api, node) == {}
+
+
+def test_the_guide(api, start, nvml, tmp_path, monkeypatch):
+    program("kubectl")
+    api.authority.cert_pem.write_to_path(tmp_path / "ca.crt")
+    write_token_kubeconfig(tmp_path, api, ADMIN)
+    api.ask("POST", "/api/v1/nodes", {"metadata": {"name": HOST}})
+    variables = {"KUBECONFIG": str(tmp_path / "kubeconfig"), "HOME": str(tmp_path)}
+    with Walkthrough("kubernetes.md", tmp_path, variables=variables) as guide:
+        guide.follow(until="4. Check a node")
+        # There is no kubelet, so the test runs the agent with the pod's service account.
+        tokens = "/api/v1/namespaces/gpustream/serviceaccounts/gpustream/token"
+        (tmp_path / "token").write_text(api.ask("POST", tokens, {"spec": {}})["status"]["token"])
+        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+        monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(api.port))
+        start(
+            host=HOST,
+            sources=[{"type": "nvml", "fields": ["default", "processes"]}],
+            sinks=[{"type": "kubernetes", "service_account": tmp_path, "interval": "200ms"}],
+        )
+        guide.follow()
+
+
+def write_token_kubeconfig(folder, api, token):
+    """Write `kubeconfig` in a folder that already has the server's `ca.crt`."""
+    kubeconfig = {
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "k", "user": "u"}}],
+        "clusters": [
+            {"name": "k", "cluster": {"server": api.url, "certificate-authority": "ca.crt"}}
+        ],
+        "users": [{"name": "u", "user": {"token": token}}],
+    }
+    (folder / "kubeconfig").write_text(json.dumps(kubeconfig))
 
 
 def test_dcgm_exporter_reads_its_configmap_once_it_may(api, tmp_path, monkeypatch):
@@ -182,15 +223,7 @@ def test_dcgm_exporter_reads_its_configmap_once_it_may(api, tmp_path, monkeypatc
     api.ask("POST", ACCOUNTS, {"metadata": {"name": name}})
     token = api.ask("POST", f"{ACCOUNTS}/{name}/token", {"spec": {}})["status"]["token"]
     api.authority.cert_pem.write_to_path(tmp_path / "ca.crt")
-    kubeconfig = {
-        "current-context": "c",
-        "contexts": [{"name": "c", "context": {"cluster": "k", "user": "u"}}],
-        "clusters": [
-            {"name": "k", "cluster": {"server": api.url, "certificate-authority": "ca.crt"}}
-        ],
-        "users": [{"name": "u", "user": {"token": token}}],
-    }
-    (tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
+    write_token_kubeconfig(tmp_path, api, token)
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     command = "dcgm-exporter", "-m", f"default:{name}", "--print-pipeline"

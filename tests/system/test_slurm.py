@@ -1,15 +1,20 @@
-"""The scripts of deploy/slurm, run by a real Slurm."""
+"""Has a real Slurm run the scripts of deploy/slurm, and follows the guide to Slurm on it."""
 
 import contextlib
 import os
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 from pytest import approx
 
+from tests.guides.walkthrough import HOST, Walkthrough
 from tests.standins.nvml import uuid
+from tests.support import prerequisites
 from tests.support.agent import GPUSTREAM, gpustream
 from tests.support.jobs import LOAD, finals, job, start_agent
+from tests.support.servers import unique_name
 from tests.support.waiting import eventually
 from tests.system import slurm as rig
 
@@ -38,7 +43,7 @@ def start_slurm(tmp_path_factory):
 
 
 def running():
-    return [one["tags"]["id"] for one in job("list", "--running")]
+    return [record["tags"]["id"] for record in job("list", "--running")]
 
 
 def test_each_job_gives_one_final_record_with_its_own_gpus(start_slurm, start):
@@ -83,7 +88,7 @@ def test_a_requeued_job_ends_and_so_does_a_preempted_one(start_slurm, start):
     urgent = slurm.submit("sleep 1", "--gres=gpu:4", "--partition=urgent")
     agent.wait_for(lambda: len(finals(agent)) == 3)
     assert running() == []
-    assert [(one["tags"]["id"], one["values"]["reason"]) for one in finals(agent)] == [
+    assert [(record["tags"]["id"], record["values"]["reason"]) for record in finals(agent)] == [
         (name, "stopped") for name in (requeued, preempted, urgent)
     ]
     for final in finals(agent):
@@ -113,14 +118,16 @@ def test_jobs_that_slurm_gives_shards_of_one_gpu_share_it(start_slurm, start):
     agent = start_agent(start, SIX_GPUS)
     names = [slurm.submit("sleep 600", "--gres=shard:1") for _ in range(2)]
     agent.wait_for(
-        lambda: all("shared_seconds" in one["values"] for one in job("list")) and running()
+        lambda: all("shared_seconds" in record["values"] for record in job("list")) and running()
     )
     assert sorted(running()) == names
 
 
 def write_minor_numbers(slurm, agent, minors):
     """Describe the agent's GPUs as NVIDIA's kernel module does, with these minors by index."""
-    gpus = [one["tags"] for one in agent.records("sample") if one["tags"]["entity"] == "gpu"]
+    gpus = [
+        record["tags"] for record in agent.records("sample") if record["tags"]["entity"] == "gpu"
+    ]
     for index, address in {int(tags["index"]): tags["pci"] for tags in gpus}.items():
         (folder := slurm.folder / "proc/driver/nvidia/gpus" / address).mkdir(parents=True)
         (folder / "information").write_text(f"Model: \t x\nDevice Minor: \t {minors[index]}\n")
@@ -158,7 +165,7 @@ def test_mig_instances_take_numbers_among_the_whole_gpus(start_slurm, start, nvm
         "config 1\nmonitor 2\ngpu0/gi1/access 12\ngpu0/gi1/ci0/access 13\n"
         "gpu0/gi2/access 21\ngpu0/gi2/ci0/access 22\n"
     )
-    samples = [one["tags"] for one in agent.records("sample")]
+    samples = [record["tags"] for record in agent.records("sample")]
     instances = {tags.get("gpu_instance_id"): tags["id"] for tags in samples}
     expected = [instances["1"], instances["2"], uuid(1), uuid(2)]
     assert devices_of_single_gpu_jobs(slurm, agent, 4) == expected
@@ -213,3 +220,51 @@ def test_the_health_check_waits_for_a_restart_and_leaves_operators_drains(start_
     nvml.gpus[1].field(ROW_REMAP_FAILURE).value = 0
     eventually(is_healthy)
     assert (check_health(slurm), slurm.reason()) == ("drained", annotated)
+
+
+def test_the_guide(start_slurm, nvml, influxd, tmp_path):
+    prerequisites.program("curl")
+    nvml.healthy()
+    (tmp_path / "kern.log").touch()
+    replacements = {
+        "/etc/gpustream/node.yaml": tmp_path / "pipeline.yaml",
+        "/etc/slurm": tmp_path / "etc",
+        "/dev/kmsg": tmp_path / "kern.log",
+        "/var/lib/gpustream": tmp_path / "lib",
+        "http://influx:8086": influxd.url,
+        "database: gpus": f"database: {(database := unique_name())}",
+        "db=gpus": f"db={database}",
+        "idle_for: 30m": "idle_for: 1s",
+        "idle for 30m": "idle for 1s",
+        "HealthCheckInterval=60": "HealthCheckInterval=2",
+        f"={HOST}": "=n1",
+        f"{HOST}: ": "n1: ",
+    }
+    with Walkthrough("slurm.md", tmp_path, replacements) as guide:
+        guide.follow(until="3. Check that a job is counted")
+        guide.start("gpustream run /etc/gpustream/node.yaml")
+        eventually(is_healthy)
+        slurm = start_slurm(
+            {"gres.conf": "Name=gpu File={folder}/nvidia[0-2]\n"},
+            gres="gpu:3",
+            settings=(tmp_path / "lines-for-slurm.conf").read_text(),
+        )
+        shutil.copy(slurm.folder / "gpustream.env", tmp_path / "etc/gpustream")
+        put_commands_in(tmp_path / "bin", slurm)
+        guide.follow(until="5. Look into a slow or idle job")
+        nvml.node.vary.value = 0
+        for gpu in nvml.gpus:
+            gpu.gpu_util.value = 0
+        guide.follow(until="6. See why a node was drained")
+        nvml.gpus[1].field(ROW_REMAP_FAILURE).value = 1
+        guide.follow()
+
+
+def put_commands_in(folder, slurm):
+    """Write scripts that run Slurm's commands inside this cluster's network namespace."""
+    folder.mkdir()
+    for name in ("sbatch", "scancel", "sinfo"):
+        command = ["env", f"SLURM_CONF={slurm.folder}/slurm.conf", *slurm._inside]
+        command.append(prerequisites.program(name))
+        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+        (folder / name).chmod(0o755)

@@ -1,8 +1,8 @@
-"""Errors whose text is written for the user, and is shown without a traceback."""
+"""Defines the errors whose text is written for the user, and is shown without a traceback."""
 
 
 class GpustreamError(Exception):
-    """The base of every error that gpustream raises on purpose."""
+    """This is the base class of every error that gpustream raises on purpose."""
 
 
 class DriverUnavailable(GpustreamError):
@@ -10,31 +10,34 @@ class DriverUnavailable(GpustreamError):
 
 
 class DriverAbsent(DriverUnavailable):
-    """The vendor's library is not installed, as on any node without its GPUs."""
+    """The vendor's library is not installed, as on any node without that vendor's GPUs."""
 
 
 class NoAgent(GpustreamError):
-    """None is running where agents are looked for, or none that this user may talk to."""
+    """No agent is running in the usual places, or none that this user may talk to."""
 
 
 class Unproven(GpustreamError):
-    """A probe has found nothing wrong, but only a write could show that all is right."""
+    """A check of a sink found nothing wrong, but only a real write could show that it works."""
 
 
 class UnknownName(GpustreamError, LookupError):
-    """No field, group, GPU or driver goes by this name."""
+    """No field, group, GPU or driver has the name that was given."""
 
 
 class DuplicateName(GpustreamError, ValueError):
-    """A group of this name exists already."""
+    """The name for a new group is already in use."""
 
 
 class WatchClosed(GpustreamError):
-    """The watch was unwatched, or its connection closed, so nothing new will come."""
+    """The watch has been stopped, or its connection closed, so no new sample will come."""
 
 
 def describe(error: BaseException) -> str:
-    """One line about any exception: the text alone where it was written for users."""
+    """Return one line that describes any exception to a user.
+
+    The exception's type is included, unless its text was written for users or is about a file.
+    """
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     text = " ".join(str(error).split())

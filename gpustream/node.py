@@ -1,4 +1,4 @@
-"""Facts about this machine."""
+"""Reads facts about this machine: its name, its clock, its boot and its processes."""
 
 import math
 import os
@@ -18,14 +18,17 @@ _CONFINING_VARIABLES = (
 
 
 def now_us() -> int:
+    """Return the wall-clock time in microseconds since the epoch."""
     return time.time_ns() // 1000
 
 
 def short_name() -> str:
+    """Return this machine's host name without its domain."""
     return socket.gethostname().partition(".")[0]
 
 
 def default_host() -> str:
+    """Return the default `host` tag, which is $NODE_NAME or else the short host name."""
     return printable(os.environ.get("NODE_NAME") or short_name())
 
 
@@ -36,16 +39,18 @@ def is_confined() -> bool:
 
 
 def procfs() -> Path:
-    """In a container, the host's may be mounted elsewhere."""
+    """Return the path of the host's /proc, which a container may have mounted elsewhere."""
     return Path(os.environ.get("GPUSTREAM_PROCFS") or "/proc")
 
 
 def sysfs() -> Path:
+    """Return the path of the host's /sys, which a container may have mounted elsewhere."""
     return Path(os.environ.get("GPUSTREAM_SYSFS") or "/sys")
 
 
 @cache
 def boot_id() -> str | None:
+    """Return the kernel's random id for this boot, or None if it cannot be read."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
@@ -53,20 +58,28 @@ def boot_id() -> str | None:
 
 
 def boot_time_us() -> int:
-    """By the wall clock as it stands now. Like the kernel's log, it leaves out any suspension."""
+    """Return the time of the boot, by the wall clock as it is set now.
+
+    Time spent suspended is left out, as it is in the timestamps of the kernel's log.
+    """
     return (time.time_ns() - time.monotonic_ns()) // 1000
 
 
 class Usage(NamedTuple):
+    """This holds one process's use of CPU and memory."""
+
     cpu_seconds: float = 0.0
     resident_bytes: int = 0
     virtual_bytes: int = 0
     started: float = 0.0
-    """Seconds since the epoch."""
+    """This is when the process started, in seconds since the epoch."""
 
 
 def usage(pid: int) -> Usage:
-    """Zeros if it has gone. Neither file waits for a process that is stuck."""
+    """Return a process's use of CPU and memory, or zeros if the process no longer exists.
+
+    This reads only files of /proc that answer even while the process is stuck in the kernel.
+    """
     try:
         stat = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         virtual, resident = map(int, Path(f"/proc/{pid}/statm").read_text().split()[:2])
@@ -79,7 +92,7 @@ def usage(pid: int) -> Usage:
 
 
 def uptime_seconds() -> float:
-    """Return the time since the boot, or infinity if that cannot be told."""
+    """Return the seconds since the boot, or infinity if they cannot be read."""
     try:
         return float((procfs() / "uptime").read_text().split()[0])
     except OSError:

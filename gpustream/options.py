@@ -1,4 +1,7 @@
-"""How a component declares its options. The pipeline loader reads these annotations."""
+"""Provides the types with which a component declares its options.
+
+The pipeline loader reads these annotations to convert and check the values in a pipeline file.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,15 +10,16 @@ from typing import Annotated, Any, dataclass_transform
 from gpustream.units import format_duration, format_size, parse_duration, parse_size
 
 Place = tuple[str | int, ...]
-"""Keys and list positions that lead to a value in a pipeline file."""
+"""A place is the keys and list positions that lead to a value in a pipeline file."""
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Options:
-    """Subclasses are frozen dataclasses, filled from a pipeline file according to their types.
+    """This is the base class of a component's options.
 
-    A trailing underscore is dropped from a key, so `for_` is written `for`. Rules that span
-    several options go in `__post_init__`, which raises `OptionError`.
+    Each subclass is a frozen dataclass, which is filled from a pipeline file according to its
+    types. A trailing underscore is dropped from a key, so `for_` is written `for`. Checks that
+    involve several options go in `__post_init__`, which raises `OptionError`.
     """
 
     def __init_subclass__(cls) -> None:
@@ -23,7 +27,7 @@ class Options:
 
 
 class OptionError(ValueError):
-    """A bad option. `place` leads to it from the options that raise this."""
+    """An option has a bad value. `place` is its path within the options that raise this error."""
 
     def __init__(self, message: str, *place: str | int) -> None:
         super().__init__(message)
@@ -31,12 +35,13 @@ class OptionError(ValueError):
 
 
 class Secret:
-    """Text that is never printed by accident."""
+    """This wraps a password or token, so that it is never printed by accident."""
 
     def __init__(self, text: str) -> None:
         self._text = text
 
     def reveal(self) -> str:
+        """Return the secret's text, which must not be logged."""
         return self._text
 
     def __repr__(self) -> str:
@@ -51,22 +56,24 @@ class Secret:
 
 @dataclasses.dataclass(frozen=True)
 class _Marker:
+    """This is a label that `Annotated` attaches to an option's type."""
+
     name: str
 
 
 Credential = _Marker("credential")
-"""In `Annotated`: an option that is no `Secret`, but that decides who is trusted or let in.
+"""In `Annotated`, this marks an option that is not secret but decides who is trusted or let in.
 
-As for a `Secret`, an empty `${NAME}` or a `$NAME` without braces is an error there.
+As in a `Secret`, an empty `${NAME}` or a `$NAME` without braces is an error in such an option.
 """
 
 
 @dataclasses.dataclass(frozen=True)
 class FromText:
-    """In `Annotated`: makes the value from the scalar's text.
+    """In `Annotated`, this makes an option's value by parsing its text in the pipeline file.
 
-    Any other callable in `Annotated` takes the typed value and returns the one to keep. Both
-    refuse with a ValueError that does not repeat the value.
+    Any other callable in `Annotated` takes the typed value and returns the value to keep. Both
+    kinds refuse a value by raising a ValueError, whose text must not repeat that value.
     """
 
     parse: Callable[[str], object]
@@ -75,6 +82,11 @@ class FromText:
 def between(
     least: float, most: float | None = None, show: Callable[[float], str] = str
 ) -> Callable[[Any], Any]:
+    """Return a check for `Annotated` that refuses values outside these inclusive limits.
+
+    `show` formats a limit for the error message.
+    """
+
     def check(value: Any) -> Any:
         if value < least:
             raise ValueError(f"must be at least {show(least)}")
@@ -86,14 +98,15 @@ def between(
 
 
 def not_empty(value: Any) -> Any:
+    """Refuse an empty text or list. This is a check for `Annotated`."""
     if not value:
         raise ValueError("must not be empty")
     return value
 
 
 Duration = Annotated[float, FromText(parse_duration)]
-"""Seconds."""
+"""An option of this type is written like `30s`, and holds seconds."""
 Span = Annotated[Duration, between(0.001, show=format_duration)]
-"""Seconds, more than none."""
+"""An option of this type is a `Duration` of at least one millisecond."""
 Size = Annotated[int, FromText(parse_size), between(1024, show=format_size)]
-"""Bytes."""
+"""An option of this type is written like `64MiB`, and holds a number of bytes, at least 1,024."""

@@ -1,6 +1,7 @@
-"""Durations, sizes and times as people write them.
+"""Parses and formats durations, sizes and times as people write them.
 
-Error texts leave the value out: it may have come from a secret, and the caller knows.
+Error messages leave out the bad value, because it may have come from a secret. The caller can add
+the value if it is safe to show.
 """
 
 import re
@@ -32,7 +33,7 @@ _OFFSET = re.compile(r"(?:UTC|GMT)?([+-])(\d\d?)(?::?([0-5]\d))?", re.ASCII)
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in text such as `100ms`, `1.5s` or `1h30m`."""
+    """Return the seconds in a text such as `100ms`, `1.5s` or `1h30m`, or raise ValueError."""
     text = text.strip()
     if text == "0":
         return 0.0
@@ -51,7 +52,7 @@ def parse_duration(text: str) -> float:
 
 
 def parse_size(text: str) -> int:
-    """Bytes in text such as `500kB` or `64MiB`."""
+    """Return the bytes in a text such as `500kB` or `64MiB`, or raise ValueError."""
     term = _TERM.fullmatch(text.strip())
     if not term or term[2].lower() not in _BYTES:
         raise ValueError("expected a size with a unit, such as 500kB, 64MiB or 1GiB")
@@ -59,6 +60,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_zone(text: str) -> tzinfo:
+    """Return the time zone for `UTC`, a name like `Europe/Oslo` or an offset like `+02:00`."""
     if text.upper() in ("UTC", "GMT", "Z"):
         return UTC
     try:
@@ -71,7 +73,7 @@ def parse_zone(text: str) -> tzinfo:
 
 
 def parse_moment(text: str) -> datetime:
-    """It has no zone if the text has none."""
+    """Parse an ISO 8601 time, or seconds since 1970. An ISO time with no zone stays without one."""
     text = text.strip().removeprefix("@")
     try:
         if re.fullmatch(r"[0-9]{9,10}(\.[0-9]*)?|0", text):
@@ -86,7 +88,10 @@ def parse_moment(text: str) -> datetime:
 
 
 def parse_past(text: str) -> float | datetime:
-    """Seconds ago, or a moment."""
+    """Parse a time in the past, given as how long ago (`10m`) or as a moment.
+
+    The result is a number of seconds for the first form, and a datetime for the second.
+    """
     try:
         return 0.0 if text.strip().lower() == "now" else parse_duration(text.removesuffix(" ago"))
     except ValueError:
@@ -99,6 +104,7 @@ def parse_past(text: str) -> float | datetime:
 
 
 def format_duration(seconds: float) -> str:
+    """Format seconds exactly, in the largest unit that divides them, as in `90s` or `2h`."""
     for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= size and seconds % size == 0:
             return f"{seconds // size:.0f}{unit}"
@@ -106,12 +112,13 @@ def format_duration(seconds: float) -> str:
 
 
 def format_span(seconds: float) -> str:
-    """Roughly, for people."""
+    """Format seconds roughly, for a message. For example, 7,300 seconds become `2h`."""
     unit = next((size for size in (86400, 3600, 60) if seconds >= 2 * size), 0)
     return format_duration(round(seconds / unit) * unit if unit else float(f"{seconds:.3g}"))
 
 
 def format_size(size: float) -> str:
+    """Format a number of bytes in a binary unit, as in `1.5MiB`."""
     for unit, power in (("TiB", 4), ("GiB", 3), ("MiB", 2), ("KiB", 1)):
         if abs(size) >= 1024**power:
             return f"{size / 1024**power:.1f}".removesuffix(".0") + unit
@@ -119,4 +126,5 @@ def format_size(size: float) -> str:
 
 
 def microseconds(seconds: float) -> int:
+    """Convert seconds to whole microseconds."""
     return round(seconds * 1_000_000)

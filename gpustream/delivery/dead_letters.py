@@ -1,4 +1,4 @@
-"""Keeps the records that a sink has rejected, as JSON lines that `replay` reads."""
+"""Keeps the records that a sink has rejected, in a file of JSON lines that `replay` can read."""
 
 import contextlib
 import logging
@@ -15,11 +15,11 @@ from gpustream.wording import counted
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 2.0
+_WRITE_TIMEOUT_SECONDS = 2.0
 
 
 class _CountingFile(File):
-    """Counts the lines that its rotation deletes."""
+    """This is a file sink that counts the lines which its rotation deletes."""
 
     deleted = 0
 
@@ -30,19 +30,21 @@ class _CountingFile(File):
 
 
 class DeadLetters:
+    """This appends one sink's rejected records to a file. When full, it deletes the older half."""
+
     def __init__(self, path: Path, max_size: int) -> None:
         self.path, self._max_size = path, max_size
         self._file = _CountingFile(FileOptions(path=path, max_size=max_size // 2, keep=1))
         self._failure_log, self._deletion_log = Throttle(), Throttle()
 
     async def keep(self, records: list[Record]) -> int:
-        """Return how many records, old or new, there was no room for.
+        """Append rejected records, and return how many records, old or new, could not be kept.
 
-        This never raises, since a disk that fails must not jam the queue.
+        A failure of the disk is logged and not raised, since it must not block the queue.
         """
         unkept = 0
         try:
-            with anyio.fail_after(_PATIENCE_SECONDS, shield=True):
+            with anyio.fail_after(_WRITE_TIMEOUT_SECONDS, shield=True):
                 await self._file.write(records)
         except OSError as error:
             unkept = len(records)

@@ -1,11 +1,39 @@
-"""Writes the records in one sink's queue to that sink.
+"""Writes the records in one sink's queue to that sink, and retries until each is accounted for.
 
-One task opens the sink and then makes one call at a time. Each call is the first of these that is
-due: a record out of turn, to see whether the server works (see `failing_records`); a batch from the
-queue; another attempt at a record that was set aside; or a ping, if there is nothing to write.
+Each sink has one `Delivery`, which runs as one task. It opens the sink and then makes one call at a
+time, so a sink needs no locks, and a slow sink delays no other. A record leaves the queue only when
+the server has accepted or rejected it, so it is delivered at least once.
 
-A batch that is rejected is halved until the records at fault are alone, and those go to the dead
-letters. After any other failure the sink is closed and opened again, with a growing pause between.
+The task sleeps until a call is due. It then makes the first of these that applies:
+
+1. It writes one record *out of turn*, to find out whether the server works at all.
+2. It writes a batch from a lane of the queue: alerts first, then events and jobs, then samples.
+   Samples first gather for most of the sink's `flush_interval`.
+3. It retries a record that was *set aside*. Such retries take turns with the batches, but a new
+   alert goes first.
+4. It pings the server, if the queue is empty, so that an outage is known before an alert is due.
+
+What follows a write depends on what the sink raises:
+
+- Nothing: the batch is counted as written.
+- `PartlyRejected`: the records that it names go to the dead letters, and the rest are written.
+- `Rejected`: the batch is halved until the bad record is alone, and that goes to the dead letters.
+- `Blocked`: the server refuses this kind of record for now. Only that lane waits.
+- `ReaderGone`: nobody reads the output any more, and the error is raised to the caller.
+- Anything else, or a timeout: the batch stays queued. The sink is closed, and opened again after a
+  pause that grows with each failure, or that the server chose with Retry-After.
+
+A server that always fails on one record looks just like a server that is down, and would block the
+queue for ever. So after repeated failures the lane's first record is written alone. If it still
+fails, it is the *suspect*, and another record is written out of turn. If the server accepts that
+one, the suspect is set aside and the lane moves on. A set-aside record is retried until it is
+written, or until it has failed for so long, while other records succeeded, that it goes to the dead
+letters. A sink with `keeps_strict_order` skips all this, and just waits.
+
+The other modules of the package each do one part of this. `failing_records` chooses what to write
+during that search. `sink_caller` makes each call under a deadline, which `pacing` fits to the
+server. `sink_health` logs failures and says whether the sink works. `dead_letters` keeps the
+rejected records.
 """
 
 import math
@@ -38,16 +66,22 @@ from gpustream.timings import Timings
 from gpustream.wakeup import Signal
 
 LONGEST_RETRY_AFTER_SECONDS = 600.0
-# It takes this many failures that each came just after another record was written. While nothing
-# else is, the server may be down, and the record as good as any.
-_GIVE_UP_PROOFS = 3
-# A run whose sources have ended has no more records to find that out with, and must end too.
-_LAST_FAILURES_ASIDE, _LAST_FAILURES_IN_LANE = 8, 12
-# After an attempt at a record that is set aside, the lanes come first for this many times as long.
+"""A server's Retry-After is honoured up to this limit."""
+# A record is given up only after this many failures that each followed a successful write of
+# another record. While nothing else succeeds, the server may be down and the record may be fine.
+_GIVE_UP_AFTER_FAILURES = 3
+# Once the sources have ended, no new records come to test the server with, and the run must still
+# end. So a set-aside record is given up after this many failures.
+_LAST_FAILURES_ASIDE = 8
+# For the same reason, a lane's last record is set aside after this many failures in a row.
+_LAST_FAILURES_IN_LANE = 12
+# After a failed retry of a set-aside record, the lanes have priority for this many times as long as
+# the retry took. A record that hangs then cannot starve the queue.
 _LANES_SHARE = 4
 # After a Retry-After this long, the search for a record at fault begins with the first failure.
 _LONG_WAIT_SECONDS = 30.0
-# Only alerts are urgent enough to be tried every few seconds, and there can be many samples.
+# A set-aside record that is not an alert waits up to this many times as long between retries. Only
+# alerts are urgent enough to be retried every few seconds, and there can be many samples.
 _NON_ALERT_BACKOFF_FACTOR = 24
 # Samples are gathered for this fraction of the flush interval. The write can then end before they
 # must be spooled.
@@ -55,10 +89,12 @@ _GATHERING_SHARE = 0.83
 
 
 class _Reopen(Exception):
-    """A failure has been dealt with, and the next call is due as soon as the sink is open again."""
+    """This is raised after a failure that has been handled, to reopen the sink without a pause."""
 
 
 class Delivery:
+    """This writes one queue to one sink. It calls `on_progress` after each batch."""
+
     def __init__(
         self,
         sink: Sink,
@@ -71,44 +107,55 @@ class Delivery:
         self.health = SinkHealth(self.name, queue, timings)
         self._timings = timings
         self.letters = letters
-        self._sink, self._on_progress = sink, on_progress
+        self._sink = sink
+        self._on_progress = on_progress
         self._limit = sink.most_at_once or sys.maxsize
         self._searches = {lane: LaneSearch(self._limit) for lane in queue.lanes}
         self._out_of_turn = OutOfTurn(queue)
         self._next_out_of_turn: Record | None = None
-        """The record that is to be written out of turn next."""
+        """If this is set, the next call writes this record out of turn."""
         self._caller = SinkCaller(sink, queue, self.health, letters, timings)
-        self._gathering = sink.options.flush_interval * _GATHERING_SHARE
-        self._running, self._pause = anyio.CancelScope(), anyio.CancelScope()
+        self._gather_seconds = sink.options.flush_interval * _GATHERING_SHARE
+        self._running = anyio.CancelScope()
+        self._pause = anyio.CancelScope()
         self._changed = Signal()
         self._waiting_until = math.inf
+        """This is the time at which the sleeping task expects its next call to be due."""
         self._lanes_first_until = -math.inf
         self._ping_at = -math.inf if sink.ping_interval else math.inf
-        self._is_retired = self._waits_until_empty = self._last_write_was_retry = (
-            self._must_not_merge
-        ) = False
+        self._is_retired = False
+        self._waits_until_empty = False
+        """This is true if the run cannot end until the queue is empty."""
+        self._last_write_was_retry = False
+        self._must_not_merge = False
+        """This is true after the server has blocked one kind of record. Alerts and events then go
+        in separate writes, until both of their lanes are empty."""
 
     def on_commit(self, may_drop: bool) -> None:
-        if may_drop and self.queue.shed():
+        """React to newly queued records. If `may_drop` is true, first drop what does not fit."""
+        if may_drop and self.queue.drop_overflow():
             self.health.note_drops()
         self.look_again()
 
     def look_again(self) -> None:
+        """Wake the task if its next call is due at another time, or a new alert needs the sink."""
         if self._next_due() != self._waiting_until:
             self._changed.notify()
-        self._caller.make_way_for_new_alerts()
+        self._caller.interrupt_for_new_alerts()
 
     def flush(self) -> None:
-        """Write what is queued now without waiting for a fuller batch."""
+        """Write what is queued now, without waiting for a fuller batch."""
         self.queue.flushed_at = anyio.current_time()
         self.look_again()
 
     def hurry(self, waits_until_empty: bool) -> None:
-        """Write what there is, since no more is coming.
+        """Write the queued records without delay, because the run is ending and no more will come.
 
-        With `waits_until_empty`, the run has no deadline by which the queue must be empty.
+        `waits_until_empty` says that the run has no deadline and ends only when the queue is empty.
+        Records that keep failing are then given up sooner.
         """
-        self._gathering, self._waits_until_empty = 0.0, waits_until_empty
+        self._gather_seconds = 0.0
+        self._waits_until_empty = waits_until_empty
         self.health.failures = min(self.health.failures, 1)
         for entry in self.queue.set_aside.entries:
             entry.next_attempt = -math.inf
@@ -116,12 +163,13 @@ class Delivery:
         self._pause.cancel()
 
     def retire(self) -> None:
-        """Stop, so that a new Delivery can take over the queue.
+        """Make `run` return, so that a new Delivery can take over the queue after a reload.
 
-        A write in progress may finish, since cancelling it would repeat it.
+        A write in progress may finish, since it would have to be repeated if it were cancelled.
         """
         self._is_retired = True
-        if self._caller.must_finish:  # a write with no deadline cannot be withdrawn
+        if self._caller.must_finish:
+            # A sink without a timeout cannot have its write cancelled, so that is waited for.
             seconds = self._caller.pacing.deadline() or math.inf
             self._running.deadline = anyio.current_time() + seconds
         else:
@@ -156,15 +204,17 @@ class Delivery:
         return None
 
     def _next_due(self) -> float:
+        """Return the time at which the next call is due, or infinity if there is nothing to do."""
         queue = self.queue
         if self._next_out_of_turn or queue.set_aside.is_full:
             return -math.inf
         if not queue.counts.queued:
             return self._ping_at
-        due, entry = queue.due(self._gathering), queue.set_aside.next_entry()
+        due, entry = queue.due(self._gather_seconds), queue.set_aside.next_entry()
         return min(math.inf if due is None else due, entry.next_attempt if entry else math.inf)
 
     async def _wait_until_due(self) -> None:
+        """Sleep until the next call is due."""
         while (due := self._next_due()) > anyio.current_time():
             is_unproven = self.health.failures or not self.health.has_worked
             if is_unproven and not self._sink.ping_interval and not self.queue.counts.queued:
@@ -175,13 +225,14 @@ class Delivery:
                 await self._changed.wait()
 
     async def _do_next(self) -> None:
+        """Make the one call that is due, by the order of priority in the module's docstring."""
         queue, now = self.queue, anyio.current_time()
         if record := self._next_out_of_turn:
             self._next_out_of_turn = None
             return await self._write_out_of_turn(record)
         if not queue.counts.queued:
             return await self._ping()
-        due, lane = queue.due(self._gathering), queue.next_lane(now)
+        due, lane = queue.due(self._gather_seconds), queue.next_lane(now)
         is_lane_due = due is not None and due <= now
         is_new_alert = lane is queue.alerts and not self._searches[lane].suspect
         if entry := queue.set_aside.next_entry():
@@ -191,14 +242,16 @@ class Delivery:
             )
             if queue.set_aside.is_full or (entry.next_attempt <= now and not must_yield):
                 self._last_write_was_retry = True
-                return await self._write_aside(entry)
+                return await self._retry_set_aside(entry)
         self._last_write_was_retry = False
         return await self._write_lane(lane, now)
 
     async def _write_lane(self, lane: Lane, now: float) -> None:
+        """Write the next batch of a lane, and remove the records that were accepted or rejected."""
         queue, search = self.queue, self._searches[lane]
         lanes = (lane, queue.events) if self._may_merge(lane, now) else (lane,)
-        waited_bytes, written, rejected = lane.size, 0, Rejections([])
+        waited_bytes = lane.size
+        written, rejected = 0, Rejections([])
         taken = queue.take(lanes, search.size)
         if not (batch := self._writable_prefix(taken, lane)):
             return
@@ -228,16 +281,16 @@ class Delivery:
             queue.settle(written, len(rejected.records))
             self._on_progress()
         search.note_progress(len(taken))
-        if len(taken) == 1 and not written:  # its neighbours may well be rejected too
+        if len(taken) == 1 and not written:  # The next records may well be rejected too.
             search.halve(1)
         if lane is queue.samples:
             self._caller.pacing.note_samples_written(self._caller.seconds, waited_bytes)
         elif not (queue.alerts.size or queue.events.size):
             self._must_not_merge = False
-        self._note_answer(lane, rejected, is_all_rejected=not written)
+        self._note_server_works(lane, rejected, is_all_rejected=not written)
 
     def _may_merge(self, lane: Lane, now: float) -> bool:
-        """Return whether the events can go with the alerts, which they must not hold up."""
+        """Return whether the events can go in one write with the alerts, without delaying them."""
         queue = self.queue
         if (
             lane is not queue.alerts
@@ -246,19 +299,21 @@ class Delivery:
         ):
             return False
         searches = self._searches[lane], self._searches[queue.events]
-        return self._sink.keeps_strict_order or not any(one.is_active for one in searches)
+        return self._sink.keeps_strict_order or not any(search.is_active for search in searches)
 
     def _writable_prefix(self, taken: list[Record], lane: Lane) -> list[Record]:
-        """Return the records before the first that is to be set aside, or was written out of turn.
+        """Return the leading records of a batch that can be written now.
 
-        If the first record is such a one, remove it from its lane and return an empty list.
+        That excludes a record that must be set aside, or was already written out of turn. If the
+        first record is one of those, it is removed from its lane, and the result is empty.
         """
         queue, search, early = self.queue, self._searches[lane], self._out_of_turn
         if taken and search.is_suspect_at_fault and taken[0] == search.suspect:
             entry = queue.set_aside.add(taken[0], lane.oldest.commit if lane.oldest else 0)
-            entry.failures, entry.first_failure = 1, time.monotonic()
-            entry.proofs, entry.written_before = 1, queue.counts.written
-            search.drop_suspect()
+            entry.failures = entry.failures_after_success = 1
+            entry.first_failure = time.monotonic()
+            entry.written_before = queue.counts.written
+            search.clear_suspect()
             self.health.note_set_aside()
             queue.settle(moved=1)
         elif taken and early and early.is_written(taken[0]):
@@ -278,43 +333,46 @@ class Delivery:
         return []
 
     def _plan_retry(self, search: LaneSearch, batch: list[Record], error: Exception) -> bool:
-        """Plan the next call after a failed batch, and return whether it should come at once."""
+        """Plan the next call after a failed batch, and return whether to skip the pause."""
         timed_out = isinstance(error, TimedOut)
         if self._sink.keeps_strict_order:
-            if timed_out:  # to find a size that a slow link can carry
+            if timed_out:  # A smaller batch may get through a slow link in time.
                 search.halve(len(batch))
             return False
         if _is_about_the_server(error):
             return False
-        asked = error.after if isinstance(error, Retry) else 0.0
-        is_costly = timed_out or asked >= _LONG_WAIT_SECONDS
+        retry_after = error.after if isinstance(error, Retry) else 0.0
+        is_costly = timed_out or retry_after >= _LONG_WAIT_SECONDS
         step = search.note_failure(batch, is_costly, bool(self.queue.set_aside.entries))
         if step is SearchStep.WRITE_OUT_OF_TURN:
             self._next_out_of_turn = self._out_of_turn.choose(
                 search, anyio.current_time(), is_costly
             )
+            # At the end of a run there may be no other record left to test the server with.
             is_last = (
                 self._waits_until_empty
                 and not self._next_out_of_turn
                 and self.queue.counts.written > 0
             )
             search.is_suspect_at_fault |= is_last and self.health.failures >= _LAST_FAILURES_IN_LANE
-        return asked <= 0 and (step is SearchStep.WRITE_AGAIN or bool(self._next_out_of_turn))
+        return retry_after <= 0 and (step is SearchStep.WRITE_AGAIN or bool(self._next_out_of_turn))
 
     async def _write_out_of_turn(self, record: Record) -> None:
+        """Write one record ahead of its turn, to test whether the server accepts other records."""
         try:
             rejected = await self._caller.write([record], is_suspect=True)
         except Interrupted:
-            if search := next((one for one in self._searches.values() if one.suspect), None):
+            if search := next((each for each in self._searches.values() if each.suspect), None):
                 now = anyio.current_time()
                 self._next_out_of_turn = self._out_of_turn.choose(search, now, is_costly=True)
             raise _Reopen from None
         # A rejection also shows that the server works. It is counted when the record's turn comes.
         if not rejected.records:
             self._out_of_turn.note_written(record)
-        self._note_answer(None, Rejections([]), is_all_rejected=False)
+        self._note_server_works(None, Rejections([]), is_all_rejected=False)
 
-    async def _write_aside(self, entry: SetAsideRecord) -> None:
+    async def _retry_set_aside(self, entry: SetAsideRecord) -> None:
+        """Try again to write a record that was set aside."""
         try:
             rejected = await self._caller.write([entry.record], is_set_aside=True)
         except ReaderGone:
@@ -324,41 +382,53 @@ class Delivery:
         except Exception as error:
             if _is_about_the_server(error):
                 raise
-            await self._note_failure_aside(entry, error)
+            await self._note_failed_retry(entry, error)
             raise _Reopen from None
         await self._caller.keep_dead_letters(rejected.records)
-        self._settle_aside(entry, is_written=not rejected.records)
-        self._note_answer(None, rejected, is_all_rejected=bool(rejected.records))
+        self._finish_set_aside(entry, is_written=not rejected.records)
+        self._note_server_works(None, rejected, is_all_rejected=bool(rejected.records))
 
-    async def _note_failure_aside(self, entry: SetAsideRecord, error: Exception) -> None:
+    async def _note_failed_retry(self, entry: SetAsideRecord, error: Exception) -> None:
+        """Schedule a set-aside record's next retry, or give it up and keep it as a dead letter."""
         queue, seconds, now = self.queue, self._caller.seconds, anyio.current_time()
-        self.health.note_failure_aside(error)
+        self.health.note_failed_retry(error)
         entry.failures += 1
         entry.first_failure = min(entry.first_failure, time.monotonic())
-        is_proof = queue.counts.written > entry.written_before
-        entry.proofs, entry.written_before = entry.proofs + is_proof, queue.counts.written
+        follows_success = queue.counts.written > entry.written_before
+        if follows_success:
+            entry.failures_after_success += 1
+        entry.written_before = queue.counts.written
         backoff = self._timings.sink_backoff
         if entry.record.kind != "alert" and not self._waits_until_empty:
             backoff = backoff._replace(longest=backoff.longest * _NON_ALERT_BACKOFF_FACTOR)
-        asked = min(error.after, LONGEST_RETRY_AFTER_SECONDS) if isinstance(error, Retry) else 0.0
-        entry.next_attempt = now + max(backoff.pause(entry.failures), seconds, asked)
+        retry_after = (
+            min(error.after, LONGEST_RETRY_AFTER_SECONDS) if isinstance(error, Retry) else 0.0
+        )
+        entry.next_attempt = now + max(backoff.pause(entry.failures), seconds, retry_after)
         self._lanes_first_until = now + _LANES_SHARE * seconds
         is_old = time.monotonic() - entry.first_failure >= self._timings.give_up_record_after
-        is_hopeless = is_old and is_proof and entry.proofs >= _GIVE_UP_PROOFS
-        is_hopeless |= self._waits_until_empty and entry.failures >= _LAST_FAILURES_ASIDE
-        if is_hopeless or queue.set_aside.is_full:
+        is_given_up = (
+            is_old and follows_success and entry.failures_after_success >= _GIVE_UP_AFTER_FAILURES
+        )
+        is_given_up |= self._waits_until_empty and entry.failures >= _LAST_FAILURES_ASIDE
+        if is_given_up or queue.set_aside.is_full:
             await self._caller.keep_dead_letters([entry.record])
-            self._settle_aside(entry, is_written=False)
+            self._finish_set_aside(entry, is_written=False)
             why = f"it failed {entry.failures} times, and others did not: {describe(error)}"
             self.health.note_rejection(why, self.letters and self.letters.path)
 
-    def _settle_aside(self, entry: SetAsideRecord, is_written: bool) -> None:
-        if entry in self.queue.set_aside.entries:  # else it was withdrawn meanwhile
+    def _finish_set_aside(self, entry: SetAsideRecord, is_written: bool) -> None:
+        """Remove a set-aside record from the queue, and count it as written or as rejected."""
+        if entry in self.queue.set_aside.entries:  # It may have been withdrawn during the write.
             self.queue.set_aside.remove(entry)
-            self.queue.settle(written=int(is_written), rejected=int(not is_written))
+            if is_written:
+                self.queue.settle(written=1)
+            else:
+                self.queue.settle(rejected=1)
             self._on_progress()
 
     async def _ping(self) -> None:
+        """Check that the server can be reached, and schedule the next check."""
         try:
             await self._caller.ping()
         except Interrupted:
@@ -371,11 +441,10 @@ class Delivery:
             # The interval has jitter, so that nodes that started together do not ping together.
             self._ping_at = anyio.current_time() + interval * random.uniform(0.8, 1)
 
-    def _note_answer(self, lane: Lane | None, rejected: Rejections, is_all_rejected: bool) -> None:
-        """Note that the server works.
-
-        Any record that has kept failing is then taken to be at fault.
-        """
+    def _note_server_works(
+        self, lane: Lane | None, rejected: Rejections, is_all_rejected: bool
+    ) -> None:
+        """Note that the server has answered a write, which puts the blame on any suspect record."""
         self.health.note_success(lane)
         self.health.is_rejecting = is_all_rejected
         if rejected.records:
@@ -385,12 +454,16 @@ class Delivery:
             search.is_suspect_at_fault = bool(search.suspect)
         self._plan_ping()
 
-    async def _back_off(self, asked: float) -> None:
-        # At random, so that a fleet does not return to a recovering server all at once.
+    async def _back_off(self, retry_after: float) -> None:
+        """Pause after a failure, for at least the `retry_after` seconds that the server asked for.
+
+        `hurry` can cut the pause short, unless the server asked for it.
+        """
+        # The pause has jitter, so that a fleet does not return to a recovering server all at once.
         pause = self._timings.sink_backoff.pause(self.health.failures)
-        pause = max(pause * random.uniform(0.5, 1), min(asked, LONGEST_RETRY_AFTER_SECONDS))
+        pause = max(pause * random.uniform(0.5, 1), min(retry_after, LONGEST_RETRY_AFTER_SECONDS))
         self._ping_at = -math.inf if self._sink.ping_interval else math.inf
-        if asked > 0:
+        if retry_after > 0:
             await anyio.sleep(pause)
             return
         if not self._sink.keeps_strict_order:
@@ -401,4 +474,5 @@ class Delivery:
 
 
 def _is_about_the_server(error: Exception) -> bool:
+    """Return whether an error shows that the server is at fault, whichever records were sent."""
     return isinstance(error, Unavailable | ConnectionRefusedError)

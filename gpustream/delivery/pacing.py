@@ -1,4 +1,4 @@
-"""Fits the deadline and the size of writes to how quickly a server answers."""
+"""Fits the deadline and the size of a sink's writes to how quickly its server answers."""
 
 from gpustream.storage.queue import BATCH_BYTES, Queue
 
@@ -8,7 +8,7 @@ _SLOW_SECONDS, _QUICK_SECONDS = 0.4, 0.1
 
 
 class Pacing:
-    """Grows the batch size and the timeout for a slow server.
+    """This lengthens the deadline and enlarges the batches for a slow server.
 
     InfluxDB 3 answers once a second, so it needs large batches. A server that is slower than
     `timeout` needs a longer deadline, or no write would succeed.
@@ -18,14 +18,15 @@ class Pacing:
         self._queue, self._timeout, self._may_grow = queue, timeout, may_grow
         self._timeout_factor = 1
         self.is_server_slow = False
-        """Whether the last write that succeeded took about as long as `timeout`, or longer."""
+        """This is true if the last successful write took about as long as `timeout`, or longer."""
 
     def deadline(self, is_longest: bool = False) -> float | None:
-        """Return the seconds that the next write may take."""
+        """Return the seconds that the next call may take, or None if the sink has no timeout."""
         factor = MAX_TIMEOUT_FACTOR if is_longest else self._timeout_factor
         return self._timeout and self._timeout * factor
 
     def note_timeout(self) -> None:
+        """Double the deadline after a call has timed out, and go back to the usual batch size."""
         # After the longest deadline comes the shortest again, so that a dead connection is dropped
         # soon.
         self._timeout_factor = (
@@ -34,12 +35,16 @@ class Pacing:
         self._resize(BATCH_BYTES)
 
     def note_answer(self, seconds: float) -> None:
-        self.is_server_slow = bool(self._timeout) and seconds > 0.8 * (self._timeout or 0)
+        """Note how long a successful write took. A quick write restores the usual deadline."""
+        self.is_server_slow = bool(self._timeout and seconds > 0.8 * self._timeout)
         if not self.is_server_slow:
             self._timeout_factor = 1
 
     def note_samples_written(self, seconds: float, waited_bytes: int) -> None:
-        """`waited_bytes` is how much was waiting when the write began."""
+        """Enlarge the batches if samples pile up behind slow writes, and shrink them if not.
+
+        `waited_bytes` is the size of the samples that were queued when the write began.
+        """
         size = self._queue.batch_bytes
         has_time = self._timeout is None or seconds < self._timeout / 4
         if waited_bytes > size and seconds >= _SLOW_SECONDS and has_time and self._may_grow:

@@ -1,1 +1,1 @@
-"""The catalog of fields, and finding one by any of its names."""
+"""Holds the catalog of fields, and finds a field by any of its names."""

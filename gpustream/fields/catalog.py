@@ -1,4 +1,4 @@
-"""Every field, one row each. A name, its unit and its type never change once released."""
+"""Lists every field, one row each. A field's name, unit and type never change once released."""
 
 from collections.abc import Iterator
 
@@ -23,11 +23,12 @@ from gpustream.fields.field import (
 )
 from gpustream.records import SLICES
 
-# GPM wants its two samples more than 100 ms apart, also when the first was taken late.
+# NVML's profiling (GPM) needs two samples more than 100 ms apart, even if the first was late.
 LEAST_PROFILING_INTERVAL = 0.2
 
 _LINK_TRAFFIC_IDS = (*range(440, 446), *range(475, 481), *range(446, 449), *range(494, 497))
-# In the order of RDC's ids. XGMI's block has its fields among the errors.
+# These are AMD's hardware blocks in the order of RDC's ids. The gap is XGMI, whose fields are in
+# the set `errors`.
 _ECC_BLOCKS = (
     *("sdma", "gfx", "mmhub", "athub", "pcie_bif", "hdp", "", "df", "smn", "sem"),
     *("mp0", "mp1", "fuse", "umc", "mca", "vcn", "jpeg", "ih", "mpio"),
@@ -35,40 +36,47 @@ _ECC_BLOCKS = (
 
 
 def _ecc_by_block() -> Iterator[Field]:
+    """Yield the two ECC counters of each of AMD's hardware blocks."""
     kinds = (("correctable", "CE"), ("uncorrectable", "UE"))
     for number, block in enumerate(_ECC_BLOCKS):
-        for odd, (kind, short) in enumerate(kinds if block else ()):
-            alias = rdc(602 + 2 * number + odd, f"FI_ECC_{block.upper()}_{short}")
+        for offset, (kind, short) in enumerate(kinds if block else ()):
+            alias = rdc(602 + 2 * number + offset, f"FI_ECC_{block.upper()}_{short}")
             about = f"{kind.title()} errors in AMD's {block.upper()} block"
             yield Field(f"ecc_{block}_{kind}_errors", int, "counter", "all", about, (alias,))
 
 
 def _activity(name: str, about: str, number: int, old: str, new: str, *more: Alias) -> Field:
+    """Make a profiling percentage, from its DCGM id and the old and new forms of DCGM's name."""
     alias = dcgm(number, f"_PROF_{old}", f"_PROF_{new}_RATIO", unit=RATIO)
     return Field(f"{name}_percent", float, "gauge", "profiling", about, (alias, *more), ("mig",))
 
 
 def _traffic(name: str, about: str, *aliases: Alias) -> Field:
+    """Make a profiling field that is measured in bytes per second."""
     return Field(f"{name}_bytes_per_second", float, "gauge", "profiling", about, aliases)
 
 
 def _throttled(name: str, cause: str, number: int) -> Field:
+    """Make the counter of the time that clocks were held down by one cause."""
     alias = dcgm(number, f"{name.upper()}_VIOLATION", unit=NANOSECONDS)
     about = f"Time that clocks were held down by {cause}"
     return Field(f"{name}_throttle_seconds", float, "counter", "all", about, (alias,))
 
 
 def _text(name: str, about: str, *aliases: Alias) -> Field:
+    """Make a field whose value is text."""
     return Field(name, str, "fact", "all", about, aliases)
 
 
 def _xgmi(first_id: int, way: str) -> tuple[Alias, ...]:
+    """Return RDC's aliases for one direction of each of the eight XGMI links."""
     return tuple(rdc(first_id + n, f"FI_XGMI_{n}_{way}_KB", KIB, link=n) for n in range(8))
 
 
 # fmt: off
 FIELDS = (
-    Field("up", int, "flag", "always", "1, or 0 alone when the GPU is lost, hung or unreadable"),
+    Field("up", int, "flag", "always",
+          "1 while the GPU can be read; 0, with no other field, if it is lost, hung or unreadable"),
 
     Field("gpu_util_percent", float, "gauge", "default", "Share of time that any kernel ran",
           (dcgm(203, "GPU_UTIL", "GPU_UTIL_RATIO"), rdc(500, "FI_GPU_UTIL"),
@@ -139,7 +147,7 @@ FIELDS = (
     Field("tpc_repair_pending", int, "flag", "errors",
           "A bad texture processing cluster waits for a GPU reset to be replaced"),
     Field("sram_threshold_exceeded", int, "flag", "errors",
-          "Uncorrectable SRAM errors have passed NVIDIA's limit for a return"),
+          "Uncorrectable SRAM errors have passed NVIDIA's limit for returning the GPU"),
     Field("memory_unrepairable", int, "flag", "errors",
           "The driver has found bad memory that it cannot repair"),
     Field("inforom_valid", int, "flag", "errors", "The InfoROM has good checksums"),
@@ -153,7 +161,7 @@ FIELDS = (
     Field("fabric_state", int, "fact", "errors",
           "Joining the NVLink fabric: 1 not started, 2 under way, 3 done, 4 failed, 5 unknown",
           (dcgm(170, "FABRIC_MANAGER_STATUS"),)),
-    Field("fabric_health_mask", int, "fact", "errors", "NVML's two-bit verdicts on the fabric",
+    Field("fabric_health_mask", int, "fact", "errors", "NVML's fabric health, two bits a check",
           (dcgm(174, "FABRIC_HEALTH_MASK"),)),
     Field("interconnect_links_up", int, "gauge", "errors", "NVLink or XGMI links that are up"),
     Field("interconnect_links_down", int, "gauge", "errors",
@@ -189,7 +197,7 @@ FIELDS = (
               1001, "GR_ENGINE_ACTIVE", "GR_ENGINE_UTIL", rdc(805, "FI_PROF_GPU_UTIL_PERCENT")),
     _activity("sm_active", "Share of cycles that an SM had a warp, over all SMs",
               1002, "SM_ACTIVE", "SM_UTIL", rdc(812, "FI_PROF_SM_ACTIVE")),
-    _activity("sm_occupancy", "Resident warps, of the most that there could be",
+    _activity("sm_occupancy", "Resident warps, as a share of the most that there could be",
               1003, "SM_OCCUPANCY", "SM_OCCUPANCY", rdc(800, "FI_PROF_OCCUPANCY_PERCENT")),
     _activity("tensor_active", "Share of cycles that any tensor pipe ran",
               1004, "PIPE_TENSOR_ACTIVE", "TENSOR_UTIL", rdc(804, "FI_PROF_TENSOR_ACTIVE_PERCENT")),
@@ -236,12 +244,12 @@ FIELDS = (
 
     Field("memory_reserved_bytes", int, "gauge", "all", "Memory that the driver keeps for itself",
           (dcgm(253, "FB_RESERVED", unit=MIB),), ("mig",)),
-    Field("memory_used_percent", float, "gauge", "all", "Memory in use, of what is not reserved",
+    Field("memory_used_percent", float, "gauge", "all", "Share of the unreserved memory in use",
           (dcgm(254, "FB_USED_PERCENT", "FB_USED_RATIO", unit=RATIO),), SLICES),
     Field("memory_peak_bytes_per_second", float, "gauge", "all", "The memory's greatest bandwidth",
           (rdc(506, "FI_GPU_MEMORY_MAX_BANDWIDTH", GB_PER_SECOND),)),
     Field("memory_estimated_bytes_per_second", float, "gauge", "all",
-          "That bandwidth times memory_util_percent",
+          "The memory's greatest bandwidth times memory_util_percent",
           (rdc(507, "FI_GPU_MEMORY_CUR_BANDWIDTH", GB_PER_SECOND),)),
     Field("encoder_util_percent", float, "gauge", "all", "Share of time that video was encoded",
           (dcgm(206, "ENC_UTIL"), rdc(503, "FI_GPU_MM_ENC_UTIL"))),
@@ -249,7 +257,7 @@ FIELDS = (
           (dcgm(207, "DEC_UTIL"), rdc(504, "FI_GPU_MM_DEC_UTIL"))),
     Field("fan_speed_percent", float, "gauge", "all", "The speed that the fan is set to",
           (dcgm(191, "FAN_SPEED"),)),
-    Field("performance_state", int, "fact", "all", "From 0, the fastest, to 15",
+    Field("performance_state", int, "fact", "all", "The P-state, from 0 (fastest) to 15",
           (dcgm(190, "PSTATE", "GPU_PSTATE"),)),
     Field("power_limit_requested_watts", float, "gauge", "all", "The power limit that was set",
           (dcgm(160, "POWER_MGMT_LIMIT", "BOARD_POWER_LIMIT_REQUESTED_WATTS"),)),
@@ -279,7 +287,8 @@ FIELDS = (
           (rdc(717, "FI_XGMI_TOTAL_WRITE_KB", KIB),)),
     Field("interconnect_rx_bytes", int, "counter", "all", "Data received over NVLink or XGMI",
           (rdc(716, "FI_XGMI_TOTAL_READ_KB", KIB),)),
-    Field("interconnect_bytes_per_second", float, "gauge", "all", "That traffic, both ways",
+    Field("interconnect_bytes_per_second", float, "gauge", "all",
+          "NVLink or XGMI traffic, both ways",
           (dcgm(449, "NVLINK_BANDWIDTH_TOTAL", "NVLINK_THROUGHPUT_TOTAL",
                 unit=THOUSAND_KIB_PER_SECOND),)),
     Field("fabric_error_code", int, "fact", "all",
@@ -298,64 +307,73 @@ FIELDS = (
           (rdc(3, "FI_OAM_ID"),)),
     Field("pci_device_id", int, "fact", "all", "PCI device id", (rdc(4, "FI_DEV_ID"),)),
     Field("pci_revision", int, "fact", "all", "PCI revision", (rdc(5, "FI_REV_ID"),)),
-    _text("device_name", "The model", dcgm(50, "NAME", "GPU_NAME"), rdc(2, "FI_DEV_NAME")),
-    _text("device_brand", "Such as GeForce or Tesla", dcgm(51, "BRAND", "GPU_BRAND")),
-    _text("device_uuid", "The UUID", dcgm(54, "UUID", "GPU_UUID")),
-    _text("pci_address", "As the kernel writes it", dcgm(57, "PCI_BUSID", "PCI_BUS_ID")),
+    _text("device_name", "The GPU's model",
+          dcgm(50, "NAME", "GPU_NAME"), rdc(2, "FI_DEV_NAME")),
+    _text("device_brand", "The brand, such as GeForce or Tesla", dcgm(51, "BRAND", "GPU_BRAND")),
+    _text("device_uuid", "The GPU's UUID", dcgm(54, "UUID", "GPU_UUID")),
+    _text("pci_address", "The PCI address, as the kernel writes it",
+          dcgm(57, "PCI_BUSID", "PCI_BUS_ID")),
     _text("board_serial", "The board's serial number", dcgm(53, "SERIAL", "BOARD_SERIAL")),
     _text("asic_serial", "The chip's serial number", rdc(8, "FI_UUID")),
     _text("gfx_target", "The instruction set, such as gfx942",
           rdc(6, "FI_TARGET_GRAPHICS_VERSION")),
-    _text("driver_version", "Of the kernel driver",
+    _text("driver_version", "The kernel driver's version",
           dcgm(1, "_DRIVER_VERSION", "_SYSTEM_DRIVER_VERSION")),
-    _text("library_version", "Of NVML or amdsmi", dcgm(2, "_NVML_VERSION", "_SYSTEM_NVML_VERSION")),
-    _text("vbios_version", "Of the video BIOS", dcgm(85, "VBIOS_VERSION")),
-    _text("inforom_image_version", "Of the InfoROM as a whole",
+    _text("library_version", "The version of NVML or amdsmi",
+          dcgm(2, "_NVML_VERSION", "_SYSTEM_NVML_VERSION")),
+    _text("vbios_version", "The video BIOS's version", dcgm(85, "VBIOS_VERSION")),
+    _text("inforom_image_version", "The version of the whole InfoROM",
           dcgm(82, "INFOROM_IMAGE_VER", "INFOROM_IMAGE_VERSION")),
-    _text("inforom_oem_version", "Of its OEM object",
+    _text("inforom_oem_version", "The version of the InfoROM's OEM object",
           dcgm(56, "OEM_INFOROM_VER", "INFOROM_OEM_VERSION")),
-    _text("inforom_ecc_version", "Of its ECC object",
+    _text("inforom_ecc_version", "The version of the InfoROM's ECC object",
           dcgm(80, "ECC_INFOROM_VER", "INFOROM_ECC_VERSION")),
-    _text("inforom_power_version", "Of its power object",
+    _text("inforom_power_version", "The version of the InfoROM's power object",
           dcgm(81, "POWER_INFOROM_VER", "INFOROM_POWER_VERSION")),
 
     *nvidia_details.FIELDS,
 
     Field("switch_temperature_celsius", float, "gauge", "switches", "An NvSwitch's temperature",
           (dcgm(858, "NVSWITCH_TEMPERATURE_CURRENT", "NVSWITCH_TEMP_CELSIUS"),)),
-    Field("switch_reset_required", int, "flag", "switches", "It needs a reset",
+    Field("switch_reset_required", int, "flag", "switches", "The NvSwitch needs a reset",
           (dcgm(864, "NVSWITCH_RESET_REQUIRED"),)),
 
     Field("link_active", int, "flag", "links", "An NVLink or XGMI link is up"),
-    Field("link_tx_bytes", int, "counter", "links", "Data sent over it", _xgmi(708, "WRITE")),
-    Field("link_rx_bytes", int, "counter", "links", "Data received over it", _xgmi(700, "READ")),
-    Field("link_bytes_per_second", float, "gauge", "links", "Its traffic, both ways",
+    Field("link_tx_bytes", int, "counter", "links", "Data sent over the link", _xgmi(708, "WRITE")),
+    Field("link_rx_bytes", int, "counter", "links", "Data received over the link",
+          _xgmi(700, "READ")),
+    Field("link_bytes_per_second", float, "gauge", "links", "The link's traffic, both ways",
           tuple(dcgm(number, f"NVLINK_BANDWIDTH_L{link}", f"NVLINK_THROUGHPUT_L{link}",
                      unit=THOUSAND_KIB_PER_SECOND, link=link)
                 for link, number in enumerate(_LINK_TRAFFIC_IDS))),
-    Field("link_crc_errors", int, "counter", "links", "Its CRC errors",
+    Field("link_crc_errors", int, "counter", "links", "The link's CRC errors",
           (dcgm(497, "NVLINK_ERROR_DL_CRC", "NVLINK_CRC_ERROR_TOTAL", link=0),
            dcgm(787, "NVSWITCH_LINK_CRC_ERRORS", "NVSWITCH_LINK_CRC_ERROR_TOTAL"))),
-    Field("link_recovery_errors", int, "counter", "links", "Its recoveries",
+    Field("link_recovery_errors", int, "counter", "links", "The link's recoveries",
           (dcgm(498, "NVLINK_ERROR_DL_RECOVERY", "NVLINK_RECOVERY_TOTAL", link=0),
            dcgm(785, "NVSWITCH_LINK_RECOVERY_ERRORS", "NVSWITCH_LINK_RECOVERY_ERROR_TOTAL"))),
-    Field("link_replay_errors", int, "counter", "links", "Its replays",
+    Field("link_replay_errors", int, "counter", "links", "The link's replays",
           (dcgm(499, "NVLINK_ERROR_DL_REPLAY", "NVLINK_REPLAY_TOTAL", link=0),
            dcgm(784, "NVSWITCH_LINK_REPLAY_ERRORS", "NVSWITCH_LINK_REPLAY_ERROR_TOTAL"))),
     Field("link_rx_errors", int, "counter", "links", "NVLink5: packets received with errors"),
     Field("link_symbol_errors", int, "counter", "links", "NVLink5: symbol errors"),
-    Field("link_recoveries_successful", int, "counter", "links", "NVLink5: times it came back"),
-    Field("link_recoveries_failed", int, "counter", "links", "NVLink5: times it stayed down"),
+    Field("link_recoveries_successful", int, "counter", "links",
+          "Times that the NVLink5 link went down and came back"),
+    Field("link_recoveries_failed", int, "counter", "links",
+          "Times that the NVLink5 link went down and stayed down"),
 
     Field("process_memory_bytes", int, "gauge", "processes", "GPU memory that a process holds"),
-    Field("process_util_percent", float, "gauge", "processes", "Share of time its kernels ran"),
+    Field("process_util_percent", float, "gauge", "processes",
+          "Share of time that a process's kernels ran"),
     Field("process_memory_util_percent", float, "gauge", "processes",
-          "Share of time that it kept memory busy"),
-    Field("process_compute_units", int, "gauge", "processes", "Compute units that it occupies"),
+          "Share of time that a process kept memory busy"),
+    Field("process_compute_units", int, "gauge", "processes",
+          "Compute units that a process occupies"),
 )
 # fmt: on
 
 CATALOG = {field.name: field for field in FIELDS}
+"""This maps each field's name to the field."""
 
 _NARROW_SETS = {
     "default": ("default", "errors"),
@@ -365,8 +383,9 @@ SETS = {
     name: tuple(field.name for field in FIELDS if field.set in narrow)
     for name, narrow in _NARROW_SETS.items()
 }
+"""This maps the name of each set, such as `default`, to the names of its fields."""
 
-# The bits of clock_event_reasons, under the names that dcgm-exporter gives them.
+# These are the bits of clock_event_reasons, under the names that dcgm-exporter gives them.
 CLOCK_EVENT_BITS = {
     "gpu_idle": 0x1,
     "clocks_setting": 0x2,

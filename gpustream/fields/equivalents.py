@@ -1,7 +1,8 @@
-"""More of DCGM's fields that gpustream can give with no host engine, each from one of its own.
+"""Lists further DCGM fields that gpustream can supply from its own fields, with no host engine.
 
-These names are no aliases: a `dcgm` source passes them through under DCGM's name and unit. They
-serve to read dcgm-exporter's counters files, and what DCGM's tools have recorded.
+These names are not aliases in a pipeline, because a `dcgm` source passes them through with DCGM's
+name and unit. They are used to read dcgm-exporter's counters files, and the recordings of DCGM's
+tools.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from gpustream.fields.catalog import CATALOG
 from gpustream.fields.field import HERTZ, NANOSECONDS, RATIO, Alias, Field, dcgm
 
 NO_ID = 0
-"""Stands for the id of a field that is only ever looked up by its name."""
+"""This stands in for the id of a DCGM field that is only ever looked up by its name."""
 _MOST_LINKS = 18
 
 # DCGM 4.7 added fields in base units, and dcgm-exporter 4.9 serves those by default.
@@ -39,18 +40,21 @@ HEALTH_FIELDS = {
     "sram_threshold_exceeded": dcgm(346, "THRESHOLD_SRM", "SRAM_EXCEEDED"),
     "memory_unrepairable": dcgm(1507, "MEMORY_UNREPAIRABLE_FLAG", "MEMORY_UNREPAIRABLE"),
 }
-"""The default rules need these, so a `dcgm` source gives them under gpustream's names as well."""
+"""The default rules need these fields, so a `dcgm` source gives them under gpustream's names
+too."""
 UTIL_RATIO = dcgm(NO_ID, "GPU_UTIL_RATIO", unit=RATIO)
-"""DCGM 4.7's meaning of a name that in 4.6, and so in the catalog, is a percentage."""
+"""In DCGM 4.7 this name means a ratio. In 4.6, and so in the catalog, it means a percentage."""
 
 
 def _base_unit_aliases() -> Iterator[tuple[str, Alias]]:
-    for name, own in _IN_BASE_UNITS.items():
+    """Yield gpustream's name and DCGM's alias for each field that DCGM 4.7 added in base units."""
+    for name, field_name in _IN_BASE_UNITS.items():
         unit = {"HERTZ": HERTZ, "RATIO": RATIO}.get(name.rpartition("_")[2])
-        yield own, dcgm(NO_ID, name, unit=unit)
+        yield field_name, dcgm(NO_ID, name, unit=unit)
 
 
 def _other_aliases() -> Iterator[tuple[str, Alias]]:
+    """Yield gpustream's name and DCGM's alias for each of the remaining equivalents."""
     yield from ((row.name, row.aliases[0]) for row in nvidia_details.ROWS)
     yield from HEALTH_FIELDS.items()
     # NVML answers these from the counters that it has for the two older violation times.
@@ -59,33 +63,36 @@ def _other_aliases() -> Iterator[tuple[str, Alias]]:
     yield "sync_boost_throttle_seconds", dcgm(1421, f"{reason}_SYNC_BOOST_NS", unit=NANOSECONDS)
     yield "interconnect_tx_bytes", dcgm(1201, "NVLINK_COUNT_TX_BYTES", "NVLINK_TX_BYTES_TOTAL")
     yield "interconnect_rx_bytes", dcgm(1203, "NVLINK_COUNT_RX_BYTES", "NVLINK_RX_BYTES_TOTAL")
-    for own, kind in (("crc", "CRC_FLIT"), ("replay", "REPLAY"), ("recovery", "RECOVERY")):
+    for field_name, kind in (("crc", "CRC_FLIT"), ("replay", "REPLAY"), ("recovery", "RECOVERY")):
         for link in range(_MOST_LINKS):
             names = f"NVLINK_{kind}_ERROR_COUNT_L{link}", f"NVLINK_{kind}_ERROR_L{link}_TOTAL"
-            yield f"link_{own}_errors", dcgm(NO_ID, *names, link=link)
+            yield f"link_{field_name}_errors", dcgm(NO_ID, *names, link=link)
 
 
 def _by_name(aliases: Iterator[tuple[str, Alias]]) -> dict[str, tuple[Field, Alias]]:
+    """Index fields with their aliases by each DCGM name, in lower case, and by DCGM id."""
     return {
-        name.lower(): (CATALOG[own], alias)
-        for own, alias in aliases
+        name.lower(): (CATALOG[field_name], alias)
+        for field_name, alias in aliases
         for name in (*alias.names, *([str(alias.id)] if alias.id != NO_ID else []))
     }
 
 
 BASE_UNITS = _by_name(_base_unit_aliases())
-"""The fields that came with DCGM 4.7, by their names in lower case."""
+"""This holds the fields that DCGM 4.7 added, by their names in lower case."""
 _ALL = BASE_UNITS | _by_name(_other_aliases())
 
 
 def find(name: str | int) -> tuple[Field, Alias] | None:
-    """Return the field that gives the value of this DCGM name or id, and DCGM's form of it."""
+    """Return the field that has the value of this DCGM name or id, with DCGM's alias for it."""
     return _ALL.get(str(name).strip().lower())
 
 
 def of(field: Field) -> tuple[Alias, ...]:
-    return tuple(dict.fromkeys(alias for own, alias in _ALL.values() if own is field))
+    """Return the DCGM fields that this module lists as equivalent to one of gpustream's."""
+    return tuple(dict.fromkeys(alias for match, alias in _ALL.values() if match is field))
 
 
 def names() -> list[str]:
+    """Return the names of all the DCGM fields that this module lists."""
     return [name.upper() for name in _ALL if not name.isdecimal()]

@@ -1,4 +1,4 @@
-"""The fields of gpustream's samples about itself, on the entity `component`."""
+"""Lists the fields of the agent's samples about itself, whose entity is `component`."""
 
 from gpustream.records import Value
 
@@ -21,14 +21,16 @@ INTERNAL_COUNTERS = (
     *("polls_missed", "lines_left_out"),
     *("dead_letters_deleted", "unclean_stops", "slow_saves", "downtime_seconds"),
 )
+"""These internal fields are counters, which only rise."""
 INTERNAL_FIELDS: dict[str, type[Value]] = {
     **dict.fromkeys(_INTEGERS, int),
     **dict.fromkeys(_FLOATS, float),
     **dict.fromkeys(_TEXTS, str),
 }
+"""This maps each of the agent's own fields to its type."""
 
 CYCLE_FIELDS: dict[str, type[Value]] = {
     "cyclic": int,
     **dict.fromkeys(("cycle_period_seconds", "cycle_strength", "cycle_peak"), float),
 }
-"""What the `cycle` transform adds."""
+"""This maps each field that the `cycle` transform adds to its type."""

@@ -1,4 +1,4 @@
-"""Finds fields by gpustream's, DCGM's or RDC's name, and types the derived ones."""
+"""Finds fields by gpustream's, DCGM's or RDC's names, and gives the types of derived fields."""
 
 import difflib
 from collections.abc import Callable, Iterable
@@ -19,6 +19,7 @@ _LONGEST_DERIVED_NAME = 200
 
 
 def _index() -> dict[str, tuple[Field, Alias | None]]:
+    """Map every name and DCGM id, in lower case, to its field and to the alias that it is from."""
     index: dict[str, tuple[Field, Alias | None]] = {}
     for field in FIELDS:
         index[field.name] = field, None
@@ -34,18 +35,21 @@ _INDEX = _index()
 
 
 def names() -> list[str]:
-    """Every name that selects one field, ids aside."""
+    """Return every name of a field in the catalog, including DCGM's and RDC's but not their ids."""
     aliases = (alias for field in FIELDS for alias in field.aliases)
     return [*CATALOG, *(name for alias in aliases for name in alias.names)]
 
 
 def find(name: str | int) -> tuple[Field, Alias | None] | None:
-    """The field of this name or DCGM id, and the alias that matched if it is a foreign one."""
+    """Return the field that has this name or DCGM id, or None if there is none.
+
+    The field comes with the alias that matched, which is None for gpustream's own name.
+    """
     return _INDEX.get(str(name).strip().lower())
 
 
 def canonical(name: str) -> str:
-    """gpustream's own spelling of a field. Names from outside the catalog stay as they are."""
+    """Return gpustream's spelling of a field's name. An unknown name is returned unchanged."""
     if found := find(name):
         return found[0].name
     is_known = value_type(name.lower()) or outside.may_be_dcgms(name)
@@ -53,11 +57,12 @@ def canonical(name: str) -> str:
 
 
 def expand(
-    selection: Iterable[str | int], dcgms: Callable[[str], str | None] | None = None
+    selection: Iterable[str | int], find_dcgm_field: Callable[[str], str | None] | None = None
 ) -> tuple[str, ...]:
-    """The fields that names and sets stand for, each once.
+    """Return the fields that these names and sets stand for, each once, or raise UnknownName.
 
-    `dcgms` names a DCGM field from outside the catalog, where a host engine could supply it.
+    If a host engine can supply DCGM fields from outside the catalog, `find_dcgm_field` returns the
+    name in samples of such a field, or None if DCGM does not have it.
     """
     chosen: dict[str, None] = {}
     for name in (part for names in selection for part in str(names).split(",")):
@@ -67,11 +72,15 @@ def expand(
             chosen[found[0].name] = None
         elif outside.why_left_out(name):
             raise UnknownName(f"unknown field {name!r}; {suggestion(name)}")
-        elif outside.event_for(name):  # which every watch of a source brings
+        elif outside.event_for(name):  # A source gives its events with any watch.
             chosen["up"] = None
-        elif dcgms and outside.may_be_dcgms(name) and (own := dcgms(folded)):
-            chosen[own] = None
-        elif dcgms and outside.may_be_dcgms(name):
+        elif (
+            find_dcgm_field
+            and outside.may_be_dcgms(name)
+            and (dcgm_name := find_dcgm_field(folded))
+        ):
+            chosen[dcgm_name] = None
+        elif find_dcgm_field and outside.may_be_dcgms(name):
             raise UnknownName(f"unknown field {name!r}; this version of DCGM does not have it")
         else:
             raise UnknownName(f"unknown field {name!r}; {suggestion(name)}")
@@ -79,8 +88,8 @@ def expand(
 
 
 def require_pace(fields: Iterable[str], interval: float, drivers: Iterable[str]) -> None:
-    """ValueError if the hardware cannot give one of these fields that often."""
-    if set(drivers) == {"amdsmi"}:  # which has none of them
+    """Raise ValueError if the hardware cannot supply one of these fields at this interval."""
+    if set(drivers) == {"amdsmi"}:  # amdsmi has no profiling fields.
         return
     slow = (name for name in fields if name in SETS["profiling"] or name.startswith("dcgm_fi_prof"))
     if interval < LEAST_PROFILING_INTERVAL and (name := next(slow, None)):
@@ -91,6 +100,7 @@ def require_pace(fields: Iterable[str], interval: float, drivers: Iterable[str])
 
 
 def suggestion(name: str) -> str:
+    """Return the end of an error message about an unknown field, which says what to use instead."""
     if event := outside.event_for(name):
         return f"gpustream gives it as the event `{event}`"
     if why := outside.why_left_out(name):
@@ -99,34 +109,34 @@ def suggestion(name: str) -> str:
         if meant := misspelt_dcgm_name(name):
             return f"did you mean {meant!r}?"
         found = equivalents.find(name)
-        own_name = f"but has the same as {found[0].name}" if found else f"and {SEE_CATALOG}"
-        return (
-            f"gpustream has none by this name, {own_name}; a `dcgm` source can watch any of DCGM's"
-        )
+        advice = f"but has the same as {found[0].name}" if found else f"and {SEE_CATALOG}"
+        return f"gpustream has none by this name, {advice}; a `dcgm` source can watch any of DCGM's"
     if name.lower().startswith(("dcgm_", "rdc_")) and not closest(name, names(), cutoff=0.9):
         return f"gpustream has none by this name, and {SEE_CATALOG}"
-    own = [*CATALOG, *SETS]
-    return hint(name, own if closest(name, own, cutoff=0.75) else [*own, *names()], SEE_CATALOG)
+    choices = [*CATALOG, *SETS]
+    if not closest(name, choices, cutoff=0.75):
+        choices += names()
+    return hint(name, choices, SEE_CATALOG)
 
 
 def misspelt_dcgm_name(name: str) -> str | None:
-    """Return the name of DCGM's that this one is a slip for, if it plainly is one.
+    """Return the DCGM name that this name is clearly a misspelling of, or None.
 
-    DCGM has about a thousand names, many a letter or a word apart, and gpustream does not know them
-    all. So a slip is only a misplaced underscore, or one word that is nearly the known name's and
-    is in no name that gpustream knows.
+    DCGM has about a thousand names, many of them a letter or a word apart, and gpustream does not
+    know them all. So only two mistakes count: a misplaced underscore, and one word that is close to
+    the known name's word and occurs in no known name.
     """
     every = (*names(), *equivalents.names(), *outside.event_names())
-    known = {one: one.split("_") for one in every if one.startswith("DCGM_")}
+    known = {full: full.split("_") for full in every if full.startswith("DCGM_")}
     vocabulary = {word for words in known.values() for word in words}
     if (name := name.strip().upper()) in known:
         return None
     words = name.split("_")
-    for candidate, own in known.items():
-        if "".join(own) == "".join(words):
+    for candidate, known_words in known.items():
+        if "".join(known_words) == "".join(words):
             return candidate
-        differing = [pair for pair in zip(words, own, strict=False) if pair[0] != pair[1]]
-        if len(own) == len(words) and len(differing) == 1:
+        differing = [pair for pair in zip(words, known_words, strict=False) if pair[0] != pair[1]]
+        if len(known_words) == len(words) and len(differing) == 1:
             typed, meant = differing[0]
             is_near = difflib.SequenceMatcher(None, typed, meant).ratio() >= 0.75
             if is_near and typed.isalpha() and typed not in vocabulary:
@@ -136,7 +146,10 @@ def misspelt_dcgm_name(name: str) -> str | None:
 
 @lru_cache(maxsize=4096)
 def value_type(name: str) -> type[Value] | None:
-    """The type of a catalog field or of one derived from it; None for any other name."""
+    """Return the type of a known field, or of a derived field such as `energy_joules_rate`.
+
+    The result is None for any other name.
+    """
     if name in CATALOG:
         return CATALOG[name].type
     if name in INTERNAL_FIELDS:

@@ -1,8 +1,8 @@
-"""The finer details of an NVIDIA GPU, which dcgm-exporter's counters files often ask for.
+"""Lists the detailed fields of an NVIDIA GPU that dcgm-exporter's counters files often ask for.
 
-Each row names the field of DCGM's that it equals. In a pipeline those names are no aliases, because
-a `dcgm` source passes them through as they are, in DCGM's units. So the catalog takes the rows
-without them, and `equivalents` keeps them for the counters files.
+Each row names the DCGM field that it equals. Those names are not aliases in a pipeline, because a
+`dcgm` source passes them through unchanged, in DCGM's units. So the catalog takes the rows without
+the names, and `equivalents` keeps the names for the counters files.
 """
 
 from collections.abc import Iterator
@@ -11,8 +11,9 @@ from fractions import Fraction
 
 from gpustream.fields.field import MIB, NANOSECONDS, RATIO, Field, Unit, dcgm
 
-# Where in the GPU an error was, with DCGM's abbreviation and its ids for the corrected errors
-# since the driver loaded and ever. The ids for uncorrectable errors are one higher.
+# Each row is a place in the GPU where errors are counted. It has DCGM's abbreviation, and DCGM's
+# ids for the corrected errors since the driver loaded and over the GPU's life. The ids for
+# uncorrectable errors are one higher.
 _ECC_LOCATIONS = (
     ("l1", "the L1 cache", "L1", 314, 324),
     ("l2", "the L2 cache", "L2", 316, 326),
@@ -26,6 +27,7 @@ _ECC_LOCATIONS = (
 
 
 def _ecc_by_location() -> Iterator[Field]:
+    """Yield the four ECC counters of each place in the GPU."""
     for location, where, short, volatile_id, aggregate_id in _ECC_LOCATIONS:
         for offset, (kind, bits) in enumerate((("correctable", "SBE"), ("uncorrectable", "DBE"))):
             name, about = f"ecc_{location}_{kind}", f"{kind.title()} errors in {where}"
@@ -39,43 +41,55 @@ def _ecc_by_location() -> Iterator[Field]:
 
 
 def _count(name: str, about: str, number: int, *names: str) -> Field:
+    """Make an integer counter, with its DCGM id and names."""
     return Field(name, int, "counter", "all", about, (dcgm(number, *names),))
 
 
 def _gauge(name: str, about: str, number: int, *names: str) -> Field:
+    """Make a gauge, with its DCGM id and names. Only watts and degrees have fractions."""
     kind = float if name.endswith(("_watts", "_celsius")) else int
     return Field(name, kind, "gauge", "all", about, (dcgm(number, *names),))
 
 
 def _flag(name: str, about: str, number: int, *names: str) -> Field:
+    """Make a field that is 0 or 1, with its DCGM id and names."""
     return Field(name, int, "flag", "all", about, (dcgm(number, *names),))
 
 
 def _code(name: str, about: str, number: int, *names: str) -> Field:
+    """Make a field whose number is a code or an id, with its DCGM id and names."""
     return Field(name, int, "fact", "all", about, (dcgm(number, *names),))
 
 
 def _text(name: str, about: str, number: int, *names: str) -> Field:
+    """Make a field whose value is text, with its DCGM id and names."""
     return Field(name, str, "fact", "all", about, (dcgm(number, *names),))
 
 
 def _bar1(part: str, about: str, number: int) -> Field:
+    """Make the gauge for the total, used or free part of the BAR1 window."""
     alias = dcgm(number, f"BAR1_{part.upper()}", unit=MIB)
     return Field(f"bar1_{part}_bytes", int, "gauge", "all", about, (alias,), ("mig",))
 
 
 def _throttled(name: str, about: str, number: int, dcgm_name: str) -> Field:
+    """Make a counter of the time that clocks were held down, with its DCGM id and name."""
     alias = dcgm(number, dcgm_name, unit=NANOSECONDS)
     return Field(f"{name}_throttle_seconds", float, "counter", "all", about, (alias,))
 
 
 def _bit_errors(kind: str, about: str, number: int) -> tuple[Field, Field]:
+    """Make the two fields of an NVLink5 bit error rate: as a percentage, and as NVML packs it."""
     old, new = f"NVLINK_COUNT_{kind.upper()}_BER", f"NVLINK_{kind.upper()}_BER"
     share = dcgm(number + 1, f"{old}_FLOAT", f"{new}_RATIO", unit=RATIO)
     return (
         Field(f"nvlink_{kind}_bit_error_percent", float, "gauge", "all", about, (share,)),
         _code(
-            f"nvlink_{kind}_bit_error_code", "That rate as NVML packs it", number, old, f"{new}_RAW"
+            f"nvlink_{kind}_bit_error_code",
+            f"NVLink5's {kind} bit error rate, as NVML packs it",
+            number,
+            old,
+            f"{new}_RAW",
         ),
     )
 
@@ -85,13 +99,13 @@ _SPARE_ROWS = {"max": "all", "high": "most", "partial": "some", "low": "few", "n
 # fmt: off
 ROWS = (
     _bar1("total", "The window through which the host and other devices reach the memory", 90),
-    _bar1("used", "The part of that window that is mapped", 92),
-    _bar1("free", "The part of that window that is not mapped", 93),
+    _bar1("used", "The part of the BAR1 window that is mapped", 92),
+    _bar1("free", "The part of the BAR1 window that is not mapped", 93),
 
     _gauge("video_clock_mhz", "Clock of the video engines", 102, "VIDEO_CLOCK"),
     _gauge("sm_application_clock_mhz", "The SM clock that applications are set to run at",
            110, "APP_SM_CLOCK"),
-    _gauge("memory_application_clock_mhz", "The memory clock that they are set to run at",
+    _gauge("memory_application_clock_mhz", "The memory clock that applications are set to run at",
            111, "APP_MEM_CLOCK"),
     _gauge("sm_max_clock_mhz", "The highest SM clock", 113, "MAX_SM_CLOCK"),
     _gauge("memory_max_clock_mhz", "The highest memory clock", 114, "MAX_MEM_CLOCK"),
@@ -99,9 +113,9 @@ ROWS = (
     _flag("auto_boost_enabled", "Clocks may rise above the application clocks",
           120, "AUTOBOOST", "CLOCKS_AUTOBOOST_MODE"),
 
-    _gauge("memory_max_operating_temperature_celsius", "The highest for the memory to work at",
+    _gauge("memory_max_operating_temperature_celsius", "The memory's highest working temperature",
            151, "MEM_MAX_OP_TEMP", "MEMORY_MAX_OP_TEMP_CELSIUS"),
-    _gauge("max_operating_temperature_celsius", "The highest for the core to work at",
+    _gauge("max_operating_temperature_celsius", "The core's highest working temperature",
            152, "GPU_MAX_OP_TEMP", "GPU_MAX_OP_TEMP_CELSIUS"),
     _gauge("temperature_margin_celsius", "Degrees left before the nearest limit: T.Limit",
            153, "GPU_TEMP_LIMIT", "GPU_TEMP_MARGIN_CELSIUS"),
@@ -168,18 +182,22 @@ ROWS = (
     ),
 
     _gauge("c2c_links", "Links to a Grace CPU", 285, "C2C_LINK_COUNT", "C2C_LINK_QUANTITY"),
-    _flag("c2c_link_active", "The first of them is up", 286, "C2C_LINK_STATUS"),
-    Field("c2c_link_peak_bytes_per_second", float, "gauge", "all", "Its greatest bandwidth",
+    _flag("c2c_link_active", "The first link to a Grace CPU is up", 286, "C2C_LINK_STATUS"),
+    Field("c2c_link_peak_bytes_per_second", float, "gauge", "all",
+          "The greatest bandwidth of a link to a Grace CPU",
           (dcgm(287, "C2C_MAX_BANDWIDTH", unit=Unit("MB/s", Fraction(10**6))),)),
-    _flag("c2c_link_low_power", "It is in its low power state", 1403, "C2C_LINK_POWER_STATE"),
-    _count("c2c_crc_errors", "Its CRC errors", 1400, "C2C_LINK_ERROR_INTR"),
-    _count("c2c_replays", "Its replays", 1401, "C2C_LINK_ERROR_REPLAY"),
-    _count("c2c_repeated_replays", "Its back-to-back replays", 1402, "C2C_LINK_ERROR_REPLAY_B2B"),
+    _flag("c2c_link_low_power", "The link to a Grace CPU is in its low power state",
+          1403, "C2C_LINK_POWER_STATE"),
+    _count("c2c_crc_errors", "CRC errors on the link to a Grace CPU", 1400, "C2C_LINK_ERROR_INTR"),
+    _count("c2c_replays", "Replays on the link to a Grace CPU", 1401, "C2C_LINK_ERROR_REPLAY"),
+    _count("c2c_repeated_replays", "Back-to-back replays on the link to a Grace CPU",
+           1402, "C2C_LINK_ERROR_REPLAY_B2B"),
 
     _text("fabric_cluster_uuid", "The NVLink domain that the GPU is in",
           172, "FABRIC_CLUSTER_UUID"),
-    _code("fabric_clique_id", "Its partition of that domain", 173, "FABRIC_CLIQUE_ID"),
-    _code("fabric_health_verdict", "1 healthy, 2 unhealthy, 3 of limited capacity",
+    _code("fabric_clique_id", "The GPU's partition of its NVLink domain",
+          173, "FABRIC_CLIQUE_ID"),
+    _code("fabric_health_verdict", "The fabric is 1 healthy, 2 unhealthy, 3 of limited capacity",
           175, "FABRIC_HEALTH_SUMMARY"),
     _text("platform_guid", "The GPU's InfiniBand GUID in an NVL rack",
           571, "PLATFORM_INFINIBAND_GUID"),
@@ -204,10 +222,11 @@ ROWS = (
     _code("minor_number", "The N of /dev/nvidiaN", 55, "MINOR_NUMBER", "GPU_MINOR_NUMBER"),
     _code("pci_combined_id", "The PCI device id times 65536, plus the vendor's",
           58, "PCI_COMBINED_ID"),
-    _code("pci_subsystem_id", "The PCI subsystem's id, in the same form", 59, "PCI_SUBSYS_ID"),
+    _code("pci_subsystem_id", "The PCI subsystem's device id times 65536, plus its vendor's",
+          59, "PCI_SUBSYS_ID"),
     _code("cuda_driver_version", "The newest CUDA that the driver runs: 12080 is 12.8",
           5, "_CUDA_DRIVER_VERSION"),
-    _code("cuda_compute_capability", "The major number times 65536, plus the minor",
+    _code("cuda_compute_capability", "Compute capability: major times 65536, plus minor",
           63, "CUDA_COMPUTE_CAPABILITY", "_CUDA_GPU_COMPUTE_CAPABILITY"),
     _code("inforom_checksum", "The checksum of the InfoROM's settings",
           83, "INFOROM_CONFIG_CHECK", "INFOROM_CHECKSUM"),
@@ -222,6 +241,8 @@ ROWS = (
         for n in range(4)
     ),
 )
+"""These are the fields with their DCGM names, for `equivalents`."""
 # fmt: on
 
 FIELDS = tuple(replace(row, aliases=()) for row in ROWS)
+"""These are the same fields without their DCGM names, for the catalog."""

@@ -1,4 +1,4 @@
-"""The fields of DCGM and RDC that have no row in the catalog, and why."""
+"""Lists the fields of DCGM and RDC that are not in the catalog: they are events, or left out."""
 
 import re
 
@@ -35,19 +35,24 @@ _OF_DCGM = re.compile(r"dcgm_fi_[a-z0-9_]{1,100}|[1-9][0-9]{0,3}")
 
 
 def event_for(name: str) -> str | None:
-    """The event that this field's samples are given as."""
+    """Return the name of the event that gpustream gives in place of this field, or None."""
     return _EVENTS.get(name.strip().lower())
 
 
 def event_names() -> list[str]:
+    """Return the names of the DCGM and RDC fields that gpustream gives as events."""
     return [name.upper() for name in _EVENTS if not name.isdecimal()]
 
 
 def why_left_out(name: str) -> str | None:
+    """Return why gpustream does not offer this DCGM or RDC field, if it is left out on purpose."""
     name = name.strip().lower()
     return next((why for names, why in _LEFT_OUT.items() if re.fullmatch(names, name)), None)
 
 
 def may_be_dcgms(name: str) -> bool:
-    """Whether a host engine could have a field of this name or id. Only it can tell."""
+    """Return whether a name or id has the form of a DCGM field.
+
+    Only a host engine can tell whether such a field exists.
+    """
     return bool(_OF_DCGM.fullmatch(name.strip().lower()))

@@ -1,4 +1,4 @@
-"""Fields and GPUs as RDC has them, for its Prometheus plugin and its REST API."""
+"""Presents fields and GPUs as AMD's RDC does, to replace its Prometheus plugin and REST API."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -13,11 +13,14 @@ DEFAULT_FIELDS = (
     *("RDC_FI_GPU_CLOCK", "RDC_FI_GPU_UTIL", "RDC_FI_GPU_TEMP", "RDC_FI_PROF_ACTIVE_CYCLES"),
     *("RDC_FI_PROF_ACTIVE_WAVES", "RDC_FI_PROF_OCCUPANCY_PERCENT"),
 )
-"""The Prometheus plugin's."""
+"""RDC's Prometheus plugin serves these fields by default."""
 
 
 class RdcField(NamedTuple):
-    """With neither a field nor an event, it is one that gpustream leaves out."""
+    """This is one of RDC's fields, with the field or event of gpustream's that supplies it.
+
+    If it has neither, gpustream leaves it out.
+    """
 
     name: str
     field: Field | None
@@ -25,12 +28,15 @@ class RdcField(NamedTuple):
     event: str | None
 
     def value(self, sample: Record, parts: Iterable[Record]) -> Value | None:
-        """In RDC's unit and type. `parts` are the samples of that GPU's links."""
+        """Return the field's value in RDC's unit and type, or None if the sample lacks it.
+
+        `parts` are the samples of the same GPU's links.
+        """
         if not (self.field and self.alias):
             return None
         if self.alias.link is not None:
-            own = (part for part in parts if part.tags.get("link_id") == str(self.alias.link))
-            sample = next(own, sample)
+            of_link = (part for part in parts if part.tags.get("link_id") == str(self.alias.link))
+            sample = next(of_link, sample)
         value = sample.values.get(self.field.name)
         if self.field.name == "gfx_target" and isinstance(value, str):
             return int(value.removeprefix("gfx"), 16)
@@ -40,24 +46,30 @@ class RdcField(NamedTuple):
         return value if self.field.set == "profiling" else round(value)
 
     def is_about(self, event: Record) -> bool:
+        """Return whether an event record is what this RDC field reports."""
         is_start = event.tags.get("code") == "begun"
         return event.tags.get("event") == self.event and is_start == ("PRE_RESET" in self.name)
 
 
 def find(name: str) -> RdcField:
-    """Raises ValueError."""
-    own = name.strip().upper()
-    field, alias = lookup.find(own) or (None, None)
-    event = outside.event_for(own)
-    if own.startswith("RDC_") and (alias or event or outside.why_left_out(own)):
-        return RdcField(own, field, alias, event)
-    match = closest(own, (one for one in lookup.names() if one.startswith("RDC_")), cutoff=0.7)
+    """Return the RDC field with this name, or raise ValueError with a suggestion."""
+    upper = name.strip().upper()
+    field, alias = lookup.find(upper) or (None, None)
+    event = outside.event_for(upper)
+    if upper.startswith("RDC_") and (alias or event or outside.why_left_out(upper)):
+        return RdcField(upper, field, alias, event)
+    match = closest(
+        upper, (known for known in lookup.names() if known.startswith("RDC_")), cutoff=0.7
+    )
     advice = f"; did you mean {match}?" if match else ""
     raise ValueError(f"{shorten(name, 60)!r} is not a field of RDC's{advice}")
 
 
 def gpu_indexes(devices: Iterable[dict[str, str]]) -> dict[tuple[str, str], int]:
-    """By host and id. On a node with both vendors, NVIDIA's are numbered on from AMD's."""
+    """Return a unique index on its host for each GPU, by host and id.
+
+    On a node with both vendors, NVIDIA's GPUs are numbered after AMD's.
+    """
     gpus = sorted(
         (tags["host"], tags.get("vendor") != "amd", _index(tags), tags["id"])
         for tags in devices
@@ -67,10 +79,11 @@ def gpu_indexes(devices: Iterable[dict[str, str]]) -> dict[tuple[str, str], int]
     ends: dict[str, int] = {}
     taken = set()
     for host, is_other, index, identity in gpus:
-        if (host, identity) in indexes:  # seen through two drivers
+        if (host, identity) in indexes:  # The same GPU has been seen through two drivers.
             continue
-        index += ends.get(host, 0) if is_other else 0
-        while (host, index) in taken:  # one that has gone keeps its old index
+        if is_other:
+            index += ends.get(host, 0)
+        while (host, index) in taken:  # A lost GPU keeps its old index, so two can collide.
             index += 1
         taken.add((host, index))
         indexes[host, identity] = index

@@ -1,8 +1,11 @@
-"""Ties a state folder to its pipeline file. Every call here blocks.
+"""Records which pipeline file a state folder belongs to, and checks that at each start.
 
-The default folder goes by the file's name, so two files can come to the same one, and a file that
-is renamed comes to a new one. The first would send one pipeline's backlog to the other's servers,
-and the second would forget what is firing. So each folder has a note of the file that it is for.
+The default state folder is named after the pipeline file. So two files with the same name get the
+same folder, which would send one pipeline's backlog to the other's servers. And a renamed file gets
+a new folder, which would forget the alerts that are firing. To catch both cases, each folder has an
+owner.json that describes its pipeline file.
+
+Every call here blocks.
 """
 
 import contextlib
@@ -20,7 +23,7 @@ from gpustream import places
 from gpustream.config.model import PipelineConfig
 from gpustream.options import Secret
 from gpustream.storage.database import FAILURES, Database, StateRefused
-from gpustream.storage.disk import OWNER_FILE
+from gpustream.storage.disk_writer import OWNER_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +39,7 @@ class _Owner(msgspec.Struct, tag_field="v", tag=1):
 
 
 def conflict(config: PipelineConfig) -> str | None:
-    """Return why this pipeline may not use its state folder, if that is another file's."""
+    """Return an error message if the state folder belongs to another pipeline file."""
     folder, this_file = config.state_dir, _describe(config)
     if not folder or not this_file or not (owner := _read(folder)) or owner.name != this_file.name:
         # Pipelines with different names share a folder only if the user set `state_dir` so.
@@ -56,13 +59,15 @@ def conflict(config: PipelineConfig) -> str | None:
 
 
 def prepare(config: PipelineConfig) -> str | None:
-    """Raise StateRefused if the folder is another file's. After a rename, move the old folder here.
+    """Check the state folder before it is opened, and move it here if the pipeline was renamed.
 
-    Return what to tell the user if a file that has gone has left alerts or a backlog behind.
+    This raises StateRefused if the folder belongs to another pipeline file. It returns a warning if
+    a pipeline file that no longer exists has left firing alerts or a backlog in another folder.
     """
     if problem := conflict(config):
         raise StateRefused(problem)
-    folder, this_file, left_behind = config.state_dir, _describe(config), None
+    folder, this_file = config.state_dir, _describe(config)
+    left_behind = None
     with contextlib.suppress(OSError):  # The store reports a folder that cannot be used.
         if folder and this_file and not (folder / "lock").exists():
             for other, owner in _other_default_folders(config, folder):
@@ -84,7 +89,7 @@ def prepare(config: PipelineConfig) -> str | None:
 
 
 def record(config: PipelineConfig) -> None:
-    """Note in the state folder that it is this file's."""
+    """Write owner.json, which marks the state folder as belonging to this pipeline file."""
     folder, this_file = config.state_dir, _describe(config)
     if folder and this_file and this_file != _read(folder):
         with contextlib.suppress(OSError):  # `storage_down` reports a disk that fails.
@@ -93,6 +98,7 @@ def record(config: PipelineConfig) -> None:
 
 
 def _describe(config: PipelineConfig) -> _Owner | None:
+    """Return what owner.json should hold for this pipeline, or None if it has no file."""
     if not (file := config.file):
         return None
     path = str(file.path).encode(errors="replace").decode()
@@ -101,24 +107,28 @@ def _describe(config: PipelineConfig) -> _Owner | None:
 
 
 def _digest(options: Any) -> str:
-    # A webhook's URL is all that tells it from another, and unlike a password cannot be guessed.
+    """Return a hash of a sink's options, by which the sink is recognised after a rename."""
+    # A webhook's secret URL is included, because nothing else tells one webhook from another.
+    # Unlike a password, a URL is too long to be guessed from its digest.
     url = getattr(options, "url", None)
     facts = dataclasses.asdict(options), url.reveal() if isinstance(url, Secret) else None
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def _has_unfinished(folder: Path) -> bool:
-    """Return whether a state that no agent is using has firing alerts or a backlog."""
-    database = Database(folder)
+    """Return whether a state folder that no agent is using holds firing alerts or a backlog.
+
+    The folder is another pipeline's, so nothing in it is changed.
+    """
     try:
-        return database.open()[0].get("alerts", b"[]") != b"[]" or any(folder.glob("spool/*/*"))
+        state = Database(folder).read_only()
+        return state.get("alerts", b"[]") != b"[]" or any(folder.glob("spool/*/*"))
     except (StateRefused, *FAILURES):
         return False
-    finally:
-        database.close()
 
 
 def _read(folder: Path) -> _Owner | None:
+    """Return the contents of a folder's owner.json, or None if that is missing or invalid."""
     try:
         return msgspec.json.decode((folder / OWNER_FILE).read_bytes(), type=_Owner)
     except (OSError, msgspec.MsgspecError, UnicodeDecodeError):
@@ -126,7 +136,7 @@ def _read(folder: Path) -> _Owner | None:
 
 
 def _other_default_folders(config: PipelineConfig, folder: Path) -> Iterator[tuple[Path, _Owner]]:
-    """Yield the folders that this one would be under other pipeline names."""
+    """Yield this host's default state folders for other pipeline names, each with its owner."""
     named = places.state_home() / places.file_name(config.name)
     if folder.is_relative_to(named):
         for sibling in sorted(named.parent.iterdir()):
@@ -136,11 +146,12 @@ def _other_default_folders(config: PipelineConfig, folder: Path) -> Iterator[tup
 
 
 def _was_renamed(old: _Owner, new: _Owner) -> bool:
-    """Return whether the new file is the old one under another name.
+    """Return whether the new pipeline file is the old file under another name.
 
     All the old sinks must still be there, so that no backlog goes to a server that it was not for.
     """
-    has_same_text, has_old_sinks = old.text_digest == new.text_digest, {*old.sinks} <= {*new.sinks}
+    has_same_text = old.text_digest == new.text_digest
+    has_old_sinks = {*old.sinks} <= {*new.sinks}
     if old.path == new.path:
         # If the text is unchanged, the name came from a variable, so this is another instance.
         return has_old_sinks and not has_same_text
@@ -148,7 +159,7 @@ def _was_renamed(old: _Owner, new: _Owner) -> bool:
 
 
 def _move(old: Path, new: Path) -> bool:
-    """Return whether the folder could be moved, which it cannot while an agent uses it."""
+    """Rename a state folder, and return whether that worked. It fails while an agent uses it."""
     try:
         with (old / "lock").open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,11 +1,26 @@
-"""One sink's bounded queue, and the counts of what became of its records.
+"""Holds the records that wait for one sink, within a size limit, and counts what becomes of them.
 
-A queue has three lanes, each in order: alerts; events and jobs; and samples. They are served in
-that order, so a page never waits behind a backlog of another kind. While the first two fit in one
-write, which is nearly always, they go together in the order in which they were made.
+A queue has three *lanes*, each first in, first out: alerts; events and jobs; and samples. They are
+served in that order, so an alert never waits behind a backlog of another kind. While the first two
+lanes fit in one write, which is nearly always, they are sent together in their original order.
 
-A record that keeps failing while the server takes others leaves its lane for `set_aside`. It
-still counts as queued there.
+A lane is a list of *segments*, and a segment is a list of *frames* of packed records. A segment
+that is still queued at a save gets a file, and a *manifest* in state.db that says which of the
+file's records are still to be sent. The `spool` package describes those parts and the file format.
+The queue itself does no I/O and reads no clock.
+
+A record passes through these steps:
+
+1. `put` appends it to its lane. If the queue is then too large, `drop_overflow` drops the oldest
+   samples, then events and jobs, and alerts last.
+2. An alert, event or job waits until the store has saved its commit and raised `released`. A sample
+   waits only for others to fill its batch. `due` says when the next batch is ready.
+3. `take` returns a batch. Its records stay queued while they are written, so a failure or a kill
+   loses none of them. Only one batch is out at a time.
+4. `settle` removes the records that the server has accepted or rejected. The rest are taken again.
+
+A record that keeps failing while the server accepts others moves from its lane to `set_aside`,
+where it still counts as queued. At every step, received = written + queued + dropped + rejected.
 """
 
 import heapq
@@ -22,22 +37,29 @@ from gpustream.storage.spool.lane import Lane
 from gpustream.storage.spool.segment import Chunk, Manifest
 
 BATCH_BYTES = 1 << 20
-"""The usual limit of one write."""
+"""This is the usual limit on the size of one write to a sink."""
 MEMORY_BYTES = 64 << 20
-"""The default size in memory, and the most there while the disk of a queue on disk fails."""
+"""This is the default size of a queue in memory. It also limits the memory that a queue on disk
+takes while the disk is failing."""
 DISK_BYTES = 1 << 30
+"""This is the default size of a queue on disk."""
 TRANSIT_BYTES = 8 << 20
-"""The default size behind Kafka, where more would only be more to read again after a kill."""
+"""This is the default size of a queue behind a Kafka source. A larger queue would only mean more to
+read again after a kill."""
 _CHUNK_RECORDS = 128
-# What a full queue drops at once is at most this share of it.
+# A full queue drops a whole segment at once, so it has at least this many segments.
 _LEAST_SEGMENTS = 32
-# A source that can wait fills half of a queue: one batch that is being written, and the next.
+# A queue has room for at least this many batches. A source that can wait fills only half of the
+# queue, and that half must hold the batch that is being written and the next one.
 _LEAST_BATCHES = 4
 
 
 @dataclass
 class Counts:
-    """Always: received = written + queued + dropped + rejected."""
+    """These are a queue's totals, and received = written + queued + dropped + rejected.
+
+    They are saved under the names of these attributes.
+    """
 
     received: int = 0
     written: int = 0
@@ -51,50 +73,61 @@ class Counts:
 
     @property
     def lost(self) -> int:
+        """This is the number of records that the sink will never get."""
         return self.dropped + self.rejected
 
 
 class Queue:
+    """This is one sink's queue. It outlives reloads and, with a state folder, restarts."""
+
     def __init__(self, max_size: int) -> None:
         self.counts = Counts()
         self.announced = 0
-        """How many of the lost records an alert has told of."""
+        """This counts the lost records that a `records_lost` alert has already reported."""
         self.released: float = math.inf
-        """The last commit whose alerts, events and jobs may go out."""
+        """This is the last commit whose alerts, events and jobs may be sent."""
         self.last_alert_commit = 0
+        """This is the last commit that queued an alert."""
         self.alerts, self.events, self.samples = Lane(ALERTS), Lane(EVENTS), Lane(SAMPLES)
         self.lanes = self.alerts, self.events, self.samples
         self.set_aside = SetAside()
         self.written_early: dict[Hashable, Record] = {}
-        """The records that are still in a lane, but have been written out of turn."""
+        """This holds the records that were written out of turn, but are still in a lane."""
+        self.wants_save = False
+        """Setting this asks for a save at once. It is cleared when that save is planned."""
         self.batch_bytes = BATCH_BYTES
+        """This is the present limit on the size of one write. It grows for a slow server."""
         self.flushed_at = -math.inf
+        """Samples that were queued before this time are sent without waiting for a fuller batch."""
         self.sampled_at: float | None = None
-        """When it was last given a sample."""
+        """This is when the queue was last given a sample."""
         self.holds_samples_until_saved = False
         """If this is true, samples also wait until they are saved. Otherwise a kill could make
         `aggregate` emit one window twice, with different values."""
         self.is_read_again = False
-        """Whether its source would give again what a kill takes from its memory, as Kafka does."""
+        """This is true if the source, like Kafka, reads again what a kill takes from memory."""
         self.limit_reached = 0
-        """The size at which it last dropped records."""
-        self._pace = 0.0
-        self._number = 0
-        """Alerts and events are numbered together, which tells their order after a restart too."""
+        """This is the size limit at which the queue last dropped records, or 0 if it never has."""
+        self._sample_interval = 0.0
+        self._sequence = 0
+        """This is the next sequence number for an alert or event. The two lanes share the
+        numbering, so that their order is known even after a restart."""
         self._taken: list[tuple[Lane, Chunk]] = []
-        self._unwanted: dict[str, int] = {}
-        """By host, the last commit whose records are withdrawn."""
-        self._commit = 0
+        """This holds the chunks of the batch that is being written."""
+        self._withdrawn: dict[str, int] = {}
+        """This maps each host to the last commit whose records are waiting to be withdrawn."""
+        self._last_commit = 0
         self._backlog: dict[str, Manifest] = {}
+        """This holds an earlier run's files until the current batch is finished."""
         self.configure(max_size)
 
     def configure(
         self, max_size: int, samples: bool = False, urgent: bool = False, can_grow: bool = False
     ) -> None:
-        """Set the size. `samples` keeps samples on disk, and `urgent` keeps alerts, events and jobs
-        on disk.
+        """Set the size limit, and which lanes are kept on disk.
 
-        A queue that `can_grow` takes more than `max_size` if its sink needs large batches.
+        `samples` keeps samples on disk, and `urgent` keeps alerts, events and jobs there. A queue
+        that `can_grow` exceeds `max_size` if its sink needs large batches.
         """
         self._configured_size, self._can_grow = max_size, can_grow
         self.samples.is_durable = samples
@@ -105,7 +138,7 @@ class Queue:
         self.resize_batches(BATCH_BYTES)
 
     def resize_batches(self, wanted_bytes: int) -> None:
-        """Set the limit of one write, as far as the queue's size allows."""
+        """Set the size limit of one write, as near to `wanted_bytes` as the queue's size allows."""
         self.max_size = self._configured_size
         if self._can_grow:
             self.max_size = max(self.max_size, _LEAST_BATCHES * wanted_bytes)
@@ -119,30 +152,33 @@ class Queue:
 
     @property
     def size(self) -> int:
+        """This is the size in bytes of the records in the lanes, in memory and on disk."""
         return self.samples.size + self.events.size + self.alerts.size
 
     @property
     def has_room(self) -> bool:
-        """For a source that can wait."""
+        """This is true while the queue is at most half full. Otherwise, a replay pauses."""
         return self.size <= self.max_size // 2 and self._memory() <= self._most_memory // 2
 
     @property
     def has_much_unfiled(self) -> bool:
-        spare = self._memory() - self.samples.read_ahead_bytes
-        return self.samples.is_durable and spare > 4 * BATCH_BYTES
+        """This is true if so many samples are waiting to be saved that a replay should pause."""
+        beyond_read_ahead = self._memory() - self.samples.read_ahead_bytes
+        return self.samples.is_durable and beyond_read_ahead > 4 * BATCH_BYTES
 
     @property
     def is_on_disk(self) -> bool:
-        """Whether all that it holds is on disk, or will be at the next save."""
+        """This is true if every queued record is on disk, or will be after the next save."""
         return not self.count_in_memory_only()
 
     def count_in_memory_only(self) -> int:
-        """Return how many records no save would keep."""
+        """Return the number of queued records that no save would write, so a stop loses them."""
         aside = (self.lane_of(entry.record.kind) for entry in self.set_aside.entries)
         in_lanes = (lane.count_unfiled() for lane in self.lanes if not lane.is_durable)
         return sum(in_lanes) + sum(not lane.is_durable for lane in aside)
 
     def lane_of(self, kind: Kind) -> Lane:
+        """Return the lane that holds records of this kind."""
         return self.samples if kind == "sample" else self.alerts if kind == "alert" else self.events
 
     def put(self, records: list[Record], commit: int, now: float, age: float = 0.0) -> bool:
@@ -150,7 +186,8 @@ class Queue:
 
         Return whether any is an alert, event or job.
         """
-        is_urgent, self._commit = False, commit
+        self._last_commit = commit
+        is_urgent = False
         for kind, run in groupby(records, attrgetter("kind")):
             lane, same = self.lane_of(kind), list(run)
             chunks = (same[at : at + _CHUNK_RECORDS] for at in range(0, len(same), _CHUNK_RECORDS))
@@ -158,13 +195,14 @@ class Queue:
                 for chunk in chunks:
                     lane.append(chunk, commit, now - age)
                 if now != self.sampled_at:
-                    self._pace, self.sampled_at = now - (self.sampled_at or now), now
+                    self._sample_interval = now - (self.sampled_at or now)
+                    self.sampled_at = now
                 continue
             if not (self.alerts.size or self.events.size):
-                self._number = 0  # a frame has 32 bits for it
+                self._sequence = 0  # A frame has only 32 bits for the number.
             for chunk in chunks:
-                lane.append(chunk, commit, now - age, self._number)
-                self._number += len(chunk)
+                lane.append(chunk, commit, now - age, self._sequence)
+                self._sequence += len(chunk)
             is_urgent = True
             if lane is self.alerts:
                 self.last_alert_commit = commit
@@ -173,44 +211,61 @@ class Queue:
         return is_urgent
 
     def resume(self, counts: Counts, backlog: dict[str, Manifest], aside: list[Record]) -> None:
-        """Carry on from an earlier run. What that had only in memory is dropped."""
+        """Take over an earlier run's counts, files and set-aside records.
+
+        Records that the earlier run had only in memory are counted as dropped.
+        """
         for name, count in vars(counts).items():
             setattr(self.counts, name, getattr(self.counts, name) + count)
-        self.lose(counts.queued - sum(one.length for one in backlog.values()) - len(aside))
+        self.lose(
+            counts.queued - sum(manifest.length for manifest in backlog.values()) - len(aside)
+        )
         for record in aside:
             self.set_aside.add(record, commit=0).is_inherited = True
         self._backlog = backlog
         if not self._taken:
-            self._take_up_backlog()
+            self._queue_old_backlog()
 
     def lose(self, count: int) -> None:
-        """A count below zero is of records that were given up for lost and have been found."""
+        """Count this many queued records as dropped.
+
+        A negative count means that records which the counts did not include were found on disk.
+        They are counted as received and queued.
+        """
         self.counts.queued -= count
         self.counts.dropped += max(count, 0)
         self.counts.received += max(-count, 0)
 
     def withdraw(self, hosts: Collection[str]) -> None:
-        """Take these hosts' records out of memory and of the counts, once no write is going on."""
-        self._unwanted |= dict.fromkeys(hosts, self._commit)
-        if self._unwanted and not self._taken:
-            count = sum(lane.withdraw(self._unwanted) for lane in self.lanes)
-            self._uncount(count + self.set_aside.withdraw(self._unwanted))
-            self._unwanted.clear()
+        """Remove these hosts' records from memory and from the counts, as if they had never come.
+
+        If a batch is being written, that happens when the batch is settled.
+        """
+        self._withdrawn |= dict.fromkeys(hosts, self._last_commit)
+        if self._withdrawn and not self._taken:
+            count = sum(lane.withdraw(self._withdrawn) for lane in self.lanes)
+            self._uncount(count + self.set_aside.withdraw(self._withdrawn))
+            self._withdrawn.clear()
 
     def discard_samples(self) -> None:
-        """Take the samples out of the queue and of the counts, since nobody wants them."""
+        """Remove every sample from the queue and from the counts, as if none had ever come."""
         while count := self.samples.drop_oldest():
             self._uncount(count)
 
-    def shed(self) -> int:
-        """Drop what does not fit, oldest first: samples, then events and jobs, alerts last."""
+    def drop_overflow(self) -> int:
+        """Drop records until the queue is within its limits, and return how many were dropped.
+
+        The oldest samples go first, then events and jobs, and alerts last.
+        """
         before = self.counts.dropped
         while excess := max(0, self.size - self.max_size, self._memory() - self._most_memory):
             in_memory = self.size <= self.max_size
             self.limit_reached = self._most_memory if in_memory else self.max_size
             for lane in reversed(self.lanes):
-                # What is being written cannot go, and nothing of more worth must go in its place.
-                excess -= lane.size if self._taken else 0
+                # A batch that is being written cannot be dropped, and more important records must
+                # not be dropped in its place.
+                if self._taken:
+                    excess -= lane.size
                 if (count := lane.drop_oldest(in_memory)) or excess <= 0:
                     break
             if not count:
@@ -219,18 +274,20 @@ class Queue:
         return self.counts.dropped - before
 
     def due(self, flush_interval: float) -> float | None:
-        """Return when a lane will have a batch to write, or None if none has anything."""
+        """Return the time at which the next batch is ready, or None if no lane has anything to
+        send.
+        """
         times = []
         if self.alerts.size or self.events.size:
-            times = [one.held_until for one in (self.alerts, self.events) if self._is_ready(one)]
+            times = [lane.held_until for lane in (self.alerts, self.events) if self._is_ready(lane)]
         if self._is_ready(self.samples) and (first := self.samples.head):
-            gathered = first.arrived + flush_interval
+            send_at = first.arrived + flush_interval
             is_full = self.size >= min(BATCH_BYTES, self.max_size // 2)
-            # At this pace, no more would come in time to join them.
-            is_complete = (self.sampled_at or -math.inf) + self._pace > gathered
+            # The batch is complete if the next poll's samples would come too late to join it.
+            is_complete = (self.sampled_at or -math.inf) + self._sample_interval > send_at
             if is_full or is_complete or first.arrived <= self.flushed_at:
-                gathered = -math.inf
-            times.append(max(gathered, self.samples.held_until))
+                send_at = -math.inf
+            times.append(max(send_at, self.samples.held_until))
         return min(times, default=None)
 
     def next_lane(self, now: float = math.inf) -> Lane:
@@ -241,7 +298,7 @@ class Queue:
         return self.samples
 
     def can_merge(self, now: float, most_records: float) -> bool:
-        """Return whether there are events, and they fit in one write with all the alerts."""
+        """Return whether events are ready to be sent, and fit in one write with all the alerts."""
         lanes = self.alerts, self.events
         return (
             self._is_ready(self.events, now)
@@ -253,7 +310,7 @@ class Queue:
     def take(self, lanes: Collection[Lane], most_records: int) -> list[Record]:
         """Return the next batch of one lane, or of the alerts and events together.
 
-        It stays queued until `settle`.
+        The records stay queued until `settle` is called.
         """
         records: list[Record] = []
         size = 0
@@ -270,7 +327,10 @@ class Queue:
         return records[:most_records]
 
     def peek(self, lane: Lane, most_records: int) -> tuple[list[Record], list[Record]]:
-        """Return the first records of a lane that are ready, and the last few if there are more."""
+        """Return a lane's first records and, if the lane goes on, those of its last chunk.
+
+        Only released records in memory are returned, and none is taken.
+        """
         first: list[Record] = []
         for _, chunk in self._ready_chunks(lane):
             if len(first) < most_records:
@@ -278,14 +338,14 @@ class Queue:
             else:
                 break
         last = lane.tail
-        has_more = last and len(first) < lane.count() and not self._is_early(lane, last)
+        has_more = last and len(first) < lane.count() and not self._is_unreleased(lane, last)
         return first, last.frame.records() if last and has_more else []
 
     def settle(self, written: int = 0, rejected: int = 0, moved: int = 0) -> None:
-        """Finish the batch from `take`.
+        """Finish the batch that `take` returned, and update the counts.
 
-        Remove its first `written + rejected + moved` records from their lanes, and leave the rest
-        queued.
+        Its first `written + rejected + moved` records leave their lanes, and the rest stay queued.
+        Moved records have gone to `set_aside`, so they still count as queued.
         """
         taken, self._taken = self._taken, []
         left = written + rejected + moved
@@ -300,43 +360,55 @@ class Queue:
         if not self.counts.queued:
             self.written_early.clear()
         if self._backlog:
-            self._take_up_backlog()
-        if self._unwanted:
+            self._queue_old_backlog()
+        if self._withdrawn:
             self.withdraw(())
 
     def oldest_commit(self) -> float:
+        """Return the earliest commit that may still have a record queued, or else infinity."""
         commits = [lane.oldest.commit for lane in self.lanes if lane.oldest]
-        return min([*commits, *(one.commit for one in self.set_aside.entries)], default=math.inf)
+        commits += [entry.commit for entry in self.set_aside.entries]
+        return min(commits, default=math.inf)
 
     def oldest_time_us(self) -> int | None:
+        """Return the time of the oldest queued record, or None if the queue is empty."""
         times = [lane.oldest.time_us for lane in self.lanes if lane.oldest]
-        return min([*times, *(one.record.time_us for one in self.set_aside.entries)], default=None)
+        times += [entry.record.time_us for entry in self.set_aside.entries]
+        return min(times, default=None)
 
     def _memory(self) -> int:
+        """Return the size in bytes of the records that are in memory."""
         return self.samples.memory + self.events.memory + self.alerts.memory
 
     def _uncount(self, count: int) -> None:
+        """Take queued records out of the counts, as if they had never been received."""
         self.counts.received -= count
         self.counts.queued -= count
 
-    def _is_early(self, lane: Lane, chunk: Chunk) -> bool:
+    def _is_unreleased(self, lane: Lane, chunk: Chunk) -> bool:
+        """Return whether a chunk must wait for its commit to be saved."""
         return chunk.commit > self.released and (
             lane is not self.samples or self.holds_samples_until_saved
         )
 
     def _is_ready(self, lane: Lane, now: float = math.inf) -> bool:
+        """Return whether a lane's first chunk is in memory and may be sent at `now`."""
         first = lane.head
-        return first is not None and not self._is_early(lane, first) and lane.held_until <= now
+        return first is not None and not self._is_unreleased(lane, first) and lane.held_until <= now
 
     def _ready_chunks(self, lane: Lane) -> Iterator[tuple[Lane, Chunk]]:
+        """Yield a lane's chunks from the front, as far as they are in memory and released."""
         for chunk in lane.chunks():
-            if self._is_early(lane, chunk):
+            if self._is_unreleased(lane, chunk):
                 return
             yield lane, chunk
 
-    def _take_up_backlog(self) -> None:
+    def _queue_old_backlog(self) -> None:
+        """Put an earlier run's files at the front of their lanes."""
         backlog, self._backlog = self._backlog, {}
-        for lane in self.lanes if backlog else ():
+        if not backlog:
+            return
+        for lane in self.lanes:
             lane.prepend(backlog)
-        urgent = (one.end for name, one in backlog.items() if not name.endswith(SAMPLES))
-        self._number = max([self._number, *urgent])
+        urgent = (manifest.end for name, manifest in backlog.items() if not name.endswith(SAMPLES))
+        self._sequence = max([self._sequence, *urgent])

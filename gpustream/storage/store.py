@@ -7,7 +7,7 @@ commit point, and one transaction covers both:
 1. `commit` puts a batch in every sink's queue, in memory, and gives it the next commit number. It
    never waits.
 2. A save runs between two commits. It asks the `StateProvider` for the transforms' state, and asks
-   the queues for what they have not yet written. `Disk` writes both from a thread.
+   the queues for what they have not yet written. `DiskWriter` writes both from a thread.
 3. When the save is done, the commits up to its number are *released*. A queue holds back events,
    alerts and jobs until then, so a sink never sees an alert that a restart would not remember.
 4. Once no queue holds any record of a commit, its source's position is *acknowledged*.
@@ -37,7 +37,7 @@ from anyio.abc import TaskStatus
 
 from gpustream.records import Record
 from gpustream.storage.database import FAILURES, StateRefused
-from gpustream.storage.disk import Disk, SavePlan, SaveResult, StateLoss
+from gpustream.storage.disk_writer import DiskWriter, SavePlan, SaveResult, StateLoss
 from gpustream.storage.queue import Queue
 from gpustream.storage.queue_set import QueueSet
 from gpustream.timings import Timings
@@ -90,7 +90,7 @@ class Store:
         self.slow_saves = 0
         """This counts the saves that took so long that alerts were sent without them."""
         self._timings = timings
-        self._disk = Disk(folder) if folder else None
+        self._disk = DiskWriter(folder) if folder else None
         self._provider: StateProvider | None = None
         """This is set once `run` has begun."""
         self._release_listeners: list[Callable[[], None]] = []
@@ -140,7 +140,7 @@ class Store:
         try:
             state, scan = await anyio.to_thread.run_sync(disk.open, abandon_on_cancel=True)
         except FAILURES as error:
-            self._note_outcome(error)
+            self._note_disk_result(error)
             self._is_bypassed = True
             self.is_unread = await anyio.to_thread.run_sync(disk.database.may_exist)
             return
@@ -269,16 +269,16 @@ class Store:
         )
         return min(self._save_due, self._last_save + pause)
 
-    async def _open_late(self, disk: Disk, provider: StateProvider) -> None:
+    async def _open_late(self, disk: DiskWriter, provider: StateProvider) -> None:
         """Try again to read a state that could not be read at the start."""
         try:
             await self.open()
         except StateRefused as error:
-            self._note_outcome(error)
+            self._note_disk_result(error)
         if disk.database.is_open:
             provider.restore_late()
 
-    async def _save(self, disk: Disk, state: State, is_last: bool) -> None:
+    async def _save(self, disk: DiskWriter, state: State, is_last: bool) -> None:
         """Write the changed keys and the queues' new records, and release what that covers."""
         for key, value in state.items():
             data = value if isinstance(value, bytes | None) else msgspec.json.encode(value)
@@ -300,20 +300,20 @@ class Store:
         else:
             self._is_urgent |= is_urgent
         self.queues.conclude(plan, result)
-        self._note_outcome(result.error)
+        self._note_disk_result(result.error)
         self._is_bypassed = not result.is_committed
         self._release(commit if result.is_committed else self._last_commit)
         if result.read and not result.error:
             self.on_progress()
 
-    async def _write(self, disk: Disk, plan: SavePlan) -> SaveResult:
+    async def _write(self, disk: DiskWriter, plan: SavePlan) -> SaveResult:
         """Carry out the plan in a thread, and bypass the disk if that takes too long."""
         self._saving_since = anyio.current_time()
         timer = asyncio.get_running_loop().call_later(
             self._timings.alert_waits_for_disk, self._bypass
         )
         try:
-            return await anyio.to_thread.run_sync(disk.do, plan, abandon_on_cancel=True)
+            return await anyio.to_thread.run_sync(disk.save, plan, abandon_on_cancel=True)
         finally:
             timer.cancel()
             self._saving_since = math.inf
@@ -323,7 +323,7 @@ class Store:
         self.slow_saves += 1
         self._release(self._last_commit)
 
-    def _note_outcome(self, error: Exception | None) -> None:
+    def _note_disk_result(self, error: Exception | None) -> None:
         """Update `problem` after a use of the disk, and log when that changes."""
         now, was_failing = anyio.current_time(), bool(self._failure)
         if error:

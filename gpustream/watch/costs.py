@@ -1,4 +1,4 @@
-"""What is watched and what that costs: by field, by group of fields, and in all."""
+"""Works out how much memory and driver time the watches cost, for the agent's own metrics."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,33 +7,45 @@ from dataclasses import dataclass, field
 from gpustream.records import Value
 from gpustream.watch.engine import Engine
 
-# A number in a record's dict: its slot and its object.
+# This estimates the memory of one value in a sample: its slot in the dict, and its object.
 _VALUE_BYTES = 64
 
 
 @dataclass
 class _Cost:
+    """This adds up the cost of one field, of one watch's fields, or of all fields."""
+
     watchers: set[tuple[int, int]] = field(default_factory=set)
     interval: float = float("inf")
     cache_bytes: int = 0
     reads: set[tuple[int, str]] = field(default_factory=set)
-    """By engine and field. Watches share a read, so each counts once."""
+    """This holds each engine's number and field. A read that watches share counts once."""
 
 
 def parts(engines: Sequence[Engine]) -> Iterator[tuple[str, str, dict[str, Value | None]]]:
-    """Each with its role and its name."""
+    """Yield the cost of each field, of each named watch and of all fields together.
+
+    Each item is a role (`field`, `group` or `fields`), a name and the values of a sample.
+    """
     costs: dict[tuple[str, str], _Cost] = defaultdict(_Cost)
     for number, engine in enumerate(engines):
-        for subscriber, want in engine.wants():
-            for name in want.fields:
-                for key in (("fields", "all"), ("group", want.name or "library"), ("field", name)):
+        for subscriber, request in engine.wants():
+            for name in request.fields:
+                for key in (
+                    ("fields", "all"),
+                    ("group", request.name or "library"),
+                    ("field", name),
+                ):
                     cost = costs[key]
-                    cost.watchers.add((id(subscriber), id(want)))
-                    cost.interval = min(cost.interval, want.interval)
+                    cost.watchers.add((id(subscriber), id(request)))
+                    cost.interval = min(cost.interval, request.interval)
                     cost.cache_bytes += subscriber.kept() * _VALUE_BYTES // len(engines)
                     cost.reads.add((number, name))
     for (role, name), cost in costs.items():
-        times = [engines[number].read_times.get(own, (0.0, 0.0)) for number, own in cost.reads]
+        times = [
+            engines[number].read_times.get(field_name, (0.0, 0.0))
+            for number, field_name in cost.reads
+        ]
         yield role, name, {
             "watchers": len(cost.watchers),
             "interval_seconds": cost.interval,

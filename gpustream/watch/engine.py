@@ -1,4 +1,13 @@
-"""One driver's GPUs, shared by everyone who watches them."""
+"""Polls one driver's GPUs for all who watch them, and hands each subscriber its samples.
+
+Subscribers make `WatchRequest`s. The engine turns those into a plan for the `Supervisor`, which
+runs the driver in a child process and calls the engine's `on_...` methods with the results. Each
+reading says which requests it answers, and becomes one sample for each subscriber that made any of
+them.
+
+All of a pipeline's sources count as one subscriber. The first of them gets every field that any of
+them wants, so that the pipeline has only one sample of a GPU at any one time.
+"""
 
 import itertools
 import logging
@@ -28,39 +37,49 @@ MOST_WATCHES = 256
 
 
 class WatchRequest(NamedTuple):
+    """This asks for some fields of some GPUs to be polled every `interval` seconds."""
+
     gpus: tuple[str, ...] | None
-    """Ids, since indexes change when a GPU goes. None is all, with any that appear later."""
+    """These are ids, since indexes change when a GPU is lost. None means every GPU, including any
+    that appear later."""
     fields: tuple[str, ...]
     interval: float
     events: bool = False
+    """If this is true, the GPUs' events are wanted as well as their samples."""
     name: str = ""
+    """This names the watch in the agent's own metrics."""
 
 
 class Subscriber(Protocol):
-    """Gets one sample per GPU and poll, with the fields of all its wants that were due."""
+    """A subscriber gets one sample for each GPU and poll, with all of its fields that were due."""
 
     @property
     def feeds_pipeline(self) -> bool:
-        """Those that do are one stream: the first gets all that any of them wants, in order."""
+        """This is true for a pipeline's source. The first such subscriber gets the records of
+        all."""
 
-    def deliver(self, records: list[Record], read_seconds: float) -> None: ...
+    def deliver(self, records: list[Record], read_seconds: float) -> None:
+        """Accept new samples or events, which the driver took `read_seconds` to read."""
 
     def kept(self) -> int:
-        """How many samples it holds."""
+        """Return the number of samples that the subscriber holds in memory."""
 
 
 @runtime_checkable
 class CountsMissedPolls(Protocol):
-    """A subscriber may also implement these methods."""
+    """A subscriber implements this if it wants to hear of skipped polls."""
 
     def note_missed(self, polls: int) -> None:
         """Report that this many polls were skipped, counting one for each GPU and watch."""
 
 
-_Shares = dict[Subscriber, dict[str, None]]
+_Recipients = dict[Subscriber, dict[str, None]]
+"""This maps each subscriber to the fields that it gets, as an ordered set."""
 
 
 class Engine:
+    """This is one open driver, with its GPUs and the subscribers that watch them."""
+
     def __init__(
         self, driver: str, options: Mapping[str, Any], host: str, remembered: Sequence[Tags] = ()
     ) -> None:
@@ -71,94 +90,121 @@ class Engine:
         self.supervisor = Supervisor(driver, options, self)
         self.read_times: ReadTimes = {}
         self.other_fields: dict[str, str] = {}
-        """What each name or id from outside the catalog stands for."""
+        """This maps each name or id of a DCGM field outside the catalog to its name in samples."""
         self.outage: str | None = None
-        """Why a host engine cannot be read, which says nothing of its GPUs."""
-        self._greeted: set[tuple[int, int]] = set()
-        """By request and GPU: those that a driver with a history has answered."""
+        """This says why DCGM's host engine cannot be reached, which is no fault of a GPU."""
+        self._answered: set[tuple[int, int]] = set()
+        """This holds the pairs of request id and GPU that a driver with a history has answered."""
         self._held_events: deque[DriverEvent] = deque(maxlen=10_000)
+        """This keeps the events that come while no source is listening for them."""
         self._host = host
         self.inventory = Inventory(remembered)
         self._ids = itertools.count()
-        self._wants: dict[int, tuple[Subscriber, WatchRequest]] = {}
-        self._requests: list[PollRequest] = []
+        self._subscriptions: dict[int, tuple[Subscriber, WatchRequest]] = {}
+        self._poll_requests: list[PollRequest] = []
         self._event_keys: tuple[int, ...] = ()
-        self._shares: dict[tuple[int, tuple[int, ...]], _Shares] = {}
+        self._recipients: dict[tuple[int, tuple[int, ...]], _Recipients] = {}
         self._may_gather = False
 
     def let_gather(self, may_gather: bool) -> None:
-        """Whether the pipeline can take quick polls a few at a time. A program's watch cannot."""
+        """Say whether the driver's process may send several quick polls at once, to save CPU time.
+
+        That delays samples, so it is never done while a library watch is subscribed.
+        """
         self._may_gather = may_gather
         self._replan()
 
-    def subscribe(self, subscriber: Subscriber, wants: Sequence[WatchRequest]) -> None:
-        """Replace the subscriber's wants. New ones are polled at once."""
-        others = {key: entry for key, entry in self._wants.items() if entry[0] is not subscriber}
-        if len(others) + len(wants) > MOST_WATCHES:
+    def subscribe(self, subscriber: Subscriber, requests: Sequence[WatchRequest]) -> None:
+        """Replace a subscriber's requests, and poll the new ones at once. With none,
+        unsubscribe."""
+        others = {
+            key: entry for key, entry in self._subscriptions.items() if entry[0] is not subscriber
+        }
+        if len(others) + len(requests) > MOST_WATCHES:
             raise ValueError(f"there can be at most {MOST_WATCHES} watches on one driver")
-        self._wants = others | {next(self._ids): (subscriber, want) for want in wants}
+        self._subscriptions = others | {
+            next(self._ids): (subscriber, request) for request in requests
+        }
         self.outage = None
-        self._greeted = {pair for pair in self._greeted if pair[0] in self._wants}
+        self._answered = {pair for pair in self._answered if pair[0] in self._subscriptions}
         self._replan()
         while self._event_keys and self._held_events:
             self.on_event(self._held_events.popleft())
 
     def wants(self) -> list[tuple[Subscriber, WatchRequest]]:
-        return list(self._wants.values())
+        """Return every current request, each with its subscriber."""
+        return list(self._subscriptions.values())
 
-    def ids(self, want: WatchRequest) -> list[str]:
-        """What the wanted GPUs of this driver are called now."""
-        return list(self._places(want))
+    def ids(self, request: WatchRequest) -> list[str]:
+        """Return the present ids of this driver's GPUs that a request covers."""
+        return list(self._positions(request))
 
-    def _places(self, want: WatchRequest) -> dict[str, int]:
-        return {self.gpus[at]["id"]: at for at in self.inventory.positions(want.gpus)}
+    def _positions(self, request: WatchRequest) -> dict[str, int]:
+        """Return the position in `gpus` of each GPU that a request covers, by the GPU's id."""
+        return {self.gpus[at]["id"]: at for at in self.inventory.positions(request.gpus)}
 
     def _replan(self) -> None:
-        self._requests = [
-            PollRequest(key, positions, _without_up(want.fields), round(want.interval * 1e9))
-            for key, (_, want) in self._wants.items()
-            if (positions := self.inventory.positions(want.gpus))
+        """Give the supervisor a new plan of polls, after the requests or the GPUs have changed."""
+        self._poll_requests = [
+            PollRequest(key, positions, _without_up(request.fields), round(request.interval * 1e9))
+            for key, (_, request) in self._subscriptions.items()
+            if (positions := self.inventory.positions(request.gpus))
         ]
-        self._shares.clear()
-        self._event_keys = tuple(key for key, (_, want) in self._wants.items() if want.events)
-        listened = {gpu for r in self._requests if r.id in self._event_keys for gpu in r.gpus}
-        gathers = self._may_gather and all(one.feeds_pipeline for one, _ in self._wants.values())
-        self.supervisor.plan(self._requests, tuple(listened), gathers)
+        self._recipients.clear()
+        self._event_keys = tuple(
+            key for key, (_, request) in self._subscriptions.items() if request.events
+        )
+        listened = {gpu for r in self._poll_requests if r.id in self._event_keys for gpu in r.gpus}
+        gathers = self._may_gather and all(
+            subscriber.feeds_pipeline for subscriber, _ in self._subscriptions.values()
+        )
+        self.supervisor.plan(self._poll_requests, tuple(listened), gathers)
 
     def on_opened(
         self, found: list[Tags], unattached: list[int], versions: str, others: dict[str, str]
     ) -> None:
+        """Take the list of GPUs that the driver found when it was opened, and plan their polls."""
         self.other_fields = others
-        before = {key: self._places(want) for key, (_, want) in self._wants.items()}
+        before = {
+            key: self._positions(request) for key, (_, request) in self._subscriptions.items()
+        }
         self.inventory.update(found, unattached)
         if (len(self.inventory.gpus), versions) != (len(self.gpus), self.versions):
             count = sum(tags.get("entity", "gpu") == "gpu" for tags in found)
             logger.info("%s: %s (%s)", self.driver, counted(count, "GPU"), versions)
         self.gpus = [SharedTags({"host": self._host} | gpu) for gpu in self.inventory.gpus]
         self.versions = versions
-        for key, (subscriber, want) in list(self._wants.items()):
-            # A watch owes its program a sample of each GPU, and a new key is polled at once.
-            if not subscriber.feeds_pipeline and self._places(want) != before[key]:
-                self._wants[next(self._ids)] = self._wants.pop(key)
+        for key, (subscriber, request) in list(self._subscriptions.items()):
+            # A library watch must get a sample of each GPU that is new to it. Giving its request a
+            # new id has that polled at once.
+            if not subscriber.feeds_pipeline and self._positions(request) != before[key]:
+                self._subscriptions[next(self._ids)] = self._subscriptions.pop(key)
         self._replan()
 
     def on_readings(self, readings: list[Reading]) -> None:
-        # The list gets shorter when a GPU that was thought gone turns out to be a latecomer.
+        """Turn the driver's readings into samples, and deliver them to their subscribers."""
+        # The list of GPUs gets shorter when one that was thought lost turns out only to have been
+        # late, so a reading from the old plan may be out of range.
         readings = [reading for reading in readings if reading.gpu < len(self.gpus)]
         deliveries: dict[Subscriber, list[Record]] = {}
         for reading in readings:
-            for old in self._recovered(reading) if self.notices.problems else ():
-                last = Record("sample", reading.time_us, old, {"up": 1})
-                for subscriber in self._watchers(reading.gpu):
-                    deliveries.setdefault(subscriber, []).append(last)
+            if self.notices.problems:
+                for old in self._recovered_placeholders(reading):
+                    last = Record("sample", reading.time_us, old, {"up": 1})
+                    for subscriber in self._watchers(reading.gpu):
+                        deliveries.setdefault(subscriber, []).append(last)
             if reading.problem == NEEDS_RESET or reading.statuses:
                 self._report_needed_reset(reading)
-            self.outage = reading.problem if self._is_outage(reading) else self.outage
-            is_first = reading.values is None and self._is_first(reading)
-            for subscriber, fields in self._shares_of(reading.gpu, tuple(reading.requests)).items():
+            if self._is_outage(reading):
+                self.outage = reading.problem
+            is_first = reading.values is None and self._note_answered(reading)
+            for subscriber, fields in self._recipients_of(
+                reading.gpu, tuple(reading.requests)
+            ).items():
                 records = deliveries.setdefault(subscriber, [])
                 records += self._samples(reading, fields, subscriber.feeds_pipeline, is_first)
-        self.notices.note([one for one in readings if not self._is_outage(one)], self.gpus)
+        about_gpus = [reading for reading in readings if not self._is_outage(reading)]
+        self.notices.note(about_gpus, self.gpus)
         seconds = sum(reading.seconds for reading in readings)
         for subscriber, records in deliveries.items():
             subscriber.deliver(records, seconds)
@@ -166,23 +212,27 @@ class Engine:
     def _samples(
         self, reading: Reading, fields: dict[str, None], for_pipeline: bool, is_first: bool
     ) -> list[Record]:
+        """Return one subscriber's samples from a reading: the GPU's, and then those of its
+        parts."""
         tags, read = self.gpus[reading.gpu], reading.values
         if reading.problem:
-            # To the rules, `up: 0` is a lost GPU.
+            # The rules take `up: 0` to mean a lost GPU, so a pipeline gets it only for that.
             is_no_gpus_fault = self._is_outage(reading) or tags["entity"] != "gpu"
             down = Record("sample", reading.time_us, tags, {"up": 0})
             return [] if for_pipeline and is_no_gpus_fault else [down]
         parts = list(samples_of(reading, tags, fields)) if reading.parts else []
-        # A program's new watch waits for a first sample, though a history may have nothing new.
+        # A driver with a history may have nothing new. A new library watch still gets a sample,
+        # because it waits for its first.
         if read is None and (for_pipeline or not is_first or any(p.tags is tags for p in parts)):
             return parts
         values: dict[str, Value] = {"up": 1, **read} if read else {"up": 1}
-        if read and len(reading.requests) > 1:  # else it has this watch's fields, in their order
+        # A reading for a single request already has just that request's fields, in their order.
+        if read and len(reading.requests) > 1:
             values = {name: values[name] for name in ("up", *fields) if name in values}
         return [Record("sample", reading.time_us, tags, values), *parts]
 
     def _report_needed_reset(self, reading: Reading) -> None:
-        """A sample cannot say that the driver refuses calls until a reset, so an event does."""
+        """Emit an event if the driver refuses calls until a reset, which no sample can express."""
         gpu, refused = self.gpus[reading.gpu]["id"], Status.NEEDS_RESET.value
         is_new = reading.problem == NEEDS_RESET and self.notices.problems.get(gpu) != NEEDS_RESET
         if is_new or refused in (reading.statuses or {}).values():
@@ -190,15 +240,21 @@ class Engine:
             self.on_event(event)
 
     def _is_outage(self, reading: Reading) -> bool:
+        """Return whether a reading failed because DCGM's host engine could not be reached."""
         return bool(reading.problem) and self.driver == "dcgm" and reading.values is not None
 
-    def _is_first(self, reading: Reading) -> bool:
-        count = len(self._greeted)
-        self._greeted.update((key, reading.gpu) for key in reading.requests)
-        return len(self._greeted) > count
+    def _note_answered(self, reading: Reading) -> bool:
+        """Note that a reading has come, and return whether it is the first for any request."""
+        count = len(self._answered)
+        self._answered.update((key, reading.gpu) for key in reading.requests)
+        return len(self._answered) > count
 
-    def _recovered(self, reading: Reading) -> list[Tags]:
-        """Makeshift ids under which this GPU is still down. A last `up: 1` ends their alerts."""
+    def _recovered_placeholders(self, reading: Reading) -> list[Tags]:
+        """Return the tags of any placeholder ids under which this working GPU still counts as down.
+
+        A GPU that is down when the driver opens has no UUID, and gets a placeholder id. The caller
+        sends one last `up: 1` under that id, which resolves its alerts.
+        """
         if reading.problem or not reading.requests:
             return []
         earlier = self.inventory.predecessors.get(self.gpus[reading.gpu]["id"], ())
@@ -209,6 +265,7 @@ class Engine:
         ]
 
     def on_event(self, event: DriverEvent) -> None:
+        """Turn an event from the driver into a fault record, and deliver it to those who listen."""
         gpu, time_us, name, code, values, is_fatal = event
         stated = as_stated(fault_info(name, code), "Fatal") if is_fatal else None
         if isinstance(number := values.pop("recovery_action", None), int):
@@ -216,40 +273,47 @@ class Engine:
             stated = fault_info(name, code)._replace(severity=asked.severity, action=asked.action)
             values["detail"] = asked.summary
         options = self.supervisor.options
-        if "events_since" in options:  # where the next process takes up the driver's history
+        if "events_since" in options:
+            # If the driver's process is restarted, it reads the history of events from this time.
             options["events_since"] = min(max(options["events_since"], time_us), now_us())
-            if not self._event_keys:  # its source has failed, and is about to be opened again
+            if not self._event_keys:  # The source has failed, and is about to be opened again.
                 self._held_events.append(event)
-        for subscriber in self._shares_of(gpu, self._event_keys):
+        for subscriber in self._recipients_of(gpu, self._event_keys):
             record = fault_event(time_us, self.gpus[gpu], name, code, values, stated)
             subscriber.deliver([record], 0.0)
 
     def watches(self, gpu: str) -> bool:
-        """Whether a pipeline gets this GPU's samples."""
-        own = (want for subscriber, want in self.wants() if subscriber.feeds_pipeline)
-        return any(gpu in self._places(want) for want in own)
+        """Return whether a pipeline gets the samples of the GPU with this id."""
+        wanted = (request for subscriber, request in self.wants() if subscriber.feeds_pipeline)
+        return any(gpu in self._positions(request) for request in wanted)
 
     def hears(self, gpu: str) -> bool:
-        """Whether this GPU's events are being reported."""
-        is_wanted = any(gpu in self._places(self._wants[key][1]) for key in self._event_keys)
+        """Return whether this driver is now reporting the events of the GPU with this id."""
+        is_wanted = any(
+            gpu in self._positions(self._subscriptions[key][1]) for key in self._event_keys
+        )
         is_working = self.supervisor.is_open and gpu not in self.notices.problems
         return is_wanted and is_working and self.notices.statuses[gpu].get("events") == "ok"
 
     def on_missed(self, missed: list[Missed]) -> None:
+        """Tell each subscriber how many of its polls the driver's process had to skip."""
         totals: Counter[int] = Counter()
-        for one in missed:
-            totals[one.request] += one.polls
-        for key in totals.keys() & self._wants.keys():
-            if isinstance(subscriber := self._wants[key][0], CountsMissedPolls):
+        for entry in missed:
+            totals[entry.request] += entry.polls
+        for key in totals.keys() & self._subscriptions.keys():
+            if isinstance(subscriber := self._subscriptions[key][0], CountsMissedPolls):
                 subscriber.note_missed(totals[key])
 
     def on_read_times(self, times: ReadTimes) -> None:
+        """Add the time that the driver has spent on each field to `read_times`."""
         for name, (seconds, latest) in times.items():
             self.read_times[name] = self.read_times.get(name, (0.0,))[0] + seconds, latest
 
     def on_crash(self, how: str) -> None:
+        """Give the pipeline a `driver_crash` event, because the driver's process has died."""
         tags = {"host": self._host, "entity": "node", "id": self._host}
-        tags |= {"simulated": "true"} if self.driver == "simulated" else {}
+        if self.driver == "simulated":
+            tags["simulated"] = "true"
         event = fault_event(
             now_us(),
             tags,
@@ -257,31 +321,34 @@ class Engine:
             "process",
             {"detail": f"{self.driver}: {how}"},
         )
-        if stream := next((one for one, _ in self.wants() if one.feeds_pipeline), None):
-            stream.deliver([event], 0.0)
+        feeds = (subscriber for subscriber, _ in self.wants() if subscriber.feeds_pipeline)
+        if first_feed := next(feeds, None):
+            first_feed.deliver([event], 0.0)
 
     def _watchers(self, gpu: int) -> Iterable[Subscriber]:
-        return self._shares_of(gpu, tuple(self._wants))
+        """Return the subscribers that get this GPU's samples."""
+        return self._recipients_of(gpu, tuple(self._subscriptions))
 
-    def _shares_of(self, gpu: int, request_ids: tuple[int, ...]) -> _Shares:
-        """Who gets which fields of a GPU's poll that answers these requests."""
-        if (shares := self._shares.get((gpu, request_ids))) is not None:
-            return shares
-        # When the GPUs change places, the child polls the old places until it has the new plan.
-        answered = {r.id for r in self._requests if r.id in request_ids and gpu in r.gpus}
-        shares = {}
-        stream = None
-        for key, (subscriber, want) in self._wants.items():
+    def _recipients_of(self, gpu: int, request_ids: tuple[int, ...]) -> _Recipients:
+        """Return which subscriber gets which fields of a GPU's reading for these requests."""
+        if (recipients := self._recipients.get((gpu, request_ids))) is not None:
+            return recipients
+        # When the GPUs' positions change, the driver's process polls the old positions until it
+        # gets the new plan. Such readings go to nobody.
+        answered = {r.id for r in self._poll_requests if r.id in request_ids and gpu in r.gpus}
+        recipients = {}
+        first_feed = None
+        for key, (subscriber, request) in self._subscriptions.items():
             if subscriber.feeds_pipeline:
-                stream = subscriber = stream or subscriber
+                first_feed = subscriber = first_feed or subscriber
             if key in answered:
-                shares.setdefault(subscriber, {}).update(dict.fromkeys(want.fields))
-        if len(self._shares) >= 4 * MOST_WATCHES:
-            self._shares.clear()
-        self._shares[gpu, request_ids] = shares
-        return shares
+                recipients.setdefault(subscriber, {}).update(dict.fromkeys(request.fields))
+        if len(self._recipients) >= 4 * MOST_WATCHES:
+            self._recipients.clear()
+        self._recipients[gpu, request_ids] = recipients
+        return recipients
 
 
 def _without_up(fields: tuple[str, ...]) -> tuple[str, ...]:
-    """Every sample has it, and no driver reads it."""
+    """Return the fields other than `up`, which every sample has and no driver reads."""
     return tuple(name for name in fields if name != "up")

@@ -1,4 +1,4 @@
-"""How a pipeline's source takes samples and events from engines."""
+"""Passes samples and events from the drivers' engines to a pipeline's source."""
 
 import time
 from collections.abc import Sequence
@@ -10,30 +10,31 @@ from gpustream.errors import DriverUnavailable
 from gpustream.records import Record
 from gpustream.watch.engine import Engine, WatchRequest
 
-# One failed reading is no reason to take a node out of service.
+# A field must be unreadable for this long to count, since one failed reading is no reason to take a
+# node out of service.
 _FAILING_SECONDS = 2.0
 
 
 class Feed:
-    """Several watches as one stream. It keeps nothing that has been taken."""
+    """This subscribes a source's watches to each engine, and holds the records until taken."""
 
     feeds_pipeline = True
 
-    def __init__(self, engines: Sequence[Engine], wants: Sequence[WatchRequest]) -> None:
-        self._engines, self._wants = list(engines), wants
+    def __init__(self, engines: Sequence[Engine], requests: Sequence[WatchRequest]) -> None:
+        self._engines, self._requests = list(engines), requests
         self._records: list[Record] = []
         self._arrived = anyio.Event()
         self.missed_polls = 0
         self.poll_now()
 
     def poll_now(self) -> None:
-        """A watch that is new to its engine is polled at once."""
+        """Poll every watch now, by subscribing again: an engine polls new requests at once."""
         self.catch_up()
         for engine in self._engines:
-            engine.subscribe(self, self._wants)
+            engine.subscribe(self, self._requests)
 
     def catch_up(self) -> None:
-        """Receive the polls that have been made and are still on their way."""
+        """Receive the polls that the drivers' processes have made but not yet handed over."""
         for engine in self._engines:
             engine.supervisor.catch_up()
 
@@ -41,17 +42,22 @@ class Feed:
         """Watch the GPUs of a driver that could not be opened at first."""
         if engine not in self._engines:
             self._engines.append(engine)
-            engine.subscribe(self, self._wants)
+            engine.subscribe(self, self._requests)
 
     def deliver(self, records: list[Record], read_seconds: float) -> None:
         self._records += records
         self._arrived.set()
 
     def note_missed(self, polls: int) -> None:
+        """Count polls that were skipped."""
         self.missed_polls += polls
 
     async def take(self) -> list[Record]:
-        """What is new since the last call, waiting if nothing is. Cancelling loses nothing."""
+        """Return the records that have come since the last call, waiting if there are none.
+
+        Cancelling this loses nothing. It raises DriverUnavailable if DCGM's host engine is
+        unreachable.
+        """
         if not self._records and not any(engine.outage for engine in self._engines):
             self._arrived = anyio.Event()
             await self._arrived.wait()
@@ -61,6 +67,7 @@ class Feed:
         return self.take_nowait()
 
     def take_nowait(self) -> list[Record]:
+        """Return the records that have come since the last call, which may be none."""
         records, self._records = self._records, []
         return records
 
@@ -68,6 +75,7 @@ class Feed:
         return len(self._records)
 
     def blind_spot(self) -> str | None:
+        """Return why a fault of a watched GPU could go unseen just now, or None if none could."""
         for engine in self._engines:
             if engine.supervisor.is_released:
                 return "the GPUs are released; `gpustream resume` takes them back"
@@ -77,15 +85,16 @@ class Feed:
             if down := [gpu for gpu in gpus if gpu["id"] in problems]:
                 indexes = ",".join(gpu["index"] for gpu in down)
                 return f"GPU {indexes} down: {problems[down[0]['id']]}"
-            if unheard := [gpu["index"] for gpu in gpus if gpu["id"] not in engine.notices.heard]:
-                return f"no sample yet from GPU {','.join(unheard)}"
+            if unpolled := [gpu["index"] for gpu in gpus if gpu["id"] not in engine.notices.polled]:
+                return f"no sample yet from GPU {','.join(unpolled)}"
             if failing := self._failing_fields(engine, gpus):
                 return failing
         return None
 
     def _failing_fields(self, engine: Engine, gpus: list[Tags]) -> str | None:
+        """Return a message that names the watched health fields which cannot be read, if any."""
         indexes = {gpu["id"]: gpu["index"] for gpu in gpus}
-        wanted = {name for want in self._wants for name in want.fields}
+        wanted = {name for request in self._requests for name in request.fields}
         failing = [
             (indexes[gpu], field)
             for (gpu, field), since in engine.notices.failing.items()
@@ -97,11 +106,12 @@ class Feed:
         return f"{', '.join(fields)} cannot be read from GPU {','.join(where)}"
 
     def _watched(self, engine: Engine) -> list[Tags]:
-        ids = {gpu for want in self._wants for gpu in engine.ids(want)}
+        """Return the tags of this engine's GPUs that the feed watches."""
+        ids = {gpu for request in self._requests for gpu in engine.ids(request)}
         return [gpu for gpu in engine.gpus if gpu["id"] in ids]
 
     def deaf_gpus(self) -> list[str]:
-        """The indexes of those whose events are wanted and should work, but do not."""
+        """Return the indexes of the watched GPUs whose events are denied or failing."""
         return [
             gpu["index"]
             for engine in self._engines
@@ -110,5 +120,6 @@ class Feed:
         ]
 
     def close(self) -> None:
+        """Unsubscribe from every engine."""
         for engine in self._engines:
             engine.subscribe(self, ())

@@ -1,4 +1,4 @@
-"""The Python API's way in."""
+"""Provides `connect`, the entry point of the Python library, and the `Gpus` that it yields."""
 
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
@@ -16,18 +16,18 @@ from gpustream.watch.watch import Names, Watch
 
 
 class Gpus:
-    """The GPUs of this node, from `connect`."""
+    """This gives access to the node's GPUs: it lists them, and makes watches and groups."""
 
     def __init__(self, engines: Sequence[Engine]) -> None:
         self.engines = engines
         self.watches: set[Watch] = set()
-        self._dcgms = engines[0].other_fields.get if engines[0].other_fields else None
-        self.field_groups = Groups("field", self.resolve_fields, _names_fields)
-        self.entity_groups = Groups("entity", self._ids, _names_gpus)
+        self._find_dcgm_field = engines[0].other_fields.get if engines[0].other_fields else None
+        self.field_groups = Groups("field", self.resolve_fields, _is_field_or_set)
+        self.entity_groups = Groups("entity", self._ids, _is_gpu_selector)
 
     @property
     def devices(self) -> list[Tags]:
-        """The tags of each GPU, as its samples carry them."""
+        """This lists the tags of each GPU, as its samples carry them."""
         return [dict(gpu) for engine in self.engines for gpu in engine.gpus]
 
     def watch(
@@ -39,19 +39,22 @@ class Gpus:
         keep_age: float | None = 300.0,
         keep_samples: int | None = None,
     ) -> Watch:
-        """A watch on these fields, every `interval` seconds. Enter it or await it to start it.
+        """Return a watch that polls these fields every `interval` seconds.
 
-        Samples are kept for `keep_age` seconds, and at most `keep_samples` of them per GPU.
+        Start it with `async with` or `await`. It keeps each sample for `keep_age` seconds, and at
+        most `keep_samples` samples of each GPU.
         """
-        want = WatchRequest(self.resolve_gpus(gpus), self.resolve_fields(fields), interval)
-        return Watch(self, want, keep_age, keep_samples)
+        request = WatchRequest(self.resolve_gpus(gpus), self.resolve_fields(fields), interval)
+        return Watch(self, request, keep_age, keep_samples)
 
     def resolve_fields(self, fields: Names) -> tuple[str, ...]:
-        if not (names := lookup.expand(self.field_groups.members(fields), self._dcgms)):
+        """Return the field names that a group, a set, a name or a list of names stands for."""
+        if not (names := lookup.expand(self.field_groups.members(fields), self._find_dcgm_field)):
             raise ValueError("no field was named")
         return names
 
     def resolve_gpus(self, gpus: Names) -> tuple[str, ...] | None:
+        """Return the ids of the GPUs that a group or selectors name, or None for `all`."""
         try:
             selection = parse_selection(self.entity_groups.members(gpus))
         except ValueError as error:
@@ -59,15 +62,17 @@ class Gpus:
         return resolve(self.devices, selection)
 
     def _ids(self, gpus: Iterable[str | int]) -> tuple[str, ...]:
+        """Return the ids of the named GPUs, where `all` means those that are here now."""
         return self.resolve_gpus(gpus) or tuple(gpu["id"] for gpu in self.devices)
 
 
 @asynccontextmanager
 async def connect(driver: str = "auto") -> AsyncIterator[Gpus]:
-    """Open `nvml`, `amdsmi`, `dcgm`, `simulated`, or with `auto` every vendor that is here.
+    """Open a driver, and yield its GPUs.
 
-    Raises DriverUnavailable if no GPU can be read. Leaving the block ends every watch and lets go
-    of the GPUs.
+    `driver` is `nvml`, `amdsmi`, `dcgm`, `simulated`, or `auto` for every vendor on this node. This
+    raises DriverUnavailable if no GPU can be read. Leaving the block ends every watch and releases
+    the GPUs.
     """
     async with open_pool(default_host()) as pool:
         gpus = Gpus(await pool.open(driver))
@@ -79,11 +84,11 @@ async def connect(driver: str = "auto") -> AsyncIterator[Gpus]:
             gpus.engines = ()
 
 
-def _names_fields(name: str) -> bool:
+def _is_field_or_set(name: str) -> bool:
     return name.lower() in SETS or lookup.find(name) is not None
 
 
-def _names_gpus(name: str) -> bool:
+def _is_gpu_selector(name: str) -> bool:
     try:
         parse_selection([name])
     except ValueError:

@@ -1,4 +1,4 @@
-"""Named groups of fields or of GPUs."""
+"""Keeps the Python library's named groups of fields and of GPUs."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,13 +12,15 @@ LONGEST_NAME = 255
 
 @dataclass(frozen=True)
 class Group:
+    """A group is a named list of fields or of GPUs, which never changes."""
+
     name: str
     members: tuple[str, ...]
-    """Field names or GPU ids, in the order given."""
+    """These are field names or GPU ids, in the order in which they were given."""
 
 
 class Groups:
-    """Groups never change, so deleting one leaves the watches that were made from it running."""
+    """This holds the groups of one kind, by name."""
 
     def __init__(
         self,
@@ -32,7 +34,10 @@ class Groups:
         self._groups: dict[str, Group] = {}
 
     def create(self, name: str, members: Iterable[str | int]) -> Group:
-        """Raises DuplicateName for a name in use, and UnknownName for an unknown member."""
+        """Create a group, and return it.
+
+        This raises DuplicateName for a name that is in use, and UnknownName for an unknown member.
+        """
         if not 0 < len(name) <= LONGEST_NAME:
             raise ValueError(f"a group's name has 1 to {LONGEST_NAME} characters")
         if name in self._groups:
@@ -46,16 +51,18 @@ class Groups:
         return group
 
     def get(self, name: str) -> Group:
+        """Return the group with this name, or raise UnknownName."""
         if name not in self._groups:
             advice = hint(name, self._groups)
             raise UnknownName(f"there is no {self._noun} group {name!r}; {advice}")
         return self._groups[name]
 
     def delete(self, name: str) -> None:
+        """Delete a group, or raise UnknownName. Watches that were made from it keep running."""
         del self._groups[self.get(name).name]
 
     def members(self, given: "Group | str | int | Iterable[str | int]") -> Iterable[str | int]:
-        """What a group, a group's name, one member or a list of them stands for."""
+        """Return the members that a group, a group's name, one member or a list stands for."""
         if isinstance(given, str) and given in self._groups:
             given = self._groups[given]
         if isinstance(given, Group):
@@ -63,6 +70,7 @@ class Groups:
         return [given] if isinstance(given, str | int) else given
 
     def list(self) -> list[Group]:
+        """Return all the groups, in the order in which they were created."""
         return [*self._groups.values()]
 
     def __iter__(self) -> Iterator[Group]:

@@ -1,4 +1,8 @@
-"""The samples that one watch keeps. Cursors are sequence numbers, so no clock can upset them."""
+"""Keeps the recent samples of one library watch.
+
+Each sample gets a sequence number, and a reader's cursor is such a number. So a change of the clock
+cannot make a reader miss or repeat samples.
+"""
 
 from collections import deque
 from collections.abc import Iterable
@@ -8,17 +12,17 @@ from typing import NamedTuple
 from gpustream.records import Record, Series
 
 MOST_SAMPLES_PER_GPU = 100_000
-# Processes come and go, and a limit on the count of samples would keep each one's last for ever.
+# Processes come and go, and `keep_samples` alone would keep the last samples of each for ever.
 MOST_SERIES = 16_384
 
 
 class Samples(list[Record]):
-    """Samples in the order they were read."""
+    """This is a list of samples in the order of their reading, with a cursor to read on from."""
 
     missed: int
-    """How many more there should have been: they expired unread, or their poll was skipped."""
+    """This counts the samples that are lacking because they expired unread or were never polled."""
     cursor: int
-    """Give it to `Watch.since` to get what comes next."""
+    """Give this to `Watch.since` to get the samples that come next."""
 
     def __init__(self, records: Iterable[Record], missed: int, cursor: int) -> None:
         super().__init__(records)
@@ -33,16 +37,17 @@ class _Entry(NamedTuple):
 
 
 class SampleHistory:
-    """A sample goes as soon as it is past either limit. Times are monotonic seconds."""
+    """This keeps samples until they pass the limit on age or on count. Times are monotonic."""
 
     def __init__(self, keep_age: float | None, keep_samples: int | None) -> None:
         self.keep_age = keep_age
         self.keep_samples = keep_samples
         self.added = self.skipped = 0
         self._by_series: dict[Series, deque[_Entry]] = {}
-        """The one that was added to longest ago comes first."""
+        """This holds each series' samples. The series that has been idle longest comes first."""
 
     def add(self, records: Iterable[Record], now: float) -> None:
+        """Add new samples, and drop those that are now past a limit."""
         for record in records:
             series = record.series
             entries = self._by_series[series] = self._by_series.pop(series, deque())
@@ -51,11 +56,12 @@ class SampleHistory:
         self.trim(now)
 
     def skip(self, count: int) -> None:
-        """Leave a gap in the sequence numbers, which each reader will count as missed."""
+        """Leave a gap in the sequence numbers, which each reader will count as missed samples."""
         self.added += count
         self.skipped += count
 
     def since(self, cursor: int, now: float) -> Samples:
+        """Return the samples from `cursor` on, or raise ValueError if it is not a valid cursor."""
         if not 0 <= cursor <= self.added:
             raise ValueError(f"{cursor} is not a cursor of this watch")
         self.trim(now)
@@ -68,6 +74,7 @@ class SampleHistory:
         return Samples((entry.record for entry in found), missed, self.added)
 
     def trim(self, now: float) -> None:
+        """Drop the samples that are too old or too many, and any series beyond `MOST_SERIES`."""
         most = self.keep_samples or MOST_SAMPLES_PER_GPU
         oldest = float("-inf") if self.keep_age is None else now - self.keep_age
         for series, entries in list(self._by_series.items()):

@@ -7,7 +7,8 @@ from gpustream.drivers.wire import Reading
 from gpustream.fields.catalog import FIELDS
 from gpustream.records import Record, Value
 
-# That one of these exists is worth a sample, though none of its fields can be read.
+# These are the fields that each kind of part can have. A watch of any of them gets a sample of the
+# part even if none can be read, since it shows that the part exists.
 _FIELDS_OF = {
     entity: frozenset(field.name for field in FIELDS if entity in field.entities) - {"up"}
     for entity in ("mig", "partition", "process")
@@ -15,13 +16,14 @@ _FIELDS_OF = {
 
 
 def samples_of(reading: Reading, gpu: Tags, fields: Collection[str]) -> Iterator[Record]:
-    """Those that a watch of these fields wants."""
-    for own, read, time_us in reading.parts:
+    """Yield a sample of each part in a reading that a watch of these fields wants."""
+    for part, read, time_us in reading.parts:
         values: dict[str, Value] = {"up": 1}
         values.update({name: value for name, value in read.items() if name in fields})
-        if not own:
+        if not part:  # This is a sample of the GPU itself, from a driver that has a history.
             if len(values) > 1 or not read:
                 yield Record("sample", time_us or reading.time_us, gpu, values)
-        elif len(values) > 1 or not _FIELDS_OF.get(own["entity"], frozenset()).isdisjoint(fields):
-            names = {tag: gpu["id"] + own[tag] for tag in ("id", "parent") if own[tag][:1] in "/"}
-            yield Record("sample", time_us or reading.time_us, gpu | own | names, values)
+        elif len(values) > 1 or not _FIELDS_OF.get(part["entity"], frozenset()).isdisjoint(fields):
+            # An id that is empty or begins with a slash is relative to the GPU's id.
+            ids = {tag: gpu["id"] + part[tag] for tag in ("id", "parent") if part[tag][:1] in "/"}
+            yield Record("sample", time_us or reading.time_us, gpu | part | ids, values)

@@ -22,37 +22,43 @@ from gpustream.wording import hint
 logger = logging.getLogger(__name__)
 
 HARDWARE_DRIVERS = ("nvml", "amdsmi")
-# These exist wherever a vendor's kernel driver is loaded.
+# These paths exist wherever a vendor's kernel driver is loaded.
 _KERNEL_DRIVERS = {"nvml": "/sys/module/nvidia", "amdsmi": "/sys/module/amdgpu"}
 _SIMULATION = {"count": 8, "vendor": "nvidia", "seed": 0, "values": {}, "faults": []}
 
 Inventories = dict[str, list[Tags]]
-"""Each driver's GPUs."""
+"""This maps each driver's name to the tags of its GPUs."""
 
 
 class EnginePool:
+    """This holds one `Engine` for each open driver, and remembers the GPUs of earlier runs."""
+
     def __init__(self, tasks: TaskGroup, host: str, remembered: Inventories) -> None:
         self._remembered = remembered
         self.is_released = self._may_gather = False
-        self._others: list[Engine] = []
-        """Those that are opening, or have been closed, and may have a process."""
+        self._inactive: list[Engine] = []
+        """This lists the engines that are opening or closed, and may still have a process."""
         self._openings: set[anyio.CancelScope] = set()
         self._tasks = tasks
         self._host = host
         self._engines: dict[str, Engine] = {}
         self.on_vendor_opened: set[Callable[[Engine], None]] = set()
-        """Each is told when a vendor's driver opens, which an `auto` source may be waiting for."""
+        """These are called when a vendor's driver opens, as an `auto` source may be waiting."""
         self.failures: dict[str, str] = {}
-        """By driver: why one that is installed could not be opened, though another vendor's was."""
+        """This says, for each installed driver that failed while another opened, why it failed."""
 
     async def open(self, driver: str, options: Mapping[str, Any] | None = None) -> list[Engine]:
-        """The engine of a driver or, for `auto`, of each vendor that has GPUs here."""
+        """Open a driver unless it is open, and return its engine in a list.
+
+        For `auto`, return the engine of each vendor that has GPUs here. This raises
+        DriverUnavailable if no GPU can be read.
+        """
         if driver == "simulated":
             # Each simulation is its own set of GPUs.
             identities = (f"{self._host}/{number}" for number in itertools.count())
-            identity = next(one for one in identities if one not in self._engines)
-            own = {**_SIMULATION, **(options or {}), "identity": identity}
-            return [await self._start(identity, driver, own | {"origin": time.monotonic()})]
+            identity = next(key for key in identities if key not in self._engines)
+            settings = {**_SIMULATION, **(options or {}), "identity": identity}
+            return [await self._start(identity, driver, settings | {"origin": time.monotonic()})]
         if driver == "dcgm":
             return [await self._open_dcgm(**options or {})]
         if driver not in (*HARDWARE_DRIVERS, "auto"):
@@ -67,8 +73,8 @@ class EnginePool:
                 failures[name] = error
             else:
                 self.failures.pop(name, None)
-                for tell in list(self.on_vendor_opened):
-                    tell(engine)
+                for callback in list(self.on_vendor_opened):
+                    callback(engine)
 
         async with anyio.create_task_group() as attempts:
             for name in names:
@@ -89,6 +95,7 @@ class EnginePool:
         return [self._engines[name] for name in names if name not in failures]
 
     async def _open_dcgm(self, address: str | None = None, bindings: str | None = None) -> Engine:
+        """Return the engine for a DCGM host engine, connecting to that if necessary."""
         address = address or os.environ.get("GPUSTREAM_DCGM_ADDRESS") or "127.0.0.1:5555"
         if engine := self._engines.get(key := f"dcgm {address} {bindings}"):
             if not engine.supervisor.is_open:
@@ -100,11 +107,12 @@ class EnginePool:
             for alias in field.aliases
             if alias.program == "DCGM" and (size := alias.unit.size if alias.unit else 1)
         ]
-        own = {"address": address, "bindings": bindings, "events_since": node.now_us()}
+        settings = {"address": address, "bindings": bindings, "events_since": node.now_us()}
         also = {name: alias.id for name, alias in HEALTH_FIELDS.items()}
-        return await self._start(key, "dcgm", own | {"catalog": catalog, "also": also})
+        return await self._start(key, "dcgm", settings | {"catalog": catalog, "also": also})
 
     def engines(self) -> list[Engine]:
+        """Return the open engines."""
         return list(self._engines.values())
 
     def by_key(self) -> dict[str, Engine]:
@@ -112,35 +120,44 @@ class EnginePool:
         return dict(self._engines)
 
     def set_released(self, is_released: bool) -> None:
+        """Make every driver let go of its GPUs, as for a reset, or take the GPUs back."""
         self.is_released = is_released
-        for scope in self._openings if is_released else ():
-            scope.cancel()
+        if is_released:
+            for scope in self._openings:
+                scope.cancel()
         for engine in self.engines():
             engine.supervisor.set_released(is_released)
             if is_released:
                 engine.notices.note_release()
 
     def let_gather(self, may_gather: bool) -> None:
+        """Say whether every driver, now and later, may send several quick polls at once."""
         self._may_gather = may_gather
         for engine in self.engines():
             engine.let_gather(may_gather)
 
     def holds_gpus(self) -> bool:
-        return any(engine.supervisor.pids() for engine in (*self._others, *self.engines()))
+        """Return whether any driver's process is still running, and so may hold a GPU open."""
+        return any(engine.supervisor.pids() for engine in (*self._inactive, *self.engines()))
 
     def are_open(self) -> bool:
+        """Return whether every engine's driver is open just now."""
         return all(engine.supervisor.is_open for engine in self.engines())
 
     def close_unused(self, only_simulated: bool = False) -> None:
+        """Close the engines that no pipeline source is subscribed to."""
         self._remembered = self.inventories()
         for key, engine in list(self._engines.items()):
             is_used = any(subscriber.feeds_pipeline for subscriber, _ in engine.wants())
             if not is_used and (engine.driver == "simulated" or not only_simulated):
                 engine.supervisor.close()
-                self._others.append(self._engines.pop(key))
+                self._inactive.append(self._engines.pop(key))
 
     def inventories(self) -> Inventories:
-        """What a later run should remember: a GPU that has gone too, till another has its place."""
+        """Return each driver's GPUs, for the next run to remember.
+
+        A GPU that has disappeared stays in the list until another GPU has its PCI address.
+        """
         inventories = dict(self._remembered)
         for name in self._engines.keys() & HARDWARE_DRIVERS:
             gpus = self._engines[name].inventory.gpus
@@ -151,16 +168,17 @@ class EnginePool:
         return inventories
 
     def gpus(self) -> list[Tags]:
+        """Return the tags of every open driver's GPUs, without NvSwitches."""
         found = (gpu for engine in self._engines.values() for gpu in engine.gpus)
         return [gpu for gpu in found if gpu["entity"] == "gpu"]
 
     def attached_us(self, address: str) -> int:
-        """Return when a driver was last opened with the GPU at this address working, or 0."""
+        """Return when a driver last opened with a working GPU at this PCI address, or else 0."""
         inventories = (engine.inventory for engine in self._engines.values())
-        return max((one.attached_us.get(address, 0) for one in inventories), default=0)
+        return max((known.attached_us.get(address, 0) for known in inventories), default=0)
 
     def gpu_at(self, address: str) -> Tags | None:
-        """The tags of the GPU that is or was at a PCI address, whatever the function."""
+        """Return the tags of the GPU that is or was at a PCI address, ignoring the PCI function."""
         # The index of a GPU that has gone may be another GPU's now.
         remembered = (gpu for gpus in self._remembered.values() for gpu in gpus)
         earlier = ({tag: gpu[tag] for tag in gpu if tag != "index"} for gpu in remembered)
@@ -170,8 +188,9 @@ class EnginePool:
         return None
 
     async def _start(self, key: str, driver: str, options: Mapping[str, Any]) -> Engine:
+        """Start a driver's process, and return its engine once the driver is open."""
         engine = Engine(driver, options, self._host, self._remembered.get(driver, ()))
-        self._others.append(engine)
+        self._inactive.append(engine)
         with anyio.CancelScope() as scope:
             self._openings.add(scope)
             try:
@@ -183,15 +202,17 @@ class EnginePool:
                     return engine
             finally:
                 self._openings.remove(scope)
-                self._others = [
-                    one for one in self._others if one is not engine or one.supervisor.pids()
+                self._inactive = [
+                    other
+                    for other in self._inactive
+                    if other is not engine or other.supervisor.pids()
                 ]
         raise DriverAbsent("the GPUs are released; `gpustream resume` takes them back")
 
 
 @asynccontextmanager
 async def open_pool(host: str, remembered: Inventories | None = None) -> AsyncIterator[EnginePool]:
-    """Leaving the block ends every driver process."""
+    """Yield a new pool of engines. Leaving the block ends every driver's process."""
     try:
         async with anyio.create_task_group() as tasks:
             yield EnginePool(tasks, host, remembered or {})

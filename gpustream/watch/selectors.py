@@ -1,4 +1,4 @@
-"""The ways to name a GPU: by index, UUID or PCI address."""
+"""Parses and matches selectors, which name a GPU by its index, UUID or PCI address."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,10 +12,14 @@ _PCI = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(?:\.([0
 _UUID = re.compile(r"(?:gpu-)?([0-9a-f][0-9a-f-]{7,63})")
 
 Selection = tuple[str, ...] | None
-"""None is every GPU, including any that appear later."""
+"""A selection is a list of selectors. None means every GPU, including any that appear later."""
 
 
 def parse_selection(selectors: Iterable[str | int]) -> Selection:
+    """Check selectors, which may be separated by commas, and return them as a selection.
+
+    The result is None for `all`. This raises ValueError for a text that cannot name a GPU.
+    """
     texts = [part.strip() for selector in selectors for part in str(selector).split(",")]
     if not texts:
         raise ValueError("names no GPU")
@@ -27,7 +31,7 @@ def parse_selection(selectors: Iterable[str | int]) -> Selection:
 
 
 def resolve(gpus: Sequence[Tags], selection: Selection) -> tuple[str, ...] | None:
-    """The ids of the GPUs named, in that order. UnknownName if one is not here."""
+    """Return the ids of the selected GPUs in that order, or raise UnknownName if one is absent."""
     if selection is None:
         return None
     ids = []
@@ -44,7 +48,7 @@ def resolve(gpus: Sequence[Tags], selection: Selection) -> tuple[str, ...] | Non
 
 
 def selects(selection: Selection, device: Tags) -> bool:
-    """A part goes with its GPU."""
+    """Return whether a selection includes a GPU, or the GPU that this part belongs to."""
     if not selection:
         return True
     gpu = device | {"id": device.get("parent", device["id"])}
@@ -52,12 +56,13 @@ def selects(selection: Selection, device: Tags) -> bool:
 
 
 def names_gpu(selector: str, gpu: Tags) -> bool:
+    """Return whether a selector is this GPU's index, UUID or PCI address."""
     names = {_normal_form(gpu.get(tag, "")) for tag in ("index", "id", "pci")} - {""}
     return _normal_form(selector) in names and gpu.get("entity") != "nvswitch"
 
 
 def _normal_form(text: str) -> str:
-    """One spelling for all that name the same GPU; empty if `text` can name none."""
+    """Return a selector in one standard spelling, or an empty text if it cannot name a GPU."""
     text = text.lower()
     if _INDEX.fullmatch(text):
         return str(int(text))

@@ -1,4 +1,4 @@
-"""Tells the operator, once, of each GPU that is down and each field that gives nothing."""
+"""Tracks which GPUs are down and which fields cannot be read, and logs each such change once."""
 
 import logging
 import time
@@ -13,12 +13,13 @@ from gpustream.wording import listed
 logger = logging.getLogger(__name__)
 
 _MOST_NAMED = 30
-# A fault could go unseen while one of these fails.
+# A fault could go unseen while one of these fields cannot be read.
 _HEALTH_FIELDS = frozenset(
     {"ecc_uncorrectable_errors", "row_remap_pending", "row_remap_failed", "recovery_action"}
     | {"fabric_state", "interconnect_links_up", "sram_threshold_exceeded", "memory_unrepairable"}
 )
-# The other health fields can become unsupported for a good reason, as when MIG is turned on.
+# A GPU that has reported one of these fields must go on reporting it. The other health fields can
+# become unsupported for a good reason, as when MIG is turned on.
 _ALWAYS_REPORTED = ("ecc_uncorrectable_errors", "recovery_action", "fabric_state")
 _PHRASES = {
     "unsupported": (logging.INFO, "not supported on"),
@@ -30,71 +31,86 @@ _PHRASES = {
 
 
 class StatusLog:
+    """This holds the present status of one driver's GPUs and of their fields."""
+
     def __init__(self, driver: str) -> None:
         self._driver = driver
         self.spellings = {"events": "events (Xids, resets)"}
-        """Of the fields that were asked for by another program's name."""
-        self._said: set[tuple[str, str, str]] = set()
+        """This maps a field to the name to log it by, such as a DCGM name that the user wrote."""
+        self._logged: set[tuple[str, str, str]] = set()
         self.statuses: dict[str, dict[str, str]] = defaultdict(dict)
-        """By GPU and field: ok, unsupported, denied or failed."""
+        """This holds each field's status by GPU id, such as ok, unsupported, denied or failed."""
         self.problems: dict[str, str] = {}
-        """Why each GPU that is down is."""
-        self.heard: set[str] = set()
-        """The GPUs that have been polled."""
+        """This maps the id of each GPU that is down to the reason."""
+        self.polled: set[str] = set()
+        """This holds the ids of the GPUs that have been polled at least once."""
         self.failing: dict[tuple[str, str], float] = {}
-        """By GPU and field: since when a field that tells of faults has been unreadable."""
+        """This holds the monotonic time since which each GPU's health field has been failing."""
 
     def note(self, readings: list[Reading], gpus: Sequence[Tags]) -> None:
-        news: dict[tuple[int, str, str], list[str]] = defaultdict(list)
+        """Update the statuses from new readings, and log each change in one line for all GPUs."""
+        messages: dict[tuple[int, str, str], list[str]] = defaultdict(list)
         for reading in readings:
             gpu, index = gpus[reading.gpu]["id"], gpus[reading.gpu]["index"]
             if gpus[reading.gpu]["entity"] == "nvswitch":
                 index = f"switch {index}"
             if reading.statuses:
-                for status, fields in self._unsaid(gpu, reading.statuses).items():
+                for status, fields in self._note_statuses(gpu, reading.statuses).items():
                     level, phrase = _PHRASES[status]
                     fields = self._shortened(fields) if status == "unsupported" else fields
-                    news[level, f"{phrase} ", f": {', '.join(fields)}"].append(index)
+                    messages[level, f"{phrase} ", f": {', '.join(fields)}"].append(index)
             if not reading.requests:
                 continue
-            self.heard.add(gpu)
+            self.polled.add(gpu)
             if reading.problem:
                 if gpu not in self.problems:
-                    news[logging.WARNING, "", f" down: {reading.problem}"].append(index)
+                    messages[logging.WARNING, "", f" down: {reading.problem}"].append(index)
                 self.problems[gpu] = reading.problem
             elif self.problems.pop(gpu, None):
-                news[logging.INFO, "", " up again"].append(index)
-        for (level, before, after), indexes in news.items():
-            logger.log(level, "%s: %s%s%s", self._driver, before, _name(indexes), after)
+                messages[logging.INFO, "", " up again"].append(index)
+        for (level, before, after), indexes in messages.items():
+            logger.log(level, "%s: %s%s%s", self._driver, before, _name_devices(indexes), after)
 
     def note_recovery(self, former: Tags) -> bool:
-        """Whether this is news: that a GPU which was down under these tags is up under others."""
-        if is_news := bool(self.problems.pop(former["id"], None)):
+        """Note that a GPU which was down under these former tags is now up under its UUID.
+
+        Return whether it was still counted as down.
+        """
+        if was_down := bool(self.problems.pop(former["id"], None)):
             logger.info("%s: GPU %s up again, and goes by its UUID", self._driver, former["index"])
-        return is_news
+        return was_down
 
     def _shortened(self, fields: list[str]) -> list[str]:
-        """With `all`, those that only the other vendor has would bury the rest."""
+        """Shorten a long list of unsupported fields, by only counting those that the driver lacks.
+
+        In a watch of `all`, the other vendor's fields would otherwise bury the rest.
+        """
         if len(fields) <= _MOST_NAMED:
             return fields
         known = driver_class(self._driver).fields or CATALOG
-        own = [name for name in fields if name in known or name not in CATALOG]
-        others = len(fields) - len(own)
-        return own + [f"{others} fields that this driver never has"] * bool(others)
+        named = [name for name in fields if name in known or name not in CATALOG]
+        if others := len(fields) - len(named):
+            named.append(f"{others} fields that this driver never has")
+        return named
 
-    def _unsaid(self, gpu: str, changes: Mapping[str, str]) -> dict[str, list[str]]:
-        unsaid = defaultdict(list)
+    def _note_statuses(self, gpu: str, changes: Mapping[str, str]) -> dict[str, list[str]]:
+        """Record a GPU's changed field statuses, and return the fields to log, by status."""
+        to_log = defaultdict(list)
         for field, status in changes.items():
             stopped = status == "unsupported" and self.statuses[gpu].get(field) == "ok"
             self._note_failure(gpu, field, status)
-            if status != "ok" and (gpu, field, status) not in self._said:
-                self._said.add((gpu, field, status))
-                unsaid["stopped" if stopped else status].append(self.spellings.get(field, field))
+            if status != "ok" and (gpu, field, status) not in self._logged:
+                self._logged.add((gpu, field, status))
+                to_log["stopped" if stopped else status].append(self.spellings.get(field, field))
         self.statuses[gpu].update(changes)
-        return unsaid
+        return to_log
 
     def _note_failure(self, gpu: str, field: str, status: str) -> None:
-        """A board that lacks a field is not blind. One that has stopped giving it is."""
+        """Update `failing` for a field whose status has changed.
+
+        A board that never had a field is not failing. A board that has stopped reporting the field
+        is.
+        """
         has_worked = self.statuses[gpu].get(field) == "ok" or (gpu, field) in self.failing
         is_ecc = field == "ecc_uncorrectable_errors"
         if status == "unsupported":
@@ -107,14 +123,18 @@ class StatusLog:
             self.failing.pop((gpu, field), None)
 
     def note_release(self) -> None:
-        """The GPUs may come back set up differently, such as with ECC turned off."""
+        """Forget which fields worked, since released GPUs may come back with other settings.
+
+        For example, ECC may have been turned off.
+        """
         self.failing.clear()
         for statuses in self.statuses.values():
             for field in _ALWAYS_REPORTED:
                 statuses.pop(field, None)
 
 
-def _name(indexes: Sequence[str]) -> str:
+def _name_devices(indexes: Sequence[str]) -> str:
+    """Return a phrase such as "GPUs 0,1, switch 0" for these indexes."""
     gpus = [index for index in indexes if index.isdigit()]
     names = [f"GPU{'s' if len(gpus) > 1 else ''} {listed(gpus)}"] if gpus else []
     return ", ".join(names + [index for index in indexes if not index.isdigit()])

@@ -61,7 +61,9 @@ def check(data):
 
 def survivors(data):
     found, at = [], 0
-    while places := [(p, n) for n, one in enumerate(ENCODED) if (p := data.find(one, at)) >= 0]:
+    while places := [
+        (p, n) for n, encoded in enumerate(ENCODED) if (p := data.find(encoded, at)) >= 0
+    ]:
         at, number = min(places)
         at += len(ENCODED[number])
         if not found or FRAMES[number].start >= found[-1].end:

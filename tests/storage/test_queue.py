@@ -12,9 +12,7 @@ MAKERS = {"sample": lambda time: sample(time, up=1), "event": event, "alert": al
 
 def drain(queue):
     records = []
-    while batch := take(
-        queue,
-    ):
+    while batch := take(queue):
         queue.settle(len(batch), 0)
         records += batch
     return records
@@ -34,14 +32,14 @@ def test_the_oldest_samples_go_first_and_alerts_last():
     queue = Queue(4096)
     for time, kind in enumerate(["alert", "event"] + ["sample"] * 50):
         queue.put([MAKERS[kind](time)], time + 1, 0)
-        queue.shed()
+        queue.drop_overflow()
     kept = queue.counts.queued - 2
     assert 0 < kept < 50
     assert drain(queue) == [alert(0), event(1), *(sample(t, up=1) for t in range(52 - kept, 52))]
 
     for time, kind in enumerate(["alert"] + ["event", "sample"] * 50):
         queue.put([MAKERS[kind](time)], time + 1, 0)
-        queue.shed()
+        queue.drop_overflow()
     first, *rest = drain(queue)
     assert (first, rest[-1]) == (alert(0), event(99))
 
@@ -49,11 +47,9 @@ def test_the_oldest_samples_go_first_and_alerts_last():
 def test_nothing_else_is_dropped_for_samples_that_are_being_written():
     queue = Queue(2048)
     queue.put([sample(time, up=1) for time in range(100)], 1, 0)
-    take(
-        queue,
-    )
+    take(queue)
     queue.put([event(0), alert(0)], 2, 0)
-    assert queue.shed() == 0
+    assert queue.drop_overflow() == 0
 
 
 def test_a_lane_that_is_held_lets_the_other_go():
@@ -73,20 +69,18 @@ def test_a_lane_that_is_held_lets_the_other_go():
         st.lists(st.sampled_from(list(MAKERS)), max_size=8) | st.tuples(*[st.integers(0, 9)] * 2)
     )
 )
-def test_the_books_balance_and_order_holds(steps):
+def test_the_counts_balance_and_order_holds(steps):
     queue, clock, out, batch = Queue(3000), iter(range(10**6)), [], []
     for step in steps:
         if isinstance(step, list):
             queue.put([MAKERS[kind](next(clock)) for kind in step], 1, 0)
-            queue.shed()
+            queue.drop_overflow()
         elif batch:
             written = min(step[0], len(batch))
             queue.settle(written, min(step[1], len(batch) - written))
             out, batch = out + batch[:written], []
         else:
-            batch = take(
-                queue,
-            )
+            batch = take(queue)
     queue.settle(0, 0)
     counts, queued = queue.counts, queue.counts.queued
     assert counts.received == counts.written + queued + counts.dropped + counts.rejected

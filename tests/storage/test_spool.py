@@ -1,4 +1,4 @@
-"""Queues on disk: the same work that a save does, without the runner around it."""
+"""Queues on disk: the steps of a save, without the agent around them."""
 
 import shutil
 import tempfile
@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpustream.delivery.failing_records import OutOfTurn
 from gpustream.storage import queue as queue_module
 from gpustream.storage.database import Database, StateRefused
-from gpustream.storage.disk import Disk, SavePlan
+from gpustream.storage.disk_writer import DiskWriter, SavePlan
 from gpustream.storage.queue_set import QueueSet
 from gpustream.storage.spool import frames
 from gpustream.storage.spool.files import SpoolFiles
@@ -23,10 +24,10 @@ MAKERS = {"sample": lambda time: sample(time, up=1), "event": event, "alert": al
 
 
 class Run:
-    """One life of an agent with one sink."""
+    """This is one run of an agent that has one sink."""
 
     def __init__(self, folder, max_size=1 << 16, name="a/b"):
-        self.disk, self.queues = Disk(folder), QueueSet()
+        self.disk, self.queues = DiskWriter(folder), QueueSet()
         self.queue = self.queues.get(name)
         self.queue.configure(max_size, samples=True, urgent=True)
         self.queues.in_use = [self.queue]
@@ -35,18 +36,18 @@ class Run:
 
     def put(self, *records):
         self.queue.put(list(records), 0, 0)
-        self.queue.shed()
+        self.queue.drop_overflow()
 
     def plan(self):
-        books = self.queues.saved_counts().items()
-        work = SavePlan({key: value and msgspec.json.encode(value) for key, value in books})
-        self.queues.plan(work)
-        return work
+        counts = self.queues.saved_counts().items()
+        plan = SavePlan({key: value and msgspec.json.encode(value) for key, value in counts})
+        self.queues.plan(plan)
+        return plan
 
-    def save(self, work=None):
-        work = work or self.plan()
-        self.queues.conclude(work, outcome := self.disk.do(work))
-        return outcome
+    def save(self, plan=None):
+        plan = plan or self.plan()
+        self.queues.conclude(plan, result := self.disk.save(plan))
+        return result
 
     def drain(self):
         records = []
@@ -191,6 +192,44 @@ def test_a_database_that_is_damaged_while_in_use_is_made_again(tmp_path):
     run.kill()
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_read_only_look_sees_the_write_ahead_log_and_changes_no_file(tmp_path):
+    database = Database(tmp_path / "running")
+    database.open()
+    database.write({"alerts": b"[1]"})
+    with pytest.raises(StateRefused):
+        Database(tmp_path / "running").read_only()
+    killed = shutil.copytree(tmp_path / "running", tmp_path / "killed")
+    database.close()
+    assert b"[1]" not in (killed / "state.db").read_bytes()
+    (damaged := tmp_path / "damaged").mkdir()
+    (damaged / "state.db").write_bytes(b"not a database" * 100)
+    (empty := tmp_path / "empty").mkdir()
+
+    before = contents(tmp_path)
+    found = [Database(path).read_only() for path in (killed, tmp_path / "running", damaged, empty)]
+    assert found == [{"alerts": b"[1]"}, {"alerts": b"[1]"}, {}, {}]
+    assert contents(tmp_path) == before
+
+
+def test_a_record_that_is_written_out_of_turn_is_saved_at_once(tmp_path):
+    run = Run(tmp_path)
+    run.put(alert(0), event(1))
+    run.save()
+    assert not run.queues.needs_the_disk()
+    OutOfTurn(run.queue).note_written(event(1))
+    assert run.queues.needs_the_disk()
+    run.save()
+    assert not run.queues.needs_the_disk()
+    run.kill()
+    run = Run(tmp_path)
+    assert OutOfTurn(run.queue).is_written(event(1))
+    run.kill()
+
+
 def test_an_alert_that_was_written_but_not_committed_does_not_count(tmp_path, monkeypatch):
     run = Run(tmp_path)
     run.put(alert(0))
@@ -230,7 +269,7 @@ def test_while_the_disk_fails_memory_is_bounded_and_nothing_on_disk_goes(tmp_pat
 def test_a_flipped_bit_costs_one_frame(records, place, bit):
     whole = [frames.frame([record], number) for number, record in enumerate(records)]
     data = bytearray(b"".join(map(frames.encode, whole)))
-    assert [frames.unpack(one.packed) for one in frames.decode(data)] == [[r] for r in records]
+    assert [frames.unpack(frame.packed) for frame in frames.decode(data)] == [[r] for r in records]
     data[place % len(data)] ^= 1 << bit
     found = list(frames.decode(bytes(data)))
     assert (len(found), set(found) < set(whole)) == (len(whole) - 1, True)
@@ -283,9 +322,10 @@ def test_whatever_is_interleaved_nothing_committed_is_lost_uncounted(steps, max_
     assert counts.dropped == 0 or max_size < 1 << 20
     # Alerts and events keep their order among each other too, while they fit in one write.
     groups = [{"sample"}, {"event"}, {"alert"}, *[{"event", "alert"}] * (max_size == 1 << 20)]
-    for kinds in groups if counts.dropped == 0 else ():
-        times = [r.time_us for r in out if r.kind in kinds]
-        assert list(dict.fromkeys(times)) == sorted(set(times))
+    if counts.dropped == 0:
+        for kinds in groups:
+            times = [r.time_us for r in out if r.kind in kinds]
+            assert list(dict.fromkeys(times)) == sorted(set(times))
 
 
 @pytest.mark.parametrize(

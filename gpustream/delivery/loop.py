@@ -180,7 +180,7 @@ class Delivery:
         with self._running:
             while not self._is_retired:
                 if (error := await self._open_and_write()) and not self._is_retired:
-                    await self._back_off(error.after if isinstance(error, Retry) else 0.0)
+                    await self._back_off(_retry_after(error))
                 await anyio.lowlevel.checkpoint()
 
     async def _open_and_write(self) -> Exception | None:
@@ -341,7 +341,7 @@ class Delivery:
             return False
         if _is_about_the_server(error):
             return False
-        retry_after = error.after if isinstance(error, Retry) else 0.0
+        retry_after = _retry_after(error)
         is_costly = timed_out or retry_after >= _LONG_WAIT_SECONDS
         step = search.note_failure(batch, is_costly, bool(self.queue.set_aside.entries))
         if step is SearchStep.WRITE_OUT_OF_TURN:
@@ -401,9 +401,7 @@ class Delivery:
         backoff = self._timings.sink_backoff
         if entry.record.kind != "alert" and not self._waits_until_empty:
             backoff = backoff._replace(longest=backoff.longest * _NON_ALERT_BACKOFF_FACTOR)
-        retry_after = (
-            min(error.after, LONGEST_RETRY_AFTER_SECONDS) if isinstance(error, Retry) else 0.0
-        )
+        retry_after = min(_retry_after(error), LONGEST_RETRY_AFTER_SECONDS)
         entry.next_attempt = now + max(backoff.pause(entry.failures), seconds, retry_after)
         self._lanes_first_until = now + _LANES_SHARE * seconds
         is_old = time.monotonic() - entry.first_failure >= self._timings.give_up_record_after
@@ -471,6 +469,11 @@ class Delivery:
                 search.start_again()
         with anyio.CancelScope() as self._pause:
             await anyio.sleep(pause)
+
+
+def _retry_after(error: Exception) -> float:
+    """Return the seconds that the server has asked the sink to wait, or 0."""
+    return error.after if isinstance(error, Retry) else 0.0
 
 
 def _is_about_the_server(error: Exception) -> bool:

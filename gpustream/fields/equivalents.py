@@ -40,8 +40,7 @@ HEALTH_FIELDS = {
     "sram_threshold_exceeded": dcgm(346, "THRESHOLD_SRM", "SRAM_EXCEEDED"),
     "memory_unrepairable": dcgm(1507, "MEMORY_UNREPAIRABLE_FLAG", "MEMORY_UNREPAIRABLE"),
 }
-"""The default rules need these fields, so a `dcgm` source gives them under gpustream's names
-too."""
+"""The default rules need these fields, so a `dcgm` source also gives them gpustream's names."""
 UTIL_RATIO = dcgm(NO_ID, "GPU_UTIL_RATIO", unit=RATIO)
 """In DCGM 4.7 this name means a ratio. In 4.6, and so in the catalog, it means a percentage."""
 

@@ -55,8 +55,7 @@ class Subscriber(Protocol):
 
     @property
     def feeds_pipeline(self) -> bool:
-        """This is true for a pipeline's source. The first such subscriber gets the records of
-        all."""
+        """This is true for a pipeline's sources, the first of which gets all their records."""
 
     def deliver(self, records: list[Record], read_seconds: float) -> None:
         """Accept new samples or events, which the driver took `read_seconds` to read."""
@@ -115,8 +114,7 @@ class Engine:
         self._replan()
 
     def subscribe(self, subscriber: Subscriber, requests: Sequence[WatchRequest]) -> None:
-        """Replace a subscriber's requests, and poll the new ones at once. With none,
-        unsubscribe."""
+        """Replace a subscriber's requests, and poll them at once. An empty list unsubscribes."""
         others = {
             key: entry for key, entry in self._subscriptions.items() if entry[0] is not subscriber
         }
@@ -212,8 +210,7 @@ class Engine:
     def _samples(
         self, reading: Reading, fields: dict[str, None], for_pipeline: bool, is_first: bool
     ) -> list[Record]:
-        """Return one subscriber's samples from a reading: the GPU's, and then those of its
-        parts."""
+        """Return one subscriber's samples from a reading: the GPU's first, and then its parts'."""
         tags, read = self.gpus[reading.gpu], reading.values
         if reading.problem:
             # The rules take `up: 0` to mean a lost GPU, so a pipeline gets it only for that.

@@ -1,1 +1,1 @@
-"""What a running agent serves."""
+"""Serves a running agent's control socket and its REST API."""

@@ -1,4 +1,7 @@
-"""The control socket: HTTP and JSON. docs/reference/running.md lists its routes."""
+"""Serves the control socket, through which commands such as `gpustream alerts` reach the agent.
+
+It speaks HTTP and JSON on a Unix socket. docs/reference/running.md lists the routes.
+"""
 
 import contextlib
 import pwd
@@ -19,22 +22,28 @@ from gpustream.net.server import json_response
 from gpustream.runtime.job_inbox import JobRequest
 from gpustream.runtime.operations import Operations
 
-# So that a follower can tell a quiet agent from one that has stalled.
+# A client that follows alerts gets a blank line this often, so that it can tell a quiet agent from
+# one that has stalled.
 _HEARTBEAT_SECONDS = 2.0
 
 _Body = TypeVar("_Body")
 
 
-class _Clear(msgspec.Struct):
+class _ClearRequest(msgspec.Struct):
+    """This is the body of a request to clear alerts."""
+
     alert_ids: list[str]
 
 
-class _Release(msgspec.Struct):
+class _ReleaseRequest(msgspec.Struct):
+    """This is the body of a request to release the GPUs for a time."""
+
     seconds: Annotated[float, msgspec.Meta(gt=0, le=3650 * 86400)]
 
 
 @contextlib.asynccontextmanager
 async def serving(operations: Operations) -> AsyncIterator[None]:
+    """Serve the control socket while the block runs."""
     config = operations.config
     # A replay's alerts are not this node's, and must not be taken for them.
     if not config.socket and not config.is_about_the_present:
@@ -57,6 +66,8 @@ async def serving(operations: Operations) -> AsyncIterator[None]:
 
 
 def _application(operations: Operations) -> web.Application:
+    """Return an application with the control socket's routes."""
+
     async def alerts(request: web.Request) -> web.Response:
         return json_response(operations.alerts_report())
 
@@ -72,15 +83,15 @@ def _application(operations: Operations) -> web.Application:
             await response.prepare(request)
             await response.write(jsonl.encode_lines(first))
             while True:
-                news = []
+                records = []
                 with anyio.move_on_after(_HEARTBEAT_SECONDS):
-                    news.append(await changes.receive())
-                await response.write(jsonl.encode_lines(news) or b"\n")
+                    records.append(await changes.receive())
+                await response.write(jsonl.encode_lines(records) or b"\n")
         return response
 
     async def clear(request: web.Request) -> web.Response:
-        wanted = await _body(request, _Clear)
-        outcomes = await operations.clear(set(wanted.alert_ids), _peer(request))
+        wanted = await _read_body(request, _ClearRequest)
+        outcomes = await operations.clear(set(wanted.alert_ids), _peer_name(request))
         return json_response({"outcomes": [outcome._asdict() for outcome in outcomes]})
 
     async def status(request: web.Request) -> web.Response:
@@ -93,17 +104,21 @@ def _application(operations: Operations) -> web.Application:
         return json_response(await operations.reload())
 
     async def release(request: web.Request) -> web.Response:
-        await operations.release_gpus((await _body(request, _Release)).seconds, _peer(request))
+        await operations.release_gpus(
+            (await _read_body(request, _ReleaseRequest)).seconds, _peer_name(request)
+        )
         return json_response({"error": None})
 
     async def resume(request: web.Request) -> web.Response:
-        return json_response({"error": None, "open": await operations.resume_gpus(_peer(request))})
+        return json_response(
+            {"error": None, "open": await operations.resume_gpus(_peer_name(request))}
+        )
 
     async def jobs(request: web.Request) -> web.Response:
         return json_response({"records": [report.job for report in operations.job_reports()]})
 
     async def job(request: web.Request) -> web.Response:
-        wanted, verb = await _body(request, JobRequest), request.match_info["verb"]
+        wanted, verb = await _read_body(request, JobRequest), request.match_info["verb"]
         if verb == "show":
             report, changed = operations.job_report(wanted.job_id), False
         else:
@@ -112,7 +127,7 @@ def _application(operations: Operations) -> web.Application:
         records = [report.job, *report.devices] if report else []
         return json_response({"error": None, "changed": changed, "records": records})
 
-    application = web.Application(middlewares=[_explaining])
+    application = web.Application(middlewares=[_report_errors])
     application.router.add_get("/v1/jobs", jobs)
     application.router.add_post("/v1/jobs/{verb:start|stop|show}", job)
     application.router.add_get("/v1/alerts", alerts)
@@ -128,14 +143,16 @@ def _application(operations: Operations) -> web.Application:
 
 
 @web.middleware
-async def _explaining(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _report_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Turn a GpustreamError into an answer with an `error`, which the command then prints."""
     try:
         return await handler(request)
     except GpustreamError as error:
         return json_response({"error": str(error)})
 
 
-async def _body(request: web.Request, kind: type[_Body]) -> _Body:
+async def _read_body(request: web.Request, kind: type[_Body]) -> _Body:
+    """Decode the request's JSON body as `kind`, or answer 400."""
     try:
         return msgspec.json.decode(await request.read(), type=kind)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
@@ -143,7 +160,8 @@ async def _body(request: web.Request, kind: type[_Body]) -> _Body:
         raise web.HTTPBadRequest(text=text, content_type="application/json") from None
 
 
-def _peer(request: web.Request) -> str:
+def _peer_name(request: web.Request) -> str:
+    """Return the name of the user at the other end of the socket, as the kernel reports it."""
     connection = request.get_extra_info("socket")
     if connection is None:
         return "someone who has hung up"

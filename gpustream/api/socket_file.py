@@ -1,4 +1,7 @@
-"""Makes the control socket, for its owner and group only, where the commands will find it."""
+"""Creates the control socket's file where the commands will find it.
+
+Only the socket's owner and group may connect to it.
+"""
 
 import contextlib
 import logging
@@ -18,7 +21,11 @@ _MODE = 0o660
 
 @contextlib.contextmanager
 def listening(name: str, path: Path | None) -> Iterator[socket.socket | None]:
-    """At `path`, or else in a runtime folder; None if no folder will do."""
+    """Yield a listening socket, and remove its file afterwards.
+
+    The socket is at `path`, if that is given, and otherwise in the first runtime folder that can be
+    written to. Yield None if there is no such folder.
+    """
     with contextlib.ExitStack() as stack:
         listener = None
         if path:
@@ -33,7 +40,7 @@ def listening(name: str, path: Path | None) -> Iterator[socket.socket | None]:
                 if path and path.parent.resolve() == folder.resolve() and path.suffix == ".sock":
                     break
                 usual = _free_name(folder, places.file_name(name))
-                if path:  # so that the commands find it unaided all the same
+                if path:  # A link lets the commands find the socket without being told its path.
                     usual.symlink_to(path.absolute())
                     stack.callback(_remove, usual)
                 else:
@@ -49,6 +56,7 @@ def listening(name: str, path: Path | None) -> Iterator[socket.socket | None]:
 
 
 def _free_name(folder: Path, name: str) -> Path:
+    """Return an unused path for the pipeline's socket, after removing those of dead agents."""
     for stale in folder.glob(f"{name}.*sock"):
         if (stale.is_socket() or stale.is_symlink()) and not places.is_listening(stale):
             stale.unlink(missing_ok=True)
@@ -58,6 +66,8 @@ def _free_name(folder: Path, name: str) -> Path:
 
 @contextlib.contextmanager
 def _bound(path: Path) -> Iterator[socket.socket]:
+    """Listen at `path`, in place of any dead agent's socket. Raise GpustreamError if it is in
+    use."""
     if os.path.lexists(path):
         if not (stat.S_ISSOCK(path.lstat().st_mode) or path.is_symlink()):
             raise GpustreamError(f"{path} is there already, and is not a socket")
@@ -68,7 +78,7 @@ def _bound(path: Path) -> Iterator[socket.socket]:
         with places.socket_address(path) as address:
             listener.bind(address)
         try:
-            path.chmod(_MODE)  # nobody can connect before `listen`
+            path.chmod(_MODE)  # This is in time, since nobody can connect before `listen`.
             listener.listen()
             yield listener
         finally:

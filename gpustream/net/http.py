@@ -1,4 +1,4 @@
-"""What every HTTP client shares: URLs, credentials, the session, and the wording of errors."""
+"""Provides what every HTTP client shares: URL checks, credentials, sessions and error texts."""
 
 import base64
 import os
@@ -24,11 +24,15 @@ _WITHOUT_PROXY = "if the server needs no proxy, add it to NO_PROXY or set `proxy
 
 
 class Answer(NamedTuple):
+    """This is an HTTP response whose body has been read."""
+
     status: int
     headers: Mapping[str, str]
     body: bytes
 
     def message(self) -> str:
+        """Return the server's explanation: the `message` or `error` of a JSON body, else its
+        text."""
         try:
             content = msgspec.json.decode(self.body)
             return str(content.get("message") or content["error"])
@@ -36,6 +40,8 @@ class Answer(NamedTuple):
             return " ".join(self.body.decode(errors="replace").split())
 
     def retry_after(self) -> float:
+        """Return the seconds that the `Retry-After` header asks for, or 0 if it is absent or
+        bad."""
         header = self.headers.get("Retry-After", "")
         try:
             if re.fullmatch(r"[0-9]+(\.[0-9]+)?", header.strip()):
@@ -46,6 +52,7 @@ class Answer(NamedTuple):
 
 
 def split_url(text: str, example: str) -> SplitResult:
+    """Split an HTTP URL. Raise ValueError if it is malformed, or has credentials in it."""
     try:
         parts = urlsplit(text)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -59,7 +66,10 @@ def split_url(text: str, example: str) -> SplitResult:
 
 
 def server_url(text: str, example: str, api_path: str) -> str:
-    """A server's address, with any path prefix. `api_path` matches what must not end it."""
+    """Check a server's URL, which may have a path prefix, and drop any trailing slash.
+
+    `api_path` matches the paths that gpustream adds itself. The URL must not end in one.
+    """
     parts = split_url(text, example)
     if parts.query or parts.fragment:
         raise ValueError("give only the server's address; credentials have options of their own")
@@ -69,6 +79,7 @@ def server_url(text: str, example: str, api_path: str) -> str:
 
 
 def header_text(text: str) -> str:
+    """Return the text without surrounding whitespace. Raise ValueError if no header can hold it."""
     if not (text := text.strip()).isascii() or not text.isprintable():
         raise ValueError("a token or a header is one line of ASCII text")
     return text
@@ -78,19 +89,22 @@ HeaderText = Annotated[Secret, lambda secret: Secret(header_text(secret.reveal()
 
 
 class Credentials(Options):
+    """These options tell an HTTP client how to authenticate, and which TLS and proxy to use."""
+
     token: HeaderText | None = None
-    """A bearer token. It does not go with `username`."""
+    """A bearer token. It cannot be used with `username`."""
     username: Annotated[str, Credential] | None = None
-    """For basic authentication."""
+    """The user name for basic authentication."""
     password: Secret | None = None
-    """Goes with `username`."""
+    """The password for `username`."""
     tls: TlsOptions = field(default_factory=TlsOptions)
-    """Needs an `https` url."""
+    """The TLS settings. They need an `https` url."""
     proxy: proxies.Proxy | None = None
     """An HTTP proxy's URL, or `none` to connect directly. Default: `HTTPS_PROXY` or `HTTP_PROXY`,
     for [a server outside the site](sinks.md#proxies)."""
 
     def check_against(self, urls: Iterable[str]) -> None:
+        """Raise OptionError if the options contradict each other, or the servers' URLs."""
         if self.password and not self.username:
             raise OptionError("a `password` needs a `username`", "password")
         if self.token and self.username:
@@ -99,14 +113,17 @@ class Credentials(Options):
             raise OptionError("`tls` needs an https:// url", "tls")
 
     def check_tls(self, check: Check) -> None:
+        """Report any file under `tls` that cannot be used."""
         if self.tls != TlsOptions():
             self.tls.check(check)
 
     def basic_credentials(self) -> str:
+        """Return the name and password in base64, as basic authentication sends them."""
         password = self.password.reveal() if self.password else ""
         return base64.b64encode(f"{self.username}:{password}".encode()).decode()
 
     def request_headers(self) -> dict[str, str]:
+        """Return the `User-Agent` and `Authorization` headers for each request."""
         headers = {"user-agent": "gpustream"}
         if self.token:
             headers["authorization"] = f"Bearer {self.token.reveal()}"
@@ -115,8 +132,10 @@ class Credentials(Options):
         return headers
 
     def secrets(self) -> list[str]:
+        """Return every text that `redact` must mask."""
         secrets = [secret.reveal() for secret in (self.token, self.password) if secret]
-        secrets += [self.basic_credentials()] if self.password else []
+        if self.password:
+            secrets.append(self.basic_credentials())
         return secrets + proxies.secrets(self.proxy)
 
     def redact(self, text: str) -> str:
@@ -156,6 +175,7 @@ def open_session(
 
 
 def is_https(url: str) -> bool:
+    """Return whether the URL asks for TLS."""
     return url.lower().startswith("https")
 
 
@@ -180,6 +200,7 @@ def cause(error: Exception, lenient_setting: str = "`strict: false` under `tls`"
 
 
 def _connection_failure(error: OSError) -> str:
+    """Say why no connection could be made, with a hint for the two commonest causes."""
     if "WRONG_VERSION_NUMBER" in str(error):
         return "it does not speak TLS; should the url begin http://?"
     if isinstance(error, ConnectionError) and error.errno:

@@ -1,4 +1,4 @@
-"""What the `kafka` source and sink share: where to connect, and why that failed."""
+"""Provides what the `kafka` source and sink share: connection options, and error texts."""
 
 import logging
 import re
@@ -18,6 +18,7 @@ _BROKER = re.compile(r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?")
 
 
 def _brokers(entries: tuple[str, ...]) -> tuple[str, ...]:
+    """Split the entries at commas, and check that each is a broker's address."""
     brokers = tuple(part.strip() for entry in entries for part in entry.split(","))
     for broker in brokers:
         match = _BROKER.fullmatch(broker)
@@ -27,6 +28,7 @@ def _brokers(entries: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _topic(name: str) -> str:
+    """Check that Kafka allows this name for a topic."""
     if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", name) or name in (".", ".."):
         raise ValueError("a topic's name has up to 249 letters, digits, dots, - and _")
     return name
@@ -36,32 +38,38 @@ Topic = Annotated[str, _topic]
 
 
 class SaslOptions(Options):
+    """These options say how to log in to the brokers."""
+
     mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "PLAIN"
-    """As the brokers' listener has it."""
+    """The SASL mechanism, which must be one that the brokers' listener accepts."""
     username: Annotated[str, Credential]
     """The name to log in with."""
     password: Secret
-    """Its password."""
+    """The password for `username`."""
 
 
 class ClusterOptions(Options):
+    """These options say how to reach a Kafka cluster."""
+
     brokers: Annotated[tuple[str, ...], not_empty, _brokers]
-    """`host:port`, as a list or separated by commas."""
+    """The brokers to connect to first, each as `host:port`, in a list or separated by commas."""
     max_message_size: Size = 1_000_000
-    """A sink rejects a larger record, and a source skips a larger message."""
+    """The size of the largest message. A sink rejects a larger record, and a source skips a larger
+    message."""
     client_id: str = "gpustream"
-    """What the brokers know this client as."""
+    """The name by which the brokers know this client."""
     tls: bool | TlsOptions = False
-    """`true` trusts the system's authorities."""
+    """Whether to use TLS, or its settings. `true` trusts the system's certificate authorities."""
     sasl: SaslOptions | None = None
-    """Logs in with a name and a password."""
+    """The name and password with which to log in."""
 
     def check_tls(self, check: Check) -> None:
+        """Report any file under `tls` that cannot be used."""
         if isinstance(self.tls, TlsOptions):
             self.tls.check(check)
 
     def connection(self) -> dict[str, Any]:
-        """How aiokafka is told where and how to connect."""
+        """Return the keyword arguments with which an aiokafka producer or consumer connects."""
         protocol = "SSL" if self.tls else "PLAINTEXT"
         settings: dict[str, Any] = {
             "bootstrap_servers": list(self.brokers),
@@ -77,39 +85,47 @@ class ClusterOptions(Options):
         return settings
 
 
-_complaints: ContextVar[deque[str]] = ContextVar("complaints")
+_warnings: ContextVar[deque[str]] = ContextVar("warnings")
 
 
-class _Listener(logging.Handler):
+class _WarningCollector(logging.Handler):
+    """This log handler collects aiokafka's warnings for the `start` call that caused them."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        if (complaints := _complaints.get(None)) is not None:
-            complaints.append(record.getMessage())
+        if (warnings := _warnings.get(None)) is not None:
+            warnings.append(record.getMessage())
 
 
-# aiokafka logs forty lines a second about a dead broker, and only logs why it cannot connect.
+# aiokafka logs forty lines a second about a dead broker, so its log is kept out of the agent's. But
+# its exceptions do not say why it cannot connect, so `start` takes the reason from that log.
 _logger = logging.getLogger("aiokafka")
-_logger.addHandler(_Listener(logging.WARNING))
+_logger.addHandler(_WarningCollector(logging.WARNING))
 _logger.propagate = False
-# A request that is given up goes on in a task of aiokafka's, whose failure nobody looks at.
+# A cancelled request goes on in a task of aiokafka's. Nothing awaits that task, so asyncio would
+# log its failure.
 logging.getLogger("asyncio").addFilter(
     lambda record: not (record.exc_info and isinstance(record.exc_info[1], KafkaError))
 )
 
 
 async def start(client: Any) -> None:
-    """A producer or a consumer. Raises GpustreamError."""
-    complaints: deque[str] = deque(maxlen=1)
-    token = _complaints.set(complaints)
+    """Connect a producer or a consumer. Raise GpustreamError with the reason if that fails."""
+    warnings: deque[str] = deque(maxlen=1)
+    token = _warnings.set(warnings)
     try:
         await client.start()
     except KafkaError as error:
-        raise GpustreamError(_explain(complaints[-1] if complaints else str(error))) from None
+        raise GpustreamError(_explain(warnings[-1] if warnings else str(error))) from None
     finally:
-        _complaints.reset(token)
+        _warnings.reset(token)
 
 
 async def partition_counts(client: Any, topics: Sequence[str], advice: str = "") -> list[int]:
-    """Raises GpustreamError. It asks for all topics, since asking for one can create it."""
+    """Return how many partitions each topic has, or raise GpustreamError if one is missing.
+
+    `advice` is added to that error. The brokers are asked about all their topics, since asking
+    about a single one can create it.
+    """
     cluster = await client.fetch_all_metadata()
     if missing := set(topics) - cluster.topics():
         problem = f"the topic {missing.pop()!r} does not exist, or this user may not see it"
@@ -117,9 +133,10 @@ async def partition_counts(client: Any, topics: Sequence[str], advice: str = "")
     return [len(cluster.partitions_for_topic(topic) or ()) for topic in topics]
 
 
-def _explain(complaint: str) -> str:
-    complaint = complaint.strip().removesuffix(":")
+def _explain(warning: str) -> str:
+    """Return aiokafka's reason for a failed connection, with a hint where one applies."""
+    warning = warning.strip().removesuffix(":")
     # Where aiokafka has logged no cause, the broker has taken the connection and then hung up.
-    if "closed" in complaint or "reset" in complaint or "Unable to bootstrap" in complaint:
-        return f"{complaint} (does the broker expect `tls` or `sasl`?)"
-    return complaint + strictness_advice(complaint, "`strict: false` under `tls`")
+    if "closed" in warning or "reset" in warning or "Unable to bootstrap" in warning:
+        return f"{warning} (does the broker expect `tls` or `sasl`?)"
+    return warning + strictness_advice(warning, "`strict: false` under `tls`")

@@ -31,13 +31,14 @@ _INSIDE_SUFFIXES = (".localhost", ".local", ".localdomain", ".internal", ".svc",
 _LOOKUP_SECONDS = 2.0
 _RECHECK_SECONDS = 60.0
 
-_inside: set[str] = set()
-"""The names that have had a private address. They stay direct while DNS is down."""
-_said: set[str] = set()
+_private_names: set[str] = set()
+"""These names have resolved to a private address. They are still reached directly while DNS is
+down."""
+_logged: set[str] = set()
 
 
 def parse(text: str) -> URL:
-    """Return a proxy's URL. Raises ValueError, which does not quote it."""
+    """Return a proxy's URL. Raise ValueError without quoting it, since it may hold a password."""
     try:
         url = URL(text if "://" in text else f"http://{text}")
         if url.scheme in ("http", "https") and url.host and url.port and url.path_qs == "/":
@@ -50,14 +51,15 @@ def parse(text: str) -> URL:
     )
 
 
-def _option(proxy: Secret) -> Secret:
+def _checked_option(proxy: Secret) -> Secret:
+    """Check the `proxy` option, and turn each way of writing "no proxy" into `DIRECT`."""
     if (text := proxy.reveal().strip()).lower() in (DIRECT, "false", "no", "off"):
         return Secret(DIRECT)
     parse(text)
     return Secret(text)
 
 
-Proxy = Annotated[Secret, _option]
+Proxy = Annotated[Secret, _checked_option]
 
 
 def secrets(option: Secret | None) -> list[str]:
@@ -75,7 +77,7 @@ def secrets(option: Secret | None) -> list[str]:
 
 
 class ProxyChooser:
-    """An aiohttp middleware that sends each request through its proxy, if it has one.
+    """This aiohttp middleware sends each request through its proxy, if it has one.
 
     The session's own `proxy` argument would not do: aiohttp gives that proxy the session's headers,
     with the server's token among them.
@@ -87,6 +89,7 @@ class ProxyChooser:
 
     @property
     def may_use_a_proxy(self) -> bool:
+        """This is false if no option or variable is set, so that the middleware can be left out."""
         return bool(self._option or self._variables)
 
     async def __call__(
@@ -97,6 +100,7 @@ class ProxyChooser:
         return await send(request)
 
     async def choose(self, url: URL) -> URL | None:
+        """Return the proxy for a request to this URL, or None to connect directly."""
         if self._option:
             return None if self._option.reveal() == DIRECT else parse(self._option.reveal())
         variables, host = self._variables, (url.raw_host or "").rstrip(".").lower()
@@ -108,21 +112,22 @@ class ProxyChooser:
         try:
             proxy = parse(text)
         except ValueError:
-            _say_once(logging.WARNING, f"{variable} is no HTTP proxy, so {host} is tried directly")
+            _log_once(logging.WARNING, f"{variable} is no HTTP proxy, so {host} is tried directly")
             return None
-        _say_once(logging.INFO, f"{host} is reached through {variable}, {proxy.host}:{proxy.port}")
+        _log_once(logging.INFO, f"{host} is reached through {variable}, {proxy.host}:{proxy.port}")
         return proxy
 
     async def _is_inside(self, host: str) -> bool:
+        """Return whether the host is inside the site, judging by its name and its addresses."""
         try:
             return _is_private(host)
-        except ValueError:  # It is a name.
-            if "." not in host or host.endswith(_INSIDE_SUFFIXES) or host in _inside:
+        except ValueError:  # The host is a name, not an address.
+            if "." not in host or host.endswith(_INSIDE_SUFFIXES) or host in _private_names:
                 return True
         if time.monotonic() < self._outside_until.get(host, 0):
             return False
         if any(map(_is_private, await _addresses(host))):
-            _inside.add(host)
+            _private_names.add(host)
             return True
         self._outside_until[host] = time.monotonic() + _RECHECK_SECONDS
         return False
@@ -148,7 +153,10 @@ def _is_private(address: str) -> bool:
 
 
 async def _addresses(host: str) -> list[str]:
-    """A node that needs a proxy often cannot resolve outside names, and then this is empty."""
+    """Return the addresses to which a name resolves, or none if the lookup fails or is slow.
+
+    A node that needs a proxy often cannot resolve outside names.
+    """
     with anyio.move_on_after(_LOOKUP_SECONDS):
         try:
             found = await anyio.getaddrinfo(host, None, type=socket.SOCK_STREAM)
@@ -158,7 +166,7 @@ async def _addresses(host: str) -> list[str]:
     return []
 
 
-def _say_once(level: int, message: str) -> None:
-    if message not in _said:
-        _said.add(message)
+def _log_once(level: int, message: str) -> None:
+    if message not in _logged:
+        _logged.add(message)
         logger.log(level, "%s", message)

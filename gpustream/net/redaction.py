@@ -45,8 +45,10 @@ def redact(text: str, secrets: Iterable[str]) -> str:
     """Return the text with each secret masked, and cut to LONGEST_TEXT characters."""
     text = shorten(text, LONGEST_TEXT)
     forms = {form for secret in secrets if secret for form in _forms(secret)}
+    if not forms:
+        return text
     hidden = [False] * len(text)
-    for layer, origins in _layers(text) if forms else ():
+    for layer, origins in _layers(text):
         for start, end in _find(layer, forms):
             first, last = origins[start][0], origins[end - 1][1]
             hidden[first:last] = [True] * (last - first)
@@ -69,7 +71,9 @@ def secrets_of_url(url: str) -> list[str]:
             # A name with no value is the secret itself, perhaps with the padding of base64.
             pieces.append(value if value.strip("=") else name)
     # Hiding every "1" would garble a message, and a piece so short protects nothing.
-    return [one for one in pieces if len(one) >= _REMNANT and not _ORDINARY_WORDS.fullmatch(one)]
+    return [
+        piece for piece in pieces if len(piece) >= _REMNANT and not _ORDINARY_WORDS.fullmatch(piece)
+    ]
 
 
 def secrets_of_header(value: str) -> list[str]:
@@ -116,6 +120,7 @@ def _layers(text: str) -> Iterator[tuple[str, list[_Span]]]:
 
 
 def _unescape(escape: re.Match[str]) -> str:
+    """Return the text that a percent, backslash or HTML escape stands for."""
     if escape["bytes"]:
         return unquote(re.sub(r"\\+[xX]", "%", escape[0]))
     if escape["utf16"]:
@@ -124,7 +129,7 @@ def _unescape(escape: re.Match[str]) -> str:
 
 
 def _find(text: str, forms: set[str]) -> Iterator[_Span]:
-    """Yield the spans of the text that hold a secret, or a telling part of one."""
+    """Yield the spans of the text that hold a secret, or enough of one to give it away."""
     places = [place for place, character in enumerate(text) if character.isalnum()]
     letters = _letters(text)
 
@@ -143,19 +148,19 @@ def _find(text: str, forms: set[str]) -> Iterator[_Span]:
             yield places[number], places[number + len(wanted) - 1] + 1
 
     for form in filter(None, forms):
-        own = _letters(form)
+        form_letters = _letters(form)
         # To mask a short secret inside an ordinary word would give it away.
         exact = ((start, start + len(form)) for start in _occurrences(form, text))
-        for start, end in (*exact, *spans_of(own)):
+        for start, end in (*exact, *spans_of(form_letters)):
             if len(form) >= _FRAGMENT or (starts_word(start) and ends_word(end)):
                 yield start, end
-        for offset in range(len(own) - _FRAGMENT + 1):
-            if (fragment := own[offset : offset + _FRAGMENT]) in letters:
+        for offset in range(len(form_letters) - _FRAGMENT + 1):
+            if (fragment := form_letters[offset : offset + _FRAGMENT]) in letters:
                 yield from spans_of(fragment)
-        for length in range(_REMNANT, min(len(own), _FRAGMENT)):
-            if not _ORDINARY_WORDS.fullmatch(head := own[:length]):
+        for length in range(_REMNANT, min(len(form_letters), _FRAGMENT)):
+            if not _ORDINARY_WORDS.fullmatch(head := form_letters[:length]):
                 yield from (span for span in spans_of(head) if ends_word(span[1]))
-            if not _ORDINARY_WORDS.fullmatch(tail := own[-length:]):
+            if not _ORDINARY_WORDS.fullmatch(tail := form_letters[-length:]):
                 yield from (span for span in spans_of(tail) if follows_cut(span[0]))
 
 
@@ -165,6 +170,7 @@ def _letters(text: str) -> str:
 
 
 def _occurrences(wanted: str, text: str) -> Iterator[int]:
+    """Yield each position at which `wanted` begins in the text, overlapping ones too."""
     place = text.find(wanted) if wanted else -1
     while place >= 0:
         yield place

@@ -1,4 +1,4 @@
-"""TLS options, the same for every client."""
+"""Defines the TLS options that every client takes, and builds TLS contexts from them."""
 
 import re
 import ssl
@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Annotated
 
 from gpustream.component import Check
-from gpustream.net.listen_options import blaming, load_identity
+from gpustream.net.listen_options import as_error_of_option, load_identity
 from gpustream.options import Credential, OptionError, Options, Secret
 
-# OpenSSL's texts for the checks that it makes only with X509_V_FLAG_X509_STRICT.
+# These are OpenSSL's texts for the checks that it makes only with X509_V_FLAG_X509_STRICT.
 _STRICT_CHECKS = re.compile(
     r"Missing (Authority|Subject) Key Identifier|Basic Constraints of CA cert not marked critical"
     r"|CA cert does not include key usage extension|Key Identifier marked critical"
@@ -21,34 +21,40 @@ _STRICT_CHECKS = re.compile(
 
 
 class TlsOptions(Options):
+    """These options say which servers a client trusts, and which certificate it presents."""
+
     ca: Annotated[Path, Credential] | None = None
-    """A PEM file of authorities. Default: the system's."""
+    """A PEM file of the certificate authorities to trust. Default: the system's."""
     cert: Annotated[Path, Credential] | None = None
     """A client certificate, as PEM."""
     key: Annotated[Path, Credential] | None = None
-    """Its private key. Default: the one in `cert`."""
+    """The certificate's private key. Default: the one in `cert`."""
     key_password: Secret | None = None
-    """For a key that is encrypted."""
+    """The password of an encrypted key."""
     verify: bool = True
-    """`false` accepts any server."""
+    """Whether to verify the server's certificate. `false` accepts any server."""
     strict: bool | None = None
-    """`false` accepts certificates that lack extensions which RFC 5280 asks for, as many private
-    authorities' do. The authority and the name are still verified. Default: `true` from Python
-    3.13, else `false`."""
+    """Whether certificates must have the extensions that RFC 5280 asks for, which many from private
+    authorities lack. With `false`, the authority and the name are still verified. Default: `true`
+    from Python 3.13, else `false`."""
 
     def __post_init__(self) -> None:
         if self.key and not self.cert:
             raise OptionError("a `key` needs its `cert`", "key")
 
     def check(self, check: Check) -> None:
+        """Report any file that cannot be used."""
         try:
             self.context()
         except OptionError as error:
             check.error(str(error), "tls", *error.place)
 
     def context(self) -> ssl.SSLContext:
-        """Reads the files each time, so that a reconnect picks up renewed certificates."""
-        with blaming("ca"):
+        """Return a TLS context, or raise OptionError.
+
+        The files are read each time, so that a reconnection picks up renewed certificates.
+        """
+        with as_error_of_option("ca"):
             context = ssl.create_default_context(cafile=self.ca)
         if self.cert:
             load_identity(context, self.cert, self.key, self.key_password)
@@ -60,7 +66,7 @@ class TlsOptions(Options):
 
 
 def set_strictness(context: ssl.SSLContext, strict: bool | None) -> None:
-    """With None, the context keeps Python's default."""
+    """Turn OpenSSL's strict X.509 checks on or off. None keeps Python's default."""
     if strict:
         context.verify_flags |= ssl.VERIFY_X509_STRICT
     elif strict is not None:
@@ -68,7 +74,10 @@ def set_strictness(context: ssl.SSLContext, strict: bool | None) -> None:
 
 
 def strictness_advice(error: str, lenient_setting: str) -> str:
-    """Return the way out, if this error comes from the strict checks alone."""
+    """Return advice to add to an error that comes from the strict checks, or else nothing.
+
+    `lenient_setting` is how this component's user turns those checks off.
+    """
     if not _STRICT_CHECKS.search(error):
         return ""
     return (

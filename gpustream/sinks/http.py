@@ -1,4 +1,4 @@
-"""What the sinks that speak HTTP have in common."""
+"""Provides what the HTTP sinks share: their options, and a client that posts JSON."""
 
 import re
 from dataclasses import field
@@ -14,9 +14,9 @@ from gpustream.net.http import Answer, Credentials, HeaderText, cause
 from gpustream.sinks.base import Rejected, Retry, SinkOptions, Unavailable
 from gpustream.wording import printable_json, shorten
 
-ABOUT_THE_RECORDS = (400, 413, 422)
-# A 400 can be about the set-up, which can be put right, and not about the records.
-ABOUT_TLS = r"HTTPS (server|port)|No required SSL"
+BAD_RECORD_STATUSES = (400, 413, 422)
+# A 400 with this text is about the TLS set-up, which an operator can correct, so the records wait.
+TLS_MISMATCH = r"HTTPS (server|port)|No required SSL"
 _NO_CONNECTION = (
     aiohttp.ClientConnectorError,
     aiohttp.ClientHttpProxyError,
@@ -26,6 +26,7 @@ _ADVICE = {401: "check the credentials", 403: "check the credentials", 404: "che
 
 
 def _header_name(name: str) -> str:
+    """Check that a user may set a header of this name."""
     if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
         raise ValueError("a header's name has only letters, digits and hyphens")
     if name.lower() in ("content-length", "transfer-encoding"):
@@ -34,20 +35,27 @@ def _header_name(name: str) -> str:
 
 
 class HttpOptions(SinkOptions, Credentials):
-    pass
+    """This is the base class of the options of sinks that speak HTTP."""
 
 
 class PostOptions(HttpOptions):
+    """These are the options of a sink that sends its records through a `Poster`."""
+
     headers: dict[Annotated[str, _header_name], HeaderText] = field(default_factory=dict)
-    """More headers for each request."""
+    """More headers to send with each request."""
 
     def secrets(self) -> list[str]:
-        values = (value.reveal() for value in self.headers.values())
-        return super().secrets() + [one for v in values for one in redaction.secrets_of_header(v)]
+        secrets = super().secrets()
+        for value in self.headers.values():
+            secrets += redaction.secrets_of_header(value.reveal())
+        return secrets
 
 
 class Poster:
-    """Posts JSON to one URL. It sets no deadline, and follows no redirect."""
+    """This posts JSON to one URL, and turns each failure into the exception that a sink raises.
+
+    It follows no redirect, and leaves the deadline of a post to the pipeline.
+    """
 
     def __init__(self, url: str, options: PostOptions) -> None:
         self._url, self._options = url, options
@@ -55,27 +63,35 @@ class Poster:
         self._session: aiohttp.ClientSession | None = None
 
     async def post(self, body: bytes) -> Answer:
-        """Raises Rejected or Retry."""
-        self._judge(answer := await self._request("POST", printable_json(body)))
+        """Post a body and return the 2xx answer. Otherwise raise Rejected, Unavailable or Retry."""
+        self._raise_for_status(answer := await self._request("POST", printable_json(body)))
         return answer
 
     async def probe(self) -> str:
-        """Most servers answer only a POST in earnest, so only a 401 proves anything wrong."""
+        """Test the server without posting, for `validate --connect`. This always raises.
+
+        Most servers check the path and the credentials only for a POST. So a 401 is an error, and
+        any other answer is Unproven.
+        """
         if (answer := await self._request("HEAD", None)).status == 401:
-            self._judge(answer)
+            self._raise_for_status(answer)
         raise Unproven(f"{self._server} answers; only a post can prove the path and credentials")
 
     async def ping(self) -> None:
-        """Raise if the server cannot be reached. Some hooks fire on any request for their path, so
-        this asks for the server's root, and takes any answer."""
+        """Raise Unavailable if the server cannot be reached.
+
+        Some hooks fire on any request for their path, so this asks for the server's root, and
+        accepts any answer.
+        """
         try:
             await self._request("HEAD", None, is_for_root=True)
         except Unavailable:
             raise
         except Retry:
-            pass  # a small server may hang up on a request that it does not expect, or ignore it
+            pass  # A small server may hang up on a request that it does not expect, or ignore it.
 
     async def _request(self, method: str, body: bytes | None, is_for_root: bool = False) -> Answer:
+        """Make one request, and return the start of its answer. Raise Retry if none comes."""
         session = self._session = self._session or self._connect()
         try:
             url = URL(self._url).origin() if is_for_root else _as_written(self._url)
@@ -84,24 +100,28 @@ class Poster:
             timeout = aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)
             async with session.request(
                 method, url, data=body, allow_redirects=False, timeout=timeout
-            ) as own:
-                return Answer(own.status, own.headers, await own.content.read(4096))
+            ) as response:
+                return Answer(response.status, response.headers, await response.content.read(4096))
         except (aiohttp.ClientError, OSError, ValueError) as error:
             kind = Unavailable if isinstance(error, _NO_CONNECTION) else Retry
             raise kind(f"{self._server}: {self._options.redact(cause(error))}") from None
 
-    def _judge(self, answer: Answer) -> None:
+    def _raise_for_status(self, answer: Answer) -> None:
+        """Raise Rejected, Unavailable or Retry, as the status calls for, unless it is 2xx."""
         if 200 <= answer.status < 300:
             return
-        said = shorten(self._options.redact(answer.message()), 300)
-        message = f"{self._server}: HTTP {answer.status}: {said}".removesuffix(": ")
-        if answer.status in ABOUT_THE_RECORDS and not re.search(ABOUT_TLS, answer.message()[:300]):
+        text = shorten(self._options.redact(answer.message()), 300)
+        message = f"{self._server}: HTTP {answer.status}: {text}".removesuffix(": ")
+        if answer.status in BAD_RECORD_STATUSES and not re.search(
+            TLS_MISMATCH, answer.message()[:300]
+        ):
             raise Rejected(message)
         advice = "redirects are not followed" if answer.status < 400 else _ADVICE.get(answer.status)
         kind = Unavailable if answer.status <= 401 or answer.status in (407, 429) else Retry
         raise kind(f"{message} ({advice})" if advice else message, answer.retry_after())
 
     async def close(self) -> None:
+        """Close the connection. The next request opens a new one."""
         session, self._session = self._session, None
         if session:
             await session.close()
@@ -115,6 +135,9 @@ class Poster:
 
 
 def _as_written(url: str) -> URL:
-    """aiohttp would decode an escape such as %2F, and a signature may cover the exact text."""
+    """Return the URL with its escapes kept exactly as they were written.
+
+    aiohttp would otherwise decode an escape such as %2F, and a signature may cover the exact text.
+    """
     is_encoded = re.fullmatch(r"(?:[A-Za-z0-9._~:/?#@!$&'()*+,;=\[\]-]|%[0-9A-Fa-f]{2})*", url)
     return URL(url, encoded=bool(is_encoded))

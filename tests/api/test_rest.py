@@ -146,6 +146,27 @@ def test_nothing_of_the_agents_can_be_changed(simulated, route):
     assert status == (405 if route in ("latest", "alerts") else 404)
 
 
+@pytest.mark.parametrize(
+    ("method", "path", "status", "error"),
+    [
+        ("GET", "/", 404, "There is no such route"),
+        ("GET", "/rdc/gpu_metrics", 404, "There is no such route"),
+        ("GET", f"{CRITERIA}/a/b", 404, "There is no such route"),
+        ("GET", f"{CRITERIA}/", 404, "Query ID not found"),
+        ("GET", "/rdc/gpu_metrics/%7Ba%7D", 404, "Query ID not found"),
+        ("POST", "/health", 405, "This route takes GET"),
+        ("DELETE", CRITERIA, 405, "This route takes GET, POST"),
+        ("PUT", f"{CRITERIA}/G-2-F-2", 405, "This route takes GET, DELETE"),
+    ],
+)
+def test_a_request_that_matches_no_route_gets_a_reason(simulated, method, path, status, error):
+    assert simulated.json(path, method) == (status, {"error": error})
+
+
+def test_head_is_answered_wherever_get_is(simulated):
+    assert {simulated.ask(path, "HEAD").status for path in ("/health", CRITERIA)} == {200}
+
+
 def test_a_body_that_never_comes_stalls_nobody(simulated):
     with socket.create_connection(("127.0.0.1", simulated.port)) as slow:
         headers = b"Host: x\r\nContent-Length: 99\r\nExpect: 100-continue\r\n\r\n"
@@ -217,6 +238,7 @@ async def test_the_network_gets_only_rdcs_routes_without_credentials(
     def ask():
         eventually(lambda: end.health() == 200)
         paths = "/rdc/discovery", "/v1/latest", "/v1/alerts", "/v1/status", "/%761/status"
+        paths += "/v1/%73tatus", "/v1%2Fstatus", "/v1/nothing"
         return [end.ask(path, headers={"Authorization": "Bearer s3cret"}) for path in paths]
 
     try:
@@ -224,7 +246,8 @@ async def test_the_network_gets_only_rdcs_routes_without_credentials(
     finally:
         runner.stop()
         await running
-    assert [answer.status for answer in answers] == [200, *[own_status] * 4]
+    unrouted_status = 404 if token else 403
+    assert [answer.status for answer in answers] == [200, *[own_status] * 5, *[unrouted_status] * 2]
     assert (b"give `api` a `token`" in answers[1].body) == (own_status == 403)
 
 

@@ -35,8 +35,8 @@ def names(monkeypatch):
         return real(known.get(host, host), port, *arguments, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
-    monkeypatch.setattr(proxies, "_inside", set())
-    monkeypatch.setattr(proxies, "_said", set())
+    monkeypatch.setattr(proxies, "_private_names", set())
+    monkeypatch.setattr(proxies, "_logged", set())
     for name in ("http_proxy", "https_proxy", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)

@@ -11,7 +11,7 @@ from gpustream.formats import line
 from gpustream.net.http import Answer
 from gpustream.records import Record
 from gpustream.sinks.base import PartlyRejected, Unavailable
-from gpustream.sinks.influxdb.answers import Refusal
+from gpustream.sinks.influxdb.answers import WriteRefusal
 from gpustream.sinks.influxdb.options import InfluxOptions
 from tests.sinks.test_influxdb import opened
 from tests.support.agent import gpustream, write_pipeline
@@ -121,7 +121,7 @@ _JSON = st.fixed_dictionaries({"error": _TEXT, "data": st.lists(_BAD_LINE) | _BA
 
 @given(st.integers(200, 599), st.binary() | (_JSON.map(json.dumps) | _TEXT).map(str.encode))
 def test_any_answer_gives_a_short_error(status, body):
-    refusal = Refusal(Answer(status, {}, body), InfluxOptions(url="http://i", database="d"))
+    refusal = WriteRefusal(Answer(status, {}, body), InfluxOptions(url="http://i", database="d"))
     assert str(refusal.error()).startswith(f"HTTP {status}")
     assert len(refusal.message) < 320
     assert refusal.too_old in (0, refusal.dropped)

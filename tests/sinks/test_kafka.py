@@ -16,8 +16,7 @@ from gpustream.net.tls import TlsOptions
 from gpustream.options import Secret
 from gpustream.records import Record
 from gpustream.sinks.base import Retry
-from gpustream.sinks.kafka.options import KafkaOptions
-from gpustream.sinks.kafka.sink import Kafka
+from gpustream.sinks.kafka.sink import Kafka, KafkaOptions
 from tests.support.agent import gpustream, write_pipeline
 from tests.support.broker import PASSWORD, USER
 from tests.support.records import alert, at, event, sample, tags, write_recording

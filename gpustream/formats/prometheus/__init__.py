@@ -1,1 +1,1 @@
-"""Prometheus text, in the dialects of gpustream, of dcgm-exporter and of RDC's plugin."""
+"""Writes and reads Prometheus series in three dialects: gpustream's, dcgm-exporter's and RDC's."""

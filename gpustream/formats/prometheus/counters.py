@@ -1,4 +1,4 @@
-"""dcgm-exporter's counters file: a field, a Prometheus type and a help text on each line."""
+"""Reads dcgm-exporter's counters file, whose lines each have a field, a type and a help text."""
 
 import re
 from collections.abc import Iterator
@@ -8,13 +8,13 @@ from typing import NamedTuple
 from gpustream.fields import equivalents, lookup, outside
 from gpustream.fields.catalog import FIELDS
 from gpustream.fields.field import Alias, Field
-from gpustream.files import small_text
+from gpustream.files import read_small_text
 from gpustream.wording import closest, hint, shorten
 
 XID_COUNT, CLOCK_EVENTS_COUNT = "DCGM_EXP_XID_ERRORS_COUNT", "DCGM_EXP_CLOCK_EVENTS_COUNT"
 XID_TOTAL, CLOCK_EVENTS_TOTAL = "DCGM_EXP_XID_ERRORS_TOTAL", "DCGM_EXP_CLOCK_EVENTS_TOTAL"
 EXPORTERS_OWN = XID_COUNT, CLOCK_EVENTS_COUNT, XID_TOTAL, CLOCK_EVENTS_TOTAL
-"""What dcgm-exporter works out itself, as opposed to the fields of DCGM."""
+"""dcgm-exporter computes these metrics itself. All its others are fields of DCGM."""
 MOST_COUNTERS = 2000
 INSTANCE_FIELD = "memory_total_bytes"
 """An instance has samples only if one of its own fields is watched, and every instance has this."""
@@ -25,7 +25,8 @@ _NOT_BUILT = {
     "DCGM_EXP_GPU_HEALTH_STATUS": "a pipeline with `health` has alerts in its place",
     "DCGM_EXP_P2P_STATUS": "gpustream does not read the P2P status",
 }
-# The 1.x names that are not the classic name in lower case, with dcgm_ for DCGM_FI_DEV_.
+# dcgm-exporter 1.x wrote DCGM's names in lower case, with dcgm_ in place of DCGM_FI_DEV_. These
+# names are the exceptions, each with DCGM's id for its field.
 _IRREGULAR = {
     "memory_clock": 101,
     "gpu_utilization": 203,
@@ -46,7 +47,7 @@ _CELL = r"""\s*(?:["']\s*)?([^\s,;"']*)(?:\s*["'])?\s*"""
 _CONFIG = re.compile(r"^metrics:", re.MULTILINE)
 _ROW = re.compile(rf"{_CELL}(?:[,;\t]{_CELL}(?:[,;\t]\s*(.*))?)?", re.DOTALL)
 
-# What dcgm-exporter serves when it is given no file.
+# dcgm-exporter serves these counters when it is given no file.
 _DEFAULTS = {
     "gauge": "DEV_SM_CLOCK DEV_MEM_CLOCK DEV_MEMORY_TEMP DEV_GPU_TEMP DEV_POWER_USAGE DEV_GPU_UTIL "
     "DEV_MEM_COPY_UTIL DEV_ENC_UTIL DEV_DEC_UTIL DEV_XID_ERRORS DEV_FB_FREE DEV_FB_USED "
@@ -62,23 +63,30 @@ DEFAULT_COUNTERS = "".join(
 
 
 class Counter(NamedTuple):
+    """This is one row of a counters file, with the gpustream field that it stands for, if any."""
+
     name: str
-    """As the file spells it, which is the metric's name."""
+    """This is the metric's name, spelt as it is in the file."""
     kind: str
+    """This is the Prometheus type, or `label` for a field that labels the other metrics."""
     about: str
     source: str
-    """DCGM's name or id for it, in lower case; or one of EXPORTERS_OWN."""
+    """This is DCGM's name or id for the field, in lower case, or else one of `EXPORTERS_OWN`."""
     field: Field | None = None
     alias: Alias | None = None
 
     @property
     def is_equivalent(self) -> bool:
-        """Whether a `dcgm` source gives it under `source`, and any other as `field`."""
+        """This is true if `field` only stands in for DCGM's field.
+
+        A `dcgm` source then gives the value under the name `source`, and any other source as
+        `field`.
+        """
         return bool(self.field) and not lookup.find(self.source)
 
     @property
     def field_name(self) -> str | None:
-        """What a source must watch for it."""
+        """A source must watch this field for the counter. It is None if events supply it."""
         if self.source in (CLOCK_EVENTS_COUNT, CLOCK_EVENTS_TOTAL):
             return "clock_event_reasons"
         if self.source in (XID_COUNT, XID_TOTAL) or outside.event_for(self.source):
@@ -87,9 +95,11 @@ class Counter(NamedTuple):
 
 
 class Counters(NamedTuple):
+    """This is a parsed counters file."""
+
     rows: tuple[Counter, ...]
     skipped: tuple[str, ...]
-    """Why each row that cannot be served is not."""
+    """This has a warning for each row that cannot be served."""
 
 
 def finds_instances(rows: tuple[Counter, ...]) -> bool:
@@ -98,7 +108,10 @@ def finds_instances(rows: tuple[Counter, ...]) -> bool:
 
 
 def parse(text: str) -> Counters:
-    """Raises ValueError, with the line's number."""
+    """Parse a counters file, or the `metrics.fields` of dcgm-exporter's YAML config file.
+
+    Raise ValueError, with the number of the line that is wrong.
+    """
     counters = []
     for place, line in _inline_rows(text) if _CONFIG.search(text) else _csv_rows(text):
         try:
@@ -112,7 +125,7 @@ def parse(text: str) -> Counters:
     for counter in counters:
         if why := _why_not_served(counter):
             skipped.append(f"{counter.name} is not served: {why}")
-        else:  # of two rows for one field, dcgm-exporter takes the first
+        else:  # Of two rows for one field, dcgm-exporter takes the first.
             rows.setdefault(counter.alias or counter.source, counter)
     if len(rows) > MOST_COUNTERS:
         raise ValueError(f"there can be at most {MOST_COUNTERS:,} counters")
@@ -122,6 +135,7 @@ def parse(text: str) -> Counters:
 
 
 def _csv_rows(text: str) -> Iterator[tuple[str, str]]:
+    """Yield each line with its place for errors, except blank lines, comments and `sep=`."""
     for number, line in enumerate(text.splitlines(), start=1):
         if line.strip(" \t\xa0,;\"'")[:1] not in ("", "#") and not line.lower().startswith("sep="):
             yield f"line {number}", line
@@ -141,12 +155,14 @@ def _inline_rows(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _as_in_dcgm_4_7(counter: Counter) -> Counter:
+    """Give the utilisation counter the unit that it has from DCGM 4.7, which is a ratio."""
     if counter.source != equivalents.UTIL_RATIO.names[0].lower():
         return counter
     return counter._replace(alias=equivalents.UTIL_RATIO)
 
 
 def _why_not_served(counter: Counter) -> str | None:
+    """Return why gpustream cannot serve this counter, or None if it can."""
     if counter.source.startswith("DCGM_EXP_") and counter.source not in EXPORTERS_OWN:
         meant = closest(counter.source, EXPORTERS_OWN, cutoff=0.95)
         advice = f"; did you mean {meant}?" if meant else ""
@@ -157,6 +173,7 @@ def _why_not_served(counter: Counter) -> str | None:
 
 
 def _counter(line: str) -> Counter:
+    """Parse one row, or raise ValueError."""
     if len(line) > _LONGEST_LINE:  # The pattern takes quadratic time over a run of blanks.
         raise ValueError(f"it is longer than {_LONGEST_LINE:,} characters")
     cells = _ROW.fullmatch(line)
@@ -167,7 +184,7 @@ def _counter(line: str) -> Counter:
     if len(about) > 1 and about[0] == about[-1] == '"':
         about = about[1:-1].replace('""', '"')
     source = source_of(name)
-    if source.startswith("DCGM_EXP_"):  # whose type dcgm-exporter does not check
+    if source.startswith("DCGM_EXP_"):  # dcgm-exporter does not check the type of these.
         kind = kind if kind in _TYPES and kind != "label" else "gauge"
     if kind not in _TYPES:
         raise ValueError(f"{shorten(kind, 40)!r} is no Prometheus type; {hint(kind, _TYPES)}")
@@ -180,6 +197,8 @@ def _counter(line: str) -> Counter:
 
 
 def source_of(name: str) -> str:
+    """Return the `Counter.source` for a metric's name. Raise ValueError if DCGM has no such
+    field."""
     if re.fullmatch(r"DCGM_EXP_\w{1,100}", name.upper(), re.ASCII):
         return name.upper()
     folded = name.lower()
@@ -192,18 +211,21 @@ def source_of(name: str) -> str:
         if is_known or (name == folded and outside.may_be_dcgms(classic)):
             return classic
     aliases = (alias for field in FIELDS for alias in field.aliases if alias.program == "DCGM")
-    match = closest(name, [*EXPORTERS_OWN, *(one.names[0] for one in aliases)])
+    match = closest(name, [*EXPORTERS_OWN, *(alias.names[0] for alias in aliases)])
     advice = f"; did you mean {match}?" if match else ""
     raise ValueError(f"{shorten(name, 60)!r} is not a field of DCGM's{advice}")
 
 
 def old_names(alias: Alias) -> list[str]:
-    """What dcgm-exporter 1.x may have called a field."""
-    own = (alias.id, *(name.lower() for name in alias.names))
+    """Return the names that dcgm-exporter 1.x may have given to a field."""
+    identities = (alias.id, *(name.lower() for name in alias.names))
     regular = alias.names[0].lower().replace("dcgm_fi_dev_", "dcgm_")
-    return [regular, *(f"dcgm_{short}" for short, one in _IRREGULAR.items() if one in own)]
+    return [
+        regular,
+        *(f"dcgm_{short}" for short, target in _IRREGULAR.items() if target in identities),
+    ]
 
 
 def read(path: Path | None) -> Counters:
-    """With no path, dcgm-exporter's defaults. Raises ValueError."""
-    return parse(small_text(path) if path else DEFAULT_COUNTERS)
+    """Read a counters file, or dcgm-exporter's defaults if `path` is None. Raise ValueError."""
+    return parse(read_small_text(path) if path else DEFAULT_COUNTERS)

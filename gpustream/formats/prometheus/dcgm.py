@@ -1,4 +1,4 @@
-"""The `dcgm` dialect: dcgm-exporter's names, units and labels."""
+"""Implements the `dcgm` dialect, with dcgm-exporter's names, units and labels."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -20,7 +20,7 @@ from gpustream.formats.prometheus.tally import Tally, count_of
 from gpustream.formats.prometheus.text import Page, labels
 from gpustream.records import SLICES, Record, Series, Value
 
-# DCGM's other numbers are integers.
+# The fields of DCGM with these ids are doubles. Its other numbers are integers.
 _DOUBLES = {155, 157, *range(160, 165), 254, *range(1001, 1009), *range(1013, 1017), 1216, 1218}
 _POD_TAGS = ("container", "namespace", "pod")
 _OLD_POD_LABELS = ("container_name", "pod_namespace", "pod_name")
@@ -28,27 +28,31 @@ _COUNTED_BY = {XID_COUNT: "xid", CLOCK_EVENTS_COUNT: "clock_event"}
 
 
 class Style(NamedTuple):
+    """This holds the settings that mirror dcgm-exporter's flags. `DcgmStyle` documents them."""
+
     hostname_label: Literal["Hostname", "hostname", "none"]
     old_namespace: bool
     replace_blanks: bool
     devices: Literal["f", "g", "i"]
     windows: dict[str, float]
-    """The seconds of each of the two counts."""
+    """This gives the window, in seconds, of the Xid count and of the clock event count."""
 
 
 class _Device(NamedTuple):
-    """What has a series of each counter."""
+    """This is a GPU, instance, switch or link, for which each counter has one series."""
 
     labels: dict[str, str]
     values: dict[str, Value]
     series: Series
-    """Where its events are: for an instance, on its GPU."""
+    """The device's events are counted under this series. For an instance, that is its GPU's."""
     links: dict[int, dict[str, Value]]
     ids: tuple[str, ...] = ()
-    """Under which a job can hold it."""
+    """A job that holds any of these ids holds the device."""
 
 
 class Dcgm(Dialect):
+    """This dialect serves the rows of a counters file as dcgm-exporter would."""
+
     def __init__(self, counters: tuple[Counter, ...], style: Style) -> None:
         self._counters, self._style = counters, style
         self._label_rows = sorted(row for row in counters if row.kind == "label")
@@ -75,43 +79,51 @@ class Dcgm(Dialect):
             tally.window(name, self._style.windows[name]).add(record.series, now, keys)
 
     def problem(self, samples: list[Record]) -> str | None:
-        if self._style.devices != "i" or any(one.tags["entity"] in SLICES for one in samples):
+        if self._style.devices != "i" or any(sample.tags["entity"] in SLICES for sample in samples):
             return None
         # A GPU that is down may have instances, and `/health` reports that already.
-        states = [one.values.get("up") for one in samples if one.tags["entity"] == "gpu"]
+        states = [sample.values.get("up") for sample in samples if sample.tags["entity"] == "gpu"]
         if not states or 0 in states:
             return None
         return "`devices: i` (-d i) serves only MIG instances and partitions, and no GPU has any"
 
     def write(self, page: Page, present: Present) -> None:
-        held = self._with_jobs(self._devices(present.samples), present.holders())
-        devices = [(device, labels(device.labels)) for device in held]
+        devices = list(self._with_jobs(self._devices(present.samples), present.holders()))
+        labelled = [(device, labels(device.labels)) for device in devices]
         for row in (row for row in self._counters if row.kind != "label"):
             family = page.family(row.name, row.kind, row.about)
             if row.source in _COUNTED_BY:
-                family.update(self._counts(row.source, [one for one, _ in devices], present))
+                family.update(self._counts(row.source, devices, present))
             elif row.source in (XID_TOTAL, CLOCK_EVENTS_TOTAL):
-                family.update(_totals(row.source, [one for one, _ in devices], present))
+                family.update(_totals(row.source, devices, present))
             elif outside.event_for(row.source):
-                family.update(_last_codes(row, [one for one, _ in devices], present.tally))
+                family.update(_last_codes(row, devices, present.tally))
             else:
-                for device, own in devices:
+                for device, label_text in labelled:
                     if (text := _text(row, device, is_label=False)) is not None:
-                        family[own] = text
+                        family[label_text] = text
 
     def _with_jobs(
         self, devices: Iterator[_Device], holders: dict[tuple[str, str], list[Record]]
     ) -> Iterator[_Device]:
-        """As in dcgm-exporter, a device that several jobs share has its series once for each."""
+        """Yield the devices with the labels of the jobs that hold them.
+
+        As in dcgm-exporter, a device that several jobs share is yielded once for each job.
+        """
         names = _OLD_POD_LABELS if self._style.old_namespace else _POD_TAGS
         for device in devices:
             jobs = [
-                job.tags for one in device.ids for job in holders.get((device.series[0], one), ())
+                job.tags
+                for device_id in device.ids
+                for job in holders.get((device.series[0], device_id), ())
             ]
             for tags in jobs:
-                own = {name: tags.get(tag, "") for name, tag in zip(names, _POD_TAGS, strict=True)}
+                pod_labels = {
+                    name: tags.get(tag, "") for name, tag in zip(names, _POD_TAGS, strict=True)
+                }
                 yield device._replace(
-                    labels=device.labels | (own if "pod" in tags else {"hpc_job": tags["id"]})
+                    labels=device.labels
+                    | (pod_labels if "pod" in tags else {"hpc_job": tags["id"]})
                 )
             if not jobs:
                 yield device
@@ -119,6 +131,7 @@ class Dcgm(Dialect):
     def _counts(
         self, name: str, devices: list[_Device], present: Present
     ) -> Iterator[tuple[str, int]]:
+        """Yield the series that count each GPU's Xids, or clock events, within the window."""
         window = present.tally.window(name, self._style.windows[name])
         size = {"window_size_in_ms": str(round(window.seconds * 1000))}
         for device in (device for device in devices if device.series[1] == "gpu"):
@@ -130,19 +143,23 @@ class Dcgm(Dialect):
                 yield labels(device.labels | size), 0
 
     def _devices(self, samples: list[Record]) -> Iterator[_Device]:
+        """Yield each device to serve, with the labels that rows of the type `label` add."""
         parts: dict[tuple[str, str], list[Record]] = {}
         for sample in samples:
-            parts.setdefault((sample.tags["host"], sample.tags.get("parent", "")), []).append(
-                sample
-            )
+            parent = sample.tags["host"], sample.tags.get("parent", "")
+            parts.setdefault(parent, []).append(sample)
         remembered, self._last_labels = self._last_labels, {}
         for sample in samples:
-            own = parts.get((sample.tags["host"], sample.tags["id"]), [])
+            its_parts = parts.get((sample.tags["host"], sample.tags["id"]), [])
             links = {
-                int(p.tags["link_id"]): p for p in own if p.tags.get("link_id", "").isdecimal()
+                int(p.tags["link_id"]): p
+                for p in its_parts
+                if p.tags.get("link_id", "").isdecimal()
             }
             if sample.tags["entity"] == "gpu":
-                found = self._of_gpu(sample, own, {n: link.values for n, link in links.items()})
+                found = self._of_gpu(
+                    sample, its_parts, {n: link.values for n, link in links.items()}
+                )
             elif sample.tags["entity"] == "nvswitch":
                 found = self._of_switch(sample, links)
             else:
@@ -159,6 +176,7 @@ class Dcgm(Dialect):
     def _of_gpu(
         self, gpu: Record, parts: list[Record], links: dict[int, dict[str, Value]]
     ) -> Iterator[_Device]:
+        """Yield a GPU, or its instances, as the `devices` setting asks."""
         style, tags = self._style, gpu.tags
         index, model = tags.get("index", ""), tags.get("model", "")
         named = {
@@ -170,10 +188,10 @@ class Dcgm(Dialect):
         }
         slices: dict[str, tuple[str, dict[str, Value]]] = {}
         ids: dict[str, tuple[str, ...]] = {}
-        for part in parts if style.devices != "g" else ():
-            if part.tags["entity"] in SLICES:
+        for part in parts:
+            if style.devices != "g" and part.tags["entity"] in SLICES:
                 number = part.tags.get("gpu_instance_id") or part.tags.get("partition_id", "")
-                # The profile of the GPU instance, not of a compute instance in it.
+                # The label is the profile of the GPU instance, not of a compute instance in it.
                 profile = part.tags.get("profile", "").rpartition("c.")[2]
                 slices[number] = profile, part.values | slices.get(number, ("", {}))[1]
                 ids[number] = (*ids.get(number, (tags["id"],)), part.tags["id"])
@@ -198,6 +216,7 @@ class Dcgm(Dialect):
             )
 
     def _of_switch(self, switch: Record, links: dict[int, Record]) -> Iterator[_Device]:
+        """Yield an NvSwitch, and then each of its links."""
         index, host = switch.tags.get("index", ""), self._host(switch)
         yield _Device({"nvswitch": index} | host, switch.values, switch.series, {})
         for number, link in links.items():
@@ -205,6 +224,7 @@ class Dcgm(Dialect):
             yield _Device(named | host, link.values, link.series, {})
 
     def _host(self, sample: Record) -> dict[str, str]:
+        """Return the labels that name a sample's host, and mark it if it is simulated."""
         label = self._style.hostname_label
         host = {} if label == "none" else {label: sample.tags["host"]}
         return host | {"simulated": sample.tags.get("simulated", "")}
@@ -232,6 +252,7 @@ def _text(row: Counter, device: _Device, is_label: bool) -> str | None:
 
 
 def _bus_id(address: str) -> str:
+    """Return a PCI address as DCGM writes it, in upper case with an eight-digit domain."""
     return address.upper().rjust(len("00000000:00:00.0"), "0") if address else ""
 
 
@@ -242,8 +263,10 @@ def _totals(name: str, devices: list[_Device], present: Present) -> Iterator[tup
         counts = {}
         for series, event, code, severity in present.tally.totals:
             if event == "xid":
-                own = counts.setdefault(series, {})
-                own[code] = own.get(code, 0) + present.count((series, event, code, severity))
+                by_code = counts.setdefault(series, {})
+                by_code[code] = by_code.get(code, 0) + present.count(
+                    (series, event, code, severity)
+                )
     label = "xid" if name == XID_TOTAL else "clock_event"
     for device in devices:
         for key, count in counts.get(device.series, {}).items():
@@ -251,6 +274,7 @@ def _totals(name: str, devices: list[_Device], present: Present) -> Iterator[tup
 
 
 def _last_codes(row: Counter, devices: list[_Device], tally: Tally) -> Iterator[tuple[str, int]]:
+    """Yield a series for each device that has had an Xid or SXid, with the latest code."""
     event = outside.event_for(row.source)
     last = {}
     for series, name, code, severity in tally.totals:
@@ -260,5 +284,8 @@ def _last_codes(row: Counter, devices: list[_Device], tally: Tally) -> Iterator[
     for device in (device for device in devices if device.series in last):
         code = last[device.series]
         known = fault_info("xid", code)
-        said = {"err_code": code, "err_msg": "Unknown Error" if known is UNKNOWN else known.summary}
-        yield labels(device.labels | said if event == "xid" else device.labels), int(code)
+        xid_labels = {
+            "err_code": code,
+            "err_msg": "Unknown Error" if known is UNKNOWN else known.summary,
+        }
+        yield labels(device.labels | xid_labels if event == "xid" else device.labels), int(code)

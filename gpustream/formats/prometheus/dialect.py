@@ -1,4 +1,4 @@
-"""What a dialect does."""
+"""Defines the interface of a dialect, which decides the names, units and labels on `/metrics`."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -9,20 +9,23 @@ from gpustream.records import Record
 
 
 class Present(NamedTuple):
+    """This holds everything from which one scrape's page is written."""
+
     samples: list[Record]
     alerts: list[Record]
     jobs: list[Record]
     tally: Tally
     now: float
-    """Monotonic seconds."""
+    """This is the time of the scrape, in monotonic seconds."""
     unseen: frozenset[Key] = frozenset()
-    """The counts that this scraper has yet to see at 0. scrapers.py says why."""
+    """This scraper has yet to see these event counts at 0. `scrapers` explains why it must."""
 
     def count(self, key: Key) -> int:
+        """Return the event count to serve, which is 0 if it is new to this scraper."""
         return 0 if key in self.unseen else self.tally.totals[key].count
 
     def holders(self) -> dict[tuple[str, str], list[Record]]:
-        """The jobs on each device, by its host and id."""
+        """Return the jobs that hold each device, keyed by the device's host and id."""
         holders: dict[tuple[str, str], list[Record]] = {}
         for job in self.jobs:
             for device in filter(None, str(job.values.get("devices", "")).split(",")):
@@ -31,16 +34,22 @@ class Present(NamedTuple):
 
 
 class Dialect(ABC):
+    """A subclass of this writes the page in the way that one program's dashboards expect."""
+
     def fields(self) -> dict[str, str]:
-        """Those that it needs a source to watch, each with its name in this dialect."""
+        """Return the fields that a source must watch, each with its name in this dialect."""
         return {}
 
     def observe(self, record: Record, tally: Tally, now: float) -> None:  # noqa: B027
-        """Called with every record, for what it counts besides events."""
+        """Look at a record as it passes, and add to `tally` anything that this dialect counts.
+
+        The sink itself has already counted the events.
+        """
 
     def problem(self, samples: list[Record]) -> str | None:
-        """Return why it can serve nothing of these samples, if its options rule them all out."""
+        """Return why nothing can be served, if the dialect's options exclude all these samples."""
         return None
 
     @abstractmethod
-    def write(self, page: Page, present: Present) -> None: ...
+    def write(self, page: Page, present: Present) -> None:
+        """Add this dialect's series to the page."""

@@ -1,4 +1,4 @@
-"""The `gpustream` dialect: every field under its own name and unit."""
+"""Implements the `gpustream` dialect, which serves every field under its own name and unit."""
 
 from collections import Counter
 from functools import lru_cache
@@ -9,7 +9,8 @@ from gpustream.formats.prometheus.dialect import Dialect, Present
 from gpustream.formats.prometheus.text import Page, labels, safe_name
 from gpustream.records import JOB_TAGS, SEVERITIES, SLICES
 
-# They say nothing of which series it is, and a lost GPU's may be unknown.
+# These tags are labels only of `gpustream_device_info`. They do not identify a series, and for a
+# lost GPU they may be unknown.
 _DESCRIPTIVE = ("model", "pci", "serial")
 _DERIVED = {
     "rate": "Increase per second of",
@@ -20,18 +21,20 @@ _DERIVED = {
 
 
 class Native(Dialect):
+    """This dialect serves each numeric field as `gpustream_<field>`, with the tags as labels."""
+
     def write(self, page: Page, present: Present) -> None:
         info = page.family("gpustream_device_info", "gauge", "A device's names and versions")
         families: dict[str, dict[str, object]] = {}
         for sample in present.samples:
-            own, texts = _labels(sample.tags), {}
+            label_text, texts = _labels(sample.tags), {}
             for name, value in sample.values.items():
                 if isinstance(value, str):
                     texts[name] = value
                     continue
                 if (family := families.get(name)) is None:
                     family = families[name] = page.family(*_metric(name))
-                family[own] = value
+                family[label_text] = value
             if sample.tags["entity"] in ("gpu", "nvswitch", *SLICES):
                 info[labels(texts | sample.tags)] = 1
         self._write_jobs(page, present)
@@ -41,10 +44,12 @@ class Native(Dialect):
     def _write_jobs(self, page: Page, present: Present) -> None:
         info = page.family("gpustream_job_info", "gauge", "1 for each device that a job holds")
         holders = present.holders()
-        for tags in (sample.tags for sample in present.samples) if holders else ():
+        if not holders:
+            return
+        for tags in (sample.tags for sample in present.samples):
             for job in holders.get((tags["host"], tags["id"]), ()):
-                own = {tag: job.tags.get(tag, "") for tag in JOB_TAGS}
-                info[_labels(tags | own | {"job_ids": ""})] = 1
+                job_tags = {tag: job.tags.get(tag, "") for tag in JOB_TAGS}
+                info[_labels(tags | job_tags | {"job_ids": ""})] = 1
 
     def _write_events(self, page: Page, present: Present) -> None:
         counts = page.family("gpustream_events_total", "counter", "Events since the agent started")
@@ -52,12 +57,15 @@ class Native(Dialect):
             "gpustream_last_event_timestamp_seconds", "gauge", "When such an event last came"
         )
         for key, total in present.tally.totals.items():
-            own = _labels(total.latest.tags)
-            counts[own], times[own] = present.count(key), total.latest.time_us / 1e6
+            label_text = _labels(total.latest.tags)
+            counts[label_text], times[label_text] = present.count(key), total.latest.time_us / 1e6
 
 
 def write_alerts(page: Page, present: Present) -> None:
-    """The other dialects serve these too, as their originals have nothing like them."""
+    """Add the firing alerts, and their count by severity, to the page.
+
+    The other dialects use this too, since the programs that they imitate have no alerts.
+    """
     firing = page.family("gpustream_alert", "gauge", "1 for each alert that is firing")
     for alert in present.alerts:
         firing[_labels(alert.tags | {"action": str(alert.values.get("action", ""))})] = 1
@@ -68,12 +76,13 @@ def write_alerts(page: Page, present: Present) -> None:
 
 
 def _labels(tags: dict[str, str]) -> str:
+    """Return a series' labels, which are its tags without the descriptive ones."""
     return labels({tag: text for tag, text in tags.items() if tag not in _DESCRIPTIVE})
 
 
 @lru_cache(maxsize=4096)
 def _metric(name: str) -> tuple[str, str, str]:
-    """Its name, type and help."""
+    """Return the name, Prometheus type and help text of a field's metric."""
     base, _, suffix = name.rpartition("_")
     if field := CATALOG.get(name):
         kind, about = "counter" if field.nature == "counter" else "gauge", field.description

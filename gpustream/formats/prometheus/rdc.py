@@ -1,4 +1,4 @@
-"""The `rdc` dialect: the names, units and label of RDC's Prometheus plugin."""
+"""Implements the `rdc` dialect, with the names, units and label of RDC's Prometheus plugin."""
 
 import logging
 
@@ -9,7 +9,7 @@ from gpustream.records import Record
 
 logger = logging.getLogger(__name__)
 
-# RDC's short labels, where they are not its name without the prefix.
+# The plugin names a metric after its field, without the prefix. These are the exceptions.
 _LABELS = {
     "TARGET_GRAPHICS_VERSION": "gfx",
     "NUM_OF_COMPUTE_UNITS": "compute_units",
@@ -37,39 +37,50 @@ DIVISORS = {
 
 
 class Rdc(Dialect):
+    """This dialect serves the chosen RDC fields, for the chosen GPUs and partitions."""
+
     def __init__(self, fields: tuple[RdcField, ...], indexes: tuple[str, ...] | None) -> None:
-        self._fields = {metric_name(one.name): one for one in fields}
+        self._fields = {metric_name(metric.name): metric for metric in fields}
         self._indexes = indexes
         self._missed: set[str] = set()
+        """These indexes match no GPU, and that has been logged."""
         self._numbered: tuple[list[dict[str, str]], dict[tuple[str, str], int]] = [], {}
         self._seen: dict[tuple[str, ...], dict[str, str]] = {}
-        """Each place's latest GPU, so that one that goes silent renumbers no other."""
+        """This holds the last GPU seen at each host, vendor and index, so that a GPU that stops
+        giving samples does not renumber the others."""
 
     def fields(self) -> dict[str, str]:
-        return {one.field.name: one.name for one in self._fields.values() if one.field}
+        return {metric.field.name: metric.name for metric in self._fields.values() if metric.field}
 
     def write(self, page: Page, present: Present) -> None:
         devices = self._devices(present.samples)
-        for name, one in self._fields.items():
-            is_counter = one.event or (one.field and one.field.nature == "counter")
+        for name, metric in self._fields.items():
+            is_counter = metric.event or (metric.field and metric.field.nature == "counter")
             full_name = f"{name}_info" if name in _AS_INFO else name
             family = page.family(full_name, "counter" if is_counter else "gauge", name)
-            for own, sample, parts in devices:
-                if one.event and sample.tags["entity"] == "gpu":
+            for device_labels, sample, parts in devices:
+                if metric.event and sample.tags["entity"] == "gpu":
                     totals = present.tally.totals.items()
-                    mine = (t for key, t in totals if key[0] == sample.series)
-                    family[labels(own)] = sum(t.count for t in mine if one.is_about(t.latest))
-                elif (value := one.value(sample, parts)) is None:
+                    of_this_gpu = (total for key, total in totals if key[0] == sample.series)
+                    family[labels(device_labels)] = sum(
+                        total.count for total in of_this_gpu if metric.is_about(total.latest)
+                    )
+                elif (value := metric.value(sample, parts)) is None:
                     continue
                 elif name in _AS_INFO:
-                    family[labels(own | {"gpu_label": str(value)})] = 1
+                    family[labels(device_labels | {"gpu_label": str(value)})] = 1
                 elif not isinstance(value, str):
-                    family[labels(own)] = value / DIVISORS[name] if name in DIVISORS else value
+                    family[labels(device_labels)] = (
+                        value / DIVISORS[name] if name in DIVISORS else value
+                    )
 
     def _devices(self, samples: list[Record]) -> list[tuple[dict[str, str], Record, list[Record]]]:
+        """Return the labels, the sample and the parts' samples of each device that is served."""
         gpus = [sample.tags for sample in samples if sample.tags["entity"] == "gpu"]
         if gpus != self._numbered[0]:
-            self._seen |= {(t["host"], t.get("vendor", ""), t.get("index", "")): t for t in gpus}
+            self._seen |= {
+                (gpu["host"], gpu.get("vendor", ""), gpu.get("index", "")): gpu for gpu in gpus
+            }
             self._numbered = gpus, gpu_indexes([*self._seen.values(), *gpus])
         indexes = self._numbered[1]
         hosts = {sample.tags["host"] for sample in samples}
@@ -83,17 +94,21 @@ class Rdc(Dialect):
             else:
                 continue
             if self._indexes is None or index in self._indexes:
-                own = {"gpu_index": index, "simulated": tags.get("simulated", "")}
-                own |= {"host": tags["host"]} if len(hosts) > 1 else {}
+                device_labels = {"gpu_index": index, "simulated": tags.get("simulated", "")}
+                if len(hosts) > 1:
+                    device_labels["host"] = tags["host"]
                 parts = [part for part in samples if part.tags.get("parent") == tags["id"]]
-                devices.append((own, sample, parts))
-        served = {own["gpu_index"] for own, _, _ in devices}
-        for index in set(self._indexes or ()) - served - self._missed if gpus else ():
+                devices.append((device_labels, sample, parts))
+        served = {device_labels["gpu_index"] for device_labels, _, _ in devices}
+        if not gpus:
+            return devices
+        for index in set(self._indexes or ()) - served - self._missed:
             self._missed.add(index)
             logger.warning("prometheus: no GPU with the gpu_index %s gives samples", index)
         return devices
 
 
 def metric_name(name: str) -> str:
+    """Return the name under which RDC's Prometheus plugin serves one of RDC's fields."""
     short = next(name.removeprefix(prefix) for prefix in _PREFIXES if name.startswith(prefix))
     return _LABELS.get(short) or short.removesuffix("_KB").lower()

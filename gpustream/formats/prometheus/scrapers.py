@@ -20,6 +20,8 @@ _RECENT_US = 300_000_000
 
 
 class Scrapers:
+    """This remembers which event counts each scraper has already seen."""
+
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
         self._started_us = node.now_us()
@@ -29,14 +31,16 @@ class Scrapers:
     def note_scrape(self, scraper: Hashable, is_prometheus: bool) -> frozenset[Key]:
         """Return the counts that this scrape is to give as 0."""
         tally, seen = self._tally, self._seen.pop(scraper, None)
-        self._seen[scraper] = tally.begun
+        self._seen[scraper] = tally.created
         if len(self._seen) > MOST_SCRAPERS:
             del self._seen[next(iter(self._seen))]
         if seen is not None:
-            totals = tally.totals.items() if seen < tally.begun else ()
+            totals = tally.totals.items() if seen < tally.created else ()
             return frozenset(key for key, total in totals if total.number >= seen)
         recent_us = node.now_us() - _RECENT_US
         if not is_prometheus or self._started_us < recent_us:
             return frozenset()
         # An old fault that is read from the kernel log at the start is no rise.
-        return frozenset(k for k, total in tally.totals.items() if total.latest.time_us > recent_us)
+        return frozenset(
+            key for key, total in tally.totals.items() if total.latest.time_us > recent_us
+        )

@@ -1,4 +1,4 @@
-"""The text exposition format, 0.0.4."""
+"""Writes Prometheus's text exposition format, version 0.0.4."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -10,27 +10,36 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Page:
-    """A family's lines stay together, and a series that is added twice appears once."""
+    """This collects the series of one scrape.
+
+    The lines of a metric family stay together, and a series that is added twice appears once.
+    """
 
     def __init__(self) -> None:
         self._families: dict[str, tuple[str, dict[str, object]]] = {}
 
     def family(self, name: str, kind: str, about: str) -> dict[str, object]:
-        """Its series, by what `labels` gives, to be filled with numbers or their text."""
+        """Return the dict of a metric family's series, for the caller to fill.
+
+        Each key is a text from `labels`, and each value is a number or its text. `kind` is the
+        family's Prometheus type, and `about` is its help text.
+        """
         if name not in self._families:
             self._families[name] = _heading(name, kind, about), {}
         return self._families[name][1]
 
     def encode(self) -> bytes:
+        """Return the page's text. A family that has no series is left out."""
         lines = []
         for name, (heading, series) in self._families.items():
             if series:
                 lines.append(heading)
-                lines += [f"{name}{own} {value}\n" for own, value in series.items()]
+                lines += [f"{name}{label_text} {value}\n" for label_text, value in series.items()]
         return "".join(lines).encode(errors="replace")
 
 
 def labels(pairs: Mapping[str, object]) -> str:
+    """Return labels as they follow a metric's name, such as `{gpu="0"}`, without empty ones."""
     return _labels(tuple(pairs.items()))
 
 
@@ -38,7 +47,7 @@ def labels(pairs: Mapping[str, object]) -> str:
 def _labels(pairs: Iterable[tuple[str, object]]) -> str:
     # Prometheus keeps names that begin with two underscores for itself.
     named = {re.sub("^__", "x__", safe_name(name)): str(value) for name, value in pairs}
-    inside = ",".join(f'{k}="{_label_value(text)}"' for k, text in named.items() if text)
+    inside = ",".join(f'{name}="{_label_value(text)}"' for name, text in named.items() if text)
     return f"{{{inside}}}" if inside else ""
 
 
@@ -47,11 +56,15 @@ def _label_value(text: str) -> str:
 
 
 def _escape(text: str) -> str:
-    """The format has an escape for a newline alone, so other controls become text such as \\x1b."""
+    """Escape a help text or a label's value.
+
+    The format has an escape only for a newline, so other control characters are spelt out as text.
+    """
     return r"\n".join(printable(line).replace("\\", r"\\") for line in text.split("\n"))
 
 
 def safe_name(text: str) -> str:
+    """Return the text as a valid name for a metric or a label, with `_` for other characters."""
     return re.sub(r"[^A-Za-z0-9_]|^(?=[0-9])|^$", "_", text)
 
 

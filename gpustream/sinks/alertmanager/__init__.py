@@ -1,1 +1,1 @@
-"""The `alertmanager` sink."""
+"""Implements the `alertmanager` sink, which sends alerts to Prometheus's Alertmanager."""

@@ -1,4 +1,7 @@
-"""Posts to every member of an Alertmanager cluster. The members notify once among them."""
+"""Posts to every member of an Alertmanager cluster.
+
+Alertmanager expects that of its clients. The members agree among themselves to notify only once.
+"""
 
 import logging
 import math
@@ -13,14 +16,13 @@ import msgspec
 
 from gpustream.errors import GpustreamError
 from gpustream.node import now_us
-from gpustream.records import Record
+from gpustream.records import Record, is_firing
 from gpustream.sinks.alertmanager.options import AlertmanagerOptions
 from gpustream.sinks.alertmanager.updates import (
     CLOCK_TOLERANCE_SECONDS,
     ENDED,
     Labels,
     Update,
-    is_firing,
     labels_of,
 )
 from gpustream.sinks.base import Rejected, Retry, Unavailable
@@ -32,39 +34,46 @@ logger = logging.getLogger(__name__)
 
 _MOST_RESEND_FACTOR = 4
 
-# A post that timed out can still reach the server after a resolution, and undo it.
+# A post that timed out can still reach the server after a resolution, and undo it. So resolutions
+# are repeated for this long.
 _REPEAT_SECONDS = 300.0
 _MOST_REPEATED = 10_000
 
 
-class _Repeat(NamedTuple):
+class _RepeatedResolution(NamedTuple):
+    """This is a resolution that is sent again with each resend, for a while."""
+
     resolution: Update
     until: float
     """The resolution is included in every resend until one succeeds after this monotonic time."""
 
 
-class Member:
-    """What is known of one server. The sink's and the resender's connections share it."""
+class ClusterMember:
+    """This holds what is known about one server. The sink and its resender share it."""
 
     def __init__(self) -> None:
         self.clock_offset = 0.0
-        """How many seconds the server's clock is ahead of this node's."""
-        self.repeats: dict[Labels, _Repeat] = {}
+        """The server's clock is this many seconds ahead of this node's."""
+        self.repeats: dict[Labels, _RepeatedResolution] = {}
         self.is_logged_away = False
         self.log = Throttle()
 
     def note_written(self, updates: list[Update]) -> None:
+        """Schedule the repeats of each resolution, and cancel those of an alert that fires
+        again."""
         for update in updates:
             self.repeats.pop(labels := labels_of(update.record), None)
             if not is_firing(update.record):
                 until = max(update.ends, time.monotonic()) + _REPEAT_SECONDS
-                self.repeats[labels] = _Repeat(update, until)
+                self.repeats[labels] = _RepeatedResolution(update, until)
         while len(self.repeats) > _MOST_REPEATED:
             del self.repeats[next(iter(self.repeats))]
 
 
-class _Connection:
-    def __init__(self, url: str, member: Member, options: AlertmanagerOptions) -> None:
+class _MemberConnection:
+    """This posts updates to one member of the cluster."""
+
+    def __init__(self, url: str, member: ClusterMember, options: AlertmanagerOptions) -> None:
         self.url, self.member = url, member
         self.poster = Poster(f"{url}/api/v2/alerts", options)
 
@@ -75,7 +84,7 @@ class _Connection:
             server_now = time.time() + member.clock_offset
             body = msgspec.json.encode([update.encode(server_now) for update in updates])
             answer = await self.poster.post(body)
-            try:  # The header is cut down to a whole second, so half of one is added.
+            try:  # The header is rounded down to a second, so half a second is added.
                 offset = parsedate_to_datetime(answer.headers["Date"]).timestamp() + 0.5
             except (KeyError, ValueError):
                 return
@@ -85,15 +94,19 @@ class _Connection:
             member.clock_offset = offset
 
     async def write(self, updates: list[Update]) -> None:
+        """Post a batch of updates from the sink's queue."""
         # An update that ends in the future cannot shorten an alert that the server holds. So an
         # alert that is to linger is ended first, and the server then ends it on time by itself.
         # The two are separate requests, or the server could take them for one version of it.
-        lingering = [one for one in updates if one.ends != ENDED and not is_firing(one.record)]
+        lingering = [
+            update for update in updates if update.ends != ENDED and not is_firing(update.record)
+        ]
         if lingering:
-            await self.post([_zero_length_resolution(one) for one in lingering])
+            await self.post([_zero_length_resolution(update) for update in lingering])
         await self.post(updates)
 
     async def resend(self, firing: dict[Labels, Update]) -> None:
+        """Post the firing alerts, and the resolutions that are still being repeated."""
         member, now = self.member, time.monotonic()
         resolutions = {labels: repeat.resolution for labels, repeat in member.repeats.items()}
         updates = list((resolutions | firing).values())
@@ -105,15 +118,19 @@ class _Connection:
             await self.post([])
             if not await self._post_in_halves(updates):
                 raise
-        member.repeats = {key: one for key, one in member.repeats.items() if one.until > now}
+        member.repeats = {
+            key: repeat for key, repeat in member.repeats.items() if repeat.until > now
+        }
 
     async def _post_in_halves(self, updates: list[Update]) -> bool:
-        """Keep one alert that the server fails from letting the others expire.
+        """Post the updates in ever smaller groups, and return whether the server accepted any.
 
-        Return whether the server took any.
+        Otherwise one alert that the server always fails would let all the others expire.
         """
         middle, took_any = len(updates) // 2, False
-        for half in (updates[:middle], updates[middle:]) if middle else ():
+        if not middle:
+            return False
+        for half in (updates[:middle], updates[middle:]):
             try:
                 await self.post(half)
             except Unavailable:
@@ -125,25 +142,30 @@ class _Connection:
         return took_any
 
 
-class Cluster:
-    def __init__(self, options: AlertmanagerOptions, members: dict[str, Member]) -> None:
+class AlertmanagerCluster:
+    """This posts to all the members at once, and succeeds if any of them accepts the post."""
+
+    def __init__(self, options: AlertmanagerOptions, members: dict[str, ClusterMember]) -> None:
         self._name = options.name
-        self._connections = [_Connection(url, one, options) for url, one in members.items()]
-        # The sink's deadline has room for a resend and a write, though one member is silent.
+        self._connections = [
+            _MemberConnection(url, member, options) for url, member in members.items()
+        ]
+        # With this share, a resend and a write fit in the sink's deadline even if a member hangs.
         self._seconds = (options.timeout or 10) * 0.45
         self._resend_factor = 1
 
     async def write(self, updates: list[Update]) -> None:
         """Return once any member has taken the updates. The others get them with a resend."""
-        await self._on_each(partial(_Connection.write, updates=updates), math.inf)
+        await self._call_each_member(partial(_MemberConnection.write, updates=updates), math.inf)
         for connection in self._connections:
             connection.member.note_written(updates)
 
     async def resend(self, firing: dict[Labels, Update]) -> None:
+        """Send the firing alerts to every member. Raise only if none accepts them."""
         seconds = self._seconds * self._resend_factor
         began = anyio.current_time()
         try:
-            await self._on_each(partial(_Connection.resend, firing=firing), seconds)
+            await self._call_each_member(partial(_MemberConnection.resend, firing=firing), seconds)
         finally:
             # A server that is slow gets longer next time, as it does for a write.
             took = anyio.current_time() - began
@@ -152,22 +174,31 @@ class Cluster:
                 self._resend_factor = 2 * self._resend_factor if is_longer else 1
 
     async def probe(self) -> None:
+        """Post an empty list to each member, and raise if any of them fails."""
         for connection in self._connections:
             await connection.post([])
 
     async def close(self) -> None:
+        """Close the connection to each member."""
         for connection in self._connections:
             await connection.poster.close()
 
-    async def _on_each(
-        self, call: Callable[[_Connection], Awaitable[None]], seconds: float
+    async def _call_each_member(
+        self, call: Callable[[_MemberConnection], Awaitable[None]], seconds: float
     ) -> None:
-        """Wait `seconds` for any member. Once one has answered, the others get the usual time."""
-        errors: dict[_Connection, GpustreamError] = {}
-        began = anyio.current_time()
-        timers = {one: anyio.CancelScope(deadline=began + seconds) for one in self._connections}
+        """Run `call` for all the members concurrently, and raise if it fails for every one.
 
-        async def attempt(connection: _Connection) -> None:
+        The first member to answer has `seconds` to do so. From then on, the others are held to the
+        usual deadline.
+        """
+        errors: dict[_MemberConnection, GpustreamError] = {}
+        began = anyio.current_time()
+        timers = {
+            connection: anyio.CancelScope(deadline=began + seconds)
+            for connection in self._connections
+        }
+
+        async def attempt(connection: _MemberConnection) -> None:
             try:
                 with timers[connection]:
                     await call(connection)
@@ -189,7 +220,8 @@ class Cluster:
         for connection in self._connections:
             self._log_state(connection, errors.get(connection))
 
-    def _log_state(self, connection: _Connection, error: GpustreamError | None) -> None:
+    def _log_state(self, connection: _MemberConnection, error: GpustreamError | None) -> None:
+        """Log that a member has failed while another works, or that it has come back."""
         member, url = connection.member, connection.url
         if error and member.log.allows():
             member.is_logged_away = True

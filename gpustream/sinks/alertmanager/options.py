@@ -1,4 +1,4 @@
-"""The options of the `alertmanager` sink."""
+"""Defines the options of the `alertmanager` sink."""
 
 from typing import Annotated
 
@@ -16,17 +16,21 @@ def _url(text: str) -> str:
 
 
 class AlertmanagerOptions(PostOptions):
+    """These are the options of the `alertmanager` sink."""
+
     url: Annotated[tuple[Annotated[str, _url], ...], not_empty]
-    """The server, or every member of a cluster. A write counts once one has taken it."""
+    """The server's URL, or that of every member of a cluster. A write succeeds once any member has
+    accepted it."""
     resend_interval: Annotated[Duration, between(0.1, 3600, format_duration)] = 30.0
-    """How often what is firing is sent again, since Alertmanager forgets at a restart. With nothing
-    firing, an empty list is sent to see that the server answers."""
+    """How often the firing alerts are sent again, since Alertmanager forgets them when it restarts.
+    If none is firing, an empty list is sent to check that the server answers."""
     expire_after: Span | None = None
-    """Alertmanager ends an alert this long after it last heard of it, as when the node has died. At
-    least twice `resend_interval`. Default: `3d` for a critical alert, and `1d` for others."""
+    """How long Alertmanager keeps an alert firing after the last post, as when the node has died.
+    It must be at least twice `resend_interval`. Default: `3d` for a critical alert, and `1d` for
+    others."""
     linger: Span = 360.0
-    """An alert that began and ended during an outage is sent as firing for this long, or nobody
-    would be told. Keep it above the route's `group_wait` and `group_interval`."""
+    """How long an alert that began and ended during an outage is shown as firing, since otherwise
+    nobody would be notified. Keep it above the route's `group_wait` and `group_interval`."""
 
     def __post_init__(self) -> None:
         self.check_against(self.url)

@@ -1,8 +1,14 @@
-"""The `alertmanager` sink. Changes go through the queue, and what is firing is resent besides.
+"""Sends alerts to Alertmanager, and keeps its picture of them true through outages and restarts.
 
-Alertmanager knows an alert only by its labels, so one of its alerts stands for every firing of a
-rule on a device. It forgets all alerts at a restart, ends one by itself at the time given in the
-last post, and tells nobody of one that has ended before it first hears of it.
+Four facts about Alertmanager shape this sink:
+
+- It knows an alert only by its labels, so one of its alerts stands for every firing of a rule on a
+  device. Each batch is therefore reduced to one update for each set of labels.
+- It forgets all alerts when it restarts. So firings and resolutions go through the sink's queue,
+  and `_Resender` also posts everything that is firing at regular intervals.
+- It ends an alert by itself at the time given in the last post. Each resend puts that time off.
+- It notifies nobody of an alert that has ended before it first hears of it. So an alert that began
+  and ended during an outage *lingers*: it is posted with an end that is `linger` in the future.
 """
 
 import logging
@@ -10,13 +16,14 @@ import time
 
 import anyio
 
+from gpustream.alerts.record import resolution
 from gpustream.component import Check
 from gpustream.errors import GpustreamError
 from gpustream.node import now_us
-from gpustream.records import Kind, Record, Value
-from gpustream.sinks.alertmanager.cluster import Cluster, Member
+from gpustream.records import Kind, Record, Value, is_firing
+from gpustream.sinks.alertmanager.cluster import AlertmanagerCluster, ClusterMember
 from gpustream.sinks.alertmanager.options import AlertmanagerOptions
-from gpustream.sinks.alertmanager.updates import ENDED, Labels, Update, is_firing, labels_of
+from gpustream.sinks.alertmanager.updates import ENDED, Labels, Update, labels_of
 from gpustream.sinks.base import Sink, View, ViewOptions
 from gpustream.sinks.current import CurrentState
 from gpustream.throttle import Throttle
@@ -28,12 +35,14 @@ _RETRY_SECONDS = 5.0
 
 
 class Alertmanager(Sink):
+    """This sink posts each firing and resolution to every member of an Alertmanager cluster."""
+
     options: AlertmanagerOptions
 
     def __init__(self, options: AlertmanagerOptions) -> None:
         super().__init__(options)
         self._resender = _Resender(options)
-        self._cluster: Cluster | None = None
+        self._cluster: AlertmanagerCluster | None = None
 
     def kinds(self) -> tuple[Kind, ...]:
         return ("alert",)
@@ -53,10 +62,10 @@ class Alertmanager(Sink):
 
     async def write(self, records: list[Record]) -> None:
         resender = self._resender
-        async with resender.turn:
+        async with resender.post_lock:
             now = time.monotonic()
             lingering = {
-                labels: one for labels, one in resender.lingering.items() if one.ends > now
+                labels: update for labels, update in resender.lingering.items() if update.ends > now
             }
             updates = self._updates(records, lingering, now)
             await self._connected().write(updates)
@@ -65,7 +74,10 @@ class Alertmanager(Sink):
     def _updates(
         self, records: list[Record], lingering: dict[Labels, Update], now: float
     ) -> list[Update]:
-        """Return one update for each set of labels, and add to `lingering`."""
+        """Return one update for each set of labels in the batch.
+
+        Any alert that was over before it could be sent is added to `lingering`.
+        """
         live = self._resender.firing()
         changes: dict[Labels, dict[Value | None, Record]] = {}
         for record in records:
@@ -74,7 +86,7 @@ class Alertmanager(Sink):
             earlier = of_labels.pop(alert_id, None)
             of_labels[alert_id] = record
             if is_firing(record):
-                # One that is not firing now is over already, and its resolution is in the queue.
+                # If the alert is no longer firing, its resolution is further back in the queue.
                 if self._resender.current and labels not in live:
                     lingering[labels] = Update(record, now + self.options.linger)
             elif earlier and is_firing(earlier):
@@ -94,8 +106,9 @@ class Alertmanager(Sink):
                 updates.append(lingering.get(labels) or Update(latest[-1], ENDED))
         return updates
 
-    def _connected(self) -> Cluster:
-        self._cluster = self._cluster or Cluster(self.options, self._resender.members)
+    def _connected(self) -> AlertmanagerCluster:
+        """Return the sink's connections to the cluster, which are made at their first use."""
+        self._cluster = self._cluster or AlertmanagerCluster(self.options, self._resender.members)
         return self._cluster
 
     async def close(self) -> None:
@@ -105,15 +118,16 @@ class Alertmanager(Sink):
 
 
 class _Resender(View):
-    """Reminds Alertmanager of what is firing, and so also finds out when it is away."""
+    """This view posts the firing alerts again and again, which also detects an outage."""
 
     def __init__(self, options: AlertmanagerOptions) -> None:
         super().__init__(ViewOptions(name=options.name))
-        self.members = {url: Member() for url in options.url}
+        self.members = {url: ClusterMember() for url in options.url}
         self.lingering: dict[Labels, Update] = {}
-        """The alerts that were over before Alertmanager heard of them."""
-        self.turn = anyio.Lock()
-        """A resend that overtook a resolution would undo it."""
+        """These alerts were over before Alertmanager heard of them."""
+        self.post_lock = anyio.Lock()
+        """This keeps a resend and a write apart. A resend that began before a resolution, but
+        arrived after it, would undo it."""
         self._settings = options
         self.current: CurrentState | None = None
         self._before_reload: dict[Labels, Update] = {}
@@ -126,15 +140,18 @@ class _Resender(View):
             self._before_reload = old._before_reload | old.firing()
 
     def firing(self) -> dict[Labels, Update]:
-        """Return what is firing now, which can be ahead of the sink's queue."""
+        """Return an update for each alert that is firing now. This can be ahead of the queue."""
         now, lifetime = time.monotonic(), self._settings.lifetime
         alerts = self.current.alerts() if self.current else []
         return {labels_of(alert): Update(alert, now + lifetime(alert)) for alert in alerts}
 
     async def serve(self, current: CurrentState) -> None:
         self.current = current
-        self._end_what_a_reload_left_out()
-        cluster, interval = Cluster(self._settings, self.members), self._settings.resend_interval
+        self._resolve_alerts_dropped_by_reload()
+        cluster, interval = (
+            AlertmanagerCluster(self._settings, self.members),
+            self._settings.resend_interval,
+        )
         try:
             while True:
                 await self._resend(cluster)
@@ -143,20 +160,26 @@ class _Resender(View):
             with anyio.CancelScope(shield=True):
                 await cluster.close()
 
-    def _end_what_a_reload_left_out(self) -> None:
-        """A new filter or `min_severity` keeps an alert's resolution from the sink as well."""
+    def _resolve_alerts_dropped_by_reload(self) -> None:
+        """Resolve the alerts that the sink was sent before a reload, but no longer gets.
+
+        A new filter or `min_severity` would keep their resolutions from the sink too, so they would
+        go on firing in Alertmanager.
+        """
         before, self._before_reload, firing = self._before_reload, {}, self.firing()
-        endings = []
-        for alert in (update.record for labels, update in before.items() if labels not in firing):
-            message = f"{alert.values.get('message', '')}; after a reload it is no longer sent here"
-            values = alert.values | {"state": "resolved", "reason": "removed", "message": message}
-            endings.append(Update(Record("alert", now_us(), alert.tags, values), ENDED))
+        how = "after a reload it is no longer sent here"
+        endings = [
+            Update(resolution(update.record, now_us(), "removed", how), ENDED)
+            for labels, update in before.items()
+            if labels not in firing
+        ]
         for member in self.members.values():
             member.note_written(endings)
 
-    async def _resend(self, cluster: Cluster) -> None:
+    async def _resend(self, cluster: AlertmanagerCluster) -> None:
+        """Resend the firing alerts once, and record in `problem` whether that failed."""
         try:
-            async with self.turn:
+            async with self.post_lock:
                 await cluster.resend(self.firing())
         except GpustreamError as error:
             self.problem = str(error)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from gpustream.formats.prometheus.text import safe_name
-from gpustream.records import Record
+from gpustream.records import FIRING, Record
 from gpustream.wording import printable
 
 Labels = tuple[tuple[str, str], ...]
@@ -23,9 +23,11 @@ _IF_RESOLVED = (
 
 
 class Update(NamedTuple):
+    """This is an alert's record, with the time at which Alertmanager is to end the alert."""
+
     record: Record
     ends: float
-    """When Alertmanager is to end the alert, in monotonic time, or `ENDED`."""
+    """This is a monotonic time, or `ENDED` if the alert is to end at once."""
 
     def encode(self, server_now: float) -> dict[str, Any]:
         """Return the alert as JSON values, given the time on the server's clock."""
@@ -40,29 +42,28 @@ class Update(NamedTuple):
         since = values.pop("since_us", None)
         starts = min((since if isinstance(since, int) else record.time_us) / 1e6, server_now, ends)
         values["summary"] = values.pop("message", "")
-        if values.pop("state", None) == "firing":
+        if values.pop("state", None) == FIRING:
             values["if_resolved"] = _IF_RESOLVED
         else:
-            values["resolved_at"] = _moment(record.time_us / 1e6)
+            values["resolved_at"] = _iso_time(record.time_us / 1e6)
         return {
             "labels": dict(labels_of(record)),
             "annotations": {
                 safe_name(name): printable(str(value)) for name, value in values.items()
             },
-            "startsAt": _moment(starts),
-            "endsAt": _moment(ends),
+            "startsAt": _iso_time(starts),
+            "endsAt": _iso_time(ends),
         }
 
 
-def is_firing(record: Record) -> bool:
-    return record.values.get("state") == "firing"
-
-
 def labels_of(record: Record) -> Labels:
-    """Labels are an alert's only identity in Alertmanager, so nothing that changes is a label."""
+    """Return the labels of an alert: its tags, and its rule as `alertname`.
+
+    Labels are an alert's only identity in Alertmanager, so nothing that can change is a label.
+    """
     labels = {safe_name(tag): printable(text) for tag, text in record.tags.items() if text}
     return tuple(sorted((labels | {"alertname": record.tags.get("rule", "gpustream")}).items()))
 
 
-def _moment(seconds: float) -> str:
+def _iso_time(seconds: float) -> str:
     return datetime.fromtimestamp(max(seconds, 0), UTC).isoformat(timespec="milliseconds")

@@ -1,1 +1,1 @@
-"""The `influxdb` sink, for versions 1, 2 and 3."""
+"""Implements the `influxdb` sink, for InfluxDB 1, 2 and 3."""

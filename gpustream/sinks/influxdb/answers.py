@@ -1,4 +1,8 @@
-"""Reads InfluxDB's refusals: which are about the set-up, and which records the others mean."""
+"""Interprets InfluxDB's error responses.
+
+An error about the set-up, such as a missing bucket, makes the records wait. An error about the
+records gets them rejected. The status code alone does not tell the two apart, so the text is read.
+"""
 
 import re
 from typing import NamedTuple
@@ -8,17 +12,17 @@ import msgspec
 from gpustream.net.http import Answer
 from gpustream.records import Value
 from gpustream.sinks.base import Rejected, Retry, Unavailable
-from gpustream.sinks.http import ABOUT_THE_RECORDS, ABOUT_TLS
+from gpustream.sinks.http import BAD_RECORD_STATUSES, TLS_MISMATCH
 from gpustream.sinks.influxdb.options import InfluxOptions
 from gpustream.wording import shorten
 
 TYPES: dict[str, type[Value]] = {"float": float, "integer": int, "string": str}
-"""By InfluxDB's names for them."""
+"""This maps InfluxDB's names for the types of fields to Python's types."""
 
-# These come with the status of a bad record or of a passing fault, but only an operator can mend
-# them. Each is matched with advice for that operator.
-_ABOUT_THE_SET_UP = {
-    ABOUT_TLS: "",
+# These come with the status of a bad record or of a passing fault, but only an operator can fix
+# them. Each pattern has the advice for that operator.
+_SET_UP_ERRORS = {
+    TLS_MISMATCH: "",
     "provide either orgID": "set `org`",
     "unsupported path": "check the url",
     "retention policy not found": "check `retention_policy`",
@@ -51,99 +55,110 @@ _CONFLICT_IN_3 = re.compile(
 
 
 class BadLine(msgspec.Struct):
-    """A line that InfluxDB 3 has refused."""
+    """This describes a line that InfluxDB 3 has refused."""
 
     line_number: int
-    """It counts from 1."""
+    """The request's first line has the number 1."""
     error_message: str
 
 
 class _ErrorOfVersion3(msgspec.Struct):
+    """This is the body of an error from InfluxDB 3."""
+
     error: str
     data: list[BadLine] | BadLine
 
 
 class Conflict(NamedTuple):
-    """A field that was sent with another type than the server holds for it."""
+    """This names a field that was sent with a different type than the server holds for it."""
 
     field: str
     sent_as: type[Value]
     measurement: str | None
-    """InfluxDB 3 names the line instead."""
+    """This is None for InfluxDB 3, which names the line instead."""
 
 
-def conflict_in(said: str) -> Conflict | None:
-    match = _CONFLICT_BEFORE_3.search(said) or _CONFLICT_IN_3.search(said)
+def conflict_in(text: str) -> Conflict | None:
+    """Return the type conflict that an error's text reports, if it reports one."""
+    match = _CONFLICT_BEFORE_3.search(text) or _CONFLICT_IN_3.search(text)
     if not match or match["type"] not in TYPES:
         return None
     return Conflict(match["field"], TYPES[match["type"]], match.groupdict().get("measurement"))
 
 
-class Refusal:
-    """Any answer to a write but 204."""
+class WriteRefusal:
+    """This interprets the response to a write that did not succeed: any status but 204."""
 
     def __init__(self, answer: Answer, options: InfluxOptions) -> None:
         self.status, self._answer, self._options = answer.status, answer, options
         self.bad_lines: list[BadLine] = []
-        """If there are any, the server has stored all the other lines."""
+        """InfluxDB 3 has refused these lines. If there are any, it has stored all the others."""
         try:
             content = msgspec.json.decode(answer.body, type=_ErrorOfVersion3)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            self.said = answer.message()
+            self.text = answer.message()
         else:
             named = content.data if isinstance(content.data, list) else [content.data]
-            # One about the set-up decides what happens to the whole write, so it is the one told.
-            reasons = dict.fromkeys(one.error_message for one in named)
+            # A reason that is about the set-up decides the fate of the whole write, so it is shown.
+            reasons = dict.fromkeys(bad_line.error_message for bad_line in named)
             first = sorted(reasons, key=lambda reason: _set_up_advice(reason) is None)[:1]
-            self.said = ": ".join([content.error, *first])
+            self.text = ": ".join([content.error, *first])
             if content.error.startswith("partial write"):
                 self.bad_lines = named
 
     @property
     def message(self) -> str:
-        said = shorten(self._options.redact(self.said), 300)
-        return f"HTTP {self.status}: {said}".removesuffix(": ")
+        """This is the status and the server's text, shortened and with any secrets masked."""
+        text = shorten(self._options.redact(self.text), 300)
+        return f"HTTP {self.status}: {text}".removesuffix(": ")
 
     @property
     def is_about_an_empty_write(self) -> bool:
-        return self.status == 400 and bool(_EMPTY_WRITE.search(self.said))
+        """This is true if the server's only objection is that the request had no points."""
+        return self.status == 400 and bool(_EMPTY_WRITE.search(self.text))
 
     @property
     def names_a_cause_in_the_records(self) -> bool:
-        return self.is_too_large or bool(_ABOUT_A_POINT.search(self.said))
+        """This is true if the server blames the request's size, or something in a point."""
+        return self.is_too_large or bool(_ABOUT_A_POINT.search(self.text))
 
     @property
     def is_too_large(self) -> bool:
+        """This is true if the request was over the server's size limit."""
         # Early releases of InfluxDB 3 answer this with 500.
-        return self.status == 413 or bool(_TOO_LARGE.search(self.said))
+        return self.status == 413 or bool(_TOO_LARGE.search(self.text))
 
     @property
     def hit_column_limit(self) -> bool:
-        return all(_TOO_MANY_COLUMNS.search(one.error_message) for one in self.bad_lines)
+        """This is true if every bad line was refused because its table has too many columns."""
+        return all(_TOO_MANY_COLUMNS.search(bad_line.error_message) for bad_line in self.bad_lines)
 
     @property
     def dropped(self) -> int:
-        """How many points 1.x or 2.x says that it dropped. It may have dropped more."""
-        match = _DROPPED.match(self.said)
-        return int(match[1]) if match and "partial write" in self.said else 0
+        """InfluxDB 1.x or 2.x says that it dropped this many points. It may have dropped more."""
+        match = _DROPPED.match(self.text)
+        return int(match[1]) if match and "partial write" in self.text else 0
 
     @property
     def too_old(self) -> int:
-        """How many points were older than the retention, if that is all that went wrong."""
-        match = _TOO_OLD.search(self.said)
+        """This many points were older than the retention. It is 0 if anything else went wrong."""
+        match = _TOO_OLD.search(self.text)
         count = int(match[1] or match[2]) if match else 0
         return count if count == self.dropped else 0
 
     def error(self) -> Rejected | Retry:
-        advice = _set_up_advice(self.said)
-        if advice is None and (self.status in ABOUT_THE_RECORDS or self.is_too_large):
+        """Return the exception that tells the pipeline what to do about this response."""
+        advice = _set_up_advice(self.text)
+        if advice is None and (self.status in BAD_RECORD_STATUSES or self.is_too_large):
             return Rejected(self.message)
-        message = f"{self.message} ({own})" if (own := advice or self._advice()) else self.message
+        hint = advice or self._advice()
+        message = f"{self.message} ({hint})" if hint else self.message
         # A gateway or a firewall can give almost any status for the content of one record.
         is_about_the_server = advice or self.status <= 401 or self.status in (404, 407, 429)
         return (Unavailable if is_about_the_server else Retry)(message, self._answer.retry_after())
 
     def _advice(self) -> str | None:
+        """Return what the operator should check, judging by the status alone."""
         if self.status < 400:
             return "InfluxDB confirms a write with 204; is the url that of a proxy or login page?"
         if self.status == 404 and self._options.database:
@@ -152,8 +167,11 @@ class Refusal:
         return _ADVICE.get(self.status)
 
 
-def _set_up_advice(said: str) -> str | None:
-    """Return None unless the server's text is about the set-up."""
+def _set_up_advice(text: str) -> str | None:
+    """Return advice, which may be empty, if the error is about the set-up, and otherwise None."""
     # What follows a quotation mark can be a record's own text, which may say anything.
-    own_words = re.split(r"(?:parse|field|tag|column|measurement)[ =]['\"]", said, maxsplit=1)[0]
-    return next((v for text, v in _ABOUT_THE_SET_UP.items() if re.search(text, own_words)), None)
+    server_words = re.split(r"(?:parse|field|tag|column|measurement)[ =]['\"]", text, maxsplit=1)[0]
+    for pattern, advice in _SET_UP_ERRORS.items():
+        if re.search(pattern, server_words):
+            return advice
+    return None

@@ -1,4 +1,7 @@
-"""InfluxDB's three write APIs, and two questions. No deadline is set: the pipeline does that."""
+"""Makes the HTTP requests to InfluxDB: writes through any of its three APIs, and two queries.
+
+No deadline is set here, because the pipeline sets one for each call to the sink.
+"""
 
 import logging
 import re
@@ -19,19 +22,26 @@ _WRITE_HEADERS = {"Content-Type": "text/plain; charset=utf-8", "Accept": "applic
 
 
 class _Ping(msgspec.Struct):
+    """This is the body of InfluxDB 3's response to `/ping`."""
+
     version: str
 
 
-class Connection:
-    """Writes through the API that the options select, or InfluxDB 3's own once told to."""
+class InfluxConnection:
+    """This is a connection to one InfluxDB server. It returns responses without judging them."""
 
     def __init__(self, options: InfluxOptions) -> None:
         self._options = options
         self._tls = options.tls.context() if is_https(options.url) else None
-        self._version_2 = _Version2(options, self._tls) if options.bucket else None
+        self._version_2 = _Version2Client(options, self._tls) if options.bucket else None
         self._session: aiohttp.ClientSession | None = None
 
     async def write(self, body: bytes, encoding: str, as_version_3: bool) -> Answer:
+        """Send line protocol through the API that the options select, or through InfluxDB 3's.
+
+        In InfluxDB 1.x a missing database is created, if the options allow that, and the write is
+        repeated.
+        """
         options = self._options
         headers = {"Content-Encoding": encoding, "Content-Type": "text/plain; charset=utf-8"}
         if as_version_3:
@@ -53,6 +63,7 @@ class Connection:
         return answer
 
     async def ping(self) -> Answer:
+        """Request `/ping`, whose response gives the server's version."""
         return await self._request("GET", "/ping")
 
     async def field_keys(self) -> Answer:
@@ -69,6 +80,7 @@ class Connection:
         body: bytes | None = None,
         headers: dict[str, str] | None = None,
     ) -> Answer:
+        """Make one request through aiohttp, and return the response whatever its status."""
         session = self._session = self._session or self._open_session()
         url = self._options.url + path
         async with session.request(
@@ -88,6 +100,7 @@ class Connection:
         return open_session(self._tls, options.proxy, headers)
 
     async def close(self) -> None:
+        """Close every session that has been opened."""
         try:
             if self._version_2:
                 await self._version_2.close()
@@ -107,10 +120,13 @@ def version_in(answer: Answer) -> str:
 
 
 def _quoted(name: str) -> str:
+    """Return a name as a quoted identifier of InfluxQL."""
     return '"' + re.sub(r'["\\]', r"\\\g<0>", name) + '"'
 
 
-class _Version2:
+class _Version2Client:
+    """This writes to `/api/v2/write` through the official client, influxdb-client."""
+
     def __init__(self, options: InfluxOptions, tls: ssl.SSLContext | None) -> None:
         from influxdb_client.client.influxdb_client_async import InfluxDBClientAsync
 
@@ -127,6 +143,7 @@ class _Version2:
         self._url = f"{options.url}/api/v2/write?{urlencode(query)}"
 
     async def post(self, body: bytes, encoding: str) -> Answer:
+        """Send line protocol, and return the response whatever its status."""
         from influxdb_client.rest import ApiException
 
         # This uses the client's transport. Its write_api hides the status of a 200 that stored
@@ -142,4 +159,5 @@ class _Version2:
         return Answer(answer.status, answer.getheaders(), b"")
 
     async def close(self) -> None:
+        """Close the client's session."""
         await self._client.close()

@@ -12,29 +12,32 @@ import anyio.lowlevel
 from gpustream.formats import line
 from gpustream.records import Record
 from gpustream.sinks.base import PartlyRejected, Rejected, Retry, Unavailable
-from gpustream.sinks.influxdb.answers import Conflict, Refusal, conflict_in
-from gpustream.sinks.influxdb.conflicts import Conflicts, holds, hour_of
+from gpustream.sinks.influxdb.answers import Conflict, WriteRefusal, conflict_in
+from gpustream.sinks.influxdb.conflicts import KnownConflicts, has_conflicting_value, hour_of
 
-# This many take a few milliseconds to encode, after which other tasks get their turn.
+# This many records take a few milliseconds to encode, after which other tasks get their turn.
 _ENCODED_AT_ONCE = 500
 _MOST_IN_FLIGHT = 8
 
 Part = list[int]
-"""The positions of the records that go in one request."""
+"""A part holds the positions of the records that go in one request."""
 
-Post = Callable[[bytes], Awaitable[Refusal | None]]
-"""Sends line protocol. It raises unless the answer is success or a refusal of the records."""
+Post = Callable[[bytes], Awaitable[WriteRefusal | None]]
+"""This sends line protocol. It returns None on success, or a refusal that is about the records, and
+raises for any other failure."""
 
 
-class Batch:
-    def __init__(self, records: list[Record], conflicts: Conflicts, post: Post) -> None:
+class BatchWriter:
+    """This writes one batch, and tracks which of its records the server refuses."""
+
+    def __init__(self, records: list[Record], conflicts: KnownConflicts, post: Post) -> None:
         self._records, self._conflicts, self._post = records, conflicts, post
         self._points: list[bytes] = []
         self._refused: dict[int, str] = {}
-        """The reason for each record that the server does not hold whole."""
+        """This gives the reason for each record that was not stored in full, by its position."""
 
     async def write(self, request_bytes: int) -> None:
-        """Raise as `Sink.write` does."""
+        """Write the batch in requests of up to `request_bytes`. Raise as `Sink.write` does."""
         records = self._records
         for start in range(0, len(records), _ENCODED_AT_ONCE):
             if start:
@@ -47,6 +50,7 @@ class Batch:
             raise PartlyRejected(next(iter(self._refused.values())), self._refused.keys())
 
     def _split(self, request_bytes: int) -> list[Part]:
+        """Group the points into requests. A record that has no point is noted as refused."""
         parts: list[Part] = []
         room = 0
         for position, point in enumerate(self._points):
@@ -61,8 +65,10 @@ class Batch:
         return parts
 
     async def _send_all(self, parts: list[Part]) -> None:
-        """Send the requests concurrently, since InfluxDB 3 answers all pending writes once a
-        second."""
+        """Send the requests, and raise the most serious of any errors.
+
+        They go concurrently, since InfluxDB 3 answers all pending writes only once a second.
+        """
         if len(parts) == 1:
             await self._send(parts[0])
             return
@@ -83,34 +89,39 @@ class Batch:
             raise max(errors, key=lambda e: (isinstance(e, Unavailable), isinstance(e, Retry)))
 
     async def _send(self, part: Part) -> None:
+        """Send one request, and then whichever parts of it a refusal calls for."""
         waiting = [part]
         while waiting:
             if not (part := [position for position in waiting.pop() if self._points[position]]):
                 continue
             body = b"\n".join([*map(self._points.__getitem__, part), b""])
             if refusal := await self._post(body):
-                settle = self._settle_named if refusal.bad_lines else self._settle_unnamed
-                waiting += settle(part, refusal)
+                handle = self._handle_bad_lines if refusal.bad_lines else self._handle_vague_refusal
+                waiting += handle(part, refusal)
 
-    def _settle_named(self, part: Part, refusal: Refusal) -> list[Part]:
-        """Take InfluxDB 3's list of bad lines, and return what is to be sent again."""
-        if not all(0 < one.line_number <= len(part) for one in refusal.bad_lines):
+    def _handle_bad_lines(self, part: Part, refusal: WriteRefusal) -> list[Part]:
+        """Note the lines that InfluxDB 3 has refused, and return the parts to send again."""
+        if not all(0 < bad.line_number <= len(part) for bad in refusal.bad_lines):
             raise Rejected(refusal.message)
         if len(refusal.bad_lines) == len(part) and refusal.hit_column_limit:
             # A full table may be the set-up's fault. The pipeline finds out with other records.
             raise Retry(refusal.message)
-        message, reasons = refusal.message, {part[b.line_number - 1]: b for b in refusal.bad_lines}
+        message = refusal.message
+        reasons = {part[bad.line_number - 1]: bad for bad in refusal.bad_lines}
         for position, bad in reasons.items():
             self._refused[position] = message
             if conflict := conflict_in(bad.error_message):
                 self._conflicts.learn(self._measurement(position), None, conflict, message)
         return [self._trim(list(reasons))]
 
-    def _settle_unnamed(self, part: Part, refusal: Refusal) -> list[Part]:
-        """Take a refusal that gives at most a count, and return what is to be sent again."""
+    def _handle_vague_refusal(self, part: Part, refusal: WriteRefusal) -> list[Part]:
+        """Work out which points a refusal means, when it gives at most a count of them.
+
+        Return the parts to send again, which may serve only to narrow that down.
+        """
         records, dropped = self._records, refusal.dropped
-        conflict = conflict_in(refusal.said)
-        if conflict and (again := self._settle_conflict(part, refusal, conflict)):
+        conflict = conflict_in(refusal.text)
+        if conflict and (again := self._handle_conflict(part, refusal, conflict)):
             return again
         if 0 < refusal.too_old <= len(part):
             refused = sorted(part, key=lambda position: records[position].time_us)[:dropped]
@@ -124,14 +135,17 @@ class Batch:
         self._refused |= dict.fromkeys(refused, refusal.message)
         return []
 
-    def _settle_conflict(self, part: Part, refusal: Refusal, conflict: Conflict) -> list[Part]:
-        """Drop the conflicting field and return the parts to resend, or an empty list if that
-        cannot help."""
+    def _handle_conflict(self, part: Part, refusal: WriteRefusal, conflict: Conflict) -> list[Part]:
+        """Drop the conflicting field, and return the parts to send again.
+
+        The list is empty if dropping the field cannot help.
+        """
         measurement, records = (conflict.measurement or "").encode(), self._records
         suspects = [
             position
             for position in part
-            if self._measurement(position) == measurement and holds(records[position], conflict)
+            if self._measurement(position) == measurement
+            and has_conflicting_value(records[position], conflict)
         ]
         hours = {hour_of(records[position]) for position in suspects}
         if len(hours) > 1 and refusal.dropped != len(suspects):  # Only some shards may object.
@@ -156,6 +170,7 @@ class Batch:
         return changed
 
     def _measurement(self, position: int) -> bytes:
+        """Return the measurement's name, from the start of the point at this position."""
         point = self._points[position]
         return point[: point.find(b",")]
 
@@ -166,4 +181,4 @@ def _halves(part: Part, key: Callable[[int], object]) -> list[Part]:
     if len(keys) == 1:
         return [part[len(part) // 2 :], part[: len(part) // 2]]
     first = set(keys[: len(keys) // 2])
-    return [[p for p in part if key(p) not in first], [p for p in part if key(p) in first]]
+    return [[at for at in part if key(at) not in first], [at for at in part if key(at) in first]]

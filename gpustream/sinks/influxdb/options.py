@@ -1,4 +1,4 @@
-"""The options of the `influxdb` sink."""
+"""Defines the options of the `influxdb` sink."""
 
 from typing import Annotated, Literal
 
@@ -12,28 +12,31 @@ def _url(text: str) -> str:
 
 
 class InfluxOptions(HttpOptions):
+    """These are the options of the `influxdb` sink. `bucket` or `database` selects the API."""
+
     url: Annotated[str, _url]
-    """The server, with any path prefix. Redirects are not followed."""
+    """The server's URL, with any path prefix. Redirects are not followed."""
     org: str | None = None
-    """For InfluxDB 2. InfluxDB 3 needs none."""
+    """The organisation, for InfluxDB 2. InfluxDB 3 needs none."""
     bucket: str | None = None
-    """For InfluxDB 2 and 3, with `token`. A sink needs either this or `database`."""
+    """The bucket in InfluxDB 2, or the database in InfluxDB 3. It goes with `token`. A sink needs
+    either this or `database`."""
     database: str | None = None
-    """For InfluxDB 1.x, with `username` and `password`."""
+    """The database in InfluxDB 1.x. It goes with `username` and `password`."""
     retention_policy: str | None = None
-    """For 1.x. Default: the database's own."""
+    """The retention policy in InfluxDB 1.x. Default: the database's default policy."""
     create_database: bool = True
-    """For 1.x: creates the database if it is missing."""
+    """Whether to create a missing database, in InfluxDB 1.x."""
     compression: Literal["gzip", "none"] = "gzip"
-    """Of each request's body."""
+    """The compression of each request's body."""
 
     def __post_init__(self) -> None:
         if bool(self.bucket) == bool(self.database):
             raise OptionError("needs either `bucket` (InfluxDB 2 and 3) or `database` (1.x)")
-        strangers = (
+        misplaced = (
             ("retention_policy", "username", "password") if self.bucket else ("org", "token")
         )
-        for key in strangers:
+        for key in misplaced:
             if getattr(self, key):
                 other = "`database` (1.x)" if self.bucket else "`bucket` (2 and 3)"
                 raise OptionError(f"this goes with {other}", key)
@@ -41,5 +44,5 @@ class InfluxOptions(HttpOptions):
 
     @property
     def target(self) -> str:
-        """The name of the bucket or the database, whichever is given."""
+        """This is the name of the bucket or of the database, whichever is given."""
         return self.bucket or self.database or ""

@@ -19,33 +19,35 @@ from gpustream.errors import GpustreamError, Unproven
 from gpustream.net.http import Answer, cause
 from gpustream.records import Record
 from gpustream.sinks.base import Retry, Sink, Unavailable
-from gpustream.sinks.influxdb.answers import Refusal
-from gpustream.sinks.influxdb.api import Connection, version_in
-from gpustream.sinks.influxdb.batch import Batch
-from gpustream.sinks.influxdb.conflicts import Conflicts, mismatches
+from gpustream.sinks.influxdb.answers import WriteRefusal
+from gpustream.sinks.influxdb.api import InfluxConnection, version_in
+from gpustream.sinks.influxdb.batch import BatchWriter
+from gpustream.sinks.influxdb.conflicts import KnownConflicts, mismatches
 from gpustream.sinks.influxdb.options import InfluxOptions
 from gpustream.wording import shorten
 
-# Before compression. InfluxDB 3 takes 10 MiB and 1.x 25 MB, and with gzip this also stays under
-# the 1 MiB that nginx takes.
+# This is a request's size before compression. InfluxDB 3 accepts 10 MiB, and 1.x accepts 25 MB.
+# After gzip it also stays under the 1 MiB that nginx accepts.
 _REQUEST_BYTES = 4 << 20
 _LEAST_REQUEST_BYTES = 32 << 10
 
 
 class InfluxDb(Sink):
+    """This sink writes records to InfluxDB as line protocol."""
+
     options: InfluxOptions
     takes_compact = True
     ping_interval = 30.0
 
     def __init__(self, options: InfluxOptions) -> None:
         super().__init__(options)
-        self._connection: Connection | None = None
+        self._connection: InfluxConnection | None = None
         self._is_version_3: bool | None = None
-        self._asking = anyio.Lock()
+        self._version_lock = anyio.Lock()
         self._request_bytes = _REQUEST_BYTES
-        self._conflicts = Conflicts()
+        self._conflicts = KnownConflicts()
         self._fields: set[str] | None = None
-        if options.bucket:  # half a second, better spent before sampling starts
+        if options.bucket:  # The import takes half a second, which must not interrupt sampling.
             _import_client()
 
     def check(self, check: Check) -> None:
@@ -55,14 +57,14 @@ class InfluxDb(Sink):
     async def probe(self, host: str) -> str:
         """Try an empty write, which InfluxDB authorises, and compare the types of the fields."""
         options = self.options
-        self._connection = connection = Connection(replace(options, create_database=False))
+        self._connection = connection = InfluxConnection(replace(options, create_database=False))
         try:
             refusal = await self._post(b"")
             if refusal and not refusal.is_about_an_empty_write:
                 if (
                     options.database
                     and options.create_database
-                    and "database not f" in refusal.said
+                    and "database not f" in refusal.text
                 ):
                     raise Unproven(
                         f"there is no database {options.database!r}; it is created if this user may"
@@ -75,29 +77,32 @@ class InfluxDb(Sink):
         found = mismatches(keys.body, self.kinds(), self._fields)
         if found is None:
             return f"{verdict}; the server does not show the types of its fields"
-        if certain := [one.description for one in found if one.is_in_every_shard]:
+        if certain := [mismatch.description for mismatch in found if mismatch.is_in_every_shard]:
             raise GpustreamError(
                 f"the server holds {shorten('; '.join(certain), 300)}, and would refuse such "
                 "values; write to another database, or leave those fields out with `filter`"
             )
         if found:
-            held = shorten("; ".join(one.description for one in found), 300)
+            held = shorten("; ".join(mismatch.description for mismatch in found), 300)
             raise Unproven(f"{verdict}, but some shards hold {held}, and would refuse such values")
         return verdict
 
     async def open(self) -> None:
-        self._connection, self._is_version_3 = Connection(self.options), None
+        self._connection, self._is_version_3 = InfluxConnection(self.options), None
 
     async def write(self, records: list[Record]) -> None:
         self._conflicts.forget_old()
-        await Batch(records, self._conflicts, self._post_points).write(self._request_bytes)
+        await BatchWriter(records, self._conflicts, self._post_points).write(self._request_bytes)
 
     async def ping(self) -> None:
-        """An empty write tests the credentials too, but InfluxDB 3 logs each as an error."""
+        """Check the server with an empty write, which tests the credentials too.
+
+        InfluxDB 3 logs each empty write as an error, so it gets a request for `/ping` instead.
+        """
         assert self._connection
         if self._is_version_3:
             answer = await self._answer(self._connection.ping())
-            refusal = None if answer.status == 200 else Refusal(answer, self.options)
+            refusal = None if answer.status == 200 else WriteRefusal(answer, self.options)
         elif (refusal := await self._post(b"")) and refusal.is_about_an_empty_write:
             await self._learn_version()
         if refusal and isinstance(error := refusal.error(), Retry):
@@ -108,8 +113,12 @@ class InfluxDb(Sink):
         if connection:
             await connection.close()
 
-    async def _post_points(self, body: bytes) -> Refusal | None:
-        """Return a refusal only if it is about the records. Raise any other."""
+    async def _post_points(self, body: bytes) -> WriteRefusal | None:
+        """Send points, and return None if they were stored, or a refusal that is about them.
+
+        Raise Retry for any other failure. This also switches to InfluxDB 3's API, or back, and
+        lowers the request size, as the server's responses call for.
+        """
         was_version_3 = self._is_version_3
         if not (refusal := await self._post(body)):
             return None
@@ -131,16 +140,18 @@ class InfluxDb(Sink):
         return refusal
 
     async def _learn_version(self) -> bool:
-        """Return whether to use the API of InfluxDB 3."""
+        """Ask for the server's version if that is unknown. Return whether to use InfluxDB 3's
+        API."""
         assert self._connection
-        async with self._asking:
+        async with self._version_lock:
             if self._is_version_3 is None:
                 version = version_in(await self._answer(self._connection.ping()))
                 # Its own API has no retention policies.
                 self._is_version_3 = version.startswith("3.") and not self.options.retention_policy
         return bool(self._is_version_3)
 
-    async def _post(self, body: bytes) -> Refusal | None:
+    async def _post(self, body: bytes) -> WriteRefusal | None:
+        """Compress and send one request. Return None if it succeeds, and otherwise the refusal."""
         assert self._connection
         encoding = "identity"
         if body and self.options.compression == "gzip":
@@ -153,9 +164,10 @@ class InfluxDb(Sink):
             return None
         if version_in(answer).startswith(("1.", "2.")):
             self._is_version_3 = False
-        return Refusal(answer, self.options)
+        return WriteRefusal(answer, self.options)
 
     async def _answer(self, request: Awaitable[Answer]) -> Answer:
+        """Await a request, and turn a network error into Unavailable or Retry."""
         try:
             return await request
         except (aiohttp.ClientError, OSError) as error:
@@ -165,7 +177,10 @@ class InfluxDb(Sink):
 
 
 def _import_client() -> None:
-    """Without numpy, which it would load for `Point` alone, at a cost of 7 MiB."""
+    """Import influxdb-client while hiding numpy from it.
+
+    It would load numpy only for `Point`, which is not used here, at a cost of 7 MiB.
+    """
     is_hidden = sys.modules.setdefault("numpy", None) is None  # type: ignore[arg-type]
     try:
         import_module("influxdb_client.client.influxdb_client_async")

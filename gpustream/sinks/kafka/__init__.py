@@ -1,1 +1,1 @@
-"""The `kafka` sink."""
+"""Implements the `kafka` sink."""

@@ -1,4 +1,4 @@
-"""Abandoning an aiokafka producer, which it cannot do alone."""
+"""Closes an aiokafka producer whose brokers may be away, which aiokafka cannot do by itself."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ import anyio
 
 
 async def abandon(producer: Any) -> None:
-    """Close without flushing. `stop()` waits for ever while a send is pending."""
+    """Close a producer without flushing it. Its own `stop` waits for ever for a pending send."""
     producer._closed = True
     sender = producer._sender.sender_task
     with anyio.CancelScope(shield=True):

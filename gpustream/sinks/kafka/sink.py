@@ -1,9 +1,11 @@
-"""One record a message, keyed by host so that each host's records stay in order."""
+"""Writes each record to Kafka as one message, keyed by host so that each host's records stay in
+order.
+"""
 
 import logging
 from collections import defaultdict
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import anyio
 from aiokafka import AIOKafkaProducer, errors
@@ -12,20 +14,48 @@ from aiokafka.partitioner import murmur2
 from gpustream.component import Check
 from gpustream.formats import jsonl, line
 from gpustream.net import kafka
-from gpustream.records import Kind, Record
-from gpustream.sinks.base import Blocked, Rejected, Retry, Sink
+from gpustream.options import OptionError, not_empty
+from gpustream.records import KINDS, Kind, Record
+from gpustream.sinks.base import Blocked, Rejected, Retry, Sink, SinkOptions
 from gpustream.sinks.kafka import producer
-from gpustream.sinks.kafka.options import KafkaOptions
 
 logger = logging.getLogger(__name__)
 
 _BATCH_BYTES = 256 << 10
-# Time for a broker to create a topic that it is asked about.
+# A broker is given this long to create a topic that it is asked about.
 _TOPIC_SECONDS = 2.0
-_ABOUT_THE_RECORDS = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
+_TOO_LARGE_ERRORS = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
+
+
+class KafkaOptions(kafka.ClusterOptions, SinkOptions):
+    """These are the options of the `kafka` sink."""
+
+    topic: kafka.Topic | Annotated[dict[Literal[Kind, "default"], kafka.Topic], not_empty]
+    """The topic's name, or a mapping from each kind of record (or `default`) to a name. A kind with
+    no topic is not sent."""
+    format: Literal["json", "line"] = "json"
+    """The format of each message: JSON, or InfluxDB's line protocol."""
+    compression: Literal["none", "gzip", "snappy", "lz4", "zstd"] = "gzip"
+    """The compression of each batch of messages."""
+
+    def __post_init__(self) -> None:
+        for kind in self.records or ():
+            if kind not in self.topics():
+                raise OptionError(f"`records` has {kind}, which needs a topic here", "topic")
+
+    def topics(self) -> dict[Kind, str]:
+        """Return the topic for each kind of record that has one."""
+        if isinstance(self.topic, str):
+            return dict.fromkeys(KINDS, self.topic)
+        default = self.topic.get("default")
+        return {kind: name for kind in KINDS if (name := self.topic.get(kind, default))}
 
 
 class Kafka(Sink):
+    """This sink writes records through an idempotent producer, which waits for all replicas that
+    are in sync.
+    """
+
     options: KafkaOptions
     takes_compact = True
     keeps_strict_order = True
@@ -58,7 +88,7 @@ class Kafka(Sink):
 
     async def open(self) -> None:
         await self._connect()
-        # Now, or a mistake in the alerts' topic would show only with the first alert.
+        # Topics are checked now, or a mistake in the alerts' topic would show only with an alert.
         while self._unchecked_topics:
             try:
                 await self._partition_count(self._unchecked_topics.pop())
@@ -72,7 +102,7 @@ class Kafka(Sink):
             enable_idempotence=True,
             compression_type=None if options.compression == "none" else options.compression,
             max_batch_size=min(_BATCH_BYTES, options.max_message_size),
-            # Inside the sink's deadline, so that aiokafka gets to say what went wrong.
+            # This is shorter than the sink's deadline, so that aiokafka can say what went wrong.
             request_timeout_ms=max(1, round((options.timeout or 10) * 800)),
         )
         await kafka.start(self._producer)
@@ -84,8 +114,8 @@ class Kafka(Sink):
             await self.open()
         try:
             await self._send(messages)
-        except _ABOUT_THE_RECORDS as error:
-            await self.close()  # its sequence numbers are now ahead of the broker's
+        except _TOO_LARGE_ERRORS as error:
+            await self.close()  # The producer's sequence numbers are now ahead of the broker's.
             raise Rejected(f"too large for the broker: {error}") from None
         except errors.KafkaError as error:
             raise Retry(str(error)) from None
@@ -102,6 +132,7 @@ class Kafka(Sink):
             await producer.abandon(closing)
 
     def _message(self, record: Record) -> tuple[str, bytes, bytes]:
+        """Return a record's topic, key and value. Raise Rejected if it cannot be a message."""
         value = self._encode(record)
         if not value:
             raise Rejected("line protocol can hold none of a record's values")
@@ -110,11 +141,12 @@ class Kafka(Sink):
         return self._topics[record.kind], record.tags["host"].encode(), value
 
     async def _send(self, messages: list[tuple[str, bytes, bytes]]) -> None:
+        """Send the messages to their partitions, and wait until the brokers have confirmed all."""
         topics = {topic for topic, _, _ in messages}
-        widths = {topic: await self._partition_count(topic) for topic in topics}
+        partition_counts = {topic: await self._partition_count(topic) for topic in topics}
         partitions = defaultdict(list)
         for topic, key, value in messages:
-            partitions[topic, _hash(key) % widths[topic]].append((key, value))
+            partitions[topic, _hash(key) % partition_counts[topic]].append((key, value))
         pending = []
         try:
             for (topic, partition), pairs in partitions.items():
@@ -126,9 +158,10 @@ class Kafka(Sink):
         finally:
             for sent in pending:
                 if not sent.cancel() and not sent.cancelled():
-                    sent.exception()  # or asyncio logs that nobody looked at it
+                    sent.exception()  # Otherwise asyncio logs it as never retrieved.
 
     async def _partition_count(self, topic: str) -> int:
+        """Return how many partitions a topic has. Raise Blocked if it is missing or forbidden."""
         client = self._producer.client
         with anyio.move_on_after(min(_TOPIC_SECONDS, (self.options.timeout or 10) / 5)):
             try:
@@ -144,7 +177,10 @@ class Kafka(Sink):
         raise Blocked(f"the topic {topic!r} does not exist")
 
     def _batches(self, pairs: list[tuple[bytes, bytes]]) -> list[Any]:
-        """Built here: `send` costs several times as much per message."""
+        """Pack keys and values into the producer's batches.
+
+        The producer's own `send` would cost several times as much for each message.
+        """
         batches = [self._producer.create_batch()]
         for key, value in pairs:
             while batches[-1].append(key=key, value=value, timestamp=None) is None:
@@ -154,5 +190,5 @@ class Kafka(Sink):
 
 @lru_cache(maxsize=16384)
 def _hash(key: bytes) -> int:
-    """As Java's default partitioner has it."""
+    """Hash a key as Java's default partitioner does, so that both choose the same partition."""
     return int(murmur2(key)) & 0x7FFFFFFF

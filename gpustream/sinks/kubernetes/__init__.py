@@ -1,1 +1,1 @@
-"""The `kubernetes` sink."""
+"""Implements the `kubernetes` sink, which annotates a node with the state of its GPUs."""

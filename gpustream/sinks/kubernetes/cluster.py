@@ -1,4 +1,7 @@
-"""Where the API server is, and who we are to it. Read afresh each time, as credentials rotate."""
+"""Finds Kubernetes' API server and the credentials for it, and makes requests to it.
+
+The credentials are read again for each request, because they rotate.
+"""
 
 import base64
 import contextlib
@@ -13,17 +16,19 @@ import aiohttp
 import yaml
 
 from gpustream.errors import GpustreamError, describe
-from gpustream.files import small_text
+from gpustream.files import read_small_text
 from gpustream.net import proxies, redaction
 from gpustream.net.http import Answer, cause, header_text, open_session
 from gpustream.net.tls import set_strictness
 from gpustream.options import Secret
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_PATIENCE_SECONDS = 10.0
+_TIMEOUT_SECONDS = 10.0
 
 
-class Cluster(NamedTuple):
+class ApiServer(NamedTuple):
+    """This holds the address of an API server, and what is needed to connect to it."""
+
     url: str
     tls: ssl.SSLContext
     token: str | None
@@ -31,15 +36,20 @@ class Cluster(NamedTuple):
     proxy: Secret | None = None
 
     def redact(self, text: str) -> str:
+        """Mask the token and any proxy's credentials in a text."""
         return redaction.redact(text, [self.token or "", *proxies.secrets(self.proxy)])
 
     async def request(self, method: str, path: str, patch: bytes | None = None) -> Answer:
-        """Raises GpustreamError if no answer comes. Redact the answer before showing it."""
+        """Make one request. Raise GpustreamError if no answer comes.
+
+        The answer may quote a secret, so pass it through `redact` before showing it.
+        """
         headers = {"user-agent": "gpustream", "content-type": "application/merge-patch+json"}
-        headers |= {"authorization": f"Bearer {self.token}"} if self.token else {}
+        if self.token:
+            headers["authorization"] = f"Bearer {self.token}"
         try:
             async with (
-                open_session(self.tls, self.proxy, headers, _PATIENCE_SECONDS) as session,
+                open_session(self.tls, self.proxy, headers, _TIMEOUT_SECONDS) as session,
                 session.request(
                     method,
                     self.url + path,
@@ -60,14 +70,18 @@ def locate(
     account: Path,
     proxy: Secret | None = None,
     strict_tls: bool | None = None,
-) -> Cluster:
-    """Blocks. Raises GpustreamError, which quotes nothing from the files."""
+) -> ApiServer:
+    """Return the API server, from a kubeconfig or from the pod's service account.
+
+    This reads files, so it blocks. It raises GpustreamError, and quotes no secret from the files.
+    """
     cluster = _find(kubeconfig, context, account)
     set_strictness(cluster.tls, strict_tls)
     return cluster._replace(proxy=proxy or cluster.proxy)
 
 
-def _find(kubeconfig: Path | None, context: str | None, account: Path) -> Cluster:
+def _find(kubeconfig: Path | None, context: str | None, account: Path) -> ApiServer:
+    """Use the service account inside a pod, unless a kubeconfig or a context is given."""
     host, port = (os.environ.get(f"KUBERNETES_SERVICE_{part}") for part in ("HOST", "PORT"))
     usual = os.environ.get("KUBECONFIG", "").partition(":")[0] or "~/.kube/config"
     is_inside = host and not (kubeconfig or context)
@@ -78,7 +92,7 @@ def _find(kubeconfig: Path | None, context: str | None, account: Path) -> Cluste
         url = f"https://{f'[{host}]' if ':' in host else host}:{port or 443}"
         tls = ssl.create_default_context(cafile=path / "ca.crt")
         # A service's address works only inside the cluster, though it may look like a public one.
-        return Cluster(url, tls, _token(path / "token"), proxy=Secret(proxies.DIRECT))
+        return ApiServer(url, tls, _token(path / "token"), proxy=Secret(proxies.DIRECT))
     except (OSError, ValueError) as error:
         raise GpustreamError(f"{path}: {describe(error)}") from None
     except (yaml.YAMLError, RecursionError, LookupError, TypeError, AttributeError):
@@ -86,16 +100,21 @@ def _find(kubeconfig: Path | None, context: str | None, account: Path) -> Cluste
 
 
 def _token(path: Path) -> str:
-    return header_text(path.read_text(errors="replace"))
+    """Return the token in a file, or raise ValueError."""
+    try:
+        return header_text(read_small_text(path))
+    except ValueError as error:
+        raise ValueError(f"the token file {path}: {error}") from None
 
 
-def _from_file(path: Path, name: str | None) -> Cluster:
-    config = yaml.load(small_text(path), yaml.BaseLoader)
+def _from_file(path: Path, name: str | None) -> ApiServer:
+    """Read the context of this name, or else the current one, from a kubeconfig."""
+    config = yaml.load(read_small_text(path), yaml.BaseLoader)
 
     def entry(kind: str, name: str | None) -> Any:
-        for one in config.get(f"{kind}s") or ():
-            if one["name"] == name:
-                return one[kind] or {}
+        for candidate in config.get(f"{kind}s") or ():
+            if candidate["name"] == name:
+                return candidate[kind] or {}
         raise ValueError(f"it has no {kind} {name!r}")
 
     context = entry("context", name or config.get("current-context"))
@@ -123,14 +142,17 @@ def _from_file(path: Path, name: str | None) -> Cluster:
             raise ValueError("its `proxy-url` is not an HTTP proxy") from None
     # A server's address is shown in errors, so it goes without any `user:password@`.
     url = re.sub(r"(?<=//)[^/]*@", "", cluster["server"].rstrip("/"))
-    return Cluster(
+    return ApiServer(
         url, tls, token, cluster.get("tls-server-name"), Secret(proxy) if proxy else None
     )
 
 
 @contextlib.contextmanager
 def _in_memory(data: bytes) -> Iterator[Path]:
-    """OpenSSL takes a key only from a file, and this one is on no disk."""
+    """Yield the path of a file in memory that holds `data`.
+
+    OpenSSL takes a key only from a file, and a key should not be written to a disk.
+    """
     with os.fdopen(os.memfd_create("credential"), "wb", buffering=0) as file:
         file.write(data)
         yield Path(f"/proc/self/fd/{file.fileno()}")

@@ -1,4 +1,4 @@
-"""Keeps a node's annotations up to date with its GPUs."""
+"""Keeps a Kubernetes node's annotations up to date with the state of its GPUs."""
 
 import logging
 import re
@@ -26,9 +26,10 @@ from gpustream.wording import shorten, still_trying
 
 logger = logging.getLogger(__name__)
 
-_PEAKED = ("gpu_util_percent", "memory_util_percent")
+_PEAK_FIELDS = ("gpu_util_percent", "memory_util_percent")
+# The window is divided into this many slots, each with its own peaks, so that old peaks can expire.
 _SLOTS = 12
-# Someone may have removed the annotations, or made the node anew.
+# The node is read again this often, since someone may have removed its annotations or recreated it.
 _RECHECK_SECONDS = 300.0
 _FIRST_SAMPLES_SECONDS = 60.0
 
@@ -40,36 +41,41 @@ def _dns_name(text: str) -> str:
 
 
 class KubernetesOptions(ViewOptions):
+    """These are the options of the `kubernetes` sink."""
+
     node: Annotated[str, _dns_name] | None = None
     """The node's name. Default: the pipeline's host, in lower case."""
     style: Literal["gpustream", "alnair"] = "gpustream"
-    """`alnair` gives that program's keys and units."""
+    """The keys and units of the annotations. `alnair` gives those of that program."""
     prefix: Annotated[str, lambda text: _dns_name(text.removesuffix("/"))] | None = None
-    """Of each annotation's name. Default: `gpustream`; for `alnair`, `ai.centaurus.io`."""
+    """The prefix of each annotation's name. Default: `gpustream`, or `ai.centaurus.io` for
+    `alnair`."""
     interval: Annotated[Duration, between(0.1, 86400, format_duration)] = 30.0
-    """The least time between patches."""
+    """The shortest time between two patches."""
     window: Span = 120.0
-    """Of the peaks."""
+    """The time over which peak utilisation is taken."""
     kubeconfig: Annotated[Path, Credential] | None = None
-    """With a token, a token file or a client certificate; not `exec`. Default: in a pod, its
-    service account; else `$KUBECONFIG` or `~/.kube/config`."""
+    """A kubeconfig file that has a token, a token file or a client certificate. `exec` is not
+    supported. Default: in a pod, its service account; else `$KUBECONFIG` or `~/.kube/config`."""
     context: Annotated[str, Credential] | None = None
-    """One of the kubeconfig's. Default: its current one."""
+    """The kubeconfig's context to use. Default: its current context."""
     service_account: Path = SERVICE_ACCOUNT
     """The folder that holds `token` and `ca.crt`."""
     proxy: Proxy | None = None
     """An HTTP proxy's URL, or `none`. Default: none in a pod; else the kubeconfig's `proxy-url`, or
     [the variables](sinks.md#proxies)."""
     strict_tls: bool | None = None
-    """As `strict` in [Client TLS](#client-tls). Older EKS clusters need `false`. Default: `true`
-    from Python 3.13, else `false`."""
+    """The same as `strict` in [Client TLS](#client-tls). Older EKS clusters need `false`. Default:
+    `true` from Python 3.13, else `false`."""
 
 
 class _Forbidden(GpustreamError):
-    pass
+    """The API server has answered 403."""
 
 
 class Kubernetes(View):
+    """This view patches the node's annotations when its GPUs have changed enough to matter."""
+
     options: KubernetesOptions
 
     def __init__(self, options: KubernetesOptions) -> None:
@@ -79,10 +85,11 @@ class Kubernetes(View):
         )
         self._node, self._with_processes = options.node, False
         self._peaks: dict[int, dict[tuple[str, str], float]] = defaultdict(dict)
-        """By slot of time, GPU and field."""
-        self._told: dict[str, annotations.Facts] = {}
-        self._there: dict[str, str] = {}
-        """Its own keys, as the server last had them."""
+        """This holds the highest value in each time slot, by GPU and field."""
+        self._published: dict[str, annotations.Facts] = {}
+        """This holds the contents that were last chosen for each annotation."""
+        self._on_server: dict[str, str] = {}
+        """These are the sink's annotations as the server last reported them."""
         self._checked = self._patched = -float("inf")
 
     def check(self, check: Check) -> None:
@@ -98,19 +105,19 @@ class Kubernetes(View):
     def inherit(self, old: View) -> None:
         self.problem = old.problem
         if isinstance(old, Kubernetes) and old.options.window == self.options.window:
-            self._peaks, self._told, self._patched = old._peaks, old._told, old._patched
+            self._peaks, self._published, self._patched = old._peaks, old._published, old._patched
 
     def observe(self, records: list[Record]) -> None:
-        slot = self._peaks[self._slot()]
+        slot = self._peaks[self._current_slot()]
         for record in records:
             if record.kind == "sample" and record.tags["entity"] == "gpu":
-                for name in _PEAKED:
+                for name in _PEAK_FIELDS:
                     if isinstance(value := record.values.get(name), float):
                         key = record.tags["id"], name
                         slot[key] = max(value, slot.get(key, value))
 
     async def serve(self, current: CurrentState) -> None:
-        # Until then, a GPU that has given no sample has not vanished.
+        # The first patch waits for samples, or it would remove the annotations of healthy GPUs.
         with anyio.move_on_after(_FIRST_SAMPLES_SECONDS):
             while not current.samples():  # noqa: ASYNC110
                 await anyio.sleep(0.1)
@@ -122,36 +129,38 @@ class Kubernetes(View):
                 problem = None
             except GpustreamError as error:
                 problem = str(error)
-            if problem != self.problem:
-                news = still_trying(problem) if problem else "working again"
-                logger.log(
-                    logging.WARNING if problem else logging.INFO, "%s: %s", self.options.name, news
-                )
+            if problem and problem != self.problem:
+                logger.warning("%s: %s", self.options.name, still_trying(problem))
+            elif self.problem and not problem:
+                logger.info("%s: working again", self.options.name)
             self.problem = problem
             await anyio.sleep(self.options.interval)
 
-    def _slot(self) -> int:
+    def _current_slot(self) -> int:
+        """Return the number of the present time slot, and drop those that have left the window."""
         slot = int(time.monotonic() * _SLOTS / self.options.window)
         for old in [old for old in self._peaks if old < slot - _SLOTS]:
             del self._peaks[old]
         return slot
 
-    def _wanted(self, samples: list[Record]) -> dict[str, str]:
-        self._slot()
+    def _wanted_annotations(self, samples: list[Record]) -> dict[str, str]:
+        """Return the text that each annotation should have. One that has hardly changed is kept."""
+        self._current_slot()
         peaks: dict[str, dict[str, float]] = defaultdict(dict)
         for (gpu, name), value in (item for slot in self._peaks.values() for item in slot.items()):
             peaks[gpu][name] = max(value, peaks[gpu].get(name, value))
-        self._told = {
-            key: old if annotations.is_alike(old := self._told.get(key, {}), new) else new
+        self._published = {
+            key: old if annotations.is_alike(old := self._published.get(key, {}), new) else new
             for key, new in annotations.facts(samples, peaks, self._with_processes).items()
         }
         shape = annotations.as_alnair if self.options.style == "alnair" else dict
         return {
-            f"{self._prefix}/{key}": msgspec.json.encode(shape(own), order="sorted").decode()
-            for key, own in self._told.items()
+            f"{self._prefix}/{key}": msgspec.json.encode(shape(facts), order="sorted").decode()
+            for key, facts in self._published.items()
         }
 
     async def _update(self, samples: list[Record]) -> None:
+        """Patch the annotations that differ from what the server has, and remove stale ones."""
         if len(hosts := {sample.tags["host"] for sample in samples}) > 1:
             raise GpustreamError("it is given samples of several hosts, and annotates one node")
         self._node = self._node or (hosts.pop().lower() if hosts else None)
@@ -160,15 +169,18 @@ class Kubernetes(View):
         if time.monotonic() - self._checked > _RECHECK_SECONDS:
             try:
                 await self._request("GET", None)
-            except _Forbidden:  # an empty patch changes nothing, and answers with the node too
+            except _Forbidden:  # An empty patch changes nothing, and also returns the node.
                 await self._request("PATCH", {})
-        wanted = self._wanted(samples)
-        keys = wanted.keys() | self._there.keys()
-        if changes := {k: wanted.get(k) for k in keys if wanted.get(k) != self._there.get(k)}:
+        wanted = self._wanted_annotations(samples)
+        keys = wanted.keys() | self._on_server.keys()
+        if changes := {
+            key: wanted.get(key) for key in keys if wanted.get(key) != self._on_server.get(key)
+        }:
             self._patched = time.monotonic()
             await self._request("PATCH", {"metadata": {"annotations": changes}})
 
     async def _request(self, method: str, patch: dict[str, Any] | None, query: str = "") -> None:
+        """Read or patch the node, and note which of the sink's annotations it now has."""
         options, self._checked = self.options, -float("inf")
         cluster = await anyio.to_thread.run_sync(
             locate,
@@ -183,14 +195,14 @@ class Kubernetes(View):
         body = None if patch is None else msgspec.json.encode(patch)
         answer = await cluster.request(method, path, body)
         if answer.status != 200:
-            said = shorten(cluster.redact(answer.message()), 300)
-            advice = "; set `node`, or NODE_NAME" * (answer.status == 404)
+            text = shorten(cluster.redact(answer.message()), 300)
+            advice = "; set `node`, or NODE_NAME" if answer.status == 404 else ""
             kind = _Forbidden if answer.status == 403 else GpustreamError
-            raise kind(f"{cluster.url}: HTTP {answer.status}: {said}{advice}")
+            raise kind(f"{cluster.url}: HTTP {answer.status}: {text}{advice}")
         try:
             found = msgspec.json.decode(answer.body)["metadata"].get("annotations") or {}
         except (msgspec.MsgspecError, LookupError, TypeError, AttributeError):
             raise GpustreamError(f"{cluster.url} does not answer as Kubernetes does") from None
-        own = re.compile(rf"{re.escape(self._prefix)}/gpu-([0-9]+|static)")
-        self._there = {key: text for key, text in found.items() if own.fullmatch(key)}
+        our_names = re.compile(rf"{re.escape(self._prefix)}/gpu-([0-9]+|static)")
+        self._on_server = {key: text for key, text in found.items() if our_names.fullmatch(key)}
         self._checked = time.monotonic()

@@ -88,6 +88,7 @@ def _lines(record: Record) -> list[str]:
 
 
 def _labelled(label: str, content: str) -> str:
+    """Return `label: content`, or nothing if there is no content."""
     return f"{label}: {content}" if content else ""
 
 
@@ -135,6 +136,7 @@ def _repeats(record: Record) -> list[str]:
 
 
 def _process(values: dict[str, Value]) -> str:
+    """Return the name and pid of the process that the driver named, as far as they are known."""
     name, pid = values.get("process"), values.get("pid")
     if pid is None:
         return str(name or "")

@@ -22,4 +22,5 @@ def encode(record: Record) -> bytes:
 
 
 def _escape(line: str) -> str:
+    """Disable the markup, links and mentions in a line."""
     return _LIVE_MARKS.sub(rf"\g<0>{chat.BREAK}", line.translate(_ESCAPES))

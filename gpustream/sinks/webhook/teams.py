@@ -45,4 +45,5 @@ def _paragraph(line: str, **style: str) -> dict[str, object]:
 
 
 def _escape(line: str) -> str:
+    """Disable the card's `{{...}}` functions in a line."""
     return _FUNCTION.sub("{" + chat.BREAK, line)

@@ -1,6 +1,7 @@
-"""gpustream's hook for OpenPBS and PBS Professional. docs/reference/jobs.md has its set-up.
+"""Tells gpustream when a PBS job starts or stops, and sets the job's `resources_used`.
 
-PBS runs this one file in its own Python, so it keeps to 3.6 and the standard library.
+This is the hook for OpenPBS and PBS Professional. docs/reference/jobs.md says how to set it up. PBS
+runs this one file in its own Python, so it must keep to Python 3.6 and the standard library.
 """
 
 import glob
@@ -16,19 +17,24 @@ DEFAULTS = {
     "inbox": "/var/lib/gpustream/inbox",
     "deadline_seconds": 2.0,
 }
-# A periodic event's list of jobs is a snapshot, which lacks those that have begun since.
+# A periodic event's list of jobs is a snapshot, which lacks the jobs that have begun since. So a
+# job that the list lacks is stopped only if it is older than this.
 SNAPSHOT_SECONDS = 300
 MOST_NOTES = 100000
 
 
 class Agent:
-    """All requests of one event share one deadline."""
+    """This talks to the agent's control socket. All requests of one event share one deadline."""
 
     def __init__(self, settings):
         self.settings = settings
         self.deadline = time.monotonic() + settings["deadline_seconds"]
 
     def ask(self, route, body=None):
+        """Send a request, and return the records in the answer.
+
+        Raise OSError if no agent answers, and ValueError if the agent refuses the request.
+        """
         data = b"" if body is None else json.dumps(body).encode()
         verb = "GET" if body is None else "POST"
         head = f"{verb} {route} HTTP/1.0\r\nContent-Length: {len(data)}\r\n\r\n"
@@ -36,7 +42,7 @@ class Agent:
             connection.sendall(head.encode() + data)
             answer = chunk = connection.recv(1 << 16)
             while chunk:
-                connection.settimeout(self.left())
+                connection.settimeout(self.seconds_left())
                 chunk = connection.recv(1 << 16)
                 answer += chunk
         if not answer:
@@ -49,7 +55,7 @@ class Agent:
         return answer["records"]
 
     def tell(self, verb, request):
-        """If the agent is away, it finds the request in its inbox when it is back."""
+        """Send a start or a stop. If no agent answers, leave it in the inbox and raise OSError."""
         note = {"v": 1, "verb": verb, "time_us": int(time.time() * 1e6), "request": request}
         try:
             return self.ask("/v1/jobs/" + verb, request)
@@ -66,19 +72,22 @@ class Agent:
             raise
 
     def connect(self):
+        """Return a connection to the first matching socket on which an agent is listening."""
         for path in sorted(glob.glob(self.settings["socket"])):
             connection = socket.socket(socket.AF_UNIX)
-            connection.settimeout(self.left())
+            connection.settimeout(self.seconds_left())
             if connection.connect_ex(path) == 0:
                 return connection
             connection.close()
         raise ConnectionError("no agent is listening on " + self.settings["socket"])
 
-    def left(self):
+    def seconds_left(self):
+        """Return the seconds that are left until the deadline."""
         return max(self.deadline - time.monotonic(), 0.001)
 
 
 def read_settings():
+    """Return the defaults, overridden by the hook's configuration file if it has one."""
     if not getattr(pbs, "hook_config_filename", None):
         return DEFAULTS
     with open(pbs.hook_config_filename, encoding="utf-8-sig") as file:
@@ -86,7 +95,10 @@ def read_settings():
 
 
 def gpus_of(job):
-    """From the cgroup hook's file. The job's own environment holds whatever its user wrote."""
+    """Return the job's GPUs on this node, from the file that PBS's cgroup hook wrote.
+
+    The job's own environment is not used, since it holds whatever the job's user put there.
+    """
     home = pbs.pbs_conf.get("PBS_MOM_HOME") or pbs.pbs_conf["PBS_HOME"]
     folder = os.path.join(home, "aux")
     if job.id + ".env" not in os.listdir(folder):
@@ -98,12 +110,14 @@ def gpus_of(job):
 
 
 def identity(job):
-    """A job that is run again keeps its id."""
+    """Return the job's id and its attempt, which tells apart the runs of a job that is run
+    again."""
     count = getattr(job, "run_count", None)
     return {"job_id": job.id, "attempt": None if count is None else int(count)}
 
 
 def start(agent, job):
+    """Report the job's start if it has GPUs on this node, and return the agent's records of it."""
     gpus = gpus_of(job)
     if not gpus:
         return []
@@ -112,13 +126,17 @@ def start(agent, job):
 
 
 def stop(agent, job):
+    """Report the job's stop if it has GPUs here or the agent knows it, and return its records."""
     if not gpus_of(job) and not agent.ask("/v1/jobs/show", {"job_id": job.id}):
         return []
-    return agent.tell("stop", dict(identity(job), wait_seconds=agent.left() * 0.75))
+    return agent.tell("stop", dict(identity(job), wait_seconds=agent.seconds_left() * 0.75))
 
 
 def set_usage(job, records):
-    """This node's sums, which PBS adds to those of the others. What is unknown is left alone."""
+    """Set the job's `resources_used` to this node's sums, which PBS adds to the other nodes'.
+
+    A resource that was not measured is left as it is.
+    """
     rows = [record["values"] for record in records[1:]]
     loads = [row["gpu_util_avg_percent"] for row in rows if "gpu_util_avg_percent" in row]
     peaks = [
@@ -135,32 +153,39 @@ def set_usage(job, records):
         job.resources_used["gpupowerusage"] = round(sum(joules) / 3600, 4)
 
 
-def include_sisters(job):
-    """PBS adds up only what the primary has set, and that may have no GPU of the job's."""
+def zero_on_primary(job):
+    """Set the resources to 0 on a GPU job's primary node, if the job has no GPU on that node.
+
+    PBS adds up the sister nodes' values only for the resources that the primary node has set.
+    """
     if job.in_ms_mom() and not gpus_of(job) and "ngpus=" in str(job.exec_vnode):
         for name, zero in (("gpupercent", 0), ("gpumemmaxpercent", 0), ("gpupowerusage", 0.0)):
             job.resources_used[name] = zero
 
 
 def on_launch(agent, job):
+    """Report the job's start. A repeated start changes nothing."""
     start(agent, job)
 
 
 def on_epilogue(agent, job):
-    include_sisters(job)
+    """Report the job's stop, and set its final usage."""
+    zero_on_primary(job)
     set_usage(job, stop(agent, job))
 
 
 def update(agent, job, known):
-    include_sisters(job)
+    """Set one job's usage so far. `known` maps job ids to the agent's records."""
+    zero_on_primary(job)
     values = known.get(job.id, {}).get("values", {})
     if values.get("reason") == "stopped" and values.get("attempt") == identity(job)["attempt"]:
         set_usage(job, agent.ask("/v1/jobs/show", {"job_id": job.id}))
-    else:  # its start may have been lost, and a second one does no harm
+    else:  # The job's start may have been lost, and a second start does no harm.
         set_usage(job, start(agent, job))
 
 
 def on_periodic(agent, jobs):
+    """Update the usage of every job on the node, and stop the jobs that PBS no longer has."""
     known = {record["tags"]["id"]: record for record in agent.ask("/v1/jobs")}
     for job_id in jobs:
         guarded(update, agent, jobs[job_id], known)
@@ -168,11 +193,12 @@ def on_periodic(agent, jobs):
         values = record["values"]
         is_old = time.time() - values["start_us"] / 1e6 > SNAPSHOT_SECONDS
         is_ours = record["tags"].get("scheduler") == "pbs" and values["state"] == "running"
-        if is_ours and is_old and job_id not in jobs:  # its epilogue was skipped
+        if is_ours and is_old and job_id not in jobs:  # The job's epilogue was skipped.
             guarded(agent.tell, "stop", {"job_id": job_id, "abandoned": True})
 
 
 def guarded(action, *arguments):
+    """Run an action and log any error, since a hook that raises would make PBS reject the event."""
     try:
         action(*arguments)
     except Exception as error:
@@ -180,6 +206,7 @@ def guarded(action, *arguments):
 
 
 def handle(event):
+    """Do what one PBS event calls for."""
     agent = Agent(read_settings())
     if event.type == pbs.EXECJOB_LAUNCH:
         on_launch(agent, event.job)
@@ -187,9 +214,9 @@ def handle(event):
         on_epilogue(agent, event.job)
     elif event.type == pbs.EXECHOST_PERIODIC:
         on_periodic(agent, event.job_list)
-    elif event.type == pbs.EXECJOB_BEGIN:  # a sister that is given no task sees no launch
+    elif event.type == pbs.EXECJOB_BEGIN:  # A sister node that runs no task gets no launch event.
         start(agent, event.job)
-    elif event.type == pbs.EXECJOB_END:  # the epilogue may have been skipped
+    elif event.type == pbs.EXECJOB_END:  # The epilogue may have been skipped.
         stop(agent, event.job)
 
 

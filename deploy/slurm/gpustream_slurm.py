@@ -1,6 +1,6 @@
 """Tells gpustream that a Slurm job starts or stops. docs/reference/jobs.md has the set-up.
 
-It runs in the node's own Python, so it keeps to 3.6 and the standard library.
+It runs in the node's own Python, so it must keep to Python 3.6 and the standard library.
 """
 
 import glob
@@ -20,21 +20,23 @@ PROCFS = os.environ.get("GPUSTREAM_PROCFS", "/proc")
 STATE = os.environ.get("GPUSTREAM_HOOK_STATE", "/run/gpustream-slurm")
 CONF = os.environ.get("SLURM_CONF", "/etc/slurm/slurm.conf")
 GRES_CONF = os.path.join(os.path.dirname(CONF), "gres.conf")
-PATIENCE_SECONDS = 1.0
-SLURM_PATIENCE_SECONDS = 10.0
+AGENT_TIMEOUT_SECONDS = 1.0
+SLURM_TIMEOUT_SECONDS = 10.0
 MOST_NOTES = 100000
 HOLDING_STATES = ("CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING")
 
 
 def warn(problem):
+    """Report a problem on stderr, and also to syslog when Slurm is running the script."""
     job_id = os.environ.get("SLURM_JOB_ID")
     text = f"gpustream: job {job_id}: {problem}" if job_id else f"gpustream: {problem}"
     print(text, file=sys.stderr)
     if "SLURM_SCRIPT_CONTEXT" in os.environ or not job_id:
-        syslog.syslog(syslog.LOG_WARNING, text)  # slurmd throws stderr away
+        syslog.syslog(syslog.LOG_WARNING, text)  # slurmd discards stderr.
 
 
 def read(path):
+    """Return a file's text, with any bytes that are not UTF-8 replaced."""
     with open(path, encoding="utf-8-sig", errors="replace") as file:
         return file.read()
 
@@ -45,14 +47,14 @@ def run(command, **options):
         command,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        timeout=SLURM_PATIENCE_SECONDS,
+        timeout=SLURM_TIMEOUT_SECONDS,
         **options,
     )
     return done.returncode, done.stdout.decode(errors="replace")
 
 
 def expand(text):
-    """Slurm's lists, such as `a[01-03,7],b`."""
+    """Return the names in one of Slurm's compact lists, such as `a[01-03,7],b`."""
     names = []
     for item in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
         found = re.fullmatch(r"([^\[]*)\[([^\]]*)\](.*)", item)
@@ -89,14 +91,15 @@ def layout_from_slurmd(process):
         # Without its library path, slurmd may detect nothing and print another order.
         inherited = (item.partition("=") for item in read(process + "/environ").split("\0"))
         variables = {name: value for name, _, value in inherited if name == "LD_LIBRARY_PATH"}
-    # It reads the node's GPUs only when called `slurmd`, and Debian's file is slurmd-wlm.
+    # The program reads the node's GPUs only when it is called `slurmd`, and Debian's file is named
+    # slurmd-wlm.
     command = ["slurmd", "-G", "-N", os.environ["SLURMD_NODENAME"]]
     _, text = run(command, executable=program, env=dict(variables, SLURM_CONF=CONF))
     gpus = []
     for count, listed in re.findall(r"Gres Name=gpu .*\bCount=([0-9]+) .*\bFile=(\S+)", text):
         files = expand(listed)
         if gpus and "nvidia-cap" in os.path.basename(files[0]):
-            gpus[-1] += files  # the shard plugin makes a line of each file of a MIG instance
+            gpus[-1] += files  # The shard plugin prints a line for each file of a MIG instance.
         else:
             gpus += [files] if count == "1" else [[file] for file in files]
     if not gpus:
@@ -105,7 +108,10 @@ def layout_from_slurmd(process):
 
 
 def cached_layout():
-    """Detection can take seconds, so ask once for each run of slurmd and each configuration."""
+    """Return the layout from `slurmd -G`, cached until slurmd restarts or its settings change.
+
+    It is cached because detecting the GPUs can take seconds.
+    """
     process, started = find_slurmd()
     changed = [os.stat(path).st_mtime_ns for path in (CONF, GRES_CONF) if os.path.exists(path)]
     path = os.path.join(STATE, os.environ["SLURMD_NODENAME"] + ".gpus")
@@ -119,14 +125,14 @@ def cached_layout():
     layout = layout_from_slurmd(process)
     try:
         os.makedirs(STATE, mode=0o755, exist_ok=True)
-        write_whole(path, {"key": key, "layout": layout})
+        write_atomically(path, {"key": key, "layout": layout})
     except OSError as error:
         warn(f"the order of the GPUs cannot be cached: {error}")
     return layout
 
 
 def layout_from_gres_conf():
-    """Work the order out from the file, for a node that `slurmd -G` does not know."""
+    """Work out the GPUs' order from gres.conf, for a node on which `slurmd -G` fails."""
     text = read(GRES_CONF) if os.path.isfile(GRES_CONF) else ""
     gpus, detection = [], {}
     for line in re.sub(r"#.*", "", text).replace("\\\n", " ").splitlines():
@@ -137,9 +143,11 @@ def layout_from_gres_conf():
             detection["node" if "nodename" in keys else "cluster"] = keys["autodetect"].lower()
         if keys.get("name", "").lower() == "gpu":
             gpus += [[file] for file in expand(keys.get("file") or keys.get("files", ""))]
-            gpus += [expand(keys["multiplefiles"])] if "multiplefiles" in keys else []
+            if "multiplefiles" in keys:
+                gpus.append(expand(keys["multiplefiles"]))
     if detection.get("node", detection.get("cluster")) == "nvml":
-        gpus.sort(key=lambda files: device_behind(files).zfill(12))  # NVML's order is the bus's
+        # NVML lists the GPUs in the order of their PCI addresses.
+        gpus.sort(key=lambda files: device_behind(files).zfill(12))
     return {"gpus": gpus, "can_share": True}
 
 
@@ -154,7 +162,10 @@ def node_layout():
 
 
 def nvidia_gpu(minor):
-    """By PCI address where the kernel tells it, since a minor number need not be an index."""
+    """Return the PCI address of the NVIDIA GPU with this minor number, or else the number itself.
+
+    The address is preferred, since a GPU's minor number need not be its index.
+    """
     for information in glob.glob(PROCFS + "/driver/nvidia/gpus/*/information"):
         if re.search(rf"^Device Minor:\s*{minor}\s*$", read(information), re.M):
             return os.path.basename(os.path.dirname(information))
@@ -176,6 +187,8 @@ def device_behind(files):
 
 
 def devices(gpus):
+    """Return the agent's names for the job's GPUs. `gpus` has each GPU's files, by Slurm's
+    number."""
     numbers = os.environ["SLURM_JOB_GPUS"].split(",")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     names = []
@@ -187,12 +200,12 @@ def devices(gpus):
 
 
 def ask(route, request=None):
-    """Return the records in the agent's answer. Raises OSError if it does not answer."""
+    """Send a request, and return the records in the answer. Raise OSError if no agent answers."""
     data = json.dumps(request).encode() if request else b""
     head = f"{'POST' if request else 'GET'} {route} HTTP/1.0\r\nContent-Length: {len(data)}\r\n\r\n"
     for path in sorted(glob.glob(SOCKET)):
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(PATIENCE_SECONDS)
+            connection.settimeout(AGENT_TIMEOUT_SECONDS)
             if connection.connect_ex(path) != 0:
                 continue
             connection.sendall(head.encode() + data)
@@ -205,8 +218,8 @@ def ask(route, request=None):
     raise ConnectionError("no agent is listening on " + SOCKET)
 
 
-def write_whole(path, content):
-    """Write under another name first, so that no reader sees half of the file."""
+def write_atomically(path, content):
+    """Write a JSON file under another name and rename it, so that no reader sees half of it."""
     draft = os.path.join(os.path.dirname(path), os.urandom(12).hex())
     with open(draft, "x") as file:
         os.fchmod(file.fileno(), 0o644)
@@ -215,6 +228,7 @@ def write_whole(path, content):
 
 
 def tell(verb):
+    """Report the job's start or stop. If no agent answers, leave the request in its inbox."""
     request = {
         "job_id": os.environ["SLURM_JOB_ID"],
         "attempt": int(os.environ.get("SLURM_JOB_RESTART_COUNT") or 0),
@@ -227,11 +241,11 @@ def tell(verb):
     note = {"v": 1, "verb": verb, "time_us": int(time.time() * 1e6), "request": request}
     try:
         ask("/v1/jobs/" + verb, request)
-    except OSError:  # the agent finds the note when it is back
+    except OSError:  # The agent will find the note when it is running again.
         if not os.path.isdir(INBOX) or len(os.listdir(INBOX)) >= MOST_NOTES:
             raise
         note["boot_id"] = read("/proc/sys/kernel/random/boot_id").strip()
-        write_whole(os.path.join(INBOX, os.urandom(12).hex() + ".json"), note)
+        write_atomically(os.path.join(INBOX, os.urandom(12).hex() + ".json"), note)
 
 
 def has_ended(job_id, attempt):
@@ -250,7 +264,7 @@ def stop_abandoned_jobs():
     """Stop the jobs that have ended without an epilog that reached the agent."""
     try:
         jobs = ask("/v1/jobs")
-    except (OSError, ValueError):  # the agent is away, or counts no jobs
+    except (OSError, ValueError):  # The agent is not running, or has no `jobs` transform.
         return
     for job in jobs:
         job_id, values = job["tags"]["id"], job["values"]
@@ -262,6 +276,9 @@ def stop_abandoned_jobs():
 
 
 def main():
+    """Run `start`, `stop` or `reconcile`. Errors are only logged, as a failure would drain the
+    node.
+    """
     try:
         if sys.argv[1] == "reconcile":
             stop_abandoned_jobs()

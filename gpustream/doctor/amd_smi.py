@@ -1,4 +1,4 @@
-"""Reads amd-smi's values under gpustream's field names."""
+"""Runs amd-smi, and translates its values into gpustream's fields and units."""
 
 import json
 import os
@@ -20,11 +20,12 @@ _METRIC_FLAGS = (
     *("--fan", "--energy", "--mem-usage"),
 )
 _STATIC_FLAGS = ("--asic", "--bus", "--vbios", "--ifwi", "--limit", "--driver", "--board")
-# The first that a version has gives the state of each XGMI port.
+# Either flag gives the state of each XGMI port. The first that the installed version has is used.
 _LINK_FLAGS = ("--source-status", "--link-status")
 _XGMI_PORTS = 8
 _NO_FLAGS = "lists none of the usual flags"
 _START_OF_JSON = re.compile(r"^[\[{]", re.MULTILINE)
+# This maps a PCIe link's speed, in GT/s, to its generation.
 _GENERATIONS = {2.5: 1, 5: 2, 8: 3, 16: 4, 32: 5, 64: 6}
 # The tool's MB are 2^20 bytes.
 _BYTES, _CELSIUS, _WATTS = {"MB": 2**20}, {"C": 1, "\N{DEGREE SIGN}C": 1}, {"W": 1}
@@ -34,6 +35,8 @@ _Values = dict[str, Value | None]
 
 
 class AmdSmi(Tool):
+    """This queries AMD's `amd-smi`, with whichever of the usual flags the installed version has."""
+
     name = "amd-smi"
 
     def __init__(self, seconds: float, only: list[Tags] | None) -> None:
@@ -56,8 +59,9 @@ class AmdSmi(Tool):
     async def _query(
         self, command: str, flags: tuple[str, ...], values_of: Callable[[Any], _Values]
     ) -> list[ToolGpu]:
+        """Run one of the tool's commands, and return each GPU with the values from `values_of`."""
         if command not in ("list", "static") and not self._addresses:
-            return []  # Both have failed, which has been reported.
+            return []  # `list` and `static` have both failed, and that is already reported.
         if flags and command not in self._flags:
             # The flags differ by version, and a virtual machine has fewer.
             offered = re.findall(r"--[\w-]+", await self.run(command, "--help"))
@@ -70,12 +74,13 @@ class AmdSmi(Tool):
         return self.parsed(partial(self._parse, values_of), text, command)
 
     def _parse(self, values_of: Callable[[Any], _Values], text: str) -> list[ToolGpu]:
+        """Return the GPUs in a command's JSON output, and remember each index's PCI address."""
         gpus = []
         for row in rows_of(text):
             # Only `list` and `static` say which GPU has which index. A partition is listed like a
-            # GPU, at the same address but for the function. The first one speaks for the whole.
+            # GPU, at the same address but for the function. Only a GPU's first partition is used.
             address = (_text(row, "bdf", "bus.bdf") or "").lower()
-            if address and address[:-1] not in (one[:-1] for one in self._addresses.values()):
+            if address and address[:-1] not in (seen[:-1] for seen in self._addresses.values()):
                 self._addresses[row["gpu"]] = address
             if row["gpu"] in self._addresses:
                 gpus.append(gpu := ToolGpu(pci=self._addresses[row["gpu"]]))
@@ -88,7 +93,10 @@ class AmdSmi(Tool):
 
 
 async def _if_offered(query: Query) -> list[ToolGpu]:
-    """A virtual machine or an older version lacks some commands, which is no failure."""
+    """Run a query, and return no GPUs if the tool lacks its command.
+
+    That is not a failure, since a virtual machine or an older version has fewer commands.
+    """
     try:
         return await query()
     except ToolFailed as failure:
@@ -98,14 +106,18 @@ async def _if_offered(query: Query) -> list[ToolGpu]:
 
 
 def rows_of(text: str) -> list[dict[str, Any]]:
-    """One for each GPU. ROCm 6 prints a list, and ROCm 7 puts it under a key such as `gpu_data`."""
+    """Return one row for each GPU in the tool's JSON output, or raise ValueError if there is none.
+
+    ROCm 6 prints a list of rows, and ROCm 7 puts that list under a key such as `gpu_data`.
+    """
     rows, end = [], 0
     # Warnings, such as that the user is not in the group `render`, can come before the JSON.
     # Some versions of `xgmi` print two documents.
     while start := _START_OF_JSON.search(text, end):
         document, end = json.JSONDecoder().raw_decode(text, start.start())
         if isinstance(document, dict) and "gpu" not in document:
-            document = [row for own in document.values() if isinstance(own, list) for row in own]
+            lists = (value for value in document.values() if isinstance(value, list))
+            document = [row for listed in lists for row in listed]
         rows += document if isinstance(document, list) else [document]
     if not (rows := [row for row in rows if type(_at(row, "gpu")) is int]):
         raise ValueError(f"it lists no GPU: {' '.join(text.split())[:120]!r}")
@@ -113,18 +125,20 @@ def rows_of(text: str) -> list[dict[str, Any]]:
 
 
 def _at(row: Any, path: str) -> Any:
-    """A whole section can be "N/A"."""
+    """Return the value at a dotted path, or None if it is absent, as when its section is "N/A"."""
     for key in path.split("."):
         row = row.get(key) if isinstance(row, dict) else None
     return row
 
 
 def _text(row: Any, *paths: str) -> str | None:
+    """Return the first text at any of these paths that is neither empty nor "N/A"."""
     texts = (text.strip() for path in paths if isinstance(text := _at(row, path), str))
     return next((text for text in texts if text not in ("", "N/A")), None)
 
 
 def _number(row: Any, path: str, units: Mapping[str, float] | None = None) -> int | float | None:
+    """Return the number at a path, scaled by its unit. A bare number has the first of `units`."""
     found, sizes = _at(row, path), dict(units or {"": 1})
     if isinstance(found, dict):
         found = f"{found.get('value')} {found.get('unit')}"
@@ -134,16 +148,19 @@ def _number(row: Any, path: str, units: Mapping[str, float] | None = None) -> in
 
 
 def _reading(row: Any, units: Mapping[str, float] | None, *paths: str) -> int | float | None:
-    """The first of these sensors that the board has. One that it lacks can give 0."""
+    """Return the first reading at any of these paths that is not 0, which an absent sensor
+    gives."""
     return next(filter(None, (_number(row, path, units) for path in paths)), None)
 
 
 def _percent(row: Any, path: str) -> int | float | None:
+    """Return the percentage at a path, or None if it is absent or over 100."""
     number = _number(row, path, _PERCENT)
     return number if number is not None and number <= 100 else None
 
 
 def metric_values(row: Any) -> _Values:
+    """Return the fields in one GPU's row of `amd-smi metric`."""
     values: _Values = {
         "gpu_util_percent": _percent(row, "usage.gfx_activity"),
         "memory_util_percent": _percent(row, "usage.umc_activity"),
@@ -162,22 +179,26 @@ def metric_values(row: Any) -> _Values:
         for kind in ("total", "used", "free"):
             values[f"memory_{kind}_bytes"] = _number(row, f"mem_usage.{kind}_vram", _BYTES)
     blocks = _at(row, "ecc_blocks")
+    if not isinstance(blocks, dict):
+        blocks = {}
     for kind in ("correctable", "uncorrectable"):
         counts = {
             block.lower(): count
-            for block in (blocks if isinstance(blocks, dict) else ())
+            for block in blocks
             if (count := _number(blocks[block], f"{kind}_count")) is not None
         }
         for block, count in counts.items():
             name = f"xgmi_{kind}_errors" if block == "xgmi_wafl" else f"ecc_{block}_{kind}_errors"
             values[name] = count if name in CATALOG else None
-        # A board without ECC has totals of 0 too.
+        # A board without ECC also gives a total of 0, so that counts only if it lists some blocks.
         total = _number(row, f"ecc.total_{kind}_count")
         values[f"ecc_{kind}_errors"] = total if total or counts else None
     return values
 
 
 def static_values(row: Any) -> _Values:
+    """Return the fields in one GPU's row of `amd-smi static`."""
+
     def hexadecimal(path: str) -> int | None:
         text = _text(row, path) or ""
         return int(text, 16) if re.fullmatch(r"0x(?!f{4})[0-9a-f]+", text.lower()) else None
@@ -207,22 +228,31 @@ def static_values(row: Any) -> _Values:
 
 
 def link_states(row: Any) -> dict[int, int]:
-    """By port. The tool prints U for up, D for down, and X for a port that is not in use."""
+    """Return 1 for each XGMI port that is up, and 0 for each that is down, by port number.
+
+    The tool prints U for up, D for down, and X for a port that is not in use.
+    """
     states = row.get("link_status")
-    ports = enumerate(states if isinstance(states, list) else ())
-    return {port: int(state == "U") for port, state in ports if state in ("U", "D")}
+    if not isinstance(states, list):
+        return {}
+    return {port: int(state == "U") for port, state in enumerate(states) if state in ("U", "D")}
 
 
 def link_counts(row: Any) -> _Values:
-    """Some versions print only as many ports as there are GPUs, which gives no count."""
+    """Return the numbers of XGMI links that are up and down, if the row lists every port.
+
+    Some versions print only as many ports as there are GPUs.
+    """
     if not (states := list(link_states(row).values())) or len(row["link_status"]) < _XGMI_PORTS:
         return {}
     return {"interconnect_links_up": states.count(1), "interconnect_links_down": states.count(0)}
 
 
 def bad_page_values(row: Any) -> _Values:
+    """Return the fields in one GPU's row of `amd-smi bad-pages`."""
+
     def count(pages: Any) -> int | None:
-        """The tool gives a list, one page without a list, or a sentence."""
+        """Count the pages, which the tool gives as a list, as a lone page or as a sentence."""
         if isinstance(pages, list | dict):
             return len(pages) if isinstance(pages, list) else 1
         return 0 if str(pages).startswith("No bad pages") else None

@@ -1,4 +1,8 @@
-"""Works out which default rules cannot fire on this machine, from what each rule reads."""
+"""Works out which default rules are blind, meaning that they cannot fire on this machine.
+
+A rule on fields is blind if a field that it needs gives no value. A rule on an event is blind if
+neither the kernel log nor the driver can report that event.
+"""
 
 import contextlib
 import stat
@@ -33,7 +37,8 @@ _EVENTS_OF_ONE_VENDOR = {
 _HIDDEN_BY_MIG = ("gpu_util", "memory_util", "row_remap", "remapped_rows")
 _OF_NVLINKS = ("nvlink", "link", "interconnect_links")
 _NEEDING_ECC = ("ecc_", "row_remap", "remapped_rows")
-# The first NVIDIA driver with each field, and a field that works on the boards that have it.
+# For each newer field, this gives the first NVIDIA driver that has it, and an older field that
+# shows whether the board would support it.
 _NEWER_FIELDS = {
     "recovery_action": (565, "temperature_celsius"),
     "channel_repair_pending": (580, "row_remap_failed"),
@@ -42,6 +47,8 @@ _NEWER_FIELDS = {
 
 
 class Cause(NamedTuple):
+    """This says why a rule is blind, and what would fix that. It fills in a `BlindRule`."""
+
     kind: Literal["mendable", "no_such_part", "other_vendor"]
     why: str
     remedy: str | None = None
@@ -55,18 +62,22 @@ _REPORT_IT = "send the maintainers the file that `gpustream doctor --record FILE
 
 
 class GpuFacts(NamedTuple):
+    """This holds what is known of one GPU that can explain why a field or an event is missing."""
+
     name: str
+    """This is the GPU's index, by which the report names it."""
     statuses: Mapping[str, str]
+    """This maps each field, and `events`, to its status, such as `ok` or `denied`."""
     has_mig: bool = False
     is_ecc_off: bool = False
     is_asleep: bool = False
     driver_version: str = ""
     misread: Collection[str] = ()
-    """The fields for which the vendor's tool has a value, while gpustream has none."""
+    """For these fields the vendor's tool has a value, but gpustream has none."""
 
 
 async def kernel_log_problem(path: Path) -> Cause | None:
-    """Open the log as the source `kernel_log` would, and say why that fails."""
+    """Open the log as the `kernel_log` source would. Return why that fails, or None if it works."""
     try:
         if stat.S_ISCHR(mode := path.stat().st_mode):  # noqa: ASYNC240
             log = Kmsg(path, None, None, True)
@@ -74,7 +85,7 @@ async def kernel_log_problem(path: Path) -> Cause | None:
                 await log.read()
             finally:
                 log.close()
-        elif not stat.S_ISFIFO(mode):  # To open a pipe could take lines from a running agent.
+        elif not stat.S_ISFIFO(mode):  # Opening a pipe could take lines from a running agent.
             with contextlib.closing(Tail(path, None, "end")) as text_log:
                 if doubt := text_log.doubt():
                     return Cause("mendable", doubt, _NAME_A_LOG)
@@ -95,6 +106,8 @@ async def kernel_log_problem(path: Path) -> Cause | None:
 
 
 def blind_rules(driver: str, gpus: list[GpuFacts], log_problem: Cause | None) -> list[BlindRule]:
+    """Return an entry for each default rule and each cause that blinds it, with the GPUs
+    affected."""
     found: dict[tuple[str, Cause], list[str]] = defaultdict(list)
     for rule in HealthOptions().tuned():
         for gpu in gpus:
@@ -110,7 +123,7 @@ def blind_rules(driver: str, gpus: list[GpuFacts], log_problem: Cause | None) ->
 
 
 def _causes_for_event(event: str, driver: str, gpu: GpuFacts, log: Cause | None) -> list[Cause]:
-    """The rule is blind only if every way in which its event can arrive is closed."""
+    """Return why an event cannot be seen, or an empty list if any way of reporting it works."""
     if event in _EVENTS_OF_THE_AGENT:
         return []
     if _EVENTS_OF_ONE_VENDOR.get(event, driver) != driver:
@@ -124,6 +137,7 @@ def _causes_for_event(event: str, driver: str, gpu: GpuFacts, log: Cause | None)
 
 
 def _cause_for_library_events(status: str | None) -> Cause | None:
+    """Return why the vendor's library reports no events, or None if it does report them."""
     if status == "ok":
         return None
     if status == "unsupported":
@@ -135,19 +149,23 @@ def _cause_for_library_events(status: str | None) -> Cause | None:
 
 
 def _causes_for_fields(rule: Rule, driver: str, gpu: GpuFacts) -> list[Cause]:
+    """Return why a rule that needs all of its fields is blind, or an empty list if it is not."""
     fields = rule.fields()
     if rule.when and rule.when.otherwise and gpu.statuses.get(rule.when.field) != "ok":
         fields["when", "field"] = rule.when.otherwise.field
-    # A field from outside the catalog is one that `health` works out for itself.
+    # A field that is not in the catalog is derived by `health`, and is not read from the GPU.
     names = [name for name in fields.values() if name in CATALOG and name != "up"]
     causes = [cause for name in names if (cause := _cause_for_field(name, driver, gpu))]
-    # It is no use to mend one field while the board lacks another.
-    final = [cause for cause in causes if cause.kind != "mendable"]
-    return final[:1] or causes
+    # Fixing one field would not help if the board lacks another, so that cause alone is reported.
+    unfixable = [cause for cause in causes if cause.kind != "mendable"]
+    return unfixable[:1] or causes
 
 
 def _causes_for_any_field(rule: DiagnosisRule, driver: str, gpu: GpuFacts) -> list[Cause]:
-    """One field is enough for such a rule to fire, but each one tells of another fault."""
+    """Return why a rule that fires on any one of its fields is wholly or partly blind.
+
+    Each field shows a different fault, so a missing field is reported even if the others work.
+    """
     names = [name for name in rule.any_of if name in SETS["default"]]
     causes = [cause for name in names if (cause := _cause_for_field(name, driver, gpu))]
     mendable = [cause for cause in causes if cause.kind == "mendable"]
@@ -157,12 +175,14 @@ def _causes_for_any_field(rule: DiagnosisRule, driver: str, gpu: GpuFacts) -> li
 
 
 def _cause_for_field(name: str, driver: str, gpu: GpuFacts) -> Cause | None:
+    """Return why a field gives no value on this GPU, or None if it gives one."""
     if gpu.statuses.get(name) == "ok":
         return None
     return _why_no_value(name, driver, gpu)._replace(field=name)
 
 
 def _why_no_value(name: str, driver: str, gpu: GpuFacts) -> Cause:
+    """Return the most specific explanation for a field that gives no value."""
     status = gpu.statuses.get(name)
     if name not in driver_class(driver).fields:
         return _OTHER_VENDOR
@@ -188,8 +208,9 @@ def _why_no_value(name: str, driver: str, gpu: GpuFacts) -> Cause:
     if gpu.has_mig and name.startswith(_HIDDEN_BY_MIG):
         remedy = "turn MIG off where it is not needed, with `nvidia-smi -mig 0`"
         return Cause("mendable", "MIG is on, and the driver then hides a value", remedy)
-    major, (needed, sign) = gpu.driver_version.partition(".")[0], _NEWER_FIELDS.get(name, (0, ""))
-    if major.isdecimal() and int(major) < needed and gpu.statuses.get(sign) == "ok":
+    major = gpu.driver_version.partition(".")[0]
+    needed, older_field = _NEWER_FIELDS.get(name, (0, ""))
+    if major.isdecimal() and int(major) < needed and gpu.statuses.get(older_field) == "ok":
         why = f"driver {gpu.driver_version} is too old"
         return Cause("mendable", why, f"install driver {needed} or later")
     return Cause("no_such_part", "this board does not report the value")

@@ -1,4 +1,4 @@
-"""The whole check, step by step, and its verdict."""
+"""Runs every step of `gpustream doctor` for each driver, and gives the verdict."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -26,15 +26,22 @@ _KERNEL_MODULES = {"nvml": "module/nvidia", "amdsmi": "module/amdgpu"}
 
 
 class Settings(NamedTuple):
+    """This holds the choices that were made on the command line."""
+
     drivers: tuple[str, ...]
     polls: int
-    """How many polls at 1 s are timed."""
+    """This many polls are timed, one each second."""
     tool_seconds: float
+    """All runs of a vendor's tool together may take this long."""
     kernel_log: Path
     is_recorded: bool
+    """This is true if `--record` was given, so that even a driver that fails to open is
+    recorded."""
 
 
 class Examination:
+    """This is one run of `gpustream doctor`. Afterwards, `recordings` holds each driver's calls."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._reports: dict[str, DriverReport] = {}
@@ -43,6 +50,7 @@ class Examination:
         self.recordings: dict[str, recording.Recording] = {}
 
     async def run(self) -> Report:
+        """Check all the drivers side by side, and return the report."""
         log_problem = await kernel_log_problem(self._settings.kernel_log)
         async with anyio.create_task_group() as supervisors:
             async with anyio.create_task_group() as checks:
@@ -50,10 +58,13 @@ class Examination:
                     checks.start_soon(self._check, driver, supervisors, log_problem)
             supervisors.cancel_scope.cancel()
         drivers = [self._reports[name] for name in self._settings.drivers if name in self._reports]
-        unavailable, broken = dict(sorted(self._unavailable.items())), sorted(self._broken)
+        unavailable = dict(sorted(self._unavailable.items()))
+        broken = sorted(self._broken)
         return Report(version("gpustream"), drivers, unavailable, broken, *verdict(drivers, broken))
 
     async def _check(self, driver: str, supervisors: TaskGroup, log_problem: Cause | None) -> None:
+        """Open one driver, and store its report and its recording, or else why it cannot be
+        opened."""
         engine = Engine(driver, {}, node.default_host())
         try:
             await supervisors.start(engine.supervisor.run)
@@ -72,6 +83,7 @@ class Examination:
         report.calls, report.call_problems = calls.times(), calls.problems
 
     async def _survey(self, engine: Engine, log_problem: Cause | None) -> DriverReport:
+        """Measure an open driver's polls, compare them with the tool, and find the blind rules."""
         survey = Survey(engine)
         cost = await survey.measure_cost(self._settings.polls)
         await survey.watch_everything()
@@ -80,7 +92,7 @@ class Examination:
         tool = await comparer.compare()
         survey.stop()
         statuses = engine.notices.statuses
-        misses = [one for one in tool.disagreements() if not one.gpustream]
+        misses = [compared for compared in tool.disagreements() if not compared.gpustream]
         facts = [
             GpuFacts(
                 gpu["index"],
@@ -89,7 +101,7 @@ class Examination:
                 is_ecc_off=survey.latest(gpu, "ecc_enabled") == 0,
                 is_asleep=pci.is_suspended(gpu.get("pci", "")),
                 driver_version=str(survey.latest(gpu, "driver_version") or ""),
-                misread={one.field for one in misses if one.gpu == gpu["index"]},
+                misread={miss.field for miss in misses if miss.gpu == gpu["index"]},
             )
             for gpu in survey.gpus_up()
         ]
@@ -102,7 +114,7 @@ class Examination:
 
 
 def verdict(drivers: list[DriverReport], broken: list[str]) -> tuple[Any, str]:
-    """The report's status, and the same in a sentence."""
+    """Return the report's status, and the sentences that explain it."""
     gpus = [gpu for driver in drivers for gpu in driver.gpus]
     down = sum(bool(gpu.problem) for gpu in gpus)
     if not gpus:
@@ -127,9 +139,10 @@ def verdict(drivers: list[DriverReport], broken: list[str]) -> tuple[Any, str]:
     for name in broken:
         statuses.add("partly_compared" if "agrees" in statuses else "not_compared")
         sentences.append(f"The GPUs of {name}, if there are any, were not checked.")
-    blind = {one.rule for driver in drivers for one in driver.blind_rules if one.kind == "mendable"}
+    entries = (entry for driver in drivers for entry in driver.blind_rules)
+    blind = {entry.rule for entry in entries if entry.kind == "mendable"}
     if blind:
-        sentences.append(f"{counted(len(blind), 'blind rule')} can be mended.")
+        sentences.append(f"{counted(len(blind), 'blind rule')} can be fixed.")
     if len(statuses) > 1:
         statuses.add("partly_compared")
     order = ("disagrees", "unreadable", "partly_compared", "not_compared", "agrees")

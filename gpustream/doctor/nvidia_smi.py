@@ -1,7 +1,7 @@
-"""Reads nvidia-smi's values under gpustream's field names.
+"""Runs nvidia-smi, and translates its values into gpustream's fields and units.
 
-`--query-gpu` gives most of them quickly. The XML report adds those for which that has no name, and
-`nvlink` adds those of the links.
+`--query-gpu` gives most of the values, and is quick. The XML report adds those that `--query-gpu`
+has no name for, and `nvlink` adds those of the links.
 """
 
 import re
@@ -24,6 +24,8 @@ from gpustream.drivers.inventory import has_uuid
 
 
 class NvidiaSmi(Tool):
+    """This queries NVIDIA's `nvidia-smi`, for whichever values the installed version has."""
+
     name = "nvidia-smi"
     _columns: list[str] | None = None
     _with_a_link_down: frozenset[str | None] = frozenset()
@@ -38,7 +40,8 @@ class NvidiaSmi(Tool):
         ]
 
     def _selection(self) -> list[str]:
-        """One lost GPU can fail a whole run, unless it is left out."""
+        """Return the flag that leaves out the GPUs that are down, since one can fail a whole
+        run."""
         names = (gpu["id"] if has_uuid(gpu) else gpu["index"] for gpu in self.only or ())
         return ["-i", ",".join(names)] if self.only else []
 
@@ -56,6 +59,7 @@ class NvidiaSmi(Tool):
         return self.parsed(parse_xml, await self.run("-q", "-x", *self._selection()), "-q -x")
 
     async def _query_links(self, *flags: str) -> list[ToolGpu]:
+        """Run `nvlink` with these flags, and drop any sums that the tool's output cannot give."""
         text = await self.run("nvlink", *flags, *self._selection())
         gpus = self.parsed(parse_links, text, "nvlink")
         for gpu in gpus:
@@ -68,12 +72,14 @@ class NvidiaSmi(Tool):
 
 
 def known_columns(help_text: str) -> list[str]:
+    """Return the wanted names of `--query-gpu` that the tool's help text lists."""
     headings = (line for line in help_text.splitlines() if line.startswith('"'))
     known = {name for line in headings for name in re.findall(r'"([\w.]+)"', line)}
     return [name for name in (*COLUMNS, *OTHER_COLUMNS) if name in known]
 
 
 def parse_csv(columns: list[str], text: str) -> list[ToolGpu]:
+    """Return the GPUs in the output of `--query-gpu`, or raise ValueError if it has no rows."""
     # Warnings, such as that of a corrupted InfoROM, come on lines of their own among the rows.
     rows = [line.split(",") for line in text.splitlines()]
     if not (rows := [row for row in rows if len(row) == len(columns)]):
@@ -82,12 +88,15 @@ def parse_csv(columns: list[str], text: str) -> list[ToolGpu]:
 
 
 def _from_row(row: dict[str, str]) -> ToolGpu:
+    """Return the GPU that one row of `--query-gpu` describes."""
     gpu = ToolGpu(known_text(row["uuid"]), address(row.get("pci.bus_id", "")))
-    # The tool had this years before NVML had a public call for it.
+    # The tool showed this margin years before NVML had a public call for it.
     gpu.uncertain = ((None, "temperature_margin_celsius"),)
-    values = {name: to(row[column]) for column, (name, to) in COLUMNS.items() if column in row}
+    values = {
+        name: convert(row[column]) for column, (name, convert) in COLUMNS.items() if column in row
+    }
     if values.get("memory_total_bytes") == 0:  # The GPU shares the host's memory.
-        values = {name: one for name, one in values.items() if not name.endswith("_bytes")}
+        values = {name: value for name, value in values.items() if not name.endswith("_bytes")}
     pages = [values.get(f"retired_pages_{kind}") for kind in ("correctable", "uncorrectable")]
     if isinstance(pages[0], int) and isinstance(pages[1], int):
         values["retired_pages"] = pages[0] + pages[1]
@@ -97,6 +106,7 @@ def _from_row(row: dict[str, str]) -> ToolGpu:
 
 
 def _fabric(state: str, status: str) -> dict[str, int | None]:
+    """Translate the tool's words for the state and the status of the NVLink fabric into fields."""
     if state != "Completed":
         return {"fabric_state": {"Not Started": 1, "In Progress": 2}.get(state)}
     if status == "Success":
@@ -105,6 +115,7 @@ def _fabric(state: str, status: str) -> dict[str, int | None]:
 
 
 def parse_xml(text: str) -> list[ToolGpu]:
+    """Return the GPUs in the output of `-q -x`, or raise ValueError if it is not XML."""
     # A process can have a name that makes the XML invalid.
     text = re.sub(r"<processes>.*?</processes>", "", text, flags=re.DOTALL)
     try:
@@ -115,28 +126,34 @@ def parse_xml(text: str) -> list[ToolGpu]:
 
 
 def _from_element(element: ElementTree.Element) -> ToolGpu:
+    """Return the GPU that one `gpu` element of the XML report describes."""
+
     def text_at(path: str, within: ElementTree.Element = element) -> str:
         return within.findtext(path, "").strip()
 
     gpu = ToolGpu(known_text(text_at("uuid")), address(element.get("id", "")))
-    gpu.add({name: to(text_at(path)) for path, (name, to) in ELEMENTS.items()})
+    gpu.add({name: convert(text_at(path)) for path, (name, convert) in ELEMENTS.items()})
     gpu.add(_fabric(text_at("fabric/state"), text_at("fabric/status")))
     value = known = 0
     for place, item in enumerate(FABRIC_HEALTH):
         if verdict := FABRIC_VERDICTS.get(text_at(f"fabric/health/{item}").lower()):
-            value, known = value | verdict << 2 * place, known | 3 << 2 * place
+            value |= verdict << 2 * place
+            known |= 3 << 2 * place
     gpu.add({"fabric_health_mask": Bits(value, known) if known else None})
     instances = set()
     for mig in element.findall("mig_devices/mig_device"):
         # Compute instances share the memory of their GPU instance, which gpustream counts once.
         if (instance := text_at("gpu_instance_id", mig)) not in instances:
             instances.add(instance)
-            values = {name: to(text_at(path, mig)) for path, (name, to) in MIG_ELEMENTS.items()}
+            values = {
+                name: convert(text_at(path, mig)) for path, (name, convert) in MIG_ELEMENTS.items()
+            }
             gpu.add(values, f"MIG {instance}.{text_at('compute_instance_id', mig)}")
     return gpu
 
 
 def parse_links(text: str) -> list[ToolGpu]:
+    """Return the GPUs in the output of `nvlink`, with each link's values and their sums."""
     gpus = []
     sections = re.split(r"^GPU \d+: .*\(UUID: (\S+)\)\s*$", text, flags=re.MULTILINE)
     for uuid, section in zip(sections[1::2], sections[2::2], strict=True):
@@ -149,13 +166,15 @@ def parse_links(text: str) -> list[ToolGpu]:
             elif label.lower() in LINK_COUNTERS:
                 name, total = LINK_COUNTERS[label.lower()]
                 count = quantity(number, {"": 1, "KiB": 1024})
-                gpu.add({name: count} if name else {}, f"link {link}")
+                if name:
+                    gpu.add({name: count}, f"link {link}")
                 if count is not None:
                     totals[total] = totals.get(total, 0) + count
         states = [state for (_, name), state in gpu.values.items() if name == "link_active"]
         # A port that the board never uses is shown as inactive too.
         gpu.uncertain = tuple(k for k, up in gpu.values.items() if k[1] == "link_active" and not up)
-        # A link in a state that is not known here, such as asleep, may count as up.
+        # The links are counted only if every state was understood, since a link in another state,
+        # such as asleep, may count as up.
         if states and len(states) == len(re.findall(r"Link \d+: [^:\n]*$", section, re.MULTILINE)):
             totals["interconnect_links_up"] = states.count(1)
         elif "information as all links are inactive" in section.lower():

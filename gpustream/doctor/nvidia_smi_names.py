@@ -1,4 +1,4 @@
-"""Which of nvidia-smi's values stands for which field, and how its text becomes a value."""
+"""Maps nvidia-smi's names to gpustream's fields, with a function that converts each value."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -12,15 +12,20 @@ _Convert = Callable[[str], Value | None]
 
 
 def _unit(name: str, size: float = 1) -> _Convert:
+    """Return a converter that multiplies a number in this unit, or with no unit, by `size`."""
     return partial(quantity, units={name: size, "": size})
 
 
 def _words(meanings: Mapping[str, int]) -> _Convert:
+    """Return a converter that looks a word up in `meanings`, ignoring case."""
     return lambda text: meanings.get(text.lower())
 
 
 def known_text(text: str) -> str | None:
-    """Errors such as `[Unknown Error]` have brackets in CSV, but not always in XML."""
+    """Return the text, or None if it is one of the tool's ways of saying that there is no value.
+
+    Errors such as `[Unknown Error]` have brackets in CSV, but not always in XML.
+    """
     missing = r"|\[.*\]|N/A|Unknown.*|Not Supported|Insufficient .*|GPU is lost|GPU requires reset"
     return None if re.fullmatch(missing, text) else text
 
@@ -30,15 +35,17 @@ def _hexadecimal(text: str) -> int | None:
 
 
 def address(text: str) -> str | None:
+    """Return a PCI address in gpustream's form, or None if the text is not an address."""
     return pci_address(text) if re.fullmatch(r"[0-9a-fA-F]+:\w\w:\w\w\.\d", text) else None
 
 
 def _device_id(text: str) -> int | None:
+    """Return the device's half of a PCI id that also holds the vendor's."""
     return (_hexadecimal(text) or 0) >> 16 or None
 
 
 def _positive(convert: _Convert) -> _Convert:
-    """For readings where the driver gives 0 when it has no sensor."""
+    """Wrap a converter so that 0 means no value, since the driver gives 0 for an absent sensor."""
     return lambda text: convert(text) or None
 
 
@@ -57,7 +64,7 @@ _ECC_LOCATIONS = {
     "sram": "sram",
 }
 
-# Each name of --query-gpu, with the field that it is compared with.
+# This maps each name of --query-gpu to the field that it is compared with.
 COLUMNS: dict[str, tuple[str, _Convert]] = {
     "uuid": ("device_uuid", known_text),
     "pci.bus_id": ("pci_address", address),
@@ -149,8 +156,10 @@ COLUMNS: dict[str, tuple[str, _Convert]] = {
         for span, lifetime in (("volatile", ""), ("aggregate", "_lifetime"))
     },
 }
+# These two columns are read together, so they have no converter of their own.
 OTHER_COLUMNS = ("fabric.state", "fabric.status")
 
+# This maps each path under a GPU's element in the XML report to its field.
 ELEMENTS: dict[str, tuple[str, _Convert]] = {
     "product_brand": ("device_brand", known_text),
     "minor_number": ("minor_number", _COUNT),
@@ -172,6 +181,7 @@ ELEMENTS: dict[str, tuple[str, _Convert]] = {
     "remapped_rows/remapped_row_pending": ("row_remap_pending", _FLAG),
     "remapped_rows/remapped_row_failure": ("row_remap_failed", _FLAG),
 }
+# This does the same for the paths under a MIG device's element.
 MIG_ELEMENTS: dict[str, tuple[str, _Convert]] = {
     "device_attributes/shared/multiprocessor_count": ("compute_units", _COUNT),
     "fb_memory_usage/total": ("memory_total_bytes", _BYTES),
@@ -187,7 +197,7 @@ FABRIC_HEALTH = (
 )
 FABRIC_VERDICTS = {"true": 1, "degraded": 1, "false": 2, "full": 2}
 
-# Each label of `nvlink`, with the link's field and the GPU's field for the sum over its links.
+# This maps each label of `nvlink` to the link's field, and to the GPU's field that sums its links.
 LINK_COUNTERS: dict[str, tuple[str | None, str]] = {
     "replay errors": ("link_replay_errors", "nvlink_replay_errors"),
     "recovery errors": ("link_recovery_errors", "nvlink_recovery_errors"),

@@ -1,9 +1,9 @@
-"""A child process that reads every field a few times, and reports each call into the library.
+"""Runs as a child process that reads every field a few times, and reports each library call.
 
     python -m gpustream.doctor.probe DRIVER FATAL_CALLS
 
-It prints a line of JSON before each call and another after it, so that the parent knows which
-call it was if this process hangs or crashes. FATAL_CALLS is a JSON list of the calls that have
+It prints a line of JSON before each call and another after it, so that the parent knows which call
+was running if this process hangs or crashes. FATAL_CALLS is a JSON list of the calls that have
 crashed an earlier probe. They are not made again, so that the other GPUs can be read.
 """
 
@@ -35,10 +35,15 @@ _NVML_INSUFFICIENT_SIZE = 7
 
 
 class _WouldCrash(BaseException):
-    """It is no Exception, because the drivers would catch that and go on to the next call."""
+    """This is raised in place of a call that crashed an earlier probe.
+
+    It is not an `Exception`, because the drivers would catch that and go on to the next call.
+    """
 
 
 class _Tracer:
+    """This makes the calls into the vendor's library, and reports each to the parent process."""
+
     def __init__(self, fatal_calls: list[Any]) -> None:
         # A vendor library that prints must not corrupt the output.
         self._output = os.fdopen(os.dup(1), "w")
@@ -49,10 +54,12 @@ class _Tracer:
         self._numbers = itertools.count()
 
     def send(self, **message: Any) -> None:
+        """Write one message to the parent, as a line of JSON."""
         with self._lock:
             print(json.dumps(message), file=self._output, flush=True)
 
     def call(self, function: Any, *arguments: Any) -> Any:
+        """Call a function of the library, and report its arguments, its answer and its duration."""
         name, buffers = function.__name__, buffers_of(arguments, function.argtypes)
         with self._lock:
             number, asked = next(self._numbers), self._describer.asked(name, arguments, buffers)
@@ -67,14 +74,17 @@ class _Tracer:
             values = {} if code else self._describer.answered(name, arguments, buffers)
             # After a failure the buffers hold garbage, except for the size that a list needs.
             if code == _NVML_INSUFFICIENT_SIZE and name.startswith("nvml"):
-                counts = ((at, one) for at, one in buffers.items() if type(one) is ctypes.c_uint)
+                counts = ((at, out) for at, out in buffers.items() if type(out) is ctypes.c_uint)
                 values = {str(at): count.value for at, count in counts}
             self.send(call=number, code=code, seconds=seconds, values=values)
         return code
 
 
 class _TracedFunction:
-    """The bindings set `argtypes` and `restype`, which must reach the real function."""
+    """This wraps a library function so that its calls go through the tracer.
+
+    Attributes are passed through, since the bindings set `argtypes` and `restype` on the function.
+    """
 
     def __init__(self, tracer: _Tracer, function: Any) -> None:
         vars(self).update(tracer=tracer, function=function)
@@ -90,7 +100,7 @@ class _TracedFunction:
 
 
 def _trace_libraries(tracer: _Tracer) -> None:
-    """Both vendors' bindings get their functions from ctypes, so that is where to listen."""
+    """Patch ctypes so that the vendors' functions are traced. Both vendors' bindings use it."""
     find = ctypes.CDLL.__getitem__
 
     def find_and_trace(library: ctypes.CDLL, name: str) -> Any:
@@ -106,16 +116,16 @@ def _trace_libraries(tracer: _Tracer) -> None:
 
 
 def _trace_sysfs(tracer: _Tracer) -> None:
-    """The drivers read a few facts about a PCI device, and about the ports above it, from files."""
+    """Patch `Path` to report what the drivers read from sysfs about PCI devices and their ports."""
     root = sysfs().resolve()
 
     def report(path: Path, text: str) -> None:
         # Only the addresses are kept, since in a virtual machine the other folders have GUIDs.
-        folders = [one for one in path.parents if _ADDRESS.fullmatch(one.name)]
+        folders = [folder for folder in path.parents if _ADDRESS.fullmatch(folder.name)]
         if folders and path.is_relative_to(root) and not IDENTIFYING.search(path.name):
             link = folders[0] / "driver"
             tracer.send(
-                place="/".join(one.name for one in reversed(folders)),
+                place="/".join(folder.name for folder in reversed(folders)),
                 driver=link.resolve().name if link.is_symlink() else None,
                 file=str(path.relative_to(folders[0])),
                 text=text,
@@ -134,8 +144,11 @@ def _trace_sysfs(tracer: _Tracer) -> None:
         setattr(Path, name, traced(getattr(Path, name)))
 
 
-def _returns(task: Callable[[], object]) -> bool:
-    """Run a task on a thread that can be left behind. An exception counts as finishing."""
+def _finishes(task: Callable[[], object]) -> bool:
+    """Run a task in a thread, and return whether it finished without hanging or a fatal call.
+
+    A task that raises an ordinary exception counts as finished. A thread that hangs is left behind.
+    """
     returned = threading.Event()
 
     def run() -> None:
@@ -151,6 +164,7 @@ def _returns(task: Callable[[], object]) -> bool:
 
 
 def _read_everything(driver: Driver) -> None:
+    """Open the driver, and poll every field of every GPU. A GPU that hangs is not polled again."""
     pci.gpus()  # A GPU that the driver lacks may still be on the bus.
     driver.open()
     fields, gpus = tuple(dict.fromkeys(driver.fields)), list(range(len(driver.entities())))
@@ -166,14 +180,16 @@ def _read_everything(driver: Driver) -> None:
         driver.parts(gpu, fields)
 
     driver.plan(dict.fromkeys(gpus, dict.fromkeys(fields, _INTERVAL)))
-    gpus = [gpu for gpu in gpus if _returns(partial(attach, gpu)) and gpu in attached]
+    gpus = [gpu for gpu in gpus if _finishes(partial(attach, gpu)) and gpu in attached]
     for number in range(_POLLS):
-        time.sleep(_INTERVAL if number else 0)
-        gpus = [gpu for gpu in gpus if _returns(partial(poll, gpu))]
-    _returns(partial(driver.wait_events, 0))
+        if number:
+            time.sleep(_INTERVAL)
+        gpus = [gpu for gpu in gpus if _finishes(partial(poll, gpu))]
+    _finishes(partial(driver.wait_events, 0))
 
 
 def main() -> None:
+    """Trace the driver that the command line names, and exit without running any exit handlers."""
     tracer = _Tracer(json.loads(sys.argv[2]))
     _trace_libraries(tracer)
     _trace_sysfs(tracer)

@@ -13,17 +13,20 @@ import anyio
 _MOST_OUTPUT_BYTES = 64 << 20
 
 
-class Outcome(NamedTuple):
+class ProgramResult(NamedTuple):
+    """This is how a program ended, and what it printed."""
+
     status: int | None
-    """The exit status, which is negative after a signal, or None if the deadline passed."""
+    """This is the exit status. It is negative after a signal, and None if the program was cut
+    off."""
     stdout: str
     stderr: str
 
 
 async def run_program(
     command: Sequence[str], seconds: float, environment: Mapping[str, str]
-) -> Outcome:
-    """Raise OSError if the program cannot be started.
+) -> ProgramResult:
+    """Run a program for at most `seconds`. Raise OSError if it cannot be started.
 
     A program that is stuck in a GPU driver cannot be killed. So its output goes to files, and
     nothing here waits for it to exit or to close a pipe after the deadline.
@@ -46,7 +49,7 @@ async def run_program(
                 with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                     os.killpg(process.pid, signal.SIGKILL)
                     process.wait(0.5)
-        return Outcome(status, _text(stdout), _text(stderr))
+        return ProgramResult(status, _text(stdout), _text(stderr))
 
 
 def _size(*files: IO[bytes]) -> int:
@@ -59,6 +62,7 @@ def _text(file: IO[bytes]) -> str:
 
 
 def how_it_ended(status: int) -> str:
+    """Describe an exit status in words that can follow the program's name."""
     if status < 0:
         return f"was killed ({signal.strsignal(-status)})"
     return f"exited with status {status}"

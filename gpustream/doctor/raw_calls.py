@@ -17,10 +17,12 @@ from gpustream.doctor.privacy import Anonymiser
 FIELD_VALUES = "nvmlDeviceGetFieldValues"
 GPM_METRICS = "nvmlGpmMetricsGet"
 FIELD_VALUE = struct.Struct("=II16xIIQ")
-"""An nvmlFieldValue_t: the id, the scope, the value's type, the return code and the value."""
+"""This is the layout of `nvmlFieldValue_t`: the id, scope, value type, return code and value."""
 
+# These value types fill only part of the union, and the mask clears whatever is in the rest.
 _NARROW_TYPES = {1: 2**32 - 1, 5: 2**32 - 1, 6: 2**16 - 1}
-# The positions of arguments that differ from run to run and do not select the answer.
+# The argument at this position differs from run to run and does not select the answer, so it is
+# not part of the call's identity.
 _INCIDENTAL = {
     "nvmlDeviceGetProcessUtilization": 3,
     "nvmlEventSetWait_v2": 2,
@@ -32,20 +34,24 @@ _INCIDENTAL = {
 
 
 class Describer:
+    """This describes calls as plain data, with stable names for handles and with no identifiers."""
+
     def __init__(self) -> None:
         self.handles: dict[int, str] = {}
-        """The name of each handle, by its address."""
+        """This maps each handle's address to its name, such as "handle 2"."""
         self.anonymiser = Anonymiser()
         self._sampled: dict[int, list[Any]] = {}
-        """The GPU or MIG instance whose profiling sample each buffer holds."""
+        """This maps each profiling sample's buffer to the GPU or MIG instance that it was taken
+        from."""
 
     def asked(self, function: str, arguments: Sequence[Any], buffers: dict[int, Any]) -> list[Any]:
+        """Return the arguments that identify a call, as they are before it is made."""
         if function == FIELD_VALUES:
             entries = field_values(buffers[2], arguments[1])
-            return [self._by_value(arguments[0]), [f"{one[0]}/{one[1]}" for one in entries]]
+            return [self._by_value(arguments[0]), [f"{id_}/{scope}" for id_, scope, *_ in entries]]
         if function == GPM_METRICS:
             request = buffers[0]
-            metrics = [str(one.metricId) for one in request.metrics[: request.numMetrics]]
+            metrics = [str(metric.metricId) for metric in request.metrics[: request.numMetrics]]
             return [*self._sampled.get(_address(request.sample2), []), metrics]
         if function in ("nvmlGpmSampleGet", "nvmlGpmMigSampleGet"):
             owner = self._sampled[_address(arguments[-1])] = [*map(self._by_value, arguments[:-1])]
@@ -57,6 +63,7 @@ class Describer:
         ]
 
     def answered(self, function: str, arguments: Sequence[Any], buffers: dict[int, Any]) -> Any:
+        """Return what the library has written into a call's buffers."""
         if function == FIELD_VALUES:
             return {
                 f"{id_}/{scope}": {"code": code}
@@ -65,20 +72,27 @@ class Describer:
             }
         if function == GPM_METRICS:
             return {
-                str(one.metricId): {"code": one.nvmlReturn, "value": self._plain(one.value, "", "")}
-                for one in buffers[0].metrics[: buffers[0].numMetrics]
+                str(metric.metricId): {
+                    "code": metric.nvmlReturn,
+                    "value": self._plain(metric.value, "", ""),
+                }
+                for metric in buffers[0].metrics[: buffers[0].numMetrics]
             }
         if function == "nvmlGpmSampleAlloc":
             return {}
         return {str(at): self._plain(buffer, function, "") for at, buffer in buffers.items()}
 
     def _by_value(self, argument: Any) -> Any:
+        """Describe an argument that is passed by value. A text's content is left out."""
         if isinstance(argument, bytes):
             return "text"
         return self._plain(argument, "", "")
 
     def _input(self, function: str, buffer: Any) -> Any:
-        """One of NVML's structs can carry a version or a selector into the call."""
+        """Describe a buffer before the call, which is as "out" unless it carries input.
+
+        One of NVML's structs can carry a version or a selector into the call.
+        """
         is_struct = isinstance(buffer, ctypes.Structure)
         if is_struct and function.startswith("nvml") and any(bytes(buffer)):
             members = self._plain(buffer, function, "").items()
@@ -86,6 +100,7 @@ class Describer:
         return "out"
 
     def _plain(self, value: Any, function: str, member: str) -> Any:
+        """Convert a ctypes value into plain data, and replace any identifiers in it."""
         if is_handle(type(value)):
             address = _address(value)
             name = f"handle {len(self.handles) + 1}"
@@ -111,6 +126,7 @@ class Describer:
         return None
 
     def _array(self, array: Any, function: str, member: str) -> Any:
+        """Convert a ctypes array into a text or a list, without its unused end."""
         data = bytes(array)
         if array._type_ is ctypes.c_char:
             text = data.partition(b"\0")[0].decode(errors="replace")
@@ -124,7 +140,7 @@ class Describer:
 
 
 def buffers_of(arguments: Sequence[Any], types: Sequence[Any] | None) -> dict[int, Any]:
-    """The objects that the library can write to, by the position of their argument."""
+    """Return the objects that the library can write to, by the position of their argument."""
     buffers = {}
     for at, argument in enumerate(arguments):
         # Where a function declares a pointer, ctypes passes a plain object by reference.
@@ -142,26 +158,35 @@ def buffers_of(arguments: Sequence[Any], types: Sequence[Any] | None) -> dict[in
 
 
 def member_of(value: Any, name: str, kind: Any) -> Any:
-    """ctypes would turn text and handles into Python objects, and so hide what they are."""
+    """Return a struct's member, keeping texts, arrays and handles as ctypes objects.
+
+    Ordinary access would turn those into Python objects, and so hide what they are.
+    """
     if issubclass(kind, ctypes.Array | ctypes.c_char_p) or is_handle(kind):
         return kind.from_buffer(value, getattr(type(value), name).offset)
     return ctypes.Structure.__getattribute__(value, name)
 
 
 def is_handle(kind: Any) -> bool:
+    """Return whether a ctypes type is an opaque pointer, such as a device's handle."""
     is_pointer = issubclass(kind, ctypes._Pointer)
     return kind is ctypes.c_void_p or (is_pointer and not ctypes.sizeof(kind._type_))
 
 
 def field_values(buffer: Any, count: Any) -> list[tuple[int, ...]]:
+    """Unpack the first `count` entries of an array of `nvmlFieldValue_t`."""
     size = getattr(count, "value", count) * FIELD_VALUE.size
     return list(FIELD_VALUE.iter_unpack(bytes(buffer)[:size]))
 
 
 def _is_spare(name: str, kind: Any) -> bool:
-    """Padding can hold anything, but NVML's `reserved` memory is a number with a meaning."""
+    """Return whether a struct's member is padding, which can hold anything.
+
+    Only arrays count, since NVML's `reserved` memory is a number that has a meaning.
+    """
     return name.startswith("reserved") and issubclass(kind, ctypes.Array)
 
 
 def _address(handle: Any) -> int:
+    """Return the address that a handle holds."""
     return int.from_bytes(bytes(handle), "little")

@@ -1,4 +1,4 @@
-"""Collects the calls that the probe reports, for their timings and for `--record`."""
+"""Runs the probe, and collects the calls that it reports, for their timings and for `--record`."""
 
 import json
 import os
@@ -21,26 +21,32 @@ _DEADLINE_SECONDS = 20.0
 
 @dataclass
 class Recording:
+    """This holds the calls that one driver made into its library, and what it read from sysfs."""
+
     calls: list[dict[str, Any]] = field(default_factory=list)
-    """Each has a `function`, what it was `asked`, and its `answers` in order."""
+    """Each call has a `function`, the arguments that it was `asked`, and its `answers` in order."""
     missing: list[str] = field(default_factory=list)
-    """The functions that the library lacks."""
+    """These are the functions that the driver looked for and the library lacks."""
     pci_devices: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By the addresses from the root port down: the `driver`, and the `files` that were read."""
+    """This holds each PCI device's kernel `driver`, and the `files` that were read. A device's key
+    is the path of addresses from its root port down."""
     problems: list[str] = field(default_factory=list)
+    """These describe the calls that hung or crashed, and any failure of the probe itself."""
 
     def times(self) -> list[CallTimes]:
+        """Return the timings of each function, with the slowest median first."""
         spans: dict[str, list[float]] = defaultdict(list)
         for call in self.calls:
             for answer in call["answers"]:
                 spans[call["function"]] += answer.get("seconds", [])
         times = (CallTimes(name, len(s), median(s), max(s)) for name, s in spans.items() if s)
-        return sorted(times, key=lambda one: -one.median_seconds)
+        return sorted(times, key=lambda timing: -timing.median_seconds)
 
 
 async def record(driver: str) -> Recording:
     """Run the probe, and run it again without any call that crashes it."""
-    deadline, fatal = time.monotonic() + _DEADLINE_SECONDS, list[Any]()
+    deadline = time.monotonic() + _DEADLINE_SECONDS
+    fatal: list[Any] = []
     environment = {"PYTHONPATH": os.pathsep.join(entry or "." for entry in sys.path)}
     while True:
         command = [sys.executable, "-P", "-m", "gpustream.doctor.probe", driver, json.dumps(fatal)]
@@ -51,8 +57,12 @@ async def record(driver: str) -> Recording:
         # The last line is either empty or cut short.
         messages = [json.loads(line) for line in outcome.stdout.split("\n")[:-1]]
         returned = {message["call"] for message in messages if "code" in message}
-        begun = (one for one in messages if "function" in one and one["call"] not in returned)
-        pending = [call for one in begun if (call := [one["function"], one["asked"]]) not in fatal]
+        unfinished = (
+            [message["function"], message["asked"]]
+            for message in messages
+            if "function" in message and message["call"] not in returned
+        )
+        pending = [call for call in unfinished if call not in fatal]
         if not outcome.status or not pending:
             break
         fatal.append(pending[-1])
@@ -65,17 +75,22 @@ async def record(driver: str) -> Recording:
 
 
 def _pci_devices(messages: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """Keep the GPU vendors' devices and the ports above them, and no other hardware."""
+    """Return the GPU vendors' devices and the ports above them, and no other hardware."""
     devices: dict[str, dict[str, Any]] = {}
-    for one in (message for message in messages if "file" in message):
-        device = devices.setdefault(one["place"], {"driver": one["driver"], "files": {}})
-        device["files"][one["file"]] = one["text"]
+    for read in (message for message in messages if "file" in message):
+        device = devices.setdefault(read["place"], {"driver": read["driver"], "files": {}})
+        device["files"][read["file"]] = read["text"]
     vendors = (f"{pci.NVIDIA:#06x}", f"{pci.AMD:#06x}", "")
-    own = [at for at, one in devices.items() if one["files"].get("vendor", "").strip() in vendors]
-    return {at: one for at, one in devices.items() if any(gpu.startswith(at) for gpu in own)}
+    wanted = [
+        at for at, device in devices.items() if device["files"].get("vendor", "").strip() in vendors
+    ]
+    return {
+        at: device for at, device in devices.items() if any(gpu.startswith(at) for gpu in wanted)
+    }
 
 
 def _collect(messages: list[dict[str, Any]], fatal: list[Any]) -> Recording:
+    """Build a recording from the probe's messages, with one entry for each distinct call."""
     recording = Recording(pci_devices=_pci_devices(messages))
     results = {message["call"]: message for message in messages if "code" in message}
     calls: dict[str, dict[str, Any]] = {}
@@ -93,7 +108,8 @@ def _collect(messages: list[dict[str, Any]], fatal: list[Any]) -> Recording:
             crashed = identity in fatal
             answers.append({"code": "crashed" if crashed else "hung"})
             problem = f"{function} {'crashed its process' if crashed else 'did not return'}"
-            recording.problems += [problem] * (problem not in recording.problems)
+            if problem not in recording.problems:
+                recording.problems.append(problem)
             continue
         answer = {"code": result["code"], "values": result["values"]}
         # An answer that repeats the last one only adds its time to it.
@@ -105,7 +121,7 @@ def _collect(messages: list[dict[str, Any]], fatal: list[Any]) -> Recording:
 
 
 def as_text(recordings: dict[str, Recording], version: str) -> str:
-    """One JSON document with a line for each call, which is easy to review before it is sent."""
+    """Return the recordings as one JSON document, with a line for each call for easy review."""
     drivers = []
     for driver, recording in recordings.items():
         head = json.dumps({"missing": recording.missing, "pci_devices": recording.pci_devices})

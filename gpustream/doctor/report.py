@@ -1,4 +1,4 @@
-"""What `gpustream doctor` found. These structs are the shape of its JSON output."""
+"""Defines the report of `gpustream doctor`. These structs are the shape of its JSON output."""
 
 from typing import Literal
 
@@ -8,52 +8,63 @@ from gpustream.records import Value
 
 
 class GpuReport(Struct):
+    """This says whether one GPU, and each of its fields, could be read."""
+
     index: str
     tags: dict[str, str]
     problem: str | None
-    """Why the GPU was lost, hung or unreadable at some time during the check."""
+    """This says why the GPU was lost, hung or unreadable, if it was at any time during the
+    check."""
     fields: dict[str, str]
-    """The status of each field, and of `events`: ok, unsupported, denied, failed or needs_reset."""
+    """This maps each field, and `events`, to ok, unsupported, denied, failed or needs_reset."""
 
 
 class Comparison(Struct):
+    """This compares gpustream's readings of one field of one GPU with the tool's values."""
+
     gpu: str
-    """gpustream's index of the GPU, or the tool's name for a GPU that gpustream lacks."""
+    """This is gpustream's index of the GPU, or the tool's name for a GPU that gpustream lacks."""
     part: str | None
-    """A link or a MIG instance, such as `link 3`."""
+    """This names a link or a MIG instance, such as `link 3`. It is None for the GPU itself."""
     field: str
     agrees: bool
     gpustream: list[Value]
-    """The lowest and the highest reading. It has one item if they are equal, or may be empty."""
+    """These are the lowest and highest readings: one item if they are equal, none if unread."""
     tool: list[Value]
-    """The tool's different values, in the order in which it gave them."""
+    """These are the tool's distinct values, in the order in which it gave them."""
 
 
 class ToolReport(Struct):
+    """This is the result of the comparison with one vendor's tool."""
+
     name: str
     is_installed: bool
     problems: list[str]
-    """Each run of the tool that failed, hung or printed something that could not be read."""
+    """These describe each run of the tool that failed, hung or printed something unreadable."""
     comparisons: list[Comparison]
     not_compared: list[str]
-    """The fields that gpustream reads here and for which the tool gave no value."""
+    """gpustream reads these fields on this machine, but the tool gave no value for them."""
 
     def disagreements(self) -> list[Comparison]:
-        return [one for one in self.comparisons if not one.agrees]
+        """Return the comparisons in which none of the tool's values fits."""
+        return [comparison for comparison in self.comparisons if not comparison.agrees]
 
 
 class PollCost(Struct):
-    """The cost of polling the default fields of all of a driver's GPUs once a second."""
+    """This is the cost of polling the default fields of all of a driver's GPUs once a second."""
 
     polls: int
     wall_seconds: float
-    """The mean time that one poll spent reading."""
+    """This is the mean time that one poll spent reading."""
     longest_wall_seconds: float
     cpu_seconds: float | None
-    """The driver process's CPU time for one poll. It is unknown if that process was replaced."""
+    """This is the driver process's CPU time for one poll. It is None if that process was
+    replaced."""
 
 
 class CallTimes(Struct):
+    """This says how long the calls to one function of the vendor's library took."""
+
     function: str
     calls: int
     median_seconds: float
@@ -61,18 +72,22 @@ class CallTimes(Struct):
 
 
 class BlindRule(Struct):
+    """This says why a default rule cannot fire on some GPUs, and what would fix that."""
+
     rule: str
     gpus: list[str]
     kind: Literal["mendable", "no_such_part", "other_vendor"]
     why: str
     remedy: str | None
     field: str | None
-    """The field that gives no value, if that is the cause."""
+    """This is the field that gives no value, if that is the cause."""
     is_partial: bool
-    """The rule still sees the faults that its other fields show."""
+    """If this is true, the rule still sees the faults that its other fields show."""
 
 
 class DriverReport(Struct):
+    """This holds all the findings about one driver and its GPUs."""
+
     driver: str
     versions: str
     gpus: list[GpuReport]
@@ -80,20 +95,24 @@ class DriverReport(Struct):
     cost: PollCost | None
     blind_rules: list[BlindRule]
     calls: list[CallTimes] = []
-    """The slowest function comes first."""
+    """These are the timings of the library's functions, with the slowest first."""
     call_problems: list[str] = []
-    """The calls that hung or crashed while they were being timed."""
+    """These describe the calls that hung or crashed while they were being timed."""
 
 
 class Report(Struct):
+    """This is the whole report, on every driver."""
+
     version: str
     drivers: list[DriverReport]
     unavailable: dict[str, str]
-    """Why each driver that has no report could not be opened."""
+    """This maps each driver that could not be opened to the reason."""
     broken: list[str]
-    """Those of them whose library or kernel module is installed, so that GPUs may be missed."""
+    """These unavailable drivers have their library or kernel module installed, so their GPUs may
+    have been missed."""
     status: Literal["agrees", "partly_compared", "not_compared", "disagrees", "unreadable"]
     verdict: str
 
     def has_failed(self) -> bool:
+        """Return whether the command should exit with status 1."""
         return self.status in ("disagrees", "unreadable")

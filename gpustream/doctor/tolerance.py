@@ -15,14 +15,18 @@ from gpustream.doctor.tool import Bits
 from gpustream.fields.catalog import CATALOG
 from gpustream.records import Value
 
-# A gauge that was seen to move can have gone this much further between two readings.
+# A gauge that was seen to change may have gone this much further, as a fraction, between readings.
 _SHARE_WHEN_MOVING = 0.25
 
 
 class Tolerance(NamedTuple):
+    """A value may differ from the readings by `amount`, plus the fraction `share` of the
+    reading."""
+
     amount: float = 0
     share: float = 0
     moves: bool = False
+    """This is true for a gauge that changes quickly. It gets more room if it was seen to change."""
 
 
 # The first pattern that matches a field's name gives its tolerance. The tools round to these units.
@@ -48,10 +52,15 @@ _BY_NAME = {
 
 @cache
 def tolerance_of(field: str) -> Tolerance:
-    return next((one for name, one in _BY_NAME.items() if fnmatchcase(field, name)), Tolerance())
+    """Return a field's tolerance, which is zero unless a pattern matches the field's name."""
+    for pattern, tolerance in _BY_NAME.items():
+        if fnmatchcase(field, pattern):
+            return tolerance
+    return Tolerance()
 
 
 def fits(field: str, value: Value | Bits, readings: Sequence[Value]) -> bool:
+    """Return whether the tool's value is consistent with gpustream's readings of the field."""
     if isinstance(value, Bits):
         return any(int(reading) & value.known == value.value for reading in readings)
     numbers = [reading for reading in readings if not isinstance(reading, str)]

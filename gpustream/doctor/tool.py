@@ -1,4 +1,4 @@
-"""What the comparison needs from a vendor's command-line tool."""
+"""Defines what the comparison needs from a vendor's command-line tool, and runs that tool."""
 
 import re
 import shutil
@@ -19,15 +19,15 @@ _NUMBER = re.compile(r"(-?\d{1,20}(?:\.\d{1,20})?) ?(\D*)", re.ASCII)
 
 
 class ToolFailed(GpustreamError):
-    """One run of the tool gave nothing to compare."""
+    """This is raised when one run of the tool gives nothing to compare."""
 
 
 class ToolHung(ToolFailed):
-    """The tool ran past its deadline, so it is not started again."""
+    """This is raised when the tool runs past its deadline. The tool is then not started again."""
 
 
 class Bits(NamedTuple):
-    """The tool shows only some of the bits of a field."""
+    """This is a bit mask of which the tool shows only some bits. `known` has those bits set."""
 
     value: int
     known: int
@@ -35,35 +35,45 @@ class Bits(NamedTuple):
 
 @dataclass
 class ToolGpu:
-    """One GPU as one run of the tool describes it, in gpustream's field names and units."""
+    """This is one GPU as one run of the tool describes it, in gpustream's fields and units."""
 
     uuid: str | None = None
     pci: str | None = None
     values: dict[Key, Value | Bits] = field(default_factory=dict)
     uncertain: tuple[Key, ...] = ()
-    """Values that gpustream may rightly lack, as when the tool prints them for an absent part."""
+    """gpustream may rightly lack these values, as when the tool prints them for an absent part."""
 
     def add(self, found: Mapping[str, Value | Bits | None], part: str | None = None) -> None:
-        self.values |= {(part, name): one for name, one in found.items() if one is not None}
+        """Add values of the GPU, or of one of its parts, leaving out any that are None."""
+        self.values |= {(part, name): value for name, value in found.items() if value is not None}
 
 
 Query = Callable[[], Awaitable[list[ToolGpu]]]
+"""A query runs the tool once, and returns the GPUs that it described."""
 
 
 class Tool(ABC):
+    """This is a vendor's tool, such as nvidia-smi. `path` is None if it is not installed."""
+
     name: ClassVar[str]
 
     def __init__(self, seconds: float, only: list[Tags] | None) -> None:
-        """All runs share `seconds`. With `only`, the tool is asked about no other GPUs."""
+        """Allow `seconds` for all runs together. With `only`, the tool is asked about no other
+        GPUs.
+        """
         self.path = shutil.which(self.name)
         self.only = only
         self.seconds = self.seconds_left = seconds
 
     @abstractmethod
     def queries(self) -> list[Query]:
-        """The first query lists every GPU. Each raises ToolFailed without spoiling the others."""
+        """Return the queries to run, of which the first must list every GPU.
+
+        A query may raise ToolFailed, and the others are still run.
+        """
 
     async def run(self, *arguments: str) -> str:
+        """Run the tool and return its output, or raise ToolFailed."""
         assert self.path
         command = shorten(" ".join((self.name, *arguments)), 40)
         began = time.monotonic()
@@ -82,6 +92,8 @@ class Tool(ABC):
         return outcome.stdout
 
     def parsed(self, parse: Callable[[str], list[ToolGpu]], text: str, what: str) -> list[ToolGpu]:
+        """Parse the output of the tool's command `what`, and raise ToolFailed if it is
+        unreadable."""
         try:
             return parse(text)
         except ValueError as error:
@@ -90,7 +102,10 @@ class Tool(ABC):
 
 
 def quantity(text: str | None, units: Mapping[str, float]) -> int | float | None:
-    """A number times the size of its unit. Text without a number is a spelling of "missing"."""
+    """Return the number in a text times the size of its unit, or None if the text has no number.
+
+    Raise ValueError if the unit is not in `units`.
+    """
     if not (match := _NUMBER.fullmatch((text or "").strip())):
         return None
     if match[2] not in units:

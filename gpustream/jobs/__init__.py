@@ -1,1 +1,1 @@
-"""What each job has used. No I/O, and time is passed in."""
+"""Works out what each job has used of the GPUs. The accounting does no I/O and reads no clock."""

@@ -1,4 +1,34 @@
-"""One host's jobs: who holds which device, and what each has used."""
+"""Keeps track of which job holds which device on one host, and charges each job for its use.
+
+A *device* is a GPU or a *slice* of one, which means a MIG instance or an AMD partition. A job has
+one `DeviceUsage`, called a *holding*, for each device that it holds. A sample is divided among the
+jobs in four steps:
+
+1. The device's `Meter` compares the sample with the previous one. For each quantity (power,
+   utilisation, throttling, ECC errors, being up) it gives a `UsageInterval`: the value that applied
+   from that quantity's previous reading until now. It gives none across a gap in the samples,
+   except for counters, which have kept counting.
+2. `sharing.shares` cuts the interval down to the part in which each job ran, and works out the
+   job's fraction of that part. A slice counts by its size. Jobs on the same device split it
+   equally, except that energy and utilisation follow their processes' use where that is known.
+3. `_charge` adds value x seconds x fraction to each holding. Throttling and ECC errors are not
+   divided, because every job on the GPU suffers them in full.
+4. `_count_time` adds to `gpu_seconds`, and moves each holding's `counted_us` up to the sample. This
+   time is counted even across a gap, because the job held the device all the same.
+
+For example, a sample at 10 s shows a mean of 300 W since the sample at 0 s. Job A held the GPU
+throughout, and job B joined it at 6 s. A is charged for 6 s alone and half of 4 s, which is 8 GPU
+seconds and 2,400 J. B is charged 2 GPU seconds and 600 J.
+
+Two rules follow from this:
+
+- A job's last moments are covered by the first sample *after* its stop. So a stopped job stays open
+  until that sample comes (`is_complete`) or is overdue, and only then does `close` give its totals.
+- A charge is never taken back. If a stop is reported late, the job keeps what it has been charged.
+  If a start is reported late, the job begins where the charges to other jobs end.
+
+`SavedAccounting` holds all that is saved. The indexes beside it are built again from that.
+"""
 
 import copy
 from collections import defaultdict, deque
@@ -12,46 +42,56 @@ from gpustream.jobs.sharing import Claim, Share, shares
 from gpustream.jobs.totals import DeviceUsage, Job, figures
 from gpustream.records import SLICES, Record, Value
 
-_FORGET_US = 600_000_000
-# A fault can be logged after its job has been reported as ended.
+_FORGET_GPU_AFTER_US = 600_000_000
+# This many closed jobs are remembered, because a fault can be logged after its job has ended.
 _MOST_RECENT = 64
 _MOST_BREAKS = 16
 
 
 class JobReport(NamedTuple):
+    """This holds a job's totals, as `job` records."""
+
     job: Record
     devices: list[Record]
-    """The same figures for each of them."""
+    """These records hold the same figures for each of the job's devices."""
 
 
 class SavedAccounting(msgspec.Struct):
-    """What is stored."""
+    """This is the part of a host's accounting that is saved. Its attribute names are stored."""
 
     meters: dict[str, Meter] = {}
+    """This maps each device's id to its meter."""
     jobs: list[Job] = []
-    """Those that run, and those that have stopped and wait for their last samples."""
+    """These are the open jobs: those that are running, and those that have stopped but are not
+    closed."""
 
 
 class HostAccounting:
+    """This holds one host's open jobs and its devices' meters."""
+
     def __init__(self, idle_below: float) -> None:
         self.pages = SavedAccounting()
         self.processes = ProcessUsage()
         self._idle_below = idle_below
         self._recent: deque[Job] = deque(maxlen=_MOST_RECENT)
         self.breaks: deque[int] = deque(maxlen=_MOST_BREAKS)
-        """When sampling was known to pause. Word of that can overtake the samples before it."""
+        """These are the times at which sampling paused, as for a restart. They are kept, and not
+        applied at once, because the event can arrive ahead of the samples from before the pause."""
         self.running: dict[str, Job] = {}
         self.stopped: list[Job] = []
-        """Those that wait for their last samples, or for their next step."""
+        """These stopped jobs are waiting for their last samples, or for their next step."""
         self._paused: list[Job] = []
         self._by_id: dict[str, list[Job]] = {}
         self.aliases: dict[str, str] = {}
         """This maps the id in a job's cgroup to the id that its hook gave."""
         self._claims: dict[str, list[Claim]] = {}
+        """This maps each GPU's id to the open jobs' holdings on that GPU and on its slices."""
         self._fractions: dict[str, dict[str, float]] = {}
+        """For each GPU that has slices, this gives the fraction of the GPU that each slice is."""
         self.review()
 
     def add(self, job: Job) -> None:
+        """Add a job that has just started. It has no devices yet."""
         self.pages.jobs.append(job)
         self.running[job.id] = job
         self._by_id.setdefault(job.id, []).append(job)
@@ -61,33 +101,38 @@ class HostAccounting:
         return list(self._by_id.get(job_id, ()))
 
     def pause(self, job: Job, until_us: int) -> None:
-        """Let a job that is about to stop go on with another step, up to this time."""
+        """Allow a job that is about to stop to be resumed by another step, until `until_us`."""
         job.resumable_us = until_us
         self._paused.append(job)
 
     def paused(self) -> list[Job]:
+        """Return the stopped jobs that another step could still resume."""
         self._paused = [job for job in self._paused if job.resumable_us]
         return self._paused
 
     def give(self, job: Job, names: list[str], time_us: int) -> bool:
-        """Whether that has added to its devices. Those that are not known yet may come later."""
+        """Give a job the named devices, and return whether it now holds more than before.
+
+        A name that matches no known device is kept, since that device's first sample may yet come.
+        """
         for name in names:
-            job.is_checked &= name in job.wanted
-            job.wanted.setdefault(name, time_us)
+            if name not in job.wanted:
+                job.wanted[name] = time_us
+                job.is_checked = False
         count = len(job.holdings)
         for meter in self.pages.meters.values():
             self._match(job, meter)
         return len(job.holdings) > count
 
     def unknown_devices(self, job: Job) -> list[str]:
-        """Return the names that the job was given which fit no device that has given a sample."""
-        known = [one.tags for one in job.holdings]
+        """Return the job's device names that match no device which has given a sample."""
+        known = [holding.tags for holding in job.holdings]
         known += (meter.tags for meter in self.pages.meters.values())
         return [name for name in job.wanted if not any(names_device(name, t) for t in known)]
 
     def jobs_sharing_devices(self, job: Job) -> list[Job]:
-        """Return the running and paused jobs that hold one of its devices, or its name."""
-        held = {one.id for one in job.holdings}
+        """Return the other running or paused jobs that have one of this job's devices or names."""
+        held = {holding.id for holding in job.holdings}
         return [
             other
             for other in (*self.running.values(), *self.paused())
@@ -96,49 +141,57 @@ class HostAccounting:
         ]
 
     def stop(self, job: Job, time_us: int, reason: str) -> None:
-        """What has been charged stays so, though the word comes late."""
+        """Mark a job as stopped at `time_us`, or later if it has already been charged for more."""
         job.stop_us, job.reason = max(time_us, self.reached_us(job)), reason
         if self.running.get(job.id) is job:
             self.stopped.append(self.running.pop(job.id))
 
     def resume(self, job: Job) -> None:
-        """Let a job go on with its next step. It has held its GPUs all the while."""
+        """Resume a paused job for its next step. It counts as having held its GPUs in between."""
         job.stop_us = job.resumable_us = job.awaited_us = None
         job.reason = ""
-        for one in job.holdings:  # but what has gone to others on its devices stays theirs
-            sharers = (other for _, other in self._claims[one.gpu] if other.id == one.id)
-            one.counted_us = max(other.counted_us for other in sharers)
+        # Time that was charged to other jobs during the pause must not be charged again.
+        for holding in job.holdings:
+            sharers = (other for _, other in self._claims[holding.gpu] if other.id == holding.id)
+            holding.counted_us = max(other.counted_us for other in sharers)
         self.review()
 
     def sampled_us(self) -> int:
+        """Return the time of the host's latest sample, or -1 if there has been none."""
         return max((meter.sampled_us for meter in self.pages.meters.values()), default=-1)
 
     def reached_us(self, job: Job) -> int:
-        return max([job.since_us, *(one.counted_us for one in job.holdings)])
+        """Return the time up to which the job has been charged."""
+        return max([job.since_us, *(holding.counted_us for holding in job.holdings)])
 
     def is_complete(self, job: Job) -> bool:
-        """Whether it has stopped, and the samples that tell of its end have come."""
+        """Return whether the job has stopped, and the samples that cover its end have come."""
         if job.stop_us is None or job.resumable_us or not job.holdings:
             return False
         return all(meter.has_reached(job.stop_us) for meter in self._meters_of(job))
 
     def patience_us(self, job: Job) -> int:
+        """Return how long to wait for the next samples of the job's devices."""
         return max((meter.patience_us for meter in self._meters_of(job)), default=2_000_000)
 
     def close(self, job: Job) -> JobReport:
+        """Remove a stopped job from the open jobs, and return its final report."""
         assert job.stop_us is not None
-        for gpu in {one.gpu for one in job.holdings if one.counted_us < job.stop_us}:
+        for gpu in {holding.gpu for holding in job.holdings if holding.counted_us < job.stop_us}:
             self._count_time(gpu, job.stop_us)
         report = self.report(job, job.stop_us, is_final=True)
         self.pages.jobs = [other for other in self.pages.jobs if other is not job]
         self.stopped = [other for other in self.stopped if other is not job]
         self.aliases.pop(job.alias, None)
         job.resumable_us = None
-        if namesakes := [other for other in self._by_id.pop(job.id) if other is not job]:
-            self._by_id[job.id] = namesakes
-        for gpu in {one.gpu for one in job.holdings}:
+        if same_id := [other for other in self._by_id.pop(job.id) if other is not job]:
+            self._by_id[job.id] = same_id
+        for gpu in {holding.gpu for holding in job.holdings}:
             self._claims[gpu] = [claim for claim in self._claims[gpu] if claim[0] is not job]
-        brief = [DeviceUsage(one.tags, one.since_us, one.counted_us) for one in job.holdings]
+        brief = [
+            DeviceUsage(holding.tags, holding.since_us, holding.counted_us)
+            for holding in job.holdings
+        ]
         self._recent.append(msgspec.structs.replace(job, holdings=brief))
         return report
 
@@ -154,37 +207,48 @@ class HostAccounting:
         is_final: bool = False,
         divided: dict[str, dict[int, Share]] | None = None,
     ) -> JobReport:
-        """As of its last samples, or as of `time_us` if they have ceased."""
+        """Return a job's totals as of its last samples, or as of `time_us` if those are overdue.
+
+        `divided` caches the shares of each GPU's unsampled time, for other reports of the same
+        moment.
+        """
         holdings, until_us = job.holdings, self.reached_us(job)
         if not is_final and time_us - until_us > self.patience_us(job):
             until_us = min(time_us, job.stop_us or time_us)
-            holdings = [copy.copy(one) for one in holdings]
+            # The unsampled time is added to copies, since late samples may still cover it.
+            holdings = [copy.copy(holding) for holding in holdings]
             divided = {} if divided is None else divided
-            for own, one in zip(job.holdings, holdings, strict=True):
-                if own.gpu not in divided:
-                    divided[own.gpu] = {
-                        id(s.holding): s for s in self._shares(own.gpu, None, time_us)
-                    }
-                if share := divided[own.gpu].get(id(own)):
-                    _add_time(one, share)
-                one.counted_us = max(one.counted_us, until_us)
-        head: dict[str, Value] = {"state": "ended" if is_final else "running"}
-        head["start_us"] = job.start_us
-        values = head | figures(holdings, job.since_us)
+            for original, holding in zip(job.holdings, holdings, strict=True):
+                if original.gpu not in divided:
+                    unsampled = self._shares(original.gpu, None, time_us)
+                    divided[original.gpu] = {id(share.holding): share for share in unsampled}
+                if share := divided[original.gpu].get(id(original)):
+                    _add_time(holding, share)
+                holding.counted_us = max(holding.counted_us, until_us)
+        common: dict[str, Value] = {"state": "ended" if is_final else "running"}
+        common["start_us"] = job.start_us
+        values = common | figures(holdings, job.since_us)
         values["duration_seconds"] = ((time_us if is_final else until_us) - job.since_us) / 1e6
-        values["devices"] = ",".join(one.id for one in holdings)
-        values |= {"reason": job.reason} if is_final else {}
-        values |= {} if job.attempt is None else {"attempt": job.attempt}
-        time_us, rows = max(time_us, job.reported_us + 1), []
-        for one in holdings:
-            own_values = head | figures([one], one.since_us)
-            own_values |= {"memory_total_bytes": one.memory_total} if one.memory_total else {}
-            rows.append(Record("job", time_us, one.tags | {"job_id": job.id}, own_values))
-        made_up = {"simulated": "true"} if any("simulated" in h.tags for h in holdings) else {}
-        return JobReport(Record("job", time_us, job.tags | made_up, values), rows)
+        values["devices"] = ",".join(holding.id for holding in holdings)
+        if is_final:
+            values["reason"] = job.reason
+        if job.attempt is not None:
+            values["attempt"] = job.attempt
+        # A database would keep only one of two records of a job that had the same time.
+        time_us = max(time_us, job.reported_us + 1)
+        rows = []
+        for holding in holdings:
+            device_values = common | figures([holding], holding.since_us)
+            if holding.memory_total:
+                device_values["memory_total_bytes"] = holding.memory_total
+            rows.append(Record("job", time_us, holding.tags | {"job_id": job.id}, device_values))
+        tags = dict(job.tags)
+        if any("simulated" in holding.tags for holding in holdings):
+            tags["simulated"] = "true"
+        return JobReport(Record("job", time_us, tags, values), rows)
 
     def read(self, sample: Record) -> None:
-        """Takes a GPU's or a slice's sample."""
+        """Charge a sample of a GPU or a slice to the jobs that held the device."""
         tags, now = sample.tags, sample.time_us
         if not (meter := self.pages.meters.get(tags["id"])):
             meter = self.pages.meters[tags["id"]] = Meter(tags)
@@ -195,19 +259,22 @@ class HostAccounting:
             return
         if any(meter.sampled_us < break_us <= now for break_us in self.breaks):
             meter.interrupt()
-        # A slice's size is known only once the others of its first poll have come too.
+        # A slice's size is known only once the other samples of its first poll have come too.
         is_size_known = meter.sampled_us >= 0 or tags["id"] == meter.gpu
         if sample.values.get("up") != 0:
             meter.tags = tags
-        stretches = list(meter.read(sample))
+        intervals = list(meter.read(sample))
         if claims := self._claims.get(meter.gpu):
-            self._charge(meter, stretches, now)
+            self._charge(meter, intervals, now)
             self._note_levels(claims, sample)
             if is_size_known:
                 self._count_time(meter.gpu, now)
 
     def holders(self, record: Record) -> list[Claim]:
-        """Of the device that a record is about, at its time. One job, if its process tells."""
+        """Return the jobs that held a record's device at the record's time, with their holdings.
+
+        If the record names a process that belongs to one of those jobs, only that job is returned.
+        """
         tags, values = record.tags, record.values
         device = tags["id"] if tags["entity"] in ("gpu", *SLICES) else tags.get("parent", "")
         gpu = meter.gpu if (meter := self.pages.meters.get(device)) else device
@@ -216,16 +283,16 @@ class HostAccounting:
             claims = claims + [(j, h) for j in self._recent for h in j.holdings if h.gpu == gpu]
         instance = str(values.get("gpu_instance", ""))
         claims = [
-            (job, one)
-            for job, one in claims
-            if job.holds(one, record.time_us) and (device == gpu or one.id in (device, gpu))
-            if not instance or one.tags.get("gpu_instance_id", instance) == instance
+            (job, holding)
+            for job, holding in claims
+            if job.holds(holding, record.time_us) and (device == gpu or holding.id in (device, gpu))
+            if not instance or holding.tags.get("gpu_instance_id", instance) == instance
         ]
         owner = self.processes.owner(values.get("pid"))
         return [claim for claim in claims if claim[0].id == owner] or claims
 
     def shift(self, step_us: int) -> None:
-        """The clock has been set."""
+        """Move every stored time by the amount that the clock was set."""
         for job in (*self.pages.jobs, *self._recent):
             job.shift(step_us)
         for meter in self.pages.meters.values():
@@ -233,13 +300,20 @@ class HostAccounting:
         self.breaks.clear()
 
     def tidy(self, time_us: int) -> None:
-        """Forgets the devices that have gone and that no job holds."""
+        """Forget the devices that no longer give samples and that no job holds.
+
+        A GPU is forgotten after ten minutes. A slice is forgotten as soon as its sample is overdue,
+        provided that its GPU has given a later one, which shows that the slice was removed.
+        """
         meters = self.pages.meters
         gone = [
             name
             for name, meter in meters.items()
-            if time_us - meter.sampled_us > (meter.patience_us if meter.gpu != name else _FORGET_US)
-            if not any(name in (one.id, one.gpu) for _, one in self._claims.get(meter.gpu, ()))
+            if time_us - meter.sampled_us
+            > (_FORGET_GPU_AFTER_US if meter.gpu == name else meter.patience_us)
+            if not any(
+                name in (holding.id, holding.gpu) for _, holding in self._claims.get(meter.gpu, ())
+            )
             if meters.get(meter.gpu, meter).sampled_us > meter.sampled_us or meter.gpu == name
         ]
         for name in gone:
@@ -265,17 +339,19 @@ class HostAccounting:
             if name != meter.gpu:
                 slices[meter.gpu].append(meter)
         self._claims = dict(claims)
-        self._fractions = {gpu: fractions(own) for gpu, own in slices.items()}
+        self._fractions = {gpu: fractions(meters) for gpu, meters in slices.items()}
 
     def _match(self, job: Job, meter: Meter) -> None:
+        """Give the job a holding on the meter's device, if it names that device and lacks one."""
         tags = meter.tags
         times = [at for name, at in job.wanted.items() if names_device(name, tags)]
-        # To have the GPU is to have its slices, and an index may be another GPU's by now.
+        # A job that holds a GPU needs no holding on its slices. Nor does it get a new GPU that has
+        # taken over the index of one that it holds.
         index = tags.get("index") if tags["entity"] == "gpu" and meter.sampled_us < 0 else None
         if not times or any(
-            one.id in (tags["id"], meter.gpu) or (index and one.tags.get("index") == index)
-            for one in job.holdings
-            if one.tags.get("vendor") == tags.get("vendor")
+            holding.id in (tags["id"], meter.gpu) or (index and holding.tags.get("index") == index)
+            for holding in job.holdings
+            if holding.tags.get("vendor") == tags.get("vendor")
         ):
             return
         if (since_us := min(times)) < meter.sampled_us:
@@ -292,63 +368,79 @@ class HostAccounting:
             job.has_news = True
 
     def _meters_of(self, job: Job) -> list[Meter]:
-        names = {name for one in job.holdings for name in (one.id, one.gpu)}
+        """Return the meters of the job's devices, and of the GPUs that its slices are on."""
+        names = {name for holding in job.holdings for name in (holding.id, holding.gpu)}
         return [meter for name in names if (meter := self.pages.meters.get(name))]
 
     def _shares(self, gpu: str, since_us: int | None, until_us: int) -> list[Share]:
+        """Divide a span of a GPU's time among the holdings on it."""
         claims = self._claims[gpu]
         loads = self.processes.loads(until_us) if len(claims) > 1 else {}
         return shares(claims, since_us, until_us, self._fractions.get(gpu, {}), loads)
 
     def _count_time(self, gpu: str, until_us: int) -> None:
+        """Bring `gpu_seconds` of every holding on a GPU up to `until_us`."""
         for share in self._shares(gpu, None, until_us):
             _add_time(share.holding, share)
             share.holding.counted_us = share.until_us
 
-    def _charge(self, meter: Meter, stretches: list[UsageInterval], now: int) -> None:
-        device, spans = meter.tags["id"], {}
-        for what, since_us, value in stretches:
-            if since_us not in spans:
-                spans[since_us] = self._shares(meter.gpu, since_us, now)
-            last_us = max((s.until_us for s in spans[since_us]), default=0) if what == "ecc" else 0
-            for share in spans[since_us]:
-                one, seconds = share.holding, share.seconds
+    def _charge(self, meter: Meter, intervals: list[UsageInterval], now: int) -> None:
+        """Add each job's share of the intervals that end at `now` to its totals."""
+        device, shares_by_start = meter.tags["id"], {}
+        for what, since_us, value in intervals:
+            if since_us not in shares_by_start:
+                shares_by_start[since_us] = self._shares(meter.gpu, since_us, now)
+            divided = shares_by_start[since_us]
+            last_us = max((share.until_us for share in divided), default=0) if what == "ecc" else 0
+            for share in divided:
+                holding, seconds = share.holding, share.seconds
                 if what == "watts":
-                    # Of a time without samples, the counter does not tell who used how much.
+                    # The counter does not say when in a gap the energy was used, so only a job
+                    # that ran for nearly all of the gap is charged for it.
                     if since_us < meter.blind_us and seconds < 0.9 * (now - since_us) / 1e6:
                         continue
-                    one.joules += value * seconds * share.of_energy
-                    one.joules_seconds += seconds
+                    holding.joules += value * seconds * share.of_energy
+                    holding.joules_seconds += seconds
                 elif what == "throttled":
-                    one.throttled_seconds = (one.throttled_seconds or 0.0) + value * seconds
-                elif what == "ecc":  # when they came is unknown, so they go to the latest holders
-                    is_last = share.until_us == last_us
-                    one.ecc_errors = (one.ecc_errors or 0) + int(value) * is_last
-                elif what == "up" and one.id == device:
-                    one.up_seconds += seconds
-                    one.xids = one.xids or (0 if one.tags.get("vendor") != "amd" else None)
-                elif one.id == device:
-                    one.util = util = min(max(value, 0.0), 100.0) * share.of_work
-                    one.busy_seconds += util * seconds / 100
-                    one.idle_seconds += seconds * (util < self._idle_below)
+                    holding.throttled_seconds = (holding.throttled_seconds or 0.0) + value * seconds
+                elif what == "ecc":
+                    # The errors' exact time is unknown, so they go to the last jobs on the GPU.
+                    errors = int(value) if share.until_us == last_us else 0
+                    holding.ecc_errors = (holding.ecc_errors or 0) + errors
+                elif what == "up" and holding.id == device:
+                    holding.up_seconds += seconds
+                    if not holding.xids:  # AMD GPUs have no Xids, so theirs stay unmeasured.
+                        holding.xids = None if holding.tags.get("vendor") == "amd" else 0
+                elif holding.id == device:
+                    holding.util = util = min(max(value, 0.0), 100.0) * share.of_work
+                    holding.busy_seconds += util * seconds / 100
+                    if util < self._idle_below:
+                        holding.idle_seconds += seconds
                     level = round(util)
-                    one.util_us[level] = one.util_us.get(level, 0) + share.until_us - share.since_us
+                    span_us = share.until_us - share.since_us
+                    holding.util_us[level] = holding.util_us.get(level, 0) + span_us
 
     def _note_levels(self, claims: list[Claim], sample: Record) -> None:
+        """Note a sample's memory figures in its device's holdings. These need no interval."""
         device, values = sample.tags["id"], sample.values
-        own = [(j, one) for j, one in claims if one.id == device and j.holds(one, sample.time_us)]
-        for job, one in own:
+        holders = [
+            (job, holding)
+            for job, holding in claims
+            if holding.id == device and job.holds(holding, sample.time_us)
+        ]
+        for job, holding in holders:
             used = values.get("memory_used_bytes")
-            if len(own) > 1:  # the device's figure is no one job's
+            if len(holders) > 1:  # The device's figure includes the other jobs' memory.
                 used = self.processes.memory(job.id, device, sample.time_us)
             if isinstance(used, int):
-                one.memory_peak = max(one.memory_peak or 0, used)
+                holding.memory_peak = max(holding.memory_peak or 0, used)
             if isinstance(total := values.get("memory_total_bytes"), int):
-                one.memory_total = total
+                holding.memory_total = total
             if values.get("up") == 0:
-                one.util = None
+                holding.util = None
 
 
 def _add_time(holding: DeviceUsage, share: Share) -> None:
+    """Add a share's time to a holding's `gpu_seconds` and `shared_seconds`."""
     holding.gpu_seconds += share.seconds * share.of_gpu
     holding.shared_seconds += share.seconds * share.shared

@@ -1,14 +1,17 @@
-"""The `job_start` and `job_stop` events: the one way in which a job becomes known."""
+"""Builds the `job_start` and `job_stop` events, which are the only way that jobs become known."""
 
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from gpustream.events import info_event
+from gpustream.events import JOB_START, JOB_STOP, info_event
 from gpustream.records import Record, Value
 
 LONGEST_NAME = 1024
+"""A job's id, its user and a device's name can each have at most this many characters."""
 Origin = Literal["command", "cgroup", "folder", "kubelet"]
+"""An origin says how a job became known. `command` includes the schedulers' hooks."""
 FINDERS: tuple[Origin, ...] = ("cgroup", "folder", "kubelet")
+"""These are the origins of the jobs that the `jobs` source finds."""
 StopReason = Literal["stopped", "vanished", "step_ended", "abandoned", "reboot", "interrupted"]
 UNCOUNTED = "jobs_uncounted"
 
@@ -23,6 +26,9 @@ _STOP_MESSAGES: dict[StopReason, str] = {
 
 
 def job_tags(host: str, job_id: str, about: Mapping[str, str]) -> dict[str, str]:
+    """Return the tags of a job's records. `about` holds tags such as `user`; empty ones are left
+    out.
+    """
     tags = {"host": host, "entity": "job", "id": job_id, "job_id": job_id}
     return tags | {tag: text for tag, text in about.items() if text}
 
@@ -35,10 +41,15 @@ def job_start(
     attempt: int | None = None,
     is_exclusive: bool = False,
 ) -> Record:
-    """If it `is_exclusive`, its scheduler gives a device to one job at a time."""
+    """Return a `job_start` event.
+
+    `is_exclusive` means that the job's scheduler gives a device to one job at a time, so any
+    earlier job on these devices must be over.
+    """
     values: dict[str, Value] = {"origin": origin, "devices": ",".join(devices)}
-    values |= {"exclusive": 1} if is_exclusive else {}
-    return _notice("job_start", "has started", time_us, tags, values, attempt)
+    if is_exclusive:
+        values["exclusive"] = 1
+    return _job_event(JOB_START, "has started", time_us, tags, values, attempt)
 
 
 def job_stop(
@@ -55,26 +66,26 @@ def job_stop(
     """
     reason = reason or ("stopped" if is_final else "vanished")
     values: dict[str, Value] = {"origin": origin, "reason": reason}
-    return _notice("job_stop", _STOP_MESSAGES[reason], time_us, tags, values, attempt)
+    return _job_event(JOB_STOP, _STOP_MESSAGES[reason], time_us, tags, values, attempt)
 
 
 def jobs_uncounted(time_us: int, host: str, message: str) -> Record:
     """Return the event that says that jobs are missing from the totals.
 
-    It is on one series, whatever jobs it is about, so that a flood of them is one alert.
+    All such events of a host are on one series, so that many uncounted jobs raise only one alert.
     """
     tags = {"host": host, "entity": "job", "id": "uncounted"}
     tags |= {"event": UNCOUNTED, "severity": "warning"}
     return Record("event", time_us, tags, {"message": message, "action": "none", "count": 1})
 
 
-def _notice(
+def _job_event(
     name: str,
-    news: str,
+    what_happened: str,
     time_us: int,
     tags: dict[str, str],
     more: dict[str, Value],
     attempt: int | None,
 ) -> Record:
     more = more if attempt is None else more | {"attempt": attempt}
-    return info_event(time_us, name, tags, f"the job {news}", more)
+    return info_event(time_us, name, tags, f"the job {what_happened}", more)

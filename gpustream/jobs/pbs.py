@@ -1,7 +1,8 @@
-"""Tells that a PBS job's cgroup and its hook speak of the same job.
+"""Recognises that a PBS cgroup and a PBS hook's request are about the same job.
 
-The hook knows a job as `123.server`, or `123[4].server` in an array. On cgroup v2 its cgroup has
-only the number, at times with a suffix such as `.2` whose meaning PBS does not document.
+The hook knows a job as `123.server`, or as `123[4].server` in an array. On cgroup v2 the job's
+cgroup has only the number, sometimes with a suffix such as `.2` whose meaning PBS does not
+document.
 """
 
 import re
@@ -26,7 +27,8 @@ def same_job_by_other_id(job_id: str, devices: list[str], jobs: Iterable[Job]) -
 
 
 def _holds(job: Job, devices: list[str]) -> bool:
+    """Return whether the job has, or was given, any of the named devices."""
     return any(
-        name in job.wanted or any(names_device(name, one.tags) for one in job.holdings)
+        name in job.wanted or any(names_device(name, holding.tags) for holding in job.holdings)
         for name in devices
     )

@@ -1,4 +1,9 @@
-"""Divides a GPU among the jobs that hold it, or slices of it."""
+"""Divides a span of a GPU's time among the jobs that hold the GPU or its slices.
+
+Shares change whenever a job starts or stops, which can happen many times within one span. So for
+each device, `_integrals` adds up over time what one job on it would be charged. A job's share is
+then the difference between those running sums at the end and at the start of its part of the span.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,46 +13,57 @@ from typing import NamedTuple
 from gpustream.jobs.totals import DeviceUsage, Job
 
 Claim = tuple[Job, DeviceUsage]
+"""A claim is a job together with its holding on one device."""
 _Sums = tuple[float, ...]
 
 
 class Share(NamedTuple):
-    """A holding's part of a span of time. The fractions are means over that part."""
+    """This is one holding's part of a span of time. Each fraction is a mean over that part."""
 
     holding: DeviceUsage
     since_us: int
     until_us: int
     of_gpu: float
-    """By what the job was given."""
+    """This is the job's fraction of the whole GPU, by the size of its device and the jobs on
+    that."""
     of_work: float
-    """Of its device's work: by the jobs' own processes if that is known, else equal."""
+    """This is the job's fraction of its device's utilisation. It follows the use by the jobs'
+    processes if that is known, and is otherwise equal for each job."""
     of_energy: float
+    """This is the job's fraction of the whole GPU's energy: `of_work`, scaled by the device's
+    size."""
     shared: float
-    """How much of the time another job held the same device."""
+    """This is the fraction of the time in which another job held the same device."""
 
     @property
     def seconds(self) -> float:
+        """This is the length of the holding's part of the span."""
         return (self.until_us - self.since_us) / 1e6
 
 
-class _Device:
+class _DeviceIntegrals:
     """This accumulates, over time, the share of a device that is charged to one job."""
 
     def __init__(self) -> None:
-        self.holders = self.working = 0
+        self.holders = 0
+        self.working = 0
+        """This counts the jobs on the device whose processes use it."""
         self.load = 0.0
         self.sums: _Sums = (0.0,) * 6
 
     def add_holder(self, load: float, sign: int) -> None:
+        """Count a job with this load in if `sign` is 1, or out if it is -1."""
         self.holders += sign
-        self.working += sign * (load > 0)
+        if load > 0:
+            self.working += sign
         self.load = self.load + sign * load if self.working else 0.0
 
     def pass_time(self, span_us: int, size: float) -> None:
+        """Add a span in which no job came or went. `size` is the device's fraction of its GPU."""
         equal = span_us / self.holders
-        by_head, by_load = (0.0, span_us / self.load) if self.load > 0 else (equal, 0.0)
-        shared = span_us * (self.holders > 1)
-        gains = size * equal, by_head, by_load, size * by_head, size * by_load, shared
+        equally, by_load = (0.0, span_us / self.load) if self.load > 0 else (equal, 0.0)
+        shared = span_us if self.holders > 1 else 0
+        gains = size * equal, equally, by_load, size * equally, size * by_load, shared
         self.sums = tuple(map(add, self.sums, gains))
 
 
@@ -58,13 +74,14 @@ def shares(
     fractions: Mapping[str, float],
     loads: Mapping[tuple[str, str], float],
 ) -> list[Share]:
-    """Return one share for each holding that has any of the span. They never exceed the whole.
+    """Return a share for each holding that overlaps the span. The shares never exceed the whole
+    GPU.
 
-    With no `since_us`, each holding's span begins where its time was last counted. `fractions` has
-    the size of each slice, and `loads` what each job does on each device.
+    With no `since_us`, each holding's span begins where its time was last counted. `fractions`
+    gives the size of each slice, and `loads` each job's utilisation of each device.
 
-    It makes one pass over the moments at which a job comes or goes, so its cost does not grow with
-    the square of their number.
+    This makes one pass over the moments at which a job starts or stops, so its cost does not grow
+    with the square of the number of jobs.
     """
     parts = []
     for job, holding in claims:
@@ -73,22 +90,26 @@ def shares(
             parts.append((job, holding, start, end))
     if not parts:
         return []
-    if len(claims) == 1 and not fractions:  # nearly always
+    if len(claims) == 1 and not fractions:  # This is by far the commonest case.
         return [Share(*parts[0][1:], 1.0, 1.0, 1.0, 0.0)]
-    wanted = [(one.id, at) for _, one, start, end in parts for at in (start, end)]
+    wanted = [(holding.id, at) for _, holding, start, end in parts for at in (start, end)]
     sums = _integrals(claims, wanted, fractions, loads)
     found = []
-    for job, one, start, end in parts:
-        means = (gain / (end - start) for gain in map(sub, sums[one.id, end], sums[one.id, start]))
-        of_gpu, by_head, by_load, energy_by_head, energy_by_load, shared = means
-        load = _load(job, one, loads)
-        of_work, of_energy = by_head + load * by_load, energy_by_head + load * energy_by_load
-        found.append(Share(one, start, end, of_gpu, of_work, of_energy, shared))
+    for job, holding, start, end in parts:
+        means = (
+            gain / (end - start)
+            for gain in map(sub, sums[holding.id, end], sums[holding.id, start])
+        )
+        of_gpu, equally, by_load, energy_equally, energy_by_load, shared = means
+        load = _load(job, holding, loads)
+        of_work, of_energy = equally + load * by_load, energy_equally + load * energy_by_load
+        found.append(Share(holding, start, end, of_gpu, of_work, of_energy, shared))
     return found
 
 
 def _load(job: Job, holding: DeviceUsage, loads: Mapping[tuple[str, str], float]) -> float:
-    # Rounded, since a vanishing load would swamp the precision of the integrals.
+    """Return how much the job's processes use the holding's device, or 0 if that is unknown."""
+    # The load is rounded, since dividing by a tiny one would ruin the precision of the integrals.
     return round(max(loads.get((job.id, holding.id), 0.0), 0.0), 3) if loads else 0.0
 
 
@@ -98,18 +119,21 @@ def _integrals(
     fractions: Mapping[str, float],
     loads: Mapping[tuple[str, str], float],
 ) -> dict[tuple[str, int], _Sums]:
-    """Return the integrals of each wanted device at each wanted time."""
+    """Return the running sums of `_DeviceIntegrals` for each wanted pair of device id and time."""
     first_us, last_us = min(at for _, at in wanted), max(at for _, at in wanted)
     changes: dict[int, list[tuple[str, float, int]]] = defaultdict(list)
-    for job, one in claims:
-        start, end = max(first_us, one.since_us), min(last_us, job.stop_us or last_us)
+    for job, holding in claims:
+        start, end = max(first_us, holding.since_us), min(last_us, job.stop_us or last_us)
         if start < end:
-            changes[start].append((one.id, load := _load(job, one, loads), 1))
-            changes[end].append((one.id, load, -1))
-    gpu, sums, then_us = claims[0][1].gpu, {}, first_us
-    devices: dict[str, _Device] = defaultdict(_Device)
+            changes[start].append((holding.id, load := _load(job, holding, loads), 1))
+            changes[end].append((holding.id, load, -1))
+    gpu = claims[0][1].gpu
+    sums = {}
+    then_us = first_us
+    devices: dict[str, _DeviceIntegrals] = defaultdict(_DeviceIntegrals)
     for at in sorted({*changes, *(at for _, at in wanted)}):
         held = {name: device for name, device in devices.items() if device.holders}
+        # A job that holds the whole GPU gets what the jobs on its slices leave over.
         left = max(1 - sum(fractions.get(name, 0.0) for name in held), 0.0)
         for name, device in held.items():
             device.pass_time(at - then_us, left if name == gpu else fractions.get(name, 0.0))

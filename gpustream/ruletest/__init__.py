@@ -1,1 +1,1 @@
-"""Rule tests: what `gpustream test` reads and runs."""
+"""Reads and runs the rule tests of `gpustream test`."""

@@ -1,4 +1,4 @@
-"""A file of rule tests, as it is written."""
+"""Defines the format of a file of rule tests, and loads one."""
 
 import dataclasses
 from pathlib import Path
@@ -19,7 +19,8 @@ MOST_SAMPLES = 1_000_000
 _KINDS = ("values", "log", "event", "log_file", "recording")
 
 
-def _file(path: Path) -> Path:
+def _readable_file(path: Path) -> Path:
+    """Return the path if its file can be opened, and otherwise raise ValueError."""
     try:
         path.open("rb").close()
     except OSError as error:
@@ -27,20 +28,26 @@ def _file(path: Path) -> Path:
     return path
 
 
-def _gpu(index: int) -> int:
+def _gpu_index(index: int) -> int:
+    """Return the index if a test GPU can have it, and otherwise raise ValueError."""
     if not 0 <= index < 1024:
         raise ValueError("a GPU is an index from 0 to 1023")
     return index
 
 
-File = Annotated[Path, _file]
+File = Annotated[Path, _readable_file]
 
 
 class Input(Options):
+    """This is one entry of a test's `input`: samples, log lines, an event, or a file's records.
+
+    It is given at `at`, and again at each `every` until `to`.
+    """
+
     at: Duration = 0.0
     to: Duration | None = None
     every: Span = 1.0
-    gpu: Annotated[tuple[Annotated[int, _gpu], ...], not_empty] | None = None
+    gpu: Annotated[tuple[Annotated[int, _gpu_index], ...], not_empty] | None = None
     tags: dict[str, str] = dataclasses.field(default_factory=dict)
     values: Annotated[dict[str, int | float], not_empty] | None = None
     log: Annotated[tuple[str, ...], not_empty] | None = None
@@ -67,24 +74,28 @@ class Input(Options):
 
     @property
     def repeats(self) -> int:
+        """This is the number of times that the input is given."""
         return int(((self.to or self.at) - self.at) / self.every + 1e-9) + 1
 
     def typed_values(self) -> dict[str, Value]:
+        """Return `values` under the fields' standard names and types, with `up`, or raise
+        OptionError.
+        """
         typed: dict[str, Value] = {"up": 1}
         for name, value in (self.values or {}).items():
             if (found := lookup.find(name)) and found[1] and found[1].unit:
                 raise OptionError(
                     f"that name has another unit; use {found[0].name}", "values", name
                 )
-            kind = lookup.value_type(own := lookup.canonical(name))
+            kind = lookup.value_type(standard_name := lookup.canonical(name))
             if kind is int and value != int(value):
                 raise OptionError("must be a whole number", "values", name)
-            typed[own] = kind(value) if kind else value
+            typed[standard_name] = kind(value) if kind else value
         return typed
 
 
 class Expected(Options):
-    """What is left out is not compared."""
+    """This describes an alert that a test expects. An option that is left out is not compared."""
 
     rule: str | None = None
     state: Literal["firing", "resolved"] = "firing"
@@ -103,23 +114,27 @@ class Expected(Options):
 
 
 class Case(Options):
+    """This is one test: its input, and every alert that the input should cause."""
+
     name: str
     input: Annotated[tuple[Input, ...], not_empty]
     until: Duration | None = None
     expect: tuple[Expected, ...]
 
     def __post_init__(self) -> None:
-        if sum(one.repeats * len(one.gpu or [0]) for one in self.input) > MOST_SAMPLES:
+        if sum(entry.repeats * len(entry.gpu or [0]) for entry in self.input) > MOST_SAMPLES:
             raise OptionError(f"a test can make at most {MOST_SAMPLES:,} records", "input")
 
 
 class Suite(Options):
+    """This is a whole test file: the pipeline to test, and the tests."""
+
     pipeline: File
     tests: Annotated[tuple[Case, ...], not_empty]
 
 
 def load(path: Path) -> Suite:
-    """Raises BadPipeline."""
+    """Read and check a test file. Raise BadPipeline with all of its problems."""
     problems: list[Problem] = []
     root = loader.mapping(loader.read(path), path, problems, "`pipeline` and `tests`")
     if "sources" in root.items:

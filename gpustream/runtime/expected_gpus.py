@@ -1,12 +1,12 @@
 """Works out which GPUs a machine should have, and which of them its driver does not list.
 
-Two things say that a GPU should be there: the machine had it before, or it is on the PCI bus. Both
+There are two reasons to expect a GPU: the machine had it before, or it is on the PCI bus. Both can
 mislead in ordinary cases, so each has limits:
 
-- What is remembered is dropped when the machine is another one, such as a resized cloud machine,
-  and when the pipeline or its container asks for other GPUs.
+- The remembered GPUs are forgotten if the machine has changed, as when a cloud machine is resized,
+  or if the pipeline or its container now asks for other GPUs.
 - A container sees its host's whole bus, so the bus counts only where the agent is meant to see
-  every GPU. It counts only for GPUs of a model that the driver lists too, which leaves out a
+  every GPU. Even then it counts only for models that the driver also lists, which leaves out a
   display adapter.
 - A GPU that has been handed to another driver, such as vfio-pci, is not expected.
 """
@@ -20,7 +20,7 @@ from gpustream.drivers import pci
 from gpustream.drivers.inventory import has_uuid
 from gpustream.drivers.protocol import Tags
 
-# By gpustream's driver: the vendor's PCI id, its kernel driver, and its tag.
+# This maps each of gpustream's drivers to the vendor's PCI id, kernel driver and `vendor` tag.
 VENDORS = {"nvml": (pci.NVIDIA, "nvidia", "nvidia"), "amdsmi": (pci.AMD, "amdgpu", "amd")}
 
 _VISIBILITY_VARIABLES = (
@@ -30,26 +30,28 @@ _VISIBILITY_VARIABLES = (
 
 
 class Difference(NamedTuple):
+    """This lists the expected GPUs that a driver no longer lists."""
+
     missing: list[Tags]
+    """These GPUs should still be there, so their absence is a fault."""
     forgotten: list[Tags]
-    """Those that were expected and are not any more, as others have taken their places."""
+    """These GPUs are no longer expected, because they were replaced or handed to another driver."""
 
 
 def machine_identity() -> dict[str, str]:
-    """Return what can be read of the facts that tell this machine, and its size, from others."""
+    """Return the DMI facts that identify this machine and its size, as far as they can be read."""
     identity = {}
-    for name in ("product_uuid", "product_name"):  # a cloud puts the instance type in the name
+    for name in ("product_uuid", "product_name"):  # A cloud puts the instance type in the name.
+        path = node.sysfs() / "class/dmi/id" / name
         try:
-            identity[name] = (
-                (node.sysfs() / "class/dmi/id" / name).read_text(errors="replace").strip()
-            )
+            identity[name] = path.read_text(errors="replace").strip()
         except OSError:
             continue
     return identity
 
 
 def visible_devices() -> dict[str, str]:
-    """Return the variables by which a container or a job was given its GPUs."""
+    """Return the environment variables through which a container or a job was given its GPUs."""
     return {name: os.environ[name] for name in _VISIBILITY_VARIABLES if name in os.environ}
 
 
@@ -63,34 +65,39 @@ def compare(driver: str, expected: list[Tags], listed: list[Tags]) -> Difference
     # A cloud machine that was stopped comes back on other hardware, perhaps with fewer GPUs.
     if listed and len(newcomers) == len(listed) and all(map(has_uuid, listed)):
         return Difference([], absent)
-    handed_over = {one.address for one in _on_the_bus(driver) if _is_handed_over(driver, one)}
+    handed_over = {
+        device.address for device in _on_the_bus(driver) if _is_handed_over(driver, device)
+    }
     new_places = {gpu.get("pci") for gpu in newcomers}
     candidates = [gpu for gpu in absent if gpu.get("pci") not in handed_over]
-    # Each newcomer replaces one GPU: that at its own address, if there was one.
+    # Each new GPU replaces one absent GPU, by preference the one that had the same address.
     candidates.sort(key=lambda gpu: gpu.get("pci", "") not in new_places)
     missing = candidates[len(newcomers) :]
     return Difference(missing, [gpu for gpu in absent if gpu not in missing])
 
 
 def unlisted_on_the_bus(driver: str, listed: list[Tags], known: Collection[str]) -> list[Tags]:
-    """Return the GPUs on the bus that the driver should list and does not, but for `known` ones."""
+    """Return the GPUs on the bus that the driver should list but does not.
+
+    GPUs whose addresses are in `known` are left out.
+    """
     if not _sees_every_gpu(driver) or any("pci" not in gpu for gpu in listed):
         return []
     # A partition or an audio device is another function at the same address.
     places = {gpu["pci"][:-1] for gpu in listed}
     on_the_bus = _on_the_bus(driver)
-    models = {one.device_id for one in on_the_bus if one.address[:-1] in places}
+    models = {device.device_id for device in on_the_bus if device.address[:-1] in places}
     return [
-        {"entity": "gpu", "id": one.address, "vendor": VENDORS[driver][2], "pci": one.address}
-        for one in on_the_bus
-        if one.device_id in models and not _is_handed_over(driver, one)
-        if one.address[:-1] not in places and one.address not in known
+        {"entity": "gpu", "id": device.address, "vendor": VENDORS[driver][2], "pci": device.address}
+        for device in on_the_bus
+        if device.device_id in models and not _is_handed_over(driver, device)
+        if device.address[:-1] not in places and device.address not in known
     ]
 
 
 def addresses_on_the_bus(driver: str) -> set[str]:
-    """Return the addresses of the GPUs that are this driver's to list."""
-    return {one.address for one in _on_the_bus(driver) if not _is_handed_over(driver, one)}
+    """Return the PCI addresses of the GPUs that this driver ought to list."""
+    return {device.address for device in _on_the_bus(driver) if not _is_handed_over(driver, device)}
 
 
 def are_all_handed_over(driver: str) -> bool:
@@ -99,17 +106,22 @@ def are_all_handed_over(driver: str) -> bool:
 
 
 def _on_the_bus(driver: str) -> list[pci.PciDevice]:
-    return (
-        [one for one in pci.gpus() if one.vendor == VENDORS[driver][0]] if driver in VENDORS else []
-    )
+    """Return the GPUs on the PCI bus that are of this driver's vendor."""
+    if driver not in VENDORS:
+        return []
+    return [device for device in pci.gpus() if device.vendor == VENDORS[driver][0]]
 
 
 def _is_handed_over(driver: str, device: pci.PciDevice) -> bool:
-    """A GPU with no driver at all has failed its probe, unless someone has set it aside."""
+    """Return whether a GPU is bound to another kernel driver, or is reserved for one.
+
+    A GPU that has no driver and is not reserved has failed its probe, so it is still expected.
+    """
     return device.is_reserved or device.driver not in (None, VENDORS[driver][1])
 
 
 def _sees_every_gpu(driver: str) -> bool:
+    """Return whether the agent is meant to see all of the machine's GPUs of this vendor."""
     given = os.environ.get("NVIDIA_VISIBLE_DEVICES" if driver == "nvml" else "AMD_VISIBLE_DEVICES")
     if given is not None:
         return given == "all"

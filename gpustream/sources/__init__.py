@@ -1,1 +1,1 @@
-"""Where records come from."""
+"""Holds the sources, which bring records into a pipeline."""

@@ -1,4 +1,4 @@
-"""The `internal` source: the figures of `gpustream status`, as samples."""
+"""Implements the `internal` source, which emits the figures of `gpustream status` as samples."""
 
 from typing import Annotated
 
@@ -12,11 +12,15 @@ from gpustream.units import format_duration
 
 
 class InternalOptions(SourceOptions):
+    """These are the options of the `internal` source."""
+
     interval: Annotated[Duration, between(0.1, 86400, format_duration)] = 10.0
-    """Between samples."""
+    """The time between two samples."""
 
 
 class InternalSource(Source):
+    """This samples the agent's own metrics at a fixed interval, and skips any missed ticks."""
+
     options: InternalOptions
     traits = SourceTraits(is_auxiliary=True)
 
@@ -30,7 +34,8 @@ class InternalSource(Source):
         return False
 
     async def open(self, context: SourceContext) -> None:
-        self._self_metrics, self._due = services_of(context).self_metrics, anyio.current_time()
+        self._self_metrics = services_of(context).self_metrics
+        self._due = anyio.current_time()
 
     async def read(self) -> Batch:
         await anyio.sleep_until(self._due)

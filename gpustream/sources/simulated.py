@@ -1,4 +1,4 @@
-"""The `simulated` source: made-up GPUs, for demos and for rehearsing alerts."""
+"""Implements the `simulated` source, which makes up GPUs for demos and for rehearsing alerts."""
 
 import math
 from dataclasses import field
@@ -15,22 +15,24 @@ from gpustream.sources.services import SourceTraits
 
 
 class Fault(Options):
+    """This schedules one fault, or a burst of them, on a simulated GPU."""
+
     at: Duration = 0.0
-    """How long after the start."""
+    """The time from the source's start until the fault."""
     gpu: Annotated[int, between(0)] = 0
-    """The GPU's index."""
+    """The index of the GPU that has the fault."""
     xid: Annotated[int, between(1, 999)] | None = None
-    """An event with this code. After 79 the GPU is also lost."""
+    """The code of an Xid event to emit. After Xid 79 the GPU is also lost."""
     lost: bool | Span = False
-    """The GPU gives `up: 0`, for good or for this long."""
+    """Whether the GPU reports `up: 0`. Give `true` to lose it for good, or a duration."""
     hang: bool | Span = False
-    """Reads of the GPU block, for good or for this long."""
+    """Whether reads of the GPU block. Give `true` to hang it for good, or a duration."""
     ecc: Annotated[int, between(0, 10**9)] | bool = 0
-    """`ecc_uncorrectable_errors` rises by this many."""
+    """The number of errors to add to `ecc_uncorrectable_errors`."""
     count: Annotated[int, between(1, 1000)] = 1
-    """How many times it happens, for a burst."""
+    """The number of times that the fault happens."""
     every: Span = 0.1
-    """Between two of those."""
+    """The time between two repeats of the fault."""
 
     def __post_init__(self) -> None:
         if not (self.xid or self.lost or self.hang or self.ecc):
@@ -38,18 +40,22 @@ class Fault(Options):
 
 
 class SimulatedOptions(GpuOptions):
+    """These are the options of the `simulated` source."""
+
     count: Annotated[int, between(1, 1024)] = 8
-    """How many GPUs."""
+    """The number of GPUs."""
     vendor: Literal["nvidia", "amd"] = "nvidia"
-    """Decides the model and the fields it has. Each GPU has links and one process."""
+    """The GPUs' vendor, which decides their model and their fields. Each GPU has links and one
+    process."""
     seed: int = 0
-    """With the time since the start, it fixes every value."""
+    """The random seed. The same seed gives the same values at the same time since the start."""
     values: dict[str, int | float] = field(default_factory=dict)
-    """Fields pinned to a number. Energy still integrates power."""
+    """The fields to pin to a constant, with their numbers. Energy is still the integral of
+    power."""
     faults: tuple[Fault, ...] = ()
-    """Each needs one of `xid`, `lost`, `hang` and `ecc`."""
+    """The faults to inject. Each needs one of `xid`, `lost`, `hang` and `ecc`."""
     duration: Span | None = None
-    """The source ends after this long. Default: no end."""
+    """The time after which the source ends. Default: it never ends."""
 
     def __post_init__(self) -> None:
         self.pinned()
@@ -58,6 +64,7 @@ class SimulatedOptions(GpuOptions):
                 raise OptionError(f"the GPUs are 0 to {self.count - 1}", "faults", number, "gpu")
 
     def pinned(self) -> dict[str, Value]:
+        """Return `values` under the fields' standard names and types, or raise OptionError."""
         pinned: dict[str, Value] = {}
         for name, value in self.values.items():
             if not (found := lookup.find(name)):
@@ -76,6 +83,8 @@ class SimulatedOptions(GpuOptions):
 
 
 class SimulatedSource(GpuSource):
+    """This polls simulated GPUs, through the same driver process and watches as real ones."""
+
     options: SimulatedOptions
     driver = "simulated"
     traits = SourceTraits(is_simulated=True)
@@ -110,4 +119,5 @@ class SimulatedSource(GpuSource):
 
 
 def _seconds(lasting: bool | float) -> float:
+    """Return how long a fault lasts: forever for True, no time for False, or the given seconds."""
     return math.inf if lasting is True else float(lasting)

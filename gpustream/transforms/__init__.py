@@ -1,1 +1,4 @@
-"""What is done to records on their way. No I/O and no clock: only record time."""
+"""Holds the transforms, which change, add or drop records on their way to the sinks.
+
+A transform does no I/O and reads no clock. It knows the time only from its records.
+"""

@@ -1,4 +1,9 @@
-"""The `aggregate` transform: one sample per series and window of time."""
+"""Implements the `aggregate` transform, which emits one sample for each series and window of time.
+
+Windows are aligned to multiples of `every` since 1970, and a window's sample has the time of its
+end. A window closes when its series has a sample in a later window, or when its host's time is a
+few seconds past its end.
+"""
 
 import logging
 from typing import Any
@@ -6,6 +11,7 @@ from typing import Any
 import msgspec
 
 from gpustream.component import Check
+from gpustream.events import CLOCK_STEP, clock_step_of
 from gpustream.fields.catalog import CATALOG
 from gpustream.fields.lookup import FieldName
 from gpustream.options import Span
@@ -16,18 +22,22 @@ from gpustream.units import microseconds
 
 logger = logging.getLogger(__name__)
 
-# How far another series may run ahead before a window that has gone quiet is closed.
+# If a series has gone quiet, its window closes once its host's time is this far past the end.
 _GRACE_US = 5_000_000
 
 
 class AggregateOptions(TransformOptions):
+    """These are the options of the `aggregate` transform."""
+
     every: Span
     """The length of a window."""
     extremes: tuple[FieldName, ...] = ()
-    """Fields that also get `<field>_min` and `<field>_max`."""
+    """The fields that also get `<field>_min` and `<field>_max`."""
 
 
 class _Summary(msgspec.Struct, array_like=True, gc=False):
+    """This sums up one field in one window. It is saved as an array, so keep the order below."""
+
     time_us: int
     count: int
     value: Value
@@ -36,13 +46,17 @@ class _Summary(msgspec.Struct, array_like=True, gc=False):
 
 
 class _Window(msgspec.Struct, array_like=True):
+    """This is the latest window of a series. It is saved as an array, so keep the order below."""
+
     end_us: int = 0
     tags: dict[str, str] = {}
     fields: dict[str, _Summary] = {}
-    """Empty once the window has been given out."""
+    """This maps each field to its summary. It is empty once the window has been emitted."""
 
 
 class Aggregate(Transform):
+    """This replaces the samples of each window with one sample, and passes other records on."""
+
     options: AggregateOptions
     stored_as = "Aggregate"
     lag_us = _GRACE_US
@@ -55,7 +69,8 @@ class Aggregate(Transform):
         self._deadlines: Deadlines[Series] = Deadlines()
 
     def check(self, check: Check) -> None:
-        # A window is stamped at its end, which the second would count to the next window.
+        # A window's sample has the time of its end, so a second `aggregate` would count it in the
+        # next window.
         if check.is_aggregated:
             check.error("these samples are aggregated already; give each sink its own")
         check.is_aggregated = True
@@ -70,7 +85,7 @@ class Aggregate(Transform):
         output = []
         for record in records:
             if record.kind != "sample":
-                if record.tags.get("event") == "clock_step":
+                if record.tags.get("event") == CLOCK_STEP:
                     output += self._follow_clock(record)
                 output.append(record)
                 continue
@@ -99,7 +114,7 @@ class Aggregate(Transform):
         for deadline_us, series in self._deadlines.take(host, time_us):
             if (window := self._windows.get(series)) and window.end_us + _GRACE_US == deadline_us:
                 output += self._close(window)
-                if "parent" in window.tags:  # such as a process, which may never come back
+                if "parent" in window.tags:  # A part, such as a process, may never come back.
                     self._windows.remove(series)
         return output
 
@@ -107,12 +122,14 @@ class Aggregate(Transform):
         if self.left_out > 1:
             logger.warning("%s: %d late samples were left out", self.options.name, self.left_out)
         windows = [window for _, window in self._windows.items()]
-        # A later run opens them again rather than leave out the rest of their samples.
+        # The windows are forgotten, so that a later run does not drop the rest of their samples as
+        # late.
         self._windows, self._deadlines = SeriesMap(_Window, _Window), Deadlines()
         return self._close_all(windows)
 
     def suspend(self, time_us: int) -> list[Record]:
-        return self._close_all([one for _, one in self._windows.items() if one.end_us <= time_us])
+        ended = [window for _, window in self._windows.items() if window.end_us <= time_us]
+        return self._close_all(ended)
 
     def forget(self, host: str) -> None:
         self._windows.forget(host)
@@ -126,30 +143,39 @@ class Aggregate(Transform):
         is_resized = snapshot.get("every_us", self._every_us) != self._every_us
         for series, window in self._windows.items():
             if is_resized and window.fields:
-                window.end_us = self._end_of(max(one.time_us for one in window.fields.values()))
+                window.end_us = self._end_of(
+                    max(summary.time_us for summary in window.fields.values())
+                )
             self._deadlines.add(series[0], window.end_us + _GRACE_US, series)
 
     def _end_of(self, time_us: int) -> int:
+        """Return the end of the window that contains this time."""
         return (time_us // self._every_us + 1) * self._every_us
 
     def _follow_clock(self, step: Record) -> list[Record]:
-        """After a small step the windows stay open, or each would be given out twice."""
-        host, step_us = step.tags["host"], step.values.get("step_us")
+        """Handle a `clock_step` event, and return the samples of the windows that it closes.
+
+        A step shorter than a window closes none, since each would then be emitted twice.
+        """
+        host, step_us = step.tags["host"], clock_step_of(step)
         windows = self._windows.of(host)
-        if isinstance(step_us, int) and abs(step_us) < self._every_us:
-            for summary in (one for window in windows for one in window.fields.values()):
-                summary.time_us += step_us
+        if step_us is not None and abs(step_us) < self._every_us:
+            for window in windows:
+                for summary in window.fields.values():
+                    summary.time_us += step_us
             return []
         self._windows.forget(host)
         return self._close_all(windows)
 
     def _note_late(self, series: Series) -> None:
+        """Count a sample that came after its window had closed, and log the first such sample."""
         self.left_out += 1
         if self.left_out == 1:
             message = "%s: leaving out samples whose window has closed, the first from %s"
             logger.warning(message, self.options.name, " ".join(series))
 
     def _add(self, window: _Window, sample: Record) -> None:
+        """Add a sample's values to a window. A value no newer than its field's last is ignored."""
         now = sample.time_us
         for name, value in sample.values.items():
             summary = window.fields.get(name)
@@ -165,11 +191,12 @@ class Aggregate(Transform):
                     summary.most = max(summary.most, value)
 
     def _close_all(self, windows: list[_Window]) -> list[Record]:
-        return [
-            r for window in sorted(windows, key=lambda w: w.end_us) for r in self._close(window)
-        ]
+        """Close the windows in the order of their ends, and return their samples."""
+        in_order = sorted(windows, key=lambda window: window.end_us)
+        return [sample for window in in_order for sample in self._close(window)]
 
     def _close(self, window: _Window) -> list[Record]:
+        """Empty a window, and return its sample in a list, which is empty if it had no values."""
         fields, window.fields = window.fields, {}
         values = {name: summary.value for name, summary in fields.items()}
         for name in self.options.extremes:
@@ -180,7 +207,7 @@ class Aggregate(Transform):
 
 
 def open_windows(saved: dict[str, Any]) -> list[Record]:
-    """Return the samples that a transform's saved state holds, if it is that of an `aggregate`."""
+    """Return a sample for each open window in the saved state of an `aggregate`, else none."""
     if saved["type"] != Aggregate.stored_as or "every_us" not in saved["state"]:
         return []
     aggregate = Aggregate(AggregateOptions(every=saved["state"]["every_us"] / 1e6))
@@ -189,6 +216,11 @@ def open_windows(saved: dict[str, Any]) -> list[Record]:
 
 
 def _combine(name: str, so_far: float, value: float, count: int) -> float:
+    """Return a field's summary after its `count`th value.
+
+    A float gauge is averaged, and a mask's bits are joined. `up` keeps its lowest value, and a
+    minimum or maximum stays one. Any other field, such as a counter, keeps its last value.
+    """
     if name == "up" or name.endswith("_min"):
         return min(so_far, value)
     if name.endswith("_max"):

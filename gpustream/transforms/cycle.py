@@ -1,9 +1,10 @@
-"""The `cycle` transform: whether a workload repeats, and how often."""
+"""Implements the `cycle` transform, which finds whether a workload repeats, and how often."""
 
 from collections import deque
 from typing import Annotated
 
 from gpustream.component import Check
+from gpustream.events import BOOT, CLOCK_STEP
 from gpustream.fields import lookup
 from gpustream.fields.internal import CYCLE_FIELDS
 from gpustream.fields.lookup import FieldName
@@ -17,22 +18,30 @@ from gpustream.transforms.base import Transform, TransformOptions
 from gpustream.units import format_duration, microseconds
 
 MOST_SAMPLES = 20_000
-"""In one series' window. Any that come closer together than that allows are skipped."""
+"""A series' window holds at most this many samples. If they come faster, some are skipped."""
+# The verdict `no_cycle` is given only once the samples span this fraction of the window.
 _FULL_ENOUGH = 0.8
 
 _Length = Annotated[Duration, between(0.1, 30 * 86400, format_duration)]
 
 
 class CycleOptions(TransformOptions):
+    """These are the options of the `cycle` transform."""
+
     field: FieldName = "memory_util_percent"
-    """The one to look at."""
+    """The field in which to look for a cycle."""
     window: _Length = 120.0
-    """How far back. It keeps up to 20,000 samples, and starts empty after a restart."""
+    """The length of history to search. It holds up to 20,000 samples, and is empty after a
+    restart."""
     every: _Length = 30.0
-    """Between verdicts."""
+    """The time between two verdicts."""
 
 
 class Cycle(Transform):
+    """This keeps a window of one field for each series, and adds a verdict to a sample at
+    intervals.
+    """
+
     options: CycleOptions
     stored_as = "Cycle"
 
@@ -57,23 +66,31 @@ class Cycle(Transform):
         return dict.fromkeys(CYCLE_FIELDS, self.options.every)
 
     def process(self, records: list[Record]) -> list[Record]:
-        return [self._extend(r) if r.kind == "sample" else self._note(r) for r in records]
+        return [
+            self._on_sample(r) if r.kind == "sample" else self._on_other_record(r) for r in records
+        ]
 
     def forget(self, host: str) -> None:
         self._windows.forget(host)
 
-    def _note(self, record: Record) -> Record:
-        if record.tags.get("event") in ("boot", "clock_step"):
+    def _on_other_record(self, record: Record) -> Record:
+        """Return a record that is not a sample, after emptying its host's windows if time has
+        jumped.
+        """
+        if record.tags.get("event") in (BOOT, CLOCK_STEP):
             self._windows.forget(record.tags["host"])
         return record
 
-    def _extend(self, sample: Record) -> Record:
+    def _on_sample(self, sample: Record) -> Record:
+        """Add a sample to its series' window, and return it with the cycle fields if a verdict is
+        due.
+        """
         value, now = sample.values.get(self.options.field), sample.time_us
         if value is None or isinstance(value, str):
             return sample
         since_us = now - self._window_us
         if not self._windows.get(series := sample.series):
-            self._windows.prune(series[0], lambda own: not own or own[-1][0] < since_us)
+            self._windows.prune(series[0], lambda kept: not kept or kept[-1][0] < since_us)
         window = self._windows[series]
         if window and now - window[-1][0] < max(self._window_us // MOST_SAMPLES, 1):
             return sample
@@ -85,7 +102,7 @@ class Cycle(Transform):
             return sample
         values = [value for _, value in window]
         found = find_cycle([(at - now) / 1e6 for at, _ in window], values)
-        # A longer cycle may yet show.
+        # While the window is still filling, a longer cycle may yet appear.
         if found.verdict == "no_cycle" and now - window[0][0] < _FULL_ENOUGH * self._window_us:
             found = Finding("too_little_data")
         return sample.with_values(sample.values | cycle_values(found, max(values)))

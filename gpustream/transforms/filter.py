@@ -1,7 +1,7 @@
-"""The `filter` transform: keeps or drops fields, and whole records by their tags.
+"""Implements the `filter` transform, which keeps or drops fields, or whole records by their tags.
 
-A filter must not hide faults by accident. So `up` passes unless it is named, control events always
-pass, and an alert, event or job passes if it lacks the tag being tested.
+A filter must not hide faults by accident. So `up` passes unless `drop` names it, control events
+always pass, and an alert, event or job passes if it lacks the tag being tested.
 """
 
 from collections.abc import Iterable
@@ -21,9 +21,11 @@ from gpustream.wording import hint
 
 
 class Match(Options):
+    """This chooses fields by their names, and records by their tags."""
+
     fields: tuple[FieldName, ...] = ()
-    """Field names, sets or globs. They apply only to samples. `up` is dropped only if `drop` names
-    it exactly."""
+    """The fields to match, as names, sets or globs. They apply only to samples. `up` is dropped
+    only if `drop` names it exactly."""
     tags: dict[str, Annotated[tuple[str, ...], not_empty]] = field(default_factory=dict)
     """A glob, or a list of globs, for each tag. Every tag must match, but `keep` passes an alert,
     event or job that lacks the tag."""
@@ -33,20 +35,26 @@ class Match(Options):
             raise OptionError("needs `fields`, `tags` or both")
 
     def has_tags(self, tags: dict[str, str]) -> bool:
+        """Return whether every tag of the match is among these tags, with a matching value."""
         return all(key in tags and _matches(tags[key], globs) for key, globs in self.tags.items())
 
     def matches_present_tags(self, tags: dict[str, str]) -> bool:
+        """Return whether these tags match, ignoring any tag of the match that they lack."""
         return all(_matches(tags[key], globs) for key, globs in self.tags.items() if key in tags)
 
     def has_field(self, name: str) -> bool:
+        """Return whether the match's `fields` include this field."""
         return _names_field(self.fields, name)
 
 
 class FilterOptions(TransformOptions):
+    """These are the options of the `filter` transform."""
+
     keep: Match | None = None
-    """What alone passes. A filter needs `keep`, `drop` or both."""
+    """The fields and records that pass; all others are dropped. A filter needs `keep`, `drop` or
+    both."""
     drop: Match | None = None
-    """What goes."""
+    """The fields and records to drop."""
 
     def __post_init__(self) -> None:
         if not (self.keep or self.drop):
@@ -54,17 +62,22 @@ class FilterOptions(TransformOptions):
 
 
 class Filter(Transform):
+    """This passes on the records and fields that match `keep` and do not match `drop`."""
+
     options: FilterOptions
     stored_as = "Filter"
     hides_every_gpu: bool | None = None
-    """Whether it has been given samples of GPUs, and has passed none. It is None before any."""
+    """This is true if the filter has been given GPU samples and has passed none of them. It is None
+    until the first comes."""
 
     def check(self, check: Check) -> None:
         for side, match in (("keep", self.options.keep), ("drop", self.options.drop)):
-            for tag in match.tags if match else ():
+            if not match:
+                continue
+            for tag in match.tags:
                 if check.tags and tag not in check.tags:
                     check.warn(f"no such tag; {hint(tag, sorted(check.tags))}", side, "tags", tag)
-            for number, glob in enumerate(match.fields if match else ()):
+            for number, glob in enumerate(match.fields):
                 if check.fields and any(_names_field((glob,), name) for name in check.fields):
                     continue
                 if glob not in SETS and not set("*?[") & set(glob):
@@ -85,20 +98,21 @@ class Filter(Transform):
         return output
 
     def chooses_jobs(self) -> bool:
-        """Return whether it goes by a job's tags, as for a sink that only one user may read."""
+        """Return whether the filter tests a job's tags, as for a sink that is for one user only."""
         matches = filter(None, (self.options.keep, self.options.drop))
         return any(tag in JOB_TAGS for match in matches for tag in match.tags)
 
     def excludes_job(self, tags: dict[str, str]) -> bool:
-        """Return whether the job of these tags is one that it would keep from a sink."""
+        """Return whether the filter would hide the job that has these tags."""
         keep, drop = self.options.keep, self.options.drop
-        own = {tag: text for tag, text in tags.items() if tag in JOB_TAGS}
-        if keep and not keep.matches_present_tags(own):
+        job_tags = {tag: text for tag, text in tags.items() if tag in JOB_TAGS}
+        if keep and not keep.matches_present_tags(job_tags):
             return True
-        is_by_job = drop and not drop.fields and drop.tags.keys() & own.keys()
+        is_by_job = drop and not drop.fields and drop.tags.keys() & job_tags.keys()
         return bool(drop and is_by_job and drop.has_tags(tags))
 
     def _apply(self, record: Record) -> Record | None:
+        """Return the record with only the fields that pass, or None if it is dropped."""
         keep, drop = self.options.keep, self.options.drop
         if record.kind == "event" and record.tags.get("event") in CONTROL_EVENTS:
             return record
@@ -124,6 +138,7 @@ def _is_gpu_sample(record: Record) -> bool:
 
 
 def _passes(name: str, keep: Match | None, drop: Match | None) -> bool:
+    """Return whether a field passes the `fields` of both `keep` and `drop`."""
     if name == "up":
         return not (drop and name in drop.fields)
     is_kept = not (keep and keep.fields) or keep.has_field(name)
@@ -132,6 +147,7 @@ def _passes(name: str, keep: Match | None, drop: Match | None) -> bool:
 
 @lru_cache(maxsize=4096)
 def _names_field(globs: tuple[str, ...], name: str) -> bool:
+    """Return whether any of the globs matches the field, or is the name of a set that holds it."""
     return _matches(name, globs) or any(name in SETS.get(glob, ()) for glob in globs)
 
 

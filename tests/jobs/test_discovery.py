@@ -171,7 +171,7 @@ async def test_a_restarted_kubelet_that_lists_no_pod_of_the_cluster_gives_no_ans
     with kubelet_standin.Kubelet(socket) as kubelet:
         for kubelet.grants, found in (([], None), ([static], None), ([static, plugin], {})):
             assert await finder.look() == found
-        monkeypatch.setattr("gpustream.sources.jobs.kubelet._DOUBT_SECONDS", 0)
+        monkeypatch.setattr("gpustream.sources.jobs.kubelet._RESTART_GRACE_SECONDS", 0)
         kubelet.grants = []
         assert await finder.look() == {}
 

@@ -182,7 +182,7 @@ async def test_a_slow_inbox_is_waited_for_and_a_hung_one_is_not(tmp_path, monkey
         return read_note(path)
 
     monkeypatch.setattr(inbox_module, "_read_note", slowly)
-    monkeypatch.setattr(inbox_module, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(inbox_module, "_STALL_SECONDS", 0.5)
     try:
         assert await inbox_module.JobInbox(tmp_path).read() == []
     finally:

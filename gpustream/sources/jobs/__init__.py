@@ -1,1 +1,1 @@
-"""The `jobs` source, and its ways of finding jobs."""
+"""Holds the `jobs` source, and the finders through which it discovers jobs."""

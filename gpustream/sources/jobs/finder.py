@@ -1,4 +1,4 @@
-"""What a way of finding jobs does."""
+"""Defines the interface of a finder, which lists the running jobs from one kind of evidence."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -9,24 +9,36 @@ from gpustream.jobs.job_events import Origin
 
 
 class FoundJob(msgspec.Struct, omit_defaults=True):
-    """It is stored as the source's position, so a name here is part of the format."""
+    """This is a job that a finder has seen.
+
+    It is saved in the source's position, so its attribute names must not change.
+    """
 
     about: dict[str, str]
+    """These are the job's descriptive tags, such as `scheduler` and `user`."""
     devices: list[str]
     cgroup: str | None = None
-    """A folder that is there for as long as the job is."""
+    """This is the path of the job's cgroup folder, which exists for as long as the job does."""
     is_only_a_step: bool = False
-    """Whether Slurm keeps that folder only while a step runs here, and may make it again."""
+    """This is true if Slurm keeps that folder only while a step runs here, and may create it
+    again."""
     misses: int = 0
+    """This counts the looks in a row that have not found the job."""
     seen_us: int = 0
+    """This is the last time at which the job was known to be running."""
 
 
 class Finder(ABC):
+    """A finder lists the running jobs from one place, such as the kubelet or the cgroups."""
+
     origin: ClassVar[Origin]
 
     @abstractmethod
     async def look(self) -> dict[str, FoundJob] | None:
-        """The jobs of now by their ids; None if that cannot be told. May raise GpustreamError."""
+        """Return the running jobs by id, or None if it cannot be told just now which are running.
+
+        Raise GpustreamError if the place cannot be read.
+        """
 
     async def close(self) -> None:  # noqa: B027 - not every finder has to
-        pass
+        """Release whatever the finder holds."""

@@ -1,4 +1,4 @@
-"""Finds jobs in dcgm-exporter's mapping folder: a file for each GPU, and in it a job a line."""
+"""Finds jobs in dcgm-exporter's mapping folder, where each GPU's file lists one job a line."""
 
 import logging
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 import anyio.to_thread
 
 from gpustream.errors import GpustreamError
-from gpustream.files import small_text
+from gpustream.files import read_small_text
 from gpustream.jobs.job_events import LONGEST_NAME
 from gpustream.sources.jobs.finder import Finder, FoundJob
 
@@ -17,6 +17,8 @@ _DEVICE = re.compile(r"[0-9]{1,6}(\.[0-9]{1,3})?")
 
 
 class FolderFinder(Finder):
+    """This finds the jobs that a scheduler's prolog has written into the mapping folder."""
+
     origin = "folder"
 
     def __init__(self, folder: Path) -> None:
@@ -27,11 +29,12 @@ class FolderFinder(Finder):
         return await anyio.to_thread.run_sync(self._read, abandon_on_cancel=True)
 
     def _read(self) -> dict[str, FoundJob]:
+        """Return the jobs in the folder's files, each with the GPUs whose files list it."""
         try:
             paths = sorted(path for path in self._folder.iterdir() if _DEVICE.fullmatch(path.name))
-        except FileNotFoundError:  # the first prolog may make it
+        except FileNotFoundError:  # The first job's prolog may create the folder.
             if not self._was_missing:
-                logger.warning("%s is not there, so it names no jobs", self._folder)
+                logger.warning("%s does not exist yet, so no jobs are read from it", self._folder)
             self._was_missing = True
             return {}
         except OSError as error:
@@ -44,13 +47,15 @@ class FolderFinder(Finder):
 
 
 def _jobs_in(path: Path) -> list[str]:
+    """Return the job ids that one GPU's file lists."""
     try:
-        text = small_text(path) if path.is_file() else ""
+        text = read_small_text(path) if path.is_file() else ""
     except (OSError, ValueError) as error:
-        if not path.exists():  # an epilog has just removed it
+        if not path.exists():  # An epilog has just removed the file.
             return []
         raise GpustreamError(f"{path}: {error}") from None
-    jobs = [job for line in re.split(r"[\r\n]", text) if (job := line.strip().strip("\ufeff\x1a"))]
+    # Some DOS programs end a file with Ctrl-Z.
+    jobs = [job for line in re.split(r"[\r\n]", text) if (job := line.strip().strip("\x1a"))]
     if any(len(job) > LONGEST_NAME for job in jobs):
         raise GpustreamError(f"{path}: a job's id can have at most {LONGEST_NAME} characters")
     return jobs

@@ -1,15 +1,19 @@
-"""The kubelet's answer to `v1.PodResourcesLister/List`.
+"""Decodes the kubelet's answer to `v1.PodResourcesLister/List`.
 
-Seven text fields do not call for protobuf's runtime and generated code on every node.
+Only seven fields are needed, which does not justify protobuf's runtime and generated code on every
+node. The numbers below are the field numbers in the kubelet's `api.proto`.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 _FIXED_SIZES = {1: 8, 5: 4}
+"""This maps protobuf's fixed-width wire types to their sizes in bytes."""
 
 
 class Grant(NamedTuple):
+    """This says that the kubelet has given one device to one container."""
+
     namespace: str
     pod: str
     container: str
@@ -18,7 +22,7 @@ class Grant(NamedTuple):
 
 
 def grants(answer: bytes) -> Iterator[Grant]:
-    """Raises ValueError."""
+    """Yield every device of every container in the answer. Raise ValueError if it is malformed."""
     for pod in _fields(answer, 1):
         # Each name is looked up once. A plugin that shares out memory lists a device for each MiB.
         pod_names = _text(pod, 2), _text(pod, 1)
@@ -31,16 +35,19 @@ def grants(answer: bytes) -> Iterator[Grant]:
 
 
 def pod_names(answer: bytes) -> list[str]:
-    """Those without a device too. Raises ValueError."""
+    """Return the name of every pod, with or without devices. Raise ValueError if malformed."""
     return [_text(pod, 1) for pod in _fields(answer, 1)]
 
 
 def _text(message: bytes, number: int) -> str:
+    """Return a string field of a message. As in protobuf, the last one wins and the default is
+    empty.
+    """
     return [b"", *_fields(message, number)][-1].decode(errors="replace")
 
 
 def _fields(message: bytes, number: int) -> Iterator[bytes]:
-    """The strings or messages of that number."""
+    """Yield the bytes of each string or nested message that has this field number."""
     at = 0
     while at < len(message):
         key, at = _varint(message, at)
@@ -59,6 +66,7 @@ def _fields(message: bytes, number: int) -> Iterator[bytes]:
 
 
 def _varint(message: bytes, at: int) -> tuple[int, int]:
+    """Return the variable-length integer at an offset, and the offset that follows it."""
     value = 0
     for place, byte in enumerate(message[at : at + 10]):
         value |= (byte & 0x7F) << 7 * place

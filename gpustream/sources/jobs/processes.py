@@ -17,30 +17,37 @@ _FIRST_POLL_SECONDS = 1.0
 
 
 class ProcessFinder(Finder):
-    """It watches the drivers that other sources have opened, apart from their stream."""
+    """This finds the jobs that have a process on a GPU.
+
+    It adds a watch to the drivers that other sources have opened. That watch's samples come only
+    here, and do not enter the pipeline.
+    """
 
     origin = "cgroup"
     feeds_pipeline = False
 
     def __init__(self, pool: EnginePool, interval: float, with_pods: bool) -> None:
         self._pool, self._with_pods = pool, with_pods
-        self._want = WatchRequest(None, ("up", "process_memory_bytes"), interval, name="jobs")
+        self._watch = WatchRequest(None, ("up", "process_memory_bytes"), interval, name="jobs")
         self._engines: list[Engine] = []
         self._records: dict[str, Record] = {}
         self._arrived = Signal()
 
     def deliver(self, records: list[Record], read_seconds: float) -> None:
+        """Keep the latest sample of each GPU and process until the next look."""
         self._records.update((record.tags["id"], record) for record in records)
         self._arrived.notify()
 
     def kept(self) -> int:
+        """Return how many samples are being kept."""
         return len(self._records)
 
     async def look(self) -> dict[str, FoundJob] | None:
         engines = [engine for engine in self._pool.engines() if engine.driver in HARDWARE_DRIVERS]
-        new, self._engines = [one for one in engines if one not in self._engines], engines
+        new = [engine for engine in engines if engine not in self._engines]
+        self._engines = engines
         for engine in new:
-            engine.subscribe(self, [self._want])
+            engine.subscribe(self, [self._watch])
         with anyio.move_on_after(_FIRST_POLL_SECONDS):
             while any(gpu["id"] not in self._records for engine in new for gpu in engine.gpus):
                 await self._arrived.wait()
@@ -53,9 +60,9 @@ class ProcessFinder(Finder):
                 continue
             if (job := found.get(tags["job_id"])) is None:
                 about = {"scheduler": tags["scheduler"]}
-                if tags["scheduler"] != "kubernetes":  # where a user's number means nothing
+                if tags["scheduler"] != "kubernetes":  # A user id in a pod names nobody.
                     about["user"] = tags.get("user", "")
-                folder = _folder(tags["process_id"])
+                folder = _cgroup_folder(tags["process_id"])
                 job = found[tags["job_id"]] = FoundJob(about, [], folder, _is_only_a_step(folder))
             job.devices.append(tags["parent"])
         return found
@@ -65,8 +72,8 @@ class ProcessFinder(Finder):
             engine.subscribe(self, ())
 
 
-def _folder(pid: str) -> str | None:
-    """None where the host's cgroups cannot be seen."""
+def _cgroup_folder(pid: str) -> str | None:
+    """Return the cgroup folder of a process's job, or None if the host's cgroups are hidden."""
     if not (job := membership(pid)) or ".." in job.folder.split("/"):
         return None
     folder = node.sysfs() / "fs/cgroup" / job.folder
@@ -74,7 +81,10 @@ def _folder(pid: str) -> str | None:
 
 
 def _is_only_a_step(folder: str | None) -> bool:
-    """Slurm's batch, extern and interactive steps last as long as the job. Numbered ones do not."""
+    """Return whether a Slurm job's cgroup holds only numbered steps, and so may go between them.
+
+    The batch, extern and interactive steps last as long as the job, but numbered steps do not.
+    """
     with contextlib.suppress(OSError):
         names = os.listdir(folder) if folder else []  # noqa: PTH208
         steps = [name.removeprefix("step_") for name in names if name.startswith("step_")]

@@ -1,4 +1,9 @@
-"""The `jobs` source: learns of jobs with no hook, and tells when they start and stop."""
+"""Implements the `jobs` source, which finds jobs without hooks and reports their starts and stops.
+
+At each interval it asks every finder for the running jobs, and compares those with the jobs that it
+knew. The known jobs are its saved position, so it also notices a job that ended while the agent was
+down.
+"""
 
 import logging
 import os
@@ -12,6 +17,7 @@ import msgspec
 from gpustream import node
 from gpustream.component import Check
 from gpustream.errors import GpustreamError
+from gpustream.events import JOB_START
 from gpustream.jobs.job_events import StopReason, job_start, job_stop, job_tags
 from gpustream.options import Duration, OptionError, between
 from gpustream.records import Record
@@ -27,23 +33,28 @@ from gpustream.wording import still_trying
 logger = logging.getLogger(__name__)
 
 _VERSION = 1
-# A file may be caught while it is being written, and a job between two processes.
+# A job may be missed this many times in a row without being stopped, because a look can catch a
+# file while it is being written, or a job between two of its processes.
 _MOST_MISSES = 1
 
 
 class JobsSourceOptions(SourceOptions):
+    """These are the options of the `jobs` source."""
+
     cgroups: bool = True
-    """Looks at the cgroups of the GPUs' processes."""
+    """Whether to find jobs from the cgroups of the processes on the GPUs."""
     mapping_dir: Path | None = None
-    """dcgm-exporter's job mapping folder."""
+    """The path of dcgm-exporter's job mapping folder."""
     kubelet: Path | None = None
-    """The pod-resources socket. It needs `pip install 'gpustream[kubelet]'`."""
+    """The path of the kubelet's pod-resources socket. It needs `pip install
+    'gpustream[kubelet]'`."""
     resources: tuple[str, ...] = ()
-    """The kubelet's resources that are GPUs, besides those of NVIDIA's and AMD's device plugins."""
+    """The names of further Kubernetes resources that are GPUs. Those of NVIDIA's and AMD's device
+    plugins always count."""
     interval: Annotated[Duration, between(0.1, 3600, format_duration)] = 5.0
-    """Between looks."""
+    """The time between two looks for jobs."""
     required: bool = False
-    """Whether its failure ends the run."""
+    """Whether a failure of this source ends the run."""
 
     def __post_init__(self) -> None:
         if not (self.cgroups or self.mapping_dir or self.kubelet):
@@ -52,14 +63,18 @@ class JobsSourceOptions(SourceOptions):
             raise OptionError("these need `kubelet`", "resources")
 
 
-class _Position(msgspec.Struct):
+class _JobsPosition(msgspec.Struct):
+    """This is the source's saved position. It is valid only in the boot in which it was saved."""
+
     v: int = _VERSION
     boot_id: str | None = None
     known: dict[str, dict[str, FoundJob]] = {}
-    """By origin and id."""
+    """This holds the running jobs, by origin and then by job id."""
 
 
 class JobsSource(Source):
+    """This emits a `job_start` or `job_stop` event whenever a finder's list of jobs changes."""
+
     options: JobsSourceOptions
     traits = SourceTraits(is_auxiliary=True, reads_first=True)
 
@@ -81,7 +96,7 @@ class JobsSource(Source):
 
     async def open(self, context: SourceContext) -> None:
         options, self._host = self.options, context.host
-        saved = msgspec.convert(context.position or {}, _Position)
+        saved = msgspec.convert(context.position or {}, _JobsPosition)
         is_valid = (saved.v, saved.boot_id) == (_VERSION, node.boot_id())
         self._known = saved.known if is_valid else {}
         self._finders: list[Finder] = []
@@ -90,17 +105,17 @@ class JobsSource(Source):
             self._finders.append(FolderFinder(options.mapping_dir))
         if options.kubelet:
             self._finders.append(KubeletFinder(options.kubelet, options.resources, context.host))
-        if options.cgroups:  # the kubelet's names are better than a cgroup's UID
-            pods = not options.kubelet
-            self._finders.append(
-                ProcessFinder(services_of(context).engines, options.interval, pods)
-            )
+        if options.cgroups:
+            # Pods are left to the kubelet if possible, since a cgroup gives only a pod's UID.
+            with_pods = not options.kubelet
+            engines = services_of(context).engines
+            self._finders.append(ProcessFinder(engines, options.interval, with_pods))
         try:
             self._first: Batch | None = await self._look(is_first=True)
         except BaseException:
             await self.close()
             raise
-        # A little after the driver's poll, which keeps the same pace.
+        # The driver polls at the same interval, so this puts each look just after a fresh poll.
         self._due = anyio.current_time() + min(options.interval / 2, 0.25)
 
     async def read(self) -> Batch:
@@ -116,23 +131,33 @@ class JobsSource(Source):
             await finder.close()
 
     async def _look(self, is_first: bool) -> Batch:
-        # From before the look, so that a job which is stopped meanwhile does not start again.
-        now, had_any = node.now_us(), any(self._known.values())
+        """Ask every finder, and return the events for the jobs that have started or stopped."""
+        # The time is taken first, so that a job which a hook stops during the look does not seem
+        # to start again after its stop.
+        now = node.now_us()
+        had_any = any(self._known.values())
         looks = await self._ask_finders()
         events = []
         for origin in dict.fromkeys([*self._known, *looks]):
             events += self._compare(origin, looks.get(origin, {}), now, is_first)
-        # Records of one job and time differ in their values alone, which does not tell them apart.
+        # Each event gets its own time. Two events of one job can have the same tags, and a database
+        # would keep only one of them.
         events = [msgspec.structs.replace(e, time_us=e.time_us + n) for n, e in enumerate(events)]
-        for event in (one for one in events if one.tags["event"] == "job_start"):
-            # After a restart its stop is timed by this, and one before its start would not count.
+        for event in (event for event in events if event.tags["event"] == JOB_START):
+            # After a restart the job's stop is given this time, and a stop that is earlier than
+            # the start would be ignored.
             self._known[str(event.values["origin"])][event.tags["id"]].seen_us = event.time_us + 1
         if not (had_any or events):
             return Batch([])
-        return Batch(events, msgspec.to_builtins(_Position(_VERSION, node.boot_id(), self._known)))
+        return Batch(
+            events, msgspec.to_builtins(_JobsPosition(_VERSION, node.boot_id(), self._known))
+        )
 
     async def _ask_finders(self) -> dict[str, dict[str, FoundJob] | None]:
-        """One that fails does not stop the others."""
+        """Return each finder's jobs by origin, with None for a finder that failed or cannot tell.
+
+        A failure is logged, and is raised only if every finder has failed.
+        """
         looks: dict[str, dict[str, FoundJob] | None] = {}
         problems = []
         for finder in self._finders:
@@ -151,19 +176,25 @@ class JobsSource(Source):
     def _compare(
         self, origin: Any, found: dict[str, FoundJob] | None, now: int, is_first: bool
     ) -> list[Record]:
-        known, events, starts = self._known.setdefault(origin, {}), [], dict(found or {})
+        """Update one origin's known jobs from what its finder found, and return the resulting
+        events.
+        """
+        known = self._known.setdefault(origin, {})
+        starts = dict(found or {})
+        events = []
         for job_id, job in list(known.items()):
             is_over = bool(job.cgroup) and not os.path.isdir(job.cgroup or "")  # noqa: PTH112
             seen = starts.get(job_id)
-            # One that has lost a GPU is another job of that name, such as a pod made anew.
+            # A job that has lost a GPU is a new job of the same name, such as a recreated pod.
             is_there = seen and (origin == "cgroup" or set(job.devices).issubset(seen.devices))
             if not is_over and (job.cgroup or is_there):
                 job.misses, job.seen_us = 0, now
                 continue
-            job.misses += found is not None
+            if found is not None:
+                job.misses += 1
             if is_over or job.misses > (0 if is_first else _MOST_MISSES):
                 tags = job_tags(self._host, job_id, known.pop(job_id).about)
-                # What the agent did not see is not charged.
+                # A job that ended while the agent was down is charged only until it was last seen.
                 time_us = job.seen_us if is_first else now
                 reason: StopReason | None = "step_ended" if is_over and job.is_only_a_step else None
                 events.append(job_stop(time_us, tags, origin, is_over, reason=reason))

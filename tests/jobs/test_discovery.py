@@ -188,7 +188,7 @@ def test_the_mapping_folder_gives_hpc_job(start, nvml, tmp_path):
     agent = start(
         command=["dcgm-exporter", "-a", end.address, "-c", "200", "--hpc-job-mapping-dir", folder]
     )
-    agent.wait_for_log("is not there")
+    agent.wait_for_log("does not exist yet")
     (folder / "7").mkdir(parents=True)
     (folder / "0").write_bytes(b"\xef\xbb\xbf51\r\n\r\n 52 \r\n")
     (folder / "2.9").write_text("53")

@@ -39,10 +39,11 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/python -m tests.support.reference
 
+# CASES names some of the cases. With NO_WRITE=1, docs/benchmarks.md is left as it is.
 bench: $(VENV)/.dev
 	$(BIN)/python -m tests.support.prerequisites
 	$(BIN)/python -m compileall -q gpustream
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(if $(NO_WRITE),--no-write) $(CASES)
 
 clean:
 	rm -rf $(VENV) .servers dist

@@ -1,0 +1,1 @@
+"""Measures gpustream against its targets. `__main__` lists the cases."""

@@ -1,14 +1,28 @@
-"""`python -m benchmarks [NAME...]`: prints each figure beside its target, and fails on a miss."""
+"""Runs benchmark cases, prints each figure, and writes the table in docs/benchmarks.md.
 
+The exit status is 1 if any figure misses its target.
+"""
+
+import argparse
 import os
 import sys
 import tempfile
 
-from benchmarks import encoder, faults, history, influxdb3, node, relay, scrape, soak, startup
+from benchmarks import (
+    encoder,
+    faults,
+    history,
+    influxdb3,
+    node,
+    relay,
+    replay,
+    scrape,
+    soak,
+    startup,
+    table,
+)
 
-BENCHMARKS = {
-    "encoder": encoder.measure,
-    "startup": startup.measure,
+CASES = {
     "node": node.measure_cost,
     "node-amd": node.measure_amd_cost,
     "all": node.measure_all,
@@ -18,6 +32,7 @@ BENCHMARKS = {
     "relay": relay.measure,
     "rules": relay.measure_rules,
     "scale": relay.measure_scale,
+    "replay": replay.measure,
     "influxdb3": influxdb3.measure,
     "scrape": scrape.measure_cost,
     "scrapers": scrape.measure_crowd,
@@ -25,19 +40,47 @@ BENCHMARKS = {
     "latency": faults.measure_latency,
     "storm": faults.measure_storm,
     "scan": faults.measure_scan,
+    "soak": soak.measure,
     "cycle": history.measure_cycle,
     "recording": history.measure_recording,
-    "soak": soak.measure,
+    "startup": startup.measure,
+    "encoder": encoder.measure,
 }
 
-# So that no agent of a benchmark is taken for this node's own.
-runtime = tempfile.TemporaryDirectory()
-os.environ["GPUSTREAM_RUNTIME_DIR"] = runtime.name
-missed = False
-for name in sys.argv[1:] or BENCHMARKS:
-    for what, figure, met in BENCHMARKS[name]():
-        verdict = {True: "ok", False: "MISSED", None: ""}[met]
-        print(f"{name:10}{what:58}{figure:>24}  {verdict}", flush=True)
-        missed |= met is False
-runtime.cleanup()
-sys.exit(missed)
+
+def run_case(name):
+    """Run one case, print its figures as they come, and return them."""
+    figures = []
+    for figure in CASES[name]():
+        figures.append(figure)
+        verdict = ""
+        if figure.target and figure.value:
+            verdict = f"  [{figure.target}: {'ok' if figure.is_met else 'MISSED'}]"
+        value = figure.value or "not measured; set TELEGRAF"
+        print(f"{name:10}{figure.measures}: {value}{verdict}", flush=True)
+    return figures
+
+
+def main():
+    """Run the cases on the command line, and return whether any figure missed its target."""
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; default: all")
+    parser.add_argument("--no-write", action="store_true", help="leave docs/benchmarks.md as it is")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.cases if name not in CASES]:
+        parser.error(f"there is no case called {unknown[0]}; choose from {', '.join(CASES)}")
+    has_missed = False
+    with tempfile.TemporaryDirectory() as runtime:
+        # No agent of a benchmark must be taken for this node's own.
+        os.environ["GPUSTREAM_RUNTIME_DIR"] = runtime
+        for name in arguments.cases or CASES:
+            figures = run_case(name)
+            has_missed |= not all(figure.is_met for figure in figures)
+            if not arguments.no_write:
+                page = table.PAGE.read_text()
+                table.PAGE.write_text(table.with_case(page, name, figures, table.this_machine()))
+    return has_missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

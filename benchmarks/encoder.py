@@ -1,10 +1,12 @@
-"""The line protocol encoder beside influxdb-client's Point, on the same records."""
+"""Measures the line protocol encoder beside influxdb-client's `Point`."""
 
 import random
 import time
 
 from influxdb_client import Point
 
+from benchmarks import traffic
+from benchmarks.figure import Figure
 from gpustream.formats import line
 from gpustream.records import Record
 
@@ -43,19 +45,18 @@ def _with_point(records):
     return "\n".join(lines).encode()
 
 
-def _parts(body):
-    split = (row.rsplit(b" ", 2) for row in body.splitlines())
-    return [(series, _numbers(fields), time) for series, fields, time in split]
-
-
-def _numbers(fields):
-    pairs = (pair.split(b"=") for pair in fields.split(b","))
-    return {key: value if value.endswith(b"i") else float(value) for key, value in pairs}
+def _points(body):
+    return list(map(traffic.parse_point, body.splitlines()))
 
 
 def measure():
+    """Encode the same 2,000 records with each, and compare the best of 15 CPU times.
+
+    A record has 7 tags and 40 values, half of them full-precision floats. The two encoders take
+    turns, and their output must agree.
+    """
     records = _records()
-    assert _parts(line.encode_lines(records)) == _parts(_with_point(records))
+    assert _points(line.encode_lines(records)) == _points(_with_point(records))
     best = {line.encode_lines: float("inf"), _with_point: float("inf")}
     for _ in range(15):
         for encode, seconds in best.items():
@@ -63,4 +64,9 @@ def measure():
             encode(records)
             best[encode] = min(seconds, time.process_time() - started)
     ratio = best[_with_point] / best[line.encode_lines]
-    yield "speed over Point's (at least 8)", f"{ratio:.1f} times", ratio >= 8
+    yield Figure(
+        "Line protocol speed over influxdb-client's `Point`",
+        f"{ratio:.1f} times",
+        "At least 8",
+        ratio >= 8,
+    )

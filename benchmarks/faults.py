@@ -1,4 +1,4 @@
-"""The way of a fault: from a log line to a Kafka consumer, through a storm, and in a saved log."""
+"""Measures how faults are handled: one at a time, in a storm, and in a saved log."""
 
 import json
 import random
@@ -13,6 +13,7 @@ from pathlib import Path
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
+from benchmarks.figure import Figure
 from tests.support.agent import GPUSTREAM, Agent, write_pipeline
 from tests.support.broker import KafkaBroker
 from tests.support.logs import append, xid
@@ -30,6 +31,7 @@ _NOISE = (
 
 
 def _monitor(folder, interval, sink):
+    """Start an agent that follows a new text log, and return the log's path and the agent."""
     (log := folder / "kern.log").touch()
     pipeline = write_pipeline(
         folder,
@@ -46,6 +48,11 @@ def _monitor(folder, interval, sink):
 
 
 def measure_latency():
+    """Append 300 lines of Xid 119 to a log at random moments, and time each one's alert.
+
+    Each line is for another GPU. The poll interval and `flush_interval` are a minute, so that
+    neither helps, and the state is on disk.
+    """
     with tempfile.TemporaryDirectory() as scratch, KafkaBroker(Path(scratch)) as kafka:
         topic = kafka.create_topic()
         sink = {"type": "kafka", "brokers": kafka.address, "topic": topic, "flush_interval": "1m"}
@@ -54,7 +61,7 @@ def measure_latency():
         consumer.assign([TopicPartition(topic, 0, OFFSET_BEGINNING)])
         dice, delays = random.Random(0), []
         try:
-            for number in range(-10, FAULTS):  # the first ten wait for the start
+            for number in range(-10, FAULTS):  # The first ten include the agent's start.
                 address = f"0001:{number % 256:02x}:{number // 256 + 1:02x}"
                 started = time.perf_counter()
                 append(log, xid(119, address))
@@ -67,15 +74,18 @@ def measure_latency():
             consumer.close()
             agent.stop()
     late = statistics.quantiles(delays[10:], n=100)[-1]
-    yield (
-        "log line to its alert at a Kafka consumer, median",
-        f"{statistics.median(delays):.0f} ms",
-        None,
+    value = f"{statistics.median(delays):.0f} ms; p99 {late:.0f} ms"
+    yield Figure(
+        "From a log line to its alert at a Kafka consumer", value, "p99 under 100 ms", late < 100
     )
-    yield "the same, p99 (under 100 ms)", f"{late:.0f} ms", late < 100
 
 
 def measure_storm():
+    """Append 100,000 lines of Xid 13 at once, beside 8 simulated GPUs at 100 ms.
+
+    The events' counts must add up to the lines, with no alert. A sample's delay runs from its poll
+    to its line on stdout.
+    """
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         # Stdout shows when a sample came out; its own time shows only when it was read.
         log, agent = _monitor(Path(scratch), "100ms", {"type": "stdout"})
@@ -108,10 +118,15 @@ def measure_storm():
             agent.stop()
     assert counted == STORM_LINES
     missed = sum(round((b - a) / 100_000) - 1 for a, b in pairwise(times))
-    yield "100,000 lines of Xid 13: growth of peak memory (10 MiB)", f"{grown:.1f} MiB", grown <= 10
-    yield "polls missed at 100 ms (none)", f"{missed} of {len(times) - calm}", missed == 0
+    yield Figure(
+        "Growth of peak memory over 100,000 Xid lines",
+        f"{grown:.1f} MiB",
+        "At most 10 MiB",
+        grown <= 10,
+    )
+    yield Figure("Polls missed meanwhile, at 100 ms", str(missed), "None", not missed)
     latest = max(lags[calm:])
-    yield "the latest sample at stdout (under one interval)", f"{latest:.0f} ms", latest < 100
+    yield Figure("Delay of the latest sample", f"{latest:.0f} ms", "Under 100 ms", latest < 100)
 
 
 def _peak_mib(status):
@@ -119,6 +134,7 @@ def _peak_mib(status):
 
 
 def _write_log(path, megabytes):
+    """Write made-up syslog lines, one in 10,000 of them an Xid. Return the number of Xids."""
     dice = random.Random(0)
     texts = [dice.choice(_NOISE).format(n=dice.getrandbits(30)) for _ in range(10_000)]
     lines = (f"Mar 28 15:02:27 node17 kernel: [1234.123456] {text}\n" for text in [*texts, xid(79)])
@@ -135,7 +151,7 @@ def _timed(*command):
 
 
 def _scan_mib(log):
-    """Asked of the process itself: what `wait4` reports includes its parent's peak."""
+    """Return a scan's peak memory as the process reports it. `wait4` would add its parent's."""
     script = (
         "from gpustream.cli.main import main; main(standalone_mode=False); "
         "print(open('/proc/self/status').read())"
@@ -144,6 +160,10 @@ def _scan_mib(log):
 
 
 def measure_scan():
+    """Scan 1 GB of made-up syslog lines, and compare the best of three wall times with grep's.
+
+    The log is in the page cache. The ratio depends on the text, since grep is much faster on some.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         small, large = Path(scratch, "small.log"), Path(scratch, "large.log")
         _write_log(small, 10)
@@ -158,5 +178,9 @@ def measure_scan():
         assert int(greps[0][1]) == faults and f": {faults:,} events".encode() in scans[0][1]
         growth = _scan_mib(large) / _scan_mib(small)
     ratio = min(scans)[0] / min(greps)[0]
-    yield "1 GB, over the time of grep -c Xid (at most 5)", f"{ratio:.1f} times", ratio <= 5
-    yield "peak memory, over that for 10 MB (at most 1.1)", f"{growth:.2f} times", growth <= 1.1
+    yield Figure(
+        "Time for 1 GB, over that of `grep -c Xid`", f"{ratio:.1f} times", "At most 5", ratio <= 5
+    )
+    yield Figure(
+        "Peak memory, over that for 10 MB", f"{growth:.2f} times", "At most 1.1", growth <= 1.1
+    )

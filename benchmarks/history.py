@@ -1,4 +1,4 @@
-"""The cycle detector's time, and the memory that a long recording takes."""
+"""Measures the cycle detector's time, and the memory that a long recording takes."""
 
 import os
 import subprocess
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.figure import Figure
 from gpustream.formats import jsonl
 from gpustream.profiling.cycles import find_cycle
 from tests.support.agent import GPUSTREAM, write_pipeline
@@ -15,7 +16,7 @@ from tests.support.records import sample
 
 
 def _seconds(count):
-    """Of noise, for which both tests run."""
+    """Return the best of 30 CPU times to search this many samples of noise for a cycle."""
     times, values = np.arange(count), np.random.default_rng(0).normal(50, 10, count).round()
     spans = []
     for _ in range(30):
@@ -26,16 +27,25 @@ def _seconds(count):
 
 
 def measure_cycle():
+    """Time the cycle detector on noise, which is its slowest case, since both its tests run."""
     short, long = _seconds(120), _seconds(12_000)
-    yield "120 samples (under 2 ms)", f"{short * 1000:.2f} ms", short < 0.002
-    yield (
-        "100 times the samples (n log n is 196 times)",
-        f"{long / short:.0f} times",
-        long / short < 300,
+    yield Figure(
+        "Time to look for a cycle in 120 samples",
+        f"{short * 1000:.2f} ms",
+        "Under 2 ms",
+        short < 0.002,
+    )
+    ratio = long / short
+    yield Figure(
+        "The same for 100 times as many",
+        f"{ratio:.0f} times that",
+        "Under 300; n log n is 196",
+        ratio < 300,
     )
 
 
 def _record(path, size):
+    """Write a recording of about `size` bytes, and return the number of its records."""
     values = {f"dcgm_fi_field_{number}": 1234.5678 + number for number in range(40)}
     seconds = 0
     with path.open("wb") as file:
@@ -48,7 +58,7 @@ def _record(path, size):
 
 
 def _peak(command, lines):
-    """Its resident size at the most. `lines` counts what it has written."""
+    """Run a command that must print this many lines, and return its peak memory in MiB."""
     process = subprocess.Popen([GPUSTREAM, *command], stdout=subprocess.PIPE)
     with process.stdout as output:
         printed = sum(chunk.count(b"\n") for chunk in iter(lambda: output.read(1 << 20), b""))
@@ -59,6 +69,7 @@ def _peak(command, lines):
 
 
 def measure_recording():
+    """Replay JSON lines of 8 GPUs with 41 values to a pipe, and export them. Rows are counted."""
     peaks = {"replay": [], "export": []}
     for size in (100 << 20, 1 << 30):
         with tempfile.TemporaryDirectory() as scratch:
@@ -69,9 +80,5 @@ def measure_recording():
             with next(path.parent.glob("*.csv")).open() as sheet:
                 assert sum(1 for _ in sheet) == count / 8 + 1
     for name, (small, large) in peaks.items():
-        figure = f"{large / small:.2f} ({large:.0f} MiB)"
-        yield (
-            f"{name}: peak memory for 1 GB over 100 MB (at most 1.1)",
-            figure,
-            large / small <= 1.1,
-        )
+        measures, ratio = f"Peak memory of `{name}` for 1 GB, over that for 100 MB", large / small
+        yield Figure(measures, f"{ratio:.2f} times", "At most 1.1", ratio <= 1.1)

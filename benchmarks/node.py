@@ -1,4 +1,13 @@
-"""The whole agent on 8 stand-in GPUs, writing to InfluxDB's v2 path and to Kafka."""
+"""Measures the whole agent on 8 stand-in GPUs, writing to InfluxDB's v2 path and to Kafka.
+
+`gpustream run` reads the fields through the vendor's own Python binding, over the C stand-ins. It
+follows a quiet text log, applies `rate` and `health`, and keeps its state on disk. It writes to
+VictoriaMetrics and to a Kafka broker, both on loopback.
+
+A measurement lasts 60 s, after 5 s of warm-up. CPU is the sum of the CPU clocks of the agent and
+its driver processes. Memory is the highest sum of their PSS, read every 5 s. Both servers are then
+read back, and must hold the same number of samples.
+"""
 
 import json
 import os
@@ -13,6 +22,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from benchmarks import processes
+from benchmarks.figure import Figure
 from gpustream.formats import jsonl, line
 from tests.standins import amdsmi, nvml
 from tests.support.agent import Agent, write_pipeline
@@ -46,11 +56,13 @@ _TELEGRAF = """
 
 
 def nvidia_gpus(folder):
+    """Build 8 healthy NVIDIA stand-ins, and return the environment that makes NVML find them."""
     standin = nvml.NvmlStandIn(nvml.build(folder / "nvml"), folder / "state", GPUS)
     return standin.healthy().environment
 
 
 def amd_gpus(folder):
+    """Build 8 healthy MI300 stand-ins, and return the environment that makes amdsmi find them."""
     standin = amdsmi.AmdSmiStandIn(folder / "rocm", amdsmi.build(folder / "rocm"), folder / "state")
     for number in range(GPUS):
         gpu = standin.add().mi300(bus=0x1A + number, uuid=f"a1ff74a1-0000-1000-80e9-{number:012x}")
@@ -63,6 +75,7 @@ def amd_gpus(folder):
 
 @contextmanager
 def _node(make_gpus):
+    """Start the two servers, and set the environment for the stand-in GPUs."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for name in ("kafka", "victoria"):
@@ -76,24 +89,24 @@ def _node(make_gpus):
 
 
 def _run(make_gpus, interval, fields="default", jobs=0, with_rules=True, **to_kafka):
+    """Run the agent for a minute, and return its cost and the times of its samples."""
     with _node(make_gpus) as (folder, kafka, victoria):
         topic = kafka.create_topic()
         (log := folder / "kern.log").touch()
+        sources = [
+            {"type": "auto", "interval": interval, "fields": fields},
+            {"type": "kernel_log", "path": log},
+        ]
+        transforms = [{"type": "rate"}, {"type": "health", "expect_gpus": GPUS}]
+        if jobs:
+            sources.append({"type": "jobs"})
+            transforms.append({"type": "jobs"})
         pipeline = write_pipeline(
             folder,
             state_dir="agent",
             socket="agent.sock",
-            sources=[
-                {"type": "auto", "interval": interval, "fields": fields},
-                {"type": "kernel_log", "path": log},
-                *[{"type": "jobs"}] * bool(jobs),
-            ],
-            transforms=[
-                {"type": "rate"},
-                {"type": "health", "expect_gpus": GPUS},
-                *[{"type": "jobs"}] * bool(jobs),
-            ]
-            * with_rules,
+            sources=sources,
+            transforms=transforms if with_rules else [],
             sinks=[
                 {"type": "influxdb", "url": victoria.url, "org": "o", "bucket": "b", "token": "t"},
                 {"type": "kafka", "brokers": kafka.address, "topic": topic, **to_kafka},
@@ -129,77 +142,104 @@ def _run(make_gpus, interval, fields="default", jobs=0, with_rules=True, **to_ka
         )
 
 
-def _cost(make_gpus):
+def _cost(vendor, make_gpus):
     run = _run(make_gpus, "1s")
     assert all(len(times) >= SECONDS for times in run.times)
-    yield "CPU at 1 s, of one core (at most 1%)", f"{run.percent:.2f}%", run.percent <= 1
-    yield "peak PSS of all processes (at most 80 MiB)", f"{run.mib:.0f} MiB", run.mib <= 80
+    yield Figure(
+        f"CPU for 8 {vendor} stand-in GPUs at 1 s",
+        f"{run.percent:.2f}% of a core",
+        "At most 1%",
+        run.percent <= 1,
+    )
+    yield Figure("Memory", f"{run.mib:.0f} MiB", "At most 80 MiB", run.mib <= 80)
 
 
 def measure_cost():
-    return _cost(nvidia_gpus)
+    """Poll the default fields of NVIDIA GPUs each second. Every poll must reach the servers."""
+    return _cost("NVIDIA", nvidia_gpus)
 
 
 def measure_amd_cost():
-    return _cost(amd_gpus)
+    """Poll the default fields of AMD GPUs each second. Every poll must reach the servers."""
+    return _cost("AMD", amd_gpus)
 
 
 def measure_all():
+    """Run `node` with the default fields and then with all of them, for each vendor."""
     for vendor, make_gpus in (("NVIDIA", nvidia_gpus), ("AMD", amd_gpus)):
         default, everything = (_run(make_gpus, "1s", fields) for fields in ("default", "all"))
         ratio = everything.percent / default.percent
-        figure = f"{ratio:.2f} ({everything.percent:.2f}%, {everything.values} values)"
-        yield f"CPU of `all` over `default`, {vendor} (at most 2)", figure, ratio <= 2
+        measures = f"CPU for {vendor}'s `all` fields ({everything.values}), over `default`"
+        yield Figure(measures, f"{ratio:.2f} times", "At most 2", ratio <= 2)
 
 
 def measure_jobs():
+    """Run `node` as it is, and then with the `jobs` source and transform and a job on each GPU."""
     without, counting = (_run(nvidia_gpus, "1s", jobs=jobs) for jobs in (0, GPUS))
-    figure = f"{counting.percent / without.percent:.2f} ({counting.percent:.2f}%)"
-    yield "CPU with a job on each GPU, over that without `jobs`", figure, None
+    ratio = counting.percent / without.percent
+    yield Figure("CPU with a job on each GPU, over that without", f"{ratio:.2f} times")
 
 
 def measure_pace():
+    """Run `node` at 100 ms, and judge its pace by the times of the samples in Kafka.
+
+    The drift is the median distance from a perfect 100 ms grid in the last 5 s, less that in the
+    first 5 s.
+    """
     run = _run(nvidia_gpus, "100ms")
     times = run.times[0]
-    missed = sum(round((own[-1] - own[0]) / 100_000) + 1 - len(own) for own in run.times)
+    missed = sum(round((each[-1] - each[0]) / 100_000) + 1 - len(each) for each in run.times)
     offsets = [(time - times[0] - number * 100_000) / 1000 for number, time in enumerate(times)]
     drift = statistics.median(offsets[-50:]) - statistics.median(offsets[:50])
     late = max(offsets) - statistics.median(offsets)
-    yield "polls missed at 100 ms (none)", f"{missed} of {len(times) * GPUS}", missed == 0
-    yield "drift from the first 5 s to the last (under 1 ms)", f"{drift:+.2f} ms", abs(drift) < 1
-    yield "the latest poll", f"{late:.1f} ms late", None
-    yield "CPU at 100 ms, of one core", f"{run.percent:.2f}%", None
+    yield Figure("Polls missed at 100 ms", f"{missed} of {len(times) * GPUS:,}", "None", not missed)
+    yield Figure("Drift over the minute", f"{drift:+.2f} ms", "Under 1 ms", abs(drift) < 1)
+    yield Figure("Delay of the latest poll", f"{late:.1f} ms")
+    yield Figure("CPU at 100 ms", f"{run.percent:.2f}% of a core")
 
 
 def measure_peers():
+    """Run `node` at 100 ms with zstd, beside peers/bare_loop.py and Telegraf.
+
+    The first run has no transforms. Such quick polls reach the pipeline a few at a time, so the
+    last run gives one sink `flush_interval: 999ms`, which sends every poll at once. The loop reads
+    the same fields as the agent.
+    """
     ours, with_rules = (
         _run(nvidia_gpus, "100ms", with_rules=rules, compression="zstd") for rules in (False, True)
     )
     hurried = _run(
         nvidia_gpus, "100ms", with_rules=False, compression="zstd", flush_interval="999ms"
     )
-    yield "gpustream at 100 ms", f"{ours.percent:.2f}%, {ours.mib:.0f} MiB", None
     with _node(nvidia_gpus) as (folder, kafka, victoria):
         with processes.running(sys.executable, processes.PEERS / "bare_loop.py") as loop:
             time.sleep(WARM_UP_SECONDS)
             bare = processes.steady_cost(loop.pid, SECONDS)[0] * 100
             assert loop.poll() is None
         ratio = ours.percent / bare
-        yield "a bare pynvml loop", f"{bare:.2f}%", None
-        yield "CPU over the loop's (at most 3; aim 1.5)", f"{ratio:.2f} times", ratio <= 3
-        yield "the same with `rate` and `health`", f"{with_rules.percent / bare:.2f} times", None
-        yield "the same with every poll at once", f"{hurried.percent / bare:.2f} times", None
+        value = f"{ratio:.1f} times its {bare:.2f}% of a core"
+        yield Figure(
+            "CPU at 100 ms, over a bare pynvml loop's", value, "At most 3. Aim 1.5", ratio <= 3
+        )
+        yield Figure("The same with `rate` and `health`", f"{with_rules.percent / bare:.1f} times")
+        yield Figure("The same with every poll sent at once", f"{hurried.percent / bare:.1f} times")
+        measures, target = "Memory over Telegraf's", "Under 1. Aim 0.5"
         if mib := _telegrafs_memory(folder, kafka, victoria, ours.last_poll):
-            figure = f"{ours.mib / mib:.2f} (of {mib:.0f} MiB)"
-            yield "memory over Telegraf's (under 1; aim 0.5)", figure, ours.mib < mib
+            yield Figure(
+                measures, f"{ours.mib / mib:.2f} times its {mib:.0f} MiB", target, ours.mib < mib
+            )
         else:
-            yield "memory over Telegraf's", processes.NO_TELEGRAF, None
+            yield Figure(measures, None, target)
 
 
 def _telegrafs_memory(folder, kafka, victoria, poll):
-    """It is spared the GPUs, and reads one poll's points from a file again and again."""
+    """Return Telegraf's highest PSS in MiB, or None if TELEGRAF is not set.
+
+    Telegraf does not read the GPUs. It reads one poll's points from a file ten times a second, and
+    writes them to the same two servers.
+    """
     points, topic = folder / "points", kafka.create_topic()
-    points.write_bytes(b"".join(line.encode(one).rpartition(b" ")[0] + b"\n" for one in poll))
+    points.write_bytes(b"".join(line.encode(each).rpartition(b" ")[0] + b"\n" for each in poll))
     settings = _TELEGRAF.format(points=points, url=victoria.url, broker=kafka.address, topic=topic)
     if not (peer := processes.telegraf(folder, settings)):
         return None

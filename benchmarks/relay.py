@@ -1,4 +1,10 @@
-"""From Kafka to InfluxDB's write API, beside Telegraf and a plain script."""
+"""Measures the path from Kafka to InfluxDB's write API, beside Telegraf and a plain script.
+
+60 polls of 10,000 GPUs, with 40 values each, wait in 32 partitions. There is one zstd batch for
+each poll of each node. Each program writes them, uncompressed, to a local server that only keeps
+the bodies. Every point must arrive once with all its fields, and one in a hundred is compared value
+by value. The CPU time is that of the whole process, with its start.
+"""
 
 import json
 import statistics
@@ -10,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import processes, traffic
+from benchmarks.figure import Figure
 from gpustream.formats import jsonl, line
 from tests.support.agent import GPUSTREAM, write_pipeline
 from tests.support.broker import KafkaBroker
@@ -29,7 +36,8 @@ _LIMITS = {
 _RULES = [{"name": name, "field": name, "above": limit} for name, limit in _LIMITS.items()]
 WITH_RULES = [{"type": "rate"}, {"type": "threshold", "rules": _RULES}]
 
-# The quickest of those tried: either parser, batches of 250 to 5,000, GOGC 200 to 800.
+# These are the quickest settings found, among both parsers, batches of 250 to 5,000, and GOGC from
+# 200 to 800.
 _TELEGRAF = """
     [agent]
     omit_hostname = true
@@ -56,14 +64,16 @@ _TELEGRAF = """
 
 
 class Cost(NamedTuple):
+    """This is what one program needed to relay the whole topic."""
+
     speed: float
-    """Values from Kafka for each CPU second of the whole process."""
+    """This counts the values from Kafka for each CPU second of the whole process."""
     settled_speed: float
-    """The same, over the last two thirds."""
+    """This is the speed over the last two thirds of the run."""
     peak_bytes: int
 
     def __str__(self):
-        return f"{self.speed / 1e6:.2f} M/s, {self.peak_bytes >> 20} MiB"
+        return f"{self.speed / 1e6:.2f} million, in {self.peak_bytes >> 20} MiB"
 
 
 @contextmanager
@@ -73,7 +83,7 @@ def _broker():
 
 
 def _cost(start, gpus=GPUS, polls=POLLS, with_rates=False):
-    """`start` is given the URL to write to."""
+    """Run a program until it has relayed every record. `start` starts it, given the URL."""
     total, third = gpus * polls, None
     with traffic.Counter() as counter:
         with start(counter.url) as process:
@@ -114,47 +124,71 @@ def _script(kafka, topic):
 
 
 def measure():
+    """Relay the topic with no transforms, and take the best of three turns of each program.
+
+    Telegraf is given line protocol where gpustream has JSON, and the quickest settings found for
+    it.
+    """
     with _broker() as kafka:
         topic = traffic.produce(kafka, GPUS, POLLS, jsonl.encode)
         stored = sum(path.stat().st_size for path in kafka.folder.glob(f"data/{topic}-*/*.log"))
-        yield "a record in Kafka, with zstd", f"{stored / GPUS / POLLS:.0f} bytes", None
+        yield Figure("Size of a record in Kafka, with zstd", f"{stored / GPUS / POLLS:.0f} bytes")
         sides = [_gpustream(kafka, topic)]
         if processes.telegraf(kafka.folder, ""):
             sides.append(_telegraf(kafka, traffic.produce(kafka, GPUS, POLLS, line.encode)))
         rounds = [list(map(_cost, sides)) for _ in range(3)]
         ours, *peers = map(max, zip(*rounds, strict=True))
-        yield "gpustream: values a CPU second, and memory", str(ours), None
-        yield "the same with gzip", str(_cost(_gpustream(kafka, topic, (), "gzip"))), None
-        for peer in peers:
-            ratio = ours.speed / peer.speed
-            yield "Telegraf", str(peer), None
-            yield "speed over Telegraf's (at least 1; aim 2)", f"{ratio:.2f} times", ratio >= 1
-        if not peers:
-            yield "speed over Telegraf's", processes.NO_TELEGRAF, None
+        yield Figure("Values for each CPU second, from Kafka to InfluxDB's API", str(ours))
+        yield Figure("The same with gzip", str(_cost(_gpustream(kafka, topic, (), "gzip"))))
+    measures, target = "Speed over Telegraf's", "At least 1. Aim 2"
+    if peers:
+        ratio = ours.speed / peers[0].speed
+        value = f"{ratio:.2f} times; Telegraf takes {peers[0].peak_bytes >> 20:,} MiB"
+        yield Figure(measures, value, target, ratio >= 1)
+    else:
+        yield Figure(measures, None, target)
 
 
 def measure_rules():
+    """Relay the topic through `rate` and ten rules, beside peers/plain_relay.py.
+
+    gpustream runs before and after the script, and the mean counts. The rates are not counted as
+    values.
+    """
     with _broker() as kafka:
         topic = traffic.produce(kafka, GPUS, POLLS, jsonl.encode)
         ours = _gpustream(kafka, topic, WITH_RULES)
         sides = ours, _script(kafka, topic), ours
         before, peer, after = (_cost(side, with_rates=True) for side in sides)
-    ratio = statistics.harmonic_mean([before.speed, after.speed]) / peer.speed
-    yield "gpustream with `rate` and ten rules", str(before), None
-    yield "the plain script", str(peer), None
-    yield "gpustream again", str(after), None
-    yield "speed over the script's (at least 4; aim 6)", f"{ratio:.2f} times", ratio >= 4
+    speed = statistics.harmonic_mean([before.speed, after.speed])
+    ratio = speed / peer.speed
+    yield Figure(
+        "Values for each CPU second, with `rate` and ten rules", f"{speed / 1e6:.2f} million"
+    )
+    yield Figure(
+        "Speed over a plain script's", f"{ratio:.2f} times", "At least 4. Aim 6", ratio >= 4
+    )
 
 
 def measure_scale():
+    """Run `rules` on 900,000 records from 1,000 GPUs, and on as many from 100,000.
+
+    The cost is that of the last two thirds of each run. The state is the difference between the two
+    peaks of memory.
+    """
     costs = {}
     with _broker() as kafka:
         for gpus in (1_000, 100_000):
             polls = 900_000 // gpus
             topic = traffic.produce(kafka, gpus, polls, jsonl.encode)
             costs[gpus] = _cost(_gpustream(kafka, topic, WITH_RULES), gpus, polls, with_rates=True)
-            yield f"{gpus:,} GPUs", f"{costs[gpus].settled_speed / 1e6:.2f} M/s", None
     few, many = costs.values()
     ratio, size = few.settled_speed / many.settled_speed, many.peak_bytes - few.peak_bytes
-    yield "cost of a value, 100,000 over 1,000 (within 20%)", f"{ratio:.2f}", 0.8 <= ratio <= 1.2
-    yield "state a GPU (at most 8 KiB)", f"{size / 99_000 / 1024:.1f} KiB", size <= 99_000 * 8192
+    yield Figure(
+        "Cost of a value at 100,000 GPUs, over that at 1,000",
+        f"{ratio:.2f} times",
+        "Within 20%",
+        0.8 <= ratio <= 1.2,
+    )
+    kib = size / 99_000 / 1024
+    yield Figure("State for each GPU", f"{kib:.1f} KiB", "At most 8 KiB", kib <= 8)

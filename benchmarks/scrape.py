@@ -1,4 +1,4 @@
-"""What Prometheus scrapes cost: against the official client, in a crowd, and in memory."""
+"""Measures Prometheus scrapes: beside the official client, in a crowd, and in memory."""
 
 import os
 import tempfile
@@ -13,6 +13,7 @@ import psutil
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 import gpustream
+from benchmarks.figure import Figure
 from benchmarks.node import GPUS, nvidia_gpus
 from gpustream.config import loader
 from gpustream.sinks.current import CurrentState
@@ -39,6 +40,7 @@ async def _samples():
 
 
 def _best(work):
+    """Return the best of 200 CPU times for a call."""
     times = []
     for _ in range(200):
         began = time.process_time()
@@ -48,23 +50,29 @@ def _best(work):
 
 
 def measure_cost():
+    """Render the same series of 8 GPUs with the sink and with prometheus_client.
+
+    The sink's cache of pages is not used. The figure is the ratio of the best of 200 CPU times.
+    """
     with _gpus():
         (current := CurrentState(None, {"up": 3600})).update(anyio.run(_samples))
     for dialect in ("gpustream", "dcgm", "rdc"):
         text = f"{{sources: [{{type: nvml}}], sinks: [{{type: prometheus, dialect: {dialect}}}]}}"
         sink = loader.parse(text.encode(), Path("bench.yaml")).sinks[0].sink
         series, registry = series_of(sink.render(current).decode()), CollectorRegistry()
-        for name, own in series.items():
-            gauge = Gauge(name, name, list(own[0][0]), registry=registry)
-            for labels, value in own:
+        for name, members in series.items():
+            gauge = Gauge(name, name, list(members[0][0]), registry=registry)
+            for labels, value in members:
                 gauge.labels(**labels).set(value)
         assert series_of(generate_latest(registry).decode()) == series
         ratio = _best(lambda: sink.render(current)) / _best(lambda: generate_latest(registry))  # noqa: B023
-        figure = f"{ratio:.2f} ({sum(map(len, series.values()))} series)"
-        yield f"{dialect}: CPU over prometheus_client's (under 1)", figure, ratio < 1
+        count = sum(map(len, series.values()))
+        measures = f"CPU for a `{dialect}` page of {count} series, over prometheus_client's"
+        yield Figure(measures, f"{ratio:.2f} times", "Under 1", ratio < 1)
 
 
 def measure_crowd():
+    """Scrape 8 stand-in GPUs for 20 s from 50 threads that never pause, and count the polls."""
     with _gpus() as folder:
         end, done, counts = Endpoint(), threading.Event(), [0] * SCRAPERS
         sinks = [{"type": "prometheus", "listen": end.address}, {"type": "stdout"}]
@@ -90,15 +98,20 @@ def measure_crowd():
             assert agent.stop() == 0
         times = [r["time_us"] for r in agent.records("sample") if r["tags"]["index"] == "0"]
     missed = round((times[-1] - times[0]) / 100_000) + 1 - len(times)
-    yield (
-        f"polls missed at 100 ms, {SCRAPERS} scrapers (none)",
+    yield Figure(
+        f"Polls missed at 100 ms, with {SCRAPERS} scrapers",
         f"{missed} of {len(times)}",
+        "None",
         not missed,
     )
-    yield "scrapes answered each second", f"{sum(counts) / SECONDS:.0f}", None
+    yield Figure("Scrapes answered each second", f"{sum(counts) / SECONDS:,.0f}")
 
 
 def measure_memory():
+    """Scrape the exporter each second for 20 s, and take the highest PSS of its processes.
+
+    PSS leaves out their share of the pages that the benchmark's own Python uses too.
+    """
     with _gpus() as folder:
         end, pss = Endpoint(), 0
         agent = Agent(folder / "none", command=["dcgm-exporter", "-a", end.address, "-c", "1000"])
@@ -113,4 +126,4 @@ def measure_memory():
         finally:
             assert agent.stop() == 0
     mib = pss / 2**20
-    yield "peak PSS of `dcgm-exporter` (under 60 MiB)", f"{mib:.1f} MiB", mib < 60
+    yield Figure("Memory of `gpustream dcgm-exporter`", f"{mib:.1f} MiB", "Under 60 MiB", mib < 60)

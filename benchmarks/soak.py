@@ -1,4 +1,4 @@
-"""A day's records through one agent, as fast as it takes them, with its sink down for a third."""
+"""Measures whether the agent's memory grows over a day's records and a long outage."""
 
 import random
 import subprocess
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.figure import Figure
 from gpustream.drivers.simulated import Simulated
 from gpustream.faults.catalog import fault_event
 from gpustream.fields.catalog import SETS
@@ -21,11 +22,11 @@ from tests.support.waiting import eventually
 GPUS = 8
 OUTAGE = range(8, 16)
 SETTLED = 4
-"""Hours."""
+"""The memory should stop growing after this many hours."""
 
 
 def _minutes():
-    """Every ten minutes a GPU is lost for a while, and another takes its place."""
+    """Yield each minute's records. Every ten minutes a GPU is lost, and another replaces it."""
     options = {"vendor": "nvidia", "count": 1, "seed": 0, "values": {}, "faults": []}
     driver = Simulated(options | {"origin": time.monotonic(), "restarted": False})
     driver.open()
@@ -44,14 +45,20 @@ def _minutes():
         lost = gpus[place] if minute % 10 == 9 else None
         records = [fault_event(time_us, dice.choice(gpus), "xid", dice.choice(["13", "92"]), {})]
         for second in range(60):
-            own = values | {"energy_joules": 600.0 * (60 * minute + second + 10**4)}
+            usual = values | {"energy_joules": 600.0 * (60 * minute + second + 10**4)}
             for tags in gpus:
-                now = {"up": 0} if tags is lost else own | {"power_watts": dice.uniform(500, 700)}
+                now = {"up": 0} if tags is lost else usual | {"power_watts": dice.uniform(500, 700)}
                 records.append(Record("sample", time_us + second * 10**6, tags, now))
         yield records
 
 
 def measure():
+    """Replay a day through `rate` and `health` into influxd, as fast as it is taken.
+
+    The day has 8 GPUs' default fields at 1 s, and an Xid each minute. The server is stopped for
+    hours 8 to 16, and must end with all 691,200 samples. The memory is the agent's resident size,
+    once it has caught up with each hour.
+    """
     with tempfile.TemporaryDirectory() as scratch, Influxd(Path(scratch)) as influxd:
         socket = Path(scratch, "agent.sock")
         pipeline = write_pipeline(
@@ -67,23 +74,21 @@ def measure():
         command = [GPUSTREAM, "run", pipeline, "--log-level", "error"]
         with subprocess.Popen(command, stdin=subprocess.PIPE) as agent:
             try:
-                memory, backlog, books = _feed(agent, influxd, socket)
+                memory, backlog, counts = _feed(agent, influxd, socket)
             finally:
                 agent.kill()
         [row] = influxd.query("SELECT count(up) FROM gpu", "soak")
-    assert (row["count"], books["records_dropped"]) == (GPUS * 86400, 0)
+    assert (row["count"], counts["records_dropped"]) == (GPUS * 86400, 0)
     growth = 100 * (memory[-1] / memory[SETTLED - 1] - 1)
-    yield "samples stored, of as many produced", f"{row['count']:,}", None
-    yield "the largest backlog on disk", f"{backlog / 2**20:.0f} MiB", None
-    yield (
-        f"memory after {SETTLED} hours, and at most",
-        f"{memory[SETTLED - 1]:.1f}, {max(memory):.1f} MiB",
-        None,
+    value = f"{growth:.1f}%, from {memory[SETTLED - 1]:.0f} MiB"
+    yield Figure(
+        f"Growth of memory from hour {SETTLED} to hour 24", value, "At most 5%", growth <= 5
     )
-    yield "its growth by the end (at most 5%)", f"{growth:+.1f}%", growth <= 5
+    yield Figure("Backlog on disk after an outage of 8 hours", f"{backlog / 2**20:.0f} MiB")
 
 
 def _feed(agent, influxd, socket):
+    """Send the day's records. Return each hour's memory, the largest backlog and the counts."""
     memory, backlog, sent = [], 0, 0
 
     def has_caught_up(is_down):
@@ -99,7 +104,7 @@ def _feed(agent, influxd, socket):
         agent.stdin.flush()
         sent += len(records)
         if part == 59:
-            books = eventually(lambda down=hour in OUTAGE: has_caught_up(down), patience=600)
-            backlog = max(backlog, books["queue_bytes"])
+            counts = eventually(lambda down=hour in OUTAGE: has_caught_up(down), patience=600)
+            backlog = max(backlog, counts["queue_bytes"])
             memory.append(psutil.Process(agent.pid).memory_info().rss / 2**20)
-    return memory, backlog, books
+    return memory, backlog, counts

@@ -1,10 +1,11 @@
-"""`gpustream --help` beside a Python that does nothing."""
+"""Measures `gpustream --help` beside a Python that does nothing."""
 
 import statistics
 import subprocess
 import sys
 import time
 
+from benchmarks.figure import Figure
 from tests.support.agent import GPUSTREAM
 
 
@@ -15,10 +16,13 @@ def _seconds(*command):
 
 
 def measure():
+    """Run the two commands in turn, 40 times each, and compare their median wall times."""
     pairs = [(_seconds(GPUSTREAM, "--help"), _seconds(sys.executable, "-c", "")) for _ in range(40)]
     ours, bare = map(statistics.median, zip(*pairs, strict=True))
-    yield (
-        "--help over a bare Python start (at most 10)",
-        f"{ours / bare:.1f} times",
-        ours / bare <= 10,
+    ratio = ours / bare
+    yield Figure(
+        "`gpustream --help` over a bare Python start",
+        f"{ratio:.1f} times",
+        "At most 10",
+        ratio <= 10,
     )

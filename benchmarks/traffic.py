@@ -1,4 +1,4 @@
-"""A fleet's samples, written to Kafka as agents write them, and counted as they come out."""
+"""Makes a fleet's samples, writes them to Kafka as agents do, and counts them at a sink."""
 
 import asyncio
 import gzip
@@ -19,11 +19,12 @@ FIELDS = list(dict.fromkeys(["up", *SETS["default"], *_NUMBERS]))[:40]
 COUNTERS = [name for name in FIELDS if CATALOG[name].nature == "counter"]
 _VARIANTS = 101
 
-# It logs each try while a new topic's partitions get their leader.
+# aiokafka would log each retry while a new topic's partitions elect their leader.
 logging.getLogger("aiokafka").setLevel(logging.ERROR)
 
 
 def _variant(dice):
+    """Return plausible values for one sample of a busy GPU."""
     values = {name: CATALOG[name].type(0) for name in FIELDS} | {"up": 1}
     used = dice.randrange(60_000, 80_000) << 20
     return values | {
@@ -47,6 +48,7 @@ _VALUES = [_variant(random.Random(seed)) for seed in range(_VARIANTS)]
 
 
 def sample(gpu, poll):
+    """Return one GPU's sample at one poll. The same arguments always give the same record."""
     tags = {"host": f"node-{gpu // 8:05}", "entity": "gpu"}
     tags["id"] = f"GPU-{gpu:08x}-8f2a-4c11-9e37-{gpu * 0x9E3779B97F4A % 2**48:012x}"
     tags |= {"index": str(gpu % 8), "vendor": "nvidia", "model": "NVIDIA H100 80GB HBM3"}
@@ -56,8 +58,16 @@ def sample(gpu, poll):
     return Record("sample", START_US + poll * 1_000_000 + gpu % 8 * 131, tags, values)
 
 
+def parse_point(line):
+    """Split a line of line protocol so that two encoders' spellings of one point compare equal."""
+    series, fields, time_ns = line.rsplit(b" ", 2)
+    pairs = (pair.split(b"=") for pair in fields.split(b","))
+    numbers = {name: text if text.endswith(b"i") else float(text) for name, text in pairs}
+    return series, numbers, time_ns
+
+
 def produce(kafka, gpus, polls, encode):
-    """A zstd batch for each poll of each node. Returns the topic."""
+    """Fill a new topic with one zstd batch for each poll of each node, and return its name."""
     topic = kafka.create_topic(partitions=PARTITIONS)
 
     async def send():
@@ -77,7 +87,7 @@ def produce(kafka, gpus, polls, encode):
 
 
 class Counter(ThreadingHTTPServer):
-    """Takes InfluxDB's writes far faster than InfluxDB, and keeps them to be checked."""
+    """This accepts InfluxDB's writes far faster than InfluxDB, and keeps them to be checked."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -90,10 +100,10 @@ class Counter(ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, *_):
-        """Its client is killed at the end."""
+        """Ignore broken connections, since the client is killed at the end."""
 
     def check(self, gpus, polls, with_rates):
-        """Every point once, with all its fields, and one in a hundred value by value."""
+        """Assert that every point came once with all its fields. Compare one in a hundred fully."""
         seen = set()
         for body in self.bodies:
             for series, fields, time_ns in (row.rsplit(b" ", 2) for row in body.splitlines()):

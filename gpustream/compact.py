@@ -16,12 +16,12 @@ that safe:
 tests/transforms/test_quick_paths.py checks that both forms give the same output.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import ItemsView, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import msgspec
 
-from gpustream.records import Value
+from gpustream.records import Record, Value
 
 
 class SharedTags(dict[str, str]):
@@ -43,6 +43,10 @@ class CompactValues(Mapping[str, Value]):
         # A struct's only attributes that do not begin with an underscore are its fields.
         return default if name[:1] == "_" else getattr(self.struct, name, default)
 
+    def items(self) -> ItemsView[str, Value]:
+        # The inherited method would make two Python calls for each value.
+        return msgspec.structs.asdict(self.struct).items()
+
     def __getitem__(self, name: str) -> Value:
         value: Value | None = self.get(name)
         if value is None:
@@ -59,6 +63,17 @@ class CompactValues(Mapping[str, Value]):
 def can_be_compact(name: str) -> bool:
     """Return whether `CompactValues` can hold a field of this name."""
     return name.isascii() and name.isidentifier() and name[0] != "_"
+
+
+def expanded(records: Sequence[Record]) -> list[Record]:
+    """Return the records with a dict in place of any `CompactValues`."""
+    asdict = msgspec.structs.asdict
+    return [
+        Record("sample", record.time_us, record.tags, asdict(values.struct))
+        if type(values := cast(Any, record.values)) is CompactValues
+        else record
+        for record in records
+    ]
 
 
 def encode_compact(values: object) -> object:

@@ -1,4 +1,7 @@
-"""The script that a user would write: BROKER TOPIC URL RULES, the last as JSON."""
+"""Does the `rules` case's work as a user's own script would, with `json` and `Point`.
+
+The arguments are the broker, the topic, InfluxDB's URL, and the counters and limits as JSON.
+"""
 
 import asyncio
 import json

@@ -1,1 +1,1 @@
-"""Records to bytes and back. Nothing here opens a file or a socket."""
+"""Converts records to bytes and back. Nothing here opens a file or a socket."""

@@ -1,4 +1,4 @@
-"""Records as CSV, one value a row, so that the columns never depend on what was read."""
+"""Encodes records as CSV, with one value in each row, so that the columns never change."""
 
 import csv
 import io
@@ -18,6 +18,7 @@ HEADER = ",".join(COLUMNS).encode() + b"\n"
 
 
 def encode_lines(records: Sequence[Record]) -> bytes:
+    """Return a row for each value of each record, without the header."""
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
     for record in records:
@@ -32,12 +33,14 @@ def encode_lines(records: Sequence[Record]) -> bytes:
 
 
 def time_text(time_us: int) -> str:
+    """Return a time in ISO 8601 form, in UTC and with microseconds."""
     return (_EPOCH + timedelta(microseconds=time_us)).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 def cell(value: Value) -> Value:
+    """Return the value in a form that is safe to open in a spreadsheet."""
     if not isinstance(value, str):
         return value
     text = printable(value)
-    # A spreadsheet would run it as a formula.
+    # Without the apostrophe, a spreadsheet would run such text as a formula.
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text

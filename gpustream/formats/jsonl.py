@@ -1,4 +1,7 @@
-"""Records as JSON, one a line."""
+"""Encodes and decodes records as JSON, with one record on each line.
+
+`decode` checks everything about a record. `jsonl_stream` has a quicker decoder for long streams.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,16 +13,18 @@ from gpustream.fields.lookup import value_type
 from gpustream.records import SERIES_TAGS, VALUE_TYPES, VERSION, Kind, Record, Value
 from gpustream.wording import printable_json, shorten
 
-# The last microsecond that fits line protocol's signed 64-bit nanoseconds: the year 2262.
+# Line protocol's signed 64-bit nanoseconds reach no further than this, in the year 2262.
 LAST_TIME_US = 2**63 // 1000 - 1
 _TYPE_NAMES = {int: "a whole number", float: "a number", str: "text"}
 
 
 class BadRecord(ValueError):
-    """These bytes, or this record from a plugin, break the rules of the envelope."""
+    """A line, a message or a plugin's record breaks the rules that every record must follow."""
 
 
 class _Envelope(msgspec.Struct, gc=False):
+    """This is a record as it is first parsed. A newer gpustream may have added more keys."""
+
     v: int | float
     kind: Kind
     time_us: int | float
@@ -28,7 +33,7 @@ class _Envelope(msgspec.Struct, gc=False):
 
 
 class _KnownEnvelope(_Envelope, forbid_unknown_fields=True):
-    pass
+    """This is the usual case: a record with no keys but the known ones."""
 
 
 _encoder = msgspec.json.Encoder(enc_hook=encode_compact)
@@ -36,6 +41,7 @@ _decoder = msgspec.json.Decoder(_KnownEnvelope)
 
 
 def encode(record: Record) -> bytes:
+    """Return one record as JSON, without a newline."""
     if record.extra:
         known = _encoder.encode(msgspec.structs.replace(record, extra=""))
         return printable_json(known[:-1] + b"," + record.extra[1:].encode())
@@ -43,15 +49,19 @@ def encode(record: Record) -> bytes:
 
 
 def encode_lines(records: Sequence[Record]) -> bytes:
+    """Return the records as JSON, with a newline after each."""
     if any(record.extra for record in records):
         return b"".join(encode(record) + b"\n" for record in records)
     return printable_json(_encoder.encode_lines(records))
 
 
 def decode(line: bytes) -> Record:
-    """One record, with nulls left out and each known value given its declared type."""
+    """Return the record on a line, or raise BadRecord.
+
+    Null values are left out, and each known value is converted to its declared type.
+    """
     try:
-        raw, extra = _open(line)
+        raw, extra = _parse_envelope(line)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise BadRecord(_explain(error)) from None
     if raw.v != VERSION:
@@ -73,14 +83,18 @@ def decode(line: bytes) -> Record:
 
 
 def checked(record: Record) -> Record:
-    """The record as any consumer would read it back, so without NaN or infinity."""
+    """Return the record as a consumer would read it back, or raise BadRecord if none could.
+
+    NaN and infinity are left out, since JSON has no way to write them.
+    """
     try:
         return decode(encode(record))
     except (TypeError, AttributeError, OverflowError, UnicodeEncodeError) as error:
         raise BadRecord(str(error)) from None
 
 
-def _open(line: bytes) -> tuple[_Envelope, str]:
+def _parse_envelope(line: bytes) -> tuple[_Envelope, str]:
+    """Return the parsed envelope, and any unknown top-level keys as a JSON object."""
     try:
         return _decoder.decode(line), ""
     except msgspec.ValidationError:
@@ -91,8 +105,9 @@ def _open(line: bytes) -> tuple[_Envelope, str]:
 
 
 def _coerce(name: str, value: Value, declared: type[Value] | None) -> Value:
+    """Return the value as its declared type, or raise BadRecord if that would change it."""
     if type(value) is int and not -(2**63) <= value < 2**64:
-        # jq writes a large float without a point.
+        # This may still be a float, since jq writes large floats without a decimal point.
         if declared is not float or value.bit_length() > 1000:
             raise BadRecord(f"{shorten(name, 60)!r} does not fit in 64 bits")
     elif declared is None or type(value) is declared:
@@ -105,6 +120,7 @@ def _coerce(name: str, value: Value, declared: type[Value] | None) -> Value:
 
 
 def _explain(error: Exception) -> str:
+    """Return a short reason for a parser's error, in words that can be logged."""
     if isinstance(error, UnicodeDecodeError):
         return "the line is not valid UTF-8"
     if isinstance(error, RecursionError):

@@ -1,6 +1,19 @@
-"""Decodes many agents' records quickly, by what their samples have in common."""
+"""Decodes a long stream of JSON records quickly. The `kafka` and `replay` sources both use it.
+
+Nearly every sample of a stream has the same tags as an earlier sample of its series, and the same
+*shape*, meaning the same field names, as many others. The decoder exploits both:
+
+- For each shape, it builds a msgspec struct that checks and converts the values in native code.
+  The sample gets that struct as its `CompactValues`.
+- It leaves the tags undecoded, and uses their bytes to look up the series' `SharedTags`.
+
+Whatever does not fit a known shape goes to `jsonl.decode`, the careful path. That includes every
+bad record, so the errors are always those of the careful path.
+"""
 
 import contextlib
+import re
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
@@ -15,83 +28,136 @@ _MOST_SERIES = 50_000
 _LONGEST_TAGS = 2048
 _GENERATION_US = 600_000_000
 _MOST_SHAPES, _MOST_ALIKE, _MOST_FIELDS = 256, 4, 1000
-# Learning a shape takes as long as decoding thirty records slowly.
-_MISSES_A_SHAPE = 32
+# Learning a shape takes as long as decoding thirty records carefully, so only one miss in this
+# many is learnt from. A stream whose shapes never repeat then costs at most twice as much.
+_MISSES_PER_SHAPE = 32
 
 _INTEGER = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _TIME = Annotated[int, msgspec.Meta(ge=0, le=jsonl.LAST_TIME_US)]
 
 
 class StreamDecoder:
-    """Gives what `jsonl.decode` does, which it leaves anything unusual to."""
+    """This decodes records as `jsonl.decode` does, but gives usual samples in compact form."""
 
-    def __init__(self, largest: int, more_tags: dict[str, str]) -> None:
-        """A record gets those of `more_tags` that it lacks."""
+    def __init__(self, largest: int, more_tags: dict[str, str], keeps_order: bool = False) -> None:
+        """Refuse records of over `largest` bytes, and add `more_tags` to those that lack them.
+
+        A sample's values may come out in the order of an earlier sample that had the same fields.
+        `keeps_order` prevents that, for about a microsecond a record.
+        """
         self._largest, self._more_tags = largest, more_tags
-        self._shapes: dict[int, list[Any]] = {}
-        """By the number of colons, which is a cheap guess at a sample's fields."""
-        self._latest = _decoder(("up",))
+        self._decoder_for = _ordered_decoder if keeps_order else _shape_decoder
+        self._decoders: dict[int, list[Any]] = {}
+        """These are the known shapes' decoders. The key is the number of colons in a record, which
+        is a cheap guess at its shape."""
+        self._latest_decoder: Any = self._decoder_for(("up",))
         self._tags: dict[bytes, SharedTags] = {}
         self._older_tags: dict[bytes, SharedTags] = {}
         self._generation = self._misses = 0
 
     def decode(self, data: bytes) -> Record:
-        """Raises BadRecord."""
+        """Return the record that these bytes hold, or raise BadRecord."""
         if len(data) > self._largest:
             raise jsonl.BadRecord(f"{len(data):,} bytes are over `max_message_size`")
         try:
-            sample = self._latest(data)
+            sample = self._latest_decoder(data)
         except (ValueError, RecursionError):
-            if not (sample := self._in_another_shape(data)):
-                return self._slowly(data)
+            if not (sample := self._try_other_shapes(data)):
+                return self._decode_carefully(data)
         tags = self._tags.get(key := bytes(sample.tags)) or self._learn_tags(key, data)
         values: Any = CompactValues(sample.values)
         return Record("sample", sample.time_us, tags, values)
 
     def age(self, time_us: int) -> None:
-        """Forgets the series that have given nothing for a generation or two."""
-        if (now := time_us // _GENERATION_US) != self._generation or len(self._tags) > _MOST_SERIES:
-            self._generation, self._older_tags, self._tags = now, self._tags, {}
+        """Forget the tags of series that have been silent for ten to twenty minutes.
 
-    def _in_another_shape(self, data: bytes) -> Any:
-        for decode in self._shapes.get(data.count(b":"), ()):
+        Call this after each batch, with the stream's time, to keep the memory bounded.
+        """
+        generation = time_us // _GENERATION_US
+        if generation != self._generation or len(self._tags) > _MOST_SERIES:
+            self._generation, self._older_tags, self._tags = generation, self._tags, {}
+
+    def _try_other_shapes(self, data: bytes) -> Any:
+        """Return the sample as a struct, or None if it has none of the known shapes."""
+        for decode in self._decoders.get(data.count(b":"), ()):
             with contextlib.suppress(ValueError, RecursionError):
-                sample, self._latest = decode(data), decode
+                sample, self._latest_decoder = decode(data), decode
                 return sample
         return None
 
-    def _slowly(self, data: bytes) -> Record:
+    def _decode_carefully(self, data: bytes) -> Record:
         record = jsonl.decode(data)
         if record.kind == "sample" and not record.extra and len(record.values) <= _MOST_FIELDS:
             self._learn_shape(data.count(b":"), record)
         return record.with_tags(self._more_tags)
 
     def _learn_tags(self, key: bytes, data: bytes) -> SharedTags:
-        tags = self._older_tags.pop(key, None)
-        tags = tags or SharedTags(jsonl.decode(data).with_tags(self._more_tags).tags)
+        """Check and remember a series' tags. `key` is their JSON, and `data` the whole record."""
+        if not (tags := self._older_tags.pop(key, None)):
+            decoded = jsonl.decode(data).with_tags(self._more_tags).tags
+            is_short = len(key) <= _LONGEST_TAGS
+            tags = SharedTags(
+                zip(decoded, map(_pooled, decoded.values()), strict=True) if is_short else decoded
+            )
         if len(key) <= _LONGEST_TAGS:
             self._tags[key] = tags
         return tags
 
     def _learn_shape(self, colons: int, sample: Record) -> None:
+        """Count a sample that had no known shape, and now and then build a decoder for it."""
         self._misses += 1
-        if self._misses % _MISSES_A_SHAPE != 1 or not (decode := _decoder(tuple(sample.values))):
+        if self._misses % _MISSES_PER_SHAPE != 1:
             return
-        if len(self._shapes) >= _MOST_SHAPES:
-            self._shapes.clear()
-        alike = self._shapes.setdefault(colons, [])
+        if not (decode := self._decoder_for(tuple(sample.values))):
+            return
+        if len(self._decoders) >= _MOST_SHAPES:
+            self._decoders.clear()
+        alike = self._decoders.setdefault(colons, [])
         if decode not in alike:
             alike[:] = [decode, *alike][:_MOST_ALIKE]
 
 
+@lru_cache(maxsize=256)
+def _pooled(text: str) -> str:
+    """Return one copy of a tag's value for all series, so that it stays in the CPU's cache."""
+    return text
+
+
 @lru_cache(maxsize=_MOST_SHAPES)
-def _decoder(names: tuple[str, ...]) -> Any:
-    """For samples with exactly these fields, which it checks and converts natively."""
+def _shape_decoder(names: tuple[str, ...]) -> Any:
+    """Return a function that decodes samples with exactly these fields, in any order.
+
+    The function raises ValueError for any other record. None is returned instead if one of the
+    names cannot be an attribute of a struct.
+    """
     if not all(map(can_be_compact, names)):
         return None
     types = {int: _INTEGER, float: float, str: str, None: _INTEGER | float | str}
     strict: dict[str, Any] = {"forbid_unknown_fields": True, "gc": False}
-    values = msgspec.defstruct("Values", [(n, types[value_type(n)]) for n in names], **strict)
+    fields = [(name, types[value_type(name)]) for name in names]
+    values = msgspec.defstruct("Values", fields, **strict)
     envelope = {"v": Literal[1], "kind": Literal["sample"], "time_us": _TIME, "tags": msgspec.Raw}
     sample = msgspec.defstruct("Sample", [*envelope.items(), ("values", values)], **strict)
     return msgspec.json.Decoder(sample).decode
+
+
+@lru_cache(maxsize=_MOST_SHAPES)
+def _ordered_decoder(names: tuple[str, ...]) -> Callable[[bytes], Any] | None:
+    """Return a `_shape_decoder` that also refuses a sample whose fields are in another order."""
+    if not (decode := _shape_decoder(names)):
+        return None
+    # The pattern looks only at what is in quotes: each name, and after it perhaps a text value.
+    text_values: dict[object, str] = {
+        str: '"[^"]*+"[^"]*+',
+        None: '(?:(?<!,)(?<!, )"[^"]*+"[^"]*+)?+',
+    }
+    fields = "".join(f'"{name}"[^"]*+{text_values.get(value_type(name), "")}' for name in names)
+    find_in_order = re.compile(rf'"values": ?\{{{fields}\Z'.encode()).search
+
+    def decode_in_order(data: bytes) -> Any:
+        sample = decode(data)
+        if not find_in_order(data):
+            raise ValueError("the fields are in another order")
+        return sample
+
+    return decode_in_order

@@ -1,5 +1,9 @@
-"""Records as InfluxDB line protocol. docs/reference/records.md lists the characters it cannot
-hold."""
+"""Encodes records as InfluxDB line protocol.
+
+A record whose values are all plainly named numbers is encoded in native code, as `_shape` explains.
+Any other record is encoded value by value. docs/reference/records.md lists what becomes of the
+characters that line protocol cannot hold.
+"""
 
 import math
 import re
@@ -21,7 +25,7 @@ BACKSLASH_STAND_IN = "\N{REVERSE SOLIDUS OPERATOR}"
 _INT64_END = 2**63
 _NAME_ESCAPES = {ord(mark): "\\" + mark for mark in ", ="}
 _STRING_ESCAPES = {ord('"'): r"\"", ord("\\"): r"\\"}
-# Before a separator, servers disagree on whether backslashes escape each other or it.
+# Servers disagree on whether backslashes before a separator escape it or each other.
 _AMBIGUOUS_BACKSLASHES = re.compile(r"(?<!\\)\\++(?=[, =]|\Z)")
 
 _SPECIAL = re.compile(rf"[{UNPRINTABLE} ,=\\]")
@@ -29,35 +33,56 @@ _PLAIN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.]*")
 _JSON_PUNCTUATION = b'{}":,'
 _JSON_TO_FIELDS = bytes.maketrans(b";", b",")
 
-_to_json = msgspec.json.Encoder().encode
+_to_json, _to_json_lines = msgspec.json.Encoder().encode, msgspec.json.Encoder().encode_lines
 
 
 def encode_lines(records: Sequence[Record]) -> bytes:
-    return b"\n".join([*filter(None, map(encode, records)), b""])
+    """Return a line for each record that has a value which can be written.
+
+    This gives what `encode` would, but converts the numbers of all compact samples in one call.
+    """
+    # Each point begins with `%b`, which its start replaces. Other records' starts are whole lines.
+    starts: list[bytes] = []
+    points: list[msgspec.Struct | str] = []
+    shape = struct_type = None
+    for record in records:
+        tags: Any = record.tags
+        values: Any = record.values
+        if type(values) is CompactValues and type(tags) is SharedTags:
+            if type(values.struct) is not struct_type:
+                struct_type, shape = type(values.struct), _shape(values.struct.__struct_fields__)
+            if shape:
+                starts.append(getattr(tags, "line_prefix", b"") or _shared_prefix(tags))
+                points.append(shape.make(*astuple(values.struct), record.time_us * 1000))
+                continue
+        if whole_line := encode(record):
+            starts.append(whole_line)
+            points.append("%b")
+    return _to_json_lines(points).translate(_JSON_TO_FIELDS, _JSON_PUNCTUATION) % tuple(starts)
 
 
 def encode(record: Record) -> bytes:
-    """One point with a time in nanoseconds, or nothing if no value can be written."""
+    """Return one point, with its time in nanoseconds. It is empty if no value can be written."""
     tags = record.tags
     values: Mapping[str, Value] = record.values
-    if record.kind != "sample":  # only samples repeat their tags enough to be worth the memory
+    if record.kind != "sample":  # Only samples repeat their tags enough to be worth caching.
         prefix = _prefix(record.kind, *tags, *tags.values())
-    elif type(tags) is not SharedTags:
+    elif type(tags) is SharedTags:
+        prefix = getattr(tags, "line_prefix", b"") or _shared_prefix(tags)
+    else:
         prefix = _cached_prefix("sample", *tags, *tags.values())
-    elif not (prefix := getattr(tags, "line_prefix", b"")):
-        prefix = tags.line_prefix = _prefix("sample", *tags, *tags.values())
     if type(values) is CompactValues and (shape := _shape(values.struct.__struct_fields__)):
-        numbers = astuple(values.struct)  # which its decoder has checked
+        numbers = astuple(values.struct)  # Their decoder has checked them already.
     else:
         names, numbers = tuple(values), tuple(values.values())
         shape = _shape(names) or _shape(names, tuple(map(type, numbers)))
         shape = shape if shape and _fits(shape, numbers) else None
     if shape:
-        own = _to_json(shape.make(*numbers)).translate(_JSON_TO_FIELDS, _JSON_PUNCTUATION)
-        return b"%b%b%d" % (prefix, own, record.time_us * 1000)
+        point = _to_json(shape.make(*numbers, record.time_us * 1000))
+        return point.translate(_JSON_TO_FIELDS, _JSON_PUNCTUATION) % prefix
     fields = b",".join(
         [
-            _name(name + "_text" * _is_too_large(value)).encode() + b"=" + text
+            _name(f"{name}_text" if _is_too_large(value) else name).encode() + b"=" + text
             for name, value in values.items()
             if name and (text := _value(value))
         ]
@@ -66,6 +91,10 @@ def encode(record: Record) -> bytes:
 
 
 def _prefix(kind: str, *keys_then_values: str) -> bytes:
+    """Return the measurement and the sorted tags, with the space that ends them.
+
+    The tags come as flat arguments, so that `lru_cache` can use them as its key.
+    """
     half = len(keys_then_values) // 2
     tags = dict(zip(keys_then_values[:half], keys_then_values[half:], strict=True))
     subject = tags["entity"] if kind == "sample" else kind
@@ -77,22 +106,33 @@ def _prefix(kind: str, *keys_then_values: str) -> bytes:
 _cached_prefix = lru_cache(maxsize=4096)(_prefix)
 
 
+def _shared_prefix(tags: SharedTags) -> bytes:
+    """Return the prefix of a series' samples, and keep it with the tags for the next sample."""
+    tags.line_prefix = _prefix("sample", *tags, *tags.values())
+    return tags.line_prefix
+
+
 class _Shape(NamedTuple):
+    """This encodes the values of records that have one particular list of numeric fields."""
+
     make: type[msgspec.Struct]
+    """This takes the values, and then the time."""
     check: Callable[..., object]
-    """Raises struct.error for text, and for anything but 63 bits in an integer's place."""
+    """This raises struct.error if a value is text, or an integer field holds anything but a signed
+    64-bit integer."""
 
 
 @lru_cache(maxsize=1024)
 def _shape(names: tuple[str, ...], types: tuple[type | None, ...] = ()) -> _Shape | None:
-    """For a record of plainly named numbers, a struct whose JSON all but is its line protocol.
+    """Return a struct whose JSON is nearly line protocol, or None if the fields do not allow one.
 
-    That leaves all the work to two native calls. Each key holds the text between two numbers,
-    and JSON's own punctuation is then deleted:
+    Each key of the struct holds the text between two numbers. Deleting JSON's own punctuation then
+    leaves the fields and the time, so two native calls do all the work:
 
-        {"up=":1,"i;power_watts=":612.4," ":""}  ->  up=1i,power_watts=612.4
+        {"%bup=":1,"i;power_watts=":612.4," ":1000}  ->  %bup=1i,power_watts=612.4 1000
 
-    Without `types`, it is for fields that all declare theirs.
+    The `%b` is then replaced by the measurement and tags. The fields must be numbers with plain
+    names. If `types` is not given, the catalog's are used.
     """
     types = types or tuple(map(value_type, names))
     plain = all(_PLAIN_NAME.fullmatch(name) and name != "time" for name in names)
@@ -100,15 +140,15 @@ def _shape(names: tuple[str, ...], types: tuple[type | None, ...] = ()) -> _Shap
         return None
     suffixes = ["i" if kind is int else "" for kind in types]
     between = [f"{suffix};{name}=" for suffix, name in zip(suffixes, names[1:], strict=False)]
-    keys = [f"{names[0]}=", *between, f"{suffixes[-1]} "]
+    keys = [f"%b{names[0]}=", *between, f"{suffixes[-1]} "]
     slots = {f"slot{number}": key for number, key in enumerate(keys)}
     layout = struct.Struct("".join("q" if kind is int else "d" for kind in types))
-    *own, last = slots
-    make = msgspec.defstruct("Shape", [*own, (last, str, "")], rename=slots, gc=False)
+    make = msgspec.defstruct("Shape", list(slots), rename=slots, gc=False)
     return _Shape(make, layout.pack)
 
 
 def _fits(shape: _Shape, numbers: tuple[Any, ...]) -> bool:
+    """Return whether the numbers are finite and have the types that the shape expects."""
     try:
         shape.check(*numbers)
     except struct.error:
@@ -117,6 +157,7 @@ def _fits(shape: _Shape, numbers: tuple[Any, ...]) -> bool:
 
 
 def _value(value: Value) -> bytes | None:
+    """Return a field's value as line protocol writes it, or None for NaN and infinity."""
     if isinstance(value, str):
         # A raw newline would end the point for every reader that splits on lines first.
         text = "\t".join(map(printable, value.split("\t")))
@@ -127,19 +168,22 @@ def _value(value: Value) -> bytes | None:
 
 
 def _is_too_large(value: Value) -> bool:
-    """Such a number is written as text in a field of its own, since each field keeps one type.
+    """Return whether the value is an integer that does not fit in 63 bits.
 
-    InfluxDB 1.x takes no unsigned integers, and a float would round it.
+    InfluxDB 1.x takes no unsigned integers, and a float would round it, so it is written as text.
+    The text gets a field of its own, since each field keeps one type.
     """
     return isinstance(value, int) and value >= _INT64_END
 
 
 def _name(name: str) -> str:
+    """Return the name of a tag or field, escaped, and changed if InfluxDB reserves it."""
     # InfluxDB keeps `time` and names with a leading underscore for itself.
     return _escape("x" + name if name == "time" or name[0] == "_" else name)
 
 
 def _escape(text: str) -> str:
+    """Return a name or a tag's value with separators and unprintable characters escaped."""
     if not _SPECIAL.search(text):
         return text
     text = _AMBIGUOUS_BACKSLASHES.sub(lambda run: BACKSLASH_STAND_IN * len(run[0]), text)

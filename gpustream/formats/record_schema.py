@@ -1,4 +1,4 @@
-"""The JSON Schema of a record."""
+"""Builds the JSON Schema of a record, for people who write consumers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ _TYPES = {int: "integer", float: "number", str: "string"}
 
 
 def schema() -> dict[str, Any]:
-    """It leaves room for all that version 1 may gain."""
+    """Return the schema. It allows any key, kind, tag or value that version 1 may yet gain."""
     fields = {field.name: field.type for field in FIELDS} | INTERNAL_FIELDS | CYCLE_FIELDS
     derived = {"patternProperties": {"_(rate|derivative)$": {"type": "number"}}}
     others = {"$ref": "#/definitions/values"}
@@ -50,9 +50,11 @@ def schema() -> dict[str, Any]:
 
 
 def _typed(types: Mapping[str, type[Value]]) -> dict[str, Any]:
+    """Return the schema of an object whose values have these types."""
     return {"properties": {name: {"type": _TYPES[kind]} for name, kind in types.items()}}
 
 
 def _kind(kind: str, tags: list[str], values: list[str], types: dict[str, Any]) -> dict[str, Any]:
-    own = {"tags": {"required": tags}, "values": {"allOf": [{"required": values}, types]}}
-    return {"if": {"properties": {"kind": {"const": kind}}}, "then": {"properties": own}}
+    """Return a schema that requires these tags and values, but only of this kind of record."""
+    rules = {"tags": {"required": tags}, "values": {"allOf": [{"required": values}, types]}}
+    return {"if": {"properties": {"kind": {"const": kind}}}, "then": {"properties": rules}}

@@ -1,1 +1,4 @@
-"""Tables of samples that people have: logs of the vendors' tools, and gpustream's own CSV."""
+"""Reads saved samples: gpustream's JSON lines and CSV, and the logs of the vendors' tools.
+
+`reader.Recording` is the way in. It asks `detect` which `Table` can read the file.
+"""

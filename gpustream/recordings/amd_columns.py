@@ -1,6 +1,7 @@
-"""The columns of `amd-smi metric --csv` and `amd-smi monitor`, from ROCm 5.7 to 7.
+"""Maps the columns of `amd-smi metric --csv` and `amd-smi monitor` to fields.
 
-The headings and units are those of amdsmi_cli in https://github.com/ROCm/amdsmi.
+The headings and units are those of amdsmi_cli in https://github.com/ROCm/amdsmi, from ROCm 5.7 to
+7.
 """
 
 import re
@@ -9,7 +10,7 @@ from fractions import Fraction
 from gpustream.recordings import smi_columns
 from gpustream.recordings.columns import Column
 
-# amd-smi writes MB and GB for what it has divided by 1024.
+# amd-smi writes MB and GB, but means MiB and GiB.
 _MIB = "mb", Fraction(2**20)
 _MEMORY_USE = Column("memory_util_percent", "%")
 _MEMORY_TEMPERATURE = Column("memory_temperature_celsius", "c")
@@ -42,13 +43,21 @@ _COLUMNS = {
 }
 # fmt: on
 _BY_HEADING = {name: column for names, column in _COLUMNS.items() for name in names.split()}
-# A script that logs an NVIDIA GPU could use the other headings too.
-_ONLY_AMDS = re.compile(
+# Only these headings prove that a log is amd-smi's. Someone's own script could use the others.
+_AMD_ONLY_HEADINGS = re.compile(
     r"(gfx|umc|socket|hotspot|mem_0)(_\w+)?|(used|free|total)_vram|xcp|single_bit_ecc|pcie_bw"
     r"|average_socket_power|total_correctable\w*|nak_sent_count|current_gfx_voltage"
 )
-_OF_MONITOR = {"timestamp", "gpu", "power_usage", "mem", "mem_clock", "vram_used", "vram_total"}
-_OF_MONITOR |= {"vram_free", "vram_percent", "max_power"}
+_MONITOR_HEADINGS = {
+    "timestamp",
+    "gpu",
+    "power_usage",
+    "mem",
+    "mem_clock",
+    "vram_used",
+    "vram_total",
+}
+_MONITOR_HEADINGS |= {"vram_free", "vram_percent", "max_power"}
 _NOTICE = re.compile(r"'?CTRL'? \+ 'C' to stop|PROCESS INFO:|WARNING: |AMDSMI Tool: ", re.I)
 # Before ROCm 6.2 a reading that the GPU lacks could come as all ones.
 _UNKNOWN = re.compile(r"(n/a|65535|4294967295|18446744073709551615)(\.0)?(\s.*)?", re.I)
@@ -56,15 +65,15 @@ _GIGABYTES = re.compile(r"([0-9]{1,4}(?:[.,][0-9]{1,2})?) ?GB", re.I)
 
 
 class RepeatedRows:
-    """With --violation, `monitor` repeats a GPU's readings for each of its partitions (XCP)."""
+    """This finds the rows in which `monitor --violation` repeats a GPU for each partition (XCP)."""
 
     def __init__(self, headings: list[str]) -> None:
         names = list(map(_plain, headings))
         self._places = [names.index(name) for name in ("gpu", "xcp") if name in names]
         self._first: dict[str, str] = {}
 
-    def has(self, cells: list[str]) -> bool:
-        """Whether an earlier row was of the same GPU and another partition."""
+    def is_repeat(self, cells: list[str]) -> bool:
+        """Return whether the row is a repeat: the GPU's first row named another partition."""
         if len(self._places) < 2 or len(cells) <= max(self._places):
             return False
         gpu, partition = (cells[place] for place in self._places)
@@ -72,29 +81,37 @@ class RepeatedRows:
 
 
 def _plain(heading: str) -> str:
+    """Return a heading in lower case, with underscores in place of spaces."""
     return "_".join(heading.lower().split())
 
 
 def find(heading: str) -> Column | None:
+    """Return the column that a heading names, in amd-smi's or nvidia-smi's spelling."""
     return _BY_HEADING.get(_plain(heading)) or smi_columns.find(heading)
 
 
-def are_amds(headings: list[str]) -> bool:
-    """Whether these are the headings of a CSV file of amd-smi's."""
+def are_amd_headings(headings: list[str]) -> bool:
+    """Return whether these are the headings of a CSV file that amd-smi wrote."""
     names = {_plain(heading) for heading in headings if heading}
     if "pid" in names and not names & {"gfx_activity", "gfx_clk", "socket_power"}:
-        return False  # In its table of processes, `gfx` and `mem_usage` mean other things.
-    is_monitors = "gpu" in names and {"timestamp", "gpu"} < names | {"timestamp"} <= _OF_MONITOR
-    return is_monitors or any(map(_ONLY_AMDS.fullmatch, names))
+        return False  # In amd-smi's table of processes, `gfx` and `mem_usage` mean other things.
+    is_monitor = (
+        "gpu" in names and {"timestamp", "gpu"} < names | {"timestamp"} <= _MONITOR_HEADINGS
+    )
+    return is_monitor or any(map(_AMD_ONLY_HEADINGS.fullmatch, names))
 
 
-def of_csv(headings: list[str]) -> list[Column | None]:
-    """The CSV has no units, and some headings mean different things in different commands."""
+def csv_columns(headings: list[str]) -> list[Column | None]:
+    """Return the column for each heading of a CSV file, or None where there is no field.
+
+    The CSV has no units, and some headings mean different things in different commands. The other
+    headings show which command it was.
+    """
     names = list(map(_plain, headings))
     special: dict[str, Column] = {}
-    if "hotspot" in names or "edge" in names:  # `metric`
+    if "hotspot" in names or "edge" in names:  # The command was `metric`.
         special["mem"] = _MEMORY_TEMPERATURE
-    elif "gfx" in names or "mem_clock" in names:  # `monitor`
+    elif "gfx" in names or "mem_clock" in names:  # The command was `monitor`.
         special["mem"] = _MEMORY_USE
     if "rpm" in names:
         special["usage"] = Column("fan_speed_percent", "%")
@@ -120,5 +137,5 @@ def tidied(cells: list[str], columns: list[Column | None]) -> list[str]:
 
 
 def is_notice(line: str) -> bool:
-    """Whether this is one of the lines that amd-smi prints between its tables."""
+    """Return whether this is one of the notices that amd-smi prints between its tables."""
     return bool(_NOTICE.match(line.lstrip('"')))

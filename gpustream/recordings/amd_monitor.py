@@ -1,7 +1,7 @@
-"""The text table of `amd-smi monitor`.
+"""Reads the text table that `amd-smi monitor` prints.
 
-Its cells hold spaces ("137 W", "0.3/ 48.0 GB"), and a long one runs into its neighbour, so a row
-is split by what a cell can look like, not at spaces or at the header's columns.
+Its cells hold spaces ("137 W", "0.3/ 48.0 GB"), and a long one runs into its neighbour. A row is
+therefore split by a pattern for a cell, and not at spaces or at the header's columns.
 """
 
 import re
@@ -21,25 +21,27 @@ _CELL = re.compile(
 _USED_OF_TOTAL = ("vram_usage", "gtt_usage")
 _ONLY_IN_CSV = {"power_usage", "hotspot_temperature", "gfx", "mem", "encoder", "gfx_activity"}
 _POWER = Column("power_watts", "w")
-_ONLY_MONITORS = re.compile(
+_ONLY_IN_TEXT = re.compile(
     r"xcp|gpu_t|(gfx|mem|enc|dec)(%|_util|_clock)|(vram|gtt)_(used|usage)|single_ecc|pcie_bw"
 )
 
 
 class AmdMonitor(VendorLog):
+    """This reads a log of `amd-smi monitor`."""
+
     _vendor = "amd"
 
     def __init__(self, hints: Hints) -> None:
         super().__init__(hints)
         self._printed: list[str] = []
-        """The headings as they are printed, where one stands for memory both used and in all."""
+        """These are the headings as printed. One of them can cover both used and total memory."""
         self._repeats = amd_columns.RepeatedRows([])
 
     def _cells(self, line: str) -> list[str] | None:
         if amd_columns.is_notice(line):
             return None
         if is_header(line):
-            self._take_up_header(line.lower().split())
+            self._use_header(line.lower().split())
             return None
         found = list(_CELL.finditer(line))
         if "single_ecc" in self._printed and len(found) == len(self._printed) - 1:
@@ -51,7 +53,7 @@ class AmdMonitor(VendorLog):
             return None
         if len(found) != len(self._printed):
             raise BadRecord(f"it has {len(found)} cells for {len(self._printed)} columns")
-        if self._repeats.has([cell[0] for cell in found]):
+        if self._repeats.is_repeat([cell[0] for cell in found]):
             return None
         cells = []
         for heading, cell in zip(self._printed, found, strict=True):
@@ -63,10 +65,11 @@ class AmdMonitor(VendorLog):
                 cells.append(cell["total"] + unit if cell["total"] else "N/A")
         return amd_columns.tidied(cells, self._columns)
 
-    def _take_up_header(self, printed: list[str]) -> None:
+    def _use_header(self, printed: list[str]) -> None:
+        """Set the columns from a header's words, or skip its table if that lists processes."""
         if "pid" in printed:
             advice = "log the GPUs with `amd-smi monitor -w 1`"
-            self._pass_over_table("a table with a row for each process, not each GPU", advice)
+            self._skip_table("a table with a row for each process, not each GPU", advice)
             return
         self._printed, self._repeats = printed, amd_columns.RepeatedRows(printed)
         headings = []
@@ -75,11 +78,12 @@ class AmdMonitor(VendorLog):
                 headings += ["vram_used", "vram_total"]
             elif heading != "xcp":
                 headings.append(heading)
-        columns = [_POWER if one == "power" else amd_columns.find(one) for one in headings]
-        self._take_up(headings, columns)
+        columns = [_POWER if name == "power" else amd_columns.find(name) for name in headings]
+        self._use_columns(headings, columns)
 
 
 def is_header(line: str) -> bool:
+    """Return whether the line is a header of `amd-smi monitor`'s text table."""
     words = line.lower().split()
     if words[:1] == ["timestamp"]:
         del words[0]
@@ -87,7 +91,7 @@ def is_header(line: str) -> bool:
         return False
     if {"pid", "gtt_mem"} <= set(words):
         return True
-    if not _ONLY_IN_CSV.isdisjoint(words):  # which a spreadsheet has saved with tabs
+    if not _ONLY_IN_CSV.isdisjoint(words):  # This is a CSV that a spreadsheet saved with tabs.
         return False
     has_plain_headings = line.isupper() and words[1:2] in (["power"], ["gpu_temp"])
-    return has_plain_headings or any(map(_ONLY_MONITORS.fullmatch, words))
+    return has_plain_headings or any(map(_ONLY_IN_TEXT.fullmatch, words))

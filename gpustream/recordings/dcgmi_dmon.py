@@ -1,4 +1,4 @@
-"""The log of `dcgmi dmon`.
+"""Reads the log of `dcgmi dmon`.
 
 A header of short names and a row of units come every 15 polls. Each row begins with its entity,
 such as "GPU 0" or "GPU-I 3". DCGM 2 aligns cells to the right. Later versions align them to the
@@ -17,7 +17,8 @@ from gpustream.recordings.table import Hints
 from gpustream.recordings.vendor_log import VendorLog
 from gpustream.records import Record, Value
 
-# Each run of short names, from dcgmlib/src/dcgm_fields.cpp, follows the id of its first field.
+# These are from dcgmlib/src/dcgm_fields.cpp. A number is the field id of the name after it, and the
+# ids of the following names count up from there.
 _SHORT_NAMES = """
     1 DRVER NVVER PRNAM DVCNT CDVER 50 DVNAM DVBRN NVIDX SRNUM UUID# MNNUM OEMVR PCBID PCCID PCSID
     63 DVCCC P2PNS CMMOD PMMOD MGMOD CUVID MIGMS 74 CCMOD 80 EIVER PIVER IIVER CCSUM ICVLD VBVER
@@ -46,7 +47,7 @@ _ROW = re.compile(
 _STOPPED = "dmon was stopped due to receiving a signal"
 
 
-def _ids() -> dict[str, int]:
+def _ids_by_short_name() -> dict[str, int]:
     ids, number = {}, 0
     for word in _SHORT_NAMES.split():
         if word.isdecimal():
@@ -56,21 +57,23 @@ def _ids() -> dict[str, int]:
     return ids
 
 
-_IDS = _ids()
+_IDS = _ids_by_short_name()
 
 
 class DcgmiDmon(VendorLog):
+    """This reads the rows of GPUs and MIG instances, and leaves out those of other entities."""
+
     def __init__(self, hints: Hints) -> None:
         super().__init__(hints)
         self._starts: list[int] = []
-        """Where each heading begins, counted from the entity's column."""
+        """These are the positions at which the headings begin, counted from the entity's column."""
         self._is_timed = False
         self._instance = ""
-        """The MIG instance that the row being read is of, if any."""
+        """This names the MIG instance of the current row. It is empty for a whole GPU."""
 
     def _cells(self, line: str) -> list[str] | None:
         if header := _HEADER.fullmatch(line):
-            self._take_up_header(header)
+            self._use_header(header)
             return None
         if not (row := _as_row(line)):
             if _UNITS.fullmatch(line) or line.endswith(_STOPPED):
@@ -93,7 +96,11 @@ class DcgmiDmon(VendorLog):
         return super().is_message(line.lstrip("0123456789-/:.,T[] ") if self._is_timed else line)
 
     def _split(self, row: re.Match[str]) -> list[str]:
-        """Text such as a GPU's name has single spaces in it, and padding is at least two."""
+        """Return a row's cells, with an empty one wherever the entity lacks a field.
+
+        Text such as a GPU's name has single spaces in it, while padding has at least two. If that
+        does not give a cell for each heading, the cells are matched to the headings by position.
+        """
         count = len(self._starts)
         spaced = list(re.finditer(r"\S+(?: \S+)*", row["rest"]))
         if len(spaced) == count:
@@ -105,31 +112,35 @@ class DcgmiDmon(VendorLog):
             return [by_start.get(start, "") for start in self._starts]
         return row["rest"].split()
 
-    def _take_up_header(self, header: re.Match[str]) -> None:
+    def _use_header(self, header: re.Match[str]) -> None:
+        """Set the columns from a header, and note whether each line begins with a time."""
         found = list(re.finditer(r"\S+", header["rest"]))
         offset = header.start("rest") - header.end("before")
         self._starts = [offset + heading.start() for heading in found]
-        # An `interval` lets a log be read whose times are in a form that is not understood.
+        # With `interval`, the times are ignored, so a log with odd times can still be read.
         self._is_timed = any(map(str.isdigit, header["before"])) and not self._hints.interval
         headings = ["#Entity", *(heading[0] for heading in found)]
         columns = [Column("index"), *(_column(heading[0]) for heading in found)]
         if self._is_timed:
             headings, columns = ["time", *headings], [Column(TIME), *columns]
-        self._take_up(headings, columns)
+        self._use_columns(headings, columns)
 
     def _assume_an_interval(self) -> None:
         self._warn_once("it has no times; taking dcgmi's usual 1s as the `interval`")
 
-    def _record(self, time_us: int | None, own: dict[str, str], values: dict[str, Value]) -> Record:
+    def _record(
+        self, time_us: int | None, tags: dict[str, str], values: dict[str, Value]
+    ) -> Record:
         if self._instance:
             # The number is DCGM's own, and the log does not say which GPU the instance is on.
-            # DCGM repeats the GPU's power and heat for it, which would count them several times.
-            own = {"entity": "mig", "id": self._instance}
-            values = {name: value for name, value in values.items() if _is_of_instances(name)}
-        return super()._record(time_us, own, values)
+            # DCGM repeats the GPU's power and temperature for each instance, so those are left out.
+            tags = {"entity": "mig", "id": self._instance}
+            values = {name: value for name, value in values.items() if _applies_to_instances(name)}
+        return super()._record(time_us, tags, values)
 
 
 def is_header(line: str) -> bool:
+    """Return whether the line is a header of `dcgmi dmon`, perhaps with a time before it."""
     header = _HEADER.fullmatch(line)
     names = header["rest"].split() if header else []
     are_short_names = all(re.fullmatch(r"[A-Z][A-Z0-9_#]+", name) for name in names)
@@ -137,12 +148,13 @@ def is_header(line: str) -> bool:
 
 
 def _as_row(line: str) -> re.Match[str] | None:
-    """A message may name a GPU too, but in the middle of a sentence."""
+    """Return the line's parts if it is a row, and not a message that merely names a GPU."""
     row = _ROW.fullmatch(line)
     return None if not row or re.search(r"[a-z]{2} [a-z]{2}", row["before"]) else row
 
 
 def _column(heading: str) -> Column | None:
+    """Return the column for one of DCGM's short names, or None if it is no field of a GPU."""
     name = _IDS.get(heading.upper(), heading)
     field, alias = lookup.find(name) or equivalents.find(name) or (None, None)
     if not field or not alias or field.entities[0] != "gpu":
@@ -150,6 +162,6 @@ def _column(heading: str) -> Column | None:
     return Column(field.name, "", alias.unit.size) if alias.unit else Column(field.name)
 
 
-def _is_of_instances(name: str) -> bool:
+def _applies_to_instances(name: str) -> bool:
     found = lookup.find(name)
     return bool(found and "mig" in found[0].entities)

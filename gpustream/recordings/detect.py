@@ -1,14 +1,14 @@
-"""Tells a recording's format by its first line that is no title."""
+"""Recognises a recording's format from its first line that is not a title."""
 
 import re
 
-from gpustream.formats import jsonl
 from gpustream.recordings import amd_monitor, csv_log, dcgmi_dmon, smi_dmon
-from gpustream.recordings.gpustream_csv import GpustreamCsv, is_own_header
+from gpustream.recordings.gpustream_csv import GpustreamCsv, is_gpustream_header
+from gpustream.recordings.json_lines import JsonLines
 from gpustream.recordings.table import Hints, Table, Unusable, delimiter_of
-from gpustream.records import Record
 
-# What people save of the vendors' tools that is no table, and the command that would give one.
+# People also save outputs that are not tables. Each pattern has the name of such an output, and
+# the command that would give a table instead.
 _NO_TABLES = {
     r"\|.*NVIDIA-SMI [0-9]": ("nvidia-smi's summary", "nvidia-smi dmon -o DT"),
     r"=+ ?NVSMI LOG|<nvidia_smi_log>": ("`nvidia-smi -q`", "nvidia-smi dmon -o DT"),
@@ -18,23 +18,18 @@ _NO_TABLES = {
 }
 
 
-class JsonLines(Table):
-    def read(self, line: str, is_whole: bool) -> list[Record]:
-        return [jsonl.decode(line.encode("utf-8", "surrogateescape"))]
-
-
 def detect(line: str, hints: Hints) -> Table | None:
-    """Return the reader for this line and those after it, or None if the line is a title.
+    """Return the reader for this line and the lines after it, or None if the line is a title.
 
-    Raises Unusable or BadRecord.
+    Raise Unusable if the file cannot be read at all, or BadRecord if only this line is bad.
     """
     if line.startswith(("# HELP ", "# TYPE ")):
         raise Unusable("it is one scrape, with no history; read that from the Prometheus server")
     if not hints.columns:
         return _by_its_header(line, hints)
     if smi_dmon.is_header(" ".join(hints.columns)):
-        is_dmons = line[:1].isdigit() or smi_dmon.is_header(line)
-        return smi_dmon.Dmon(hints, line) if is_dmons else None
+        is_dmon_line = line[:1].isdigit() or smi_dmon.is_header(line)
+        return smi_dmon.Dmon(hints, line) if is_dmon_line else None
     table = _by_its_header(line, hints)
     if table and not isinstance(table, csv_log.CsvLog):
         hints.warn("`columns` is not used, because this format names its own")
@@ -42,9 +37,10 @@ def detect(line: str, hints: Hints) -> Table | None:
 
 
 def _by_its_header(line: str, hints: Hints) -> Table | None:
+    """Return the reader for the format that begins with such a line, if there is one."""
     if line.startswith("{"):
-        return JsonLines()
-    if is_own_header(line):
+        return JsonLines(hints)
+    if is_gpustream_header(line):
         return GpustreamCsv(hints)
     if dcgmi_dmon.is_header(line):
         return dcgmi_dmon.DcgmiDmon(hints)
@@ -57,7 +53,10 @@ def _by_its_header(line: str, hints: Hints) -> Table | None:
 
 
 def is_headless(line: str) -> bool:
-    """Whether it looks like a table's row. A title may, and so may half a line of JSON."""
+    """Return whether the line looks like a row of a table that has no header.
+
+    Half a line of JSON can look like a row too, so a line with a brace never counts.
+    """
     return "}" not in line and csv_log.is_row(line)
 
 

@@ -1,16 +1,23 @@
-"""Reads a recording from a file, however it was saved: compressed, with a BOM, in UTF-16."""
+"""Reads a recording from a file or a pipe, in batches of records.
 
+The lines before the first one that shows the format are *titles*, such as a note that someone has
+put above a table. From that line on, a `Table` for the format turns lines into records. A line
+that it refuses is skipped, counted and logged with its number. Damage to the file itself ends the
+reading, but only after every record before the damage has been returned.
+"""
+
+import contextlib
 import io
 import logging
 import os
 import select
 from pathlib import Path
-from typing import Any
 
 from gpustream.errors import GpustreamError, describe
-from gpustream.files import UNREADABLE, encoding_of, unpacked
+from gpustream.files import BOM, UNREADABLE, is_utf16, open_text, replace_undecodable
 from gpustream.formats.jsonl import BadRecord
-from gpustream.recordings.detect import JsonLines, detect, is_headless, why_no_table
+from gpustream.recordings.detect import detect, is_headless, why_no_table
+from gpustream.recordings.json_lines import JsonLines
 from gpustream.recordings.table import Hints, Table, Unusable
 from gpustream.records import Record, Series
 from gpustream.wording import counted
@@ -20,10 +27,12 @@ logger = logging.getLogger(__name__)
 LONGEST_LINE = 1 << 20
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_RECORDS = 1000
+_BATCHES_AHEAD = 4
+_READ_BYTES = 1 << 17
 _BAD_LINES_NAMED = 20
-_MOST_TITLES = 100
-_MOST_ODD_TITLES = 10
-_MOST_QUIET_TITLES = 5
+# A file is refused once it has more titles than this, or more of them that look like rows.
+_MOST_TITLES, _MOST_ROWS_IN_TITLES = 100, 10
+_MOST_TITLES_WITHOUT_WARNING = 5
 _MOST_SERIES = 100_000
 _FORMATS = (
     "gpustream's JSON lines or CSV, nor a log of `nvidia-smi --query-gpu`, `nvidia-smi dmon`, "
@@ -32,77 +41,205 @@ _FORMATS = (
 
 
 class Recording:
-    """Every call blocks."""
+    """This is an open recording. Its methods block, so async code calls them from a thread."""
 
     def __init__(self, path: Path, hints: Hints) -> None:
         self.path = path
-        self.lines = self.good = self.bad = self._backward = 0
+        self.lines = self.good = self.bad = 0
+        """These count the lines read, the records found, and the lines skipped."""
         self.lost = 0
-        """The bad lines that held a record. A title, a driver's message and the last line of a file
-        that is still being written are skipped too, but nothing is lost with them."""
+        """This counts the skipped lines that held a record. A title, a driver's message and the
+        last line of a file that is still being written are skipped too, but nothing is lost."""
         self._hints = hints._replace(warn=lambda text: logger.warning("%s: %s", path, text))
         self._table: Table | None = None
-        self._titles: list[int] = []
+        self._title_numbers: list[int] = []
         self._has_json_in_titles = False
-        self._rows = 0
-        """Those of the titles that look like rows."""
+        self._rows_in_titles = 0
         self._other_output: str | None = None
-        """What one of the titles shows the file to be, should no table follow."""
+        """This names the tool's output that a title showed the file to be, if no table follows."""
         self._first_fault = ""
-        self._newest: dict[Series, int] = {}
+        self._newest_us: dict[Series, int] = {}
+        self._late_samples = 0
         self._file = path.open("rb")
         self._is_pipe = not self._file.seekable()
         self._text: io.TextIOWrapper | None = None
         self._damage: GpustreamError | None = None
 
     def read(self) -> list[Record]:
-        """Some more records; none at the end."""
+        """Return the next batch of records, or an empty list at the end.
+
+        Raise GpustreamError instead of ending if the file is damaged, or has nothing readable.
+        """
         records: list[Record] = []
-        characters = 0
         try:
-            while not self._damage and (line := self._next_line()):
-                characters += len(line)
-                records += self._decode(line)
-                is_enough = characters > _BATCH_CHARACTERS or len(records) >= _BATCH_RECORDS
-                if records and (is_enough or self._may_wait()):
-                    return records
+            if not self._damage and self._read_into(records):
+                assert self._table
+                self._table.end_batch(records[-1].time_us)
+                return records
         except (*UNREADABLE, UnicodeError) as error:
             where = f"{self.path} cannot be read past line {self.lines}"
             self._damage = GpustreamError(f"{where}: {describe(error)}")
         except Unusable as error:
             self._damage = GpustreamError(f"{self.path}: line {self.lines}: {error}")
-        records += self._counted(self._table.finish() if self._table else [])
+        for record in self._table.finish() if self._table else []:
+            self._count(record)
+            records.append(record)
         if not records:
-            self._conclude()
+            self._check_at_end()
         return records
 
+    def read_ahead(self) -> list[list[Record]]:
+        """Return the next few batches, or an empty list at the end.
+
+        JSON lines are decoded so quickly that a switch of threads for each batch would cost a
+        tenth of the whole run. A pipe gives one batch at a time, since the next may be slow.
+        """
+        batches = [self.read()]
+        if isinstance(self._table, JsonLines) and not self._is_pipe:
+            # The next call raises the same error, after these batches have been used.
+            with contextlib.suppress(GpustreamError):
+                while batches[-1] and len(batches) < _BATCHES_AHEAD:
+                    batches.append(self.read())
+        return [batch for batch in batches if batch]
+
     def progress(self) -> float | None:
+        """Return the share of the file that has been read, or None if its size is unknown."""
         if self._is_pipe or self._file.closed:
             return None
         number = self._file.fileno()
         return os.lseek(number, 0, os.SEEK_CUR) / (os.fstat(number).st_size or 1)
 
     def close(self) -> None:
+        """Log how many lines were skipped or out of order, and close the file."""
         if self.bad:
             skipped = counted(self.bad, "bad line")
             logger.warning("%s: skipped %s of %s", self.path, skipped, f"{self.lines:,}")
-        if self._backward:
+        if self._late_samples:
             logger.warning(
-                "%s: %s came after newer ones, which a pipeline's transforms would ignore; "
-                "for those, join files oldest first",
+                "%s: %s came after newer ones, and a pipeline's transforms ignore such samples; "
+                "if you joined several files, put the oldest first",
                 self.path,
-                counted(self._backward, "sample"),
+                counted(self._late_samples, "sample"),
             )
-        if not self._is_pipe:  # closing one would wait for the thread that is blocked reading it
+        # Closing a pipe would wait for the thread that is blocked in reading it.
+        if not self._is_pipe:
             self._file.close()
 
-    def _conclude(self) -> None:
+    def _read_into(self, records: list[Record]) -> bool:
+        """Append a batch of records to the list. Return False if the file has ended."""
+        self._text = text = self._text or self._open_text()
+        table, characters = self._table, 0
+        while line := text.readline(LONGEST_LINE + 1):
+            characters += len(line)
+            if len(line) > LONGEST_LINE:
+                self._skip_long_line(text, line)
+            else:
+                self.lines += 1
+                # Nearly every line of JSON decodes as it stands, without being cleaned first.
+                if type(table) is JsonLines and (record := table.read_if_clean(line)):
+                    self._count(record)
+                    records.append(record)
+                else:
+                    for record in self._decode(line):
+                        self._count(record)
+                        records.append(record)
+                    table = self._table
+            is_enough = characters > _BATCH_CHARACTERS or len(records) >= _BATCH_RECORDS
+            if records and (is_enough or (self._is_pipe and self._would_block())):
+                return True
+        return False
+
+    def _open_text(self) -> io.TextIOWrapper:
+        text = open_text(self._file)
+        # Each read is a system call that hands the interpreter to another thread, so a plain file
+        # is read in large pieces. Damage to an archive or to UTF-16 would lose a whole such piece.
+        if text.buffer is self._file and not self._is_pipe and not is_utf16(self._file.peek(4)):
+            text._CHUNK_SIZE = _READ_BYTES  # type: ignore[attr-defined]
+        return text
+
+    def _would_block(self) -> bool:
+        return not select.select([self._file], [], [], 0)[0]
+
+    def _skip_long_line(self, text: io.TextIOWrapper, piece: str) -> None:
+        """Discard the rest of a line that begins with `piece`, without holding it in memory."""
+        while len(piece) > LONGEST_LINE and not piece.endswith("\n"):
+            piece = text.readline(LONGEST_LINE + 1)
+        self.lines += 1
+        self._skip(self.lines, f"the line is longer than {LONGEST_LINE:,} characters", is_loss=True)
+
+    def _decode(self, line: str) -> list[Record]:
+        """Clean a line and return the records that it completes. Skip the line if it is bad."""
+        # Files that were joined can have a BOM on any line, and NULs follow a truncation.
+        text = line.strip(" \r\n").lstrip(BOM + "\0")
+        if not text.strip(' \t,;"\x1a'):
+            return []
+        is_whole = line.endswith("\n")
+        try:
+            if not (table := self._table or self._choose_table(text)):
+                return []
+            # A table's titles and units may be in a code page, but JSON must be UTF-8.
+            if not (text.isascii() or isinstance(table, JsonLines)):
+                text = replace_undecodable(text)
+            return table.read(text, is_whole)
+        except BadRecord as error:
+            is_message = self._table is not None and self._table.is_message(text)
+            self._skip(self.lines, str(error), is_loss=is_whole and not is_message)
+            return []
+
+    def _choose_table(self, line: str) -> Table | None:
+        """Return the reader for the format that this line shows, or None if it is a title."""
+        self._table, titles = detect(line.strip(), self._hints), self._title_numbers
+        if not self._table:
+            titles.append(self.lines)
+            self._other_output = self._other_output or why_no_table(line.strip())
+            if is_headless(line):
+                self._rows_in_titles += 1
+            self._has_json_in_titles |= "}" in line or '":' in line
+            if len(titles) > _MOST_TITLES or self._rows_in_titles > _MOST_ROWS_IN_TITLES:
+                raise self._unknown_format()
+            return None
+        if isinstance(self._table, JsonLines):
+            # JSON lines have no title, but nohup or a shell may have put one line of its own first.
+            is_loss = len(titles) > 1 or self._has_json_in_titles
+            for number in titles:
+                self._skip(number, "it is not a record", is_loss)
+        if len(titles) > _MOST_TITLES_WITHOUT_WARNING and not self.bad:
+            self._hints.warn(f"the {len(titles)} lines before its header are left out")
+        return self._table
+
+    def _skip(self, number: int, why: str, is_loss: bool) -> None:
+        """Count a bad line, and log it unless many have been logged already."""
+        self.bad += 1
+        if is_loss:
+            self.lost += 1
+        self._first_fault = self._first_fault or why
+        is_hopeless = not self.good and why == self._first_fault and self.bad > 3
+        if self.bad <= _BAD_LINES_NAMED and not is_hopeless:
+            logger.warning("%s: line %d skipped: %s", self.path, number, why)
+
+    def _count(self, record: Record) -> None:
+        """Count a good record, and warn of the first sample that is older than its predecessor."""
+        self.good += 1
+        if record.kind != "sample":
+            return
+        newest_us, series = self._newest_us, record.series
+        if len(newest_us) > _MOST_SERIES:  # Processes come and go without end.
+            newest_us.clear()
+        if record.time_us >= newest_us.get(series, 0):
+            newest_us[series] = record.time_us
+            return
+        self._late_samples += 1
+        if self._late_samples == 1:
+            logger.warning("%s: line %d goes back in time", self.path, self.lines)
+
+    def _check_at_end(self) -> None:
+        """Raise GpustreamError if the file broke off, or had lines but gave no record."""
         if self._damage:
             raise self._damage
         if self.good:
             return
-        if self._titles and not self._table:
-            raise self._unknown()
+        if self._title_numbers and not self._table:
+            raise self._unknown_format()
         if isinstance(self._table, JsonLines):
             raise GpustreamError(
                 f"{self.path} holds none of gpustream's JSON lines "
@@ -112,86 +249,15 @@ class Recording:
             raise GpustreamError(f"{self.path} has no line that can be read: {self._first_fault}")
         logger.warning("%s is empty", self.path)
 
-    def _unknown(self) -> GpustreamError:
+    def _unknown_format(self) -> GpustreamError:
+        """Return the error for a file in which no line has shown a known format."""
         if self._other_output:
             return GpustreamError(f"{self.path} is {self._other_output}")
-        if self._rows < len(self._titles) / 2:
+        rows, titles = self._rows_in_titles, len(self._title_numbers)
+        if rows < titles / 2:
             return GpustreamError(f"{self.path} is not {_FORMATS}")
-        lack = "no header" if self._rows == len(self._titles) else "no header that gpustream knows"
+        lack = "no header" if rows == titles else "no header that gpustream knows"
         return GpustreamError(
             f"{self.path} has {lack}; give its `columns` by nvidia-smi's or amd-smi's names, "
             "such as timestamp,utilization.gpu,memory.used"
         )
-
-    def _may_wait(self) -> bool:
-        return self._is_pipe and not select.select([self._file], [], [], 0)[0]
-
-    def _next_line(self) -> str:
-        if self._text is None:
-            stream: Any = unpacked(self._file, self._file.peek(8))
-            self._text = io.TextIOWrapper(stream, encoding_of(stream.peek(2)), "surrogateescape")
-        line = rest = self._text.readline(LONGEST_LINE + 1)
-        while len(rest) > LONGEST_LINE and not rest.endswith("\n"):
-            rest = self._text.readline(LONGEST_LINE + 1)
-        self.lines += bool(line)
-        return line
-
-    def _decode(self, line: str) -> list[Record]:
-        if len(line) > LONGEST_LINE:
-            why = f"the line is longer than {LONGEST_LINE:,} characters"
-            self._skip(self.lines, why, is_loss=True)
-            return []
-        # A BOM can be on any line of files that were joined, and NULs follow a truncation.
-        text = line.strip(" \r\n").lstrip("\ufeff\0")
-        if not text.strip(' \t,;"\x1a'):
-            return []
-        try:
-            if not (table := self._table or self._choose(text)):
-                return []
-            if not (text.isascii() or isinstance(table, JsonLines)):  # a title in a code page
-                text = text.encode(errors="surrogateescape").decode(errors="replace")
-            return self._counted(table.read(text, line.endswith("\n")))
-        except BadRecord as error:
-            is_message = self._table is not None and self._table.is_message(text)
-            self._skip(self.lines, str(error), is_loss=line.endswith("\n") and not is_message)
-            return []
-
-    def _choose(self, line: str) -> Table | None:
-        self._table = detect(line.strip(), self._hints)
-        if not self._table:
-            self._titles.append(self.lines)
-            self._other_output = self._other_output or why_no_table(line.strip())
-            self._rows += is_headless(line)
-            self._has_json_in_titles |= "}" in line or '":' in line
-            if len(self._titles) > _MOST_TITLES or self._rows > _MOST_ODD_TITLES:
-                raise self._unknown()
-        # JSON lines have no title, but nohup or a shell may have put one line of its own first.
-        is_loss = len(self._titles) > 1 or self._has_json_in_titles
-        for number in self._titles if isinstance(self._table, JsonLines) else ():
-            self._skip(number, "it is not a record", is_loss)
-        if self._table and len(self._titles) > _MOST_QUIET_TITLES and not self.bad:
-            self._hints.warn(f"the {len(self._titles)} lines before its header are left out")
-        return self._table
-
-    def _skip(self, number: int, why: str, is_loss: bool) -> None:
-        self.bad += 1
-        self.lost += is_loss
-        self._first_fault = self._first_fault or why
-        is_hopeless = not self.good and why == self._first_fault and self.bad > 3
-        if self.bad <= _BAD_LINES_NAMED and not is_hopeless:
-            logger.warning("%s: line %d skipped: %s", self.path, number, why)
-
-    def _counted(self, records: list[Record]) -> list[Record]:
-        self.good += len(records)
-        if len(self._newest) > _MOST_SERIES:  # processes come and go without end
-            self._newest.clear()
-        for record in records:
-            if record.kind != "sample":
-                continue
-            if record.time_us >= self._newest.get(series := record.series, 0):
-                self._newest[series] = record.time_us
-                continue
-            self._backward += 1
-            if self._backward == 1:
-                logger.warning("%s: line %d goes back in time", self.path, self.lines)
-        return records

@@ -1,4 +1,4 @@
-"""The columns of nvidia-smi's logs, by their headings."""
+"""Maps the column headings of nvidia-smi's logs to fields."""
 
 import re
 from fractions import Fraction
@@ -8,7 +8,7 @@ from gpustream.recordings.columns import CLOCK, DATE, TIME, Column
 
 _MIB = "mib", Fraction(2**20)
 _US = "us", Fraction(1, 10**6)
-# By every spelling, with underscores as dots.
+# Each key lists all the spellings of a heading. Underscores and dots are treated alike.
 # fmt: off
 _QUERIES = {
     "timestamp time datetime": Column(TIME),
@@ -99,6 +99,7 @@ _UNIT = re.compile(r"\s*[\[(]([^\])]*)[\])]$")
 
 
 def _plain(name: str) -> str:
+    """Return a heading in lower case, with a dot in place of each run of separators."""
     return re.sub(r"[\s._-]+", ".", name.strip().lower())
 
 
@@ -106,13 +107,18 @@ _BY_NAME = {_plain(name): column for names, column in _QUERIES.items() for name 
 
 
 def find(heading: str) -> Column | None:
-    """By nvidia-smi's name, with or without its unit, or by that of a field of gpustream's."""
+    """Return the column that a heading names, or None if it is unknown or in another unit.
+
+    The heading may be nvidia-smi's, with or without its unit, or the name of a gpustream field.
+    """
     if len(heading) > _LONGEST_HEADING:  # The search for a unit takes quadratic time.
         return None
     stated, name = _UNIT.search(heading), _UNIT.sub("", heading)
     if column := _BY_NAME.get(_plain(name)):
-        is_other = stated and column.unit and re.sub(r"[°\s]", "", stated[1].lower()) != column.unit
-        return None if is_other else column
-    own = name.strip().lower()
-    is_dcgms = own.startswith("dcgm_fi_") and not lookup.find(own)
-    return Column(own) if lookup.value_type(own) or is_dcgms else None
+        has_other_unit = (
+            stated and column.unit and re.sub(r"[°\s]", "", stated[1].lower()) != column.unit
+        )
+        return None if has_other_unit else column
+    field = name.strip().lower()
+    is_dcgm_field = field.startswith("dcgm_fi_") and not lookup.find(field)
+    return Column(field) if lookup.value_type(field) or is_dcgm_field else None

@@ -1,7 +1,8 @@
-"""What the logs of the vendors' tools have in common: a header, and a row for each GPU and poll.
+"""Turns the rows of a vendor tool's log into samples. Each tool's reader builds on this.
 
-A row may lack the time, the GPU's name, or both. Times are then counted from `start` by the
-interval, and GPUs are told apart by the order in which their rows come (see `turns`).
+Such a log has a header, and then a row for each GPU at each poll. A row may lack the time, the
+GPU's name, or both. Times are then counted from `start` by the interval, and GPUs are told apart by
+the order of their rows (see `gpu_guess`).
 """
 
 import re
@@ -36,14 +37,14 @@ _FINISHED_CELL = re.compile(r".*[A-Za-z%\]]|[0-9]+[.,][0-9]{2}")
 _INDEX = re.compile(r"(\d{1,9})(?:[.,]0+)?")
 _PCI = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.I)
 
-# What shows a line to be a row: a number or a missing value that has a cell to itself.
+# A line is a row if it has a cell that begins with a number or with N/A.
 _CELL_OF_A_ROW = re.compile(r'(?:^|[,;\t]|\s\s) ?"?(?:-?[0-9]|\[?N/A)')
 
 _Names = tuple[tuple[str, str], ...]
 
 
 class VendorLog(Table):
-    """A subclass splits lines into cells and calls `_take_up` at each header."""
+    """This reads rows by their columns. A subclass splits the lines and finds the headers."""
 
     _vendor = "nvidia"
 
@@ -53,24 +54,25 @@ class VendorLog(Table):
         self._headings: list[str] = []
         self._has_readings = False
         self._is_in_other_table = False
-        """Whether the lines now coming are those of a table that is not about GPUs."""
+        """This is true while the lines belong to a table that is not about GPUs."""
         self._named: set[str] = set()
-        """The headings and fields that a warning has named."""
+        """A warning has named these headings and fields already."""
         self._warned: set[str] = set()
         self._times = Times(hints.zone)
         self._gpus: dict[_Names, None] = {}
+        """These are the names of the GPUs seen so far, in the order of their rows."""
         self._last_gpu: _Names = ()
-        self._turns: GpuIndexGuesser | None = None
+        self._guesser: GpuIndexGuesser | None = None
         self._waiting: list[Row | None] = []
-        """Until it is known how many GPUs take turns."""
+        """These rows wait until it is known how many GPUs take turns. None is a bad row."""
         self._headers: set[int] = set()
-        """After how many of those rows a header came."""
+        """These are the positions among the waiting rows at which a header came."""
         self._last_us: dict[tuple[str, str], tuple[int, int]] = {}
-        """Each GPU's last time as the log has it, and as it was given out."""
+        """This has each GPU's last time as the log states it, and as its sample has it."""
 
     @abstractmethod
     def _cells(self, line: str) -> list[str] | None:
-        """Return a row's cells, or None for a header or another line that is no row."""
+        """Return a row's cells, or None for any other line. Call `_use_columns` at each header."""
 
     def read(self, line: str, is_whole: bool) -> list[Record]:
         if (cells := self._cells(line)) is None:
@@ -86,12 +88,15 @@ class VendorLog(Table):
         try:
             self._waiting.append(self._row(cells, line, is_whole))
         except BadRecord:
-            self._waiting.append(None)  # it has had its turn
+            self._waiting.append(None)  # A bad row still takes its GPU's turn.
             raise
-        return self.finish() if self._turns or len(self._waiting) >= _ROWS_TO_JUDGE else []
+        return self.finish() if self._guesser or len(self._waiting) >= _ROWS_TO_JUDGE else []
 
     def is_message(self, line: str) -> bool:
-        """The tools and the shell write theirs between the rows, as when a GPU has been lost."""
+        """Return whether the line is printable text that has no cell with a number in it.
+
+        The tools and the shell write their messages between the rows, as when a GPU has been lost.
+        """
         is_text = line.replace("\t", "").isprintable() and "\ufffd" not in line
         return is_text and not _CELL_OF_A_ROW.search(line)
 
@@ -100,20 +105,23 @@ class VendorLog(Table):
             return []
         rows, headers, records = self._waiting, self._headers, []
         self._waiting, self._headers = [], set()
-        if not self._turns:
-            self._turns = GpuIndexGuesser(
+        if not self._guesser:
+            self._guesser = GpuIndexGuesser(
                 [row for row in rows if row], sorted(headers), self._hints
             )
         for place, row in enumerate(rows):
-            index = self._turns.next(row and row[0], follows_a_header=place in headers)
+            index = self._guesser.next(row and row[0], follows_a_header=place in headers)
             if row:
                 records.append(self._record(row[0], row[1] | {"index": str(index)}, row[2]))
         return records
 
     def _identify(self, tags: dict[str, str], values: dict[str, Value]) -> dict[str, str]:
-        """A GPU that is lost cannot say who it is, but it keeps its index and its place."""
+        """Return a row's tags, with any missing names of its GPU filled in from earlier rows.
+
+        A lost GPU cannot report its UUID, but it keeps its index and its place among the rows.
+        """
         names, known = {name: tags[name] for name in (*_NAMES, "host") if name in tags}, self._gpus
-        if all(one.name in tags for one in self._columns if one and one.name in _NAMES):
+        if all(each.name in tags for each in self._columns if each and each.name in _NAMES):
             key = tuple(names.items())
             if len(known) >= _MOST_KNOWN:
                 known.clear()
@@ -124,20 +132,20 @@ class VendorLog(Table):
             order = list(known)
             key = order[(order.index(self._last_gpu) + 1) % len(order)]
         else:
-            raise BadRecord("it does not say which GPU it is of")
+            raise BadRecord("it does not say which GPU it belongs to")
         known[key], self._last_gpu = None, key
         return tags | dict(key)
 
-    def _take_up(self, headings: list[str], columns: list[Column | None]) -> None:
-        """Read the rows that follow by these columns. None is a column that has no field."""
+    def _use_columns(self, headings: list[str], columns: list[Column | None]) -> None:
+        """Use these columns for the rows that follow. None is a column that has no field."""
         self._is_in_other_table = False
         if (headings, columns) == (self._headings, self._columns):
             return
         self._headings, self._columns = headings, columns
-        self._has_readings = any(one and one.is_reading for one in columns)
+        self._has_readings = any(each and each.is_reading for each in columns)
         if not self._has_readings:  # The line may yet prove to be a title.
             return
-        has_times = any(one and one.name in (TIME, CLOCK) for one in columns)
+        has_times = any(each and each.name in (TIME, CLOCK) for each in columns)
         if has_times and self._hints.interval:
             self._warn_once("`interval` is not used, because the log has its own times")
         elif not has_times and not self._hints.interval:
@@ -145,11 +153,12 @@ class VendorLog(Table):
         if self._hints.gpu_count and _names_the_gpu(columns):
             self._warn_once("`gpu_count` is not used, because the log names each row's GPU")
         pairs = zip(headings, columns, strict=True)
-        if unknown := [name for name, one in pairs if name and not one and name not in self._named]:
+        unknown = [name for name, column in pairs if name and not column]
+        if unknown := [name for name in unknown if name not in self._named]:
             self._named.update(unknown)
             self._hints.warn(f"these columns are not read: {_listed(unknown)}")
 
-    def _pass_over_table(self, what: str, advice: str) -> None:
+    def _skip_table(self, what: str, advice: str) -> None:
         """Leave out a table whose rows are not GPUs', or refuse a log that begins with one."""
         if not self._has_readings:
             raise Unusable(f"it is {what}; {advice}")
@@ -157,6 +166,7 @@ class VendorLog(Table):
         self._warn_once(f"a part is left out, because it is {what}")
 
     def _warn_once(self, text: str) -> None:
+        """Give a warning, unless it or a dozen others have been given already."""
         if text not in self._warned and len(self._warned) < _MOST_NAMED:
             self._warned.add(text)
             self._hints.warn(text)
@@ -169,6 +179,7 @@ class VendorLog(Table):
         raise Unusable("it has no timestamp column; give the `interval` at which it was taken")
 
     def _row(self, cells: list[str], line: str, is_whole: bool) -> Row:
+        """Convert a row's cells to its time, tags and values, or raise BadRecord."""
         while len(cells) > len(self._columns) and not cells[-1]:
             cells.pop()
         if len(cells) != len(self._columns):
@@ -210,20 +221,35 @@ class VendorLog(Table):
         )
 
     def _dated(self, clock: str) -> str:
+        """Return a time of day with a date before it. Only a subclass can know the date."""
         raise BadRecord("it has no date")
 
-    def _record(self, time_us: int | None, own: dict[str, str], values: dict[str, Value]) -> Record:
-        name = own.get("id") or own.get("pci") or own["index"]
-        tags = {"host": self._hints.host, "entity": "gpu", "id": name, "vendor": self._vendor} | own
+    def _record(
+        self, time_us: int | None, tags: dict[str, str], values: dict[str, Value]
+    ) -> Record:
+        """Return a row's sample, with a counted time if the row has none.
+
+        A row that has the same time as its GPU's previous one is moved a microsecond past that,
+        since a database would otherwise keep only one of them.
+        """
+        name = tags.get("id") or tags.get("pci") or tags["index"]
+        tags = {
+            "host": self._hints.host,
+            "entity": "gpu",
+            "id": name,
+            "vendor": self._vendor,
+        } | tags
         stated_us, given_us = self._last_us.get(key := (tags["host"], name), (None, 0))
         if time_us is None:
             step_us = microseconds(self._hints.interval or 1)
             time_us = self._hints.start_us if stated_us is None else stated_us + step_us
-        self._last_us[key] = time_us, given_us + 1 if time_us == stated_us else time_us
-        return Record("sample", self._last_us[key][1], tags, values)
+        given_us = given_us + 1 if time_us == stated_us else time_us
+        self._last_us[key] = time_us, given_us
+        return Record("sample", given_us, tags, values)
 
 
 def _names_the_gpu(columns: list[Column | None]) -> bool:
+    """Return whether one of the columns is the GPU's UUID, PCI address or index."""
     return any(column and column.name in _NAMES for column in columns)
 
 

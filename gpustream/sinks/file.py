@@ -1,4 +1,4 @@
-"""The `file` sink."""
+"""Appends records to a file, which it can rotate by size. This is the `file` sink."""
 
 import os
 import stat
@@ -21,14 +21,17 @@ _KEEP = 5
 
 
 class FileOptions(SinkOptions):
+    """These are the options of the `file` sink."""
+
     path: Path
-    """Appended to; folders are created."""
+    """The file that records are appended to. Missing folders are created."""
     format: Format = "json"
-    """How records are written."""
+    """The format that records are written in."""
     max_size: Size | None = None
-    """The file becomes `<path>.1` before it would pass this size. Default: no rotation."""
+    """The size at which the file is rotated. It is renamed to `<path>.1` before it would grow past
+    this. Default: no rotation."""
     keep: Annotated[int, between(0, 10_000)] | None = None
-    """With `max_size`: how many rotated files stay. Default: `5`."""
+    """The number of rotated files to keep. It needs `max_size`. Default: `5`."""
     # A write to a slow disk cannot be withdrawn, so trying again would only repeat it.
     timeout: Span | None = None
 
@@ -38,11 +41,12 @@ class FileOptions(SinkOptions):
 
 
 class File(Sink):
-    """Opens the file for each write, so it follows logrotate and outlives a deletion."""
+    """This sink opens its file anew for each write, so it survives logrotate or a deletion."""
 
     options: FileOptions
     is_remote = False
     keeps_strict_order = True
+    takes_compact = True
 
     def check(self, check: Check) -> None:
         path = self.options.path
@@ -64,10 +68,11 @@ class File(Sink):
         await anyio.to_thread.run_sync(self._write, records, abandon_on_cancel=True)
 
     def delete_rotated(self, path: Path) -> None:
-        """Delete the oldest file, which rotation has no place for."""
+        """Delete the oldest rotated file, because `keep` leaves no room for it."""
         path.unlink()
 
     def _write(self, records: list[Record]) -> None:
+        """Append the records, and rotate the file as often as that takes. This blocks."""
         encode, limit = ENCODERS[self.options.format].encode, self.options.max_size
         pieces = [encode([record]) for record in records] if limit else [encode(records)]
         self.options.path.parent.mkdir(parents=True, exist_ok=True)
@@ -75,34 +80,39 @@ class File(Sink):
             self._rotate()
 
     def _append(self, pieces: list[bytes]) -> list[bytes]:
-        """Write as many as fit, and return the rest."""
+        """Append as many of the encoded pieces as fit within `max_size`, and return the rest."""
         with self.options.path.open("ab", buffering=0) as file:
             status = os.fstat(file.fileno())
             regular = stat.S_ISREG(status.st_mode)
-            start = self._start(status.st_size) if regular else b""
+            start = self._opening_bytes(status.st_size) if regular else b""
             fitting = len(pieces)
             if self.options.max_size and regular:
                 room = self.options.max_size - status.st_size - len(start)
                 fitting = bisect_right(list(accumulate(map(len, pieces))), room)
-                fitting = max(fitting, 0 if status.st_size else 1)
+                if not status.st_size:  # A record that is over `max_size` gets a file to itself.
+                    fitting = max(fitting, 1)
             rest = memoryview(start + b"".join(pieces[:fitting]))
             try:
                 while rest:
                     rest = rest[file.write(rest) :]
             except OSError:
-                if regular:  # a full disk must not leave half a line
+                if regular:  # A full disk must not leave half a line.
                     file.truncate(status.st_size)
                 raise
         return pieces[fitting:]
 
-    def _start(self, size: int) -> bytes:
-        """The header for a new file; a newline for one that a crash left in mid-line."""
+    def _opening_bytes(self, size: int) -> bytes:
+        """Return what must precede the records in a file that now has this size.
+
+        A new file needs the format's header, and one that a crash left in mid-line needs a newline.
+        """
         if not size:
             return ENCODERS[self.options.format].header
         with self.options.path.open("rb") as file:
             return b"" if os.pread(file.fileno(), 1, size - 1) == b"\n" else b"\n"
 
     def _rotate(self) -> None:
+        """Rename the file to `<path>.1`, and move each older file up by one number."""
         path = self.options.path
         keep = _KEEP if self.options.keep is None else self.options.keep
 

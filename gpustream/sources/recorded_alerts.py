@@ -2,33 +2,39 @@
 
 from collections.abc import Callable
 
-from gpustream.records import Record
+from gpustream.records import Record, is_firing
 
 
 class RecordedAlerts:
-    """`has_rule` says whether the pipeline has a rule of a given name."""
+    """This filters out the recorded alerts that the pipeline's own rules will raise again."""
 
     def __init__(self, has_rule: Callable[[str], bool]) -> None:
+        """`has_rule` returns whether the pipeline has a rule of a given name."""
         self._has_rule = has_rule
         self._kinds_seen: set[str] = set()
-        self._kept: set[object] = set()
-        """The ids of the alerts whose firing was passed on, so that their resolution is too."""
+        self._passed_ids: set[object] = set()
+        """These alerts' firings were passed on, so their resolutions must be passed on too."""
 
     def without_repeats(self, records: list[Record]) -> list[Record]:
-        # All are looked at first, because alerts overtake the samples that raised them.
-        self._kinds_seen.update(record.kind for record in records)
-        return [one for one in records if one.kind != "alert" or not self._is_raised_again(one)]
+        """Return the records, less the alerts that a rule of the pipeline will raise again."""
+        # The whole batch is noted first, because alerts overtake the samples that raised them.
+        kinds = {record.kind for record in records}
+        self._kinds_seen |= kinds
+        if "alert" not in kinds:
+            return records
+        return [each for each in records if each.kind != "alert" or not self._is_raised_again(each)]
 
     def _is_raised_again(self, alert: Record) -> bool:
+        """Return whether the pipeline has the alert's rule, and the records that the rule needs."""
         if not self._has_rule(alert.tags.get("rule", "")):
             return False
-        identity = alert.values.get("alert_id")
+        alert_id = alert.values.get("alert_id")
         # A rule cannot raise an alert again from a recording that lacks what the rule judges.
-        judged = {"sample"} if "field" in alert.values else {"sample", "event"}
-        if identity not in self._kept and not judged.isdisjoint(self._kinds_seen):
+        needed_kinds = {"sample"} if "field" in alert.values else {"sample", "event"}
+        if alert_id not in self._passed_ids and not needed_kinds.isdisjoint(self._kinds_seen):
             return True
-        if alert.values.get("state") == "firing":
-            self._kept.add(identity)
+        if is_firing(alert):
+            self._passed_ids.add(alert_id)
         else:
-            self._kept.discard(identity)
+            self._passed_ids.discard(alert_id)
         return False

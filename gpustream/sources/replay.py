@@ -1,4 +1,4 @@
-"""The `replay` source: a recording of gpustream's, or a log of nvidia-smi, dcgmi or amd-smi."""
+"""Replays a recording of gpustream's, or a log of nvidia-smi, dcgmi or amd-smi."""
 
 import re
 from collections import deque
@@ -22,7 +22,7 @@ from gpustream.sources.recorded_alerts import RecordedAlerts
 from gpustream.units import microseconds, parse_moment, parse_zone
 
 
-def _speed(text: str) -> float | Literal["max"]:
+def _parse_speed(text: str) -> float | Literal["max"]:
     if text.lower() == "max":
         return "max"
     try:
@@ -34,26 +34,29 @@ def _speed(text: str) -> float | Literal["max"]:
 
 
 class ReplayOptions(SourceOptions):
+    """These are the options of the `replay` source."""
+
     path: Path
-    """A file, which may be compressed (gzip, bzip2, xz) or UTF-16, with a BOM or CRLF; or a pipe
-    such as `/dev/stdin`."""
-    speed: Annotated[float | Literal["max"], FromText(_speed)] = "max"
-    """A factor: 1 is real time."""
+    """The recording: a file, or a pipe such as `/dev/stdin`. It may be compressed (gzip, bzip2,
+    xz) or in UTF-16, and may have a BOM or CRLF line ends."""
+    speed: Annotated[float | Literal["max"], FromText(_parse_speed)] = "max"
+    """The speed of the replay, as a multiple of real time, or `max` for no waiting."""
     records: Annotated[tuple[Kind, ...], not_empty] | None = None
-    """The kinds to read. Default: all, except the recorded alerts that the pipeline's rules raise
-    again."""
+    """The kinds of record to read. Default: all, except the recorded alerts that the pipeline's
+    rules raise again."""
     columns: Annotated[tuple[str, ...], not_empty] | None = None
-    """For a CSV log with no header, or with a header of its own: the name of each column, as
-    nvidia-smi, amd-smi or gpustream has it."""
+    """The name of each column, as nvidia-smi, amd-smi or gpustream spells it. This is for a CSV log
+    that has no header, or one that gpustream does not know."""
     timezone: Annotated[tzinfo, FromText(parse_zone)] | None = None
-    """For times that have none. Default: this machine's."""
+    """The time zone of times that do not state one. Default: this machine's."""
     interval: Span | None = None
-    """For a log with no times: between its polls. Default: none, or `1s` for either dmon."""
+    """The time between two polls, for a log that has no times. Default: `1s` for `nvidia-smi dmon`
+    and `dcgmi dmon`, and none for other logs."""
     start: Annotated[datetime, FromText(parse_moment)] | None = None
-    """For a log with no times: when its first poll was. Default: 1970."""
+    """The time of the first poll, for a log that has no times. Default: 1970."""
     gpu_count: Annotated[int, between(1, 1024)] | None = None
-    """For a log with no index, UUID or bus id: how many GPUs' rows take turns. Default: told from
-    the times."""
+    """The number of GPUs whose rows take turns, for a log that has no index, UUID or bus id.
+    Default: worked out from the times."""
 
     def __post_init__(self) -> None:
         names = list(self.hints("").columns or ())
@@ -63,6 +66,7 @@ class ReplayOptions(SourceOptions):
             )
 
     def hints(self, host: str) -> Hints:
+        """Return what these options tell the recording's reader, for records of this host."""
         columns = self.columns and tuple(re.split(r"\s*,\s*", ",".join(self.columns).strip()))
         start = self.start and self.start.replace(tzinfo=self.start.tzinfo or self.timezone)
         start_us = max(microseconds(start.timestamp()), 0) if start else 0
@@ -70,14 +74,20 @@ class ReplayOptions(SourceOptions):
 
 
 class ReplaySource(Source):
+    """This source reads a recording once, and gives its records with their original times."""
+
     options: ReplayOptions
     live = False
     _recording: Recording | None = None
     _claimed: Container[Hashable] = ()
+    _is_in_pipeline = False
+    """Only a pipeline expands `CompactValues` for the components that need dicts. `profile` and
+    `export` read this source without one, and never call `check`."""
 
     def check(self, check: Check) -> None:
         # The transforms are checked later, and claim the names of their rules in this same set.
         self._claimed = check.claimed
+        self._is_in_pipeline = True
         path = self.options.path
         try:
             if path.is_dir():
@@ -89,32 +99,38 @@ class ReplaySource(Source):
             check.claim(path.resolve(), "another component uses this file", "path")
 
     async def open(self, context: SourceContext) -> None:
+        hints = self.options.hints(context.host)._replace(gives_compact=self._is_in_pipeline)
         self._recording = await anyio.to_thread.run_sync(
-            Recording, self.options.path, self.options.hints(context.host), abandon_on_cancel=True
+            Recording, self.options.path, hints, abandon_on_cancel=True
         )
+        self._batches: deque[list[Record]] = deque()
         self._pending: deque[Record] = deque()
+        """These are the records of the current batch that are not yet due."""
         self._alerts = RecordedAlerts(lambda name: ("rule", name) in self._claimed)
         self._count = 0
         self._origin: tuple[int, float] | None = None
+        """This pairs the time of the first record with the time at which it was replayed."""
         self._paced_by_samples = False
 
     async def read(self) -> Batch | None:
         recording, pending = self._recording, self._pending
         assert recording
         while not pending:
-            if not (
-                records := await anyio.to_thread.run_sync(recording.read, abandon_on_cancel=True)
-            ):
+            if not self._batches:
+                read = recording.read_ahead
+                self._batches += await anyio.to_thread.run_sync(read, abandon_on_cancel=True)
+            if not self._batches:
                 return None
+            records = self._batches.popleft()
             if kinds := self.options.records:
                 pending.extend(record for record in records if record.kind in kinds)
             else:
                 pending.extend(self._alerts.without_repeats(records))
-        await anyio.sleep(max(0, self._due(pending[0]) - anyio.current_time()))
-        now = anyio.current_time()
-        taken = [pending.popleft()]
-        while pending and self._due(pending[0]) <= now:
-            taken.append(pending.popleft())
+        if self.options.speed == "max":
+            taken = list(pending)
+            pending.clear()
+        else:
+            taken = await self._take_when_due(self.options.speed)
         self._count += len(taken)
         return Batch(taken, position=self._count)
 
@@ -128,9 +144,18 @@ class ReplaySource(Source):
         assert self._recording
         self._recording.close()
 
-    def _due(self, record: Record) -> float:
-        if self.options.speed == "max":
-            return 0.0
+    async def _take_when_due(self, speed: float) -> list[Record]:
+        """Wait until the first pending record is due, and take all that are due by then."""
+        pending = self._pending
+        await anyio.sleep(max(0, self._due(pending[0], speed) - anyio.current_time()))
+        now = anyio.current_time()
+        taken = [pending.popleft()]
+        while pending and self._due(pending[0], speed) <= now:
+            taken.append(pending.popleft())
+        return taken
+
+    def _due(self, record: Record, speed: float) -> float:
+        """Return the time on the event loop's clock at which the record is to be replayed."""
         # Alerts may have overtaken samples, so they set the pace only until a sample comes.
         is_sample = record.kind == "sample"
         if self._origin is None or (is_sample and not self._paced_by_samples):
@@ -138,4 +163,4 @@ class ReplaySource(Source):
         if self._paced_by_samples and not is_sample:
             return 0.0
         first_us, started = self._origin
-        return started + (record.time_us - first_us) / 1e6 / self.options.speed
+        return started + (record.time_us - first_us) / 1e6 / speed

@@ -1,93 +1,128 @@
-"""The `rate` and `derivative` transforms: change per second, from one value to the next."""
+"""Adds each field's change per second to a sample, as the `rate` and `derivative` transforms.
+
+A change is measured between two successive values of one field in one series. There are two paths:
+
+- The careful path, `_extend_by_field`, keeps a time and a value for each field. It handles fields
+  that come and go, samples that are out of order, and counters that were reset.
+- The quick path, in `_extend`, takes a sample that has the same input fields as the one before it,
+  as nearly all do. It compares two tuples, and computes only the few values that have changed.
+
+tests/transforms/test_quick_paths.py checks that the two give the same output.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import compress
 from operator import itemgetter, ne
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec.structs import astuple
 
+from gpustream import events
 from gpustream.compact import CompactValues, can_be_compact
 from gpustream.component import Check
 from gpustream.fields.catalog import CATALOG, SETS
 from gpustream.fields.field import Nature
 from gpustream.fields.lookup import FieldName
 from gpustream.options import not_empty
-from gpustream.records import Record, Value
+from gpustream.records import Record, Series, Value
 from gpustream.series import SeriesMap
 from gpustream.transforms.base import Transform, TransformOptions
 
+# A series that has been silent for this long is forgotten when its host gets a new one.
 _KEPT_US = 3_600_000_000
 
 _Readings = dict[str, tuple[int, int | float]]
-"""By field: a time and the value then."""
+"""This maps a field's name to the time and value of its latest reading."""
 
 
-class _Plan(NamedTuple):
-    """For samples with one set of fields."""
+class _Plan(msgspec.Struct, frozen=True):
+    """This holds what can be worked out once for all samples that have the same field names."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    pick: Callable[[dict[str, Value]], tuple[Any, ...]]
-    unchanged: dict[str, Value]
-    """The sample's keys, and a change of 0 for each output."""
-    places: Callable[[tuple[Any, ...]], tuple[Any, ...]]
-    """Picks the inputs from all its values."""
+    pick_from_dict: Callable[[dict[str, Value]], tuple[Any, ...]]
+    """This returns the inputs' values, given a sample's values by name."""
+    pick_from_tuple: Callable[[tuple[Any, ...]], tuple[Any, ...]]
+    """This does the same, given a sample's values in order."""
     struct: Any
-    """Of its fields and then the outputs, if `CompactValues` can hold those."""
+    """This struct holds a sample's fields and outputs. It is None if there is no quick path."""
+    positions: tuple[int, ...]
+    zeros: list[float]
+    """These two have an index, and a change of 0, for each input."""
 
 
-class _Last(msgspec.Struct, gc=False):
-    """A series mostly repeats its fields, whose values then need no more than a tuple."""
+class _LastSample(msgspec.Struct, gc=False):
+    """This holds the latest readings of one series.
+
+    A series mostly repeats its fields, so those of its last sample share one time and one tuple.
+    """
 
     time_us: int = -1
     inputs: tuple[str, ...] = ()
     values: tuple[Any, ...] = ()
     others: _Readings | None = None
+    """These are the readings of any fields that are not in `inputs`."""
 
     def readings(self) -> _Readings:
-        own = zip(self.inputs, self.values, strict=True)
-        return (self.others or {}) | {name: (self.time_us, value) for name, value in own}
+        """Return the latest reading of every field. This is the form that is saved."""
+        latest = zip(self.inputs, self.values, strict=True)
+        return (self.others or {}) | {name: (self.time_us, value) for name, value in latest}
 
-    def is_old(self, before_us: int) -> bool:
-        others = (time_us for time_us, _ in (self.others or {}).values())
-        return self.time_us < before_us and max(others, default=-1) < before_us
+    def is_older_than(self, limit_us: int) -> bool:
+        """Return whether every reading is from before this time."""
+        other_times = (time_us for time_us, _ in (self.others or {}).values())
+        return self.time_us < limit_us and max(other_times, default=-1) < limit_us
 
 
 def _picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
+    """Return an `itemgetter` that gives a tuple even for a single key."""
     return itemgetter(*keys) if len(keys) > 1 else lambda values: (values[keys[0]],)
 
 
 class ChangeOptions(TransformOptions):
+    """These are the options of `rate` and `derivative`."""
+
     fields: Annotated[tuple[FieldName, ...], not_empty] | None = None
-    """Fields and sets. Default: every counter for `rate`, every gauge for `derivative`."""
+    """The fields, or sets of fields, whose change is added. Default: every counter for `rate`, and
+    every gauge for `derivative`."""
 
 
-class _Change(Transform):
+class _ChangePerSecond(Transform):
+    """This does the work of both `Rate` and `Derivative`, which differ only in their settings."""
+
     options: ChangeOptions
     takes_compact = True
     suffix: ClassVar[str]
     default_nature: ClassVar[Nature]
     signed: ClassVar[bool]
+    """If this is false, a value that has fallen gives no output."""
+    uses_quick_path = True
+    """Tests turn this off, to compare the quick path with the careful one."""
 
     def __init__(self, options: ChangeOptions) -> None:
         super().__init__(options)
         names = (name for given in options.fields or SETS for name in self._members(given))
         self._outputs = {name: name + self.suffix for name in names}
-        self._last: SeriesMap[_Last] = SeriesMap(_Last, _Last)
+        self._last: SeriesMap[_LastSample] = SeriesMap(_LastSample, _LastSample)
         self._plan = lru_cache(maxsize=256)(self._make_plan)
+        # A struct's class is quicker to look up than the tuple of its fields' names.
+        self._struct_plan: Callable[[type], _Plan | None]
+        self._struct_plan = lru_cache(maxsize=256)(lambda cls: self._plan(cls.__struct_fields__))
 
     def _members(self, name: str) -> list[str]:
+        """Return the fields that a name stands for. A set gives only those of the right nature."""
         if name not in SETS:
             return [name]
         return [member for member in SETS[name] if CATALOG[member].nature == self.default_nature]
 
     def check(self, check: Check) -> None:
         if check.is_aggregated:
-            check.warn("put this before `aggregate`: a window that is cut short would bend it")
+            check.warn(
+                "put this before `aggregate`: a window that is cut short would distort the result"
+            )
         for number, name in enumerate(self.options.fields or ()):
             if not self.signed and name in CATALOG and CATALOG[name].nature != "counter":
                 check.error("not a counter; use `derivative` for this field", "fields", number)
@@ -100,67 +135,81 @@ class _Change(Transform):
         return incoming | {output for name, output in self._outputs.items() if name in incoming}
 
     def process(self, records: list[Record]) -> list[Record]:
-        return [self._extend(r) if r.kind == "sample" else self._note(r) for r in records]
+        return [self._extend(r) if r.kind == "sample" else self._note_event(r) for r in records]
 
-    def _note(self, record: Record) -> Record:
-        # A counter may have started again and passed itself, or the span is not what it seems.
-        if record.tags.get("event") in ("boot", "clock_step", "resume"):
+    def _note_event(self, record: Record) -> Record:
+        """Forget a host's readings after an event that makes them unsafe to compare with."""
+        # A counter may have restarted and passed its old value, or the clock may have jumped.
+        if record.tags.get("event") in (events.BOOT, events.CLOCK_STEP, events.RESUME):
             self._last.forget(record.tags["host"])
         return record
 
     def _make_plan(self, names: tuple[str, ...]) -> _Plan | None:
+        """Return the plan for samples with these fields, or None if none of them is an input."""
         if not (inputs := tuple(name for name in names if name in self._outputs)):
-            return None  # as for a process, which soon goes
+            return None  # No state is then kept for short-lived series, such as processes.
         outputs = tuple(self._outputs[name] for name in inputs)
-        unchanged: dict[str, Value] = dict.fromkeys((*names, *outputs), 0.0)
-        is_plain = all(map(can_be_compact, unchanged))
+        all_names = [*names, *outputs]
+        # An agent further upstream may have added some of the outputs already.
+        are_outputs_new = set(names).isdisjoint(outputs)
         struct = None
-        if is_plain and len(unchanged) == len(names) + len(outputs):  # else an agent has added some
-            struct = msgspec.defstruct("Values", list(unchanged), gc=False)
-        places = _picker([names.index(name) for name in inputs])
-        return _Plan(inputs, outputs, _picker(inputs), unchanged, places, struct)
+        if self.uses_quick_path and are_outputs_new and all(map(can_be_compact, all_names)):
+            struct = msgspec.defstruct("Values", all_names, gc=False)
+        return _Plan(
+            inputs=inputs,
+            outputs=outputs,
+            pick_from_dict=_picker(inputs),
+            pick_from_tuple=_picker([names.index(name) for name in inputs]),
+            struct=struct,
+            positions=tuple(range(len(inputs))),
+            zeros=[0.0] * len(inputs),
+        )
 
     def _extend(self, sample: Record) -> Record:
-        now = sample.time_us
+        """Return the sample with its changes added, by the quick path if that can take it.
+
+        This runs for every sample of a fleet, so it makes as few Python calls as it can.
+        """
+        now, tags = sample.time_us, sample.tags
         values: Any = sample.values
-        compact: Any = values.struct if type(values) is CompactValues else None
-        if not (plan := self._plan(compact.__struct_fields__ if compact else tuple(values))):
+        is_compact = type(values) is CompactValues
+        plan = self._struct_plan(type(values.struct)) if is_compact else self._plan(tuple(values))
+        if plan is None:
             return sample
-        if (last := self._last.get(series := sample.series)) is None:
-            # A new series is often an old one's successor.
-            self._last.prune(series[0], lambda own: own.is_old(now - _KEPT_US))
-            last = self._last[series]
-        if plan.struct and last.inputs is plan.inputs and now > last.time_us:
-            numbers = astuple(compact) if compact else ()
-            new = plan.places(numbers) if compact else plan.pick(values)
-            if (changes := self._changes(last.values, new, now - last.time_us)) is not None:
-                last.time_us, last.values = now, new
-                if compact:
-                    rates = [0.0] * len(new)
-                    for at, change in changes:
-                        rates[at] = change
-                    values = CompactValues(plan.struct(*numbers, *rates))
-                else:
-                    values = plan.unchanged | values
-                    values.update([(plan.outputs[at], change) for at, change in changes])
-                return Record("sample", now, sample.tags, values, sample.extra)
-        return self._extend_by_field(sample, plan, last)
-
-    def _changes(
-        self, old: tuple[Any, ...], new: tuple[Any, ...], span_us: int
-    ) -> list[tuple[int, float]] | None:
-        """Of those that have moved, which few counters do. None unless each has one to give."""
-        changes = []
-        for at in compress(range(len(new)), map(ne, new, old)):
+        series = tags["host"], tags["entity"], tags["id"]
+        if (last := self._last.get(series)) is None:
+            last = self._add_series(series, now)
+        span_us, old = now - last.time_us, last.values
+        if plan.struct is None or last.inputs is not plan.inputs or span_us <= 0:
+            return self._extend_by_field(sample, plan, last)
+        if is_compact:
+            new = plan.pick_from_tuple(numbers := astuple(values.struct))
+        else:
+            new = plan.pick_from_dict(values)
+        changes = plan.zeros.copy()
+        # Most counters count errors and stand still, so only those that have moved are computed.
+        for at in compress(plan.positions, map(ne, new, old)):
             if (change := self._per_second(old[at], new[at], span_us)) is None:
-                return None
-            changes.append((at, change))
-        return changes
+                return self._extend_by_field(sample, plan, last)
+            changes[at] = change
+        last.time_us, last.values = now, new
+        if is_compact:
+            values = CompactValues(plan.struct(*numbers, *changes))
+        else:
+            values = values.copy()
+            values.update(zip(plan.outputs, changes, strict=False))
+        return Record("sample", now, tags, values, sample.extra)
 
-    def _extend_by_field(self, sample: Record, plan: _Plan, last: _Last) -> Record:
+    def _add_series(self, series: Series, now_us: int) -> _LastSample:
+        """Start a series' state. It often replaces an old series, so drop the host's old ones."""
+        self._last.prune(series[0], lambda other: other.is_older_than(now_us - _KEPT_US))
+        return self._last[series]
+
+    def _extend_by_field(self, sample: Record, plan: _Plan, last: _LastSample) -> Record:
+        """Return the sample with its changes added, comparing each field with its own last time."""
         now, readings = sample.time_us, last.readings()
         added: dict[str, Value] = {}
-        new = plan.pick(sample.values)
+        new = plan.pick_from_dict(sample.values)
         for name, output, value in zip(plan.inputs, plan.outputs, new, strict=True):
             then, before = readings.get(name, (-1, None))
             if isinstance(value, str) or now <= then:
@@ -172,12 +221,14 @@ class _Change(Transform):
                 added[output] = change
             readings[name] = now, value
         last.inputs, last.values = (), ()
+        # If every input was accepted, the next sample can take the quick path.
         if all(readings.get(name) == (now, sample.values[name]) for name in plan.inputs):
             last.time_us, last.inputs, last.values = now, plan.inputs, new
-        last.others = {n: one for n, one in readings.items() if n not in last.inputs} or None
+        last.others = {name: readings[name] for name in readings if name not in last.inputs} or None
         return sample.with_values({**sample.values, **added}) if added else sample
 
     def _per_second(self, before: int | float, value: Value, span_us: int) -> float | None:
+        """Return the change per second, or None if the value is text or a counter has fallen."""
         if isinstance(value, str) or not (self.signed or value >= before):
             return None
         # Subtracting first keeps 64-bit counters exact, which floats would not.
@@ -188,23 +239,27 @@ class _Change(Transform):
         self._last.forget(host)
 
     def snapshot(self) -> Any:
-        return self._last.snapshot(_Last.readings)
+        return self._last.snapshot(_LastSample.readings)
 
     def restore(self, snapshot: Any) -> None:
         saved: SeriesMap[_Readings] = SeriesMap(_Readings, dict)
         saved.restore(snapshot)
         for series, readings in saved.items():
-            self._last.setdefault(series, _Last(others=readings))
+            self._last.setdefault(series, _LastSample(others=readings))
 
 
-class Rate(_Change):
+class Rate(_ChangePerSecond):
+    """This adds `<field>_rate` for counters. A counter that falls was reset, and gives no rate."""
+
     stored_as = "Rate"
     suffix = "_rate"
     default_nature = "counter"
-    signed = False  # a counter that falls has been reset
+    signed = False
 
 
-class Derivative(_Change):
+class Derivative(_ChangePerSecond):
+    """This adds `<field>_derivative` for gauges, which is negative while a gauge falls."""
+
     stored_as = "Derivative"
     suffix = "_derivative"
     default_nature = "gauge"

@@ -1,4 +1,4 @@
-"""The JSON lines decoder, and the quick decoder in front of it that reads Kafka's messages."""
+"""Fuzzes the JSON decoder, and compares it with the quick one that Kafka and `replay` use."""
 
 from gpustream.formats import jsonl
 from gpustream.formats.jsonl_stream import StreamDecoder
@@ -28,6 +28,10 @@ def check(data):
         quick = outcome(stream.decode, data)
         assert quick == careful
         assert not quick or types(quick) == types(careful)
+    ordered = StreamDecoder(1 << 20, {}, keeps_order=True)
+    ordered.decode(jsonl.encode(RECORDS[1]))
+    if careful:
+        assert jsonl.encode(ordered.decode(data)) == jsonl.encode(careful)
 
 
 def outcome(decode, data):

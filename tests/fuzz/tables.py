@@ -1,4 +1,4 @@
-"""What `replay` reads: the vendors' tables and gpustream's own CSV."""
+"""Fuzzes the readers of the vendors' tables and of gpustream's own CSV."""
 
 import contextlib
 
@@ -17,8 +17,8 @@ HINTS = (
 
 
 def seeds():
-    yield from samples_of("tests.sources.test_smi_logs")
-    yield from samples_of("tests.sources.test_vendor_logs")
+    yield from samples_of("tests.recordings.test_smi_logs")
+    yield from samples_of("tests.recordings.test_vendor_logs")
     yield csv.HEADER + csv.encode_lines([sample(0, up=1, power_watts=7.5), event(1), alert(2)])
 
 

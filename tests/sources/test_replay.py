@@ -122,6 +122,14 @@ def test_a_file_of_something_else_fails_briefly(tmp_path):
     assert len(done.stderr.splitlines()) < 30
 
 
+def test_a_binary_file_is_named_as_scan_names_it(tmp_path):
+    done = replay(tmp_path, b"\x28\xb5\x2f\xfd" + bytes(range(256)))
+    scanned = gpustream("scan", tmp_path / "in")
+    assert done.returncode == 1
+    for said in (done.stderr, scanned.stderr):
+        assert " is compressed with zstd; " in said and "`zstdcat FILE " in said
+
+
 def test_a_cut_archive_gives_what_it_has_and_fails(tmp_path):
     whole = jsonl.encode_lines([sample(t, up=t) for t in range(5000)])
     done = replay(tmp_path, gzip.compress(whole)[:-2000])

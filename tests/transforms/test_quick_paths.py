@@ -1,7 +1,8 @@
-"""The quick paths of `rate` and of plain limits, against the careful ones."""
+"""Checks that the quick paths of `rate` and of plain limits agree with the careful ones."""
 
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,15 +21,26 @@ def samples(steps):
     return [sample(second := second + step, **values) for step, values in steps]
 
 
+@pytest.mark.parametrize("text", ["{type: rate}", "{type: derivative, fields: pcie_replays}"])
+@given(STEPS)
+def test_the_quick_path_changes_no_rate(text, steps):
+    quick, careful = transform(text), transform(text)
+    assert quick.uses_quick_path
+    careful.uses_quick_path = False
+    expected = jsonl.encode_lines(careful.process(samples(steps)))
+    assert jsonl.encode_lines(quick.process(samples(steps))) == expected
+    assert quick.snapshot() == careful.snapshot()
+
+
 @given(STEPS)
 def test_rates_are_those_of_a_transform_that_is_restored_for_each_sample(steps):
     records, expected, state = samples(steps), [], None
     for record in records:
-        careful = transform("{type: rate}")
+        restored = transform("{type: rate}")
         if state:
-            careful.restore(state)
-        expected += careful.process([record])
-        state = json.loads(json.dumps(careful.snapshot()))
+            restored.restore(state)
+        expected += restored.process([record])
+        state = json.loads(json.dumps(restored.snapshot()))
     assert transform("{type: rate}").process(records) == expected
 
 
@@ -48,7 +60,7 @@ def test_compact_values_give_what_dicts_do(steps):
         decoder = StreamDecoder(1000, {})
         decoder.decode(jsonl.encode(sample(0, pcie_replays=0, retired_pages=0)))
         decode = decoder.decode if is_compact else jsonl.decode
-        records = [decode(jsonl.encode(one)) for one in samples(steps)]
+        records = [decode(jsonl.encode(record)) for record in samples(steps)]
         rules = "{name: a, field: pcie_replays_rate, above: 1}"
         for text in (
             "{type: rate}",
@@ -58,10 +70,10 @@ def test_compact_values_give_what_dicts_do(steps):
             records = transform(text).process(records)
         return [
             (
-                json.loads(jsonl.encode(one)),
-                sorted(line.encode(one).replace(b" ", b",").split(b",")),
+                json.loads(jsonl.encode(record)),
+                sorted(line.encode(record).replace(b" ", b",").split(b",")),
             )
-            for one in records
+            for record in records
         ]
 
     assert output(True) == output(False)

@@ -1,4 +1,4 @@
-"""What a partition's next owner is told, in the metadata of the committed offset."""
+"""Encodes the note that a partition's next owner finds in the committed offset's metadata."""
 
 import base64
 import zlib
@@ -13,17 +13,19 @@ _LARGEST = 16 << 20
 
 
 class HandOverNote(NamedTuple):
+    """This tells the next owner how far the last one got, and which alerts were firing."""
+
     delivered: int
-    """Every sink has what the messages before this offset gave, but for open windows."""
+    """Every sink has the output of the messages before this offset, except for open windows."""
     alerts: list[HandedAlert]
-    """Those that were firing there."""
+    """These alerts were firing at that offset."""
 
 
 def encode(note: HandOverNote, room: int) -> tuple[str, int]:
-    """The text, and how many alerts had to be left out of it."""
-    # An agent resolves its own alerts whatever the next owner knows.
+    """Return the note as at most `room` characters, and the number of alerts left out to fit."""
+    # Agents' alerts are left out first, since an agent resolves them whatever the next owner knows.
     alerts = sorted(
-        note.alerts, key=lambda one: (not one.is_own, -one.alert.rank, one.alert.time_us)
+        note.alerts, key=lambda each: (not each.is_own, -each.alert.rank, each.alert.time_us)
     )
     count = len(alerts)
     while len(text := _encode(HandOverNote(note.delivered, alerts[:count]))) > room and count:
@@ -32,7 +34,10 @@ def encode(note: HandOverNote, room: int) -> tuple[str, int]:
 
 
 def decode(text: str) -> HandOverNote | None:
-    """None if it is not a note, as after `kafka-consumer-groups --reset-offsets`."""
+    """Return the note in an offset's metadata, or None if there is none.
+
+    There is none after `kafka-consumer-groups --reset-offsets`, for example.
+    """
     if not text.startswith(_PREFIX):
         return None
     try:

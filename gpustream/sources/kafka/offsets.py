@@ -1,4 +1,4 @@
-"""Commits what is safe of each partition, with the note for its next owner."""
+"""Commits each partition's offset once the sinks have its records, with a hand-over note."""
 
 import logging
 from typing import Any
@@ -14,14 +14,18 @@ from gpustream.wording import counted
 
 logger = logging.getLogger(__name__)
 
-# The protocol's limit, and a broker's default `offset.metadata.max.bytes`.
+# The first is the protocol's limit on metadata, and the second is a broker's default for
+# `offset.metadata.max.bytes`. The room shrinks whenever a broker refuses a note as too large.
 _MOST_ROOM, _USUAL_ROOM = 32_000, 4096
-_PATIENCE_SECONDS = 5.0
+_COMMIT_TIMEOUT_SECONDS = 5.0
 
 Committed = tuple[int, str]
+"""This is an offset and its metadata."""
 
 
 class Offsets:
+    """This commits offsets, and remembers them so as to recognise its own after a rebalance."""
+
     def __init__(self, source: str) -> None:
         self._source = source
         self._room = _MOST_ROOM
@@ -31,17 +35,21 @@ class Offsets:
         self._lock = anyio.Lock()
 
     def is_ours(self, reader: PartitionReader, found: Committed) -> bool:
-        """Whether nobody else has had the partition since."""
+        """Return whether the committed offset is still ours, so no other copy has been here."""
         return self._committed.get(reader.name) == found
 
     def keep(self, found: dict[str, Committed]) -> None:
-        """By reader: what the group has now."""
+        """Remember the group's offsets, by reader name, and forget all other partitions."""
         self._committed = found
         self._marks = {name: mark for name, mark in self._marks.items() if name in found}
 
     async def commit(self, consumer: Any, readers: dict[TopicPartition, PartitionReader]) -> None:
-        """One that comes too late for a rebalance or an outage only means duplicates."""
-        with anyio.move_on_after(_PATIENCE_SECONDS):
+        """Commit the offsets that have advanced.
+
+        A commit that fails in a rebalance or an outage is not repeated. The worst result is
+        duplicates.
+        """
+        with anyio.move_on_after(_COMMIT_TIMEOUT_SECONDS):
             async with self._lock:
                 try:
                     await self._commit(consumer, readers)
@@ -57,11 +65,12 @@ class Offsets:
             if reader.safe and reader.safe is not self._marks.get(reader.name)
         }
         if due:
-            await consumer.commit({partition: one for partition, (_, one) in due.items()})
+            await consumer.commit({partition: offset for partition, (_, offset) in due.items()})
         for mark, committed in due.values():
             self._marks[mark.partition], self._committed[mark.partition] = mark, committed
 
     def _committable(self, reader: PartitionReader, mark: SafeOffsets) -> Committed:
+        """Return the offset and the note to commit, and warn if alerts do not fit in the note."""
         text, left_out = handover.encode(
             handover.HandOverNote(mark.delivered, mark.alerts), self._room
         )

@@ -1,4 +1,4 @@
-"""One partition, from when it is assigned: its messages become batches. No I/O."""
+"""Turns the messages of one partition into batches of records. It does no I/O."""
 
 import itertools
 import logging
@@ -16,27 +16,33 @@ from gpustream.throttle import Throttle
 logger = logging.getLogger(__name__)
 
 _ALL_BUT_SAMPLES = tuple(kind for kind in KINDS if kind != "sample")
-# A transaction's marker takes an offset too.
+# A jump of a few offsets is no loss, since a transaction's markers take offsets too.
 _MOST_UNUSED_OFFSETS = 8
 _serials = itertools.count()
 
 
 class Skips:
-    """A source's count of the messages that it could not use."""
+    """This counts and logs the messages that a source could not use."""
 
     def __init__(self, source: str) -> None:
         self.count = 0
         self._source, self._throttle = source, Throttle()
 
     def note(self, place: str, why: object, count: int = 1) -> None:
+        """Count skipped messages, and log their place and the reason unless that was just done."""
         self.count += count
         if self._throttle.allows():
             logger.warning("%s: %s: %s (%d skipped in all)", self._source, place, why, self.count)
 
 
 class PartitionReader:
-    """Up to `start` it only warms the transforms, and up to the note's offset it gives only
-    samples, since windows that were open there may not have been written."""
+    """This reads one partition for as long as this consumer owns it.
+
+    It passes through three stages. Messages before `start` only warm up the transforms, and all
+    their output is muted. From there to the offset in the hand-over note, only samples come out,
+    since the windows that were open then may not have been written. After that, the reader takes
+    over the note's alerts, and everything comes out.
+    """
 
     def __init__(
         self,
@@ -47,13 +53,14 @@ class PartitionReader:
         skips: Skips,
     ) -> None:
         self.name = f"{place}#{next(_serials)}"
-        """Of this stay alone, so that nothing late from an earlier one is taken for its own."""
+        """The name is unique to this reader, so that a late acknowledgement for an earlier reader
+        of the partition is not mistaken for its own."""
         self.offset = self.start = start
-        """The next to be read, and the one that was committed."""
+        """`offset` is the next offset to be read, and `start` is the one that was committed."""
         self.seeks_warm_up = False
-        """Whether the message before `start` is wanted for its time."""
+        """This is true while the message before `start` is being fetched, to learn its time."""
         self.polled_ms = 0
-        """When its broker last answered."""
+        """This is when the partition's broker last answered."""
         self.safe: SafeOffsets | None = None
         self._place, self._decoder, self._skips = place, decoder, skips
         self._note: HandOverNote | None = note or HandOverNote(start, [])
@@ -62,21 +69,23 @@ class PartitionReader:
 
     @property
     def is_warming(self) -> bool:
+        """This is true until the reader has reached the point where the last owner stopped."""
         return self._note is not None
 
     def batches(self, messages: list[Any], now_us: int) -> list[Batch]:
+        """Decode fetched messages into batches, with a new batch wherever a stage ends."""
         batches = []
         for end, muted in ((self.start, KINDS), (self._resumes, _ALL_BUT_SAMPLES)):
             if messages and messages[0].offset < end:
-                own = [message for message in messages if message.offset < end]
-                batches.append(self._batch(own, muted, now_us))
-                messages = messages[len(own) :]
+                early = [message for message in messages if message.offset < end]
+                batches.append(self._batch(early, muted, now_us))
+                messages = messages[len(early) :]
         if messages or self.offset >= self._resumes:
             batches += self._take_over()
         return [*batches, self._batch(messages, (), now_us)] if messages else batches
 
     def reach_end(self, offset: int, time_us: int) -> list[Batch]:
-        """At that time, the partition ended at this offset."""
+        """Return the batches that advance time, given that the partition ended at `offset` then."""
         self._note_jump(offset)
         self.offset, self.seeks_warm_up = offset, False
         batches = self._take_over()
@@ -84,12 +93,14 @@ class PartitionReader:
         return [*batches, Batch([], self._batch_info())]
 
     def _take_over(self) -> list[Batch]:
+        """Return an empty batch that carries the last owner's alerts, the first time only."""
         if not (note := self._note):
             return []
         self._note = None
         return [Batch([], self._batch_info()._replace(inherited=note.alerts))]
 
     def _batch(self, messages: list[Any], muted: tuple[Kind, ...], now_us: int) -> Batch:
+        """Decode messages of one stage into a batch, skip the bad ones, and advance the clock."""
         self._note_jump(messages[0].offset)
         records: list[Record] = []
         decode = self._decoder.decode
@@ -107,6 +118,7 @@ class PartitionReader:
         return Batch(records, self._batch_info(muted))
 
     def _note_jump(self, offset: int) -> None:
+        """Count the messages before `offset` that Kafka deleted before they could be read."""
         if (gone := offset - max(self.offset, self._resumes)) > _MOST_UNUSED_OFFSETS:
             self._skips.note(self._place, f"Kafka has deleted {gone:,} unread messages", gone)
 

@@ -1,4 +1,4 @@
-"""The `kafka` source: agents' records, shared among the copies in a consumer group."""
+"""Defines the `kafka` source, which reads agents' records as a member of a consumer group."""
 
 import asyncio
 import contextlib
@@ -24,21 +24,25 @@ from gpustream.sources.services import SourceTraits
 
 _REQUEST_SECONDS = 40
 _CONNECT_SECONDS = 10
-# Both within the time that a source has to close.
+# Together, these fit within the time that a source is given to close.
 _LAST_WAIT_SECONDS, _LEAVE_SECONDS = 1.2, 0.4
 
 
 class KafkaOptions(kafka.ClusterOptions, SourceOptions):
+    """These are the options of the `kafka` source."""
+
     topic: Annotated[tuple[kafka.Topic, ...], not_empty]
-    """A name, or a list of topics that have the same number of partitions."""
+    """The topic, or a list of topics that all have the same number of partitions."""
     group: str = "gpustream"
     """The consumer group. Copies with the same name share the records, so each pipeline needs its
     own."""
     from_: Literal["earliest", "latest"] = "earliest"
-    """Where a partition starts that the group has never read."""
+    """The place to start in a partition that the group has never read."""
 
 
 class KafkaSource(Source):
+    """This source reads its share of a topic's partitions, which Kafka divides among the copies."""
+
     options: KafkaOptions
     live = False
     traits = SourceTraits(is_partitioned=True)
@@ -52,7 +56,7 @@ class KafkaSource(Source):
         self.options.check_tls(check)
 
     async def probe(self, context: SourceContext) -> str:
-        """Without joining the group, which would make it rebalance."""
+        """Check that the topics exist, without joining the group, which would make it rebalance."""
         consumer = await self._connect(group_id=None)
         await _stop(consumer)
         return f"found {', '.join(self.options.topic)}"
@@ -66,11 +70,13 @@ class KafkaSource(Source):
             decoder = StreamDecoder(options.max_message_size, context.tags)
             return PartitionReader(place, start, note, decoder, self._skips)
 
-        # With several topics, one consumer must get the same partition of each.
         assignors = [StickyPartitionAssignor, RangePartitionAssignor]
+        if len(options.topic) > 1:
+            # One consumer must get the same partition of each topic, as only `range` ensures.
+            assignors.reverse()
         self._consumer = await self._connect(
             group_id=options.group,
-            partition_assignment_strategy=assignors[:: 1 if len(options.topic) == 1 else -1],
+            partition_assignment_strategy=assignors,
             enable_auto_commit=False,
             auto_offset_reset="earliest",
             # However long a sink is away, another member would do no better.
@@ -121,6 +127,7 @@ class KafkaSource(Source):
             await _stop(self._consumer)
 
     async def _connect(self, **settings: Any) -> Any:
+        """Return a started consumer. All the topics must have equally many partitions."""
         consumer = AIOKafkaConsumer(
             **self.options.connection(), **settings, request_timeout_ms=_REQUEST_SECONDS * 1000
         )
@@ -129,7 +136,10 @@ class KafkaSource(Source):
                 await kafka.start(consumer)
                 widths = await kafka.partition_counts(consumer._client, self.options.topic)
             if len(set(widths)) > 1:
-                raise GpustreamError("its topics differ in partitions, which would split a host")
+                raise GpustreamError(
+                    "its topics differ in partitions, so one host's records would go to "
+                    "different copies; give every topic the same number"
+                )
         except BaseException as error:
             await _stop(consumer)
             if isinstance(error, TimeoutError):
@@ -139,7 +149,10 @@ class KafkaSource(Source):
 
 
 async def _stop(consumer: Any) -> None:
-    """`stop` alone waits for a dead broker, and cancelling it leaves tasks running."""
+    """Stop a consumer quickly, even if its broker is dead.
+
+    Its own `stop` would wait for the broker, and cancelling that would leave tasks running.
+    """
     stopping = asyncio.ensure_future(consumer.stop())
     with anyio.CancelScope(shield=True):
         await asyncio.wait([stopping], timeout=_LEAVE_SECONDS)

@@ -46,7 +46,7 @@ def test_one_hung_gpu_is_its_own_alert_and_all_together_are_the_nodes(nvml, moni
         for gpu in hung:
             gpu.blocked.value = 1
         monitor.wait_for(lambda n=before: len(story(monitor)) > n)
-        monitor.wait_for(lambda own=hung: latest_ups(monitor).count(0) == len(own))
+        monitor.wait_for(lambda hung=hung: latest_ups(monitor).count(0) == len(hung))
         monitor.wait_for_samples(75)
         for gpu in hung:
             gpu.blocked.value = 0
@@ -221,8 +221,8 @@ def test_status_and_the_internal_source_give_the_same_figures(nvml, start):
     agent.wait_for(lambda: figures()["kafka"]["failing"])
     agent.wait_for_samples(100)
     now = {r["tags"]["id"]: r["values"] for r in json_lines(gpustream("status", "--json").stdout)}
-    own = {r["tags"]["id"]: r["values"] for r in agent.records() if "role" in r["tags"]}
-    assert {name: set(values) for name, values in own.items()} == {
+    sent = {r["tags"]["id"]: r["values"] for r in agent.records() if "role" in r["tags"]}
+    assert {name: set(values) for name, values in sent.items()} == {
         n: set(v) for n, v in now.items()
     }
     kafka, power, total = now["kafka"], now["field/power_watts"], now["fields/all"]

@@ -1,4 +1,4 @@
-"""The flags of the commands that talk to a running agent."""
+"""Declares the commands that talk to a running agent, and their flags."""
 
 import sys
 from collections.abc import Callable
@@ -11,29 +11,30 @@ from gpustream.errors import NoAgent
 
 
 def _selection_options(command: Callable[..., None]) -> Callable[..., None]:
-    for flag, what in (
-        ("--code", "with this code, such as 79"),
-        ("--rule", "of this rule"),
-        ("--gpu", "on this GPU: an index, a UUID or a PCI address"),
+    """Add the filters that `alerts` and `clear` share, along with `--socket` and `--json`."""
+    for flag, name, description in (
+        ("--code", "codes", "Only alerts with this fault code, such as 79 for Xid 79."),
+        ("--rule", "rules", "Only alerts of the rule with this name."),
+        ("--gpu", "gpus", "Only alerts on this GPU, given by index, UUID or PCI address."),
     ):
-        command = click.option(flag, f"{flag[2:]}s", multiple=True, help=f"Only those {what}.")(
-            command
-        )
+        option = click.option(flag, name, multiple=True, help=f"{description} May be repeated.")
+        command = option(command)
     return socket_option(json_option(command))
 
 
 @click.command()
-@click.option("-f", "--follow", is_flag=True, help="Go on printing alerts as they fire and end.")
-@click.option("--history", is_flag=True, help="List past alerts too.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing alerts as they fire and resolve.")
+@click.option("--history", is_flag=True, help="Also list resolved alerts, and how each ended.")
 @click.option(
     "--check",
     is_flag=True,
-    help="Print one line. Exit 3 if an alert is firing, and 1 if the agent is dead or blind.",
+    help="Print one line for a health check. It begins with OK (exit status 0), WARNING or "
+    "CRITICAL (3), or UNKNOWN (1) if the agent does not answer or could be missing a fault.",
 )
 @click.option(
     "--severity",
     type=click.Choice(["info", "warning", "critical"], case_sensitive=False),
-    help="The least that counts.  [default: info; warning for --check]",
+    help="Only alerts of this severity or above.  [default: info; warning for --check]",
 )
 @_selection_options
 def alerts(
@@ -43,43 +44,58 @@ def alerts(
     severity: str | None,
     socket: Path | None,
     as_json: bool,
-    **chosen: tuple[str, ...],
+    **filters: tuple[str, ...],
 ) -> None:
-    """List the running agent's alerts."""
+    """List the running agent's firing alerts, the worst first.
+
+    ID is what `gpustream clear` takes. RULE is the rule that fired, with the fault's code if it has
+    one. COUNT is how many times the fault has occurred during this alert. ACTION is what to do
+    about it.
+    """
     from gpustream.cli import alerts
 
     if check and (follow or history):
-        raise click.UsageError("--check does not go with --follow or --history")
-    selection = alerts.Selection(severity or ("warning" if check else "info"), **chosen)
+        raise click.UsageError("--check cannot be combined with --follow or --history")
+    alert_filter = alerts.AlertFilter(severity or ("warning" if check else "info"), **filters)
     if check:
-        sys.exit(alerts.check(socket, selection, as_json))
+        sys.exit(alerts.check(socket, alert_filter, as_json))
     if follow:
-        alerts.follow(socket, selection, history, as_json)
+        alerts.follow(socket, alert_filter, history, as_json)
+    elif history:
+        alerts.show_history(socket, alert_filter, as_json)
     else:
-        (alerts.show_history if history else alerts.show)(socket, selection, as_json)
+        alerts.show(socket, alert_filter, as_json)
 
 
 @click.command()
 @click.argument("names", metavar="[ALERT_ID|GPU]...", nargs=-1)
 @_selection_options
 def clear(
-    names: tuple[str, ...], socket: Path | None, as_json: bool, **chosen: tuple[str, ...]
+    names: tuple[str, ...], socket: Path | None, as_json: bool, **filters: tuple[str, ...]
 ) -> None:
-    """Resolve alerts that have been dealt with: all of them, or those chosen.
+    """Resolve alerts whose fault you have dealt with.
 
-    An alert whose condition still holds is refused, and the exit status is then 1.
+    Name each alert by its ID, of which the first four characters are enough, or name a GPU to clear
+    all its alerts. With no argument and no filter, every firing alert is cleared.
+
+    An alert whose fault is still present is not cleared, and the exit status is then 1.
     """
     from gpustream.cli import alerts
 
-    sys.exit(alerts.clear(socket, names, alerts.Selection("info", **chosen), as_json))
+    sys.exit(alerts.clear(socket, names, alerts.AlertFilter("info", **filters), as_json))
 
 
 @click.command()
-@click.option("--fields", "with_fields", is_flag=True, help="List each field too.")
+@click.option("--fields", "with_fields", is_flag=True, help="Also show the cost of each field.")
 @socket_option
 @json_option
 def status(with_fields: bool, socket: Path | None, as_json: bool) -> None:
-    """Show the running agent's sources, queues and costs."""
+    """Show the state of the running agent's sources and sinks.
+
+    Each record that a sink has RECEIVED is in one of four columns: WRITTEN (delivered), QUEUED
+    (waiting), DROPPED (lost, as when the queue was full) or REJECTED (refused by the destination).
+    The last table shows the memory and the time that reading the GPUs takes.
+    """
     from gpustream.cli import status
 
     status.show(socket, with_fields, as_json)
@@ -88,11 +104,15 @@ def status(with_fields: bool, socket: Path | None, as_json: bool) -> None:
 @click.command()
 @socket_option
 def reload(socket: Path | None) -> None:
-    """Have the running agent read its pipeline file again, as SIGHUP does."""
+    """Make the running agent read its pipeline file again.
+
+    SIGHUP does the same. If the file is invalid, the old pipeline keeps running, and the exit
+    status is 2.
+    """
     from gpustream.cli import status
 
     if error := status.reload(socket):
-        fail(f"{error}\ngpustream: not reloaded; the old pipeline runs on", 2)
+        fail(f"{error}\ngpustream: not reloaded; the old pipeline is still running", 2)
 
 
 @click.command()
@@ -103,11 +123,14 @@ def reload(socket: Path | None) -> None:
     default="1h",
     show_default=True,
     callback=parsed_by("parse_duration"),
-    help="Take the GPUs back after this long, if nobody has said `resume`.",
+    help="Take the GPUs back after this long, if nobody has run `gpustream resume`.",
 )
 @socket_option
 def release(seconds: float, socket: Path | None) -> None:
-    """Have the running agent let go of the GPUs, so that they can be reset."""
+    """Make the agent close the GPUs, so that they can be reset.
+
+    There are no samples until you run `gpustream resume`, or the time of --for is over.
+    """
     from gpustream.cli import status
 
     if not seconds:
@@ -118,24 +141,26 @@ def release(seconds: float, socket: Path | None) -> None:
 @click.command()
 @socket_option
 def resume(socket: Path | None) -> None:
-    """Have the running agent take the GPUs back."""
+    """Make the agent open the GPUs again after `release`."""
     from gpustream.cli import status
 
     status.resume(socket)
 
 
 @click.command()
-@click.option("--direct", is_flag=True, help="Read the GPUs, though an agent is running.")
-@click.option("--driver", type=DRIVER, help="Read the GPUs through this one. Implies --direct.")
+@click.option("--direct", is_flag=True, help="Read the GPUs directly, even if an agent is running.")
+@click.option("--driver", type=DRIVER, help="Read the GPUs through this driver. Implies --direct.")
 @click.option(
     "--interval",
     metavar="DURATION",
     default="1s",
     show_default=True,
     callback=parsed_by("parse_duration"),
-    help="Between two updates.",
+    help="The time between two updates of the screen.",
 )
-@click.option("--once", is_flag=True, help="Print one screen, as it does into a pipe.")
+@click.option(
+    "--once", is_flag=True, help="Print one screen and exit. This is the default in a pipe."
+)
 @socket_option
 @json_option
 def top(
@@ -146,9 +171,11 @@ def top(
     socket: Path | None,
     as_json: bool,
 ) -> None:
-    """Watch the GPUs, their processes and jobs, alerts and sinks. q quits.
+    """Watch the GPUs, processes, jobs, alerts and sinks.
 
-    It shows what the running agent sees, or reads the GPUs itself if there is none.
+    This shows what the running agent sees, or reads the GPUs directly if there is no agent. Press q
+    to quit, the arrow keys to scroll, and a to hide or show the GPUs, which makes room for the
+    alerts.
     """
     from gpustream.cli.client import Client
     from gpustream.cli.top import feeds, terminal
@@ -163,7 +190,7 @@ def top(
         if socket:
             raise
         client = None
-    feed = feeds.of_agent(client) if client else feeds.direct(driver or "auto", interval)
+    feed = feeds.from_agent(client) if client else feeds.from_gpus(driver or "auto", interval)
     terminal.show(feed, interval, once, as_json)
 
 

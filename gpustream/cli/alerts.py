@@ -1,7 +1,7 @@
-"""`gpustream alerts` and `gpustream clear`."""
+"""Implements `gpustream alerts` and `gpustream clear`, by asking the running agent."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,30 +19,35 @@ from gpustream.watch.selectors import names_gpu
 from gpustream.wording import counted, hint, listed, printable, printable_json, shorten
 
 FIRING_STATUS = 3
-_LEAST_ID = 4
-_AS_IN_TOP = re.compile(r"(?:([^:]+):)?([an]?)([0-9]{1,6})")
+_SHORTEST_ID_PREFIX = 4
+# `top` shows a GPU as its index, after its host and its vendor's initial where those are needed.
+_NAME_IN_TOP = re.compile(r"(?:([^:]+):)?([an]?)([0-9]{1,6})")
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
-class Selection(NamedTuple):
+class AlertFilter(NamedTuple):
+    """This holds `--severity`, `--gpu`, `--rule` and `--code`. An empty tuple matches anything."""
+
     severity: str = "info"
     gpus: tuple[str, ...] = ()
     rules: tuple[str, ...] = ()
     codes: tuple[str, ...] = ()
 
-    def among(self, items: Any) -> list[Record]:
-        return [alert for alert in _records(items) if self.holds(alert)]
+    def select(self, items: Any) -> list[Record]:
+        """Decode a list of alerts from the agent's answer, and return those that match."""
+        return [alert for alert in _records(items) if self.matches(alert)]
 
     def mistakes(self, answer: dict[str, Any], alerts: list[Record]) -> list[str]:
-        """Describe each filter that can match nothing, and so would say "no alert" for ever.
+        """Describe each filter that can match nothing, and so would report no alert for ever.
 
-        `answer` is the agent's, and `alerts` are any that it has on record.
+        `answer` is the agent's answer to `/v1/alerts`. The GPUs, rules and codes of `alerts` are
+        valid too, even if the agent no longer has them.
         """
         devices = [*answer["gpus"], *(alert.tags for alert in alerts)]
         found = [
-            f"the agent has no GPU {name!r}; {_known_gpus(answer['gpus'])}"
+            f"the agent has no GPU {name!r}; {_describe_known_gpus(answer['gpus'])}"
             for name in self.gpus
-            if not any(_is_on(tags, name) for tags in devices)
+            if not any(_is_on_gpu(tags, name) for tags in devices)
         ]
         rules = [*(answer["rules"] or ()), *(alert.tags.get("rule", "") for alert in alerts)]
         found += [
@@ -50,7 +55,7 @@ class Selection(NamedTuple):
             for name in self.rules
             if answer["rules"] and name not in rules
         ]
-        codes = [code for own in table().values() for code in own if not code.isdigit()]
+        codes = [code for faults in table().values() for code in faults if not code.isdigit()]
         codes += [alert.tags.get("code", "") for alert in alerts]
         return found + [
             f"no fault has the code {code!r}; {hint(code, codes, 'an Xid is written as a number')}"
@@ -59,15 +64,18 @@ class Selection(NamedTuple):
         ]
 
     def require_valid(self, client: Client, alerts: list[Record]) -> None:
+        """Raise GpustreamError if a filter names an unknown GPU, rule or code."""
         if self.gpus or self.rules or self.codes:
             answer = client.ask("/v1/alerts")
-            # An agent behind Kafka has no list of GPUs, so any name of a GPU may come up there.
+            # An agent that reads from Kafka has no list of GPUs, so there any well-formed name of a
+            # GPU is accepted.
             gpus = self.gpus if answer["gpus"] else tuple(filterfalse(_could_name_a_gpu, self.gpus))
             known = alerts + _records(answer["alerts"])
             if mistakes := self._replace(gpus=gpus).mistakes(answer, known):
                 raise GpustreamError("; ".join(mistakes))
 
-    def holds(self, alert: Record) -> bool:
+    def matches(self, alert: Record) -> bool:
+        """Return whether the alert passes every filter."""
         tags = alert.tags
         return (
             alert.rank >= SEVERITIES.index(self.severity)
@@ -77,87 +85,103 @@ class Selection(NamedTuple):
         )
 
 
-def show(socket: Path | None, selection: Selection, as_json: bool) -> None:
-    selection.require_valid(client := Client(socket), [])
+def show(socket: Path | None, alert_filter: AlertFilter, as_json: bool) -> None:
+    """Print the firing alerts, and warn on stderr of anything that could be hiding others."""
+    client = Client(socket)
+    alert_filter.require_valid(client, [])
     answer = client.ask("/v1/alerts")
-    alerts = _worst_first(selection.among(answer["alerts"]))
+    alerts = _worst_first(alert_filter.select(answer["alerts"]))
     if as_json:
         click.echo(jsonl.encode_lines(alerts), nl=False)
     elif alerts:
-        _print_table(("ID", "SEVERITY", "SINCE"), alerts, lambda a: [a.tags["severity"], _since(a)])
+        _print_table(("SINCE",), [(alert, [_since(alert)], _message(alert)) for alert in alerts])
     else:
         click.echo(
-            "No alert is firing." if selection == Selection() else "No firing alert matches."
+            "No alert is firing." if alert_filter == AlertFilter() else "No firing alert matches."
         )
-    for alert in () if alerts else _suppressed(selection, answer):
-        note(f"another alert stands for this one: {_summary(alert)}")
+    if not alerts:
+        for alert in _suppressed(alert_filter, answer):
+            note(f"suppressed, because another alert reports the same fault: {_summary(alert)}")
     for spot in answer["blind"]:
-        note(f"a fault could go unseen: {spot}")
+        note(f"a fault could be going unnoticed: {spot}")
     for sink in answer.get("failing", ()):
         note(f"the sink {sink} is failing; see `gpustream status`")
 
 
-def show_history(socket: Path | None, selection: Selection, as_json: bool) -> None:
-    past = _records((client := Client(socket)).ask("/v1/alerts/history")["alerts"])
-    selection.require_valid(client, past)
-    records = list(filter(selection.holds, past))
+def show_history(socket: Path | None, alert_filter: AlertFilter, as_json: bool) -> None:
+    """Print one row for each alert on record, or with `as_json` each firing and resolution."""
+    client = Client(socket)
+    past = _records(client.ask("/v1/alerts/history")["alerts"])
+    alert_filter.require_valid(client, past)
+    records = list(filter(alert_filter.matches, past))
     if as_json:
         click.echo(jsonl.encode_lines(records), nl=False)
         return
-    firings = {r.values["alert_id"]: r for r in reversed(records)}
+    earliest = {record.values["alert_id"]: record for record in reversed(records)}
     latest = {record.values["alert_id"]: record for record in records}
-
-    def cells(alert: Record) -> list[str]:
-        last = latest[alert.values["alert_id"]]
-        ended = (
-            f"{text.local_time(last.time_us)} {last.values['reason']}"
-            if "reason" in last.values
-            else ""
-        )
-        return [alert.tags["severity"], _since(alert), ended or "firing"]
-
-    alerts = [
-        last.with_values(last.values | {"message": firings[key].values.get("message", "")})
-        for key, last in latest.items()
-    ]
-    if alerts:
-        _print_table(("ID", "SEVERITY", "SINCE", "ENDED"), alerts, cells)
+    rows = []
+    for alert_id, last in latest.items():
+        first = earliest[alert_id]
+        ended, message = "still firing", _message(first)
+        if "reason" in last.values:
+            ended = text.local_time(last.time_us)
+            # If the history has lost the firing, the resolution's message already says it all.
+            if first is not last:
+                message += f"; ended: {_how_it_ended(first, last)}"
+        rows.append((last, [_since(last), ended], message))
+    if rows:
+        _print_table(("SINCE", "ENDED"), rows)
     else:
-        click.echo("No alert is on record.")
+        click.echo("No alert on record matches." if past else "No alert is on record.")
 
 
-def follow(socket: Path | None, selection: Selection, history: bool, as_json: bool) -> None:
+def follow(socket: Path | None, alert_filter: AlertFilter, history: bool, as_json: bool) -> None:
+    """Print each firing and resolution as it happens, until the agent stops."""
     encode = jsonl.encode_lines if as_json else text.encode_lines
-    selection.require_valid(client := Client(socket), [])
-    for line in client.lines("/v1/alerts/follow" + "?history" * history):
-        if selection.holds(alert := jsonl.decode(line)):
+    client = Client(socket)
+    alert_filter.require_valid(client, [])
+    for line in client.lines("/v1/alerts/follow?history" if history else "/v1/alerts/follow"):
+        if alert_filter.matches(alert := jsonl.decode(line)):
             click.echo(encode([alert]), nl=False)
 
 
-def check(socket: Path | None, selection: Selection, as_json: bool) -> int:
-    """Prints one line, and returns the exit status."""
+def check(socket: Path | None, alert_filter: AlertFilter, as_json: bool) -> int:
+    """Print the node's health in one line, and return the exit status.
+
+    Scripts read the line's first word, so that must stay `OK`, `UNKNOWN` or a severity.
+    """
     try:
         answer = Client(socket).ask("/v1/alerts")
-        alerts, blind = _worst_first(selection.among(answer["alerts"])), answer["blind"]
-        if not selection.rules:  # whoever names such a rule wants to hear of it
+        alerts = _worst_first(alert_filter.select(answer["alerts"]))
+        blind = answer["blind"]
+        if not alert_filter.rules:
+            # Alerts about jobs and sinks are no fault of the node, so they count only if `--rule`
+            # names them.
             alerts = list(filter(is_fault_of_node, alerts))
-        remarks = _about_the_sinks(answer)
-        blind += selection.mistakes(answer, _records(answer["alerts"]))
-        alerts = alerts or _suppressed(selection, answer) or _of_every_gpu(selection, answer)
+        remarks = _sink_remarks(answer)
+        blind += alert_filter.mistakes(answer, _records(answer["alerts"]))
+        alerts = (
+            alerts
+            or _suppressed(alert_filter, answer)
+            or _faults_of_every_gpu(alert_filter, answer)
+        )
     except GpustreamError as error:
         alerts, blind, remarks = [], [str(error)], []
     if alerts:
         status, word = FIRING_STATUS, alerts[0].tags["severity"]
-        # A milder alert may call for more, and whoever reads this line will do what it says.
+        # A less severe alert may call for a stronger action, and whoever reads this line will do
+        # what it says. So that alert is shown too.
         strongest = max(alerts, key=lambda alert: action_rank(alert.values))
         shown = [alerts[0]] if strongest is alerts[0] else [alerts[0], strongest]
-        line, more = "; ".join(map(_summary, shown)), len(alerts) - len(shown)
-        line += f", and {counted(more, 'more alert')}" if more else ""
+        line = "; ".join(map(_summary, shown))
+        if more := len(alerts) - len(shown):
+            line += f", and {counted(more, 'more alert')}"
     elif blind:
         status, word, line = 1, "unknown", shorten("; ".join(blind), 400)
     else:
-        status, word, line = 0, "ok", f"no alert of severity {selection.severity} or above"
-        line = f"{line} on the node" if remarks else line
+        status, word, line = 0, "ok", f"no alert of severity {alert_filter.severity} or above"
+        if remarks:
+            line += " on the node"
     line = "; ".join([line, *remarks])
     if as_json:
         summary = {"status": word, "message": line, "alerts": alerts, "blind": blind}
@@ -167,15 +191,21 @@ def check(socket: Path | None, selection: Selection, as_json: bool) -> int:
     return status
 
 
-def clear(socket: Path | None, names: tuple[str, ...], selection: Selection, as_json: bool) -> int:
+def clear(
+    socket: Path | None, names: tuple[str, ...], alert_filter: AlertFilter, as_json: bool
+) -> int:
+    """Ask the agent to resolve the chosen alerts. Return 1 if it refuses any, and otherwise 0."""
     client = Client(socket)
-    alerts = selection.among(client.ask("/v1/alerts")["alerts"])
+    alerts = alert_filter.select(client.ask("/v1/alerts")["alerts"])
     for name in names:
-        if not any(_goes_by(alert, name) for alert in alerts):
-            raise GpustreamError(f"no firing alert has the id or the GPU {name!r}")
-    alerts = [a for a in alerts if not names or any(_goes_by(a, name) for name in names)]
+        if not any(_is_named_by(alert, name) for alert in alerts):
+            raise GpustreamError(
+                f"no firing alert has the id or the GPU {name!r}; `gpustream alerts` lists them"
+            )
+    if names:
+        alerts = [alert for alert in alerts if any(_is_named_by(alert, name) for name in names)]
     if not alerts:
-        if selection != Selection():
+        if alert_filter != AlertFilter():
             raise GpustreamError("no firing alert matches")
         click.echo("No alert is firing.", err=as_json)
         return 0
@@ -183,64 +213,75 @@ def clear(socket: Path | None, names: tuple[str, ...], selection: Selection, as_
     outcomes = client.ask("/v1/clear", body)["outcomes"]
     for outcome in outcomes:
         [alert] = _records([outcome["alert"]])
-        name = f"{alert.values['alert_id']} ({text.subject(alert.tags)}, {_rule(alert)})"
+        name = f"{alert.values['alert_id']} ({text.subject(alert.tags)}, {_rule_and_code(alert)})"
         if outcome["refused"]:
             note(f"not cleared: {name}: {outcome['refused']}")
         else:
             click.echo(jsonl.encode(alert) if as_json else printable(f"cleared {name}"))
-    return int(any(outcome["refused"] for outcome in outcomes))
+    return 1 if any(outcome["refused"] for outcome in outcomes) else 0
 
 
 def _records(items: Any) -> list[Record]:
+    """Decode a list of records from the agent's answer."""
     return msgspec.convert(items, list[Record])
 
 
 def _worst_first(alerts: Iterable[Record]) -> list[Record]:
-    return sorted(alerts, key=lambda one: (-one.rank, -action_rank(one.values), one.time_us))
+    """Sort alerts by severity, then by the strength of their action, then by age."""
+    return sorted(
+        alerts, key=lambda alert: (-alert.rank, -action_rank(alert.values), alert.time_us)
+    )
 
 
-def _about_the_sinks(answer: dict[str, Any]) -> list[str]:
-    """Return what a health check should mention, though it is no fault of the node."""
+def _sink_remarks(answer: dict[str, Any]) -> list[str]:
+    """Describe the sinks' problems, which a health check mentions but does not count as faults."""
     remarks = [f"the sink {name} is failing" for name in answer.get("failing", ())]
-    lost = (a for a in _records(answer["alerts"]) if a.tags.get("rule") == RECORDS_LOST)
+    lost = (alert for alert in _records(answer["alerts"]) if alert.tags.get("rule") == RECORDS_LOST)
     return remarks + [f"records were lost by {alert.tags['id']}" for alert in lost]
 
 
-def _suppressed(selection: Selection, answer: dict[str, Any]) -> list[Record]:
-    """Return the matching faults that are suppressed behind an alert which the filter excludes."""
-    is_narrow = selection.gpus or selection.rules or selection.codes
-    return _worst_first(selection.among(answer.get("suppressed", []))) if is_narrow else []
+def _suppressed(alert_filter: AlertFilter, answer: dict[str, Any]) -> list[Record]:
+    """Return the suppressed alerts that match a filter by GPU, rule or code.
+
+    The filter may exclude the alert that suppresses them, and the fault would then go unreported.
+    """
+    is_narrow = alert_filter.gpus or alert_filter.rules or alert_filter.codes
+    return _worst_first(alert_filter.select(answer.get("suppressed", []))) if is_narrow else []
 
 
-def _of_every_gpu(selection: Selection, answer: dict[str, Any]) -> list[Record]:
-    """Return the critical faults of the driver or the fabric, from which no chosen GPU is safe."""
-    if not selection.gpus or not answer["gpus"]:
+def _faults_of_every_gpu(alert_filter: AlertFilter, answer: dict[str, Any]) -> list[Record]:
+    """Return the critical alerts of the driver or a switch, which affect any GPU of `--gpu`."""
+    if not alert_filter.gpus or not answer["gpus"]:
         return []
-    alerts = selection._replace(gpus=(), severity="critical").among(answer["alerts"])
-    shared = (one for one in alerts if one.tags["entity"] in ("node", "nvswitch"))
-    return _worst_first(one for one in shared if one.tags.get("rule") != "gpu_missing")
+    alerts = alert_filter._replace(gpus=(), severity="critical").select(answer["alerts"])
+    shared = (alert for alert in alerts if alert.tags["entity"] in ("node", "nvswitch"))
+    return _worst_first(alert for alert in shared if alert.tags.get("rule") != "gpu_missing")
 
 
 def _summary(alert: Record) -> str:
+    """Describe an alert in one line: where it is, its message and its action."""
     line = shorten(f"{text.subject(alert.tags)}: {alert.values.get('message', '')}", 400)
     action = alert.values.get("action", "none")
     return line if action == "none" else f"{line} (action: {action})"
 
 
-def _known_gpus(gpus: list[dict[str, str]]) -> str:
+def _describe_known_gpus(gpus: list[dict[str, str]]) -> str:
     indexes = list(dict.fromkeys(gpu["index"] for gpu in gpus))
     return f"its GPUs are {listed(indexes)}" if gpus else "it reads no GPU itself"
 
 
 def _concerns(alert: Record, gpu: str) -> bool:
-    """Return whether the alert is on this GPU, or is the node's and names the GPU as missing."""
-    named = str(alert.values.get("devices", "")).split(",")
-    return _is_on(alert.tags, gpu) or any(names_gpu(gpu, {"id": one}) for one in named if one)
+    """Return whether the alert is on this GPU, or is on the node and lists the GPU as missing."""
+    missing = str(alert.values.get("devices", "")).split(",")
+    return _is_on_gpu(alert.tags, gpu) or any(
+        names_gpu(gpu, {"id": device}) for device in missing if device
+    )
 
 
-def _is_on(tags: dict[str, str], gpu: str) -> bool:
-    # `top` puts the host, and the vendor's initial, before an index where it has to.
-    if (shown := _AS_IN_TOP.fullmatch(gpu)) and not names_gpu(gpu, tags):
+def _is_on_gpu(tags: dict[str, str], gpu: str) -> bool:
+    """Return whether these tags belong to the GPU that the user has named."""
+    # Accept the name under which `top` shows the GPU.
+    if (shown := _NAME_IN_TOP.fullmatch(gpu)) and not names_gpu(gpu, tags):
         host, initial, gpu = shown.groups()
         if host not in (None, tags["host"]) or not tags.get("vendor", "").startswith(initial):
             return False
@@ -250,43 +291,74 @@ def _is_on(tags: dict[str, str], gpu: str) -> bool:
 
 
 def _could_name_a_gpu(name: str) -> bool:
-    return bool(_AS_IN_TOP.fullmatch(name)) or names_gpu(name, {"id": name})
+    """Return whether the text has the form of a GPU's index, UUID, address or name in `top`."""
+    return bool(_NAME_IN_TOP.fullmatch(name)) or names_gpu(name, {"id": name})
 
 
-def _goes_by(alert: Record, name: str) -> bool:
-    is_id = len(name) >= _LEAST_ID and str(alert.values["alert_id"]).startswith(name.lower())
+def _is_named_by(alert: Record, name: str) -> bool:
+    """Return whether an argument of `clear` is the start of this alert's id, or names its GPU."""
+    is_id = len(name) >= _SHORTEST_ID_PREFIX and str(alert.values["alert_id"]).startswith(
+        name.lower()
+    )
     return is_id or _concerns(alert, name)
 
 
-def _rule(alert: Record) -> str:
+def _rule_and_code(alert: Record) -> str:
     return " ".join(filter(None, map(alert.tags.get, ("rule", "code"))))
 
 
 def _since(alert: Record) -> str:
+    """Return the local time at which the alert's fault began."""
     return text.local_time(int(alert.values.get("since_us", alert.time_us)))
 
 
-def _print_table(
-    headings: tuple[str, ...], alerts: list[Record], cells: Callable[[Record], list[str]]
-) -> None:
-    from gpustream.cli.output import print_table  # rich is slow to load, and a check is frequent
+def _message(alert: Record) -> str:
+    """Return the alert's message, and say so if the same alert has fired before."""
+    message = str(alert.values.get("message", "-"))
+    if isinstance(earlier := alert.values.get("earlier"), int) and earlier:
+        message += f" (has fired {counted(earlier, 'time')} before)"
+    return message
 
-    rows = (
-        [
-            str(alert.values["alert_id"]),
-            *cells(alert),
-            " ".join(
-                filter(
-                    None, (text.subject(alert.tags), _address(alert.tags), text.job_of(alert.tags))
-                )
-            ),
-            _rule(alert),
-            *(str(alert.values.get(name, "-")) for name in ("count", "action", "message")),
-        ]
-        for alert in alerts
+
+def _how_it_ended(firing: Record, resolution: Record) -> str:
+    """Return the words in which a resolution explains itself, such as "the node has rebooted".
+
+    They say more than its `reason`, which is `reset` for a reboot as well as for a GPU's reset.
+    The life cycle appends them to the firing's message after a semicolon, or puts them in its
+    place. A plugin may do neither, and then only the `reason` is known.
+    """
+    before, after = (str(record.values.get("message", "")) for record in (firing, resolution))
+    if after in ("", before):
+        return str(resolution.values["reason"])
+    if after.startswith(f"{before}; "):
+        return after.removeprefix(f"{before}; ")
+    return after.rpartition("; ")[2]
+
+
+def _print_table(time_headings: tuple[str, ...], rows: list[tuple[Record, list[str], str]]) -> None:
+    """Print a table. Each row is an alert, its cells under `time_headings`, and its message."""
+    # This is imported late because rich is slow to load, and `--check` is run often.
+    from gpustream.cli.output import print_table
+
+    print_table(
+        ("ID", "SEVERITY", *time_headings, "WHERE", "RULE", "COUNT", "ACTION", "MESSAGE"),
+        (
+            [
+                str(alert.values["alert_id"]),
+                alert.tags["severity"],
+                *times,
+                _where(alert.tags),
+                _rule_and_code(alert),
+                str(alert.values.get("count", "-")),
+                str(alert.values.get("action", "-")),
+                message,
+            ]
+            for alert, times, message in rows
+        ),
     )
-    print_table((*headings, "WHERE", "RULE", "COUNT", "ACTION", "MESSAGE"), rows)
 
 
-def _address(tags: dict[str, str]) -> str | None:
-    return tags.get("pci") if "index" in tags or tags.get("pci") != tags["id"] else None
+def _where(tags: dict[str, str]) -> str:
+    """Name an alert's subject, with its PCI address (unless that is its name) and its jobs."""
+    address = tags.get("pci") if "index" in tags or tags.get("pci") != tags["id"] else None
+    return " ".join(filter(None, (text.subject(tags), address, text.job_of(tags))))

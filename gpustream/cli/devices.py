@@ -1,4 +1,4 @@
-"""`gpustream devices`."""
+"""Implements `gpustream devices`, which lists the GPUs and the fields that work on each."""
 
 import logging
 from collections import defaultdict
@@ -18,51 +18,57 @@ from gpustream.watch.gpus import connect
 from gpustream.wording import printable
 
 _STATUSES = ("ok", "unsupported", "denied", "failed", "needs_reset")
-_SHOWN = ("gpu_util_percent", "memory_used_bytes", "power_watts", "temperature_celsius")
-# For the fields that are worked out from two readings, or that take a second to read.
-_PATIENCE_SECONDS = 1.8
+_FIELDS_IN_TABLE = ("gpu_util_percent", "memory_used_bytes", "power_watts", "temperature_celsius")
+# Some fields are computed from two readings, or take a second to read. They get this long.
+_SLOW_FIELD_WAIT_SECONDS = 1.8
 
 
 def show(driver: str, as_json: bool) -> None:
-    logging.getLogger("gpustream.watch.status_log").disabled = True  # the report says it all
+    """Print a table of the devices, and then the status of each field. Equal lists are merged."""
+    # The report shows each field's status, so the log need not.
+    logging.getLogger("gpustream.watch.status_log").disabled = True
     with logging_to_stderr("warning"):
-        gpus = anyio.run(_survey, driver)
+        gpus = anyio.run(_read_every_field, driver)
     if as_json:
         print_json(gpus)
         return
     rows = (
-        _row(one)
+        _row(device)
         for gpu in gpus
-        for one in (gpu, *gpu["parts"])
-        if one["tags"]["entity"] not in ("link", "process")
+        for device in (gpu, *gpu["parts"])
+        if device["tags"]["entity"] not in ("link", "process")
     )
     print_table(("GPU", "MODEL", "ID", "PCI", "STATE", "UTIL%", "MEMORY", "WATTS", "TEMP"), rows)
     notes: dict[tuple[str, str], list[str]] = defaultdict(list)
     for gpu in gpus:
         kind = "GPU" if gpu["tags"]["entity"] == "gpu" else "NvSwitch"
-        notes[kind, _note(gpu)].append(gpu["tags"]["index"])
+        notes[kind, _field_statuses_text(gpu)].append(gpu["tags"]["index"])
     for (kind, note), indexes in notes.items():
         click.echo(f"\n{kind} {','.join(indexes)}: {note}")
 
 
-async def _survey(driver: str) -> list[dict[str, Any]]:
+async def _read_every_field(driver: str) -> list[dict[str, Any]]:
+    """Watch the whole catalog for a moment, and return a report on each GPU and switch."""
     async with (
         connect(driver) as gpus,
         gpus.watch(CATALOG, interval=LEAST_PROFILING_INTERVAL) as watch,
     ):
-        with anyio.move_on_after(_PATIENCE_SECONDS):
-            while not all(map(_is_settled, gpus.engines)):
+        with anyio.move_on_after(_SLOW_FIELD_WAIT_SECONDS):
+            while not all(map(_knows_every_status, gpus.engines)):
                 watch.since_last_call()
                 await watch.wait_new()
-        # A late GPU changes its id.
+        # Wait for a sample under each GPU's present id. A GPU that opens late changes its id.
         while not {sample.tags["id"] for sample in watch.latest()} >= {*watch.statistics().gpus}:
             watch.since_last_call()
             await watch.wait_new()
         latest, past = watch.latest(), watch.since()
-        return [_report(one, tags, latest, past) for one in gpus.engines for tags in one.gpus]
+        return [
+            _report(engine, tags, latest, past) for engine in gpus.engines for tags in engine.gpus
+        ]
 
 
-def _is_settled(engine: Engine) -> bool:
+def _knows_every_status(engine: Engine) -> bool:
+    """Return whether every field has been tried on each of the engine's GPUs that is not down."""
     statuses, problems = engine.notices.statuses, engine.notices.problems
     waiting = CATALOG.keys() - {"up"}
     return all(
@@ -73,10 +79,16 @@ def _is_settled(engine: Engine) -> bool:
 def _report(
     engine: Engine, tags: dict[str, str], latest: list[Record], past: list[Record]
 ) -> dict[str, Any]:
+    """Return what `--json` prints for one GPU or switch, with its parts."""
+
     def values_of(sample: Record) -> dict[str, Any]:
-        """Not every field is in every sample."""
-        own = (one.values for one in past if one.series == sample.series and sample.values["up"])
-        return {name: value for values in own for name, value in values.items()} | sample.values
+        """Return a device's values, taking from earlier samples the fields that this one lacks."""
+        history = (
+            earlier.values
+            for earlier in past
+            if earlier.series == sample.series and sample.values["up"]
+        )
+        return {name: value for values in history for name, value in values.items()} | sample.values
 
     family = {tags["id"]}
     parts = []
@@ -89,13 +101,14 @@ def _report(
         "driver": engine.driver,
         "versions": engine.versions,
         "problem": engine.notices.problems.get(tags["id"]),
-        "values": values_of(next(one for one in latest if one.tags["id"] == tags["id"])),
+        "values": values_of(next(sample for sample in latest if sample.tags["id"] == tags["id"])),
         "fields": engine.notices.statuses[tags["id"]],
         "parts": parts,
     }
 
 
 def _row(device: dict[str, Any]) -> list[str]:
+    """Return the table's row for a GPU, a switch, a MIG instance or a partition."""
     tags, values = device["tags"], device["values"]
     names = [tags.get(tag, "-") for tag in ("index", "model", "id", "pci")]
     if "parent" in tags:
@@ -107,18 +120,22 @@ def _row(device: dict[str, Any]) -> list[str]:
     return [
         *names,
         "up" if values["up"] else "DOWN",
-        *(format_value(name, values[name]) if name in values else "-" for name in _SHOWN),
+        *(format_value(name, values[name]) if name in values else "-" for name in _FIELDS_IN_TABLE),
     ]
 
 
-def _note(gpu: dict[str, Any]) -> str:
+def _field_statuses_text(gpu: dict[str, Any]) -> str:
+    """Describe a GPU's driver, and list its fields under their statuses."""
     lines = [f"{gpu['driver']} ({gpu['versions']})"]
     if gpu["problem"]:
         lines.append(f"  down: {gpu['problem']}")
     for status in _STATUSES:
         names = [name for name in CATALOG if gpu["fields"].get(name) == status]
-        if status == "unsupported" and gpu["driver"] != "simulated":  # but for other drivers' own
-            names = [n for n in names if gpu["driver"] in describe_field(CATALOG[n])["drivers"]]
+        if status == "unsupported" and gpu["driver"] != "simulated":
+            # Leave out the fields that only other drivers have.
+            names = [
+                name for name in names if gpu["driver"] in describe_field(CATALOG[name])["drivers"]
+            ]
         if names:
             lines.append(f"  {status}: {', '.join(names)}")
     return "\n".join(map(printable, lines))

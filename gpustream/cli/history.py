@@ -1,4 +1,4 @@
-"""The samples that `profile` and `export` are asked for, from a file or from Prometheus."""
+"""Reads the samples that `profile` and `export` work on, from a file or from Prometheus."""
 
 import contextlib
 import math
@@ -15,7 +15,7 @@ import click
 from gpustream.cli.logs import logging_to_stderr
 from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError, describe
-from gpustream.files import small_text
+from gpustream.files import read_small_text
 from gpustream.node import default_host
 from gpustream.options import OptionError, Secret
 from gpustream.records import SLICES, Record
@@ -26,7 +26,8 @@ from gpustream.watch.pool import open_pool
 from gpustream.watch.selectors import parse_selection, selects
 from gpustream.wording import counted, printable
 
-_KEYS = {
+# The sources' errors name options of a pipeline file, which the user of a command knows as flags.
+_FLAGS_BY_OPTION = {
     "`columns`": "--columns",
     "`interval`": "--interval",
     "`until`": "--until",
@@ -35,7 +36,12 @@ _KEYS = {
 
 
 @dataclass
-class History:
+class HistoryQuery:
+    """This holds the flags that choose the samples, checks them, and reads those samples.
+
+    `since` and `until` are each a date and time, or a number of seconds before now.
+    """
+
     file: Path | None
     prometheus: str | None
     since: float | datetime | None
@@ -63,29 +69,36 @@ class History:
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="--gpu") from None
         self._skipped = 0
-        self.since, self.until = (
-            one.replace(tzinfo=one.tzinfo or self.timezone) if isinstance(one, datetime) else one
-            for one in (self.since, self.until)
-        )
+        self.since = self._with_zone(self.since)
+        self.until = self._with_zone(self.until)
+
+    def _with_zone(self, moment: float | datetime | None) -> float | datetime | None:
+        """Apply `--timezone` to a date and time that has no zone of its own."""
+        if isinstance(moment, datetime):
+            return moment.replace(tzinfo=moment.tzinfo or self.timezone)
+        return moment
 
     def read(self, fields: tuple[str, ...] | None, take: Callable[[Record], None]) -> None:
-        """Gives `take` each sample of a GPU or a slice. Those `fields` are all that it needs."""
-        source = self._source(fields)
+        """Call `take` with each chosen sample of a GPU, a MIG instance or a partition.
+
+        Prometheus is asked only for `fields`, unless that is None. Finding no sample is an error.
+        """
+        source = self._make_source(fields)
         try:
             with logging_to_stderr("warning"), _progress_bar() as show:
                 count = anyio.run(self._read, source, take, show)
         except OSError as error:
             raise GpustreamError(describe(error)) from None
         except GpustreamError as error:
-            raise GpustreamError(_reworded(error)) from None
+            raise GpustreamError(_with_flag_names(error)) from None
         self._skipped = int(source.figures().get("records_skipped", 0))
         if not count:
             is_narrowed = self.prometheus or self.since or self.until or self.instances or self.gpus
-            which = " for that time and choice" * bool(is_narrowed)
+            which = " that match the times and filters given" if is_narrowed else ""
             raise GpustreamError(f"{self.file or self.prometheus} has no samples of a GPU{which}")
 
     def require_nothing_lost(self) -> None:
-        """Raise if the result, which has been given by now, lacks a part of the input."""
+        """Raise GpustreamError if some of the input was unreadable. Call this after the output."""
         if self._skipped:
             lost = counted(self._skipped, "line" if self.file else "value")
             raise GpustreamError(
@@ -96,16 +109,18 @@ class History:
     async def _read(
         self, source: Source, take: Callable[[Record], None], show: Callable[[float | None], None]
     ) -> int:
-        host, count = printable(self.host or default_host()), 0
+        """Read the source to its end, report progress to `show`, and return the samples' count."""
+        host = printable(self.host or default_host())
+        count = 0
         since_us, until_us = _time_us(self.since, -math.inf), _time_us(self.until, math.inf)
         async with open_pool(host) as engines:
             await source.open(SourceContext(host, _services=AgentServices(engines)))
             try:
                 while batch := await source.read():
                     for record in batch.records:
-                        if (
-                            self.prometheus or since_us <= record.time_us <= until_us
-                        ) and self._wants(record):
+                        # Prometheus has already been asked for the right times.
+                        is_in_range = self.prometheus or since_us <= record.time_us <= until_us
+                        if is_in_range and self._wants(record):
                             take(record)
                             count += 1
                     show(source.progress())
@@ -114,6 +129,7 @@ class History:
         return count
 
     def _wants(self, record: Record) -> bool:
+        """Return whether the record is a sample of one of the chosen hosts and GPUs."""
         tags = record.tags
         if record.kind != "sample" or tags["entity"] not in ("gpu", *SLICES):
             return False
@@ -121,10 +137,10 @@ class History:
             return False
         return selects(self._selection, tags)
 
-    def _source(self, fields: tuple[str, ...] | None) -> Source:
+    def _make_source(self, fields: tuple[str, ...] | None) -> Source:
         try:
             if self.prometheus:
-                return self._server(self.prometheus, fields)
+                return self._prometheus_source(self.prometheus, fields)
             options = ReplayOptions(
                 path=Path("/dev/stdin") if not self.file or str(self.file) == "-" else self.file,
                 columns=(self.columns,) if self.columns else None,
@@ -133,15 +149,19 @@ class History:
                 timezone=self.timezone,
             )
         except OptionError as error:
-            raise click.BadParameter(_reworded(error), param_hint=f"--{error.place[0]}") from None
+            raise click.BadParameter(
+                _with_flag_names(error), param_hint=f"--{error.place[0]}"
+            ) from None
         return ReplaySource(options)
 
-    def _server(self, url: str, fields: tuple[str, ...] | None) -> Source:
+    def _prometheus_source(self, url: str, fields: tuple[str, ...] | None) -> Source:
+        """Build the source for `--prometheus`. Without `--since`, it reads one hour."""
         from gpustream.net.http import header_text
         from gpustream.sources.prometheus import PrometheusOptions, PrometheusSource, server
 
         try:
-            if (token := self.token_file and header_text(small_text(self.token_file))) == "":
+            token = header_text(read_small_text(self.token_file)) if self.token_file else None
+            if token == "":
                 raise ValueError("the file is empty")
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="--token-file") from None
@@ -162,21 +182,26 @@ class History:
         return PrometheusSource(options)
 
 
-def _reworded(error: Exception) -> str:
+def _with_flag_names(error: Exception) -> str:
+    """Return a source's error message, with flags in place of the names of its options."""
     text = str(error)
-    for key, flag in _KEYS.items():
+    for key, flag in _FLAGS_BY_OPTION.items():
         text = text.replace(key, flag)
     return text
 
 
-def _time_us(past: float | datetime | None, otherwise: float) -> float:
-    if past is None:
+def _time_us(moment: float | datetime | None, otherwise: float) -> float:
+    """Return `--since` or `--until` in microseconds since 1970, or `otherwise` if it is unset."""
+    if moment is None:
         return otherwise
-    return round((past.timestamp() if isinstance(past, datetime) else time.time() - past) * 1e6)
+    return round(
+        (moment.timestamp() if isinstance(moment, datetime) else time.time() - moment) * 1e6
+    )
 
 
 @contextlib.contextmanager
 def _progress_bar() -> Iterator[Callable[[float | None], None]]:
+    """Yield a function that shows the share read so far, if stderr is a terminal."""
     if not sys.stderr.isatty():
         yield lambda share: None
         return

@@ -1,4 +1,4 @@
-"""`gpustream job`: its commands and flags."""
+"""Declares the `gpustream job` commands and their flags."""
 
 import sys
 from pathlib import Path
@@ -10,22 +10,30 @@ from gpustream.cli.usage import DRIVER, json_option, parsed_by, socket_option
 _gpus_option = click.option(
     "--gpus",
     metavar="LIST",
-    help="Indexes, UUIDs or PCI addresses; a MIG instance by its UUID or as GPU.INSTANCE.",
+    help="The job's GPUs, with commas between them, by index, UUID or PCI address. Give a MIG "
+    "instance by its UUID or as GPU.INSTANCE, such as 0.3.",
 )
 _id_argument = click.argument("job_id", metavar="ID")
 
 
 @click.group()
 def job() -> None:
-    """Count what each job uses of the GPUs."""
+    """Measure each job's GPU time, energy and errors.
+
+    All these commands but `run` need a running agent whose pipeline has the `jobs` transform.
+    """
 
 
 @job.command()
 @_id_argument
 @_gpus_option
-@click.option("--user", default="", help="Whose job it is.")
-@click.option("--scheduler", default="", help="What runs it, such as slurm.")
-@click.option("--exclusive", is_flag=True, help="End any job of that scheduler left on its GPUs.")
+@click.option("--user", default="", help="The user who owns the job.")
+@click.option("--scheduler", default="", help="The scheduler that runs the job, such as slurm.")
+@click.option(
+    "--exclusive",
+    is_flag=True,
+    help="End any earlier job of the same --scheduler that is still counted on these GPUs.",
+)
 @socket_option
 @json_option
 def start(
@@ -37,9 +45,9 @@ def start(
     socket: Path | None,
     as_json: bool,
 ) -> None:
-    """Start counting a job in the running agent.
+    """Start counting a job's GPU usage in the running agent.
 
-    It has all GPUs, unless --gpus says which.
+    ID is any name that you choose for the job. The job has all GPUs, unless --gpus names some.
     """
     from gpustream.cli import jobs
 
@@ -62,18 +70,26 @@ def stop(job_id: str, socket: Path | None, as_json: bool) -> None:
 @socket_option
 @json_option
 def show(job_id: str, socket: Path | None, as_json: bool) -> None:
-    """Print a job's totals, and a row for each of its GPUs."""
+    """Print a job's totals, and a row for each of its GPUs.
+
+    POWER and UTIL are means, P95 is the 95th percentile of the utilisation, and MEMORY is the peak.
+    SLOWED is the time for which the GPU was throttled. ECC and XIDS count the memory errors and the
+    Xid events during the job. SEEN is the share of the job's time for which there are samples.
+    """
     from gpustream.cli import jobs
 
     jobs.show(socket, job_id, as_json)
 
 
 @job.command("list")
-@click.option("--running", is_flag=True, help="Leave out those that have ended.")
+@click.option("--running", is_flag=True, help="List only the jobs that are running.")
 @socket_option
 @json_option
 def list_jobs(running: bool, socket: Path | None, as_json: bool) -> None:
-    """List the jobs that have ended lately, and those that run."""
+    """List the running jobs and those that ended recently.
+
+    UTIL is the mean utilisation, MEMORY is the peak, and XIDS counts the Xid events during the job.
+    """
     from gpustream.cli import jobs
 
     jobs.show_all(socket, running, as_json)
@@ -85,7 +101,7 @@ def list_jobs(running: bool, socket: Path | None, as_json: bool) -> None:
 @click.option(
     "--csv",
     type=click.Path(path_type=Path, dir_okay=False, readable=False),
-    help="Save the samples in this file.",
+    help="Save the samples in this file, as CSV.",
 )
 @click.option(
     "--interval",
@@ -93,16 +109,16 @@ def list_jobs(running: bool, socket: Path | None, as_json: bool) -> None:
     default="200ms",
     show_default=True,
     callback=parsed_by("parse_duration"),
-    help="Between samples.",
+    help="The time between two samples.",
 )
 @click.option(
     "--driver",
     type=DRIVER,
     default="auto",
     show_default=True,
-    help="Where the GPUs are read.",
+    help="The driver through which to read the GPUs.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the bill as JSON lines.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON lines.")
 def run(
     command: tuple[str, ...],
     gpus: str | None,
@@ -111,9 +127,11 @@ def run(
     driver: str,
     as_json: bool,
 ) -> None:
-    """Run a command, print its GPU bill on stderr, and exit with its status. Needs no agent.
+    """Run a command and report its GPU usage, without an agent.
 
-    Without --gpus, it counts those that CUDA_VISIBLE_DEVICES and ROCm's variables leave visible.
+    The report goes to stderr, and the exit status is the command's. Without --gpus, the GPUs that
+    are counted are those that CUDA_VISIBLE_DEVICES, HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES
+    leave visible.
     """
     from gpustream.cli import job_run
 

@@ -1,4 +1,4 @@
-"""Jobs' figures, for people to read."""
+"""Formats the GPU usage of jobs as text for people."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from gpustream.units import format_size
 from gpustream.wording import printable, shorten
 
 
-def _span(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f}s"
     minutes, rest = divmod(round(seconds), 60)
@@ -18,77 +18,110 @@ def _span(seconds: float) -> str:
 
 
 def _energy(joules: float) -> str:
-    hours = joules / 3600
-    return (
-        f"{hours / 1000:,.2f} kWh" if hours >= 1000 else f"{hours:.{1 if hours >= 10 else 3}f} Wh"
-    )
+    watt_hours = joules / 3600
+    if watt_hours >= 1000:
+        return f"{watt_hours / 1000:,.2f} kWh"
+    return f"{watt_hours:.1f} Wh" if watt_hours >= 10 else f"{watt_hours:.3f} Wh"
 
 
+# Each heading maps to the value that its column shows, and the function that formats it.
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "TIME": ("gpu_seconds", _span),
+    "TIME": ("gpu_seconds", _duration),
     "ENERGY": ("energy_joules", _energy),
     "POWER": ("power_avg_watts", "{:.0f} W".format),
     "UTIL": ("gpu_util_avg_percent", "{:.0f}%".format),
     "P95": ("gpu_util_p95_percent", "{:.0f}%".format),
     "MEMORY": ("memory_peak_bytes", format_size),
-    "IDLE": ("idle_seconds", _span),
-    "SLOWED": ("throttled_seconds", _span),
+    "IDLE": ("idle_seconds", _duration),
+    "SLOWED": ("throttled_seconds", _duration),
     "ECC": ("ecc_errors", str),
     "XIDS": ("xids", str),
     "SEEN": ("coverage_percent", "{:.0f}%".format),
 }
-_IN_BRIEF = ("ENERGY", "UTIL", "MEMORY", "XIDS")
+_OVERVIEW_COLUMNS = ("ENERGY", "UTIL", "MEMORY", "XIDS")
+# A job that was stopped in the usual way needs no explanation.
+_UNUSUAL_ENDINGS = {
+    "vanished": "it disappeared without a stop",
+    "replaced": "a new run replaced it",
+    "abandoned": "its scheduler sent no stop",
+    "reboot": "the node rebooted",
+    "expired": "nobody stopped it in time",
+    "removed": "the pipeline stopped counting jobs",
+    "interrupted": "the agent stopped",
+}
 
 
-def bill(records: Sequence[Record], title: str = "") -> str:
-    """Of a job's record, and those of its devices."""
-    job, *rows = records
+def usage_report(records: Sequence[Record], title: str = "") -> str:
+    """Format one job's usage as a heading and a table with a row for each device.
+
+    `records` holds the job's own record first, and then the record of each of its devices.
+    """
+    job, *device_records = records
+    rows = [[_device_name(device), *_cells(device, _COLUMNS)] for device in device_records]
+    if len(device_records) != 1:
+        rows.append(["all", *_cells(job, _COLUMNS)])
+    lines = [printable(_heading(job, title)), table(["GPU", *_COLUMNS], rows)]
+    if shared := float(job.values.get("shared_seconds", 0)):
+        lines.append(
+            f"The job shared its GPUs with other jobs for {_duration(shared)}, and is charged only "
+            "its share of that time."
+        )
+    return "\n".join(lines)
+
+
+def _heading(job: Record, title: str) -> str:
+    """Return the line above the table: the job, its owner, its start and its state."""
     tags, values = job.tags, job.values
+    title = title or f"job {tags['id']}"
     notes = [tags[tag] for tag in ("user", "scheduler") if tag in tags]
-    notes += ["simulated"] * ("simulated" in tags)
-    title = (title or f"job {tags['id']}") + f" ({', '.join(notes)})" * bool(notes)
-    length = _span(float(values["duration_seconds"]))
+    if "simulated" in tags:
+        notes.append("simulated")
+    if notes:
+        title += f" ({', '.join(notes)})"
+    length = _duration(float(values["duration_seconds"]))
     state = f"{_state(job)} after {length}" if "reason" in values else f"running for {length}"
-    lines = [[_name(row), *_cells(row, _COLUMNS)] for row in rows]
-    lines += [["all", *_cells(job, _COLUMNS)]] * (len(rows) != 1)
-    heading = printable(f"{title}: started {_started(job)}, {state}")
-    text = f"{heading}\n{table(['GPU', *_COLUMNS], lines)}"
-    if shared := float(values.get("shared_seconds", 0)):
-        text += f"\nIt shared its GPUs with other jobs for {_span(shared)}, and is billed its part."
-    return text
+    return f"{title}: started {_started(job)}, {state}"
 
 
 def overview(jobs: Sequence[Record]) -> str:
+    """Format a table with one row for each job."""
     rows = [
         [
             *(shorten(job.tags["id"], 60), job.tags.get("user", "-"), _state(job), _started(job)),
-            *(_span(float(job.values["duration_seconds"])), str(job.values["gpus"])),
-            *_cells(job, _IN_BRIEF),
+            *(_duration(float(job.values["duration_seconds"])), str(job.values["gpus"])),
+            *_cells(job, _OVERVIEW_COLUMNS),
         ]
         for job in jobs
     ]
-    return table(["JOB", "USER", "STATE", "STARTED", "TIME", "GPUS", *_IN_BRIEF], rows)
+    return table(["JOB", "USER", "STATE", "STARTED", "TIME", "GPUS", *_OVERVIEW_COLUMNS], rows)
 
 
-def devices(rows: Sequence[Record]) -> str:
-    return f"GPU {', '.join(map(_name, rows))}" if rows else "GPUs that have given no sample yet"
+def device_list(rows: Sequence[Record]) -> str:
+    """Name the devices of these records, in words that fit into a sentence."""
+    return (
+        f"GPU {', '.join(map(_device_name, rows))}"
+        if rows
+        else "GPUs that have given no sample yet"
+    )
 
 
-def _cells(record: Record, columns: Iterable[str]) -> list[str]:
+def _cells(record: Record, headings: Iterable[str]) -> list[str]:
+    """Return the record's cells under these headings, with a dash for a value that it lacks."""
     values = record.values
-    return [
-        show(values[n]) if n in values else "-" for n, show in map(_COLUMNS.__getitem__, columns)
-    ]
+    columns = (_COLUMNS[heading] for heading in headings)
+    return [as_text(values[name]) if name in values else "-" for name, as_text in columns]
 
 
-def _name(row: Record) -> str:
+def _device_name(row: Record) -> str:
     return part_name(row.tags) if "parent" in row.tags else row.tags.get("index", row.tags["id"])
 
 
 def _state(job: Record) -> str:
-    reason = job.values.get("reason", "stopped")
-    return str(job.values["state"]) + f" ({reason})" * (reason != "stopped")
+    """Return the job's state, and how it ended if that was not by an ordinary stop."""
+    state, reason = str(job.values["state"]), str(job.values.get("reason", "stopped"))
+    return state if reason == "stopped" else f"{state} ({_UNUSUAL_ENDINGS.get(reason, reason)})"
 
 
 def _started(job: Record) -> str:
+    """Return the local time at which the job started."""
     return local_time(int(job.values["start_us"]))

@@ -13,13 +13,16 @@ _CUDA, _HIP, _ROCR = (f"{kind}_VISIBLE_DEVICES" for kind in ("CUDA", "HIP", "ROC
 
 
 class _RocmDevice(NamedTuple):
+    """This is a GPU or a partition, as ROCm sees it."""
+
     tags: Tags | None
-    """None if the driver does not list it."""
+    """These are the device's tags, or None if the driver does not list it."""
     uuid: str
     """This is ROCm's UUID: `gpu-` followed by the chip's serial number."""
 
 
 def names_amd_serials(environment: Mapping[str, str]) -> bool:
+    """Return whether a variable names a GPU by UUID, which for ROCm is made of a serial number."""
     return any("GPU-" in environment.get(name, "").upper() for name in (_CUDA, _HIP, _ROCR))
 
 
@@ -28,7 +31,7 @@ def visible_devices(
 ) -> list[str]:
     """Return the ids of the devices among `known` that the environment leaves visible.
 
-    `serials` has the `asic_serial` of AMD GPUs by their ids.
+    The name `all` stands for every GPU. `serials` maps the id of each AMD GPU to its `asic_serial`.
     """
     cuda, hip, rocr = map(environment.get, (_CUDA, _HIP, _ROCR))
     if cuda is None and hip is None and rocr is None:
@@ -38,55 +41,67 @@ def visible_devices(
     chosen = []
     if others and (cuda is not None or not amd):
         listed = rocr if cuda is None else cuda
-        chosen += ["all"] if listed is None else _for_cuda(listed, others, environment, warn)
+        chosen += (
+            ["all"] if listed is None else _select_as_cuda_does(listed, others, environment, warn)
+        )
     if amd and (cuda is None or hip is not None or rocr is not None or not others):
         devices = _rocm_devices(amd, serials)
-        # HIP chooses among what the runtime has left. Slurm sets both variables to the same list,
-        # which must be applied only once.
+        # HIP's variable selects among the devices that ROCR's has left. Slurm sets both variables
+        # to the same list, which must be applied only once.
         for text in dict.fromkeys((rocr, cuda if hip is None else hip)):
-            devices = devices if text is None else _for_rocm(text, devices, warn)
+            if text is not None:
+                devices = _select_as_rocm_does(text, devices, warn)
         chosen += [device.tags["id"] for device in devices if device.tags]
     return chosen
 
 
-def _for_cuda(
+def _select_as_cuda_does(
     text: str, known: list[Tags], environment: Mapping[str, str], warn: Warn
 ) -> list[str]:
-    """The start of a UUID will do, and the list ends at a name that is no GPU's."""
+    """Return the ids of the devices that a list such as CUDA_VISIBLE_DEVICES names.
+
+    As in CUDA, the start of a UUID is enough, and the list ends at the first invalid name.
+    """
     chosen: list[str] = []
-    for name in _names(text):
+    for name in _split_names(text):
         ids = {tags["id"] for tags in known if names_device(name, tags)}
         if not ids and name.startswith(("GPU-", "MIG-")):
             ids = {tags["id"] for tags in known if tags["id"].lower().startswith(name.lower())}
         if len(ids) != 1:
-            warn(f"the environment's {name!r} names no one GPU, so its list ends there")
+            warn(
+                f"the environment's {name!r} does not name exactly one GPU, so the list ends there"
+            )
             break
         chosen += ids
     models = {tags.get("model") for tags in known if tags["entity"] == "gpu"}
     is_by_bus = environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    if len(models) > 1 and not is_by_bus and any(map(str.isdigit, _names(text))):
+    if len(models) > 1 and not is_by_bus and any(map(str.isdigit, _split_names(text))):
         warn(
-            "CUDA numbers unlike GPUs by their speed, so the bill may be another GPU's; "
+            "CUDA numbers GPUs of different models by their speed, so the wrong GPU may be "
+            "measured; "
             "set CUDA_DEVICE_ORDER=PCI_BUS_ID, or name the GPUs by UUID"
         )
     return chosen
 
 
-def _for_rocm(text: str, devices: list[_RocmDevice], warn: Warn) -> list[_RocmDevice]:
+def _select_as_rocm_does(text: str, devices: list[_RocmDevice], warn: Warn) -> list[_RocmDevice]:
+    """Return the devices that a list names by position or UUID, up to its first invalid name."""
     chosen = []
-    for name in _names(text):
+    for name in _split_names(text):
         if name.isdecimal():
             found = devices[int(name) : int(name) + 1]
         else:
-            found = [device for device in devices if _is_called(name, device)]
+            found = [device for device in devices if _names_rocm_device(name, device)]
         if not found:
-            warn(f"the environment's {name!r} names no one GPU, so its list ends there")
+            warn(
+                f"the environment's {name!r} does not name exactly one GPU, so the list ends there"
+            )
             break
         chosen.append(found[0])
     return chosen
 
 
-def _is_called(name: str, device: _RocmDevice) -> bool:
+def _names_rocm_device(name: str, device: _RocmDevice) -> bool:
     serial = name.lower().removeprefix("gpu-")
     if serial and name.lower().startswith("gpu-"):
         forms = f"gpu-{serial}", f"gpu-{serial.zfill(16)}"
@@ -96,7 +111,11 @@ def _is_called(name: str, device: _RocmDevice) -> bool:
 
 
 def _rocm_devices(known: list[Tags], serials: Mapping[str, str]) -> list[_RocmDevice]:
-    """ROCm counts partitions as GPUs, in the kernel's order, which need not be the driver's."""
+    """Return the devices in the order in which ROCm numbers them.
+
+    ROCm counts each partition as a GPU, and follows the kernel's order, which may differ from the
+    driver library's. The library's order is used only if the kernel's cannot be read.
+    """
     if topology := compute_devices():
         return [
             _RocmDevice(
@@ -113,5 +132,5 @@ def _rocm_devices(known: list[Tags], serials: Mapping[str, str]) -> list[_RocmDe
     return devices
 
 
-def _names(text: str) -> list[str]:
+def _split_names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")] if text.strip() else []

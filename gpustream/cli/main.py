@@ -1,4 +1,7 @@
-"""Commands and flags. Each command imports what it needs, which keeps `--help` instant."""
+"""Declares the top-level commands and their flags.
+
+Each command imports what it needs when it runs, which keeps `--help` instant.
+"""
 
 import errno
 import os
@@ -35,15 +38,18 @@ _DEFAULT_PIPELINE = b"""
 """
 
 
-class _Commands(click.Group):
+class _ErrorReportingGroup(click.Group):
+    """This group of commands reports an expected failure in one line, without a traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
+        """Run the command, and exit with 1 if it raises GpustreamError."""
         try:
             return super().invoke(ctx)
         except GpustreamError as error:
             fail(f"gpustream: {error}", 1)
 
     def main(self, *arguments: Any, **options: Any) -> Any:
-        """Report output that cannot be written in one line, also that of `--help`."""
+        """Run the program, and exit with 1 if its output, even that of `--help`, is unwritable."""
         try:
             try:
                 return super().main(*arguments, **options)
@@ -53,20 +59,25 @@ class _Commands(click.Group):
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE):
                 raise
-            # Or Python would try what is left of the output again, and say so, as it exits.
+            # Discard the rest of the output. Otherwise Python would try to write it again as it
+            # exits, and print a second error.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            if error.errno == errno.EPIPE:  # The reader has had enough, as `head` does.
+            if error.errno == errno.EPIPE:  # The reader has closed the pipe, as `head` does.
                 sys.exit(1)
             fail(f"gpustream: the output cannot be written: {error.strerror}", 1)
 
 
-def _field_names(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
+def _complete_field_name(
+    context: click.Context, parameter: click.Parameter, prefix: str
+) -> list[str]:
+    """Return the names of sets and fields that begin with `prefix`, for shell completion."""
     from gpustream.fields.catalog import CATALOG, SETS
 
-    return [name for name in (*SETS, *CATALOG) if name.startswith(begun)]
+    return [name for name in (*SETS, *CATALOG) if name.startswith(prefix)]
 
 
-def _load(path: Path | None) -> "PipelineConfig":
+def _load_pipeline(path: Path | None) -> "PipelineConfig":
+    """Load this pipeline, or the default one, and print its warnings. Exit with 2 if it is bad."""
     from dataclasses import replace
 
     from gpustream.config import loader
@@ -84,13 +95,16 @@ def _load(path: Path | None) -> "PipelineConfig":
     return pipeline
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_ErrorReportingGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="gpustream", message="%(prog)s %(version)s")
 def main() -> None:
     """Stream NVIDIA and AMD GPU telemetry through rates and alerts into InfluxDB and Kafka.
 
-    Exit status: 0; 1 for a failure at run time; 2 for bad usage or a bad pipeline; 3 when
-    `alerts --check` finds an alert firing.
+    To try it without a GPU, run `gpustream demo`. For help on a command, run `gpustream COMMAND
+    --help`.
+
+    The exit status is 0 on success, 1 for a failure at run time, 2 for bad usage or an invalid
+    pipeline, and 3 when `alerts --check` finds a firing alert.
     """
 
 
@@ -100,19 +114,23 @@ def main() -> None:
 def run(pipeline: Path | None, **flags: Any) -> None:
     """Run a pipeline until it is stopped.
 
-    With no PIPELINE file, print every GPU once a second, with events and alerts.
+    PIPELINE is a YAML file of sources, transforms and sinks. Without it, print a sample of every
+    GPU once a second, along with events and alerts.
     """
     hang_ups = HangUps(can_reload=bool(pipeline))
     from gpustream.cli import lifecycle
 
-    lifecycle.run(lambda: _load(pipeline), Running(**flags), hang_ups)
+    lifecycle.run(lambda: _load_pipeline(pipeline), Running(**flags), hang_ups)
 
 
 @main.command()
 @run_options
 @click.pass_context
 def demo(context: click.Context, /, **flags: Any) -> None:
-    """Run a short pipeline on simulated GPUs."""
+    """Run a short pipeline on simulated GPUs.
+
+    It takes 12 seconds, and needs no hardware and no server.
+    """
     context.invoke(run, pipeline=_DEMO, **flags)
 
 
@@ -121,17 +139,21 @@ def demo(context: click.Context, /, **flags: Any) -> None:
 @click.option(
     "--connect",
     is_flag=True,
-    help="Also try each source and sink, without writing. Exit 1 if one fails.",
+    help="Also connect to each source and sink, without writing. Exit with 1 if any fails.",
 )
 @json_option
 def validate(pipeline: Path, connect: bool, as_json: bool) -> None:
-    """Check a pipeline. Without --connect, this uses no GPU and no network."""
+    """Check a pipeline file for mistakes.
+
+    Without --connect, this uses no GPU and no network. The exit status is 2 if the file is invalid.
+    """
     from gpustream.cli import validate
     from gpustream.runtime import state_owner
 
-    loaded = validate.load_as_json(pipeline) if as_json else _load(pipeline)
+    loaded = validate.load_as_json(pipeline) if as_json else _load_pipeline(pipeline)
     if not as_json:
-        # It is no error, since a new version of a file is often checked before it is put in place.
+        # This is only a warning, because a new version of a file is often checked before it is put
+        # in place.
         if conflict := state_owner.conflict(loaded):
             warn(f"it cannot be run from where it is: {conflict}")
         validate.summarise(pipeline, loaded)
@@ -142,7 +164,11 @@ def validate(pipeline: Path, connect: bool, as_json: bool) -> None:
 @main.command()
 @click.argument("of", type=click.Choice(["pipeline", "record"]), default="pipeline")
 def schema(of: str) -> None:
-    """Print the JSON Schema of a pipeline file, for editors, or of a record."""
+    """Print the JSON Schema of pipeline files or of records.
+
+    An editor can use the schema of pipeline files, which is the default, to complete and check
+    them.
+    """
     import json
 
     from gpustream.config import schema
@@ -154,9 +180,9 @@ def schema(of: str) -> None:
 @main.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:
-    """Print the script that completes commands and flags.
+    """Print a shell script that completes commands and flags.
 
-    In ~/.bashrc, for example: eval "$(gpustream completion bash)"
+    For example, put this in ~/.bashrc: eval "$(gpustream completion bash)"
     """
     from click.shell_completion import get_completion_class
 
@@ -171,7 +197,7 @@ def completion(shell: str) -> None:
     type=DRIVER,
     default="auto",
     show_default=True,
-    help="Where to look.",
+    help="The driver through which to read the GPUs.",
 )
 @json_option
 def devices(driver: str, as_json: bool) -> None:
@@ -187,20 +213,21 @@ def devices(driver: str, as_json: bool) -> None:
     type=click.Choice(["auto", "nvml", "amdsmi"]),
     default="auto",
     show_default=True,
-    help="Where to look.",
+    help="The driver through which to read the GPUs.",
 )
 @click.option(
     "--record",
     metavar="FILE",
     type=click.Path(path_type=Path, readable=False),
-    help="Save the driver's raw answers for a bug report, without serials, UUIDs or names.",
+    help="Save the driver's raw answers in this file, for a bug report. Serial numbers, UUIDs "
+    "and names are left out.",
 )
 @click.option(
     "--polls",
     type=click.IntRange(1, 3600),
     default=10,
     show_default=True,
-    help="How many polls to time, one a second.",
+    help="The number of polls to time. They are a second apart.",
 )
 @click.option(
     "--tool-timeout",
@@ -208,7 +235,7 @@ def devices(driver: str, as_json: bool) -> None:
     default="30s",
     show_default=True,
     callback=parsed_by("parse_duration"),
-    help="How long all the runs of nvidia-smi or amd-smi may take together.",
+    help="The time limit for all runs of nvidia-smi or amd-smi together.",
 )
 @click.option(
     "--kernel-log",
@@ -216,14 +243,15 @@ def devices(driver: str, as_json: bool) -> None:
     type=click.Path(path_type=Path, readable=False),
     default="/dev/kmsg",
     show_default=True,
-    help="The log that the agent's `kernel_log` source reads.",
+    help="The kernel log to check. Give the one that the agent's `kernel_log` source reads.",
 )
 @json_option
 def doctor(driver: str, record: Path | None, as_json: bool, **given: Any) -> None:
-    """Check gpustream against this machine's GPUs. It only reads.
+    """Check that gpustream reads this machine's GPUs correctly.
 
-    It compares the fields with nvidia-smi or amd-smi, times the driver, and lists the default
-    rules that cannot fire here. Exit 1 on a disagreement, or if a GPU cannot be read.
+    The check changes nothing. It compares gpustream's values with those of nvidia-smi or amd-smi,
+    times the driver, and lists the default alert rules that cannot fire here. The exit status is 1
+    if a value disagrees, or if a GPU cannot be read.
     """
     from gpustream.cli import doctor
     from gpustream.doctor.examination import Settings
@@ -236,13 +264,14 @@ def doctor(driver: str, record: Path | None, as_json: bool, **given: Any) -> Non
 
 
 @main.command()
-@click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=_field_names)
+@click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=_complete_field_name)
 @json_option
 def fields(names: tuple[str, ...], as_json: bool) -> None:
-    """List the catalog of fields.
+    """List the fields that gpustream can read.
 
-    A NAME is a set (default, errors, profiling, switches, all, links, processes) or a field,
-    under its own, DCGM's or RDC's name.
+    Without a NAME, list them all. A NAME is a set (default, errors, profiling, switches, all,
+    links, processes), whose fields are listed, or one field, whose details are shown. A field can
+    be given by its name in gpustream, DCGM or RDC.
     """
     from gpustream.cli import fields
     from gpustream.errors import UnknownName
@@ -255,30 +284,42 @@ def fields(names: tuple[str, ...], as_json: bool) -> None:
 
 @main.command()
 @click.argument("file", type=click.Path(path_type=Path, readable=False, allow_dash=True))
-@click.option("--host", help="The node's name, if the log has none.  [default: this machine's]")
+@click.option("--host", help="The host name for lines that have none.  [default: this machine's]")
 @click.option(
     "--timezone",
     metavar="ZONE",
     callback=parsed_by("parse_zone"),
-    help="For times that have none: UTC, Europe/Oslo, +02:00.  [default: this machine's]",
+    help="The time zone for times that have none, such as UTC, Europe/Oslo or +02:00.  "
+    "[default: this machine's]",
 )
 @click.option(
     "--boot-time",
     metavar="TIME",
     callback=parsed_by("parse_moment"),
-    help="For times since the boot: as `uptime -s` prints it, or seconds since 1970.",
+    help="When the node booted, so that times since the boot can be shown as dates. Give it as "
+    "`uptime -s` prints it, or in seconds since 1970.",
 )
 @click.option(
     "--year",
     type=click.IntRange(1970, 2261),
-    help="For dates that have none.  [default: the latest that the file's age allows]",
+    help="The year for dates that have none.  "
+    "[default: the latest that the file's modification time allows]",
 )
-@click.option("--user-lines", is_flag=True, help="Take lines that programs wrote to /dev/kmsg too.")
+@click.option(
+    "--user-lines",
+    is_flag=True,
+    help="Also accept fault lines that a program wrote. By default only the kernel's lines count.",
+)
 @json_option
 def scan(file: Path, host: str | None, user_lines: bool, as_json: bool, **given: Any) -> None:
     """List the GPU and NvSwitch faults in a saved kernel log.
 
-    FILE is from dmesg, journalctl, syslog or /dev/kmsg, and may be compressed; - is stdin.
+    FILE is the output of dmesg or journalctl, a syslog file or a copy of /dev/kmsg, and may be
+    compressed. Give - to read the standard input.
+
+    Each device gets a table, the worst first. COUNT is how often a fault was logged, and ACTION is
+    what to do about it. A time such as boot+170s counts from the boot, because the log has no
+    dates. The exit status is 0 whether or not there are faults, and 1 if the log cannot be read.
     """
     from gpustream import node
     from gpustream.cli import scan
@@ -299,7 +340,11 @@ def scan(file: Path, host: str | None, user_lines: bool, as_json: bool, **given:
 )
 @json_option
 def test(files: tuple[Path, ...], as_json: bool) -> None:
-    """Run rule tests: records go through a pipeline's transforms, and the alerts are compared."""
+    """Test alert rules against the cases in each FILE.
+
+    Each case sends records through a pipeline's transforms, and compares the alerts with those that
+    it expects. The exit status is 1 if a case fails.
+    """
     from gpustream.cli import rule_tests
     from gpustream.config.errors import BadPipeline
 

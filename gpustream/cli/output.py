@@ -1,4 +1,4 @@
-"""How the commands that report print their results."""
+"""Prints the results of commands, as tables or as JSON lines."""
 
 from collections.abc import Iterable, Sequence
 
@@ -12,16 +12,18 @@ from gpustream.wording import printable, printable_json
 
 
 def print_json(items: Iterable[object]) -> None:
+    """Print each item as one line of JSON that is safe to show on a terminal."""
     for item in items:
         click.echo(printable_json(msgspec.json.encode(item)))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print a table on stdout, laid out as by `table`."""
     click.echo(table(headings, rows))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """On a terminal, long cells wrap. In a pipe, each row stays one line."""
+    """Lay out a table as text. Long cells wrap on a terminal, but in a pipe each row is a line."""
     columns = [Column(heading, overflow="fold") for heading in headings]
     columns[0].no_wrap = True
     grid = Table(*columns, box=None, pad_edge=False)

@@ -1,4 +1,4 @@
-"""`gpustream profile`: each GPU's cycle and use, over a whole recording."""
+"""Implements `gpustream profile`, which finds each GPU's cycle and utilisation in past samples."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import click
 import numpy as np
 
-from gpustream.cli.history import History
+from gpustream.cli.history import HistoryQuery
 from gpustream.cli.output import print_json, print_table
 from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError, describe
@@ -23,12 +23,14 @@ from gpustream.records import Record, Series, Value
 from gpustream.units import format_size
 from gpustream.wording import printable
 
-_CHOICES = (
+# Without `--field`, the cycle is looked for in the first of these that a GPU has.
+_CYCLE_FIELDS = (
     *("memory_util_percent", "gpu_util_percent", "graphics_active_percent", "power_watts"),
     *("sm_active_percent", "dram_active_percent", "tensor_active_percent"),
 )
-# MIG instances have only the second, and so do many logs of `dcgmi dmon`.
-_USES = "gpu_util_percent", "graphics_active_percent"
+# These fields give a GPU's utilisation. MIG instances have only the second, and so do many logs of
+# `dcgmi dmon`.
+_UTILISATION_FIELDS = "gpu_util_percent", "graphics_active_percent"
 _MEMORY = "memory_used_bytes"
 _MOST_TIE_BREAK_SECONDS = 0.001
 _SPARK_WIDTH = 32
@@ -37,17 +39,23 @@ _MOST_PLOTS = 32
 
 @dataclass
 class _Trace:
+    """This holds one field's values on one device, with their times in seconds."""
+
     times: "array[float]" = field(default_factory=lambda: array("d"))
     values: "array[float]" = field(default_factory=lambda: array("d"))
 
     def sort(self) -> None:
-        """Files may have been joined in any order, and may overlap."""
+        """Sort by time and drop repeated times, because joined files may overlap, in any order."""
         times, places = np.unique(self.times, return_index=True)
         self.times = array("d", _spread_over_their_seconds(times))
         self.values = array("d", np.array(self.values)[places])
 
     def mean(self) -> float:
-        """By time. A value stands for the time before it, up to three usual gaps."""
+        """Return the mean, weighted by time.
+
+        Each value covers the interval before it, but at most three times the usual interval, so
+        that the value after an outage does not count for the whole outage.
+        """
         gaps = np.diff(self.times)
         if not len(gaps):
             return self.values[0]
@@ -55,9 +63,10 @@ class _Trace:
 
 
 def _spread_over_their_seconds(times: Array) -> Array:
-    """Give even times to the samples that a log stamped with the same whole second.
+    """Space evenly the samples that a log stamped with the same whole second.
 
-    The reader of a log sets those a microsecond apart, which would pass for the pace of sampling.
+    The log's reader puts such samples a microsecond apart, which would be mistaken for the interval
+    of sampling.
     """
     seconds, firsts, counts = np.unique(np.floor(times), return_index=True, return_counts=True)
     starts, sizes = np.repeat(seconds, counts), np.repeat(counts, counts)
@@ -68,13 +77,19 @@ def _spread_over_their_seconds(times: Array) -> Array:
 
 
 class _Profile(NamedTuple):
+    """This is the result for one device.
+
+    `record` is what `--json` prints. `field` and `trace` are what the cycle was looked for in.
+    """
+
     record: Record
     field: str
     trace: _Trace
     cycle: Cycle
 
 
-def show(history: History, chosen: str | None, plot: Path | None, as_json: bool) -> None:
+def show(history: HistoryQuery, chosen: str | None, plot: Path | None, as_json: bool) -> None:
+    """Print the profile of each device, and plot them if asked. `chosen` is `--field`."""
     chosen = chosen and lookup.canonical(chosen)
     if (
         chosen
@@ -82,15 +97,15 @@ def show(history: History, chosen: str | None, plot: Path | None, as_json: bool)
         and not outside.may_be_dcgms(chosen)
     ):
         why = (
-            "it is text"
+            "it is text, and a cycle can be found only in numbers"
             if lookup.value_type(chosen)
             else f"unknown field; {lookup.suggestion(chosen)}"
         )
         raise click.BadParameter(why, param_hint="--field")
     if plot and not find_spec("matplotlib"):
         raise click.UsageError("--plot needs matplotlib: pip install 'gpustream[plot]'")
-    choices = (chosen,) if chosen else _CHOICES
-    fields = tuple(dict.fromkeys((*choices, *_USES, _MEMORY)))
+    choices = (chosen,) if chosen else _CYCLE_FIELDS
+    fields = tuple(dict.fromkeys((*choices, *_UTILISATION_FIELDS, _MEMORY)))
     devices: dict[Series, tuple[Record, dict[str, _Trace]]] = {}
 
     def take(sample: Record) -> None:
@@ -104,32 +119,41 @@ def show(history: History, chosen: str | None, plot: Path | None, as_json: bool)
                 trace.values.append(value)
 
     history.read(fields if all(lookup.find(name) for name in fields) else None, take)
-    profiles = [_profile(*device, choices) for device in devices.values()]
+    profiles = [_profile_of(*device, choices) for device in devices.values()]
     profiles.sort(
-        key=lambda one: (one.record.tags["host"], one.record.tags.get("index", "").zfill(6))
+        key=lambda profile: (
+            profile.record.tags["host"],
+            profile.record.tags.get("index", "").zfill(6),
+        )
     )
-    if not any(one.trace.values for one in profiles):
+    if not any(profile.trace.values for profile in profiles):
         advice = ", or name a CSV log's columns with --columns" if history.file else ""
         wanted = chosen or "a GPU's use or power"
         raise GpustreamError(f"no sample has {wanted}; choose another --field{advice}")
     if as_json:
-        print_json(one.record for one in profiles)
+        print_json(profile.record for profile in profiles)
     else:
         headings = "GPU", "CYCLE", "USE", "PEAK", "MEMORY", "FIELD", "OVER TIME"
         print_table(headings, map(_row, profiles))
     if plot:
-        _draw([one for one in profiles if one.trace.values], plot)
+        _plot([profile for profile in profiles if profile.trace.values], plot)
     history.require_nothing_lost()
 
 
-def _profile(last: Record, traces: dict[str, _Trace], choices: tuple[str, ...]) -> _Profile:
+def _profile_of(last: Record, traces: dict[str, _Trace], choices: tuple[str, ...]) -> _Profile:
+    """Find a device's cycle, in the first of `choices` that it has, and summarise its use.
+
+    `last` is the device's latest sample, whose time and tags the result takes.
+    """
     for trace in traces.values():
         trace.sort()
     name = next((name for name in choices if traces[name].values), choices[0])
-    use_name = next((name for name in _USES if traces[name].values), _USES[0])
+    use_name = next(
+        (name for name in _UTILISATION_FIELDS if traces[name].values), _UTILISATION_FIELDS[0]
+    )
     # Some GPUs always report their memory as idle, which would hide the cycle of a busy one.
-    is_blind = name == "memory_util_percent" and not any(traces[name].values)
-    if is_blind and use_name in choices and any(traces[use_name].values):
+    is_always_zero = name == "memory_util_percent" and not any(traces[name].values)
+    if is_always_zero and use_name in choices and any(traces[use_name].values):
         name = use_name
     trace = traces[name]
     cycle = find_cycle(trace.times, trace.values)
@@ -143,28 +167,29 @@ def _profile(last: Record, traces: dict[str, _Trace], choices: tuple[str, ...]) 
     return _Profile(last.with_values(values), name, trace, cycle)
 
 
-def _verdict(cycle: Cycle) -> str:
+def _cycle_text(cycle: Cycle) -> str:
     if cycle.period is None:
         return cycle.verdict.replace("_", " ")
-    return (
-        f"every {cycle.period:.{3 if cycle.period < 1000 else 6}g}s (strength {cycle.strength:.2f})"
-    )
+    digits = 3 if cycle.period < 1000 else 6
+    return f"every {cycle.period:.{digits}g}s (strength {cycle.strength:.2f})"
 
 
 def _row(profile: _Profile) -> list[str]:
     values = profile.record.values
-    name = next((name for name in _USES if f"{name}_mean" in values), None)
+    name = next((name for name in _UTILISATION_FIELDS if f"{name}_mean" in values), None)
     use = [f"{values[f'{name}_{figure}']:.0f}%" if name else "-" for figure in ("mean", "max")]
-    memory = format_size(float(values[n])) if (n := f"{_MEMORY}_max") in values else "-"
+    peak_memory = values.get(f"{_MEMORY}_max")
+    memory = "-" if peak_memory is None else format_size(float(peak_memory))
     field = str(values.get("cycle_field", "-"))
-    if len(own := profile.trace.values) > 1 and min(own) == max(own):
-        field += f" (always {own[0]:g})"
+    readings = profile.trace.values
+    if len(readings) > 1 and min(readings) == max(readings):
+        field += f" (always {readings[0]:g})"
     where = text.subject(profile.record.tags)
-    return [where, _verdict(profile.cycle), *use, memory, field, _sparkline(profile.trace)]
+    return [where, _cycle_text(profile.cycle), *use, memory, field, _sparkline(profile.trace)]
 
 
 def _sparkline(trace: _Trace) -> str:
-    """Means, from 0 to the highest. A gap is blank."""
+    """Draw the trace's means over equal spans of time, from 0 to the highest. A gap is blank."""
     if not trace.values:
         return ""
     width = min(_SPARK_WIDTH, len(trace.values))
@@ -175,29 +200,30 @@ def _sparkline(trace: _Trace) -> str:
     return sparkline(shown, min(0.0, means.min()), max(0.0, means.max()))
 
 
-def _draw(profiles: list[_Profile], path: Path) -> None:
+def _plot(profiles: list[_Profile], path: Path) -> None:
+    """Save a plot of each device's field over time, with breaks where samples are missing."""
     from matplotlib.figure import Figure
 
     if len(profiles) > _MOST_PLOTS:
-        note(f"drawing the first {_MOST_PLOTS} GPUs; choose with --gpu")
+        note(f"only the first {_MOST_PLOTS} GPUs are plotted; choose others with --gpu")
     profiles = profiles[:_MOST_PLOTS]
     figure = Figure(figsize=(10, 0.6 + 1.9 * len(profiles)), layout="constrained")
     rows = figure.subplots(len(profiles), sharex=True, squeeze=False)[:, 0]
-    start = min(one.trace.times[0] for one in profiles)
-    for axes, one in zip(rows, profiles, strict=True):
-        times, values = np.array(one.trace.times) - start, np.array(one.trace.values)
+    start = min(profile.trace.times[0] for profile in profiles)
+    for axes, profile in zip(rows, profiles, strict=True):
+        times, values = np.array(profile.trace.times) - start, np.array(profile.trace.values)
         gaps = np.diff(times)
         breaks = np.flatnonzero(gaps > 5 * (np.median(gaps) if len(gaps) else 0)) + 1
         axes.plot(
             np.insert(times, breaks, np.nan), np.insert(values, breaks, np.nan), linewidth=0.8
         )
-        title = printable(f"{text.subject(one.record.tags)}: {_verdict(one.cycle)}")
+        title = printable(f"{text.subject(profile.record.tags)}: {_cycle_text(profile.cycle)}")
         axes.set_title(title, loc="left", fontsize=10, parse_math=False)
-        axes.set_ylabel(one.field, fontsize=8)
+        axes.set_ylabel(profile.field, fontsize=8)
     rows[-1].set_xlabel("seconds")
     try:
         figure.savefig(path)
     except OSError as error:
         raise GpustreamError(f"--plot: {describe(error)}") from None
-    except ValueError as error:  # a format that matplotlib lacks
+    except ValueError as error:  # Matplotlib does not know the file's format.
         raise GpustreamError(f"--plot: {error}") from None

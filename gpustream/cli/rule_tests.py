@@ -1,4 +1,4 @@
-"""`gpustream test`."""
+"""Implements `gpustream test`, which runs rule tests and prints how each failure differs."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,34 +15,41 @@ from gpustream.ruletest import run as trial
 from gpustream.units import format_duration
 from gpustream.wording import counted, printable, printable_json
 
-_MOST_SHOWN = 50
+_MOST_ALERTS_SHOWN = 50
 
 
 def run(files: Iterable[Path], as_json: bool) -> int:
-    """Returns the exit status. Raises BadPipeline before any test has run."""
+    """Run every case in these files, and return the exit status.
+
+    If any file is invalid, BadPipeline is raised before the first case runs.
+    """
     suites = [(path, cases.load(path)) for path in files]
     for pipeline in dict.fromkeys(suite.pipeline for _, suite in suites):
         for warning in loader.load(pipeline, with_sinks=False).warnings:
             click.echo(warning, err=True)
     with logging_to_stderr("warning"):
         passed = [
-            _run_one(path, case, suite.pipeline, as_json)
+            _run_case(path, case, suite.pipeline, as_json)
             for path, suite in suites
             for case in suite.tests
         ]
     if not as_json:
         click.echo(f"{counted(len(passed), 'test')}, {passed.count(False)} failed")
-    return int(not all(passed))
+    return 0 if all(passed) else 1
 
 
-def _run_one(path: Path, case: cases.Case, pipeline: Path, as_json: bool) -> bool:
+def _run_case(path: Path, case: cases.Case, pipeline: Path, as_json: bool) -> bool:
+    """Run one case on a fresh pipeline, print its result, and return whether it passed."""
     result, error = trial.Result([], [], []), None
     try:
         result = trial.run(case, loader.load(pipeline, with_sinks=False))
     except GpustreamError as failure:
         error = str(failure)
     passed = not (error or result.missing or result.unexpected)
-    missing = [{k: v for k, v in vars(one).items() if v is not None} for one in result.missing]
+    missing = [
+        {name: value for name, value in vars(expected).items() if value is not None}
+        for expected in result.missing
+    ]
     if as_json:
         report = {"file": str(path), "name": case.name, "passed": passed, "error": error}
         click.echo(
@@ -57,20 +64,21 @@ def _run_one(path: Path, case: cases.Case, pipeline: Path, as_json: bool) -> boo
     elif not passed:
         lines.append(f"      --- expected by {path}")
         lines.append("      +++ raised")
-        lines += (f"      - {_flow(one)}" for one in missing)
+        lines += (f"      - {_yaml_mapping(expected)}" for expected in missing)
         unexpected = set(map(id, result.unexpected))
-        shown = result.alerts if len(result.alerts) <= _MOST_SHOWN else result.unexpected
-        for alert in shown[:_MOST_SHOWN]:
+        shown = result.alerts if len(result.alerts) <= _MOST_ALERTS_SHOWN else result.unexpected
+        for alert in shown[:_MOST_ALERTS_SHOWN]:
             mark = "+" if id(alert) in unexpected else " "
-            lines.append(f"      {mark} {_flow(_facts(alert))}  # {alert.values.get('message')}")
-        if len(shown) > _MOST_SHOWN:
-            lines.append(f"      + and {len(shown) - _MOST_SHOWN:,} more")
+            expectation = _yaml_mapping(_as_expectation(alert))
+            lines.append(f"      {mark} {expectation}  # {alert.values.get('message')}")
+        if len(shown) > _MOST_ALERTS_SHOWN:
+            lines.append(f"      + and {len(shown) - _MOST_ALERTS_SHOWN:,} more")
     click.echo("\n".join(map(printable, lines)))
     return passed
 
 
-def _facts(alert: Record) -> dict[str, object]:
-    """As an expectation of it would be written."""
+def _as_expectation(alert: Record) -> dict[str, object]:
+    """Return the entry of `expect` that would match this alert."""
     tags = alert.tags
     facts = {**tags, **alert.values, "at": round((alert.time_us - inputs.START_US) / 1e6, 3)}
     facts["gpu"] = tags["index"] if "index" in tags and tags["entity"] == "gpu" else tags["id"]
@@ -78,7 +86,9 @@ def _facts(alert: Record) -> dict[str, object]:
     return {name: facts[name] for name in names if name in facts}
 
 
-def _flow(facts: dict[str, object]) -> str:
+def _yaml_mapping(facts: dict[str, object]) -> str:
+    """Format an expectation as one line of YAML, which can be pasted into a test."""
+
     def show(value: object) -> str:
         if isinstance(value, float):
             return format_duration(value)

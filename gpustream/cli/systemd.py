@@ -10,8 +10,12 @@ from gpustream.runtime.agent import Agent
 
 
 async def report(agent: Agent) -> None:
-    """From the event loop, whose stalling is the one failure that the agent cannot mend."""
-    # Taken out, so that no child process speaks for the agent.
+    """Notify systemd when the agent is ready, at intervals for its watchdog, and when it stops.
+
+    This runs on the event loop on purpose. A stalled loop is the one failure that the agent cannot
+    recover from by itself, and the watchdog then restarts it.
+    """
+    # The variable is removed, so that no child process can send notifications in the agent's name.
     if not (address := os.environ.pop("NOTIFY_SOCKET", "")):
         return
     period_us = os.environ.get("WATCHDOG_USEC", "")
@@ -26,7 +30,8 @@ async def report(agent: Agent) -> None:
 
 
 def _send(address: str, message: bytes) -> None:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as own, contextlib.suppress(OSError):
-        own.sendto(
-            message, socket.MSG_DONTWAIT, "\0" + address[1:] if address[0] == "@" else address
-        )
+    """Send one notification without waiting. A leading `@` marks an abstract socket's address."""
+    if address.startswith("@"):
+        address = "\0" + address[1:]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender, contextlib.suppress(OSError):
+        sender.sendto(message, socket.MSG_DONTWAIT, address)

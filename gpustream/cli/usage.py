@@ -1,4 +1,4 @@
-"""What the definitions of several commands share."""
+"""Holds the flags and the message printing that several commands share."""
 
 import sys
 from collections.abc import Callable
@@ -7,21 +7,25 @@ from typing import Any, NamedTuple, NoReturn
 
 import click
 
-_WARNING, _ERROR = 30, 40  # logging's, which `--help` need not wait for
+# These are the levels of `logging`, which is not imported here because it would slow `--help`.
+_WARNING, _ERROR = 30, 40
 
 DRIVER = click.Choice(["auto", "nvml", "amdsmi", "dcgm", "simulated"])
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON lines.")
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print JSON lines instead of text."
+)
 socket_option = click.option(
     "--socket",
     type=click.Path(path_type=Path, readable=False),
     envvar="GPUSTREAM_SOCKET",
-    help="The agent's socket. Found unaided if only one agent runs.",
+    help="The agent's control socket. Needed if several agents are running, or if the "
+    "socket is not in one of the usual folders.",
 )
 
 
 class Running(NamedTuple):
-    """The flags of every command that runs a pipeline."""
+    """This holds the flags that every command which runs a pipeline takes."""
 
     duration: float | None
     log_level: str
@@ -29,21 +33,25 @@ class Running(NamedTuple):
 
 
 def note(text: str) -> None:
+    """Print a one-line remark on stderr, after the program's name."""
     from gpustream.wording import printable
 
     warn(printable(f"gpustream: {text}"))
 
 
 def warn(message: str) -> None:
-    _say(message, _WARNING)
+    """Print a warning on stderr."""
+    _print_message(message, _WARNING)
 
 
 def fail(message: str, status: int) -> NoReturn:
-    _say(message, _ERROR)
+    """Print an error on stderr, and exit with this status."""
+    _print_message(message, _ERROR)
     sys.exit(status)
 
 
-def _say(message: str, level: int) -> None:
+def _print_message(message: str, level: int) -> None:
+    """Print to stderr in the format of `--log-format`, with control characters escaped."""
     from gpustream.wording import printable
 
     context = click.get_current_context(silent=True)
@@ -55,12 +63,18 @@ def _say(message: str, level: int) -> None:
         click.echo("\n".join(map(printable, message.split("\n"))), err=True)
 
 
-def _note_log_format(context: click.Context, parameter: click.Parameter, form: str) -> str:
+def _remember_log_format(context: click.Context, parameter: click.Parameter, form: str) -> str:
+    """Store `--log-format` in the context, where `_print_message` can find it."""
     context.meta["log_format"] = form
     return form
 
 
 def parsed_by(parser: str) -> Callable[[click.Context, click.Parameter, str | None], Any]:
+    """Return a click callback that parses a flag's value with this function of `units`.
+
+    The function is given by name, so that it is imported only when the command runs.
+    """
+
     def parse(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
         from pkgutil import resolve_name
 
@@ -73,26 +87,28 @@ def parsed_by(parser: str) -> Callable[[click.Context, click.Parameter, str | No
 
 
 def run_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add `--for`, `--log-level` and `--log-format` to a command."""
     command = click.option(
         "--log-format",
         type=click.Choice(["text", "json"], case_sensitive=False),
         default="text",
         show_default=True,
         envvar=["GPUSTREAM_LOG_FORMAT", "DCGM_EXPORTER_LOG_FORMAT"],
-        callback=_note_log_format,
-        help="With json, each line has a time, a level and a message.",
+        callback=_remember_log_format,
+        help="The format of the log. With json, each line is an object with a time, a level and "
+        "a message.",
     )(command)
     command = click.option(
         "--log-level",
         type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
         default="info",
         show_default=True,
-        help="The least that is logged, on stderr.",
+        help="Log messages of this level and above, to stderr.",
     )(command)
     return click.option(
         "--for",
         "duration",
         metavar="DURATION",
         callback=parsed_by("parse_duration"),
-        help="Stop after, say, 30s.",
+        help="Stop after this long, such as 30s or 5m.",
     )(command)

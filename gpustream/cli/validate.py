@@ -1,4 +1,4 @@
-"""`gpustream validate`."""
+"""Prints the results of `gpustream validate`."""
 
 import json
 import sys
@@ -14,7 +14,8 @@ from gpustream.wording import counted, printable
 
 
 def summarise(path: Path, pipeline: PipelineConfig) -> None:
-    transforms = len(pipeline.transforms) + sum(len(b.transforms) for b in pipeline.sinks)
+    """Print that the pipeline is valid, and how many components it has."""
+    transforms = len(pipeline.transforms) + sum(len(sink.transforms) for sink in pipeline.sinks)
     parts = (
         counted(len(pipeline.sources), "source"),
         counted(transforms, "transform"),
@@ -24,7 +25,7 @@ def summarise(path: Path, pipeline: PipelineConfig) -> None:
 
 
 def load_as_json(path: Path) -> PipelineConfig:
-    """Prints the verdict, and exits unless it is valid."""
+    """Load a pipeline, and print as JSON whether it is valid. Exit with 2 if it is not."""
     pipeline: PipelineConfig | None
     try:
         pipeline = loader.load(path)
@@ -38,7 +39,7 @@ def load_as_json(path: Path) -> PipelineConfig:
 
 
 def connect(pipeline: PipelineConfig, as_json: bool) -> int:
-    """Returns the exit status."""
+    """Try each source and sink, print the results, and return the exit status."""
     import anyio
 
     from gpustream.cli.logs import logging_to_stderr
@@ -51,6 +52,9 @@ def connect(pipeline: PipelineConfig, as_json: bool) -> int:
         print_json(trial._asdict() for trial in trials)
     else:
         results = {(True, True): "ok", (True, False): "unproven", (False, True): "FAILED"}
-        rows = ((t.part, t.name, results[t.works, t.is_proven], t.detail) for t in trials)
+        rows = (
+            (trial.part, trial.name, results[trial.works, trial.is_proven], trial.detail)
+            for trial in trials
+        )
         print_table(("PART", "NAME", "RESULT", "DETAIL"), rows)
     return 0 if all(trial.works for trial in trials) else 1

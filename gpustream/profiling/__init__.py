@@ -1,1 +1,1 @@
-"""Finding the cycle of a workload. No I/O, and time is passed in."""
+"""Finds the cycle of a repeating workload. Nothing here does I/O or reads a clock."""

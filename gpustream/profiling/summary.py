@@ -1,11 +1,14 @@
-"""A cycle as a record's values."""
+"""Turns the result of a search for a cycle into the values of a record."""
 
 from gpustream.profiling.cycles import Cycle
 from gpustream.records import Value
 
 
 def cycle_values(cycle: Cycle, peak: float) -> dict[str, Value]:
-    """With too little data, `cyclic` is unknown and so absent."""
+    """Return the values that describe a cycle, and the field's peak.
+
+    With too little data it is unknown whether there is a cycle, so `cyclic` is left out.
+    """
     values: dict[str, Value] = {}
     if cycle.verdict != "too_little_data":
         values["cyclic"] = int(cycle.verdict == "cyclic")

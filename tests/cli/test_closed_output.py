@@ -15,7 +15,7 @@ from tests.support.waiting import PATIENCE, eventually
 
 @contextlib.contextmanager
 def on_a_terminal(*command):
-    """Yields the process, and the end of its terminal that a terminal emulator would hold."""
+    """Yield the process, and the end of its terminal that a terminal emulator would hold."""
     outside, inside = os.openpty()
     process = subprocess.Popen(command, stdin=inside, stdout=inside, stderr=inside)
     os.close(inside)

@@ -1,3 +1,5 @@
+"""Tests `run`, `validate`, `devices` and `fields`, and how signals end a run."""
+
 import ctypes.util
 import os
 import pty

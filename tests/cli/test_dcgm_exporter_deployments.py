@@ -87,7 +87,7 @@ def test_with_a_host_engine_those_fields_are_still_its_own(tmp_path):
     )
     values = dict(zip(passed_through, (3, 12), strict=True))
     found = rendered(path.read_text(), [sample(0, memory_used_bytes=5, **values)])
-    assert [own[0][1] for own in found.values()] == [3, 12, 5]
+    assert [points[0][1] for points in found.values()] == [3, 12, 5]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_a_bad_config_file_is_refused_with_its_cause(text, said, tmp_path):
 
 
 def rendered(text, records):
-    """The series after these records, of which the last is the GPU's current sample."""
+    """Return the series that are served after these records. The last is the GPU's sample."""
     dialect = Dcgm(counters.parse(text).rows, Style("Hostname", False, False, "f", {}))
     page, tally = Page(), Tally()
     for record in records:
@@ -203,7 +203,7 @@ def test_the_totals_count_each_xid_and_each_onset_of_a_clock_event():
     xids = [Record("event", 0, tags(event="xid", code="13"), {"count": n}) for n in (3, 1)]
     polls = [sample(t, clock_event_reasons=mask) for t, mask in enumerate((1, 4, 4, 0, 4))]
     found = rendered(text, xids + polls).values()
-    assert [(k.get("xid") or k["clock_event"], n) for own in found for k, n in own] == [
+    assert [(k.get("xid") or k["clock_event"], n) for points in found for k, n in points] == [
         ("13", 4),
         ("gpu_idle", 0),
         ("power_cap", 2),
@@ -233,7 +233,7 @@ def test_the_history_of_dcgm_exporter_4_9_comes_back_in_gpustreams_units(name, t
 
 @pytest.fixture
 def configmaps(tmp_path, monkeypatch):
-    """An API server that has the ConfigMaps which the test writes into this folder."""
+    """Run an API server that serves the ConfigMaps which the test writes into a folder."""
     (folder := tmp_path / "api/v1/namespaces/gpu/configmaps").mkdir(parents=True)
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:

@@ -85,7 +85,9 @@ def test_types_labels_and_number_forms_are_those_of_a_real_scrape(nvml, start, e
     def shapes(text):
         points = {line.split("{")[0]: "." in line.split()[-1] for line in text.splitlines()}
         found = series_of(text).items()
-        return {name: (types_of(text)[name], [*own[0][0]], points[name]) for name, own in found}
+        return {
+            name: (types_of(text)[name], [*series[0][0]], points[name]) for name, series in found
+        }
 
     assert len(shapes(real)) == 23
     assert shapes(real) == {name: shapes(ours)[name] for name in shapes(real)}
@@ -222,7 +224,7 @@ def test_the_plugins_default_fields_and_what_needs_rocprofiler(amd, start, end):
     agent = plugin(start, end, "--rdc_embedded", "--rdc_unauth")
     agent.wait_for(lambda: gpu.metrics.calls > 5)
     text = end.text()
-    assert {name: own for name, [own] in series_of(text).items()} == {
+    assert {name: series for name, [series] in series_of(text).items()} == {
         name: ({"gpu_index": "0"}, value)
         for name, value in {
             "gpu_memory_usage": 297.795584,
@@ -250,7 +252,7 @@ def test_its_counters_stay_put_its_texts_are_info_and_nothing_lingers(amd, start
     polls = gpu.metrics.calls
     agent.wait_for(lambda: gpu.metrics.calls > polls + 3)
     text = end.text()
-    found = {name: (types_of(text)[name], own) for name, [own] in series_of(text).items()}
+    found = {name: (types_of(text)[name], series) for name, [series] in series_of(text).items()}
     assert found.pop("process_cpu_seconds_total")[0] == "counter"
     assert {
         name: (kind, labels.get("gpu_label"), value)

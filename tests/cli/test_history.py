@@ -39,8 +39,8 @@ def prometheus(tmp_path_factory):
     }
     lines = (
         f"{name} {v} {START + n * STEP}\n"
-        for name, own in series.items()
-        for n, v in enumerate(own)
+        for name, readings in series.items()
+        for n, v in enumerate(readings)
     )
     (folder / "history").write_text("".join(lines) + "# EOF\n")
     command = ["tsdb", "create-blocks-from", "openmetrics", "history", "data"]

@@ -1,3 +1,5 @@
+"""Tests `gpustream test`."""
+
 import re
 
 import pytest

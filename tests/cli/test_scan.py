@@ -1,3 +1,5 @@
+"""Tests `gpustream scan`."""
+
 import bz2
 import gzip
 import lzma
@@ -103,8 +105,8 @@ def test_the_source_and_a_replay_of_scan_give_the_same_pages(start, tmp_path):
         agent = start(sources=[source], transforms=[{"type": "health"}], sinks=[{"type": "stdout"}])
         agent.wait_for(lambda agent=agent: len(agent.records("event")) == 12)
         agent.stop()
-        firing = [one for one in agent.records("alert") if one["values"]["state"] == "firing"]
-        assert sorted((one["tags"]["rule"], one["tags"]["id"]) for one in firing) == [
+        firing = [alert for alert in agent.records("alert") if alert["values"]["state"] == "firing"]
+        assert sorted((alert["tags"]["rule"], alert["tags"]["id"]) for alert in firing) == [
             ("driver_mismatch", "node-c3"),
             ("init_failed", "0000:4d:00.0"),
             ("pcie_error", "0000:43:00.0"),

@@ -1,3 +1,5 @@
+"""Tests `gpustream top` on a terminal, in a pipe, and at every size of screen."""
+
 import fcntl
 import os
 import pty
@@ -41,10 +43,12 @@ class Terminal:
         self.master, self.slave = pty.openpty()
         fcntl.ioctl(self.slave, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
         self.mode = termios.tcgetattr(self.slave)
-        own = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES", "NO_COLOR")}
+        inherited = {
+            k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES", "NO_COLOR")
+        }
         self.process = subprocess.Popen(
             [GPUSTREAM, "top", "--interval=200ms", *arguments],
-            env=own | {"TERM": "xterm"} | environment,
+            env=inherited | {"TERM": "xterm"} | environment,
             **dict.fromkeys(("stdin", "stdout", "stderr"), self.slave),
         )
 
@@ -115,9 +119,9 @@ def test_into_a_pipe(start):
     agent.wait_for(agent.records)
     assert "2 GPUs" in gpustream("top").stdout
     shown = [
-        one
-        for one in json_lines(gpustream("top", "--json").stdout)
-        if one["tags"]["entity"] == "gpu"
+        record
+        for record in json_lines(gpustream("top", "--json").stdout)
+        if record["tags"]["entity"] == "gpu"
     ]
     assert shown == agent.records("sample")
 
@@ -129,10 +133,10 @@ def test_with_neither_an_agent_nor_a_gpu():
 
 
 def scene(*polls, **more):
-    own = Scene()
+    shown = Scene()
     for samples in polls:
-        own.update(msgspec.to_builtins({"samples": samples, "components": [AGENT], **more}))
-    return own
+        shown.update(msgspec.to_builtins({"samples": samples, "components": [AGENT], **more}))
+    return shown
 
 
 def test_trends_have_a_fixed_scale_and_show_gaps():
@@ -152,8 +156,8 @@ def test_trends_have_a_fixed_scale_and_show_gaps():
 )
 def test_it_fits_any_screen(width, height, gpus, alerts, text, skipped):
     samples = [sample(0, gpu, **BUSY) for gpu in range(gpus)]
-    own = scene(samples, alerts=[alert(0, message=text)] * alerts, blind=[text])
-    lines = draw(own, Screen(width, height, skipped)).lines
+    shown = scene(samples, alerts=[alert(0, message=text)] * alerts, blind=[text])
+    lines = draw(shown, Screen(width, height, skipped)).lines
     assert len(lines) <= height and all(line.cell_len <= width for line in lines)
     assert not any(char < " " or "\x7f" <= char <= "\x9f" for line in lines for char in line.plain)
     if alerts and height >= 8 and width >= 9:
@@ -161,7 +165,7 @@ def test_it_fits_any_screen(width, height, gpus, alerts, text, skipped):
 
 
 def test_scrolling_reaches_every_gpu():
-    own = scene([sample(0, gpu, **BUSY) for gpu in range(300)])
-    pages = (draw(own, Screen(80, 24, skipped)).lines for skipped in range(0, 200, 10))
+    shown = scene([sample(0, gpu, **BUSY) for gpu in range(300)])
+    pages = (draw(shown, Screen(80, 24, skipped)).lines for skipped in range(0, 200, 10))
     tiles = (tile for lines in pages for line in lines[2:] for tile in line.plain.split("|"))
     assert {word for tile in tiles for word in tile.split()[:1]} >= set(map(str, range(300)))

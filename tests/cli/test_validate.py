@@ -20,8 +20,8 @@ def trials(folder, sources, sinks, **more):
     done = gpustream("validate", "--connect", "--json", path)
     verdict, *results = json_lines(done.stdout)
     assert verdict == {"file": str(path), "valid": True, "problems": []}
-    found = {one["name"]: one for one in results}
-    assert done.returncode == (0 if all(one["works"] for one in found.values()) else 1)
+    found = {result["name"]: result for result in results}
+    assert done.returncode == (0 if all(result["works"] for result in found.values()) else 1)
     return found
 
 
@@ -41,8 +41,8 @@ def test_what_works_is_left_untouched(tmp_path, nvml, kafka, influxd, victoria_m
         ]
         found = trials(tmp_path, [{"type": "nvml"}], sinks, state_dir="state")
         assert alertmanager.alerts() == []
-    assert [one for one in found.values() if not one["works"]] == [] and len(found) == 10
-    unproven = {name for name, one in found.items() if not one["is_proven"]}
+    assert [result for result in found.values() if not result["works"]] == [] and len(found) == 10
+    unproven = {name for name, result in found.items() if not result["is_proven"]}
     assert unproven == {"influxdb", "webhook"}
     assert found["nvml"]["detail"] == "found 3 GPUs"
     assert database not in str(influxd.query("SHOW DATABASES"))

@@ -55,7 +55,7 @@ def test_noise_drift_and_single_events_are_no_cycles(count):
 def test_smooth_noise_is_seldom_a_cycle():
     rng, lag = np.random.default_rng(0), 0.8 ** np.arange(40)
     smooth = (np.convolve(np.convolve(rng.normal(size=200), lag), lag)[80:200] for _ in range(200))
-    assert sum(find_cycle(range(120), one).verdict == "cyclic" for one in smooth) <= 8
+    assert sum(find_cycle(range(120), values).verdict == "cyclic" for values in smooth) <= 8
 
 
 def test_a_small_cycle_shows_after_a_jobs_start_and_across_a_long_pause():

@@ -1,4 +1,4 @@
-"""From a drop-in's plan to a running pipeline, or to the file that would be the same."""
+"""Runs a drop-in's plan as a pipeline, or prints the equivalent pipeline file."""
 
 import re
 from collections.abc import Callable
@@ -16,43 +16,51 @@ if TYPE_CHECKING:
 
 
 class Plan(NamedTuple):
+    """This holds the pipeline that a drop-in's flags amount to, and warnings about those flags."""
+
     document: dict[str, Any]
     warnings: list[str]
     flags: dict[str, str]
-    """What the user knows each key as."""
+    """This maps keys of the pipeline to the flags that set them, for use in error messages."""
 
 
-class Raw:
-    """Text whose `${...}` is meant for the pipeline."""
+class WithVariables:
+    """This marks text whose `${...}` the pipeline is to expand. In other text that is escaped."""
 
     def __init__(self, text: str) -> None:
         self.text = text
 
 
 def shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add `--source`, `--print-pipeline` and the flags of `run` to a drop-in."""
     command = click.option(
         "--print-pipeline",
         is_flag=True,
-        help="Print the pipeline file that does the same, and exit.",
+        help="Print the equivalent pipeline file, and exit.",
     )(run_options(command))
     return click.option(
         "--source",
         type=DRIVER,
         default="auto",
         show_default=True,
-        help="Where the GPUs are read.",
+        help="The driver through which to read the GPUs.",
     )(command)
 
 
 def launch(
     make_plan: Callable[[], Plan], flags: dict[str, Any], followed: Path | None = None
 ) -> None:
-    """`followed` is a file that the plan is made from, and made again when it changes."""
+    """Run the plan, or print it for `--print-pipeline`. Exit with 2 if it is invalid.
+
+    `followed` is a file that the plan is made from. When that changes, the plan is made again and
+    the pipeline is reloaded.
+    """
     hang_ups = HangUps(can_reload=bool(followed))
 
-    def first() -> "PipelineConfig":
+    def load() -> "PipelineConfig":
         try:
-            pipeline = _pipeline(plan := make_plan(), make_plan, followed)
+            plan = make_plan()
+            pipeline = _load_plan(plan, make_plan, followed)
         except GpustreamError as error:
             fail(f"gpustream: {error}", 2)
         for warning in plan.warnings:
@@ -62,14 +70,17 @@ def launch(
         return pipeline
 
     if flags["print_pipeline"]:
-        first()
+        load()
         return
     from gpustream.cli import lifecycle
 
-    lifecycle.run(first, Running(*(flags[name] for name in Running._fields)), hang_ups)
+    lifecycle.run(load, Running(*(flags[name] for name in Running._fields)), hang_ups)
 
 
-def _pipeline(plan: Plan, make_plan: Callable[[], Plan], followed: Path | None) -> "PipelineConfig":
+def _load_plan(
+    plan: Plan, make_plan: Callable[[], Plan], followed: Path | None
+) -> "PipelineConfig":
+    """Check the plan as a pipeline file would be checked, and return a pipeline with no state."""
     from dataclasses import replace
 
     from gpustream.config import loader
@@ -78,18 +89,22 @@ def _pipeline(plan: Plan, make_plan: Callable[[], Plan], followed: Path | None) 
 
     try:
         pipeline = loader.parse(_as_yaml(plan).encode(), Path(plan.document["name"]))
-    except BadPipeline as error:  # whose lines and keys are of a file that the user never saw
+    except BadPipeline as error:
+        # The error's lines and keys refer to a file that the user never saw, so name flags instead.
         fatal = (problem.message for problem in error.problems if problem.fatal)
-        raise GpustreamError("; ".join(_reworded(one, plan.flags) for one in fatal)) from None
+        raise GpustreamError(
+            "; ".join(_with_flag_name(message, plan.flags) for message in fatal)
+        ) from None
 
-    def again() -> "PipelineConfig":
-        return _pipeline(make_plan(), make_plan, followed)
+    def load_again() -> "PipelineConfig":
+        return _load_plan(make_plan(), make_plan, followed)
 
-    file = PipelineFile(followed, again, is_followed=True) if followed else None
+    file = PipelineFile(followed, load_again, is_followed=True) if followed else None
     return replace(pipeline, warnings=plan.warnings, state_dir=None, file=file)
 
 
-def _reworded(message: str, flags: dict[str, str]) -> str:
+def _with_flag_name(message: str, flags: dict[str, str]) -> str:
+    """Replace the pipeline key that begins an error message with the flag that sets it."""
     key, colon, rest = re.sub(r"^\S*\.", "", message).partition(":")
     return flags.get(key, key) + colon + rest.removesuffix("; give them a watch of their own")
 
@@ -97,16 +112,16 @@ def _reworded(message: str, flags: dict[str, str]) -> str:
 def _as_yaml(plan: Plan) -> str:
     import yaml
 
-    return yaml.safe_dump(_literal(plan.document), sort_keys=False, default_flow_style=None)
+    return yaml.safe_dump(_as_yaml_data(plan.document), sort_keys=False, default_flow_style=None)
 
 
-def _literal(value: Any) -> Any:
-    """Without what is None, and with nothing that would pass for a variable."""
+def _as_yaml_data(value: Any) -> Any:
+    """Return the value ready for YAML: without keys that are None, and with `${` escaped."""
     if isinstance(value, dict):
-        return {key: _literal(one) for key, one in value.items() if one is not None}
+        return {key: _as_yaml_data(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
-        return list(map(_literal, value))
-    if isinstance(value, Raw):
+        return list(map(_as_yaml_data, value))
+    if isinstance(value, WithVariables):
         return value.text
     if isinstance(value, Path):
         value = str(value.absolute())

@@ -1,4 +1,4 @@
-"""The counters of dcgm-exporter's `-m`, which are in a Kubernetes ConfigMap."""
+"""Fetches the counters of dcgm-exporter's `-m` from a Kubernetes ConfigMap."""
 
 import re
 
@@ -11,11 +11,16 @@ from gpustream.wording import shorten
 
 
 class _ConfigMap(msgspec.Struct):
+    """This is the only part of a ConfigMap that is needed."""
+
     data: dict[str, str] = {}
 
 
 def read(reference: str) -> str:
-    """Return the text under the key `metrics` of `namespace:name`. Raises GpustreamError."""
+    """Return the text under the key `metrics` of the ConfigMap `namespace:name`.
+
+    Raise GpustreamError if it cannot be fetched, or is empty.
+    """
     if not (found := re.fullmatch(r"([a-z0-9][a-z0-9-]*):([a-z0-9][a-z0-9.-]*)", reference)):
         raise GpustreamError("expected a ConfigMap as NAMESPACE:NAME")
     cluster = locate(None, None, SERVICE_ACCOUNT)
@@ -23,12 +28,14 @@ def read(reference: str) -> str:
     answer = anyio.run(cluster.request, "GET", path)
     if answer.status != 200:
         said = shorten(cluster.redact(answer.message()), 300)
-        advice = "; it needs the verb `get` on this ConfigMap" * (answer.status == 403)
+        advice = "; it needs the verb `get` on this ConfigMap" if answer.status == 403 else ""
         raise GpustreamError(f"{cluster.url}: HTTP {answer.status}: {said}{advice}")
     try:
         data = msgspec.json.decode(answer.body, type=_ConfigMap).data
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
-        raise GpustreamError(f"{cluster.url} does not answer as Kubernetes does") from None
+        raise GpustreamError(
+            f"{cluster.url} does not answer like a Kubernetes API server"
+        ) from None
     if not data.get("metrics", "").strip():
         raise GpustreamError("the ConfigMap has no counters under the key `metrics`")
     return data["metrics"]

@@ -1,4 +1,4 @@
-"""`gpustream dcgm-exporter`: that program's flags and environment variables."""
+"""Declares `gpustream dcgm-exporter`, with that program's flags and environment variables."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,54 +18,62 @@ _LONGEST_MS = 86_400_000
 
 
 class _Flag(NamedTuple):
+    """This describes a flag of dcgm-exporter. `names` is its long name, and then any short one."""
+
     names: str
     variable: str
-    """With DCGM_EXPORTER_ for a leading underscore."""
+    """This is the environment variable. A leading underscore is short for `DCGM_EXPORTER_`."""
     default: Any
     about: str
-    """The help text, or for one that is not implemented, what happens without it."""
+    """This is the help text. For a flag that is not implemented, it says what happens instead."""
 
     @property
     def key(self) -> str:
+        """This is the name under which click passes the flag's value."""
         return self.names.split()[0].replace("-", "_")
 
     @property
     def envvar(self) -> str:
+        """This is the full name of the flag's environment variable."""
         return f"DCGM_EXPORTER{self.variable}" if self.variable[:1] == "_" else self.variable
 
 
 # fmt: off
 _FLAGS = (
     _Flag("collectors f", "_COLLECTORS", None,
-          f"The counters file.  [default: {USUAL_COUNTERS}, or the same counters without it]"),
+          "The file that lists the counters to serve.  "
+          f"[default: {USUAL_COUNTERS}, or built-in defaults if that is missing]"),
     _Flag("configmap-data m", "_CONFIGMAP_DATA", "none",
           "Take the counters from the key `metrics` of the ConfigMap NAMESPACE:NAME, not from -f."),
     _Flag("config-file", "_CONFIG_FILE", None,
-          "A YAML file with the counters and the interval, where no flag gives them."),
-    _Flag("address a", "_LISTEN", ":9400", "Where to listen; with no host, on every interface."),
-    _Flag("collect-interval c", "_INTERVAL", 30000, "Milliseconds between polls."),
+          "A YAML file that sets the counters and the interval, unless flags do."),
+    _Flag("address a", "_LISTEN", ":9400",
+          "The address to listen on. Without a host, listen on every interface."),
+    _Flag("collect-interval c", "_INTERVAL", 30000, "The milliseconds between two polls."),
     _Flag("devices d", "_DEVICES_STR", "f",
-          "f: each GPU, or else its instances. g: GPUs. i: instances. g:0,2-3: those GPUs."),
+          "The devices to serve. f: the MIG instances of a GPU that has any, and otherwise the "
+          "GPU. g: only GPUs. i: only instances. g:0,2-3: only those GPUs."),
     _Flag("remote-hostengine-info r", "DCGM_REMOTE_HOSTENGINE_INFO", None,
-          "Read the host engine at HOST:PORT or unix:///PATH."),
-    _Flag("no-hostname n", "_NO_HOSTNAME", False, "Leave out the host's label."),
-    _Flag("use-old-namespace o", "_USE_OLD_NAMESPACE", False, "Use the labels of 1.x."),
+          "Read from the DCGM host engine at HOST:PORT or unix:///PATH."),
+    _Flag("no-hostname n", "_NO_HOSTNAME", False, "Leave out the label with the host name."),
+    _Flag("use-old-namespace o", "_USE_OLD_NAMESPACE", False, "Use dcgm-exporter 1.x's labels."),
     _Flag("replace-blanks-in-model-name rbmn", "_REPLACE_BLANKS_IN_MODEL_NAME", False,
-          "Put dashes for the spaces in modelName."),
+          "Replace the spaces in the label modelName with dashes."),
     _Flag("xid-count-window-size x", "_XID_COUNT_WINDOW_SIZE", 300000,
-          "Milliseconds that DCGM_EXP_XID_ERRORS_COUNT looks back."),
+          "The window of DCGM_EXP_XID_ERRORS_COUNT, in milliseconds."),
     _Flag("clock-events-count-window-size", "_CLOCK_EVENTS_COUNT_WINDOW_SIZE", 300000,
-          "Milliseconds that DCGM_EXP_CLOCK_EVENTS_COUNT looks back."),
+          "The window of DCGM_EXP_CLOCK_EVENTS_COUNT, in milliseconds."),
     _Flag("kubernetes k", "_KUBERNETES", False, "Label each GPU with its pod, from the kubelet."),
     _Flag("pod-resources-kubelet-socket", "DCGM_POD_RESOURCES_KUBELET_SOCKET",
-          "/var/lib/kubelet/pod-resources/kubelet.sock", "Where the kubelet is."),
+          "/var/lib/kubelet/pod-resources/kubelet.sock", "The path of the kubelet's socket."),
     _Flag("nvidia-resource-names", "NVIDIA_RESOURCE_NAMES", "",
-          "More resources that are GPUs, with commas between them."),
+          "Other Kubernetes resource names to treat as GPUs, with commas between them."),
     _Flag("kubernetes-gpu-id-type", "_KUBERNETES_GPU_ID_TYPE", "uid",
-          "Either uid or device-name; both forms are always understood."),
+          "Either uid or device-name. This has no effect, because both are always understood."),
     _Flag("hpc-job-mapping-dir", "DCGM_HPC_JOB_MAPPING_DIR", "",
-          "Label each GPU with the jobs in its file in this folder."),
-    _Flag("web-config-file", "_WEB_CONFIG_FILE", None, "TLS, in the exporter toolkit's format."),
+          "Label each GPU with its jobs, from this folder, which has a file for each GPU."),
+    _Flag("web-config-file", "_WEB_CONFIG_FILE", None,
+          "A file of TLS settings, in the format of Prometheus's exporter toolkit."),
     _Flag("debug", "_DEBUG", False, "The same as --log-level debug."),
 )
 _NO_PODS = "the series have only the labels pod, namespace and container"
@@ -74,8 +82,8 @@ _NO_DCGM = "gpustream embeds no DCGM"
 _NO_HISTORY = "only the latest values are kept"
 _OWN_LIMITS = "gpustream has its own limits"
 _RELEASE = "`gpustream release` lets go of the GPUs"
-# Without these, every series that is served is still right. So they only get a warning, and a
-# deployment that sets them starts.
+# These flags are not implemented, but every series that is served is still right without them. So
+# they only cause a warning, and a deployment that sets them starts.
 _IGNORED = (
     _Flag("kubernetes-enable-pod-labels", "_KUBERNETES_ENABLE_POD_LABELS", False, _NO_PODS),
     _Flag("kubernetes-enable-pod-uid", "_KUBERNETES_ENABLE_POD_UID", False, _NO_PODS),
@@ -122,7 +130,8 @@ _IGNORED = (
     _Flag("hpc-job-mapping-max-jobs-per-file", "DCGM_HPC_JOB_MAPPING_MAX_JOBS_PER_FILE", "",
           _OWN_LIMITS),
 )
-# Without these it would serve other GPUs than were asked for, or on another address.
+# These flags are refused. Ignoring them would serve other GPUs than were asked for, or on another
+# address.
 _REFUSED = (
     _Flag("fake-gpus", "_USE_FAKE_GPUS", False, "try --source simulated"),
     _Flag("web-systemd-socket", "_SYSTEMD_SOCKET", False, "it opens its own port; give that to -a"),
@@ -133,28 +142,37 @@ _BY_NAME = {name: flag for flag in _ALL_FLAGS for name in flag.names.split()}
 
 
 class _GoFlags(click.Command):
-    """Go takes one dash or two before any name, and a switch's value only after `=`."""
+    """This command parses flags as a Go program does.
+
+    Any name may have one dash or two, and a boolean flag takes a value only after `=`.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        own, resources, rest = [], [], iter(args)
-        for word in rest:
+        """Rewrite each flag into the form `--name=value`, and let click parse the result."""
+        rewritten, resources = [], []
+        words = iter(args)
+        for word in words:
             name, equals, value = word.lstrip("-").partition("=")
-            if word[:1] != "-" or not (flag := _BY_NAME.get(name)):
-                own.append(
-                    f"-{word}" if word[:1] == "-" and word[1:2] != "-" and name[1:] else word
-                )
+            if not word.startswith("-") or not (flag := _BY_NAME.get(name)):
+                # gpustream's own long flags, such as --source, may have a single dash too.
+                lacks_a_dash = word.startswith("-") and not word.startswith("--") and len(name) > 1
+                rewritten.append(f"-{word}" if lacks_a_dash else word)
                 continue
-            given = value if equals else "true" if type(flag.default) is bool else next(rest, None)
-            if flag.key == "nvidia_resource_names" and given:  # which may be given many times
+            given: str | None = value
+            if not equals:
+                given = "true" if type(flag.default) is bool else next(words, None)
+            if flag.key == "nvidia_resource_names" and given:  # This flag may be repeated.
                 resources.append(given)
                 given = ",".join(resources)
-            own.append(f"--{flag.names.split()[0]}" + ("" if given is None else f"={given}"))
-        return super().parse_args(ctx, own)
+            long_name = f"--{flag.names.split()[0]}"
+            rewritten.append(long_name if given is None else f"{long_name}={given}")
+        return super().parse_args(ctx, rewritten)
 
 
 def _option(flag: _Flag) -> click.Option:
+    """Return the click option for a flag. One that is not implemented is hidden from `--help`."""
     long, *short = flag.names.split()
-    # An interval that is too short is raised to the least, later on.
+    # An interval that is too short is not refused here, because the plan raises it to the minimum.
     least = None if long == "collect-interval" else 1
     kinds = {bool: click.BOOL, int: click.IntRange(least, _LONGEST_MS)}
     return click.Option(
@@ -180,7 +198,8 @@ def _option(flag: _Flag) -> click.Option:
     show_default=True,
     envvar="GPUSTREAM_HOSTNAME_LABEL",
     show_envvar=True,
-    help="dcgm-exporter has it in lower case after 4.5.3-4.8.2.",
+    help="The name of the label with the host name. Releases of dcgm-exporter after 4.5.3-4.8.2 "
+    "spell it in lower case.",
 )
 @click.version_option(
     None, "--version", "-v", package_name="gpustream", message="gpustream %(version)s"
@@ -188,16 +207,17 @@ def _option(flag: _Flag) -> click.Option:
 @shared_options
 @click.pass_context
 def command(context: click.Context, /, **flags: Any) -> None:
-    """Serve what dcgm-exporter does, from NVIDIA or AMD GPUs.
+    """Serve dcgm-exporter's metrics, from NVIDIA or AMD GPUs.
 
-    Its other flags and variables get a warning that they are ignored. The few that cannot safely
-    be ignored are refused.
+    This takes dcgm-exporter's flags and environment variables. Those that are not listed here are
+    ignored with a warning, except for a few that cannot safely be ignored, which are refused.
     """
     from gpustream.cli.drop_ins import dcgm_plan
 
     def spelling(flag: _Flag) -> str:
         is_variable = context.get_parameter_source(flag.key) is ParameterSource.ENVIRONMENT
-        return f"--{flag.names.split()[0]}" + f" (set by {flag.envvar})" * is_variable
+        name = f"--{flag.names.split()[0]}"
+        return f"{name} (set by {flag.envvar})" if is_variable else name
 
     for flag in _REFUSED:
         if flags[flag.key] != flag.default:
@@ -216,12 +236,13 @@ def command(context: click.Context, /, **flags: Any) -> None:
     counters: Path | str | None = None if is_shipped and not path.exists() else path
     if flags["configmap_data"] not in ("none", ""):
         counters = _read_configmap(flags["configmap_data"])
-    # With -r the GPUs may be another host's, and the sink reports it when it has seen them.
+    # With -r the GPUs may be on another host. The sink then reports a lack of instances, once it
+    # has seen the GPUs.
     is_local = flags["remote_hostengine_info"] is None
     if flags["devices"] == "i" and is_local and not flags["print_pipeline"]:
         from gpustream.cli.drop_ins import dcgm_instances
 
-        dcgm_instances.require_one(flags["source"])
+        dcgm_instances.require_an_instance(flags["source"])
     launch(lambda: dcgm_plan.make(flags, counters, ignored), flags, path)
 
 
@@ -235,7 +256,7 @@ def _read_configmap(reference: str) -> str:
 
 
 def _apply_config_file(context: click.Context, flags: dict[str, Any]) -> list[str]:
-    """Take from the file what no flag or variable gives, and return the warnings about it."""
+    """Fill in `flags` from the config file, where no flag or variable is set. Return warnings."""
     from gpustream.cli.drop_ins import dcgm_config
 
     try:

@@ -7,22 +7,23 @@ from gpustream.formats.prometheus.counters import INSTANCE_FIELD
 from gpustream.records import SLICES
 from gpustream.watch.gpus import connect
 
-_PATIENCE_SECONDS = 5.0
+_SAMPLE_WAIT_SECONDS = 5.0
 
 
-def require_one(driver: str) -> None:
+def require_an_instance(driver: str) -> None:
     """Raise GpustreamError if every GPU answers, and none has a MIG instance or a partition."""
-    if anyio.run(_surely_has_none, driver):
+    if anyio.run(_surely_has_no_instance, driver):
         raise GpustreamError(
             "-d i serves only MIG instances and partitions, and no GPU here has any; "
-            "-d f serves the instances of a GPU that has them, and else the GPU"
+            "-d f serves the instances of a GPU that has them, and otherwise the GPU itself"
         )
 
 
-async def _surely_has_none(driver: str) -> bool:
+async def _surely_has_no_instance(driver: str) -> bool:
+    """Return whether every GPU answers in time, and none has a MIG instance or a partition."""
     try:
         async with connect(driver) as gpus, gpus.watch([INSTANCE_FIELD]) as watch:
-            with anyio.move_on_after(_PATIENCE_SECONDS):
+            with anyio.move_on_after(_SAMPLE_WAIT_SECONDS):
                 while len(watch.latest()) < len(gpus.devices):
                     watch.since_last_call()
                     await watch.wait_new()

@@ -1,4 +1,4 @@
-"""The pipeline that dcgm-exporter's flags and counters file come to."""
+"""Builds the pipeline that is equivalent to dcgm-exporter's flags and counters file."""
 
 import os
 import re
@@ -12,22 +12,24 @@ from gpustream.cli.drop_ins.common import Plan
 from gpustream.errors import GpustreamError
 from gpustream.fields import equivalents, lookup
 from gpustream.fields.catalog import LEAST_PROFILING_INTERVAL
-from gpustream.files import small_text
+from gpustream.files import read_small_text
 from gpustream.formats.prometheus import counters as counters_file
 from gpustream.net.listen_options import parse_address
 from gpustream.units import format_duration
 from gpustream.watch.engine import SHORTEST_INTERVAL
 
 _RANGES = re.compile(r"[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?)*")
+# This maps the exporter toolkit's keys to the options of a sink's `tls`.
 _TLS_FILES = {"cert_file": "cert", "key_file": "key", "client_ca_file": "client_ca"}
 _FLAGS = {"interval": "-c", "kubelet": "-k", "mapping_dir": "--hpc-job-mapping-dir"}
-_FLAGS |= {own: f"--web-config-file: {key}" for key, own in _TLS_FILES.items()}
+_FLAGS |= {option: f"--web-config-file: {key}" for key, option in _TLS_FILES.items()}
 
 
 def make(flags: dict[str, Any], counters: Path | str | None, ignored: list[str]) -> Plan:
-    """`counters` is a file, a ConfigMap's text, or None for the defaults.
+    """Return the plan for these flags. Raise GpustreamError if they cannot be honoured.
 
-    `ignored` has a warning for each setting that the plan leaves out.
+    `counters` is a file, a ConfigMap's text, or None for the defaults. `ignored` has a warning for
+    each setting that the plan leaves out.
     """
     source, host = {"type": flags["source"]}, None
     if (remote := flags["remote_hostengine_info"]) is not None:
@@ -35,30 +37,28 @@ def make(flags: dict[str, Any], counters: Path | str | None, ignored: list[str])
             raise GpustreamError(f"-r reads a host engine, and --source {flags['source']} does not")
         source = {"type": "dcgm", "address": re.sub(r"^(tcp|unix)://", "", remote)}
         host = _remote_host(source["address"])
-    devices, gpus = _devices(flags["devices"])
-    finders = _job_sources(flags)
-    # A job holds an instance, so its labels need the instances too.
-    needs_instances = devices == "i" or (devices == "f" and bool(finders))
-    fields, has_xids, warnings = _fields(counters, source["type"], needs_instances)
+    devices, gpus = _parse_devices(flags["devices"])
+    job_sources = _job_sources(flags)
+    # A job can hold a MIG instance, so the labels of jobs need the instances to be watched too.
+    needs_instances = devices == "i" or (devices == "f" and bool(job_sources))
+    fields, has_xids, warnings = _fields_to_watch(counters, source["type"], needs_instances)
     warnings = [*ignored, *warnings]
-    interval_ms, (least_ms, why) = (
-        flags["collect_interval"],
-        _least_interval(fields, source["type"]),
-    )
+    interval_ms = flags["collect_interval"]
+    least_ms, why = _least_interval(fields, source["type"])
     if interval_ms < least_ms:
         warnings.append(f"-c {interval_ms} is raised to {least_ms}, the least{why}")
     source |= {"gpus": gpus, "fields": fields, "interval": _duration(max(interval_ms, least_ms))}
     sources: list[dict[str, Any]] = [source]
     if source["type"] != "dcgm":
         source["required"] = True
-    # The worst Xids are only there. A host engine reads the log itself.
+    # The worst Xids appear only in the kernel log. A host engine reads that log itself.
     if has_xids and source["type"] in ("auto", "nvml"):
         sources.append({"type": "kernel_log", "from": "end"})
-    sources += finders
-    transforms = [{"type": "jobs", "idle_for": "0", "xid_jobs": 0}] if finders else None
+    sources += job_sources
+    transforms = [{"type": "jobs", "idle_for": "0", "xid_jobs": 0}] if job_sources else None
     style = {
         "counters": counters if isinstance(counters, Path) else None,
-        "rows": _rows(counters) if isinstance(counters, str) else None,
+        "rows": _counter_rows(counters) if isinstance(counters, str) else None,
         "hostname_label": "none" if flags["no_hostname"] else flags["hostname_label"],
         "old_namespace": flags["use_old_namespace"],
         "replace_blanks": flags["replace_blanks_in_model_name"],
@@ -66,9 +66,9 @@ def make(flags: dict[str, Any], counters: Path | str | None, ignored: list[str])
         "xid_window": _duration(flags["xid_count_window_size"]),
         "clock_events_window": _duration(flags["clock_events_count_window_size"]),
     }
-    sink = {"type": "prometheus", "listen": _address(flags["address"]), "dialect": "dcgm"}
+    sink = {"type": "prometheus", "listen": _listen_address(flags["address"]), "dialect": "dcgm"}
     sinks = [sink | {"dcgm": style, "tls": _tls(flags["web_config_file"])}]
-    # dcgm-exporter does not shorten the name, as gpustream would.
+    # dcgm-exporter gives the full host name, where gpustream would drop the domain.
     if not host and not os.environ.get("NODE_NAME") and "." in socket.gethostname():
         host = socket.gethostname()
     parts = {"sources": sources, "transforms": transforms, "sinks": sinks}
@@ -76,6 +76,7 @@ def make(flags: dict[str, Any], counters: Path | str | None, ignored: list[str])
 
 
 def _job_sources(flags: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the `jobs` source that finds the pods or jobs for labels, if the flags ask for any."""
     if flags["kubernetes_gpu_id_type"] not in ("uid", "device-name"):
         raise GpustreamError("--kubernetes-gpu-id-type is either uid or device-name")
     places: dict[str, Any] = {}
@@ -88,13 +89,15 @@ def _job_sources(flags: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"type": "jobs", "cgroups": False, "interval": interval} | places] if places else []
 
 
-def _rows(text: str) -> list[str]:
+def _counter_rows(text: str) -> list[str]:
+    """Return the lines of a counters file that are neither blank nor comments."""
     return [line for line in text.splitlines() if line.strip()[:1] not in ("", "#")]
 
 
-def _fields(
+def _fields_to_watch(
     counters: Path | str | None, source: str, needs_instances: bool
 ) -> tuple[list[str], bool, list[str]]:
+    """Return the fields that the counters need, whether any is about Xids, and warnings."""
     place = "the ConfigMap of -m" if isinstance(counters, str) else counters
     if isinstance(place, Path) and place.exists() and not (place.is_file() or place.is_dir()):
         raise GpustreamError(f"{place}: the counters must be in a file, which can be read again")
@@ -108,12 +111,13 @@ def _fields(
     fields, warnings = [], list(skipped)
     for row in (row for row in rows if row.field_name):
         if row.is_equivalent:
-            # Only a host engine of 4.7 has the base units, but any has the field behind them.
+            # Only a host engine of 4.7 has the fields in base units, but every version has the
+            # fields that they are converted from.
             is_passed_through = source == "dcgm" and not (
                 row.source in equivalents.BASE_UNITS and row.field and row.field.aliases
             )
             fields.append(row.source if is_passed_through else str(row.field_name))
-        elif row.alias:  # under the file's own name, for the log to use
+        elif row.alias:  # Keep the name that the file uses, so that the log uses it too.
             fields.append(row.name if lookup.find(row.name) else row.alias.names[0])
         elif source == "dcgm" or row.source in counters_file.EXPORTERS_OWN:
             fields.append(str(row.field_name))
@@ -132,7 +136,7 @@ def _fields(
 
 
 def _least_interval(fields: list[str], source: str) -> tuple[int, str]:
-    """Return the shortest interval for these fields in milliseconds, and what makes it so."""
+    """Return these fields' shortest interval in milliseconds, and words that say why, if any."""
     try:
         lookup.require_pace(lookup.expand(fields, str), SHORTEST_INTERVAL, [source])
     except ValueError:
@@ -140,16 +144,18 @@ def _least_interval(fields: list[str], source: str) -> tuple[int, str]:
     return round(SHORTEST_INTERVAL * 1000), ""
 
 
-def _devices(text: str) -> tuple[str, list[int] | None]:
+def _parse_devices(text: str) -> tuple[str, list[int] | None]:
+    """Parse the value of `-d` into its letter, and the indexes of the GPUs if it lists any."""
     letter, colon, numbers = text.partition(":")
     if letter in ("f", "g", "i") and not colon:
         return letter, None
     if letter == "i":
         raise GpustreamError(f"-d {text}: those are DCGM's own ids, which gpustream cannot know")
     if letter == "g" and _RANGES.fullmatch(numbers):
-        ends = [list(map(int, part.split("-"))) for part in numbers.split(",")]
-        if all(own[0] <= own[-1] for own in ends):
-            return letter, [n for own in ends for n in range(own[0], own[-1] + 1)][:1024]
+        ranges = [list(map(int, part.split("-"))) for part in numbers.split(",")]
+        if all(ends[0] <= ends[-1] for ends in ranges):
+            indexes = [index for ends in ranges for index in range(ends[0], ends[-1] + 1)]
+            return letter, indexes[:1024]
     raise GpustreamError(f"-d {text}: expected f, g, i, or GPUs such as g:0,2-3")
 
 
@@ -157,7 +163,7 @@ def _duration(milliseconds: int) -> str:
     return format_duration(milliseconds / 1000)
 
 
-def _address(text: str) -> str:
+def _listen_address(text: str) -> str:
     try:
         return str(parse_address(text))
     except ValueError as error:
@@ -165,17 +171,23 @@ def _address(text: str) -> str:
 
 
 def _remote_host(address: str) -> str | None:
+    """Return the host of `-r`, to label the series with, unless it is local or NODE_NAME is set."""
     host = re.sub(r":[0-9]+$", "", address).strip("[]")
     is_here = host[:1] in "/" or host in ("localhost", "127.0.0.1", "::1")
     return None if is_here or os.environ.get("NODE_NAME") else host
 
 
 def _tls(name: str | None) -> dict[str, Path] | None:
+    """Translate `--web-config-file` into the sink's `tls` options.
+
+    A setting that gpustream does not implement is refused, since ignoring it would weaken security.
+    """
     if not name:
         return None
     try:
-        settings = yaml.load(small_text(Path(name)), yaml.BaseLoader) or {}
-    except (yaml.YAMLError, RecursionError):  # whose text could quote a password's hash
+        settings = yaml.load(read_small_text(Path(name)), yaml.BaseLoader) or {}
+    except (yaml.YAMLError, RecursionError):
+        # The parser's message is left out, because it could quote a password's hash.
         raise GpustreamError(f"{name}: it is not valid YAML") from None
     except ValueError as error:
         raise GpustreamError(f"{name}: {error}") from None
@@ -192,8 +204,10 @@ def _tls(name: str | None) -> dict[str, Path] | None:
     if tls.get("client_ca_file") and "client_auth_type" not in tls:
         others.append(f"client_ca_file without client_auth_type: {clients}")
     if others := [*(key for key, value in settings.items() if value), *others]:
-        advice = "; a pipeline's `prometheus` sink takes a token" * ("basic_auth_users" in others)
+        advice = ""
+        if "basic_auth_users" in others:
+            advice = "; a pipeline's `prometheus` sink takes a token"
         raise GpustreamError(f"{name}: gpustream does not implement {', '.join(others)}{advice}")
     return {
-        own: Path(name).parent / tls[key] for key, own in _TLS_FILES.items() if tls.get(key)
+        option: Path(name).parent / tls[key] for key, option in _TLS_FILES.items() if tls.get(key)
     } or None

@@ -1,4 +1,4 @@
-"""`gpustream rdc-prometheus` and `gpustream rdc-rest`."""
+"""Implements `gpustream rdc-prometheus` and `gpustream rdc-rest`, which stand in for AMD's RDC."""
 
 import math
 import re
@@ -7,59 +7,100 @@ from typing import Any
 
 import click
 
-from gpustream.cli.drop_ins.common import Plan, Raw, launch, shared_options
+from gpustream.cli.drop_ins.common import Plan, WithVariables, launch, shared_options
 from gpustream.errors import GpustreamError
 
-_LISTS = ("--rdc_fields", "--rdc_gpu_indexes")
-_HERE = ("localhost", "127.0.0.1", "[::1]", "0.0.0.0", "")
+_LIST_FLAGS = ("--rdc_fields", "--rdc_gpu_indexes")
+_LOCAL_HOSTS = ("localhost", "127.0.0.1", "[::1]", "0.0.0.0", "")
 
 
 class _ListFlags(click.Command):
-    """With argparse, a list is all the words up to the next flag."""
+    """This command parses lists as argparse does: a list is all the words up to the next flag."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        own: list[str] = []
+        """Repeat a list's flag before each of its words, which is the form that click takes."""
+        rewritten: list[str] = []
         flag = ""
         for word in args:
             if word.startswith("-"):
-                flag = word if word in _LISTS else ""
-            elif flag and own[-1] != flag:
-                own.append(flag)
-            own.append(word)
-        return super().parse_args(ctx, own)
+                flag = word if word in _LIST_FLAGS else ""
+            elif flag and rewritten[-1] != flag:
+                rewritten.append(flag)
+            rewritten.append(word)
+        return super().parse_args(ctx, rewritten)
 
 
 @click.command("rdc-prometheus", cls=_ListFlags, context_settings={"show_default": True})
-@click.option("--listen_port", type=click.IntRange(1, 65535), default=5000, help="The port.")
-@click.option("--listen_address", default="", help="The host to listen on.  [default: every one]")
-@click.option("--rdc_embedded", is_flag=True, help="Accepted: the GPUs are always read directly.")
-@click.option("--rdc_unauth", is_flag=True, help="Accepted: there is no rdcd to prove oneself to.")
-@click.option("--rdc_ip_port", default="localhost:50051", help="Refused unless it is this node.")
+@click.option(
+    "--listen_port", type=click.IntRange(1, 65535), default=5000, help="The port to listen on."
+)
+@click.option(
+    "--listen_address",
+    default="",
+    help="The host to listen on. If it is empty, listen on every interface.",
+)
+@click.option(
+    "--rdc_embedded",
+    is_flag=True,
+    help="This has no effect, because the GPUs are always read directly.",
+)
+@click.option(
+    "--rdc_unauth",
+    is_flag=True,
+    help="This has no effect, because gpustream does not connect to rdcd.",
+)
+@click.option(
+    "--rdc_ip_port",
+    default="localhost:50051",
+    help="The address of rdcd. gpustream reads only local GPUs, so another node is refused.",
+)
 @click.option(
     "--rdc_update_freq",
     type=click.FloatRange(0.01, 86400),
     default=10,
-    help="Seconds between polls.",
+    help="The seconds between two polls.",
 )
 @click.option(
     "--rdc_max_keep_age",
     type=click.FloatRange(0, 3650 * 86400),
     default=3600,
-    help="The most seconds that a value is served. It goes sooner once it has missed two polls.",
+    help="The most seconds for which a value is served. It is dropped sooner if two polls are "
+    "missed.",
 )
 @click.option(
     "--rdc_max_keep_samples",
     type=click.IntRange(0),
     default=1000,
-    help="Accepted: as in the plugin, only the latest is served.",
+    help="This has no effect. As in RDC's plugin, only the latest sample is served.",
 )
-@click.option("--rdc_fields", metavar="NAME...", multiple=True, help="Such as RDC_FI_GPU_UTIL.")
-@click.option("--rdc_fields_file", type=click.Path(path_type=Path), help="One name a line.")
-@click.option("--rdc_gpu_indexes", metavar="INDEX...", multiple=True, help="Such as 0 1, or g0.1.")
-@click.option("--enable_plugin_monitoring", is_flag=True, help="Serve process_* and python_info.")
+@click.option(
+    "--rdc_fields",
+    metavar="NAME...",
+    multiple=True,
+    help="The fields to serve, such as RDC_FI_GPU_UTIL.",
+)
+@click.option(
+    "--rdc_fields_file",
+    type=click.Path(path_type=Path),
+    help="A file that lists the fields to serve, one on each line.",
+)
+@click.option(
+    "--rdc_gpu_indexes",
+    metavar="INDEX...",
+    multiple=True,
+    help="The GPUs to serve, such as 0 1, or a partition, such as g0.1.",
+)
+@click.option(
+    "--enable_plugin_monitoring",
+    is_flag=True,
+    help="Also serve the metrics process_* and python_info.",
+)
 @shared_options
 def prometheus_command(**flags: Any) -> None:
-    """Serve what RDC's Prometheus plugin does, from AMD or NVIDIA GPUs."""
+    """Serve RDC's Prometheus metrics, from AMD or NVIDIA GPUs.
+
+    This takes the flags of RDC's Prometheus plugin, and needs no rdcd.
+    """
     launch(lambda: _prometheus_plan(flags), flags)
 
 
@@ -68,13 +109,17 @@ def prometheus_command(**flags: Any) -> None:
     "--listen",
     default=":50052",
     show_default=True,
-    help="Where to listen; with no host, on every interface, as RDC's own does.",
+    help="The address to listen on. Without a host, listen on every interface, as RDC does.",
 )
-@click.option("--token-file", type=click.Path(path_type=Path), help="Ask for this bearer token.")
+@click.option(
+    "--token-file",
+    type=click.Path(path_type=Path),
+    help="Require clients to send the bearer token that is in this file.",
+)
 @shared_options
 def rest_command(**flags: Any) -> None:
     """Serve RDC's REST API, from AMD or NVIDIA GPUs."""
-    token = flags["token_file"] and Raw(f"${{file:{flags['token_file'].absolute()}}}")
+    token = flags["token_file"] and WithVariables(f"${{file:{flags['token_file'].absolute()}}}")
     document = {
         "name": "rdc-rest",
         "api": {"listen": flags["listen"], "token": token},
@@ -84,12 +129,13 @@ def rest_command(**flags: Any) -> None:
 
 
 def _prometheus_plan(flags: dict[str, Any]) -> Plan:
+    """Return the pipeline that is equivalent to the flags of RDC's Prometheus plugin."""
     from gpustream.node import short_name
     from gpustream.sinks.prometheus import rdc_index
     from gpustream.units import format_duration
 
     daemon = re.sub(r":[0-9]*$", "", flags["rdc_ip_port"]).lower()
-    is_here = daemon in _HERE or daemon.partition(".")[0] == short_name().lower()
+    is_here = daemon in _LOCAL_HOSTS or daemon.partition(".")[0] == short_name().lower()
     if not is_here and not flags["rdc_embedded"]:
         raise GpustreamError(
             f"--rdc_ip_port {flags['rdc_ip_port']}: gpustream reads the GPUs itself and cannot "
@@ -122,20 +168,21 @@ def _prometheus_plan(flags: dict[str, Any]) -> Plan:
 
 
 def _fields(given: tuple[str, ...], file: Path | None) -> tuple[list[str], list[str], list[str]]:
-    """Those to serve, those to watch, and warnings."""
+    """Return the RDC fields to serve, the fields to watch for them, and warnings about the rest."""
     from gpustream.fields import outside, rdc
-    from gpustream.files import small_text
+    from gpustream.files import read_small_text
 
     names = _words(given)
     if not names and file:
         try:
-            names = _words([line.partition("#")[0] for line in small_text(file).splitlines()])
+            names = _words([line.partition("#")[0] for line in read_small_text(file).splitlines()])
         except ValueError as error:
             raise GpustreamError(f"{file}: {error}") from None
     served, warnings = [], []
     for name in dict.fromkeys(names if given or file else rdc.DEFAULT_FIELDS):
         try:
-            if why := outside.why_left_out((found := rdc.find(name)).name):
+            found = rdc.find(name)
+            if why := outside.why_left_out(found.name):
                 warnings.append(f"{found.name} is unavailable: {why}")
             else:
                 served.append(found)
@@ -143,9 +190,10 @@ def _fields(given: tuple[str, ...], file: Path | None) -> tuple[list[str], list[
             warnings.append(str(error))
     if not served:
         raise GpustreamError("\n".join(["no field that can be served was named", *warnings[:20]]))
-    watched = [one.name for one in served if one.field]
-    return [one.name for one in served], watched or ["up"], warnings
+    watched = [rdc_field.name for rdc_field in served if rdc_field.field]
+    return [rdc_field.name for rdc_field in served], watched or ["up"], warnings
 
 
 def _words(texts: tuple[str, ...] | list[str]) -> list[str]:
+    """Split texts into words at spaces, commas, semicolons and quotes."""
     return [word for text in texts for word in re.findall(r"""[^\s,;"']+""", text)]

@@ -1,4 +1,4 @@
-"""A scene as lines of text that fit a terminal."""
+"""Draws a scene as lines of text that fit a terminal. It does no I/O."""
 
 import math
 from collections.abc import Sequence
@@ -18,40 +18,49 @@ _HEADINGS = ("UTIL", "MEMORY GiB", "POWER", "TEMP")
 _FIGURE_WIDTHS = (4, 10, 5, 4)
 _LEAST_ALERT_LINES = 5
 _TILE_WIDTH = 17
+_KEY_HINTS = "  a: alerts  q: quit"
 
 
 class Screen(NamedTuple):
+    """This describes the terminal's size, and what the user has chosen with the keys."""
+
     width: int
     height: int | None = None
-    """None has room for everything."""
+    """This is the number of lines, or None if there is no limit."""
     skipped: int = 0
-    """Rows of GPUs, scrolled past."""
+    """This many rows of GPUs have been scrolled past."""
     hides_gpus: bool = False
 
 
 class Drawing(NamedTuple):
+    """This holds the lines to show, and the scroll position, limited to the rows that exist."""
+
     lines: list[Text]
     skipped: int
 
 
 def draw(scene: Scene, screen: Screen) -> Drawing:
-    names = _names(scene)
-    sections = [_troubles(scene, names), _jobs(scene, names), _processes(scene, names)]
-    head = [_title(scene), *_health(scene)]
+    """Lay out the title, the sinks, the GPUs, the problems, the jobs and the processes.
+
+    If the table of GPUs is too tall, they are shown side by side as tiles, and if those are too
+    tall, they scroll. A few lines are always kept for the problems.
+    """
+    names = _device_names(scene)
+    sections = [_problems(scene, names), _jobs(scene, names), _processes(scene, names)]
+    head = [_title(scene), *_sink_line(scene)]
     gpus = [] if screen.hides_gpus else _table(scene, names, screen.width)
     skipped = 0
     if screen.height is not None:
-        head[0].append(
-            "  a: alerts  q: quit" * (head[0].cell_len + 20 <= screen.width), "not bold dim"
-        )
+        if head[0].cell_len + len(_KEY_HINTS) <= screen.width:
+            head[0].append(_KEY_HINTS, "not bold dim")
         room = max(screen.height - len(head), 2)
-        own = max(room - min(len(sections[0]), _LEAST_ALERT_LINES), 2)
-        if len(gpus) > own:
+        gpu_room = max(room - min(len(sections[0]), _LEAST_ALERT_LINES), 2)
+        if len(gpus) > gpu_room:
             gpus = _tiles(scene, names, screen.width)
-        if len(gpus) > own:
-            skipped = max(0, min(screen.skipped, len(gpus) - own))
-            shown = f"rows {skipped + 1}-{skipped + own - 1} of {len(gpus) - 1}; arrows scroll"
-            gpus = [_line(shown, "reverse"), *gpus[1 + skipped : own + skipped]]
+        if len(gpus) > gpu_room:
+            skipped = max(0, min(screen.skipped, len(gpus) - gpu_room))
+            shown = f"rows {skipped + 1}-{skipped + gpu_room - 1} of {len(gpus) - 1}; arrows scroll"
+            gpus = [_line(shown, "reverse"), *gpus[1 + skipped : gpu_room + skipped]]
         sections = _shortened(sections, room - len(gpus))
     lines = [*head, *gpus, *(line for section in sections for line in section)][: screen.height]
     for line in lines:
@@ -65,51 +74,69 @@ def _line(text: str, style: str = "") -> Text:
 
 
 def _cell(text: str, width: int) -> str:
+    """Pad or cut the text to exactly this width."""
     cell = Text(printable(text))
     cell.truncate(width, overflow="ellipsis", pad=True)
     return cell.plain if width else ""
 
 
-def _names(scene: Scene) -> dict[tuple[str, str], str]:
-    """What each GPU and slice is called, by host and id."""
-    gpus = scene.gpus
-    with_host, with_vendor = (len({g.tags.get(t) for g in gpus}) > 1 for t in ("host", "vendor"))
+def _device_names(scene: Scene) -> dict[tuple[str, str], str]:
+    """Return the short name of each GPU, MIG instance and partition, keyed by host and id.
+
+    The name is the index. If there are several hosts or vendors, the host or the vendor's initial
+    comes before it.
+    """
+    has_several_hosts = len({gpu.tags.get("host") for gpu in scene.gpus}) > 1
+    has_several_vendors = len({gpu.tags.get("vendor") for gpu in scene.gpus}) > 1
     names = {}
-    for one in (*gpus, *scene.of("mig"), *scene.of("partition")):
-        tags = one.tags
-        own = tags.get("vendor", "?")[0] * with_vendor + tags.get("index", "?")
-        names[tags["host"], tags["id"]] = printable(f"{tags['host']}:" * with_host + own)
+    for device in (*scene.gpus, *scene.samples_of("mig"), *scene.samples_of("partition")):
+        tags = device.tags
+        name = tags.get("index", "?")
+        if has_several_vendors:
+            name = tags.get("vendor", "?")[0] + name
+        if has_several_hosts:
+            name = f"{tags['host']}:{name}"
+        names[tags["host"], tags["id"]] = printable(name)
     return names
 
 
 def _title(scene: Scene) -> Text:
-    agent = next((c for c in scene.overview.components if c.tags["role"] == "agent"), None)
-    if scene.problem or not agent:
-        return _line(scene.problem or "opening the GPUs...", "bold red" if scene.problem else "")
-    gpus, watts = scene.gpus, [number(gpu, "power_watts") for gpu in scene.gpus]
-    name = agent.tags["id"].removeprefix("agent/")
-    facts = [
-        f"{agent.tags['host']} ({name})",
-        "GPUs RELEASED"
-        if agent.values.get("released")
-        else counted(len(gpus) + scene.overview.left_out, "GPU"),
-        *[f"the first {len(gpus)} shown"] * bool(scene.overview.left_out),
-        *[f"{sum(filter(None, watts)):,.0f} W"] * any(watts),
-        counted(len(scene.overview.alerts), "alert"),
-        *["SIMULATED"] * any("simulated" in gpu.tags for gpu in gpus),
-    ]
+    """Return the first line, which sums up the node or says why there is nothing to show."""
+    overview, gpus = scene.overview, scene.gpus
+    if scene.problem:
+        return _line(scene.problem, "bold red")
+    agent = next((part for part in overview.components if part.tags["role"] == "agent"), None)
+    if not agent:
+        return _line("opening the GPUs...")
+    facts = [f"{agent.tags['host']} ({agent.tags['id'].removeprefix('agent/')})"]
+    if agent.values.get("released"):
+        facts.append("GPUs RELEASED")
+    else:
+        facts.append(counted(len(gpus) + overview.left_out, "GPU"))
+    if overview.left_out:
+        facts.append(f"the first {len(gpus)} shown")
+    if watts := sum(number(gpu, "power_watts") or 0 for gpu in gpus):
+        facts.append(f"{watts:,.0f} W")
+    facts.append(counted(len(overview.alerts), "alert"))
+    if any("simulated" in gpu.tags for gpu in gpus):
+        facts.append("SIMULATED")
     return _line("  ".join(facts), "bold")
 
 
-def _health(scene: Scene) -> list[Text]:
-    sinks = [one for one in scene.overview.components if one.tags["role"] == "sink"]
+def _sink_line(scene: Scene) -> list[Text]:
+    """Return a line with each sink's state, the failing ones first, or nothing if there is none."""
+    sinks = [sink for sink in scene.overview.components if sink.tags["role"] == "sink"]
     line = Text("sinks:")
-    for sink in sorted(sinks, key=lambda one: not one.values.get("failing")):
+    for sink in sorted(sinks, key=lambda sink: not sink.values.get("failing")):
         values = sink.values
         is_failing = bool(values.get("failing") or values.get("problem"))
-        counts = {book: values[f"records_{book}"] for book in ("queued", "dropped", "rejected")}
+        counts = {
+            outcome: values[f"records_{outcome}"] for outcome in ("queued", "dropped", "rejected")
+        }
         shown = [
-            f"{n:,} {book}" for book, n in counts.items() if n and (is_failing or book != "queued")
+            f"{count:,} {outcome}"
+            for outcome, count in counts.items()
+            if count and (is_failing or outcome != "queued")
         ]
         state = ", ".join(["FAILING" if is_failing else "ok", *shown])
         style = "bold red" if is_failing else "yellow" if shown else "green"
@@ -118,6 +145,7 @@ def _health(scene: Scene) -> list[Text]:
 
 
 def _figures(gpu: Record) -> list[str]:
+    """Format a GPU's utilisation, memory, power and temperature."""
     util, used, watts, celsius = (number(gpu, name) for name in TRENDS)
     total = number(gpu, "memory_total_bytes")
     whole = f"/{total / 2**30:.0f}" if total else ""
@@ -129,23 +157,24 @@ def _figures(gpu: Record) -> list[str]:
     ]
 
 
-def _spark(scene: Scene, gpu: Record, name: str, width: int) -> str:
-    """On a fixed scale, so that a steady value is a level line and rows can be compared."""
+def _trend_line(scene: Scene, gpu: Record, name: str, width: int) -> str:
+    """Draw a field's trend on a fixed scale, so that a steady value is level and rows compare."""
     values = scene.trend(gpu, name)[-width:] if width else []
     limits = {"memory_used_bytes": "memory_total_bytes", "power_watts": "power_limit_watts"}
-    top = (
-        number(gpu, limits[name]) or max(filter(None, values), default=1) if name in limits else 100
-    )
+    top: float = 100
+    if name in limits:
+        top = number(gpu, limits[name]) or max(filter(None, values), default=1)
     return sparkline(values, 0, top).rjust(width)
 
 
-def _mark(scene: Scene, gpu: Record) -> tuple[str, str]:
-    """A sign that needs no colour, and a style."""
-    ranks = [one.rank for one in scene.overview.alerts if one.series == gpu.series]
+def _alert_mark(scene: Scene, gpu: Record) -> tuple[str, str]:
+    """Return the mark and the style for a GPU's worst alert. The mark works without colour."""
+    ranks = [alert.rank for alert in scene.overview.alerts if alert.series == gpu.series]
     return ("!", _STYLES[SEVERITIES[max(ranks)]]) if ranks else (" ", "")
 
 
 def _table(scene: Scene, names: dict[tuple[str, str], str], width: int) -> list[Text]:
+    """Return a heading and a row for each GPU, with its figures and their trends."""
     if not (gpus := scene.gpus):
         return []
     name_width = max(3, *map(cell_len, names.values()))
@@ -162,17 +191,17 @@ def _table(scene: Scene, names: dict[tuple[str, str], str], width: int) -> list[
 
     lines = [row("GPU", " ", "MODEL", cells(_HEADINGS, [""] * len(TRENDS)), "reverse")]
     for gpu in gpus:
-        sparks = [_spark(scene, gpu, name, spark_width) for name in TRENDS]
+        sparks = [_trend_line(scene, gpu, name, spark_width) for name in TRENDS]
         rest = " DOWN" if gpu.values.get("up") == 0 else cells(_figures(gpu), sparks)
         model = gpu.tags.get("model", "").removeprefix("NVIDIA ").removeprefix("AMD Instinct ")
-        mark, style = _mark(scene, gpu)
+        mark, style = _alert_mark(scene, gpu)
         lines.append(row(names[gpu.tags["host"], gpu.tags["id"]], mark, model, rest, style))
         lines[-1].highlight_regex(f"[{SPARKS}]+", "" if style else "cyan")
     return lines
 
 
 def _tiles(scene: Scene, names: dict[tuple[str, str], str], width: int) -> list[Text]:
-    """Several GPUs to a row, each with the same figures but no trends."""
+    """Return a heading and rows of several GPUs each, with their figures but no trends."""
     name_width = max(map(cell_len, names.values()))
     across = max(1, (width + 1) // (name_width + _TILE_WIDTH + 1))
     gpus = scene.gpus
@@ -182,17 +211,18 @@ def _tiles(scene: Scene, names: dict[tuple[str, str], str], width: int) -> list[
         util, used, watts, celsius = (number(gpu, name) for name in TRENDS)
         total = number(gpu, "memory_total_bytes")
         figures = (util, 100 * used / total if used is not None and total else None, watts, celsius)
-        shown = ["-" if one is None else f"{one:.0f}" for one in figures]
+        shown = ["-" if figure is None else f"{figure:.0f}" for figure in figures]
         rest = "{:>3} {:>3} {:>4} {:>3}".format(*shown) if gpu.values.get("up") != 0 else "DOWN"
-        mark, style = _mark(scene, gpu)
+        mark, style = _alert_mark(scene, gpu)
         name = names[gpu.tags["host"], gpu.tags["id"]].rjust(name_width)
         lines[1 + place % math.ceil(len(gpus) / across)].append(f"{name}{mark}{rest:16}|", style)
     return lines
 
 
-def _troubles(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
+def _problems(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
+    """Return the section that lists the alerts, the failing sinks and the agent's blind spots."""
     lines = []
-    for alert in sorted(scene.overview.alerts, key=lambda one: -one.rank):
+    for alert in sorted(scene.overview.alerts, key=lambda alert: -alert.rank):
         tags, values = alert.tags, alert.values
         name = names.get((tags["host"], tags["id"]), tags.get("index"))
         where, severity = f"GPU {name}" if name else tags["id"], tags.get("severity", "")
@@ -200,17 +230,23 @@ def _troubles(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
         action = f" [{values['action']}]" if values.get("action", "none") != "none" else ""
         text = f"{severity.upper()} {where} {rule}{action}: {values.get('message', '')}"
         lines.append(_line(text, _STYLES.get(severity, "")))
-    sinks = (one for one in scene.overview.components if one.values.get("failing"))
-    lines += [_line(f"SINK {s.tags['id']}: {s.values.get('last_error', '')}", "red") for s in sinks]
+    sinks = (part for part in scene.overview.components if part.values.get("failing"))
+    lines += [
+        _line(f"SINK {sink.tags['id']}: {sink.values.get('last_error', '')}", "red")
+        for sink in sinks
+    ]
     lines += [_line(f"BLIND {spot}", "yellow") for spot in scene.overview.blind]
-    return [_line("TROUBLE", "reverse"), *lines] if lines else []
+    return [_line("PROBLEMS", "reverse"), *lines] if lines else []
 
 
 def _jobs(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
+    """Return the section that lists the running jobs."""
     rows = []
     for job in scene.overview.jobs:
         devices = str(job.values.get("devices", "")).split(",")
-        gpus = ",".join(dict.fromkeys(names.get((job.tags["host"], one), "?") for one in devices))
+        gpus = ",".join(
+            dict.fromkeys(names.get((job.tags["host"], device), "?") for device in devices)
+        )
         util, joules = number(job, "gpu_util_avg_percent"), number(job, "energy_joules")
         rows.append(
             (
@@ -224,11 +260,15 @@ def _jobs(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
 
 
 def _processes(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
+    """Return the section that lists the processes, those with the most GPU memory first."""
     if not scene.overview.watches_processes and scene.gpus:
-        return [_line("processes: the agent does not watch them; --direct does", "dim")]
+        return [_line("The agent does not watch processes. Use --direct to see them.", "dim")]
     rows = []
-    for one in sorted(scene.of("process"), key=lambda p: -(number(p, "process_memory_bytes") or 0)):
-        tags, size = one.tags, number(one, "process_memory_bytes")
+    for process in sorted(
+        scene.samples_of("process"),
+        key=lambda sample: -(number(sample, "process_memory_bytes") or 0),
+    ):
+        tags, size = process.tags, number(process, "process_memory_bytes")
         gpu = names.get((tags["host"], tags.get("parent", "")), "?")
         memory = "-" if size is None else format_size(size)
         who = tags.get("process_id", "-"), tags.get("user", "-")
@@ -237,22 +277,30 @@ def _processes(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
 
 
 def _section(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[Text]:
+    """Lay out rows in columns under their headings. Return nothing if there are no rows."""
     columns = zip(headings, *rows, strict=True)
-    widths = [min(32, max(cell_len(printable(cell)) for cell in own)) for own in columns]
+    widths = [min(32, max(cell_len(printable(cell)) for cell in column)) for column in columns]
     lines = ["  ".join(map(_cell, row, widths)) for row in (headings, *rows)]
     return [Text(lines[0], "reverse"), *map(Text, lines[1:])] if rows else []
 
 
 def _shortened(sections: list[list[Text]], room: int) -> list[list[Text]]:
-    """Trouble comes first. Of the rest, each keeps a line while there is room, if only a count."""
+    """Cut the sections down to `room` lines in all, and say in each heading how many were cut.
+
+    The first section, the problems, has priority. While there is room, each later one keeps at
+    least its heading.
+    """
     shortened = []
-    for at, section in enumerate(sections):
-        own = max(
-            room - sum(map(bool, sections[at + 1 :])), min(room, 1 if at else _LEAST_ALERT_LINES)
+    for position, section in enumerate(sections):
+        allowed = max(
+            room - sum(map(bool, sections[position + 1 :])),
+            min(room, 1 if position else _LEAST_ALERT_LINES),
         )
-        if len(section) > own:
-            heading = f"{section[0].plain.rstrip()}  ({len(section) - own} more)" if own else ""
-            section = [Text(heading, "reverse"), *section[1:]][: max(own, 0)]
+        if len(section) > allowed:
+            heading = (
+                f"{section[0].plain.rstrip()}  ({len(section) - allowed} more)" if allowed else ""
+            )
+            section = [Text(heading, "reverse"), *section[1:]][: max(allowed, 0)]
         shortened.append(section)
         room -= len(section)
     return shortened

@@ -1,4 +1,4 @@
-"""Where `top` gets its overviews: from the running agent, or from a pipeline of its own."""
+"""Fetches overviews for `top`, from the running agent or from a pipeline that `top` runs itself."""
 
 import contextlib
 import dataclasses
@@ -14,29 +14,39 @@ from gpustream.cli.client import Client
 from gpustream.errors import GpustreamError
 
 Fetch = Callable[[], Awaitable[Any]]
-"""Raises GpustreamError."""
+"""A fetch returns the latest overview as JSON data, or raises GpustreamError."""
 
 
 @contextlib.asynccontextmanager
-async def of_agent(client: Client) -> AsyncIterator[Fetch]:
+async def from_agent(client: Client) -> AsyncIterator[Fetch]:
+    """Yield a function that asks the running agent for its overview."""
     yield lambda: anyio.to_thread.run_sync(client.ask, "/v1/overview", abandon_on_cancel=True)
 
 
 @contextlib.asynccontextmanager
-async def direct(driver: str, interval: float) -> AsyncIterator[Fetch]:
+async def from_gpus(driver: str, interval: float) -> AsyncIterator[Fetch]:
+    """Run a private agent with no sinks and no state, and yield a function for its overview."""
     import msgspec
 
     from gpustream.config import loader
     from gpustream.runtime.agent import Agent
 
-    gpus = {"type": driver, "fields": ["default", "processes"], "interval": f"{interval}s"}
+    gpus: dict[str, object] = {
+        "type": driver,
+        "fields": ["default", "processes"],
+        "interval": f"{interval}s",
+    }
+    sources: list[dict[str, object]] = [gpus | {"required": True}]
+    if driver != "simulated":
+        sources.append({"type": "jobs"})
     document = {
         "name": "no agent",
-        "sources": [gpus | {"required": True}, *[{"type": "jobs"}] * (driver != "simulated")],
+        "sources": sources,
         "transforms": [{"type": "health"}, {"type": "jobs"}],
     }
     pipeline = loader.parse(json.dumps(document).encode(), Path("top"), with_sinks=False)
-    agent, failures = Agent(dataclasses.replace(pipeline, state_dir=None)), []
+    agent = Agent(dataclasses.replace(pipeline, state_dir=None))
+    failures: list[GpustreamError] = []
 
     async def run() -> None:
         try:

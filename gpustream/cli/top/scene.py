@@ -1,4 +1,4 @@
-"""What `top` knows: the agent's latest overview, and each GPU's recent past."""
+"""Keeps what `top` shows: the agent's latest overview, and each GPU's recent values."""
 
 from collections import deque
 from typing import Any
@@ -12,6 +12,12 @@ _LONGEST_TREND = 120
 
 
 class Overview(msgspec.Struct):
+    """This is the agent's answer to `/v1/overview`.
+
+    `blind` lists the reasons why a fault could go unnoticed, and `left_out` is the number of GPUs
+    that did not fit into the answer.
+    """
+
     samples: list[Record] = []
     alerts: list[Record] = []
     jobs: list[Record] = []
@@ -22,6 +28,8 @@ class Overview(msgspec.Struct):
 
 
 class Scene:
+    """This holds the latest overview, or the problem in fetching it, and the GPUs' trends."""
+
     def __init__(self) -> None:
         self.overview = Overview()
         self.problem: str | None = None
@@ -29,10 +37,12 @@ class Scene:
         self._past: dict[Series, deque[tuple[int, list[float | None]]]] = {}
 
     def update(self, answer: Any) -> None:
-        self.overview, self.problem = msgspec.convert(answer, Overview), None
-        gpus = self.gpus = sorted(self.of("gpu"), key=_place)
+        """Take a new overview, and add a point to the trends of each GPU that has a new sample."""
+        self.overview = msgspec.convert(answer, Overview)
+        self.problem = None
+        gpus = self.gpus = sorted(self.samples_of("gpu"), key=_display_order)
         self._past = {
-            g.series: self._past.get(g.series, deque(maxlen=_LONGEST_TREND)) for g in gpus
+            gpu.series: self._past.get(gpu.series, deque(maxlen=_LONGEST_TREND)) for gpu in gpus
         }
         for gpu in gpus:
             past = self._past[gpu.series]
@@ -40,21 +50,24 @@ class Scene:
                 past.append((gpu.time_us, [number(gpu, name) for name in TRENDS]))
 
     def fail(self, problem: str) -> None:
-        """Old values must not pass for present ones."""
+        """Show a problem in place of the overview, so that old values are not taken for new."""
         self.overview, self.gpus, self.problem = Overview(), [], problem
 
-    def of(self, entity: str) -> list[Record]:
-        return [one for one in self.overview.samples if one.tags["entity"] == entity]
+    def samples_of(self, entity: str) -> list[Record]:
+        """Return the latest sample of each entity of this kind."""
+        return [sample for sample in self.overview.samples if sample.tags["entity"] == entity]
 
     def trend(self, gpu: Record, name: str) -> list[float | None]:
+        """Return a GPU's recent values of one of `TRENDS`, oldest first, with None for a gap."""
         return [values[TRENDS.index(name)] for _, values in self._past[gpu.series]]
 
 
 def number(record: Record, name: str) -> float | None:
+    """Return a record's value, or None if it is absent or is text."""
     value = record.values.get(name)
     return None if value is None or isinstance(value, str) else value
 
 
-def _place(gpu: Record) -> tuple[str, str, int, str]:
+def _display_order(gpu: Record) -> tuple[str, str, int, str]:
     index = gpu.tags.get("index", "")
     return gpu.tags["host"], gpu.tags.get("vendor", ""), len(index), index

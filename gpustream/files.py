@@ -111,7 +111,7 @@ def decode_text(data: bytes, strict: bool = False) -> str:
     """
     if binary := _binary_format(data):
         raise NotText(f"it is {binary.name}{_advice(binary)}")
-    encoding = encoding_of(data)
+    encoding = _encoding_of(data)
     if not strict:
         return data.decode(encoding, "replace").replace(BOM, "")
     try:
@@ -132,7 +132,7 @@ def open_text(file: io.BufferedReader) -> io.TextIOWrapper:
     start = stream.peek(_MAGIC_BYTES)
     if what := describe_binary(start):
         raise GpustreamError(f"{file.name} is {what}")
-    return io.TextIOWrapper(stream, encoding_of(start), "surrogateescape")
+    return io.TextIOWrapper(stream, _encoding_of(start), "surrogateescape")
 
 
 def replace_undecodable(line: str) -> str:
@@ -198,14 +198,9 @@ def is_utf16(start: bytes) -> bool:
     return has_bom and not start.startswith(codecs.BOM_UTF32_LE)
 
 
-def encoding_of(start: bytes) -> str:
+def _encoding_of(start: bytes) -> str:
     """Return the name of the codec for a file that begins with these bytes."""
     return "utf-16" if is_utf16(start) else "utf-8-sig"
-
-
-def small_text(path: Path) -> str:
-    """Return the text of a list of names, as `read_small_text` does."""
-    return read_small_text(path)
 
 
 def _binary_format(start: bytes) -> _BinaryFormat | None:

@@ -11,7 +11,7 @@ from gpustream.alerts import reset_detection
 from gpustream.alerts.lifecycle import AlertLifecycle
 from gpustream.alerts.state import Alert, SeriesState
 from gpustream.alerts.suppression import share_a_cause
-from gpustream.faults.catalog import is_mended_by_a_start
+from gpustream.faults.catalog import is_resolved_by_start
 from gpustream.records import Record
 
 SWEEP_US = 10_000_000
@@ -145,7 +145,7 @@ def _on_started(lifecycle: AlertLifecycle, event: Record) -> None:
         for key, alert in state.alerts.items()
         # A GPU that could not start may have had its alert under its address, not its UUID.
         if alert.tags.get("pci") == event.tags.get("pci") and alert.last_us <= event.time_us
-        if is_mended_by_a_start(alert.tags["rule"], alert.tags.get("code", ""), what_started)
+        if is_resolved_by_start(alert.tags["rule"], alert.tags.get("code", ""), what_started)
     ]
     _resolve_together(lifecycle, over, event.time_us, "recovered", str(event.values.get("message")))
 

@@ -69,7 +69,7 @@ async def _read_every_field(driver: str) -> list[dict[str, Any]]:
 
 def _knows_every_status(engine: Engine) -> bool:
     """Return whether every field has been tried on each of the engine's GPUs that is not down."""
-    statuses, problems = engine.notices.statuses, engine.notices.problems
+    statuses, problems = engine.status_log.statuses, engine.status_log.problems
     waiting = CATALOG.keys() - {"up"}
     return all(
         gpu["id"] in problems or waiting <= statuses[gpu["id"]].keys() for gpu in engine.gpus
@@ -100,9 +100,9 @@ def _report(
         "tags": tags,
         "driver": engine.driver,
         "versions": engine.versions,
-        "problem": engine.notices.problems.get(tags["id"]),
+        "problem": engine.status_log.problems.get(tags["id"]),
         "values": values_of(next(sample for sample in latest if sample.tags["id"] == tags["id"])),
-        "fields": engine.notices.statuses[tags["id"]],
+        "fields": engine.status_log.statuses[tags["id"]],
         "parts": parts,
     }
 

@@ -158,7 +158,7 @@ def _blind_lines(driver: DriverReport) -> Iterator[str]:
 
     fixable, lacking = defaultdict(list), defaultdict(list)
     for rule in driver.blind_rules:
-        if rule.kind == "mendable":
+        if rule.kind == "fixable":
             heading = ("PARTLY BLIND" if rule.is_partial else "BLIND") + where(rule)
             fixable[heading, rule.why, rule.remedy].append(rule)
         elif rule.kind == "no_such_part":
@@ -170,4 +170,4 @@ def _blind_lines(driver: DriverReport) -> Iterator[str]:
         fields = ", ".join(dict.fromkeys(rule.field for rule in blind if rule.field))
         cause = f"{why} ({fields})" if fields else why
         yield f"  {heading}: {names}, because {cause}."
-        yield f"    To mend it, {remedy}."
+        yield f"    To fix it, {remedy}."

@@ -100,11 +100,11 @@ class _Measurement:
             fields = lookup.expand(["default"], str)
             feed = Feed(engines, [WatchRequest(None, fields, interval, events=True)])
             with anyio.move_on_after(_SAMPLE_WAIT_SECONDS):
-                while any(gpu["id"] not in self._accounting.pages.meters for gpu in pool.gpus()):
+                while any(gpu["id"] not in self._accounting.saved.meters for gpu in pool.gpus()):
                     self._jobs.process(await feed.take())
             known = [
                 *pool.gpus(),
-                *(meter.tags for meter in self._accounting.pages.meters.values()),
+                *(meter.tags for meter in self._accounting.saved.meters.values()),
             ]
             if not (chosen := _devices_to_count(names, known, serials)):
                 _warn(
@@ -127,7 +127,7 @@ class _Measurement:
         """Pass samples to the transform, and to the CSV file, until the job's totals are final."""
         with contextlib.suppress(DriverUnavailable):
             # If the driver fails, the report's coverage will show it.
-            while jobs := self._accounting.pages.jobs:
+            while jobs := self._accounting.saved.jobs:
                 held = {name for usage in jobs[0].holdings for name in (usage.id, usage.gpu)}
                 self._jobs.process(records := await feed.take())
                 if self._file:

@@ -326,7 +326,7 @@ def scan(file: Path, host: str | None, user_lines: bool, as_json: bool, **given:
     from gpustream.wording import printable
 
     host = printable(host or node.default_host())
-    missing = scan.Missing(host, given["timezone"], given["boot_time"], given["year"])
+    missing = scan.LogContext(host, given["timezone"], given["boot_time"], given["year"])
     scan.show(file, missing, user_lines, as_json)
 
 

@@ -16,7 +16,7 @@ from gpustream.errors import GpustreamError, describe
 from gpustream.fields import lookup, outside
 from gpustream.formats import text
 from gpustream.formats.text import sparkline
-from gpustream.profiling.cycles import Cycle, find_cycle
+from gpustream.profiling.cycles import CycleFinding, find_cycle
 from gpustream.profiling.grid import Array
 from gpustream.profiling.summary import cycle_values
 from gpustream.records import Record, Series, Value
@@ -85,7 +85,7 @@ class _Profile(NamedTuple):
     record: Record
     field: str
     trace: _Trace
-    cycle: Cycle
+    cycle: CycleFinding
 
 
 def show(history: HistoryQuery, chosen: str | None, plot: Path | None, as_json: bool) -> None:
@@ -94,7 +94,7 @@ def show(history: HistoryQuery, chosen: str | None, plot: Path | None, as_json: 
     if (
         chosen
         and lookup.value_type(chosen) not in (int, float)
-        and not outside.may_be_dcgms(chosen)
+        and not outside.may_be_dcgm_field(chosen)
     ):
         why = (
             "it is text, and a cycle can be found only in numbers"
@@ -167,7 +167,7 @@ def _profile_of(last: Record, traces: dict[str, _Trace], choices: tuple[str, ...
     return _Profile(last.with_values(values), name, trace, cycle)
 
 
-def _cycle_text(cycle: Cycle) -> str:
+def _cycle_text(cycle: CycleFinding) -> str:
     if cycle.period is None:
         return cycle.verdict.replace("_", " ")
     digits = 3 if cycle.period < 1000 else 6

@@ -16,11 +16,11 @@ import click
 
 from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError, describe
-from gpustream.faults.catalog import fault_info, is_mended_by_a_start
+from gpustream.faults.catalog import fault_info, is_resolved_by_start
 from gpustream.faults.kernel_log.forms import NotAKernelLog, refusal
-from gpustream.faults.kernel_log.journal import Damaged
+from gpustream.faults.kernel_log.journal import DamagedLog
 from gpustream.faults.kernel_log.parser import WHY_REFUSED
-from gpustream.faults.kernel_log.saved import Found, SavedLog
+from gpustream.faults.kernel_log.saved import FoundEvent, SavedLog
 from gpustream.faults.kernel_log.times import Calendar
 from gpustream.files import utf8_chunks
 from gpustream.formats import jsonl
@@ -30,7 +30,7 @@ from gpustream.wording import counted, printable
 MOST_ROWS = 100_000
 
 
-class Missing(NamedTuple):
+class LogContext(NamedTuple):
     """This holds the host, time zone, boot time and year to assume where the log has none."""
 
     host: str
@@ -43,8 +43,8 @@ class Missing(NamedTuple):
 class _FaultRow:
     """This row of a table counts the occurrences of one fault on one device."""
 
-    first: Found
-    last: Found
+    first: FoundEvent
+    last: FoundEvent
     count: int = 0
     is_over: bool = False
     """This is true if the fault was a failure to start, and the GPU or driver has started since."""
@@ -59,7 +59,7 @@ _Device = tuple[str, str, str]
 _Rows = dict[tuple[str, ...], _FaultRow]
 
 
-def show(path: Path, missing: Missing, user_lines: bool, as_json: bool) -> None:
+def show(path: Path, missing: LogContext, user_lines: bool, as_json: bool) -> None:
     """Print a log's faults as tables or as JSON events, and note on stderr what was left out.
 
     If the log turns out to be damaged, what was found so far is printed before the error is raised.
@@ -96,13 +96,13 @@ def show(path: Path, missing: Missing, user_lines: bool, as_json: bool) -> None:
         note(remark)
 
 
-def _checked_events(log: SavedLog, data: Iterable[bytes], name: str) -> Iterator[Found]:
+def _checked_events(log: SavedLog, data: Iterable[bytes], name: str) -> Iterator[FoundEvent]:
     """Yield the log's events. Then raise GpustreamError if the log could be hiding others."""
     try:
         yield from log.events(data)
     except NotAKernelLog as error:
         raise GpustreamError(refusal(name, error)) from None
-    except Damaged as error:
+    except DamagedLog as error:
         raise GpustreamError(f"{name} cannot be read to its end: {error}") from None
     if doubt := log.evidence.doubt():
         raise GpustreamError(refusal(name, doubt))
@@ -136,7 +136,7 @@ def _opened(path: Path) -> Iterator[tuple[io.BufferedReader, str]]:
         yield file, str(path)
 
 
-def _calendar(file: io.BufferedReader, missing: Missing) -> Calendar:
+def _calendar(file: io.BufferedReader, missing: LogContext) -> Calendar:
     """Return the calendar that completes the log's dates, from the flags and the file's age."""
     status, now = os.fstat(file.fileno()), time.time()
     # A file that was unpacked from an archive may claim to be from 1970 or 1980.
@@ -159,7 +159,7 @@ class _FaultTables:
         self._devices: dict[_Device, _Rows] = {}
         self._row_count = 0
 
-    def add(self, found: Found, tabulate: bool) -> None:
+    def add(self, found: FoundEvent, tabulate: bool) -> None:
         """Count an event, and if `tabulate` is set, add it to its device's table."""
         event = found.event
         self.events += 1
@@ -170,7 +170,7 @@ class _FaultTables:
         rows = self._devices.setdefault(event.series, {})
         if event.tags["event"] == "started":
             for (name, code, *_), row in rows.items():
-                row.is_over |= is_mended_by_a_start(name, code, event.tags["code"])
+                row.is_over |= is_resolved_by_start(name, code, event.tags["code"])
         kind = (event.tags.get(tag, "") for tag in ("event", "code", "severity"))
         key = *kind, str(event.values["action"]), str(event.values["message"])
         if key not in rows:
@@ -223,7 +223,7 @@ class _FaultTables:
             summary,
         ]
 
-    def _time_text(self, found: Found) -> str:
+    def _time_text(self, found: FoundEvent) -> str:
         """Return an event's date and time, or its time since the boot if the log has no dates."""
         seconds = found.event.time_us // 1_000_000
         if not found.is_dated:

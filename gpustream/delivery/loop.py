@@ -100,13 +100,13 @@ class Delivery:
         sink: Sink,
         queue: Queue,
         on_progress: Callable[[], None],
-        letters: DeadLetters | None,
+        dead_letters: DeadLetters | None,
         timings: Timings,
     ) -> None:
         self.name, self.queue = str(sink.options.name), queue
         self.health = SinkHealth(self.name, queue, timings)
         self._timings = timings
-        self.letters = letters
+        self.dead_letters = dead_letters
         self._sink = sink
         self._on_progress = on_progress
         self._limit = sink.most_at_once or sys.maxsize
@@ -114,7 +114,7 @@ class Delivery:
         self._out_of_turn = OutOfTurn(queue)
         self._next_out_of_turn: Record | None = None
         """If this is set, the next call writes this record out of turn."""
-        self._caller = SinkCaller(sink, queue, self.health, letters, timings)
+        self._caller = SinkCaller(sink, queue, self.health, dead_letters, timings)
         self._gather_seconds = sink.options.flush_interval * _GATHERING_SHARE
         self._running = anyio.CancelScope()
         self._pause = anyio.CancelScope()
@@ -135,9 +135,9 @@ class Delivery:
         """React to newly queued records. If `may_drop` is true, first drop what does not fit."""
         if may_drop and self.queue.drop_overflow():
             self.health.note_drops()
-        self.look_again()
+        self.wake_if_due()
 
-    def look_again(self) -> None:
+    def wake_if_due(self) -> None:
         """Wake the task if its next call is due at another time, or a new alert needs the sink."""
         if self._next_due() != self._waiting_until:
             self._changed.notify()
@@ -146,7 +146,7 @@ class Delivery:
     def flush(self) -> None:
         """Write what is queued now, without waiting for a fuller batch."""
         self.queue.flushed_at = anyio.current_time()
-        self.look_again()
+        self.wake_if_due()
 
     def hurry(self, waits_until_empty: bool) -> None:
         """Write the queued records without delay, because the run is ending and no more will come.
@@ -413,7 +413,7 @@ class Delivery:
             await self._caller.keep_dead_letters([entry.record])
             self._finish_set_aside(entry, is_written=False)
             why = f"it failed {entry.failures} times, and others did not: {describe(error)}"
-            self.health.note_rejection(why, self.letters and self.letters.path)
+            self.health.note_rejection(why, self.dead_letters and self.dead_letters.path)
 
     def _finish_set_aside(self, entry: SetAsideRecord, is_written: bool) -> None:
         """Remove a set-aside record from the queue, and count it as written or as rejected."""
@@ -446,7 +446,7 @@ class Delivery:
         self.health.note_success(lane)
         self.health.is_rejecting = is_all_rejected
         if rejected.records:
-            self.health.note_rejection(rejected.why, self.letters and self.letters.path)
+            self.health.note_rejection(rejected.why, self.dead_letters and self.dead_letters.path)
         self._out_of_turn.note_server_works()
         for search in self._searches.values():
             search.is_suspect_at_fault = bool(search.suspect)

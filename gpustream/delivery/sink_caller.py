@@ -47,14 +47,19 @@ class SinkCaller:
         sink: Sink,
         queue: Queue,
         health: SinkHealth,
-        letters: DeadLetters | None,
+        dead_letters: DeadLetters | None,
         timings: Timings,
     ) -> None:
         self._timings = timings
         self.pacing = Pacing(queue, sink.options.timeout, may_grow=sink.is_remote)
         self.seconds = 0.0
         """This is how long the last call took."""
-        self._sink, self._queue, self._health, self._letters = sink, queue, health, letters
+        self._sink, self._queue, self._health, self._dead_letters = (
+            sink,
+            queue,
+            health,
+            dead_letters,
+        )
         self._interruptible: tuple[anyio.CancelScope, float] | None = None
         """This is set while a new alert may cancel the current call. It holds the call's cancel
         scope and the last alert commit before the call."""
@@ -115,8 +120,8 @@ class SinkCaller:
                 self._queue.announced += 1
             if is_firing(record) and is_fault_of_node(record):
                 self._health.last_lost_alert = record
-        if records and self._letters:
-            self._queue.counts.deleted += await self._letters.keep(records)
+        if records and self._dead_letters:
+            self._queue.counts.deleted += await self._dead_letters.keep(records)
 
     async def close(self) -> None:
         """Close the sink, even while being cancelled. A failure is only logged."""

@@ -69,7 +69,7 @@ class SinkHealth:
             return "it takes records more slowly than they come, so its queue keeps growing"
         return None
 
-    def look_at_backlog(self) -> None:
+    def check_backlog(self) -> None:
         """Check whether the queue keeps growing, so that `problem` can report a slow sink.
 
         Call this about once a second.

@@ -49,7 +49,7 @@ _NEWER_FIELDS = {
 class Cause(NamedTuple):
     """This says why a rule is blind, and what would fix that. It fills in a `BlindRule`."""
 
-    kind: Literal["mendable", "no_such_part", "other_vendor"]
+    kind: Literal["fixable", "no_such_part", "other_vendor"]
     why: str
     remedy: str | None = None
     field: str | None = None
@@ -88,9 +88,9 @@ async def kernel_log_problem(path: Path) -> Cause | None:
         elif not stat.S_ISFIFO(mode):  # Opening a pipe could take lines from a running agent.
             with contextlib.closing(Tail(path, None, "end")) as text_log:
                 if doubt := text_log.doubt():
-                    return Cause("mendable", doubt, _NAME_A_LOG)
+                    return Cause("fixable", doubt, _NAME_A_LOG)
     except GpustreamError as refusal:
-        return Cause("mendable", str(refusal), _NAME_A_LOG)
+        return Cause("fixable", str(refusal), _NAME_A_LOG)
     except OSError as error:
         if isinstance(error, PermissionError) and path.parent == Path("/dev"):
             remedy = "run as root or with CAP_SYSLOG (in a container, --cap-add SYSLOG)"
@@ -101,7 +101,7 @@ async def kernel_log_problem(path: Path) -> Cause | None:
                 "give a container --device /dev/kmsg --cap-add SYSLOG, or set the `path` of the "
                 "source `kernel_log` to a text log, and name it here with --kernel-log"
             )
-        return Cause("mendable", f"the kernel log cannot be read ({describe(error)})", remedy)
+        return Cause("fixable", f"the kernel log cannot be read ({describe(error)})", remedy)
     return None
 
 
@@ -144,8 +144,8 @@ def _cause_for_library_events(status: str | None) -> Cause | None:
         return Cause("no_such_part", "the driver reports no events for this board")
     if status == "denied":
         remedy = "run as root, or as a user in the groups video and render"
-        return Cause("mendable", "the driver denies this user its events", remedy)
-    return Cause("mendable", "listening to the driver's events fails", _REPORT_IT)
+        return Cause("fixable", "the driver denies this user its events", remedy)
+    return Cause("fixable", "listening to the driver's events fails", _REPORT_IT)
 
 
 def _causes_for_fields(rule: Rule, driver: str, gpu: GpuFacts) -> list[Cause]:
@@ -157,7 +157,7 @@ def _causes_for_fields(rule: Rule, driver: str, gpu: GpuFacts) -> list[Cause]:
     names = [name for name in fields.values() if name in CATALOG and name != "up"]
     causes = [cause for name in names if (cause := _cause_for_field(name, driver, gpu))]
     # Fixing one field would not help if the board lacks another, so that cause alone is reported.
-    unfixable = [cause for cause in causes if cause.kind != "mendable"]
+    unfixable = [cause for cause in causes if cause.kind != "fixable"]
     return unfixable[:1] or causes
 
 
@@ -168,10 +168,10 @@ def _causes_for_any_field(rule: DiagnosisRule, driver: str, gpu: GpuFacts) -> li
     """
     names = [name for name in rule.any_of if name in SETS["default"]]
     causes = [cause for name in names if (cause := _cause_for_field(name, driver, gpu))]
-    mendable = [cause for cause in causes if cause.kind == "mendable"]
+    fixable = [cause for cause in causes if cause.kind == "fixable"]
     if len(causes) < len(names):
-        return [cause._replace(is_partial=True) for cause in mendable]
-    return mendable or [cause for cause in causes if cause.kind == "no_such_part"][:1] or causes[:1]
+        return [cause._replace(is_partial=True) for cause in fixable]
+    return fixable or [cause for cause in causes if cause.kind == "no_such_part"][:1] or causes[:1]
 
 
 def _cause_for_field(name: str, driver: str, gpu: GpuFacts) -> Cause | None:
@@ -187,30 +187,30 @@ def _why_no_value(name: str, driver: str, gpu: GpuFacts) -> Cause:
     if name not in driver_class(driver).fields:
         return _OTHER_VENDOR
     if name in gpu.misread:
-        return Cause("mendable", "gpustream misses a value that the tool has", _REPORT_IT)
+        return Cause("fixable", "gpustream misses a value that the tool has", _REPORT_IT)
     if status == "denied":
         remedy = "run as root"
         if gpu.has_mig:
             remedy += "; a container needs CAP_SYS_ADMIN and NVIDIA_MIG_MONITOR_DEVICES=all"
-        return Cause("mendable", "the driver denies this user a value", remedy)
+        return Cause("fixable", "the driver denies this user a value", remedy)
     if status == "needs_reset":
-        return Cause("mendable", "the driver refuses a value until a reset", "reset the GPU")
+        return Cause("fixable", "the driver refuses a value until a reset", "reset the GPU")
     if status is None and gpu.is_asleep:
-        return Cause("mendable", "the GPU is asleep", "run doctor again while a program uses it")
+        return Cause("fixable", "the GPU is asleep", "run doctor again while a program uses it")
     if status is None:  # The driver withholds what it cannot trust, such as an MI100's energy.
         return Cause("no_such_part", "this board gave no usable value")
     if status != "unsupported":
-        return Cause("mendable", "a call into the driver fails", _REPORT_IT)
+        return Cause("fixable", "a call into the driver fails", _REPORT_IT)
     if gpu.is_ecc_off and name.startswith(_NEEDING_ECC):
-        return Cause("mendable", "ECC is turned off", "run `nvidia-smi -e 1`, and reboot")
+        return Cause("fixable", "ECC is turned off", "run `nvidia-smi -e 1`, and reboot")
     if gpu.has_mig and name.startswith(_OF_NVLINKS):
         return Cause("no_such_part", "MIG is on, so the GPU uses no NVLink")
     if gpu.has_mig and name.startswith(_HIDDEN_BY_MIG):
         remedy = "turn MIG off where it is not needed, with `nvidia-smi -mig 0`"
-        return Cause("mendable", "MIG is on, and the driver then hides a value", remedy)
+        return Cause("fixable", "MIG is on, and the driver then hides a value", remedy)
     major = gpu.driver_version.partition(".")[0]
     needed, older_field = _NEWER_FIELDS.get(name, (0, ""))
     if major.isdecimal() and int(major) < needed and gpu.statuses.get(older_field) == "ok":
         why = f"driver {gpu.driver_version} is too old"
-        return Cause("mendable", why, f"install driver {needed} or later")
+        return Cause("fixable", why, f"install driver {needed} or later")
     return Cause("no_such_part", "this board does not report the value")

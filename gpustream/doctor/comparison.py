@@ -106,7 +106,7 @@ class Comparer:
         for tool_gpu in gpus:
             if not (gpu := self._match(tool_gpu)):
                 continue
-            statuses = self._survey.engine.notices.statuses[gpu["id"]]
+            statuses = self._survey.engine.status_log.statuses[gpu["id"]]
             is_partitioned = self._survey.latest(gpu, "partitions") not in (None, 1)
             for key, value in tool_gpu.values.items():
                 place = gpu["id"], key

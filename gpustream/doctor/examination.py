@@ -91,7 +91,7 @@ class Examination:
         comparer = Comparer(survey, _TOOLS[engine.driver](self._settings.tool_seconds, only))
         tool = await comparer.compare()
         survey.stop()
-        statuses = engine.notices.statuses
+        statuses = engine.status_log.statuses
         misses = [compared for compared in tool.disagreements() if not compared.gpustream]
         facts = [
             GpuFacts(
@@ -140,7 +140,7 @@ def verdict(drivers: list[DriverReport], broken: list[str]) -> tuple[Any, str]:
         statuses.add("partly_compared" if "agrees" in statuses else "not_compared")
         sentences.append(f"The GPUs of {name}, if there are any, were not checked.")
     entries = (entry for driver in drivers for entry in driver.blind_rules)
-    blind = {entry.rule for entry in entries if entry.kind == "mendable"}
+    blind = {entry.rule for entry in entries if entry.kind == "fixable"}
     if blind:
         sentences.append(f"{counted(len(blind), 'blind rule')} can be fixed.")
     if len(statuses) > 1:

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from gpustream.doctor.privacy import IDENTIFYING
-from gpustream.doctor.raw_calls import Describer, buffers_of
+from gpustream.doctor.raw_calls import CallDescriber, buffers_of
 from gpustream.drivers import pci
 from gpustream.drivers.poller import HUNG_SECONDS
 from gpustream.drivers.protocol import Driver, driver_class
@@ -49,7 +49,7 @@ class _Tracer:
         self._output = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)
         self._fatal_calls = fatal_calls
-        self._describer = Describer()
+        self._describer = CallDescriber()
         self._lock = threading.RLock()
         self._numbers = itertools.count()
 

@@ -33,7 +33,7 @@ _INCIDENTAL = {
 }
 
 
-class Describer:
+class CallDescriber:
     """This describes calls as plain data, with stable names for handles and with no identifiers."""
 
     def __init__(self) -> None:

@@ -76,7 +76,7 @@ class BlindRule(Struct):
 
     rule: str
     gpus: list[str]
-    kind: Literal["mendable", "no_such_part", "other_vendor"]
+    kind: Literal["fixable", "no_such_part", "other_vendor"]
     why: str
     remedy: str | None
     field: str | None

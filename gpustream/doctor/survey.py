@@ -52,7 +52,7 @@ class Survey:
             for name, value in record.values.items():
                 of_gpu[_part(tags), name].append(value)
         self._read_seconds.append(read_seconds)
-        self._problems |= self.engine.notices.problems
+        self._problems |= self.engine.status_log.problems
 
     def kept(self) -> int:
         """Return 0, because a survey has no records waiting to be taken."""
@@ -71,14 +71,14 @@ class Survey:
 
     def is_up(self, gpu: Tags) -> bool:
         """Return whether the GPU has answered a poll and is not down now."""
-        return self._polls[gpu["id"]] > 0 and gpu["id"] not in self.engine.notices.problems
+        return self._polls[gpu["id"]] > 0 and gpu["id"] not in self.engine.status_log.problems
 
     def problem_of(self, gpu: Tags) -> str | None:
         """Return why the GPU is down or was down, or None if it has been up throughout."""
         problem = self._problems.get(gpu["id"])
         if self.is_up(gpu):
             return problem and f"it was down for a while: {problem}"
-        return self.engine.notices.problems.get(gpu["id"], "it never answered")
+        return self.engine.status_log.problems.get(gpu["id"], "it never answered")
 
     def latest(self, gpu: Tags, field: str) -> Value | None:
         """Return the latest reading of one of the GPU's fields, or None if there is none."""
@@ -113,7 +113,7 @@ class Survey:
         watch = WatchRequest(None, ALL_FIELDS, LEAST_PROFILING_INTERVAL, events=True)
         self.engine.subscribe(self, [watch])
         await self.wait_for_polls(2)
-        statuses, wanted = self.engine.notices.statuses, {*ALL_FIELDS, "events"} - {"up"}
+        statuses, wanted = self.engine.status_log.statuses, {*ALL_FIELDS, "events"} - {"up"}
         await _until(
             lambda: all(wanted <= statuses[gpu["id"]].keys() for gpu in self.gpus_up()),
             _SETTLING_SECONDS,
@@ -131,7 +131,7 @@ class Survey:
 
     def stop(self) -> None:
         """End the polls."""
-        self._problems |= self.engine.notices.problems
+        self._problems |= self.engine.status_log.problems
         self.engine.subscribe(self, [])
 
 

@@ -26,7 +26,7 @@ class DeviceCache:
         self.intervals: Mapping[str, float] = {}
         """This maps each watched field to the seconds between its polls."""
         self.cached_answers: dict[Call, tuple[float, Any]] = {}
-        self.errands: dict[Call, _BackgroundCall] = {}
+        self.background_calls: dict[Call, _BackgroundCall] = {}
         self._totals: dict[tuple[str, int], tuple[float, int]] = {}
 
     def is_recent(self, field: str, then: float) -> bool:
@@ -51,7 +51,7 @@ class DeviceCache:
 
     def cancel_background_calls(self) -> None:
         """Cancel the background calls, before the library is shut down."""
-        for background_call in list(self.errands.values()):
+        for background_call in list(self.background_calls.values()):
             background_call.finish()
 
 
@@ -79,14 +79,14 @@ def in_background(call: Call, lead: float, *fields: str) -> Call:
     """
 
     def collect(device: DeviceCache) -> Any:
-        if call not in device.errands:
-            device.errands[call] = _BackgroundCall(lambda: call(device), bool(fields))
+        if call not in device.background_calls:
+            device.background_calls[call] = _BackgroundCall(lambda: call(device), bool(fields))
         interval = min((device.intervals[f] for f in fields if f in device.intervals), default=0)
         # A watch that shares a faster watch's polls can be polled early, by up to half of the
         # faster interval.
         fastest = min(device.intervals.values(), default=0)
         early = lead + (fastest / 2 if fastest < interval else 0)
-        return device.errands[call].collect(max(0, interval - early), interval + 2 * early)
+        return device.background_calls[call].collect(max(0, interval - early), interval + 2 * early)
 
     return collect
 

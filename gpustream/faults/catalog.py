@@ -64,7 +64,7 @@ def fault_info(event: str, code: str) -> FaultInfo:
     return table().get(event, {}).get(code, UNKNOWN)
 
 
-def is_mended_by_a_start(event: str, code: str, started: str) -> bool:
+def is_resolved_by_start(event: str, code: str, started: str) -> bool:
     """Return whether a successful start resolves the fault that has this event name and code.
 
     `started` says what has started, `gpu` or `driver`. It is the code of a `started` event.
@@ -78,7 +78,7 @@ def is_mended_by_a_start(event: str, code: str, started: str) -> bool:
     return event in ("driver_mismatch", "driver_error", "init_failed") and not is_lasting
 
 
-def as_stated(known: FaultInfo, word: str) -> FaultInfo:
+def apply_fatal_flag(known: FaultInfo, word: str) -> FaultInfo:
     """Return a fault's meaning, corrected by the word Fatal or Nonfatal in the driver's report."""
     if word != "Fatal":
         return known._replace(severity="warning", action="none")

@@ -23,7 +23,7 @@ class DriverEventBuffer:
         waited = self._waiting[0][0] if self._waiting else math.inf
         return min(waited, self._bursts.due() or math.inf)
 
-    def sift(self, records: list[Record], now: float) -> list[Record]:
+    def add_records(self, records: list[Record], now: float) -> list[Record]:
         """Hold the events among `records`. Return the events that are now due, and then the
         samples.
         """

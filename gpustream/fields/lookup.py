@@ -52,7 +52,7 @@ def canonical(name: str) -> str:
     """Return gpustream's spelling of a field's name. An unknown name is returned unchanged."""
     if found := find(name):
         return found[0].name
-    is_known = value_type(name.lower()) or outside.may_be_dcgms(name)
+    is_known = value_type(name.lower()) or outside.may_be_dcgm_field(name)
     return name.lower() if is_known else name
 
 
@@ -76,18 +76,18 @@ def expand(
             chosen["up"] = None
         elif (
             find_dcgm_field
-            and outside.may_be_dcgms(name)
+            and outside.may_be_dcgm_field(name)
             and (dcgm_name := find_dcgm_field(folded))
         ):
             chosen[dcgm_name] = None
-        elif find_dcgm_field and outside.may_be_dcgms(name):
+        elif find_dcgm_field and outside.may_be_dcgm_field(name):
             raise UnknownName(f"unknown field {name!r}; this version of DCGM does not have it")
         else:
             raise UnknownName(f"unknown field {name!r}; {suggestion(name)}")
     return tuple(chosen)
 
 
-def require_pace(fields: Iterable[str], interval: float, drivers: Iterable[str]) -> None:
+def check_interval(fields: Iterable[str], interval: float, drivers: Iterable[str]) -> None:
     """Raise ValueError if the hardware cannot supply one of these fields at this interval."""
     if set(drivers) == {"amdsmi"}:  # amdsmi has no profiling fields.
         return
@@ -105,7 +105,7 @@ def suggestion(name: str) -> str:
         return f"gpustream gives it as the event `{event}`"
     if why := outside.why_left_out(name):
         return f"gpustream leaves it out: {why}"
-    if outside.may_be_dcgms(name):
+    if outside.may_be_dcgm_field(name):
         if meant := misspelt_dcgm_name(name):
             return f"did you mean {meant!r}?"
         found = equivalents.find(name)

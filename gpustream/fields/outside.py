@@ -50,7 +50,7 @@ def why_left_out(name: str) -> str | None:
     return next((why for names, why in _LEFT_OUT.items() if re.fullmatch(names, name)), None)
 
 
-def may_be_dcgms(name: str) -> bool:
+def may_be_dcgm_field(name: str) -> bool:
     """Return whether a name or id has the form of a DCGM field.
 
     Only a host engine can tell whether such a field exists.

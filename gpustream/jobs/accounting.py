@@ -70,7 +70,7 @@ class HostAccounting:
     """This holds one host's open jobs and its devices' meters."""
 
     def __init__(self, idle_below: float) -> None:
-        self.pages = SavedAccounting()
+        self.saved = SavedAccounting()
         self.processes = ProcessUsage()
         self._idle_below = idle_below
         self._recent: deque[Job] = deque(maxlen=_MOST_RECENT)
@@ -88,11 +88,11 @@ class HostAccounting:
         """This maps each GPU's id to the open jobs' holdings on that GPU and on its slices."""
         self._fractions: dict[str, dict[str, float]] = {}
         """For each GPU that has slices, this gives the fraction of the GPU that each slice is."""
-        self.review()
+        self.rebuild_indexes()
 
     def add(self, job: Job) -> None:
         """Add a job that has just started. It has no devices yet."""
-        self.pages.jobs.append(job)
+        self.saved.jobs.append(job)
         self.running[job.id] = job
         self._by_id.setdefault(job.id, []).append(job)
 
@@ -110,7 +110,7 @@ class HostAccounting:
         self._paused = [job for job in self._paused if job.resumable_us]
         return self._paused
 
-    def give(self, job: Job, names: list[str], time_us: int) -> bool:
+    def assign_devices(self, job: Job, names: list[str], time_us: int) -> bool:
         """Give a job the named devices, and return whether it now holds more than before.
 
         A name that matches no known device is kept, since that device's first sample may yet come.
@@ -120,14 +120,14 @@ class HostAccounting:
                 job.wanted[name] = time_us
                 job.is_checked = False
         count = len(job.holdings)
-        for meter in self.pages.meters.values():
+        for meter in self.saved.meters.values():
             self._match(job, meter)
         return len(job.holdings) > count
 
     def unknown_devices(self, job: Job) -> list[str]:
         """Return the job's device names that match no device which has given a sample."""
         known = [holding.tags for holding in job.holdings]
-        known += (meter.tags for meter in self.pages.meters.values())
+        known += (meter.tags for meter in self.saved.meters.values())
         return [name for name in job.wanted if not any(names_device(name, t) for t in known)]
 
     def jobs_sharing_devices(self, job: Job) -> list[Job]:
@@ -154,11 +154,11 @@ class HostAccounting:
         for holding in job.holdings:
             sharers = (other for _, other in self._claims[holding.gpu] if other.id == holding.id)
             holding.counted_us = max(other.counted_us for other in sharers)
-        self.review()
+        self.rebuild_indexes()
 
     def sampled_us(self) -> int:
         """Return the time of the host's latest sample, or -1 if there has been none."""
-        return max((meter.sampled_us for meter in self.pages.meters.values()), default=-1)
+        return max((meter.sampled_us for meter in self.saved.meters.values()), default=-1)
 
     def reached_us(self, job: Job) -> int:
         """Return the time up to which the job has been charged."""
@@ -170,9 +170,9 @@ class HostAccounting:
             return False
         return all(meter.has_reached(job.stop_us) for meter in self._meters_of(job))
 
-    def patience_us(self, job: Job) -> int:
+    def sample_timeout_us(self, job: Job) -> int:
         """Return how long to wait for the next samples of the job's devices."""
-        return max((meter.patience_us for meter in self._meters_of(job)), default=2_000_000)
+        return max((meter.sample_timeout_us for meter in self._meters_of(job)), default=2_000_000)
 
     def close(self, job: Job) -> JobReport:
         """Remove a stopped job from the open jobs, and return its final report."""
@@ -180,7 +180,7 @@ class HostAccounting:
         for gpu in {holding.gpu for holding in job.holdings if holding.counted_us < job.stop_us}:
             self._count_time(gpu, job.stop_us)
         report = self.report(job, job.stop_us, is_final=True)
-        self.pages.jobs = [other for other in self.pages.jobs if other is not job]
+        self.saved.jobs = [other for other in self.saved.jobs if other is not job]
         self.stopped = [other for other in self.stopped if other is not job]
         self.aliases.pop(job.alias, None)
         job.resumable_us = None
@@ -213,7 +213,7 @@ class HostAccounting:
         moment.
         """
         holdings, until_us = job.holdings, self.reached_us(job)
-        if not is_final and time_us - until_us > self.patience_us(job):
+        if not is_final and time_us - until_us > self.sample_timeout_us(job):
             until_us = min(time_us, job.stop_us or time_us)
             # The unsampled time is added to copies, since late samples may still cover it.
             holdings = [copy.copy(holding) for holding in holdings]
@@ -250,11 +250,11 @@ class HostAccounting:
     def read(self, sample: Record) -> None:
         """Charge a sample of a GPU or a slice to the jobs that held the device."""
         tags, now = sample.tags, sample.time_us
-        if not (meter := self.pages.meters.get(tags["id"])):
-            meter = self.pages.meters[tags["id"]] = Meter(tags)
-            for job in self.pages.jobs:
+        if not (meter := self.saved.meters.get(tags["id"])):
+            meter = self.saved.meters[tags["id"]] = Meter(tags)
+            for job in self.saved.jobs:
                 self._match(job, meter)
-            self.review()
+            self.rebuild_indexes()
         if now <= meter.sampled_us:
             return
         if any(meter.sampled_us < break_us <= now for break_us in self.breaks):
@@ -277,7 +277,7 @@ class HostAccounting:
         """
         tags, values = record.tags, record.values
         device = tags["id"] if tags["entity"] in ("gpu", *SLICES) else tags.get("parent", "")
-        gpu = meter.gpu if (meter := self.pages.meters.get(device)) else device
+        gpu = meter.gpu if (meter := self.saved.meters.get(device)) else device
         claims = self._claims.get(gpu, [])
         if record.kind != "sample":
             claims = claims + [(j, h) for j in self._recent for h in j.holdings if h.gpu == gpu]
@@ -293,24 +293,24 @@ class HostAccounting:
 
     def shift(self, step_us: int) -> None:
         """Move every stored time by the amount that the clock was set."""
-        for job in (*self.pages.jobs, *self._recent):
+        for job in (*self.saved.jobs, *self._recent):
             job.shift(step_us)
-        for meter in self.pages.meters.values():
+        for meter in self.saved.meters.values():
             meter.shift(step_us)
         self.breaks.clear()
 
-    def tidy(self, time_us: int) -> None:
+    def forget_stale(self, time_us: int) -> None:
         """Forget the devices that no longer give samples and that no job holds.
 
         A GPU is forgotten after ten minutes. A slice is forgotten as soon as its sample is overdue,
         provided that its GPU has given a later one, which shows that the slice was removed.
         """
-        meters = self.pages.meters
+        meters = self.saved.meters
         gone = [
             name
             for name, meter in meters.items()
             if time_us - meter.sampled_us
-            > (_FORGET_GPU_AFTER_US if meter.gpu == name else meter.patience_us)
+            > (_FORGET_GPU_AFTER_US if meter.gpu == name else meter.sample_timeout_us)
             if not any(
                 name in (holding.id, holding.gpu) for _, holding in self._claims.get(meter.gpu, ())
             )
@@ -319,11 +319,11 @@ class HostAccounting:
         for name in gone:
             del meters[name]
         if gone:
-            self.review()
+            self.rebuild_indexes()
 
-    def review(self) -> None:
+    def rebuild_indexes(self) -> None:
         """Build the indexes again, after the jobs were replaced or the devices have changed."""
-        jobs = self.pages.jobs
+        jobs = self.saved.jobs
         self.running = {job.id: job for job in jobs if job.stop_us is None}
         self.stopped = [job for job in jobs if job.stop_us is not None]
         self._paused = [job for job in self.stopped if job.resumable_us]
@@ -332,10 +332,10 @@ class HostAccounting:
             self._by_id.setdefault(job.id, []).append(job)
         self.aliases = {job.alias: job.id for job in jobs if job.alias}
         claims, slices = defaultdict(list), defaultdict(list)
-        for job in self.pages.jobs:
+        for job in self.saved.jobs:
             for holding in job.holdings:
                 claims[holding.gpu].append((job, holding))
-        for name, meter in self.pages.meters.items():
+        for name, meter in self.saved.meters.items():
             if name != meter.gpu:
                 slices[meter.gpu].append(meter)
         self._claims = dict(claims)
@@ -357,7 +357,7 @@ class HostAccounting:
         if (since_us := min(times)) < meter.sampled_us:
             # The job's start arrived late. Usage that was already charged to other jobs is not
             # moved.
-            others = (j for j in (*self.pages.jobs, *self._recent) if j is not job)
+            others = (j for j in (*self.saved.jobs, *self._recent) if j is not job)
             overlapping = (h for j in others for h in j.holdings if h.gpu == meter.gpu)
             is_whole = tags["id"] == meter.gpu
             taken = [h.counted_us for h in overlapping if is_whole or h.id in (tags["id"], h.gpu)]
@@ -370,7 +370,7 @@ class HostAccounting:
     def _meters_of(self, job: Job) -> list[Meter]:
         """Return the meters of the job's devices, and of the GPUs that its slices are on."""
         names = {name for holding in job.holdings for name in (holding.id, holding.gpu)}
-        return [meter for name in names if (meter := self.pages.meters.get(name))]
+        return [meter for name in names if (meter := self.saved.meters.get(name))]
 
     def _shares(self, gpu: str, since_us: int | None, until_us: int) -> list[Share]:
         """Divide a span of a GPU's time among the holdings on it."""

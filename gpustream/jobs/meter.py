@@ -64,7 +64,7 @@ class Meter(msgspec.Struct, omit_defaults=True):
         return self.tags.get("parent") or self.tags["id"]
 
     @property
-    def patience_us(self) -> int:
+    def sample_timeout_us(self) -> int:
         """This is how long to wait for the device's next sample before it is overdue."""
         return 3 * max(self.gaps.values(), default=0) + 2_000_000
 
@@ -106,7 +106,7 @@ class Meter(msgspec.Struct, omit_defaults=True):
     def has_reached(self, time_us: int) -> bool:
         """Return whether every quantity that is still being sampled has been read up to this
         time."""
-        since_us = time_us - self.patience_us
+        since_us = time_us - self.sample_timeout_us
         return self.sampled_us >= time_us and not any(
             since_us < then_us < time_us for then_us, _ in self.last.values()
         )

@@ -24,7 +24,7 @@ class ProcessUsage:
             life_us = max(2 * (now - known[0].time_us), _LEAST_LIFE_US) if known else _FIRST_LIFE_US
             self._latest[sample.tags["id"]] = sample, now + life_us
 
-    def tidy(self, time_us: int) -> None:
+    def forget_stale(self, time_us: int) -> None:
         """Forget the processes whose last samples went stale more than ten seconds ago.
 
         They are kept that long because a fault that names a process can be logged after its exit.

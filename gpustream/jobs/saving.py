@@ -55,15 +55,15 @@ class SavedJobs:
         if self._snapshot:
             self._changed[id(job)] = job
 
-    def outdate(self) -> None:
+    def discard_snapshot(self) -> None:
         """Discard the cached snapshot, because any job or device may have changed."""
         if self._snapshot:
             self._snapshot, self._changed = None, {}
 
-    def whole(self) -> dict[str, Any]:
+    def snapshot(self) -> dict[str, Any]:
         """Return the snapshot of the jobs and their rules, encoding it only if none is cached."""
         if not self._snapshot:
-            by_host = {host: accounting.pages for host, accounting in self._accounting.items()}
+            by_host = {host: accounting.saved for host, accounting in self._accounting.items()}
             hosts = msgspec.json.encode(by_host)
             self._checksum = zlib.crc32(hosts)
             jobs = {"v": _VERSION, "hosts": msgspec.Raw(hosts), "checksum": self._checksum}
@@ -94,9 +94,9 @@ class SavedJobs:
             for meter in restored.meters.values():
                 meter.interrupt()
             accounting = self._accounting[host]
-            accounting.pages.meters = restored.meters | accounting.pages.meters
+            accounting.saved.meters = restored.meters | accounting.saved.meters
             _adopt(accounting, restored.jobs)
-        self.outdate()
+        self.discard_snapshot()
 
     def restore_slots(self, items: list[Any]) -> list[Any]:
         """Apply the saved changes among `items`, and return the other items. Call `restore`
@@ -107,20 +107,20 @@ class SavedJobs:
                 for host in {job.tags["host"] for job in changes.changed}:
                     jobs = [job for job in changes.changed if job.tags["host"] == host]
                     _adopt(self._accounting[host], jobs)
-        self.outdate()
+        self.discard_snapshot()
         return [item for item in items if "amends" not in item]
 
 
 def _adopt(accounting: HostAccounting, jobs: list[Job]) -> None:
     """Put saved jobs in a host's accounting, in place of any older copies of them."""
-    known = {(job.id, job.start_us): job for job in (*accounting.pages.jobs, *jobs)}
-    accounting.pages.jobs = sorted(known.values(), key=lambda job: job.since_us)
+    known = {(job.id, job.start_us): job for job in (*accounting.saved.jobs, *jobs)}
+    accounting.saved.jobs = sorted(known.values(), key=lambda job: job.since_us)
     for job in jobs:
         job.awaited_us, job.has_news = None, True
-    accounting.review()
+    accounting.rebuild_indexes()
     # If the disk was unreadable at the start, a saved job may have started again since. Only the
     # later of the two goes on running.
-    for job in accounting.pages.jobs:
+    for job in accounting.saved.jobs:
         if job.stop_us is None and accounting.running[job.id] is not job:
             accounting.stop(job, 0, "replaced")
-    accounting.review()
+    accounting.rebuild_indexes()

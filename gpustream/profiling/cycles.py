@@ -40,7 +40,7 @@ _NOISE_MODELS = np.array(
 )
 
 
-class Cycle(NamedTuple):
+class CycleFinding(NamedTuple):
     """This is the result of a search for a cycle. Only `cyclic` has a period and a strength."""
 
     verdict: Literal["cyclic", "no_cycle", "too_little_data"]
@@ -50,11 +50,11 @@ class Cycle(NamedTuple):
     """This says how closely the series resembles itself one period later, from 0 to 1."""
 
 
-def find_cycle(times: Sequence[float] | Array, values: Sequence[float] | Array) -> Cycle:
+def find_cycle(times: Sequence[float] | Array, values: Sequence[float] | Array) -> CycleFinding:
     """Return whether these values repeat, and with what period. The times must be increasing."""
     grid = on_a_grid(np.asarray(times, float), np.asarray(values, float), LEAST_SAMPLES)
     if grid is None:
-        return Cycle("too_little_data")
+        return CycleFinding("too_little_data")
     residual = _without_trend(grid)
     # Variation within the sensor's resolution is no cycle. If the values drift, the limit is
     # higher, because rounding turns a slow drift into a sawtooth that is one step high.
@@ -63,7 +63,7 @@ def find_cycle(times: Sequence[float] | Array, values: Sequence[float] | Array) 
         math.sqrt(residual @ residual / grid.known.sum())
         < (1.0 if drifts else 0.35) * grid.resolution
     ):
-        return Cycle("no_cycle")
+        return CycleFinding("no_cycle")
     correlation = _autocorrelation(residual, grid.known)
     count = grid.known.sum()
     lag = _repeating_lag(correlation, len(residual), count) or _sinusoid_period(
@@ -74,8 +74,8 @@ def find_cycle(times: Sequence[float] | Array, values: Sequence[float] | Array) 
         lag = _repeating_lag(correlation, len(residual), count)
     # A few bursts can fit a sinusoid by chance, but the series then hardly resembles itself.
     if not lag or (strength := _peak_near(correlation, lag, 0.1)) < 0.2:
-        return Cycle("no_cycle")
-    return Cycle("cyclic", float(lag * grid.step), min(strength, 1.0))
+        return CycleFinding("no_cycle")
+    return CycleFinding("cyclic", float(lag * grid.step), min(strength, 1.0))
 
 
 def _without_trend(grid: Grid) -> Array:

@@ -1,10 +1,10 @@
 """Turns the result of a search for a cycle into the values of a record."""
 
-from gpustream.profiling.cycles import Cycle
+from gpustream.profiling.cycles import CycleFinding
 from gpustream.records import Value
 
 
-def cycle_values(cycle: Cycle, peak: float) -> dict[str, Value]:
+def cycle_values(cycle: CycleFinding, peak: float) -> dict[str, Value]:
     """Return the values that describe a cycle, and the field's peak.
 
     With too little data it is unknown whether there is a cycle, so `cyclic` is left out.

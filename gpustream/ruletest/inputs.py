@@ -12,7 +12,7 @@ from gpustream.events import BOOT, CLEAR, JOB_START, JOB_STOP
 from gpustream.faults.catalog import FaultInfo, fault_event
 from gpustream.faults.kernel_log.saved import SavedLog
 from gpustream.faults.kernel_log.times import Calendar
-from gpustream.files import chunks
+from gpustream.files import utf8_chunks
 from gpustream.jobs.job_events import job_start, job_stop, job_tags
 from gpustream.recordings.reader import Recording
 from gpustream.recordings.table import Hints
@@ -32,7 +32,7 @@ def records(case: Case, host: str, fields: set[str] | None) -> Iterator[Record]:
     any other field raises GpustreamError, so that no test passes on data that the agent would never
     have.
     """
-    log = SavedLog(host, Calendar(node.now_us(), UTC))
+    log = SavedLog(host, Calendar(node.now_us(), UTC), pipe_to="")
     in_order = sorted(case.input, key=lambda entry: entry.at)
     streams = [_stream(entry, host, log, fields) for entry in in_order]
     return heapq.merge(*streams, key=lambda record: record.time_us)
@@ -51,7 +51,7 @@ def _stream(entry: Input, host: str, log: SavedLog, fields: set[str] | None) -> 
         return _shifted(_recorded(entry.recording, host), start_us)
     if entry.log_file:
         with entry.log_file.open("rb") as file:
-            events = [found.event for found in log.events(chunks(file, str(entry.log_file)))]
+            events = [found.event for found in log.events(utf8_chunks(file, str(entry.log_file)))]
         return _shifted(map(_on_test_gpu, events), start_us)
     once = _records_of_one_repeat(entry, host, log, fields)
     times = (start_us + microseconds(step * entry.every) for step in range(entry.repeats))

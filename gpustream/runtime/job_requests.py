@@ -49,7 +49,7 @@ _NOTES_AT_ONCE = 200
 _APPLIED = "applied_notes"
 _FULL_INBOX = (
     "the inbox filled up while the agent was away, so the hooks have dropped later starts and "
-    "stops; those jobs have no bill. Check `gpustream job list --running` against the scheduler"
+    "stops; those jobs are not counted. Check `gpustream job list --running` against the scheduler"
 )
 
 
@@ -72,7 +72,7 @@ class JobRequests:
         self._last_us = 0
 
     def state(self) -> State:
-        """Return which notes have been applied, so that a restart does not bill a job twice."""
+        """Return which notes have been applied, so that a restart does not count a job twice."""
         return {_APPLIED: sorted(self._applied) or None}
 
     async def finish_earlier_boots(self) -> None:
@@ -129,7 +129,7 @@ class JobRequests:
             request.devices = list(before.wanted)
         is_copy = has_hung_up() and self._was_noted("start", request)
         if not is_copy and not self._is_repeat(request, before):
-            self._check_devices(request, [meter.tags for meter in accounting.pages.meters.values()])
+            self._check_devices(request, [meter.tags for meter in accounting.saved.meters.values()])
             is_full = not before and len(accounting.running) >= MOST_JOBS
             await self._inject("start", request)  # This raises an alert if there is no room.
             if is_full and request.job_id not in accounting.running:
@@ -198,7 +198,7 @@ class JobRequests:
         is_live = self._pipeline.config.has_live_source
         if self._store.folder or not is_live or not (jobs := self._jobs_transform()):
             return
-        open_jobs = jobs.accounting[self._pipeline.config.host].pages.jobs
+        open_jobs = jobs.accounting[self._pipeline.config.host].saved.jobs
         self._stop_now(
             [job for job in open_jobs if not job.stop_us or job.resumable_us], "interrupted"
         )

@@ -237,7 +237,7 @@ class SinkSet:
         if hosts:
             for delivery in self.deliveries:
                 delivery.queue.withdraw(hosts)
-                delivery.look_again()
+                delivery.wake_if_due()
         self._on_progress()
 
     def flush(self) -> bool:
@@ -250,7 +250,7 @@ class SinkSet:
     async def wait_for_room(self) -> None:
         """Hold up a source that is not live until every queue has room for more."""
         # Such a source can fill far more memory in a second than a live one, so it saves early.
-        if any(delivery.queue.has_much_unfiled for delivery in self.deliveries):
+        if any(delivery.queue.has_much_unsaved for delivery in self.deliveries):
             await self._store.flush()
         while not all(delivery.queue.has_room for delivery in self.deliveries):
             await self._progress.wait()
@@ -285,7 +285,7 @@ class SinkSet:
     def _on_release(self) -> None:
         self._progress.notify()
         for delivery in self.deliveries:
-            delivery.look_again()
+            delivery.wake_if_due()
 
     async def _run(self, sink: RunningSink) -> None:
         try:

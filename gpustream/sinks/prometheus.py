@@ -19,7 +19,7 @@ from gpustream.component import Check
 from gpustream.fields import outside, rdc
 from gpustream.formats.prometheus import counters
 from gpustream.formats.prometheus.dcgm import Dcgm, Style
-from gpustream.formats.prometheus.dialect import Dialect, Present
+from gpustream.formats.prometheus.dialect import Dialect, ScrapeInput
 from gpustream.formats.prometheus.native import Native, write_alerts
 from gpustream.formats.prometheus.rdc import Rdc
 from gpustream.formats.prometheus.scrapers import Scrapers
@@ -218,7 +218,7 @@ class Prometheus(View):
         """Return the text of `/metrics`. The event counts in `unseen` are given as 0."""
         page = Page()
         records = current.samples(), current.alerts(), current.jobs()
-        present = Present(*records, self._tally, time.monotonic(), unseen)
+        present = ScrapeInput(*records, self._tally, time.monotonic(), unseen)
         self._dialect.write(page, present)
         # Behind Kafka or a replay, alerts come with no rule in this pipeline.
         is_relayed = any(alert.tags["entity"] != "component" for alert in present.alerts)

@@ -59,4 +59,8 @@ def _also_reports(nvml: Engine, record: Record) -> bool:
     tags = record.tags
     if record.kind == "sample":
         return tags["entity"] == "gpu" and len(record.values) == 1 and nvml.watches(tags["id"])
-    return tags["event"] == "xid" and tags["code"] not in _FROM_THE_LOG and nvml.hears(tags["id"])
+    return (
+        tags["event"] == "xid"
+        and tags["code"] not in _FROM_THE_LOG
+        and nvml.reports_events_of(tags["id"])
+    )

@@ -108,7 +108,7 @@ class GpuSource(Source):
                 _require_catalog_fields(check, watch, place)
             try:
                 fields = lookup.expand(watch.fields, str)
-                lookup.require_pace(fields, self._interval(watch), [self.driver])
+                lookup.check_interval(fields, self._interval(watch), [self.driver])
             except ValueError as error:
                 interval_place = place if watch.interval else ()
                 check.error(str(error), *interval_place, "interval")
@@ -139,7 +139,7 @@ class GpuSource(Source):
         for name in (name for watch in self._watches() for name in watch.fields):
             if (found := lookup.find(name)) and found[1] and not name.isdigit():
                 for engine in engines:
-                    engine.notices.spellings[found[0].name] = name
+                    engine.status_log.spellings[found[0].name] = name
         self._feed = Feed(
             engines, [self._watch_request(*pair, gpus) for pair in enumerate(self._watches())]
         )
@@ -156,7 +156,7 @@ class GpuSource(Source):
             due = self._events.due()
             with anyio.CancelScope(deadline=due) if due < math.inf else nullcontext():
                 records = await self._feed.take()
-            if records := self._events.sift(
+            if records := self._events.add_records(
                 self._without_duplicates(records), anyio.current_time()
             ):
                 return Batch(records)
@@ -165,12 +165,12 @@ class GpuSource(Source):
         self._feed.catch_up()
         now = anyio.current_time()
         records = self._without_duplicates(self._feed.take_nowait())
-        return Batch(self._events.sift(records, now) + self._events.flush(now))
+        return Batch(self._events.add_records(records, now) + self._events.flush(now))
 
     def blind_spot(self) -> str | None:
         if spot := self._feed.blind_spot():
             return spot
-        if not self._deduplicator.logs and (deaf := self._feed.deaf_gpus()):
+        if not self._deduplicator.logs and (deaf := self._feed.gpus_without_events()):
             return f"the driver gives no events for GPU {','.join(deaf)}, and no log is followed"
         return None
 

@@ -161,7 +161,7 @@ class Queue:
         return self.size <= self.max_size // 2 and self._memory() <= self._most_memory // 2
 
     @property
-    def has_much_unfiled(self) -> bool:
+    def has_much_unsaved(self) -> bool:
         """This is true if so many samples are waiting to be saved that a replay should pause."""
         beyond_read_ahead = self._memory() - self.samples.read_ahead_bytes
         return self.samples.is_durable and beyond_read_ahead > 4 * BATCH_BYTES
@@ -174,7 +174,7 @@ class Queue:
     def count_in_memory_only(self) -> int:
         """Return the number of queued records that no save would write, so a stop loses them."""
         aside = (self.lane_of(entry.record.kind) for entry in self.set_aside.entries)
-        in_lanes = (lane.count_unfiled() for lane in self.lanes if not lane.is_durable)
+        in_lanes = (lane.count_unsaved() for lane in self.lanes if not lane.is_durable)
         return sum(in_lanes) + sum(not lane.is_durable for lane in aside)
 
     def lane_of(self, kind: Kind) -> Lane:

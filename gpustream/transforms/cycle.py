@@ -9,8 +9,7 @@ from gpustream.fields import lookup
 from gpustream.fields.internal import CYCLE_FIELDS
 from gpustream.fields.lookup import FieldName
 from gpustream.options import Duration, between
-from gpustream.profiling.cycles import Cycle as Finding
-from gpustream.profiling.cycles import find_cycle
+from gpustream.profiling.cycles import CycleFinding, find_cycle
 from gpustream.profiling.summary import cycle_values
 from gpustream.records import Record
 from gpustream.series import SeriesMap
@@ -104,5 +103,5 @@ class Cycle(Transform):
         found = find_cycle([(at - now) / 1e6 for at, _ in window], values)
         # While the window is still filling, a longer cycle may yet appear.
         if found.verdict == "no_cycle" and now - window[0][0] < _FULL_ENOUGH * self._window_us:
-            found = Finding("too_little_data")
+            found = CycleFinding("too_little_data")
         return sample.with_values(sample.values | cycle_values(found, max(values)))

@@ -21,7 +21,7 @@ from gpustream.drivers.protocol import NEEDS_RESET, DriverEvent, Status, Tags
 from gpustream.drivers.schedule import PollRequest
 from gpustream.drivers.supervisor import Supervisor
 from gpustream.drivers.wire import Missed, Reading, ReadTimes
-from gpustream.faults.catalog import as_stated, fault_event, fault_info
+from gpustream.faults.catalog import apply_fatal_flag, fault_event, fault_info
 from gpustream.faults.recovery import recovery_meaning
 from gpustream.node import now_us
 from gpustream.records import Record, Value
@@ -85,7 +85,7 @@ class Engine:
         self.driver = driver
         self.versions = ""
         self.gpus: list[Tags] = []
-        self.notices = StatusLog(driver)
+        self.status_log = StatusLog(driver)
         self.supervisor = Supervisor(driver, options, self)
         self.read_times: ReadTimes = {}
         self.other_fields: dict[str, str] = {}
@@ -186,7 +186,7 @@ class Engine:
         readings = [reading for reading in readings if reading.gpu < len(self.gpus)]
         deliveries: dict[Subscriber, list[Record]] = {}
         for reading in readings:
-            if self.notices.problems:
+            if self.status_log.problems:
                 for old in self._recovered_placeholders(reading):
                     last = Record("sample", reading.time_us, old, {"up": 1})
                     for subscriber in self._watchers(reading.gpu):
@@ -202,7 +202,7 @@ class Engine:
                 records = deliveries.setdefault(subscriber, [])
                 records += self._samples(reading, fields, subscriber.feeds_pipeline, is_first)
         about_gpus = [reading for reading in readings if not self._is_outage(reading)]
-        self.notices.note(about_gpus, self.gpus)
+        self.status_log.note(about_gpus, self.gpus)
         seconds = sum(reading.seconds for reading in readings)
         for subscriber, records in deliveries.items():
             subscriber.deliver(records, seconds)
@@ -231,7 +231,7 @@ class Engine:
     def _report_needed_reset(self, reading: Reading) -> None:
         """Emit an event if the driver refuses calls until a reset, which no sample can express."""
         gpu, refused = self.gpus[reading.gpu]["id"], Status.NEEDS_RESET.value
-        is_new = reading.problem == NEEDS_RESET and self.notices.problems.get(gpu) != NEEDS_RESET
+        is_new = reading.problem == NEEDS_RESET and self.status_log.problems.get(gpu) != NEEDS_RESET
         if is_new or refused in (reading.statuses or {}).values():
             event = DriverEvent(reading.gpu, reading.time_us, "gpu_unavailable", refused, {})
             self.on_event(event)
@@ -258,13 +258,13 @@ class Engine:
         return [
             {"host": self._host} | old
             for old in earlier
-            if not has_uuid(old) and self.notices.note_recovery(old)
+            if not has_uuid(old) and self.status_log.note_recovery(old)
         ]
 
     def on_event(self, event: DriverEvent) -> None:
         """Turn an event from the driver into a fault record, and deliver it to those who listen."""
         gpu, time_us, name, code, values, is_fatal = event
-        stated = as_stated(fault_info(name, code), "Fatal") if is_fatal else None
+        stated = apply_fatal_flag(fault_info(name, code), "Fatal") if is_fatal else None
         if isinstance(number := values.pop("recovery_action", None), int):
             asked = recovery_meaning(number)
             stated = fault_info(name, code)._replace(severity=asked.severity, action=asked.action)
@@ -284,13 +284,13 @@ class Engine:
         wanted = (request for subscriber, request in self.wants() if subscriber.feeds_pipeline)
         return any(gpu in self._positions(request) for request in wanted)
 
-    def hears(self, gpu: str) -> bool:
+    def reports_events_of(self, gpu: str) -> bool:
         """Return whether this driver is now reporting the events of the GPU with this id."""
         is_wanted = any(
             gpu in self._positions(self._subscriptions[key][1]) for key in self._event_keys
         )
-        is_working = self.supervisor.is_open and gpu not in self.notices.problems
-        return is_wanted and is_working and self.notices.statuses[gpu].get("events") == "ok"
+        is_working = self.supervisor.is_open and gpu not in self.status_log.problems
+        return is_wanted and is_working and self.status_log.statuses[gpu].get("events") == "ok"
 
     def on_missed(self, missed: list[Missed]) -> None:
         """Tell each subscriber how many of its polls the driver's process had to skip."""

@@ -79,13 +79,15 @@ class Feed:
         for engine in self._engines:
             if engine.supervisor.is_released:
                 return "the GPUs are released; `gpustream resume` takes them back"
-            if not engine.supervisor.is_open and not engine.notices.problems:
+            if not engine.supervisor.is_open and not engine.status_log.problems:
                 return "the driver is being opened"
-            gpus, problems = self._watched(engine), engine.notices.problems
+            gpus, problems = self._watched(engine), engine.status_log.problems
             if down := [gpu for gpu in gpus if gpu["id"] in problems]:
                 indexes = ",".join(gpu["index"] for gpu in down)
                 return f"GPU {indexes} down: {problems[down[0]['id']]}"
-            if unpolled := [gpu["index"] for gpu in gpus if gpu["id"] not in engine.notices.polled]:
+            if unpolled := [
+                gpu["index"] for gpu in gpus if gpu["id"] not in engine.status_log.polled
+            ]:
                 return f"no sample yet from GPU {','.join(unpolled)}"
             if failing := self._failing_fields(engine, gpus):
                 return failing
@@ -97,7 +99,7 @@ class Feed:
         wanted = {name for request in self._requests for name in request.fields}
         failing = [
             (indexes[gpu], field)
-            for (gpu, field), since in engine.notices.failing.items()
+            for (gpu, field), since in engine.status_log.failing.items()
             if gpu in indexes and field in wanted and time.monotonic() - since > _FAILING_SECONDS
         ]
         if not failing:
@@ -110,13 +112,13 @@ class Feed:
         ids = {gpu for request in self._requests for gpu in engine.ids(request)}
         return [gpu for gpu in engine.gpus if gpu["id"] in ids]
 
-    def deaf_gpus(self) -> list[str]:
+    def gpus_without_events(self) -> list[str]:
         """Return the indexes of the watched GPUs whose events are denied or failing."""
         return [
             gpu["index"]
             for engine in self._engines
             for gpu in self._watched(engine)
-            if engine.notices.statuses[gpu["id"]].get("events") in ("denied", "failed")
+            if engine.status_log.statuses[gpu["id"]].get("events") in ("denied", "failed")
         ]
 
     def close(self) -> None:

@@ -128,7 +128,7 @@ class EnginePool:
         for engine in self.engines():
             engine.supervisor.set_released(is_released)
             if is_released:
-                engine.notices.note_release()
+                engine.status_log.note_release()
 
     def let_gather(self, may_gather: bool) -> None:
         """Say whether every driver, now and later, may send several quick polls at once."""

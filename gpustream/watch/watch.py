@@ -252,7 +252,7 @@ def _check_settings(
             f"interval is in seconds, from {SHORTEST_INTERVAL} to {LONGEST_INTERVAL:.0f}, "
             f"not {interval!r}"
         )
-    lookup.require_pace(request.fields, interval, (engine.driver for engine in engines))
+    lookup.check_interval(request.fields, interval, (engine.driver for engine in engines))
     if keep_age is not None and not keep_age > 0:
         raise ValueError(f"keep_age is seconds above 0, or None for no limit, not {keep_age!r}")
     if keep_samples is not None and not 1 <= keep_samples <= MOST_SAMPLES_PER_GPU:

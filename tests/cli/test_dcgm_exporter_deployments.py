@@ -12,7 +12,7 @@ import yaml
 from gpustream.fields import equivalents, lookup
 from gpustream.formats.prometheus import counters, series
 from gpustream.formats.prometheus.dcgm import Dcgm, Style
-from gpustream.formats.prometheus.dialect import Present
+from gpustream.formats.prometheus.dialect import ScrapeInput
 from gpustream.formats.prometheus.tally import Tally
 from gpustream.formats.prometheus.text import Page
 from gpustream.records import Record
@@ -194,7 +194,7 @@ def rendered(text, records):
         if record.kind == "event":
             tally.add(record)
         dialect.observe(record, tally, 0.0)
-    dialect.write(page, Present(records[-1:], [], [], tally, 0.0))
+    dialect.write(page, ScrapeInput(records[-1:], [], [], tally, 0.0))
     return series_of(page.encode().decode())
 
 

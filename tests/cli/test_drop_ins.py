@@ -10,10 +10,9 @@ import yaml
 
 from tests.standins import nvml as codes
 from tests.support.agent import Agent, gpustream
-from tests.support.prerequisites import ROOT
+from tests.support.captures import capture
 from tests.support.scraping import Endpoint, series_of, types_of
 
-REAL_SCRAPE = ROOT.parent / "shared/data/dcgm_exporter_l40s.prom"
 # The stand-in's raw answers in DCGM's units, as dcgm-exporter prints them.
 H100 = {
     "DEV_SM_CLOCK": "1980",
@@ -78,9 +77,10 @@ def test_the_default_counters_line_for_line(nvml, start, end):
     assert lines == {f"DCGM_FI_{name}{labels} {value}" for name, value in H100.items()}
 
 
-@pytest.mark.skipif(not REAL_SCRAPE.exists(), reason="the real scrape is not part of the project")
+@pytest.mark.captures
 def test_types_labels_and_number_forms_are_those_of_a_real_scrape(nvml, start, end):
-    real, ours = REAL_SCRAPE.read_text(), once_it_has(exporter(start, end), end, "DRAM_ACTIVE")
+    real = capture("dcgm_exporter_l40s.prom").read_text()
+    ours = once_it_has(exporter(start, end), end, "DRAM_ACTIVE")
 
     def shapes(text):
         points = {line.split("{")[0]: "." in line.split()[-1] for line in text.splitlines()}

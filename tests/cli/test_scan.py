@@ -7,6 +7,7 @@ import lzma
 import pytest
 
 from tests.support.agent import gpustream, json_lines
+from tests.support.captures import capture
 from tests.support.logs import UUID, xid
 from tests.support.prerequisites import ROOT
 
@@ -19,7 +20,6 @@ LOG = f"""\
 [  170.000001] NVRM: GPU 0000:1a:00.0: GPU has fallen off the bus.
 [  180.000000] nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 12028, Non-fatal, Link 3 \x1b[2J
 """
-REAL = ROOT.parent / "shared/data/dmesg_xid119.log"
 
 
 def test_the_table():
@@ -79,16 +79,17 @@ def test_mistakes(arguments, status, said):
     assert (done.returncode, said in done.stderr) == (status, True)
 
 
-@pytest.mark.skipif(not REAL.exists(), reason="gpud's log of Xid 119 is not here")
+@pytest.mark.captures
 def test_a_real_log_is_five_events_and_one_page(start):
+    log = capture("dmesg_xid119.log")
     agent = start(
-        sources=[{"type": "kernel_log", "path": REAL, "from": "start"}],
+        sources=[{"type": "kernel_log", "path": log, "from": "start"}],
         transforms=[{"type": "health"}],
         sinks=[{"type": "stdout"}],
     )
     agent.wait_for(lambda: len(agent.records("event")) == 5)
     agent.stop()
-    assert agent.records("event") == json_lines(gpustream("scan", REAL, "--json").stdout)
+    assert agent.records("event") == json_lines(gpustream("scan", log, "--json").stdout)
     [alert] = agent.records("alert")
     assert (alert["tags"]["severity"], alert["tags"]["id"][:12]) == ("critical", "GPU-509665ad")
 

@@ -12,7 +12,7 @@ from gpustream.faults.catalog import table
 from gpustream.fields.catalog import CATALOG
 from gpustream.transforms.health import options as health_options
 
-NO_LOG = Cause("mendable", "the kernel log cannot be read", "run as root")
+NO_LOG = Cause("fixable", "the kernel log cannot be read", "run as root")
 
 
 def blind(changes=(), driver="nvml", log=None, **facts):
@@ -32,14 +32,14 @@ def test_nothing_is_blind_where_everything_works(driver):
     ("status", "facts", "kind", "words"),
     [
         ("unsupported", {}, "no_such_part", "does not report"),
-        ("unsupported", {"has_mig": True}, "mendable", "nvidia-smi -mig 0"),
-        ("unsupported", {"is_ecc_off": True}, "mendable", "nvidia-smi -e 1"),
-        ("unsupported", {"misread": {"row_remap_failed"}}, "mendable", "gpustream misses"),
-        ("denied", {}, "mendable", "run as root"),
-        ("denied", {"has_mig": True}, "mendable", "NVIDIA_MIG_MONITOR_DEVICES"),
-        ("needs_reset", {}, "mendable", "reset the GPU"),
-        (None, {"is_asleep": True}, "mendable", "asleep"),
-        ("failed", {}, "mendable", "--record"),
+        ("unsupported", {"has_mig": True}, "fixable", "nvidia-smi -mig 0"),
+        ("unsupported", {"is_ecc_off": True}, "fixable", "nvidia-smi -e 1"),
+        ("unsupported", {"misread": {"row_remap_failed"}}, "fixable", "gpustream misses"),
+        ("denied", {}, "fixable", "run as root"),
+        ("denied", {"has_mig": True}, "fixable", "NVIDIA_MIG_MONITOR_DEVICES"),
+        ("needs_reset", {}, "fixable", "reset the GPU"),
+        (None, {"is_asleep": True}, "fixable", "asleep"),
+        ("failed", {}, "fixable", "--record"),
     ],
 )
 def test_a_field_that_gives_nothing_blinds_its_rule(status, facts, kind, words):

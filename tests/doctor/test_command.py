@@ -55,7 +55,7 @@ def test_json_has_the_timings_and_blind_rules_and_does_not_claim_a_comparison(nv
     power = next(one for one in driver["calls"] if one["function"] == "nvmlDeviceGetPowerUsage")
     assert power["longest_seconds"] >= 0.03
     sxid = next(one for one in driver["blind_rules"] if one["rule"] == "sxid")
-    assert (sxid["kind"], sxid["gpus"]) == ("mendable", ["0", "1", "2"])
+    assert (sxid["kind"], sxid["gpus"]) == ("fixable", ["0", "1", "2"])
     assert "/no/such/log" in sxid["why"]
 
 

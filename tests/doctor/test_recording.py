@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import gpustream
 from gpustream.doctor import recording
 from gpustream.doctor.privacy import Anonymiser
-from gpustream.doctor.raw_calls import Describer
+from gpustream.doctor.raw_calls import CallDescriber
 from gpustream.doctor.survey import ALL_FIELDS, Survey
 from gpustream.transforms.health.transform import Health, HealthOptions
 from tests.standins.nvml import NO_PERMISSION, UNKNOWN, uuid
@@ -40,7 +40,7 @@ async def observe(driver):
         async with gpus.watch(ALL_FIELDS, interval=0.2) as watch:
             await (survey := Survey(engine)).watch_everything()
             records = Health(HealthOptions()).process(watch.since())
-        statuses = [engine.notices.statuses[gpu["id"]] for gpu in engine.gpus]
+        statuses = [engine.status_log.statuses[gpu["id"]] for gpu in engine.gpus]
         values = [
             {
                 key: "known" if key[1] in _IDENTIFIERS else readings[-1]
@@ -145,7 +145,7 @@ async def test_a_call_that_hangs_or_crashes_is_recorded_and_costs_no_other_gpu(
 
 
 def _answer(function, buffer):
-    return json.dumps(Describer().answered(function, [buffer], {0: buffer}))
+    return json.dumps(CallDescriber().answered(function, [buffer], {0: buffer}))
 
 
 def test_identifiers_in_structs_are_replaced_whatever_their_type():

@@ -51,20 +51,23 @@ def gate_with_a_log():
 
 
 def test_with_no_log_nothing_waits():
-    assert DriverEventBuffer(FaultDeduplicator()).sift([xid(0)], 5) == [xid(0)]
+    assert DriverEventBuffer(FaultDeduplicator()).add_records([xid(0)], 5) == [xid(0)]
 
 
 def test_the_drivers_event_waits_for_the_logs_line_and_samples_do_not():
     deduplicator, buffer = gate_with_a_log()
-    assert buffer.sift([xid(0, 48), xid(0, 63), sample(0, up=1)], 5) == [sample(0, up=1)]
+    assert buffer.add_records([xid(0, 48), xid(0, 63), sample(0, up=1)], 5) == [sample(0, up=1)]
     assert deduplicator.is_news_from_log(xid(0.1, 48), 5.1)
     assert buffer.due() == 5 + WAIT_SECONDS
-    assert buffer.sift([], buffer.due()) == [xid(0, 63)]
+    assert buffer.add_records([], buffer.due()) == [xid(0, 63)]
 
 
 def test_a_late_line_is_a_duplicate_but_a_later_one_is_a_new_fault():
     deduplicator, buffer = gate_with_a_log()
-    assert buffer.sift([xid(0), xid(0, gpu=1)], 0) + buffer.sift([], 1) == [xid(0), xid(0, gpu=1)]
+    assert buffer.add_records([xid(0), xid(0, gpu=1)], 0) + buffer.add_records([], 1) == [
+        xid(0),
+        xid(0, gpu=1),
+    ]
     assert not deduplicator.is_news_from_log(xid(2), 2)
     assert deduplicator.is_news_from_log(xid(2), 2)
     assert deduplicator.is_news_from_log(xid(60, gpu=1), 60)
@@ -74,5 +77,6 @@ def test_the_end_of_a_reset_is_a_duplicate_of_its_failure():
     deduplicator, buffer = gate_with_a_log()
     assert deduplicator.is_news_from_log(fault_event(0, tags(), "gpu_reset", "failed", {}), 0)
     assert (
-        buffer.sift([fault_event(0, tags(), "gpu_reset", "ended", {})], 0) + buffer.flush(0) == []
+        buffer.add_records([fault_event(0, tags(), "gpu_reset", "ended", {})], 0) + buffer.flush(0)
+        == []
     )

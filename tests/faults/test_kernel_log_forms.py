@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from gpustream import GpustreamError
 from gpustream.cli import scan
-from gpustream.faults.kernel_log.journal import Damaged
+from gpustream.faults.kernel_log.journal import DamagedLog
 from gpustream.faults.kernel_log.saved import SavedLog
 from gpustream.faults.kernel_log.times import Calendar
 from tests.support.logs import UUID, xid
@@ -105,7 +105,7 @@ def test_the_journal_in_each_form_however_it_is_cut(form, size):
 
 @pytest.mark.parametrize("form", ["json-pretty", "export"])
 def test_a_journal_that_is_cut_off_is_an_error(form):
-    with pytest.raises(Damaged, match="cut off"):
+    with pytest.raises(DamagedLog, match="cut off"):
         events(JOURNALS[form][:-30])
 
 
@@ -186,7 +186,7 @@ def as_tar(data):
 
 def show(tmp_path, data):
     (path := tmp_path / "file").write_bytes(data)
-    scan.show(path, scan.Missing("here", UTC, None, None), user_lines=False, as_json=False)
+    scan.show(path, scan.LogContext("here", UTC, None, None), user_lines=False, as_json=False)
 
 
 NO_LOGS = {

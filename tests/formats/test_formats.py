@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from gpustream.formats import csv as csv_format
 from gpustream.formats import jsonl, line, text
 from gpustream.formats.encoders import ENCODERS
-from gpustream.formats.prometheus.dialect import Present
+from gpustream.formats.prometheus.dialect import ScrapeInput
 from gpustream.formats.prometheus.native import Native
 from gpustream.formats.prometheus.tally import Tally
 from gpustream.formats.prometheus.text import Page
@@ -121,7 +121,7 @@ def test_no_format_passes_on_a_control_character_or_a_direction_mark():
         Record("sample", 0, own, {name: 1, "driver_version": name}),
         Record("alert", 0, own | {"rule": name}, {"message": name, "detail": name}),
     ]
-    Native().write(page := Page(), Present(records[:1], records[1:], [], Tally(), 0.0))
+    Native().write(page := Page(), ScrapeInput(records[:1], records[1:], [], Tally(), 0.0))
     outputs = [encoder.encode(records) for encoder in ENCODERS.values()]
     outputs += [chat.encode(records[1]) for chat in (slack, teams, discord)]
     outputs.append(dict(labels_of(records[0]))["job_id"].encode())

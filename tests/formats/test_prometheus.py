@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from gpustream.fields import rdc
 from gpustream.formats.prometheus import counters
 from gpustream.formats.prometheus.dcgm import Dcgm, Style
-from gpustream.formats.prometheus.dialect import Present
+from gpustream.formats.prometheus.dialect import ScrapeInput
 from gpustream.formats.prometheus.native import Native
 from gpustream.formats.prometheus.rdc import Rdc
 from gpustream.formats.prometheus.tally import Tally
@@ -20,7 +20,7 @@ CLEAN = "DCGM_FI_DEV_GPU_TEMP, gauge, Heat (in C, whole).\nDCGM_FI_DRIVER_VERSIO
 
 
 def render(dialect, samples, tally=None, now=0.0):
-    dialect.write(page := Page(), Present(samples, [], [], tally or Tally(), now))
+    dialect.write(page := Page(), ScrapeInput(samples, [], [], tally or Tally(), now))
     return series_of(page.encode().decode())
 
 

@@ -4,7 +4,7 @@ import importlib
 from datetime import UTC
 
 from gpustream.faults.kernel_log.forms import NotAKernelLog
-from gpustream.faults.kernel_log.journal import Damaged
+from gpustream.faults.kernel_log.journal import DamagedLog
 from gpustream.faults.kernel_log.saved import SavedLog
 from gpustream.faults.kernel_log.times import Calendar
 from tests.fuzz.common import check_records, samples_of
@@ -33,7 +33,7 @@ def read(chunks):
     log = SavedLog("n1", CALENDAR)
     try:
         found = list(log.events(chunks))
-    except (NotAKernelLog, Damaged):
+    except (NotAKernelLog, DamagedLog):
         return None
     log.evidence.doubt()
     return found

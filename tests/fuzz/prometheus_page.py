@@ -2,7 +2,7 @@
 
 import re
 
-from gpustream.formats.prometheus.dialect import Present
+from gpustream.formats.prometheus.dialect import ScrapeInput
 from gpustream.formats.prometheus.native import Native
 from gpustream.formats.prometheus.tally import Tally
 from gpustream.formats.prometheus.text import Page
@@ -38,7 +38,7 @@ def check(data):
 
 
 def scrape(dialect, samples):
-    dialect.write(page := Page(), Present(samples, [], [], Tally(), 0.0))
+    dialect.write(page := Page(), ScrapeInput(samples, [], [], Tally(), 0.0))
     text = page.encode().decode()
     assert all(map(_LINE.fullmatch, text.split("\n")[:-1]))
     return series_of(text)

@@ -12,7 +12,7 @@ from gpustream.errors import GpustreamError
 from gpustream.formats import csv
 from gpustream.records import Record
 from tests.support.agent import gpustream, json_lines, write_pipeline
-from tests.support.prerequisites import ROOT
+from tests.support.captures import capture
 from tests.support.records import alert, at, tags
 from tests.support.tables import records
 
@@ -37,7 +37,6 @@ DMON = """# gpu  pwr gtemp  sm  jpg  fb
     0  438    55   -    0   3
     1   70    30  12    0   -
 """
-SHARED = ROOT.parent / "shared/data"
 
 
 def read(data, **hints):
@@ -220,7 +219,7 @@ def test_power_that_stands_still_while_the_gpu_heats_is_frozen(heats, alerts, tm
     assert [r["tags"]["rule"] for r in found if r["kind"] == "alert"] == alerts
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="the real logs are not part of the project")
+@pytest.mark.captures
 @pytest.mark.parametrize(
     ("name", "count", "first"),
     [
@@ -235,7 +234,7 @@ def test_power_that_stands_still_while_the_gpu_heats_is_frozen(heats, alerts, tm
 def test_real_logs(name, count, first, tmp_path):
     columns = ["timestamp", "utilization.gpu,utilization.memory", "memory.used,memory.free"]
     columns += ["temperature.gpu", "power.draw"]
-    found = replayed(tmp_path, SHARED / name, columns=columns if "headerless" in name else None)
+    found = replayed(tmp_path, capture(name), columns=columns if "headerless" in name else None)
     assert count in (None, len(found))
     assert found[0]["values"].items() >= first.items()
     rules = [record["tags"]["rule"] for record in found if record["kind"] == "alert"]

@@ -126,7 +126,7 @@ class _Function:
 class _Library:
     def __init__(self, driver, recording):
         self._refusal, self._missing = _NOT_SUPPORTED[driver], recording["missing"]
-        self._describer = raw_calls.Describer()
+        self._describer = raw_calls.CallDescriber()
         self._sample_buffers = itertools.count(1 << 20)
         self._turns = Counter()
         self._answers = {}

@@ -81,7 +81,7 @@ class WatchedNode:
         reading = gpu_reader.read([self._request])
         # A call that is made in the background has no simulated time to wait for.
         for device in self._driver._devices:
-            for errand in device.errands.values():
-                errand._timer and errand._timer.join()
+            for background_call in device.background_calls.values():
+                background_call._timer and background_call._timer.join()
         values = {"up": 0} if reading.problem else {"up": 1, **reading.values}
         return Record("sample", at(self.seconds), self._tags[reading.gpu], values)

@@ -22,6 +22,20 @@ _PCIE = {
 }
 _NEEDS_REPAIR = ("row_remap_pending", "row_remap_failed", "recovery_action")
 _NEAR_THE_LIMIT = 0.95
+# For each bit of `slowdown`, this is the reason in ordinary words.
+_SLOWDOWN_CAUSES = {
+    "hw_thermal": "it is too hot",
+    "sw_thermal": "it is too hot",
+    "hw_power_brake": "its power supply has told it to",
+    "hw_slowdown": "it is too hot or short of power",
+}
+# A counter's name tells the reader of a page little, so the message says what its errors mean.
+_ERROR_MEANINGS = {
+    "pcie_": "the GPU's PCIe link is unreliable",
+    "nvlink_": "one of the GPU's NVLink links is unreliable",
+    "xgmi_": "one of the GPU's XGMI links is unreliable",
+    "ecc_": "the GPU's memory is constantly correcting errors",
+}
 
 
 class PcieLinkCondition(LevelCondition):
@@ -60,6 +74,20 @@ class PcieLinkCondition(LevelCondition):
         alert = super()._new_alert(state, values, time_us)
         alert.can_be_accepted = self.rule.below == USUAL
         return alert
+
+
+class SlowdownCondition(LevelCondition):
+    """This evaluates `slowdown`, and says in ordinary words why the GPU's clocks are low."""
+
+    def _message(self, rule_state: RuleState, value: Number) -> str:
+        names = self._name_bits(int(value) & self._mask)
+        # The most specific cause comes first in the table. A user may have chosen other bits.
+        causes = (cause for name, cause in _SLOWDOWN_CAUSES.items() if name in names)
+        because = f" because {cause}" if (cause := next(causes, None)) else ""
+        return f"the GPU has been slowing its clocks{because} ({names}){self._for_how_long()}"
+
+    def _describe_recovery(self, value: Number) -> str:
+        return "its clocks are no longer slowed"
 
 
 class FrozenPowerCondition(LevelCondition):
@@ -146,6 +174,12 @@ class LinkErrorCondition(IncreaseCondition):
         else:
             super().observe(state, rule_state, sample, value)
 
+    def _values(self, since_us: int, message: str, value: Number) -> dict[str, Value]:
+        for prefix, meaning in _ERROR_MEANINGS.items():
+            if self.field.startswith(prefix):
+                message = f"{message}, so {meaning}"
+        return super()._values(since_us, message, value)
+
 
 class ErrorRateCondition(LinkErrorCondition):
     """This evaluates a rule on errors that healthy GPUs have too, so only their rate is a fault.
@@ -198,6 +232,7 @@ class ErrorStormCondition(ErrorRateCondition):
 GPU_CONDITIONS: dict[str, type[FieldCondition]] = {
     "pcie_narrow": PcieLinkCondition,
     "pcie_slow": PcieLinkCondition,
+    "slowdown": SlowdownCondition,
     "power_frozen": FrozenPowerCondition,
     "ecc_uncorrectable": UncorrectableErrorsCondition,
     "ecc_storm": ErrorStormCondition,

@@ -138,7 +138,7 @@ def _fields_to_watch(
 def _least_interval(fields: list[str], source: str) -> tuple[int, str]:
     """Return these fields' shortest interval in milliseconds, and words that say why, if any."""
     try:
-        lookup.require_pace(lookup.expand(fields, str), SHORTEST_INTERVAL, [source])
+        lookup.check_interval(lookup.expand(fields, str), SHORTEST_INTERVAL, [source])
     except ValueError:
         return round(LEAST_PROFILING_INTERVAL * 1000), " with profiling fields"
     return round(SHORTEST_INTERVAL * 1000), ""

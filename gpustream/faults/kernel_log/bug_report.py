@@ -14,7 +14,7 @@ from datetime import UTC, datetime, timedelta, timezone
 from gpustream.events import BOOT
 from gpustream.faults.kernel_log import prefix
 from gpustream.faults.kernel_log.fault import Fault
-from gpustream.faults.kernel_log.journal import Damaged
+from gpustream.faults.kernel_log.journal import DamagedLog
 from gpustream.faults.kernel_log.months import month_number
 from gpustream.faults.kernel_log.parser import Parser
 from gpustream.faults.kernel_log.times import Calendar
@@ -79,7 +79,9 @@ class BugReport:
             self._sections[-1].faults += faults
             self._count += len(faults)
             if self._count > _MOST_FAULTS:
-                raise Damaged(f"it has over {_MOST_FAULTS:,} faults; scan the log that it quotes")
+                raise DamagedLog(
+                    f"it has over {_MOST_FAULTS:,} faults; scan the log that it quotes"
+                )
 
     def faults(self) -> list[Fault]:
         """Return each fault once, the oldest first, and all under one name for the host."""

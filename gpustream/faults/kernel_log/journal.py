@@ -28,7 +28,7 @@ _LARGEST_ENTRY = 64 << 20
 _LATEST_US = 2**63 // 1000
 
 
-class Damaged(ValueError):
+class DamagedLog(ValueError):
     """The log breaks off, or does not keep to the form that it began in."""
 
 
@@ -93,7 +93,7 @@ def lines_of_json(chunks: Iterable[bytes]) -> Iterator[bytes]:
         pending = _within_limit(pending[start:])
         yield b"".join(lines)
     if is_inside:
-        raise Damaged("its last entry is cut off")
+        raise DamagedLog("its last entry is cut off")
 
 
 def lines_of_export(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -123,7 +123,7 @@ def lines_of_export(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield b"".join(lines)
     yield _as_line(fields)
     if pending:
-        raise Damaged("its last entry is cut off")
+        raise DamagedLog("its last entry is cut off")
 
 
 def lines_of_verbose(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -150,7 +150,7 @@ def lines_of_verbose(chunks: Iterable[bytes]) -> Iterator[bytes]:
 def _within_limit(entry: bytes) -> bytes:
     """Return an unfinished entry, or raise Damaged if it has grown too large to hold."""
     if len(entry) > _LARGEST_ENTRY:
-        raise Damaged("one of its entries is larger than 64 MiB")
+        raise DamagedLog("one of its entries is larger than 64 MiB")
     return entry
 
 

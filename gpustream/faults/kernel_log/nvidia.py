@@ -2,7 +2,7 @@
 
 import re
 
-from gpustream.faults.catalog import FaultInfo, as_stated, fault_info
+from gpustream.faults.catalog import FaultInfo, apply_fatal_flag, fault_info
 from gpustream.faults.kernel_log.fault import ADDRESS, Fault, device_tags, pci, remember
 from gpustream.faults.kernel_log.nvidia_driver import DriverFailures
 from gpustream.faults.kernel_log.prefix import Prefix
@@ -138,7 +138,7 @@ class NvidiaMessages:
             cause_code = str(int(cause[1]))
             fault.meaning = _meaning_of_xid_45(cause_code, f"{address} {cause_code}" in self._xids)
         elif 144 <= int(code) <= 150 and (link := _NVLINK5.search(text)):
-            fault.meaning = as_stated(fault_info("xid", code), link[1])
+            fault.meaning = apply_fatal_flag(fault_info("xid", code), link[1])
             if int(link[2]) >= 0:
                 values["link"] = int(link[2])
         elif code == "154" and (recovery := _RECOVERY.search(text)):
@@ -173,5 +173,5 @@ def _sxid(match: re.Match[str], prefix: Prefix) -> Fault | None:
     if link := _LINK.search(text):
         fault.values["link"] = int(link[1])
     if text.startswith("Fatal,"):
-        fault.meaning = as_stated(fault_info("sxid", fault.code), "Fatal")
+        fault.meaning = apply_fatal_flag(fault_info("sxid", fault.code), "Fatal")
     return fault

@@ -24,7 +24,7 @@ _REWRITERS = {
 _MORE_MARKERS = {LogForm.TEXT: (), LogForm.BUG_REPORT: bug_report.MARKERS}
 
 
-class Found(NamedTuple):
+class FoundEvent(NamedTuple):
     """This is an event that was found in a saved log."""
 
     event: Record
@@ -53,7 +53,7 @@ class SavedLog:
         self._pipe_to = pipe_to
         self._timestamps = UniqueTimestamps()
 
-    def events(self, chunks: Iterable[bytes]) -> Iterator[Found]:
+    def events(self, chunks: Iterable[bytes]) -> Iterator[FoundEvent]:
         """Yield the log's events. If reading fails, yield every earlier event before raising.
 
         Raise NotAKernelLog if the first bytes show the file to be something else, and
@@ -101,14 +101,14 @@ class SavedLog:
             raise
         yield from report.faults()
 
-    def _found(self, fault: Fault) -> Found:
+    def _found(self, fault: Fault) -> FoundEvent:
         """Return a fault's event, with the best time that the log and the calendar give."""
         time_us = self._calendar.time_us(fault.prefix)
         is_dated = time_us is not None
         if time_us is None:
             time_us = min(fault.prefix.uptime_us or 0, 10**15)
         event = fault.record(time_us, fault.prefix.host or self._host)
-        return Found(self._timestamps.make_unique(event), is_dated)
+        return FoundEvent(self._timestamps.make_unique(event), is_dated)
 
 
 def _decoded(chunks: Iterable[bytes], pipe_to: str) -> tuple[LogForm, Iterable[bytes]]:

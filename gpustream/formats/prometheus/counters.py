@@ -202,13 +202,13 @@ def source_of(name: str) -> str:
     if re.fullmatch(r"DCGM_EXP_\w{1,100}", name.upper(), re.ASCII):
         return name.upper()
     folded = name.lower()
-    if folded.startswith("dcgm_fi_") and outside.may_be_dcgms(folded):
+    if folded.startswith("dcgm_fi_") and outside.may_be_dcgm_field(folded):
         return folded
     if folded.startswith("dcgm_"):
         short = folded.removeprefix("dcgm_")
         classic = str(_IRREGULAR.get(short, f"dcgm_fi_dev_{short}"))
         is_known = lookup.find(classic) or outside.event_for(classic)
-        if is_known or (name == folded and outside.may_be_dcgms(classic)):
+        if is_known or (name == folded and outside.may_be_dcgm_field(classic)):
             return classic
     aliases = (alias for field in FIELDS for alias in field.aliases if alias.program == "DCGM")
     match = closest(name, [*EXPORTERS_OWN, *(alias.names[0] for alias in aliases)])

@@ -15,7 +15,7 @@ from gpustream.formats.prometheus.counters import (
     Counter,
     finds_instances,
 )
-from gpustream.formats.prometheus.dialect import Dialect, Present
+from gpustream.formats.prometheus.dialect import Dialect, ScrapeInput
 from gpustream.formats.prometheus.tally import Tally, count_of
 from gpustream.formats.prometheus.text import Page, labels
 from gpustream.records import SLICES, Record, Series, Value
@@ -87,7 +87,7 @@ class Dcgm(Dialect):
             return None
         return "`devices: i` (-d i) serves only MIG instances and partitions, and no GPU has any"
 
-    def write(self, page: Page, present: Present) -> None:
+    def write(self, page: Page, present: ScrapeInput) -> None:
         devices = list(self._with_jobs(self._devices(present.samples), present.holders()))
         labelled = [(device, labels(device.labels)) for device in devices]
         for row in (row for row in self._counters if row.kind != "label"):
@@ -129,7 +129,7 @@ class Dcgm(Dialect):
                 yield device
 
     def _counts(
-        self, name: str, devices: list[_Device], present: Present
+        self, name: str, devices: list[_Device], present: ScrapeInput
     ) -> Iterator[tuple[str, int]]:
         """Yield the series that count each GPU's Xids, or clock events, within the window."""
         window = present.tally.window(name, self._style.windows[name])
@@ -256,7 +256,7 @@ def _bus_id(address: str) -> str:
     return address.upper().rjust(len("00000000:00:00.0"), "0") if address else ""
 
 
-def _totals(name: str, devices: list[_Device], present: Present) -> Iterator[tuple[str, int]]:
+def _totals(name: str, devices: list[_Device], present: ScrapeInput) -> Iterator[tuple[str, int]]:
     """Yield a series for each Xid, or each reason for holding clocks down, that has been seen."""
     counts: dict[Series, dict[str, int]] = present.tally.onsets.counts
     if name == XID_TOTAL:

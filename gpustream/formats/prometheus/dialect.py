@@ -8,7 +8,7 @@ from gpustream.formats.prometheus.text import Page
 from gpustream.records import Record
 
 
-class Present(NamedTuple):
+class ScrapeInput(NamedTuple):
     """This holds everything from which one scrape's page is written."""
 
     samples: list[Record]
@@ -51,5 +51,5 @@ class Dialect(ABC):
         return None
 
     @abstractmethod
-    def write(self, page: Page, present: Present) -> None:
+    def write(self, page: Page, present: ScrapeInput) -> None:
         """Add this dialect's series to the page."""

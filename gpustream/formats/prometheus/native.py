@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from gpustream.fields.catalog import CATALOG
 from gpustream.fields.internal import CYCLE_FIELDS, INTERNAL_COUNTERS, INTERNAL_FIELDS
-from gpustream.formats.prometheus.dialect import Dialect, Present
+from gpustream.formats.prometheus.dialect import Dialect, ScrapeInput
 from gpustream.formats.prometheus.text import Page, labels, safe_name
 from gpustream.records import JOB_TAGS, SEVERITIES, SLICES
 
@@ -23,7 +23,7 @@ _DERIVED = {
 class Native(Dialect):
     """This dialect serves each numeric field as `gpustream_<field>`, with the tags as labels."""
 
-    def write(self, page: Page, present: Present) -> None:
+    def write(self, page: Page, present: ScrapeInput) -> None:
         info = page.family("gpustream_device_info", "gauge", "A device's names and versions")
         families: dict[str, dict[str, object]] = {}
         for sample in present.samples:
@@ -41,7 +41,7 @@ class Native(Dialect):
         self._write_events(page, present)
         write_alerts(page, present)
 
-    def _write_jobs(self, page: Page, present: Present) -> None:
+    def _write_jobs(self, page: Page, present: ScrapeInput) -> None:
         info = page.family("gpustream_job_info", "gauge", "1 for each device that a job holds")
         holders = present.holders()
         if not holders:
@@ -51,7 +51,7 @@ class Native(Dialect):
                 job_tags = {tag: job.tags.get(tag, "") for tag in JOB_TAGS}
                 info[_labels(tags | job_tags | {"job_ids": ""})] = 1
 
-    def _write_events(self, page: Page, present: Present) -> None:
+    def _write_events(self, page: Page, present: ScrapeInput) -> None:
         counts = page.family("gpustream_events_total", "counter", "Events since the agent started")
         times = page.family(
             "gpustream_last_event_timestamp_seconds", "gauge", "When such an event last came"
@@ -61,7 +61,7 @@ class Native(Dialect):
             counts[label_text], times[label_text] = present.count(key), total.latest.time_us / 1e6
 
 
-def write_alerts(page: Page, present: Present) -> None:
+def write_alerts(page: Page, present: ScrapeInput) -> None:
     """Add the firing alerts, and their count by severity, to the page.
 
     The other dialects use this too, since the programs that they imitate have no alerts.

@@ -3,7 +3,7 @@
 import logging
 
 from gpustream.fields.rdc import RdcField, gpu_indexes
-from gpustream.formats.prometheus.dialect import Dialect, Present
+from gpustream.formats.prometheus.dialect import Dialect, ScrapeInput
 from gpustream.formats.prometheus.text import Page, labels
 from gpustream.records import Record
 
@@ -52,7 +52,7 @@ class Rdc(Dialect):
     def fields(self) -> dict[str, str]:
         return {metric.field.name: metric.name for metric in self._fields.values() if metric.field}
 
-    def write(self, page: Page, present: Present) -> None:
+    def write(self, page: Page, present: ScrapeInput) -> None:
         devices = self._devices(present.samples)
         for name, metric in self._fields.items():
             is_counter = metric.event or (metric.field and metric.field.nature == "counter")

@@ -112,7 +112,7 @@ def _of_gpustream(name: str, labels: Mapping[str, str]) -> SeriesInfo | None:
         or labels["entity"] == "component"
     ):
         return None
-    if not (kind or outside.may_be_dcgms(field)):
+    if not (kind or outside.may_be_dcgm_field(field)):
         return None
     tags = {tag: text for tag, text in labels.items() if tag not in _SCRAPE_LABELS}
     return SeriesInfo(tags, field, kind)

@@ -122,7 +122,7 @@ class RecordsLostCheck:
         if counts.damaged:
             causes.append("its spool was damaged; check the disk")
         if counts.rejected and sink and sink.delivery:
-            dead_letters, health = sink.delivery.letters, sink.delivery.health
+            dead_letters, health = sink.delivery.dead_letters, sink.delivery.health
             kept = f"; they are in {dead_letters.path}, for `replay`" if dead_letters else ""
             if counts.deleted:
                 kept += f", except {counts.deleted:,} that did not fit"

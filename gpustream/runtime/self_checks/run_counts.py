@@ -35,7 +35,7 @@ class RunCounts:
     def log_summary(self) -> None:
         """Log each sink's counts as the run ends, as a warning if it did not get everything."""
         for name, queue in self._queues.by_name.items():
-            is_saved = queue.is_on_disk and not any(lane.count_unfiled() for lane in queue.lanes)
+            is_saved = queue.is_on_disk and not any(lane.count_unsaved() for lane in queue.lanes)
             if name not in self._sinks.counts() and (is_saved or queue in self._queues.in_use):
                 continue
             counts, fate = self.of(name), ""

@@ -33,7 +33,7 @@ class SinkDownCheck:
         """Bring the sink's alert up to date."""
         history, now = self._histories[sink.name], time.monotonic()
         if sink.delivery:
-            sink.delivery.health.look_at_backlog()
+            sink.delivery.health.check_backlog()
         is_firing = self._alerts.firing(SINK_DOWN, sink.name) is not None
         if problem := sink.problem():
             if not is_firing:

@@ -8,7 +8,7 @@ agent reads it. Such a failure is lowered to `info`, so that it pages nobody.
 from collections.abc import Callable
 
 from gpustream.events import BOOT, STARTED
-from gpustream.faults.catalog import as_info, fault_event, is_mended_by_a_start
+from gpustream.faults.catalog import as_info, fault_event, is_resolved_by_start
 from gpustream.records import OF_ONE_DEVICE, SERIES_TAGS, Record
 
 _MOST_HELD = 200
@@ -75,7 +75,7 @@ class StartTracker:
 def _can_be_resolved(event: Record) -> bool:
     """Return whether an event is a failure that a later start would resolve."""
     started = "gpu" if "pci" in event.tags else "driver"
-    return is_mended_by_a_start(event.tags["event"], event.tags.get("code", ""), started)
+    return is_resolved_by_start(event.tags["event"], event.tags.get("code", ""), started)
 
 
 def _resolves(start: Record, failure: Record) -> bool:

@@ -73,7 +73,7 @@ class Lane:
         """Return the number of records in the lane."""
         return sum(segment.length for segment in self._segments)
 
-    def count_unfiled(self) -> int:
+    def count_unsaved(self) -> int:
         """Return the number of records in the segments that are not completely saved."""
         return sum(segment.length for segment in self._segments if not segment.is_saved)
 

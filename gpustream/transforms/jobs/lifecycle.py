@@ -77,7 +77,7 @@ class JobLifecycle:
         # The scheduler knows which GPUs it gave, so a stray process on another GPU adds none.
         is_heeded = origin == "command" or "command" not in job.origins
         job.origins = sorted({*job.origins, origin})
-        if (is_heeded and accounting.give(job, names, now)) or is_new:
+        if (is_heeded and accounting.assign_devices(job, names, now)) or is_new:
             self.report(accounting, job, now)
         if event.values.get("exclusive") or accounting.paused():
             self._end_predecessors(accounting, job, event)
@@ -86,7 +86,7 @@ class JobLifecycle:
         self, accounting: HostAccounting, job_id: str, names: list[str], origin: str, time_us: int
     ) -> str:
         """Return the id to count the job under, which is the hook's once that is known."""
-        if not (other := pbs.same_job_by_other_id(job_id, names, accounting.pages.jobs)):
+        if not (other := pbs.same_job_by_other_id(job_id, names, accounting.saved.jobs)):
             return job_id
         if origin == "cgroup":
             other.alias, accounting.aliases[job_id] = job_id, other.id
@@ -116,7 +116,10 @@ class JobLifecycle:
         while len(accounting.stopped) > _MOST_WAITING:
             job = accounting.stopped[0]
             waited_us = time_us - (job.resumable_us or job.stop_us or 0)
-            if waited_us <= accounting.patience_us(job) and len(accounting.stopped) <= MOST_JOBS:
+            if (
+                waited_us <= accounting.sample_timeout_us(job)
+                and len(accounting.stopped) <= MOST_JOBS
+            ):
                 return
             self.close(accounting, job)
 
@@ -186,12 +189,12 @@ class JobLifecycle:
                 self.report(accounting, job, max(time_us, accounting.reached_us(job)))
         elif time_us >= job.stop_us:
             job.awaited_us = job.awaited_us or time_us
-            if time_us - job.awaited_us >= accounting.patience_us(job):
+            if time_us - job.awaited_us >= accounting.sample_timeout_us(job):
                 self.close(accounting, job)
 
     def close(self, accounting: HostAccounting, job: Job) -> None:
         """Take a stopped job out of the accounting, and emit its `ended` record."""
-        self.saved.outdate()
+        self.saved.discard_snapshot()
         if not job.is_checked and (accounting.sampled_us() > job.since_us or not job.holdings):
             self._check_devices(accounting, job, job.stop_us or 0)
         report = accounting.close(job)
@@ -216,7 +219,7 @@ class JobLifecycle:
         self._next_report_us[host] = time_us + self._every_us
         due = [
             job
-            for job in (() if is_first else accounting.pages.jobs)
+            for job in (() if is_first else accounting.saved.jobs)
             if job.reported_us < time_us < (job.stop_us or time_us + 1) and is_shown(job)
         ]
         for job, report in zip(due, accounting.reports(due, time_us), strict=True):
@@ -233,7 +236,7 @@ class JobLifecycle:
 
 
 def is_shown(job: Job) -> bool:
-    """Return False for a job that a source found on GPUs that are not here, which has no bill."""
+    """Return whether the job gets records. One that was found only on other GPUs gets none."""
     return bool(job.holdings) or job.reported_us >= 0 or "command" in job.origins
 
 

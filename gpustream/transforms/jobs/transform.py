@@ -74,14 +74,14 @@ class Jobs(RuleTransform, DurableTotals):
 
     def advance(self, time_us: int, host: str) -> list[Record]:
         if accounting := self.accounting.get(host):
-            self._saved.outdate()
+            self._saved.discard_snapshot()
             self._lifecycle.report_due(accounting, host, time_us)
-            for job in list(accounting.pages.jobs):
+            for job in list(accounting.saved.jobs):
                 self._lifecycle.follow_up(accounting, job, time_us)
             if time_us // _TIDY_US != self._tidied.get(host):
                 self._tidied[host] = time_us // _TIDY_US
-                accounting.tidy(time_us)
-                accounting.processes.tidy(time_us)
+                accounting.forget_stale(time_us)
+                accounting.processes.forget_stale(time_us)
         self.rule_engine.advance(time_us, host)
         return self._take_output()
 
@@ -91,9 +91,9 @@ class Jobs(RuleTransform, DurableTotals):
         return self.suspend(0)
 
     def suspend(self, time_us: int) -> list[Record]:
-        self._saved.outdate()
+        self._saved.discard_snapshot()
         for accounting in self.accounting.values():
-            for job in list(accounting.pages.jobs):
+            for job in list(accounting.saved.jobs):
                 if job.stop_us is not None and not job.resumable_us:
                     self._lifecycle.close(accounting, job)
                 elif accounting.reached_us(job) > job.reported_us:
@@ -102,14 +102,14 @@ class Jobs(RuleTransform, DurableTotals):
 
     def dismiss(self) -> list[Record]:
         for accounting in self.accounting.values():
-            self._lifecycle.stop_all(accounting, "removed", accounting.pages.jobs)
+            self._lifecycle.stop_all(accounting, "removed", accounting.saved.jobs)
         return self._take_output()
 
     def reports(self, time_us: int, job_id: str | None = None) -> list[JobReport]:
         """Return a report for each job, or each of this id: ended ones first, oldest first."""
         found = list(self._history.reports(job_id))
         for accounting in self.accounting.values():
-            jobs = accounting.pages.jobs if job_id is None else accounting.open_jobs(job_id)
+            jobs = accounting.saved.jobs if job_id is None else accounting.open_jobs(job_id)
             found += accounting.reports([job for job in jobs if is_shown(job)], time_us)
         return found
 
@@ -124,10 +124,10 @@ class Jobs(RuleTransform, DurableTotals):
         ]
 
     def must_save_each_second(self) -> bool:
-        return any(accounting.pages.jobs for accounting in self.accounting.values())
+        return any(accounting.saved.jobs for accounting in self.accounting.values())
 
     def snapshot(self) -> Any:
-        return self._saved.whole()
+        return self._saved.snapshot()
 
     def restore(self, snapshot: Any) -> None:
         self._saved.restore(snapshot["jobs"])
@@ -145,7 +145,7 @@ class Jobs(RuleTransform, DurableTotals):
     def _take_output(self) -> list[Record]:
         output = self.rule_engine.take_output()
         if any(record.kind == "alert" for record in output):
-            self._saved.outdate()  # The rules' state is saved together with the jobs.
+            self._saved.discard_snapshot()  # The rules' state is saved together with the jobs.
         return output
 
     def _is_recomputed(self, record: Record) -> bool:
@@ -167,10 +167,10 @@ class Jobs(RuleTransform, DurableTotals):
                 sample = msgspec.structs.replace(sample, tags=sample.tags | {"job_id": job_id})
             accounting.processes.note(sample)
         elif entity == "gpu" or entity in SLICES:
-            self._saved.outdate()
+            self._saved.discard_snapshot()
             self._lifecycle.report_due(accounting, host, now - 1)
             accounting.read(sample)
-            for job in accounting.pages.jobs:
+            for job in accounting.saved.jobs:
                 if job.stop_us is None and job.holdings and job.holdings[-1].id == device:
                     self._alerts.evaluate_idleness(job, now)
                 elif accounting.is_complete(job):
@@ -183,7 +183,7 @@ class Jobs(RuleTransform, DurableTotals):
         name, accounting = event.tags.get("event"), self.accounting[host := event.tags["host"]]
         self.rule_engine.add(event := self._with_job_tags(event))
         if name not in (events.JOB_START, events.JOB_STOP):
-            self._saved.outdate()
+            self._saved.discard_snapshot()
         if name == events.JOB_START:
             self._lifecycle.on_start(accounting, event)
         elif name == events.JOB_STOP:
@@ -202,16 +202,16 @@ class Jobs(RuleTransform, DurableTotals):
                 "boot_id" in event.values,
             )
             older = [
-                job for job in accounting.pages.jobs if is_proof or job.since_us < int(since_us)
+                job for job in accounting.saved.jobs if is_proof or job.since_us < int(since_us)
             ]
             self._lifecycle.stop_all(accounting, "reboot", older)
             if is_proof:  # The counters have restarted, and indexes may have changed.
-                accounting.pages.meters.clear()
-                accounting.review()
+                accounting.saved.meters.clear()
+                accounting.rebuild_indexes()
         elif name == events.RESTART:
             accounting.breaks.append(int(event.values.get("since_us", event.time_us)))
         elif name == events.RELEASE:
-            for meter in accounting.pages.meters.values():
+            for meter in accounting.saved.meters.values():
                 meter.interrupt()
         elif step_us := events.clock_step_of(event):
             self._lifecycle.shift(host, step_us)

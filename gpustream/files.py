@@ -147,7 +147,7 @@ def utf8_chunks(file: io.BufferedReader, name: str = "") -> Iterator[bytes]:
     reader should therefore show the first of them to `describe_binary`. If the file breaks off,
     raise GpustreamError, which calls the file `name`.
     """
-    return as_utf8(chunks(file, name or file.name))
+    return as_utf8(_chunks(file, name or file.name))
 
 
 def as_utf8(data: Iterator[bytes]) -> Iterator[bytes]:
@@ -162,7 +162,7 @@ def as_utf8(data: Iterator[bytes]) -> Iterator[bytes]:
         yield from chain([start], data)
 
 
-def chunks(file: io.BufferedReader, name: str) -> Iterator[bytes]:
+def _chunks(file: io.BufferedReader, name: str) -> Iterator[bytes]:
     """Yield a file's bytes, decompressed. Raise GpustreamError if the file breaks off."""
     try:
         stream = unpacked(file, file.peek(_MAGIC_BYTES))

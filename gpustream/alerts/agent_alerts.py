@@ -36,12 +36,13 @@ class AgentAlerts:
     def __init__(
         self,
         host: str,
+        tags: dict[str, str],
         emit: Callable[[list[Record]], None],
         all_firing: Callable[[], list[Record]],
     ) -> None:
         """`all_firing` must return every alert that is firing, including those of rules."""
         self._host, self._emit, self._all_firing = host, emit, all_firing
-        self._tags: dict[str, str] = {}
+        self._tags = tags
         self._settings: dict[str, RuleSettings | None] = {}
         self._firing: dict[tuple[str, str], Record] = {}
         self._problems: dict[tuple[str, str], _Problem] = {}

@@ -21,7 +21,7 @@ class Growth(NamedTuple):
 
 
 def growth(
-    state: SeriesState, rule_state: RuleState, time_us: int, value: Number, may_restart_unseen: bool
+    state: SeriesState, rule_state: RuleState, time_us: int, value: Number, drop_means_restart: bool
 ) -> Growth:
     """Return how much of `value` is new. `rule_state` still holds the value before it."""
     if (fall := rule_state.fall) is None:
@@ -30,7 +30,7 @@ def growth(
         fall = rule_state.fall = CounterDrop(rule_state.time_us, time_us, rule_state.value, value)
     fall.low = min(fall.low, value)
     # The driver is known to have started afresh, or the counter is plainly counting up from 0.
-    if state.restarted_us > fall.high_us or (may_restart_unseen and 0 < value <= fall.high / 10):
+    if state.restarted_us > fall.high_us or (drop_means_restart and 0 < value <= fall.high / 10):
         rule_state.fall = None
         return Growth(value, has_restarted=True)
     if value >= fall.high:
@@ -38,7 +38,7 @@ def growth(
         return Growth(value - fall.high)
     if time_us - fall.since_us < _CONFIRMATION_US:
         return Growth(0)
-    if may_restart_unseen and fall.low <= fall.high / 2:
+    if drop_means_restart and fall.low <= fall.high / 2:
         rule_state.fall = None
         return Growth(value, has_restarted=True)
     # The parts that still answer go on counting, and the absent part may come back on top.

@@ -190,7 +190,7 @@ class RuleEngine:
         """Take over the alerts that a partition's previous owner left firing, or had cleared."""
         for alert in alerts:
             condition = self._conditions.get(alert.tags.get("rule", ""))
-            if not condition or not (ending := condition.ending_of(alert)):
+            if not condition or not (ending := condition.how_alert_ends(alert)):
                 continue
             if is_firing(alert):
                 now_us = self._swept_us.get(alert.tags["host"], 0) + SWEEP_US

@@ -15,7 +15,7 @@ from gpustream.faults.catalog import is_resolved_by_start
 from gpustream.records import Record
 
 SWEEP_US = 10_000_000
-"""`sweep` looks for the parts of GPUs that have gone this often."""
+"""`sweep` runs once in each period of this length."""
 # A part that has given only one sample has no known interval, so it is waited for this long.
 _FIRST_WAIT_US = 300_000_000
 
@@ -88,7 +88,10 @@ def sweep(lifecycle: AlertLifecycle, host: str, time_us: int) -> None:
 
 
 def is_finished_job(state: SeriesState) -> bool:
-    """Return whether this is a job with nothing pending. There is no end of jobs, so it can go."""
+    """Return whether this is a job with nothing pending.
+
+    New jobs keep coming, so the state of finished ones must be dropped.
+    """
     return state.tags.get("entity") == "job" and not (state.alerts or state.rule_states)
 
 

@@ -60,7 +60,7 @@ class RuleState(msgspec.Struct, omit_defaults=True, gc=False):
     was_healthy: bool = False
     """A diagnosis rule has found the GPU healthy at least once since its driver last started."""
     is_first_value_judged: bool = False
-    """This is true once the errors that a GPU already had at first sight have been reported."""
+    """This is true once the first value has been looked at for errors that the GPU already had."""
     were_links_starting: bool = False
     """The GPU's links were still coming up in the last sample, when errors are normal."""
     rate_met_us: int = 0
@@ -118,7 +118,8 @@ class SeriesState(msgspec.Struct, omit_defaults=True):
     """The last sample had `up: 0`."""
     rule_states: dict[str, RuleState] = field(default_factory=dict, name="tracks")
     alerts: dict[str, Alert] = {}
-    """An alert's key is its rule's name, with the code and severity if the rule has several."""
+    """An alert's key is its rule's name. An event's code, or a diagnosis's action, follows that,
+    together with the severity."""
     past: dict[str, tuple[int, int]] = {}
     """For each alert key, this holds how often it has fired, and the time of its last record."""
     energy: tuple[int, float] | None = None

@@ -46,7 +46,7 @@ async def serving(operations: Operations) -> AsyncIterator[None]:
     """Serve the control socket while the block runs."""
     config = operations.config
     # A replay's alerts are not this node's, and must not be taken for them.
-    if not config.socket and not config.is_about_the_present:
+    if not config.socket and not config.has_live_or_kafka_source:
         yield
         return
     with listening(config.name, config.socket) as listener:

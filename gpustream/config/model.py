@@ -120,7 +120,7 @@ class PipelineConfig:
         return any(source.live for source in self.sources)
 
     @property
-    def is_about_the_present(self) -> bool:
+    def has_live_or_kafka_source(self) -> bool:
         """This is true unless every source reads a recording."""
         return any(source.live or source.traits.is_partitioned for source in self.sources)
 

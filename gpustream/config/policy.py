@@ -1,8 +1,8 @@
-"""Lists every way in which a pipeline behind Kafka runs differently from one on a GPU node.
+"""Holds the settings in which a pipeline behind Kafka runs differently from one on a GPU node.
 
 An agent on a node holds the only copy of its records, so it saves them and its state. A pipeline
 with a `kafka` source can read everything again, and its partitions move among consumers, so it
-saves nothing. The runtime reads these settings, and never asks which sources a pipeline has.
+saves no state. The runtime reads these settings, so that each difference has a name.
 """
 
 from typing import Literal, NamedTuple
@@ -48,6 +48,6 @@ FLEET_POLICY = RunPolicy(
     memory_buffer_bytes=TRANSIT_BYTES,
     # The `kafka` source caches each series' tags with the pipeline's tags already added.
     reload_may_change_tags=False,
-    # Nothing would ever empty the removed sink's queue, whose records Kafka takes to be delivered.
+    # Nothing would ever empty the removed sink's queue, and its offsets would be committed unsent.
     reload_may_remove_sinks=False,
 )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import anyio
 
+from gpustream.compact import expanded
 from gpustream.delivery.dead_letters import DeadLetters
 from gpustream.delivery.pacing import Pacing
 from gpustream.delivery.sink_health import SinkHealth
@@ -99,8 +100,10 @@ class SinkCaller:
         is_interruptible = (is_suspect or is_set_aside) and not self.pacing.is_server_slow
         deadline = self.pacing.deadline(is_longest=is_set_aside)
         rejections = Rejections([])
+        # A reload can hand this sink a queue that was filled for one which takes compact values.
+        records = batch if self._sink.takes_compact else expanded(batch)
         try:
-            await self._call(partial(self._sink.write, batch), deadline, is_interruptible)
+            await self._call(partial(self._sink.write, records), deadline, is_interruptible)
         except PartlyRejected as error:
             rejections = Rejections([batch[at] for at in sorted(set(error.positions))], str(error))
         except Rejected as error:

@@ -212,7 +212,7 @@ class Agent:
         self._inputs.partitioned.keep_sources(())
         if not config.policy.saves_state:  # No later run would know to resolve these.
             self.pipeline.agent_alerts.resolve_all("this copy has stopped")
-        is_live = any(source.live and not source.traits.is_auxiliary for source in config.sources)
+        is_live = any(source.live and not source.is_auxiliary for source in config.sources)
         will_resume = is_live and self._store.folder and not self._store.problem
         self.pipeline.commit([], Finish(now_us() if will_resume else None))
 

@@ -76,8 +76,8 @@ class TransformChain:
         # An alert names its job even if `jobs` stands before the rule that raised it.
         for transform in self.transforms + (self._upstream.transforms if self._upstream else []):
             if isinstance(transform, DurableTotals):
-                records = transform.label(records)
-                self.withheld = self.withheld and transform.label(self.withheld)
+                records = transform.add_tags(records)
+                self.withheld = self.withheld and transform.add_tags(self.withheld)
         return records
 
     def filters_out(self, alert: Record) -> bool:

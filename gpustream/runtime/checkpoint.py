@@ -52,15 +52,20 @@ class Checkpointer:
         self._live.begin()
 
     def restore_late(self) -> None:
+        """Merge a state that could only be read after the start, and account for it as `begin`
+        does.
+        """
         self._pipeline.restore(self._saved(), is_late=True)
         self._live.restore(self._saved())
         self._pipeline.wind_up_removed(self._saved())
         self._live.begin(is_late=True)
 
     def is_due(self) -> bool:
+        """Return whether the state has changes that must be saved within a second."""
         return self._saves_state and (self._pipeline.has_running_totals() or not self._can_wait())
 
     def collect(self, is_routine: bool) -> State:
+        """Return the state to save, which in a routine save may be only the running totals."""
         if not self._saves_state:
             return {}
         if is_routine and self._can_wait():

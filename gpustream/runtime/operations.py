@@ -1,6 +1,7 @@
 """Offers everything that a command or an HTTP client may ask of a running agent.
 
-`api/` and `cli/` use only this class, so the rest of the runtime can change without them.
+The control socket and the HTTP API reach the agent only through this class, so the rest of the
+runtime can change without them.
 """
 
 import time
@@ -242,8 +243,10 @@ class Operations:
                 spots.append(
                     f"{errors.key} has just failed on some records, so its rules have not seen them"
                 )
-        if any(transform in watching for transform in config.transforms):
-            for transform in takewhile(lambda each: each not in watching, config.transforms):
+        # After a reload, the configuration's own instances are not the ones that run.
+        shared = pipeline.shared_transforms()
+        if any(transform in watching for transform in shared):
+            for transform in takewhile(lambda each: each not in watching, shared):
                 if isinstance(transform, Filter) and transform.hides_every_gpu:
                     name = transform.options.name
                     spots.append(f"the filter {name!r} lets no GPU's samples through to the rules")

@@ -1,12 +1,12 @@
 """Takes each batch of records through the transforms and into the queue of every sink.
 
-`Pipeline.commit` is the only way in. It never waits, so a save always falls between two batches,
-and finds the transforms' state and the queues in agreement. The pipeline knows nothing of sources.
-The classes in `inputs/` call it, and they decide how time advances.
+Every batch enters through `Pipeline.commit`. That never waits, so a save always falls between two
+batches, and finds the transforms' state and the queues in agreement. The pipeline never calls a
+source. The classes in `inputs/` call the pipeline, and they decide how time advances.
 """
 
 from collections.abc import Collection
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
 import msgspec
 
@@ -14,7 +14,7 @@ from gpustream.alerts.agent_alerts import AgentAlerts
 from gpustream.alerts.log import AlertLog
 from gpustream.alerts.record import resolution
 from gpustream.alerts.rules import RuleSettings
-from gpustream.compact import CompactValues
+from gpustream.compact import expanded
 from gpustream.config.model import PipelineConfig
 from gpustream.config.registry import is_built_in
 from gpustream.node import now_us
@@ -44,7 +44,7 @@ class Pipeline:
 
     def __init__(self, config: PipelineConfig, sinks: SinkSet, alert_log: AlertLog) -> None:
         self.config, self.sinks, self.alert_log = config, sinks, alert_log
-        self.agent_alerts = AgentAlerts(config.host, self.inject, alert_log.firing)
+        self.agent_alerts = AgentAlerts(config.host, config.tags, self.inject, alert_log.firing)
         self.hosts_of_agent_alerts: set[str] = set()
         """Time must advance for these hosts even if no source gives samples of them."""
         self.latest_sample_us = 0
@@ -55,7 +55,7 @@ class Pipeline:
         """These keys of the saved state are deleted at the next save, unless they are in use."""
         self._ownerless: State = {}
         """An earlier run saved this for transforms that the pipeline no longer has."""
-        self._has_only_sampled = False
+        self._only_samples_since_save = False
         """Nothing but samples, passed on one for one, has come since the last whole save."""
 
     def commit(
@@ -68,9 +68,9 @@ class Pipeline:
         self.sinks.note_input(records)
         output = chain.process(records, step)
         # This looks at the input too, since an event changes the state even if it is filtered out.
-        if self._has_only_sampled:
+        if self._only_samples_since_save:
             is_plain = len(output) == len(records) and all(r.kind == "sample" for r in records)
-            self._has_only_sampled = is_plain
+            self._only_samples_since_save = is_plain
         self.sinks.commit(output, step, options, chain.withheld)
 
     def inject(self, records: list[Record]) -> None:
@@ -91,17 +91,15 @@ class Pipeline:
         """Turn `CompactValues` into dicts, unless everything that samples pass takes them."""
         if self.sinks.takes_compact() and all(each.takes_compact for each in self.transforms()):
             return records
-        asdict = msgspec.structs.asdict
-        return [
-            Record("sample", record.time_us, record.tags, asdict(values.struct))
-            if type(values := cast(Any, record.values)) is CompactValues
-            else record
-            for record in records
-        ]
+        return expanded(records)
 
     def transforms(self) -> list[Transform]:
         """Return the pipeline's own transforms, and then those of each sink."""
         return [transform for chain in self._chains for transform in chain.transforms]
+
+    def shared_transforms(self) -> list[Transform]:
+        """Return only the pipeline's own transforms, which the records of every sink pass."""
+        return self._chains[0].transforms
 
     def transforms_of(self, kind: type[_Kind]) -> list[_Kind]:
         """Return the transforms that are instances of this class."""
@@ -181,13 +179,13 @@ class Pipeline:
                 unchanged += chain.reuse_unchanged(old_chains[chain.key])
         old = {chain.key_of(each): each for chain in self._chains for each in chain.transforms}
         keys = inherited_keys(chains, {key: transform.stored_as for key, transform in old.items()})
-        succeeded = set()
+        have_successors = set()
         for transform, inherited in keys.items():
             for predecessor in (old[key] for key in inherited):
-                succeeded.add(predecessor)
+                have_successors.add(predecessor)
                 if isinstance(transform, RuleTransform) and isinstance(predecessor, RuleTransform):
                     transform.inherit(predecessor)
-        self.commit([], Retire(unchanged, succeeded))
+        self.commit([], Retire(unchanged, have_successors))
         state = {key: value for chain in self._chains for key, value in chain.state().items()}
         self._stale_keys.update(state)
         state = msgspec.json.decode(msgspec.json.encode(state))
@@ -212,7 +210,7 @@ class Pipeline:
 
     def take_state(self) -> State:
         """Return the whole state of the transforms and the alerts, for the caller to save."""
-        self._has_only_sampled = True
+        self._only_samples_since_save = True
         state = self.alert_log.state(self._own_alerts())
         # None deletes a key. State that no transform owns would mislead a later one of its name.
         state |= dict.fromkeys(self._stale_keys)
@@ -236,13 +234,13 @@ class Pipeline:
 
         That is so while only samples have changed it, and no transform holds records back.
         """
-        return self._has_only_sampled and all(
+        return self._only_samples_since_save and all(
             is_built_in(transform) and not transform.lag_us for transform in self.transforms()
         )
 
     def note_unrecorded_change(self) -> None:
         """Make the next save write the whole state, after a change that emitted no record."""
-        self._has_only_sampled = False
+        self._only_samples_since_save = False
 
     def _note_origins(self) -> None:
         names = ["", *(sink.name for sink in self.config.sinks)]

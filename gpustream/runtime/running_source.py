@@ -28,7 +28,7 @@ class RunningSource:
         self.problem: str | None = None
         self.records = 0
         self.is_open = self.has_ended = False
-        self.is_dispensable = False
+        self.failure_is_never_fatal = False
         """If this is true, no failure of the source ends the run, even if it is `required`."""
         self._input, self._timings = input_, timings
         self._guard = PluginGuard(source)

@@ -87,7 +87,9 @@ class SourceSet:
         return not failed
 
     async def read(self) -> bool:
-        """Read until every source has ended. Return False at once if one fails fatally."""
+        """Read until every source has ended. Return False at once if a failure must end the run
+        now.
+        """
         async with anyio.create_task_group() as self._tasks:
             for running in sorted(
                 self.running, key=lambda each: not each.source.traits.reads_first
@@ -191,11 +193,11 @@ class SourceSet:
 
     def _has_work(self) -> bool:
         """Return whether a source that keeps the run going is still being read."""
-        main = [running for running in self.running if not running.source.traits.is_auxiliary]
+        main = [running for running in self.running if not running.source.is_auxiliary]
         return self._is_replacing or any(each in self._readers for each in main or self.running)
 
     def _is_any_open(self) -> bool:
-        return any(each.is_open and not each.source.traits.is_auxiliary for each in self.running)
+        return any(each.is_open and not each.source.is_auxiliary for each in self.running)
 
     def _start(self, running: RunningSource, is_new: bool = False) -> None:
         """Start the task that reads a source. One that a reload has added is opened first."""
@@ -209,7 +211,7 @@ class SourceSet:
                     if is_new:
                         await running.open(context)
                         # The old pipeline has gone, and ending the run is worse than any alert.
-                        running.is_dispensable = bool(running.problem)
+                        running.failure_is_never_fatal = bool(running.problem)
                         self._changed.notify()
                     await self._read(running, context)
             finally:
@@ -247,7 +249,7 @@ class SourceSet:
             await running.reopen(context)
 
     def _is_fatal(self, running: RunningSource) -> bool:
-        if not running.problem or running.is_dispensable:
+        if not running.problem or running.failure_is_never_fatal:
             return False
         if running.reads_a_recording:
             return True

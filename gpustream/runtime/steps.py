@@ -14,8 +14,7 @@ from gpustream.transforms.capabilities import DurableTotals, RuleTransform
 
 
 class Step(Protocol):
-    """This is what every step has. `TransformChain.process` applies it to each transform in
-    turn."""
+    """A step is one extra call that is made to each transform after it has processed a batch."""
 
     def apply(self, transform: Transform, lag_us: int) -> list[Record]:
         """Make the call. Earlier transforms may still hold back records up to `lag_us` old."""
@@ -65,13 +64,17 @@ class Retire(NamedTuple):
 
     unchanged: Collection[Transform]
     """These run on in the new pipeline."""
-    succeeded: Collection[Transform]
+    have_successors: Collection[Transform]
     """A transform of the new pipeline takes over the state of each of these."""
 
     def apply(self, transform: Transform, lag_us: int) -> list[Record]:
-        if transform in self.succeeded:
+        if transform in self.have_successors:
             return [] if transform in self.unchanged else transform.suspend(0)
-        return transform.dismiss() if isinstance(transform, DurableTotals) else transform.finish()
+        return (
+            transform.end_all_totals()
+            if isinstance(transform, DurableTotals)
+            else transform.finish()
+        )
 
 
 class TakeOver(NamedTuple):

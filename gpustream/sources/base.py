@@ -61,6 +61,9 @@ class Source(Component, ABC):
     A source that is not live waits while a sink's queue is full, and time follows its records.
     """
 
+    is_auxiliary: ClassVar[bool] = False
+    """An auxiliary source does not keep a run going once all the others have ended or failed."""
+
     traits: ClassVar[SourceTraits] = SourceTraits()
     """Only built-in sources set these."""
 

@@ -7,7 +7,6 @@ import anyio
 from gpustream.fields.internal import INTERNAL_FIELDS
 from gpustream.options import Duration, between
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions, services_of
-from gpustream.sources.services import SourceTraits
 from gpustream.units import format_duration
 
 
@@ -22,7 +21,7 @@ class InternalSource(Source):
     """This samples the agent's own metrics at a fixed interval, and skips any missed ticks."""
 
     options: InternalOptions
-    traits = SourceTraits(is_auxiliary=True)
+    is_auxiliary = True
 
     def fields(self) -> set[str]:
         return set(INTERNAL_FIELDS)

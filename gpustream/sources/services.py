@@ -15,8 +15,6 @@ class SourceTraits(NamedTuple):
 
     is_simulated: bool = False
     """Its GPUs are made up, so the pipeline's state is kept apart from that of real runs."""
-    is_auxiliary: bool = False
-    """It does not keep a run going once all the other sources have ended or failed."""
     reads_first: bool = False
     """It is opened after the other sources but read before them, because it says whose job their
     samples belong to."""

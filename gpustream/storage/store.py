@@ -12,9 +12,10 @@ commit point, and one transaction covers both:
    alerts and jobs until then, so a sink never sees an alert that a restart would not remember.
 4. Once no queue holds any record of a commit, its source's position is *acknowledged*.
 
-Samples are not held back. Those that every sink takes within `Timings.save_interval` are never
-written at all, so a healthy node hardly touches its disk. Anything but a sample starts a save at
-once, and that save is synced.
+Samples are not held back, except those that close an `aggregate` window, which a restart must not
+emit again. Those that every sink takes within `Timings.save_interval` are never written at all, so
+a healthy node hardly touches its disk. Anything but a sample starts a save at once, and that save
+is synced.
 
 The disk never stops the pipeline. If a save fails, or takes longer than
 `Timings.alert_waits_for_disk`, the disk is *bypassed*: commits are released without it, and the

@@ -76,7 +76,8 @@ class Transform(Component, ABC):
         return []
 
     def suspend(self, time_us: int) -> list[Record]:
-        """Return what must be emitted before a restart or a reload at `time_us`.
+        """Return what must be emitted before a restart at `time_us`, or a reload, for which it is
+        0.
 
         A new instance will carry on from `snapshot`, so anything in the snapshot may stay back.
         """

@@ -62,9 +62,9 @@ class DurableTotals(Transform):
         """Carry on from the values that `archive` returned. This is called after `restore`."""
 
     @abstractmethod
-    def label(self, records: list[Record]) -> list[Record]:
+    def add_tags(self, records: list[Record]) -> list[Record]:
         """Add this transform's tags to the output of the whole chain that it stands in."""
 
     @abstractmethod
-    def dismiss(self) -> list[Record]:
+    def end_all_totals(self) -> list[Record]:
         """Return the final record of every open total, as a reload has removed the transform."""

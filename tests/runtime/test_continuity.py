@@ -13,13 +13,15 @@ import pytest
 from gpustream.config.model import SinkConfig
 from gpustream.events import info_event
 from gpustream.faults.catalog import fault_event
+from gpustream.formats import jsonl
+from gpustream.formats.jsonl_stream import StreamDecoder
 from gpustream.records import Record
 from gpustream.storage.database import Database
 from gpustream.storage.spool.files import SpoolFiles
 from tests.support.agent import gpustream, json_lines, write_pipeline
 from tests.support.logs import append, xid
 from tests.support.records import sample, tags, transform
-from tests.support.scripted import Recorder, Script, make, running
+from tests.support.scripted import Recorder, Script, make, refuse, running
 from tests.support.waiting import until
 
 HEALTH = "{type: health}"
@@ -281,6 +283,35 @@ async def test_rules_that_a_filter_keeps_every_gpu_from_are_blind():
         agent, _ = agent_of(None, [ONLY_GPU_1, HEALTH], [sample(0, gpu, up=1) for gpu in gpus])
         await agent.run()
         assert any("lets no GPU" in spot for spot in agent.operations.blind_spots()) == is_blind
+
+
+async def test_a_reload_does_not_hide_that_a_filter_blinds_the_rules():
+    agent, _ = agent_of(None, [ONLY_GPU_1, HEALTH], [sample(0, 0, up=1)], ends=False)
+    async with running(agent):
+        before = await until(lambda: [s for s in agent.operations.blind_spots() if "filter" in s])
+        same = [transform(ONLY_GPU_1), transform(HEALTH)]
+        agent.pipeline.reconfigure(replace(agent.pipeline.config, transforms=same))
+        assert before[0] in agent.operations.blind_spots()
+
+
+async def test_a_sink_that_takes_over_a_queue_gets_dicts_as_values():
+    decoder, line = StreamDecoder(1000, {}), jsonl.encode(sample(0, up=1))
+    old, new = Recorder(trouble=refuse, flush_interval=0), Recorder(flush_interval=0)
+    old.takes_compact = True
+    agent = make(Script([compact := decoder.decode(line)], live=False, ends=False), old)
+    assert not isinstance(compact.values, dict)
+    async with running(agent):
+        await until(lambda: "write" in old.calls)
+        agent.pipeline.reconfigure(replace(agent.pipeline.config, sinks=[SinkConfig(new, [])]))
+        [record] = await until(lambda: new.records)
+    assert (type(record.values), record.values) == (dict, {"up": 1})
+
+
+async def test_an_auxiliary_plugin_source_does_not_keep_a_run_going():
+    extra, sink = Script(ends=False, name="extra"), Recorder()
+    extra.is_auxiliary = True
+    await make([Script([sample(0, up=1)], live=False), extra], sink).run()
+    assert len(sink.records) == 1
 
 
 async def test_alerts_follow_rules_that_move_between_transforms(tmp_path):

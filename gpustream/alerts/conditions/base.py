@@ -35,7 +35,7 @@ class Condition(ABC):
     def look_back_us(self) -> int:
         """Return for how long a record can affect this rule's alerts."""
 
-    def ending_of(self, alert: Record) -> AlertEnding | None:
+    def how_alert_ends(self, alert: Record) -> AlertEnding | None:
         """Return how an alert that another consumer fired under this rule's name will end.
 
         Return None if the rule has changed since, so that the alert is no longer its own.

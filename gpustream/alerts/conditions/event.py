@@ -24,9 +24,9 @@ class EventCondition(Condition):
         rules = [self.rule, *filter(None, self._rules_by_code.values())]
         return max(map(counting_look_back_us, rules))
 
-    def ending_of(self, alert: Record) -> AlertEnding | None:
+    def how_alert_ends(self, alert: Record) -> AlertEnding | None:
         code = alert.tags.get("code", "")
-        if not super().ending_of(alert) or not (rule := self._rule_for(code)):
+        if not super().how_alert_ends(alert) or not (rule := self._rule_for(code)):
             return None
         return _ending(rule, code, alert.tags["severity"])
 

@@ -60,7 +60,7 @@ class PcieLinkCondition(LevelCondition):
 
     def _note_when(self, rule_state: RuleState, sample: Record) -> None:
         super()._note_when(rule_state, sample)
-        # A GPU in MIG mode has no utilisation, and never lets its link rest either.
+        # A GPU in MIG mode has no utilisation, but it keeps its PCIe link at full speed.
         if sample.values.get("mig_enabled") and "gpu_util_percent" not in sample.values:
             rule_state.when_holds = rule_state.is_when_known = True
 
@@ -161,7 +161,7 @@ class LinkErrorCondition(IncreaseCondition):
     boot or a reset, or gains while links start, is not counted.
     """
 
-    may_restart_unseen = False  # A sum over all links drops when its worst link goes down.
+    drop_means_restart = False  # A sum over all links drops when its worst link goes down.
 
     def observe(
         self, state: SeriesState, rule_state: RuleState, sample: Record, value: Number

@@ -14,14 +14,14 @@ from gpustream.units import format_duration
 class IncreaseCondition(FieldCondition):
     """This fires when a counter grows enough. Its alert resolves when quiet, or at a reset."""
 
-    may_restart_unseen = True
+    drop_means_restart = True
     """If this is true, a deep drop of the counter is by itself proof that it has restarted."""
 
     def look_back_us(self) -> int:
         return counting_look_back_us(self.rule)
 
-    def ending_of(self, alert: Record) -> AlertEnding | None:
-        if not super().ending_of(alert):
+    def how_alert_ends(self, alert: Record) -> AlertEnding | None:
+        if not super().how_alert_ends(alert):
             return None
         return AlertEnding(self.name, self.rule.until or "quiet", quiet_us(self.rule))
 
@@ -32,7 +32,7 @@ class IncreaseCondition(FieldCondition):
         if rule_state.time_us < 0 or (value == rule_state.value and not rule_state.fall):
             return
         amount, has_restarted = counter_growth.growth(
-            state, rule_state, now, value, self.may_restart_unseen
+            state, rule_state, now, value, self.drop_means_restart
         )
         if has_restarted:
             self._on_restart(state, now, value)

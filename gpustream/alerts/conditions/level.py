@@ -129,7 +129,7 @@ class LevelCondition(FieldCondition):
         return f"{self.field} is {show(value)}, {rule.condition} {shown}{self._for_how_long()}"
 
     def _describe_recovery(self, value: Number) -> str:
-        if self.rule.message and self._limit in (0, 1):
+        if self.rule.message and self._limit in (0, 1) and value in (0, 1):
             return NO_LONGER_THE_CASE  # The field is a flag, whose value would tell people nothing.
         if self.rule.bits:
             return f"{self.field} no longer has {self._name_bits(self._mask, ' or ')} set"

@@ -13,7 +13,7 @@ from gpustream.jobs.meter import names_device
 from gpustream.records import Record
 from gpustream.units import format_duration, microseconds
 
-_LEAST_PEERS = 3
+_SMALLEST_GROUP = 3
 # A firing alert resolves only within this share of the distance, so that it does not flap.
 _CLEAR_SHARE = 0.75
 _LONGEST_INTERVAL_US = 90_000_000
@@ -118,7 +118,7 @@ class OutlierCondition(FieldCondition):
             # So if the GPUs fall into two equal halves, neither half is an outlier.
             low, high = values[(len(values) - 1) // 2], values[len(values) // 2]
             for reading in group:
-                if len(group) < _LEAST_PEERS:
+                if len(group) < _SMALLEST_GROUP:
                     self._leave_out(reading)
                 else:
                     self._evaluate(reading, min(max(reading.value, low), high), len(group) - 1)

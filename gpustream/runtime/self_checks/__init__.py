@@ -1,1 +1,1 @@
-"""Raises the alerts that say the agent itself is not delivering: one module for each alert."""
+"""Raises `storage_down`, `sink_down` and `records_lost`, when the agent is not delivering."""

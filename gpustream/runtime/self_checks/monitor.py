@@ -42,7 +42,7 @@ class SelfMonitor:
         """Bring the alerts up to date."""
         self._review_storage()
         # A recording's alerts are of its own time and hosts. Its losses show in the exit status.
-        if self._pipeline.config.is_about_the_present:
+        if self._pipeline.config.has_live_or_kafka_source:
             for sink in self._pipeline.sinks.running:
                 self._sink_down.review(sink)
             self.records_lost.review()

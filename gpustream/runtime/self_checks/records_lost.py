@@ -92,7 +92,8 @@ class RecordsLostCheck:
                 continue
             count, queue = self._run_counts.of(sink.name).lost, sink.delivery.queue
             if not self._pipeline.config.policy.rereads_input:
-                # A server gets its backlog at the next start, but a file is wanted now.
+                # A server gets its backlog at the next start, but whoever ran this expects a
+                # file to be complete now.
                 count += queue.counts.queued if sink.is_local else queue.count_in_memory_only()
             if count:
                 losses.append(f"the sink {sink.name} did not get {counted(count, 'record')}")

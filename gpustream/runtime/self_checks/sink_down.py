@@ -23,7 +23,7 @@ class _History:
 
 
 class SinkDownCheck:
-    """This remembers each sink's last failure and recovery, so that flapping pages only once."""
+    """This remembers each sink's last failure and recovery, to hold the alert of one that flaps."""
 
     def __init__(self, alerts: AgentAlerts, timings: Timings) -> None:
         self._alerts, self._timings = alerts, timings
@@ -53,7 +53,8 @@ class SinkDownCheck:
         backlog = f" ({counted(queued, 'record')} queued)" if queued else ""
         state = "keeps failing and recovering" if is_flapping else "is failing"
         message = f"the sink {sink.name} {state}: {shorten(problem, 400)}{backlog}"
-        # While a pager is down, no fault would wake anybody, so another pager must.
+        # While a pager is down, no fault would wake anybody. So this is critical, to page through
+        # another sink.
         is_pager = sink.sink.kinds() == ("alert",) and not sink.is_local
         severity: Severity = "critical" if is_pager else "warning"
         self._alerts.report(SINK_DOWN, sink.name, message, severity, self._timings.sink_down_after)

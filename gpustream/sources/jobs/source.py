@@ -76,7 +76,8 @@ class JobsSource(Source):
     """This emits a `job_start` or `job_stop` event whenever a finder's list of jobs changes."""
 
     options: JobsSourceOptions
-    traits = SourceTraits(is_auxiliary=True, reads_first=True)
+    is_auxiliary = True
+    traits = SourceTraits(reads_first=True)
 
     def fields(self) -> set[str]:
         return set()

@@ -10,7 +10,7 @@ from typing import Literal
 from gpustream.records import Record
 
 SECOND_US = 1_000_000
-# Until a GPU's second sample, its interval is not kndown.
+# Until a GPU's second sample, its interval is not known.
 _FIRST_GAP_US = 100 * SECOND_US
 # GPUs that come back from one stall need not do so in the same poll.
 _RETURN_US = 5 * SECOND_US
@@ -51,7 +51,8 @@ class SampledGpus:
         sample."""
         self._gpus: dict[str, _Gpu] = {}
         self._resets: dict[str, int] = {}
-        """For each GPU that is being reset, AMD GPUs are excused from answering until this time."""
+        """For each GPU that amdgpu is resetting, this is the time until which any AMD GPU may be
+        down."""
 
     def note(self, sample: Record) -> None:
         """Note a sample of one GPU."""
@@ -100,7 +101,7 @@ class SampledGpus:
             self._resets[gpu] = min(self._resets[gpu], event.time_us + _AFTER_RESET_US)
 
     def is_resetting(self, sample: Record) -> bool:
-        """Return whether a reset by amdgpu explains why this GPU is ddown."""
+        """Return whether a reset by amdgpu explains why this GPU is down."""
         until_us = max(self._resets.values(), default=0)
         return sample.tags.get("vendor") != "nvidia" and sample.time_us < until_us
 

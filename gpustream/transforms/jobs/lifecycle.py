@@ -109,9 +109,10 @@ class JobLifecycle:
                     self._stop(accounting, other, job.since_us - 1, "abandoned")
 
     def _close_overdue(self, accounting: HostAccounting, time_us: int) -> None:
-        """Close the jobs whose samples are overdue, as in an inbox that has filled for days.
+        """Close the stopped jobs whose samples are overdue, if very many are waiting.
 
-        However close together they stopped, no more of them wait than can run at once.
+        That happens when days of queued job requests are read at once. However close together they
+        stopped, no more of them wait than can run at once.
         """
         while len(accounting.stopped) > _MOST_WAITING:
             job = accounting.stopped[0]
@@ -124,7 +125,11 @@ class JobLifecycle:
             self.close(accounting, job)
 
     def on_stop(self, accounting: HostAccounting, event: Record) -> None:
-        """Handle a `job_stop` event. It stops the job only if no other origin still sees it."""
+        """Handle a `job_stop` event.
+
+        A command always stops the job. Any other origin does so only if no other still sees the
+        job.
+        """
         job_id, attempt = _job_id(accounting, event), _attempt(event)
         origin = event.values.get("origin", "command")
         reason = str(event.values.get("reason", "stopped"))

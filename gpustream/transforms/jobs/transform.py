@@ -28,7 +28,7 @@ _NEEDED_FIELDS = (("gpu_util_percent",), ("energy_joules", "power_watts"), ("mem
 
 
 class Jobs(RuleTransform, DurableTotals):
-    """This passes every record on, tags faults with their job, and adds `job` records."""
+    """This adds `job` records to the stream, and tags each fault with the job that it hit."""
 
     options: JobsOptions
     stored_as = "Jobs"
@@ -66,7 +66,7 @@ class Jobs(RuleTransform, DurableTotals):
                 self.rule_engine.add(record)
         return self._take_output()
 
-    def label(self, records: list[Record]) -> list[Record]:
+    def add_tags(self, records: list[Record]) -> list[Record]:
         return [
             self._with_job_tags(record) if record.kind == "alert" and is_firing(record) else record
             for record in records
@@ -100,7 +100,7 @@ class Jobs(RuleTransform, DurableTotals):
                     self._lifecycle.report(accounting, job, accounting.reached_us(job))
         return self._take_output()
 
-    def dismiss(self) -> list[Record]:
+    def end_all_totals(self) -> list[Record]:
         for accounting in self.accounting.values():
             self._lifecycle.stop_all(accounting, "removed", accounting.saved.jobs)
         return self._take_output()
@@ -246,4 +246,4 @@ def final_records(state: dict[str, Any], key: str) -> list[Record]:
         logger.error("the stored jobs cannot be ended: %s", describe(error))
         return []
     # Its alerts are resolved elsewhere, as those of any rule that has gone.
-    return [record for record in jobs.dismiss() if record.kind == "job"]
+    return [record for record in jobs.end_all_totals() if record.kind == "job"]

@@ -98,9 +98,10 @@ def kubernetes_program(name):
 
 
 def _fetch_kubernetes():
-    if not (folder := SERVERS / "kubernetes").is_dir():
-        packages = ["-c", "conda-forge", "kubernetes-server=1.34", "etcd"]
-        _run(program("micromamba"), "create", "--quiet", "--yes", "-p", folder, *packages)
+    if not (SERVERS / "kubernetes/bin/kubectl").exists():
+        packages = ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd"]
+        create = ["create", "--quiet", "--yes", "-p", SERVERS / "kubernetes", "-c", "conda-forge"]
+        _run(program("micromamba"), *create, *packages)
 
 
 def _fetch_debian(name):

@@ -2,6 +2,8 @@
 
 import base64
 import json
+import os
+from pathlib import Path
 
 import pytest
 import yaml
@@ -9,7 +11,7 @@ import yaml
 from tests.guides.walkthrough import HOST, Walkthrough
 from tests.standins.nvml import GPU_LOST, uuid
 from tests.support.agent import gpustream, write_pipeline
-from tests.support.prerequisites import ROOT, program
+from tests.support.prerequisites import ROOT, kubernetes_program
 from tests.support.servers import unique_name
 from tests.support.waiting import eventually
 from tests.system.kubernetes import ADMIN, ApiServer, Etcd
@@ -183,7 +185,8 @@ def test_the_daemon_set_is_accepted_and_its_role_is_enough(api, tmp_path, monkey
 
 
 def test_the_guide(api, start, nvml, tmp_path, monkeypatch):
-    program("kubectl")
+    folder = Path(kubernetes_program("kubectl")).parent
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
     api.authority.cert_pem.write_to_path(tmp_path / "ca.crt")
     write_token_kubeconfig(tmp_path, api, ADMIN)
     api.ask("POST", "/api/v1/nodes", {"metadata": {"name": HOST}})

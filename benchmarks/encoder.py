@@ -5,7 +5,6 @@ import time
 
 from influxdb_client import Point
 
-from benchmarks import traffic
 from benchmarks.figure import Figure
 from gpustream.formats import line
 from gpustream.records import Record
@@ -46,7 +45,14 @@ def _with_point(records):
 
 
 def _points(body):
-    return list(map(traffic.parse_point, body.splitlines()))
+    """Split line protocol so that two encoders' spellings of the same points compare equal."""
+    split = (row.rsplit(b" ", 2) for row in body.splitlines())
+    return [(series, _numbers(fields), time) for series, fields, time in split]
+
+
+def _numbers(fields):
+    pairs = (pair.split(b"=") for pair in fields.split(b","))
+    return {key: value if value.endswith(b"i") else float(value) for key, value in pairs}
 
 
 def measure():

@@ -58,14 +58,6 @@ def sample(gpu, poll):
     return Record("sample", START_US + poll * 1_000_000 + gpu % 8 * 131, tags, values)
 
 
-def parse_point(line):
-    """Split a line of line protocol so that two encoders' spellings of one point compare equal."""
-    series, fields, time_ns = line.rsplit(b" ", 2)
-    pairs = (pair.split(b"=") for pair in fields.split(b","))
-    numbers = {name: text if text.endswith(b"i") else float(text) for name, text in pairs}
-    return series, numbers, time_ns
-
-
 def produce(kafka, gpus, polls, encode):
     """Fill a new topic with one zstd batch for each poll of each node, and return its name."""
     topic = kafka.create_topic(partitions=PARTITIONS)

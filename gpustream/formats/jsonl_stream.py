@@ -15,6 +15,8 @@ import contextlib
 import re
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import repeat
+from operator import attrgetter
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -22,7 +24,7 @@ import msgspec
 from gpustream.compact import CompactValues, SharedTags, can_be_compact
 from gpustream.fields.lookup import value_type
 from gpustream.formats import jsonl
-from gpustream.records import Record
+from gpustream.records import Kind, Record
 
 _MOST_SERIES = 50_000
 _LONGEST_TAGS = 2048
@@ -46,11 +48,11 @@ class StreamDecoder:
         `keeps_order` prevents that, for about a microsecond a record.
         """
         self._largest, self._more_tags = largest, more_tags
-        self._decoder_for = _ordered_decoder if keeps_order else _shape_decoder
+        self._keeps_order = keeps_order
         self._decoders: dict[int, list[Any]] = {}
         """These are the known shapes' decoders. The key is the number of colons in a record, which
         is a cheap guess at its shape."""
-        self._latest_decoder: Any = self._decoder_for(("up",))
+        self._latest_decoder = _shape_decoder(("up",))
         self._tags: dict[bytes, SharedTags] = {}
         self._older_tags: dict[bytes, SharedTags] = {}
         self._generation = self._misses = 0
@@ -61,12 +63,36 @@ class StreamDecoder:
             raise jsonl.BadRecord(f"{len(data):,} bytes are over `max_message_size`")
         try:
             sample = self._latest_decoder(data)
+            if self._keeps_order and not _is_in_order(sample, data):
+                raise ValueError
         except (ValueError, RecursionError):
             if not (sample := self._try_other_shapes(data)):
                 return self._decode_carefully(data)
         tags = self._tags.get(key := bytes(sample.tags)) or self._learn_tags(key, data)
         values: Any = CompactValues(sample.values)
         return Record("sample", sample.time_us, tags, values)
+
+    def decode_alike(self, lines: list[bytes]) -> list[Record] | None:
+        """Return what `decode` would for each line, or None unless they are all usual samples.
+
+        They must all have the latest shape, and belong to known series. Each step then runs over
+        all the lines in native code, which is quicker than a call of `decode` for each.
+        """
+        if not lines or max(map(len, lines)) > self._largest:
+            return None
+        try:
+            samples = list(map(self._latest_decoder, lines))
+            tags = list(map(self._tags.__getitem__, map(bytes, map(attrgetter("tags"), samples))))
+        except (ValueError, RecursionError, KeyError):
+            return None
+        if self._keeps_order:
+            is_in_order = _order_check(samples[0].values.__struct_fields__)
+            if not all(map(is_in_order, lines)):
+                return None
+        times = map(attrgetter("time_us"), samples)
+        values: Any = map(CompactValues, map(attrgetter("values"), samples))
+        kind: Kind = "sample"
+        return list(map(Record, repeat(kind), times, tags, values))
 
     def age(self, time_us: int) -> None:
         """Forget the tags of series that have been silent for ten to twenty minutes.
@@ -81,8 +107,10 @@ class StreamDecoder:
         """Return the sample as a struct, or None if it has none of the known shapes."""
         for decode in self._decoders.get(data.count(b":"), ()):
             with contextlib.suppress(ValueError, RecursionError):
-                sample, self._latest_decoder = decode(data), decode
-                return sample
+                sample = decode(data)
+                if not self._keeps_order or _is_in_order(sample, data):
+                    self._latest_decoder = decode
+                    return sample
         return None
 
     def _decode_carefully(self, data: bytes) -> Record:
@@ -108,13 +136,18 @@ class StreamDecoder:
         self._misses += 1
         if self._misses % _MISSES_PER_SHAPE != 1:
             return
-        if not (decode := self._decoder_for(tuple(sample.values))):
+        if not (decode := _shape_decoder(tuple(sample.values))):
             return
         if len(self._decoders) >= _MOST_SHAPES:
             self._decoders.clear()
         alike = self._decoders.setdefault(colons, [])
         if decode not in alike:
             alike[:] = [decode, *alike][:_MOST_ALIKE]
+
+
+def _is_in_order(sample: Any, data: bytes) -> object:
+    """Return whether `data` has its fields in the order of the struct that it was decoded into."""
+    return _order_check(sample.values.__struct_fields__)(data)
 
 
 @lru_cache(maxsize=256)
@@ -142,22 +175,12 @@ def _shape_decoder(names: tuple[str, ...]) -> Any:
 
 
 @lru_cache(maxsize=_MOST_SHAPES)
-def _ordered_decoder(names: tuple[str, ...]) -> Callable[[bytes], Any] | None:
-    """Return a `_shape_decoder` that also refuses a sample whose fields are in another order."""
-    if not (decode := _shape_decoder(names)):
-        return None
+def _order_check(names: tuple[str, ...]) -> Callable[[bytes], object]:
+    """Return a function that tells whether a sample has these fields in this order.
+
+    The sample must be known to have exactly these fields. Unusual spacing counts as another order.
+    """
     # The pattern looks only at what is in quotes: each name, and after it perhaps a text value.
-    text_values: dict[object, str] = {
-        str: '"[^"]*+"[^"]*+',
-        None: '(?:(?<!,)(?<!, )"[^"]*+"[^"]*+)?+',
-    }
-    fields = "".join(f'"{name}"[^"]*+{text_values.get(value_type(name), "")}' for name in names)
-    find_in_order = re.compile(rf'"values": ?\{{{fields}\Z'.encode()).search
-
-    def decode_in_order(data: bytes) -> Any:
-        sample = decode(data)
-        if not find_in_order(data):
-            raise ValueError("the fields are in another order")
-        return sample
-
-    return decode_in_order
+    texts: dict[object, str] = {str: '"[^"]*+"[^"]*+', None: '(?:(?<!,)(?<!, )"[^"]*+"[^"]*+)?+'}
+    fields = "".join(f'"{name}"[^"]*+{texts.get(value_type(name), "")}' for name in names)
+    return re.compile(rf'"values": ?\{{{fields}\Z'.encode()).search

@@ -22,6 +22,8 @@ from gpustream.wording import UNPRINTABLE, printable
 
 BACKSLASH_STAND_IN = "\N{REVERSE SOLIDUS OPERATOR}"
 
+# The text of this many records stays in the processor's cache while it is converted.
+_SLICE_RECORDS = 64
 _INT64_END = 2**63
 _NAME_ESCAPES = {ord(mark): "\\" + mark for mark in ", ="}
 _STRING_ESCAPES = {ord('"'): r"\"", ord("\\"): r"\\"}
@@ -37,10 +39,13 @@ _to_json, _to_json_lines = msgspec.json.Encoder().encode, msgspec.json.Encoder()
 
 
 def encode_lines(records: Sequence[Record]) -> bytes:
-    """Return a line for each record that has a value which can be written.
+    """Return a line for each record that has a value which can be written."""
+    slices = (records[at : at + _SLICE_RECORDS] for at in range(0, len(records), _SLICE_RECORDS))
+    return b"".join(map(_encode_slice, slices))
 
-    This gives what `encode` would, but converts the numbers of all compact samples in one call.
-    """
+
+def _encode_slice(records: Sequence[Record]) -> bytes:
+    """Return the lines that `encode` would, but convert all compact samples in one call."""
     # Each point begins with `%b`, which its start replaces. Other records' starts are whole lines.
     starts: list[bytes] = []
     points: list[msgspec.Struct | str] = []

@@ -21,11 +21,11 @@ class JsonLines(Table):
         # Bytes that were not UTF-8 are put back, so that the decoder can say what is wrong.
         return [self._decode(line.encode("utf-8", "surrogateescape"))]
 
-    def read_if_clean(self, line: str) -> Record | None:
-        """Return the record on a raw line, or None if the line must be cleaned and go to `read`."""
+    def read_alike(self, lines: list[str]) -> list[Record] | None:
+        """Return a sample for each raw line, or None if the lines must go to `read` one by one."""
         try:
-            return self._decode(line.encode())
-        except (jsonl.BadRecord, UnicodeEncodeError):
+            return self._decoder.decode_alike(list(map(str.encode, lines)))
+        except UnicodeEncodeError:
             return None
 
     def end_batch(self, time_us: int) -> None:

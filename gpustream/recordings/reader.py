@@ -4,13 +4,19 @@ The lines before the first one that shows the format are *titles*, such as a not
 put above a table. From that line on, a `Table` for the format turns lines into records. A line
 that it refuses is skipped, counted and logged with its number. Damage to the file itself ends the
 reading, but only after every record before the damage has been returned.
+
+`Recording.read` is all that a caller needs. For JSON lines, the `replay` source splits that in two:
+it calls `fetch` from a thread, and `decode_fetched` on the event loop. Records that were made in
+another thread would be in another core's cache, which makes every later step slower.
 """
 
-import contextlib
 import io
 import logging
 import os
 import select
+from collections.abc import Iterable
+from itertools import repeat
+from operator import itemgetter
 from pathlib import Path
 
 from gpustream.errors import GpustreamError, describe
@@ -19,7 +25,7 @@ from gpustream.formats.jsonl import BadRecord
 from gpustream.recordings.detect import detect, is_headless, why_no_table
 from gpustream.recordings.json_lines import JsonLines
 from gpustream.recordings.table import Hints, Table, Unusable
-from gpustream.records import Record, Series
+from gpustream.records import SERIES_TAGS, Record, Series
 from gpustream.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -27,7 +33,11 @@ logger = logging.getLogger(__name__)
 LONGEST_LINE = 1 << 20
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_RECORDS = 1000
-_BATCHES_AHEAD = 4
+# JSON lines are decoded so quickly that the fixed cost of each batch, and of each switch of
+# threads, would show. So their batches are larger, and several are fetched at once.
+_FETCHED_CHARACTERS, _BATCHES_FETCHED = 3 << 18, 4
+# Lines are decoded together in groups this small, so that one event or bad line slows few others.
+_LINES_ALIKE = 50
 _READ_BYTES = 1 << 17
 _BAD_LINES_NAMED = 20
 # A file is refused once it has more titles than this, or more of them that look like rows.
@@ -38,10 +48,11 @@ _FORMATS = (
     "gpustream's JSON lines or CSV, nor a log of `nvidia-smi --query-gpu`, `nvidia-smi dmon`, "
     "`dcgmi dmon`, `amd-smi monitor` or `amd-smi metric --csv`"
 )
+_series_of = itemgetter(*SERIES_TAGS)
 
 
 class Recording:
-    """This is an open recording. Its methods block, so async code calls them from a thread."""
+    """This is an open recording. Async code must open, read and fetch from a thread."""
 
     def __init__(self, path: Path, hints: Hints) -> None:
         self.path = path
@@ -63,6 +74,8 @@ class Recording:
         self._file = path.open("rb")
         self._is_pipe = not self._file.seekable()
         self._text: io.TextIOWrapper | None = None
+        self._has_ended = False
+        self._fetch_error: Exception | None = None
         self._damage: GpustreamError | None = None
 
     def read(self) -> list[Record]:
@@ -81,26 +94,58 @@ class Recording:
             self._damage = GpustreamError(f"{where}: {describe(error)}")
         except Unusable as error:
             self._damage = GpustreamError(f"{self.path}: line {self.lines}: {error}")
-        for record in self._table.finish() if self._table else []:
-            self._count(record)
-            records.append(record)
+        if self._table:
+            records += self._counted(self._table.finish())
         if not records:
             self._check_at_end()
         return records
 
-    def read_ahead(self) -> list[list[Record]]:
-        """Return the next few batches, or an empty list at the end.
+    @property
+    def can_fetch(self) -> bool:
+        """This is true while `fetch` and `decode_fetched` can be used in place of `read`."""
+        return isinstance(self._table, JsonLines) and not (self._fetch_error or self._has_ended)
 
-        JSON lines are decoded so quickly that a switch of threads for each batch would cost a
-        tenth of the whole run. A pipe gives one batch at a time, since the next may be slow.
+    def fetch(self) -> list[list[str]]:
+        """Return the undecoded lines of the next few batches, for `decode_fetched`.
+
+        Once `can_fetch` is false, and these lines have been decoded, `read` must be called again.
+        It reports the end of the file, or the damage that stopped this method.
         """
-        batches = [self.read()]
-        if isinstance(self._table, JsonLines) and not self._is_pipe:
-            # The next call raises the same error, after these batches have been used.
-            with contextlib.suppress(GpustreamError):
-                while batches[-1] and len(batches) < _BATCHES_AHEAD:
-                    batches.append(self.read())
-        return [batch for batch in batches if batch]
+        batches: list[list[str]] = []
+        try:
+            for _ in range(_BATCHES_FETCHED):
+                lines: list[str] = []
+                batches.append(lines)
+                characters = 0
+                while characters <= _FETCHED_CHARACTERS and len(lines) < _BATCH_RECORDS:
+                    if not (line := self._read_line()):
+                        return batches
+                    lines.append(line)
+                    characters += len(line)
+                    if self._is_pipe and self._would_block():
+                        return batches
+        except (*UNREADABLE, UnicodeError) as error:
+            self._fetch_error = error
+        return batches
+
+    def decode_fetched(self, lines: list[str]) -> list[Record]:
+        """Return the records on one batch of lines from `fetch`. This does no I/O."""
+        table = self._table
+        assert isinstance(table, JsonLines)
+        records: list[Record] = []
+        for at in range(0, len(lines), _LINES_ALIKE):
+            group, first_number = lines[at : at + _LINES_ALIKE], self.lines + 1
+            if max(map(len, group)) <= LONGEST_LINE and (samples := table.read_alike(group)):
+                self._count(samples, range(first_number, first_number + len(group)))
+                self.lines += len(group)
+                records += samples
+                continue
+            for line in group:
+                self.lines += 1
+                records += self._counted(self._decode(line))
+        if records:
+            table.end_batch(records[-1].time_us)
+        return records
 
     def progress(self) -> float | None:
         """Return the share of the file that has been read, or None if its size is unknown."""
@@ -127,30 +172,30 @@ class Recording:
 
     def _read_into(self, records: list[Record]) -> bool:
         """Append a batch of records to the list. Return False if the file has ended."""
-        self._text = text = self._text or self._open_text()
-        table, characters = self._table, 0
-        while line := text.readline(LONGEST_LINE + 1):
+        if self._fetch_error:
+            raise self._fetch_error
+        characters = 0
+        while not self._has_ended and (line := self._read_line()):
+            self.lines += 1
             characters += len(line)
-            if len(line) > LONGEST_LINE:
-                self._skip_long_line(text, line)
-            else:
-                self.lines += 1
-                # Nearly every line of JSON decodes as it stands, without being cleaned first.
-                if type(table) is JsonLines and (record := table.read_if_clean(line)):
-                    self._count(record)
-                    records.append(record)
-                else:
-                    for record in self._decode(line):
-                        self._count(record)
-                        records.append(record)
-                    table = self._table
+            records += self._counted(self._decode(line))
             is_enough = characters > _BATCH_CHARACTERS or len(records) >= _BATCH_RECORDS
             if records and (is_enough or (self._is_pipe and self._would_block())):
                 return True
         return False
 
+    def _read_line(self) -> str:
+        """Return the next line, or "" at the end. Only the start of an overlong line is kept."""
+        text = self._text or self._open_text()
+        line = piece = text.readline(LONGEST_LINE + 1)
+        while len(piece) > LONGEST_LINE and not piece.endswith("\n"):
+            piece = text.readline(LONGEST_LINE + 1)
+        if not line:
+            self._has_ended = True
+        return line
+
     def _open_text(self) -> io.TextIOWrapper:
-        text = open_text(self._file)
+        text = self._text = open_text(self._file)
         # Each read is a system call that hands the interpreter to another thread, so a plain file
         # is read in large pieces. Damage to an archive or to UTF-16 would lose a whole such piece.
         if text.buffer is self._file and not self._is_pipe and not is_utf16(self._file.peek(4)):
@@ -160,15 +205,12 @@ class Recording:
     def _would_block(self) -> bool:
         return not select.select([self._file], [], [], 0)[0]
 
-    def _skip_long_line(self, text: io.TextIOWrapper, piece: str) -> None:
-        """Discard the rest of a line that begins with `piece`, without holding it in memory."""
-        while len(piece) > LONGEST_LINE and not piece.endswith("\n"):
-            piece = text.readline(LONGEST_LINE + 1)
-        self.lines += 1
-        self._skip(self.lines, f"the line is longer than {LONGEST_LINE:,} characters", is_loss=True)
-
     def _decode(self, line: str) -> list[Record]:
         """Clean a line and return the records that it completes. Skip the line if it is bad."""
+        if len(line) > LONGEST_LINE:
+            why = f"the line is longer than {LONGEST_LINE:,} characters"
+            self._skip(self.lines, why, is_loss=True)
+            return []
         # Files that were joined can have a BOM on any line, and NULs follow a truncation.
         text = line.strip(" \r\n").lstrip(BOM + "\0")
         if not text.strip(' \t,;"\x1a'):
@@ -217,20 +259,26 @@ class Recording:
         if self.bad <= _BAD_LINES_NAMED and not is_hopeless:
             logger.warning("%s: line %d skipped: %s", self.path, number, why)
 
-    def _count(self, record: Record) -> None:
-        """Count a good record, and warn of the first sample that is older than its predecessor."""
-        self.good += 1
-        if record.kind != "sample":
-            return
-        newest_us, series = self._newest_us, record.series
+    def _counted(self, records: list[Record]) -> list[Record]:
+        """Count the records that the current line has completed, and return them."""
+        self._count(records, repeat(self.lines))
+        return records
+
+    def _count(self, records: list[Record], line_numbers: Iterable[int]) -> None:
+        """Count good records, and warn of the first sample that is older than its predecessor."""
+        self.good += len(records)
+        newest_us = self._newest_us
         if len(newest_us) > _MOST_SERIES:  # Processes come and go without end.
             newest_us.clear()
-        if record.time_us >= newest_us.get(series, 0):
-            newest_us[series] = record.time_us
-            return
-        self._late_samples += 1
-        if self._late_samples == 1:
-            logger.warning("%s: line %d goes back in time", self.path, self.lines)
+        for record, number in zip(records, line_numbers, strict=False):
+            if record.kind != "sample":
+                continue
+            if record.time_us >= newest_us.get(series := _series_of(record.tags), 0):
+                newest_us[series] = record.time_us
+                continue
+            self._late_samples += 1
+            if self._late_samples == 1:
+                logger.warning("%s: line %d goes back in time", self.path, number)
 
     def _check_at_end(self) -> None:
         """Raise GpustreamError if the file broke off, or had lines but gave no record."""

@@ -65,16 +65,25 @@ class File(Sink):
         await self.write([])
 
     async def write(self, records: list[Record]) -> None:
-        await anyio.to_thread.run_sync(self._write, records, abandon_on_cancel=True)
+        # JSON and line protocol are encoded so quickly that taking the records to another thread,
+        # and so to another core's cache, would cost more. The others would hold up the event loop.
+        if self.options.format in ("json", "line"):
+            pieces = self._encode(records)
+        else:
+            pieces = await anyio.to_thread.run_sync(self._encode, records, abandon_on_cancel=True)
+        await anyio.to_thread.run_sync(self._write, pieces, abandon_on_cancel=True)
 
     def delete_rotated(self, path: Path) -> None:
         """Delete the oldest rotated file, because `keep` leaves no room for it."""
         path.unlink()
 
-    def _write(self, records: list[Record]) -> None:
-        """Append the records, and rotate the file as often as that takes. This blocks."""
-        encode, limit = ENCODERS[self.options.format].encode, self.options.max_size
-        pieces = [encode([record]) for record in records] if limit else [encode(records)]
+    def _encode(self, records: list[Record]) -> list[bytes]:
+        """Return the records' lines, in pieces between which the file may be rotated."""
+        encode = ENCODERS[self.options.format].encode
+        return [encode([each]) for each in records] if self.options.max_size else [encode(records)]
+
+    def _write(self, pieces: list[bytes]) -> None:
+        """Append the pieces, and rotate the file as often as that takes. This blocks."""
         self.options.path.parent.mkdir(parents=True, exist_ok=True)
         while pieces := self._append(pieces):
             self._rotate()

@@ -103,7 +103,7 @@ class ReplaySource(Source):
         self._recording = await anyio.to_thread.run_sync(
             Recording, self.options.path, hints, abandon_on_cancel=True
         )
-        self._batches: deque[list[Record]] = deque()
+        self._fetched: deque[list[str]] = deque()
         self._pending: deque[Record] = deque()
         """These are the records of the current batch that are not yet due."""
         self._alerts = RecordedAlerts(lambda name: ("rule", name) in self._claimed)
@@ -113,15 +113,10 @@ class ReplaySource(Source):
         self._paced_by_samples = False
 
     async def read(self) -> Batch | None:
-        recording, pending = self._recording, self._pending
-        assert recording
+        pending = self._pending
         while not pending:
-            if not self._batches:
-                read = recording.read_ahead
-                self._batches += await anyio.to_thread.run_sync(read, abandon_on_cancel=True)
-            if not self._batches:
+            if (records := await self._read_recording()) is None:
                 return None
-            records = self._batches.popleft()
             if kinds := self.options.records:
                 pending.extend(record for record in records if record.kind in kinds)
             else:
@@ -143,6 +138,16 @@ class ReplaySource(Source):
     async def close(self) -> None:
         assert self._recording
         self._recording.close()
+
+    async def _read_recording(self) -> list[Record] | None:
+        """Return the recording's next records, which may be none, or None at its end."""
+        recording = self._recording
+        assert recording
+        if not self._fetched and recording.can_fetch:
+            self._fetched += await anyio.to_thread.run_sync(recording.fetch, abandon_on_cancel=True)
+        if self._fetched:
+            return recording.decode_fetched(self._fetched.popleft())
+        return await anyio.to_thread.run_sync(recording.read, abandon_on_cancel=True) or None
 
     async def _take_when_due(self, speed: float) -> list[Record]:
         """Wait until the first pending record is due, and take all that are due by then."""

@@ -27,12 +27,13 @@ from gpustream.fields.catalog import CATALOG, SETS
 from gpustream.fields.field import Nature
 from gpustream.fields.lookup import FieldName
 from gpustream.options import not_empty
-from gpustream.records import Record, Series, Value
+from gpustream.records import SERIES_TAGS, Record, Series, Value
 from gpustream.series import SeriesMap
 from gpustream.transforms.base import Transform, TransformOptions
 
 # A series that has been silent for this long is forgotten when its host gets a new one.
 _KEPT_US = 3_600_000_000
+_series_of = itemgetter(*SERIES_TAGS)
 
 _Readings = dict[str, tuple[int, int | float]]
 """This maps a field's name to the time and value of its latest reading."""
@@ -176,7 +177,7 @@ class _ChangePerSecond(Transform):
         plan = self._struct_plan(type(values.struct)) if is_compact else self._plan(tuple(values))
         if plan is None:
             return sample
-        series = tags["host"], tags["entity"], tags["id"]
+        series = _series_of(tags)
         if (last := self._last.get(series)) is None:
             last = self._add_series(series, now)
         span_us, old = now - last.time_us, last.values
@@ -189,7 +190,12 @@ class _ChangePerSecond(Transform):
         changes = plan.zeros.copy()
         # Most counters count errors and stand still, so only those that have moved are computed.
         for at in compress(plan.positions, map(ne, new, old)):
-            if (change := self._per_second(old[at], new[at], span_us)) is None:
+            try:
+                difference = new[at] - old[at]
+            except TypeError:  # The new value is text.
+                return self._extend_by_field(sample, plan, last)
+            change = difference * 1_000_000 / span_us
+            if not (math.isfinite(change) and (difference >= 0 or self.signed)):
                 return self._extend_by_field(sample, plan, last)
             changes[at] = change
         last.time_us, last.values = now, new

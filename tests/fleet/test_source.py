@@ -45,7 +45,9 @@ def test_bad_messages_are_counted_and_what_is_new_passes_through(fleet):
     copy.wait_for(lambda: fleet.committed() == 8)
     newer["tags"]["site"] = "a"
     assert copy.records("sample")[1:] == [newer]
-    assert [one["values"] for one in copy.records("alert")] == [alert(2).values]
+    # The copy may or may not have raised its own alert about the skipped messages by now.
+    relayed = [each for each in copy.records("alert") if each["tags"]["rule"] != "records_lost"]
+    assert [each["values"] for each in relayed] == [alert(2).values]
     assert figures(copy.socket)["source/kafka"]["records_skipped"] == 5
     assert f"{fleet.topic}/" in copy.log and "at offset 0" in copy.log
 
@@ -253,7 +255,7 @@ def test_what_a_stalled_sink_holds_of_a_lost_partition_is_not_sent_late(fleet, r
     write_pipeline(
         first.socket.parent, **json.loads(first.path.read_text()) | {"sinks": [{"type": "stdout"}]}
     )
-    assert "'webhook' would go" in gpustream("reload", "--socket", first.socket).stderr
+    assert "'webhook' would be removed" in gpustream("reload", "--socket", first.socket).stderr
 
 
 def test_topics_must_have_as_many_partitions(fleet, kafka):

@@ -1,7 +1,7 @@
 """Checks that the quick decoder reads a recording exactly as the careful one does."""
 
+import gzip
 import json
-import logging
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -13,6 +13,7 @@ from gpustream.compact import CompactValues
 from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl
 from gpustream.formats.encoders import ENCODERS
+from gpustream.recordings import reader
 from gpustream.recordings.reader import Recording
 from gpustream.recordings.table import Hints
 from tests.support.records import event, sample, transform, write_recording
@@ -49,19 +50,27 @@ def lines(draw, usual):
 def recordings(draw):
     usual = draw(st.sampled_from([NUMBERS, TEXTS]))
     return b"\n".join(
-        [jsonl.encode(sample(0, **usual)), *draw(st.lists(lines(usual), max_size=12))]
+        [*[jsonl.encode(sample(0, **usual))] * 3, *draw(st.lists(lines(usual), max_size=12))]
     )
 
 
 def outcome(data, gives_compact):
     """Return all that a user could see: the output in every format, the log and the counts."""
-    logger, records, failure = logging.getLogger("gpustream.recordings.reader"), [], None
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(logger, "warning") as warning:
+    records, failure = [], None
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(reader.logger, "warning") as warning,
+        # Only the lines after the first batch are fetched, and then decoded in groups.
+        mock.patch.multiple(reader, _BATCH_CHARACTERS=0, _LINES_ALIKE=2),
+    ):
         (path := Path(folder, "in")).write_bytes(data)
         recording = Recording(path, Hints("n1", gives_compact=gives_compact))
         try:
             while batch := recording.read():
                 records += batch
+                while gives_compact and recording.can_fetch:
+                    for fetched in recording.fetch():
+                        records += recording.decode_fetched(fetched)
         except GpustreamError as error:
             failure = str(error).replace(folder, "")
         recording.close()
@@ -75,12 +84,15 @@ FIRST = jsonl.encode(sample(0, **NUMBERS)) + b"\n"
 
 
 @given(recordings())
-@example(FIRST + jsonl.encode(sample(1, **dict(reversed(NUMBERS.items())))))
-@example(FIRST + FIRST.replace(b"612.4", b"-0"))
-@example(FIRST + FIRST.replace(b"612.4", b"9007199254740993"))
-@example(FIRST + FIRST.replace(b"612.4", b"1e999"))
-@example(FIRST + FIRST.replace(b'"up":1', b'"custom":5,"up":1'))
-@example(FIRST + FIRST.replace(b'"v":1', b'"v":true'))
+@example(FIRST * 3 + jsonl.encode(sample(1, **dict(reversed(NUMBERS.items())))))
+@example(FIRST * 3 + jsonl.encode(sample(1, **NUMBERS)) + b"\n" + FIRST * 3)
+@example(FIRST * 3 + FIRST.replace(b"612.4", b"-0"))
+@example(FIRST * 3 + FIRST.replace(b"612.4", b"9007199254740993"))
+@example(FIRST * 3 + FIRST.replace(b"612.4", b"1e999"))
+@example(FIRST * 3 + FIRST.replace(b'"up":1', b'"custom":5,"up":1'))
+@example(FIRST * 3 + FIRST.replace(b'"v":1', b'"v":true'))
+@example(FIRST * 3 + FIRST[:-1] + b" " * reader.LONGEST_LINE + b"\n" + FIRST)
+@example(gzip.compress(FIRST * 30 + b"{}\n" + FIRST, mtime=0)[:-12])
 def test_the_quick_decoder_changes_no_output_error_or_line_number(data):
     assert outcome(data, gives_compact=True) == outcome(data, gives_compact=False)
 

@@ -165,3 +165,19 @@ async def test_speed_holds_records_back_until_their_time(tmp_path):
         seen += (await source.read()).records
     await source.close()
     assert seen == [early_alert, now, soon]
+
+
+@pytest.mark.parametrize("command", [["export", "--out", "."], ["profile", "--json"]])
+def test_commands_without_a_pipeline_read_json_lines_too(tmp_path, command):
+    write_recording(tmp_path / "in", [sample(t, gpu_util_percent=50.0) for t in range(5)])
+    done = gpustream(*command, "in", cwd=tmp_path)
+    assert (done.returncode, "n1" in done.stdout) == (0, True), done.stderr
+
+
+def test_a_long_recording_keeps_its_bytes_and_its_line_numbers(tmp_path):
+    lines = [jsonl.encode(sample(t, up=1, power_watts=t / 3)) + b"\n" for t in range(6000)]
+    lines[3333] = jsonl.encode(sample(3333, power_watts=1.0, up=1)) + b"\n"
+    lines[4444] = lines[0]
+    done = replay(tmp_path, b"".join([*lines[:5555], b"{\n", *lines[5555:]]))
+    assert done.stdout.encode() == b"".join(lines)
+    assert "line 4445 goes back in time" in done.stderr and "line 5556 skipped" in done.stderr

@@ -40,6 +40,10 @@ _to_json, _to_json_lines = msgspec.json.Encoder().encode, msgspec.json.Encoder()
 
 def encode_lines(records: Sequence[Record]) -> bytes:
     """Return a line for each record that has a value which can be written."""
+    # Slices only pay for compact samples. Both ways give the same bytes, so a glance is enough.
+    glance: Sequence[Any] = records[-8:]
+    if not any(type(record.values) is CompactValues for record in glance):
+        return b"\n".join([*filter(None, map(encode, records)), b""])
     slices = (records[at : at + _SLICE_RECORDS] for at in range(0, len(records), _SLICE_RECORDS))
     return b"".join(map(_encode_slice, slices))
 
@@ -84,7 +88,7 @@ def encode(record: Record) -> bytes:
         shape = shape if shape and _fits(shape, numbers) else None
     if shape:
         point = _to_json(shape.make(*numbers, record.time_us * 1000))
-        return point.translate(_JSON_TO_FIELDS, _JSON_PUNCTUATION) % prefix
+        return prefix + point.translate(_JSON_TO_FIELDS, _JSON_PUNCTUATION).removeprefix(b"%b")
     fields = b",".join(
         [
             _name(f"{name}_text" if _is_too_large(value) else name).encode() + b"=" + text

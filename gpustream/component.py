@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from gpustream.fields import lookup
+from gpustream.fields.internal import INTERNAL_FIELDS
 from gpustream.options import Options, Place
 from gpustream.wording import closest, hint
 
@@ -68,11 +69,11 @@ class Check:
                 self.warn(f"not a field of gpustream's; did you mean {match!r}?", *place)
         elif name not in self.fields:
             if is_known:
-                message = (
-                    "no source watches this field and no earlier transform adds or keeps it; "
-                    "add it to the source's `fields`"
-                )
-                self.error(message, *place)
+                message = "no source watches this field and no earlier transform adds or keeps it"
+                advice = "add it to the source's `fields`"
+                if name in INTERNAL_FIELDS and name != "up":
+                    advice = "add `- type: internal` to the sources"
+                self.error(f"{message}; {advice}", *place)
             else:
                 choices = sorted({*self.fields, *lookup.names()})
                 self.error(f"unknown field; {hint(name, choices, lookup.SEE_CATALOG)}", *place)

@@ -60,6 +60,8 @@ def test_a_pipeline_in_the_manual_is_valid(text, tmp_path):
     for role, default in (("sources", "auto"), ("sinks", "stdout")):
         if role not in yaml.safe_load(text):
             text += f"{role}: [{{type: {default}}}]\n"
+    if "transforms" not in yaml.safe_load(text) and text.startswith("sinks:"):
+        text += "transforms: [{type: health}]\n"
     assert loader.parse(text.encode(), tmp_path / "example.yaml").warnings == []
 
 

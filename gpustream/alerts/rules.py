@@ -1,4 +1,4 @@
-"""Defines a rule's options, as they are written in a pipeline file, and checks that they fit."""
+"""Defines a rule's options, and checks that those in a pipeline file can be used together."""
 
 import dataclasses
 from fractions import Fraction

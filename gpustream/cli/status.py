@@ -60,6 +60,10 @@ def reload(socket: Path | None) -> str | None:
     if not answer["error"]:
         click.echo("Reloaded.")
     error: str | None = answer["error"]
+    if error and "environment variable" in error:
+        error += (
+            "\nThe agent keeps the environment that it was started with; restart it to change that."
+        )
     return error
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from gpustream import places
-from gpustream.config import yaml_tree
+from gpustream.config import registry, yaml_tree
 from gpustream.config.errors import BadPipeline, Problem
 from gpustream.config.model import PipelineConfig, PipelineFile, SinkConfig, policy_for
 from gpustream.config.options_decoder import Location, OptionsDecoder
@@ -19,6 +19,8 @@ from gpustream.config.yaml_tree import Mapping
 from gpustream.errors import describe
 from gpustream.sinks.base import Sink
 from gpustream.sources.base import Source
+from gpustream.transforms.base import Transform
+from gpustream.transforms.capabilities import RuleTransform
 
 
 def load(path: Path, with_sinks: bool = True) -> PipelineConfig:
@@ -68,6 +70,7 @@ def parse(data: bytes, path: Path, with_sinks: bool = True) -> PipelineConfig:
     state_dir = settings.state_dir or _default_state_dir(name, host, sources)
     if not state_dir:
         problems += _disk_buffer_warnings(sinks)
+    problems += _warnings_of_pagers_without_rules(sources, transforms, sinks)
     return PipelineConfig(
         name=name,
         host=host,
@@ -98,4 +101,23 @@ def _disk_buffer_warnings(sinks: list[SinkConfig]) -> list[Problem]:
         Problem(0, f"{entry.name}: {advice}", False)
         for entry in sinks
         if isinstance(entry.sink, Sink) and entry.sink.options.buffer.type == "disk"
+    ]
+
+
+def _warnings_of_pagers_without_rules(
+    sources: list[Source], transforms: list[Transform], sinks: list[SinkConfig]
+) -> list[Problem]:
+    """Return a warning for each sink that takes only alerts, if no fault could ever raise one."""
+    # Kafka, a recording and any plugin may bring alerts that were raised elsewhere.
+    if not all(source.live and registry.is_built_in(source) for source in sources):
+        return []
+    advice = "it takes only alerts, but no rule would raise one; add `health` to `transforms`"
+    return [
+        Problem(0, f"{entry.name}: {advice}", False)
+        for entry in sinks
+        if entry.sink.kinds() == ("alert",)
+        and not any(
+            isinstance(transform, RuleTransform) or not registry.is_built_in(transform)
+            for transform in (*transforms, *entry.transforms)
+        )
     ]

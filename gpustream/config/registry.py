@@ -69,6 +69,8 @@ def find(role: Role, name: str) -> type[Component]:
     if name not in plugins.names:
         if role == "transforms" and name in ("absent", "outlier"):
             raise ValueError(f"this is a rule: put `{name}:` in the `rules` of a `threshold`")
+        if role == "sinks" and name in ("slack", "teams", "discord"):
+            raise ValueError(f"write `type: webhook` with `format: {name}`")
         if other := next((other for other in BUILT_IN if name in BUILT_IN[other]), None):
             raise ValueError(f"this type belongs under `{other}`")
         raise ValueError(f"unknown type; {hint(name, [*BUILT_IN[role], *sorted(plugins.names)])}")

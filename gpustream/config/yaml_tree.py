@@ -98,6 +98,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
         message += f"; {where} has a no-break space, which YAML does not take for a space"
     elif "${" in source and "flow" in (error.context or ""):
         message += '; inside { } or [ ], quote a variable: "${NAME}"'
+    elif "block" in (error.context or ""):
+        message += "; check the indentation"
     return Unreadable(line, message)
 
 

@@ -94,7 +94,11 @@ class LaneSearch:
 
 
 class OutOfTurn:
-    """This chooses records to write out of turn, and remembers them so that none is sent twice."""
+    """This picks a record to write out of turn, that is, ahead of one that keeps failing.
+
+    If that write succeeds, the server works. The record is remembered, so that it is not sent
+    twice.
+    """
 
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
@@ -149,7 +153,9 @@ class OutOfTurn:
         self._attempts = 0
 
     def note_written(self, record: Record) -> None:
-        """Remember that a record was written out of turn, so that it is skipped in its lane."""
+        """Remember that a record was sent ahead of a failing one, so that it is skipped in its
+        lane.
+        """
         self._written[identity(record)] = record
         self._queue.wants_save = True  # Otherwise a kill could make the record be sent again.
         # A record that is dropped from a full lane is never forgotten, so the number is limited.

@@ -190,7 +190,7 @@ class Poller:
                 and isolated.started
                 and time.monotonic() - isolated.started > HUNG_SECONDS
             ):
-                why = f"a driver call has not returned for {HUNG_SECONDS:g} s"
+                why = f"a driver call has not returned for over {HUNG_SECONDS:g} s"
                 readings.append(down_reading(gpu, isolated.pending.values(), why))
                 isolated.pending.clear()
         return readings

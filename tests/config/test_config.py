@@ -317,3 +317,36 @@ def test_any_damage_gives_a_pipeline_or_a_list_of_problems(tmp_path_factory, edi
         assert loader.parse(text.encode(), tmp_path_factory.getbasetemp() / "p.yaml").sources
     except BadPipeline as error:
         assert any(problem.fatal for problem in error.problems)
+
+
+PAGER = "sinks: [{type: webhook, url: 'http://127.0.0.1:1/'}]\n"
+
+
+@pytest.mark.parametrize(
+    ("rest", "is_warned"),
+    [
+        ("sources: [{type: auto}]", True),
+        ("sources: [{type: auto}]\ntransforms: [{type: rate}]", True),
+        ("sources: [{type: auto}]\ntransforms: [{type: health}]", False),
+        ("sources: [{type: kafka, brokers: ['127.0.0.1:1'], topic: t, group: g}]", False),
+    ],
+)
+def test_a_pager_that_no_rule_feeds_is_warned_of(load, rest, is_warned):
+    assert any("add `health`" in line for line in load(PAGER + rest).warnings) == is_warned
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("sources: [{type: auto}]\nsinks: [{type: slack}]", "`format: slack`"),
+        ("sources:\n  - type: auto\n  interval: 1s\n", "check the indentation"),
+        (
+            PAGER + "sources: [{type: auto}]\n"
+            "transforms: [{type: threshold, rules: [{name: a, field: uptime_seconds, above: 0}]}]",
+            "add `- type: internal`",
+        ),
+    ],
+)
+def test_a_common_mistake_gets_advice(load, text, advice):
+    with pytest.raises(BadPipeline, match=advice):
+        load(text)

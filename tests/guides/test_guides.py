@@ -86,6 +86,8 @@ def test_migrating(tmp_path, nvml):
     prerequisites.program("curl")
     nvml.healthy()
     replacements = {"127.0.0.1:9401": loopback(), "127.0.0.1:50052": loopback()}
+    exporter = loopback()
+    replacements |= {"-a :9400": f"-a {exporter}", "127.0.0.1:9400": exporter}
     (tmp_path / "kern.log").touch()
     replacements["/dev/kmsg"] = tmp_path / "kern.log"
     port = free_port()

@@ -167,7 +167,11 @@ class AmdMessages:
         return False
 
     def _note_hang(self, fault: Fault, address: str) -> None:
-        """Track a hang or a reset, and work out the GPU of a hang whose line names none."""
+        """Track a hang or a reset, and correct the fault in place.
+
+        A hang whose line names no GPU gets the tags of the GPU that the lines around it name. An
+        SMU that does not answer during a reset is expected, so that fault is made milder.
+        """
         if fault.code == "recovered":
             return
         if not address:

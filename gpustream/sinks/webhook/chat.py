@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 from gpustream import node
 from gpustream.formats import text
-from gpustream.records import BUILT_IN_TAGS, RECORDS_LOST, Record, Value, is_resolved
+from gpustream.records import AGENT_RULES, BUILT_IN_TAGS, RECORDS_LOST, Record, Value, is_resolved
 from gpustream.wording import counted, printable, shorten
 
 BREAK = "\N{ZERO WIDTH SPACE}"
@@ -116,6 +116,8 @@ def _advice(record: Record) -> str:
         reason = record.values.get("reason")
         return f"Why it ended: {_WHY_IT_ENDED.get(reason, reason)}." if reason else ""
     action = record.values.get("action", "none")
+    if action == "none" and record.tags.get("rule") in AGENT_RULES:
+        return "What to do: run `gpustream status` on the node."
     return "" if action == "none" else f"What to do: {_WHAT_TO_DO.get(action, action)}."
 
 

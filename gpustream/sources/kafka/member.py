@@ -1,8 +1,8 @@
-"""Takes part in a consumer group: gets partitions, reads them, and hands them on.
+"""Takes part in a consumer group: gets partitions, reads them, and hands them to their next owner.
 
 aiokafka calls `on_partitions_revoked` and `on_partitions_assigned` from a task of its own, at any
-moment at which `read` is waiting. Each rebalance raises `_rebalances`, so a step that has waited
-compares that number, and drops its result if the assignment has changed.
+moment at which `read` is waiting. Each rebalance increments `_rebalances`, so a step that has
+waited compares that number, and drops its result if the assignment has changed.
 
 After an assignment, `_start_reading` fetches the committed offsets. A partition that no other
 consumer has had meanwhile keeps its reader. Any other gets a new one, which first goes back far

@@ -28,8 +28,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # and holds on to the buffers of a past backlog there. The mmap threshold is above the 256 KiB that
 # each socket read allocates, or every read would fault in new pages.
 _MALLOC_FOR_SIZE = {_M_ARENA_MAX: 1, _M_MMAP_THRESHOLD: 320 << 10, _M_TRIM_THRESHOLD: 1 << 20}
-# These settings favour speed. An agent that reads from Kafka frees megabytes and needs them again
-# many times a second.
+# These settings favour speed. An agent that reads from Kafka or a recording frees megabytes and
+# needs them again many times a second.
 _MALLOC_FOR_SPEED = {_M_MMAP_THRESHOLD: 16 << 20, _M_TRIM_THRESHOLD: 32 << 20}
 
 
@@ -40,7 +40,9 @@ def run(load: Callable[[], PipelineConfig], flags: Running, hang_ups: HangUps) -
     # Otherwise numpy starts a thread for each core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     pipeline = load()
-    if not pipeline.policy.watches_this_node:
+    # A replay with a state folder spools its samples, and must not hold on to that memory.
+    policy = pipeline.policy
+    if policy.sources_wait_for_sinks and not (policy.saves_state and pipeline.state_dir):
         _tune_memory(_MALLOC_FOR_SPEED)
         gc.set_threshold(50_000)  # Otherwise the collector scans each batch several times.
     gc.freeze()  # The modules are never freed, so the collector need not scan them again.

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
-from gpustream.config.policy import FLEET_POLICY, NODE_POLICY, RunPolicy
+from gpustream.config.policy import FLEET_POLICY, NODE_POLICY, REPLAY_POLICY, RunPolicy
 from gpustream.fields.lookup import value_type
 from gpustream.net.listen_options import Address, Listen, ListenOptions
 from gpustream.node import default_host
@@ -145,5 +145,6 @@ class PipelineConfig:
 
 def policy_for(sources: list[Source]) -> RunPolicy:
     """Return how a pipeline with these sources must be run."""
-    reads_kafka = any(source.traits.is_partitioned for source in sources)
-    return FLEET_POLICY if reads_kafka else NODE_POLICY
+    if any(source.traits.is_partitioned for source in sources):
+        return FLEET_POLICY
+    return NODE_POLICY if any(source.live for source in sources) else REPLAY_POLICY

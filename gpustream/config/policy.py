@@ -1,4 +1,4 @@
-"""Holds the settings in which a pipeline behind Kafka runs differently from one on a GPU node.
+"""Holds the settings that differ among a pipeline on a GPU node, a replay, and one behind Kafka.
 
 An agent on a node holds the only copy of its records, so it saves them and its state. A pipeline
 with a `kafka` source can read everything again, and its partitions move among consumers, so it
@@ -6,8 +6,6 @@ saves no state. The runtime reads these settings, so that each difference has a 
 """
 
 from typing import Literal, NamedTuple
-
-from gpustream.storage.queue import MEMORY_BYTES, TRANSIT_BYTES
 
 
 class RunPolicy(NamedTuple):
@@ -22,8 +20,9 @@ class RunPolicy(NamedTuple):
     """The run goes on while every source is down, unless one of them is `required`."""
     default_buffer: Literal["memory"] | None
     """This is a sink's `buffer.type` if the file gives none. With None, it depends on the sink."""
-    memory_buffer_bytes: int
-    """This is the default size of a queue that is kept in memory."""
+    sources_wait_for_sinks: bool
+    """Every source waits while a queue is full. Samples then never pile up, so a queue in memory is
+    small, and holds them without packing them."""
     reload_may_change_tags: bool
     reload_may_remove_sinks: bool
 
@@ -34,10 +33,12 @@ NODE_POLICY = RunPolicy(
     rereads_input=False,
     waits_for_sources=False,
     default_buffer=None,
-    memory_buffer_bytes=MEMORY_BYTES,
+    sources_wait_for_sinks=False,
     reload_may_change_tags=True,
     reload_may_remove_sinks=True,
 )
+
+REPLAY_POLICY = NODE_POLICY._replace(sources_wait_for_sinks=True)
 
 FLEET_POLICY = RunPolicy(
     watches_this_node=False,
@@ -45,7 +46,7 @@ FLEET_POLICY = RunPolicy(
     rereads_input=True,
     waits_for_sources=True,
     default_buffer="memory",
-    memory_buffer_bytes=TRANSIT_BYTES,
+    sources_wait_for_sinks=True,
     # The `kafka` source caches each series' tags with the pipeline's tags already added.
     reload_may_change_tags=False,
     # Nothing would ever empty the removed sink's queue, and its offsets would be committed unsent.

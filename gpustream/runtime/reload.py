@@ -123,7 +123,7 @@ def _changes_that_need_a_restart(old: PipelineConfig, new: PipelineConfig) -> It
     for key in ("name", "host", "state_dir", "socket"):
         if (before := getattr(old, key)) != (after := getattr(new, key)):
             yield f"`{key}` would change from {before} to {after}"
-    if old.policy != new.policy:
+    if old.policy.rereads_input != new.policy.rereads_input:
         yield "a `kafka` source would be added or removed"
     if old.api != new.api:
         yield "`api` would change"

@@ -21,7 +21,7 @@ from gpustream.sinks.base import Sink, View
 from gpustream.sinks.current import CurrentState
 from gpustream.sinks.file import File
 from gpustream.sinks.sampling_health import SamplingHealth
-from gpustream.storage.queue import DISK_BYTES
+from gpustream.storage.queue import DISK_BYTES, MEMORY_BYTES, TRANSIT_BYTES
 from gpustream.storage.store import Store
 from gpustream.throttle import Throttle
 from gpustream.timings import Timings
@@ -128,13 +128,14 @@ class RunningSink:
         # Samples for stdout are not spooled, or the next run would begin by printing them.
         is_usually_spooled = sink.is_remote or isinstance(sink, File)
         is_spooled = bool(folder) and (kind == "disk" if kind else is_usually_spooled)
-        size = buffer.max_size or (DISK_BYTES if is_spooled else policy.memory_buffer_bytes)
+        memory_bytes = TRANSIT_BYTES if policy.sources_wait_for_sinks else MEMORY_BYTES
+        size = buffer.max_size or (DISK_BYTES if is_spooled else memory_bytes)
         has_disk = bool(folder) and kind != "memory"
         queue = store.queues.get(self.name)
         queue.configure(size, is_spooled, has_disk, not buffer.max_size)
         queue.is_read_again = policy.rereads_input
         queue.holds_samples_until_saved = bool(self._chain.lag_us) and policy.saves_state
-        queue.samples.is_transit = policy.rereads_input and not is_spooled
+        queue.samples.is_transit = policy.sources_wait_for_sinks and not is_spooled
         path = sink.options.dead_letter.path
         if folder and not path:
             path = folder / f"rejected/{places.distinct_name(self.name)}.jsonl"
@@ -150,11 +151,9 @@ class RunningSink:
             if "alert" not in muted:
                 records = self._alert_log.note(records, self._chain.withheld, self.name)
         kinds = self._kinds.difference(muted) if muted else self._kinds
-        selected = [
-            record
-            for record in records
-            if record.kind in kinds and record.tags.get("severity") not in self._too_mild
-        ]
+        selected = [record for record in records if record.kind in kinds]
+        if too_mild := self._too_mild:
+            selected = [each for each in selected if each.tags.get("severity") not in too_mild]
         # The start and stop of a job pass every filter, but only for the sake of the transforms.
         for job_filter in self._job_filters:
             selected = [

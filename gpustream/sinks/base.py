@@ -101,8 +101,8 @@ class BufferOptions(Options):
     behind a `kafka` source."""
     max_size: Size | None = None
     """The size at which the queue is full, and its oldest samples are dropped. Default: `1GiB` with
-    `disk`, else `64MiB`. Behind a `kafka` source it is from `8MiB` to `64MiB`, as the server's
-    speed needs."""
+    `disk`, else `64MiB`. In a replay or behind a `kafka` source it is from `8MiB` to `64MiB`, as
+    the server's speed needs."""
 
 
 class DeadLetterOptions(Options):

@@ -14,10 +14,10 @@ CALENDAR = Calendar(1_790_000_000_000_000, UTC, boot_us=1_780_000_000_000_000)
 
 
 def seeds():
-    faults = importlib.import_module("tests.formats.test_kernel_log_faults")
+    faults = importlib.import_module("tests.faults.test_kernel_log_faults")
     yield from (path.read_bytes() for path in sorted(faults.LOGS.iterdir()))
-    yield from samples_of("tests.formats.test_kernel_log_forms")
-    for text in (*samples_of("tests.formats.test_kernel_log"), *samples_of(faults.__name__)):
+    yield from samples_of("tests.faults.test_kernel_log_forms")
+    for text in (*samples_of("tests.faults.test_kernel_log"), *samples_of(faults.__name__)):
         yield text + (xid(79).encode() if text.endswith((b" ", b";")) else b"") + b"\n"
 
 

@@ -16,7 +16,7 @@ that safe:
 tests/transforms/test_quick_paths.py checks that both forms give the same output.
 """
 
-from collections.abc import ItemsView, Iterator, Mapping, Sequence
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import msgspec
@@ -27,8 +27,21 @@ from gpustream.records import Record, Value
 class SharedTags(dict[str, str]):
     """All samples of a series share these tags, so their encoded form is cached with them."""
 
-    __slots__ = ("line_prefix",)
+    __slots__ = ("line_prefix", "series_key")
     line_prefix: bytes
+
+    def __init__(self, tags: Mapping[str, str] | Iterable[tuple[str, str]]) -> None:
+        super().__init__(tags)
+        self.series_key = series_key(self)
+
+
+def series_key(tags: dict[str, str]) -> str:
+    """Return one text that identifies the series with these tags.
+
+    With thousands of series, looking one up by this is much quicker than by three separate tags,
+    each of which has to be fetched from memory.
+    """
+    return repr((tags["host"], tags["entity"], tags["id"]))
 
 
 class CompactValues(Mapping[str, Value]):

@@ -16,16 +16,16 @@ import os
 import select
 from collections.abc import Iterable
 from itertools import repeat
-from operator import itemgetter
 from pathlib import Path
 
+from gpustream.compact import SharedTags, series_key
 from gpustream.errors import GpustreamError, describe
 from gpustream.files import BOM, UNREADABLE, is_utf16, open_text, replace_undecodable
 from gpustream.formats.jsonl import BadRecord
 from gpustream.recordings.detect import detect, is_headless, why_no_table
 from gpustream.recordings.json_lines import JsonLines
 from gpustream.recordings.table import Hints, Table, Unusable
-from gpustream.records import SERIES_TAGS, Record, Series
+from gpustream.records import Record
 from gpustream.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,6 @@ _FORMATS = (
     "gpustream's JSON lines or CSV, nor a log of `nvidia-smi --query-gpu`, `nvidia-smi dmon`, "
     "`dcgmi dmon`, `amd-smi monitor` or `amd-smi metric --csv`"
 )
-_series_of = itemgetter(*SERIES_TAGS)
 
 
 class Recording:
@@ -69,7 +68,7 @@ class Recording:
         self._other_output: str | None = None
         """This names the tool's output that a title showed the file to be, if no table follows."""
         self._first_fault = ""
-        self._newest_us: dict[Series, int] = {}
+        self._newest_us: dict[str, int] = {}
         self._late_samples = 0
         self._file = path.open("rb")
         self._is_pipe = not self._file.seekable()
@@ -273,7 +272,9 @@ class Recording:
         for record, number in zip(records, line_numbers, strict=False):
             if record.kind != "sample":
                 continue
-            if record.time_us >= newest_us.get(series := _series_of(record.tags), 0):
+            tags = record.tags
+            series = tags.series_key if type(tags) is SharedTags else series_key(tags)
+            if record.time_us >= newest_us.get(series, 0):
                 newest_us[series] = record.time_us
                 continue
             self._late_samples += 1

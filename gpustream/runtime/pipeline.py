@@ -27,7 +27,7 @@ from gpustream.runtime.state_matching import (
     inherited_keys,
     stored_types,
 )
-from gpustream.runtime.steps import Retire, Step
+from gpustream.runtime.steps import Retire, Step, uses_time
 from gpustream.storage.store import State
 from gpustream.transforms.aggregate import open_windows
 from gpustream.transforms.base import Transform
@@ -120,6 +120,10 @@ class Pipeline:
     def filters_out(self, alert: Record) -> bool:
         """Return whether the pipeline's own filters would keep this alert from every sink."""
         return self._chains[0].filters_out(alert)
+
+    def needs_time(self) -> bool:
+        """Return whether any transform acts on the passing of time."""
+        return any(map(uses_time, self.transforms()))
 
     def hold_us(self) -> int:
         """Return how long after a sample's time a window may still hold it."""

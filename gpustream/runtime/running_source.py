@@ -101,6 +101,7 @@ class RunningSource:
                         await before_batch()
                     finally:  # A stop during that wait must not lose the batch.
                         self._commit(batch)
+                    del batch  # It is cheapest to free while it is still in the CPU's cache.
                     if not self.source.live:
                         await wait_for_room()
                     await anyio.lowlevel.checkpoint()

@@ -20,6 +20,11 @@ class Step(Protocol):
         """Make the call. Earlier transforms may still hold back records up to `lag_us` old."""
 
 
+def uses_time(transform: Transform) -> bool:
+    """Return whether the transform has an `advance` of its own."""
+    return type(transform).advance is not Transform.advance
+
+
 class Advance(NamedTuple):
     """This step tells the transforms how far each host's time has come."""
 
@@ -28,7 +33,7 @@ class Advance(NamedTuple):
     def apply(self, transform: Transform, lag_us: int) -> list[Record]:
         output: list[Record] = []
         # A batch can have thousands of hosts, and most transforms have no use for time.
-        if type(transform).advance is not Transform.advance:
+        if uses_time(transform):
             for host, time_us in self.times.items():
                 output += transform.advance(time_us - lag_us, host)
         return output

@@ -21,13 +21,13 @@ import msgspec
 from msgspec.structs import astuple
 
 from gpustream import events
-from gpustream.compact import CompactValues, can_be_compact
+from gpustream.compact import CompactValues, SharedTags, can_be_compact
 from gpustream.component import Check
 from gpustream.fields.catalog import CATALOG, SETS
 from gpustream.fields.field import Nature
 from gpustream.fields.lookup import FieldName
 from gpustream.options import not_empty
-from gpustream.records import SERIES_TAGS, Record, Series, Value
+from gpustream.records import SERIES_TAGS, Record, Value
 from gpustream.series import SeriesMap
 from gpustream.transforms.base import Transform, TransformOptions
 
@@ -108,6 +108,8 @@ class _ChangePerSecond(Transform):
         names = (name for given in options.fields or SETS for name in self._members(given))
         self._outputs = {name: name + self.suffix for name in names}
         self._last: SeriesMap[_LastSample] = SeriesMap(_LastSample, _LastSample)
+        self._by_key: dict[str, _LastSample] = {}
+        """This is a quicker index of `_last`. It is emptied whenever that loses a series."""
         self._plan = lru_cache(maxsize=256)(self._make_plan)
         # A struct's class is quicker to look up than the tuple of its fields' names.
         self._struct_plan: Callable[[type], _Plan | None]
@@ -142,7 +144,7 @@ class _ChangePerSecond(Transform):
         """Forget a host's readings after an event that makes them unsafe to compare with."""
         # A counter may have restarted and passed its old value, or the clock may have jumped.
         if record.tags.get("event") in (events.BOOT, events.CLOCK_STEP, events.RESUME):
-            self._last.forget(record.tags["host"])
+            self.forget(record.tags["host"])
         return record
 
     def _make_plan(self, names: tuple[str, ...]) -> _Plan | None:
@@ -177,9 +179,11 @@ class _ChangePerSecond(Transform):
         plan = self._struct_plan(type(values.struct)) if is_compact else self._plan(tuple(values))
         if plan is None:
             return sample
-        series = _series_of(tags)
-        if (last := self._last.get(series)) is None:
-            last = self._add_series(series, now)
+        last: _LastSample | None
+        if type(tags) is not SharedTags:
+            last = self._last_of(tags, now)
+        elif (last := self._by_key.get(tags.series_key)) is None:
+            last = self._by_key[tags.series_key] = self._last_of(tags, now)
         span_us, old = now - last.time_us, last.values
         if plan.struct is None or last.inputs is not plan.inputs or span_us <= 0:
             return self._extend_by_field(sample, plan, last)
@@ -206,10 +210,17 @@ class _ChangePerSecond(Transform):
             values.update(zip(plan.outputs, changes, strict=False))
         return Record("sample", now, tags, values, sample.extra)
 
-    def _add_series(self, series: Series, now_us: int) -> _LastSample:
-        """Start a series' state. It often replaces an old series, so drop the host's old ones."""
-        self._last.prune(series[0], lambda other: other.is_older_than(now_us - _KEPT_US))
-        return self._last[series]
+    def _last_of(self, tags: dict[str, str], now_us: int) -> _LastSample:
+        """Return a series' state. A new series often replaces an old one, so drop the host's
+        old."""
+        series = _series_of(tags)
+        if (last := self._last.get(series)) is None:
+            count = len(self._last.of(series[0]))
+            self._last.prune(series[0], lambda other: other.is_older_than(now_us - _KEPT_US))
+            if len(self._last.of(series[0])) < count:
+                self._by_key.clear()
+            last = self._last[series]
+        return last
 
     def _extend_by_field(self, sample: Record, plan: _Plan, last: _LastSample) -> Record:
         """Return the sample with its changes added, comparing each field with its own last time."""
@@ -243,6 +254,7 @@ class _ChangePerSecond(Transform):
 
     def forget(self, host: str) -> None:
         self._last.forget(host)
+        self._by_key.clear()
 
     def snapshot(self) -> Any:
         return self._last.snapshot(_LastSample.readings)

@@ -77,3 +77,18 @@ def test_compact_values_give_what_dicts_do(steps):
         ]
 
     assert output(True) == output(False)
+
+
+def test_a_series_with_shared_tags_is_forgotten_like_any_other():
+    decoder, rate = StreamDecoder(1000, {}), transform("{type: rate}")
+    decoder.decode(jsonl.encode(sample(0, pcie_replays=0)))
+
+    def has_rate(second, gpu=0):
+        decoded = decoder.decode(jsonl.encode(sample(second, gpu, pcie_replays=second)))
+        return "pcie_replays_rate" in rate.process([decoded])[0].values
+
+    assert [has_rate(1), has_rate(2)] == [False, True]
+    rate.forget("n1")
+    assert [has_rate(3), has_rate(4)] == [False, True]
+    # A new series makes its host drop those that have been silent for an hour.
+    assert [has_rate(5000, gpu=1), has_rate(5001), has_rate(5002)] == [False, False, True]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from gpustream.records import Record
 from gpustream.runtime.pipeline import Pipeline
 from gpustream.runtime.sink_set import CommitOptions
 from gpustream.runtime.steps import Advance
@@ -19,6 +20,12 @@ class RecordedInput:
 
     def take(self, source: str, batch: Batch, acknowledge: Callable[[object], None]) -> None:
         records = self._pipeline.add_tags(self._pipeline.expand_if_needed(batch.records))
+        position = None if batch.position is None else Position(batch.position, acknowledge)
+        step = self._advance_to(records) if self._pipeline.needs_time() else None
+        self._pipeline.commit(records, step, CommitOptions(position))
+
+    def _advance_to(self, records: list[Record]) -> Advance:
+        """Return the step that brings each of the batch's hosts up to its latest record."""
         times = {each.tags["host"]: each.time_us for each in records if each.kind == "sample"}
         self._sampled_hosts.update(times)
         # Events overtake samples, so they give the time only of a host that has no samples.
@@ -27,9 +34,7 @@ class RecordedInput:
                 times[event.tags["host"]] = event.time_us
         self._latest_us |= times
         # Time stops short of the last microsecond, since the next batch may have more of it.
-        step = Advance({host: time_us - 1 for host, time_us in times.items()})
-        position = None if batch.position is None else Position(batch.position, acknowledge)
-        self._pipeline.commit(records, step, CommitOptions(position))
+        return Advance({host: time_us - 1 for host, time_us in times.items()})
 
     def end_recording(self) -> None:
         """Advance time through the last microsecond, now that a recording has ended."""

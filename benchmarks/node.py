@@ -151,7 +151,7 @@ def _cost(vendor, make_gpus):
         "At most 1%",
         run.percent <= 1,
     )
-    yield Figure("Memory", f"{run.mib:.0f} MiB", "At most 80 MiB", run.mib <= 80)
+    yield Figure("Memory", f"{run.mib:.1f} MiB", "At most 80 MiB", run.mib <= 80)
 
 
 def measure_cost():

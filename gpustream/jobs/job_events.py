@@ -6,6 +6,8 @@ from typing import Literal
 from gpustream.events import JOB_START, JOB_STOP, info_event
 from gpustream.records import Record, Value
 
+MOST_JOBS = 1024
+"""At most this many jobs can be running on one host."""
 LONGEST_NAME = 1024
 """A job's id, its user and a device's name can each have at most this many characters."""
 Origin = Literal["command", "cgroup", "folder", "kubelet"]

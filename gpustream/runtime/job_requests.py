@@ -5,19 +5,22 @@ in the inbox instead (see `job_inbox`). The notes are always applied before a ne
 a stop cannot overtake its start.
 """
 
+from __future__ import annotations
+
 import logging
 import math
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
 from gpustream.errors import GpustreamError
-from gpustream.jobs.accounting import HostAccounting, JobReport
 from gpustream.jobs.job_events import (
     FINDERS,
+    MOST_JOBS,
     StopReason,
     job_start,
     job_stop,
@@ -25,7 +28,6 @@ from gpustream.jobs.job_events import (
     jobs_uncounted,
 )
 from gpustream.jobs.meter import names_device
-from gpustream.jobs.totals import Job
 from gpustream.node import now_us
 from gpustream.records import Record
 from gpustream.runtime.inputs.live import LiveInput
@@ -33,9 +35,12 @@ from gpustream.runtime.job_inbox import InboxNote, JobInbox, JobRequest
 from gpustream.runtime.open_drivers import OpenDrivers
 from gpustream.runtime.pipeline import Pipeline
 from gpustream.storage.store import State, Store
-from gpustream.transforms.jobs.lifecycle import MOST_JOBS
-from gpustream.transforms.jobs.transform import Jobs
 from gpustream.wording import listed
+
+if TYPE_CHECKING:  # A pipeline that counts no jobs saves the memory of these modules.
+    from gpustream.jobs.accounting import HostAccounting, JobReport
+    from gpustream.jobs.totals import Job
+    from gpustream.transforms.jobs.transform import Jobs
 
 logger = logging.getLogger(__name__)
 
@@ -232,7 +237,7 @@ class JobRequests:
                 logger.warning("job %r: %s", request.job_id, problem)
 
     def _jobs_transform(self) -> Jobs | None:
-        return next(iter(self._pipeline.transforms_of(Jobs)), None)
+        return next(iter(self._pipeline.jobs_transforms()), None)
 
     def _require_jobs(self) -> Jobs:
         if not (jobs := self._jobs_transform()):

@@ -4,11 +4,13 @@ The control socket and the HTTP API reach the agent only through this class, so 
 runtime can change without them.
 """
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from itertools import takewhile
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream
@@ -19,7 +21,6 @@ from gpustream.alerts.engine import RuleEngine
 from gpustream.config.model import PipelineConfig
 from gpustream.config.registry import is_built_in
 from gpustream.errors import GpustreamError
-from gpustream.jobs.accounting import JobReport
 from gpustream.node import now_us
 from gpustream.records import AGENT_RULES, RECORDS_LOST, SINK_DOWN, Record
 from gpustream.runtime.gpu_presence import GpuPresence
@@ -34,8 +35,10 @@ from gpustream.runtime.source_set import SourceSet
 from gpustream.sinks.current import CurrentState
 from gpustream.storage.store import Store
 from gpustream.transforms.filter import Filter
-from gpustream.transforms.jobs.transform import Jobs
 from gpustream.watch.engine import Engine
+
+if TYPE_CHECKING:  # A pipeline that counts no jobs saves the memory of these modules.
+    from gpustream.jobs.accounting import JobReport
 
 _ALERT_TAGS = ("rule", "severity", "code")
 _BLIND_AFTER_FAILURE_SECONDS = 60.0
@@ -111,7 +114,7 @@ class Operations:
         samples.sort(key=lambda sample: (sample.tags["entity"] != "gpu", sample.tags["host"]))
         left_out = samples[_MOST_SAMPLES_IN_OVERVIEW:]
         # The transform's totals are up to date, while its last records can be a minute old.
-        counters = self._pipeline.transforms_of(Jobs)
+        counters = self._pipeline.jobs_transforms()
         watched = (source.fields() for source in self.config.sources)
         return {
             "samples": samples[:_MOST_SAMPLES_IN_OVERVIEW],

@@ -6,7 +6,7 @@ source. The classes in `inputs/` call the pipeline, and they decide how time adv
 """
 
 from collections.abc import Collection
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import msgspec
 
@@ -29,12 +29,13 @@ from gpustream.runtime.state_matching import (
 )
 from gpustream.runtime.steps import Retire, Step, uses_time
 from gpustream.storage.store import State
-from gpustream.transforms.aggregate import open_windows
 from gpustream.transforms.base import Transform
 from gpustream.transforms.capabilities import DurableTotals, RuleTransform
 from gpustream.transforms.health.transform import Health
-from gpustream.transforms.jobs.transform import final_records
 from gpustream.units import microseconds
+
+if TYPE_CHECKING:
+    from gpustream.transforms.jobs.transform import Jobs
 
 _Kind = TypeVar("_Kind")
 
@@ -109,6 +110,11 @@ class Pipeline:
         """Return the transforms that hold a rule engine."""
         return [each for each in self.transforms() if isinstance(each, RuleTransform)]
 
+    def jobs_transforms(self) -> "list[Jobs]":
+        """Return the `jobs` transforms, which are the only ones that keep durable totals."""
+        found = [each for each in self.transforms() if isinstance(each, DurableTotals)]
+        return cast("list[Jobs]", found)
+
     def transform_errors(self) -> list[TransformErrors]:
         """Return the counts of failures of each transform, those of the sinks included."""
         return [errors for chain in self._chains for errors in chain.transform_errors()]
@@ -165,6 +171,10 @@ class Pipeline:
         """End the alerts, windows and jobs of whatever has left the file since the last run."""
         self.resolve_orphans()
         for key, state in self._ownerless.items():
+            # These are imported here, so that a pipeline without them saves their memory.
+            from gpustream.transforms.aggregate import open_windows
+            from gpustream.transforms.jobs.transform import final_records
+
             sink = key.split("/")[1] if key.startswith(SINK_PREFIX) else ""
             if records := open_windows(state) or final_records(saved, key):
                 self.sinks.commit(records, only_sink=sink)

@@ -7,10 +7,9 @@ import msgspec
 import pytest
 from pytest import approx
 
-from gpustream.jobs.job_events import job_start, job_stop, job_tags
+from gpustream.jobs.job_events import MOST_JOBS, job_start, job_stop, job_tags
 from gpustream.records import Record
 from gpustream.runtime.chain import TransformChain
-from gpustream.transforms.jobs.lifecycle import MOST_JOBS
 from tests.jobs.test_lives import HOT, load, of_kind, story
 from tests.support.jobs import ended, run, started, stopped
 from tests.support.records import at, transform

@@ -12,6 +12,7 @@ from collections import defaultdict
 from gpustream.jobs import pbs
 from gpustream.jobs.accounting import HostAccounting
 from gpustream.jobs.history import JobHistory
+from gpustream.jobs.job_events import MOST_JOBS
 from gpustream.jobs.saving import SavedJobs
 from gpustream.jobs.totals import Job
 from gpustream.records import Record
@@ -19,8 +20,6 @@ from gpustream.transforms.jobs.alerts import JobAlerts
 from gpustream.transforms.jobs.options import JobsOptions
 from gpustream.units import microseconds
 
-MOST_JOBS = 1024
-"""At most this many jobs can be running on one host."""
 _MOST_WAITING = 256
 _CHECK_AFTER_US = 15_000_000
 

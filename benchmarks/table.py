@@ -17,9 +17,11 @@ _KEPT = " (from an earlier run)"
 
 def this_machine():
     """Return the processor and the Python that the benchmarks run on, in a few words."""
-    found = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    model = found[1].strip() if found else platform.machine()
-    return f"{len(os.sched_getaffinity(0))} {model} cores, Python {platform.python_version()}"
+    info = dict(re.findall(r"^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    cores = f"{len(os.sched_getaffinity(0))} {info.get('model name', platform.machine())} cores"
+    if "cpu family" in info:  # A virtual machine gives several generations the same name.
+        cores += f" (family {info['cpu family']}, model {info['model']})"
+    return f"{cores}, Python {platform.python_version()}"
 
 
 def with_case(page, case, figures, machine):

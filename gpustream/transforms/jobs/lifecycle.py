@@ -132,9 +132,10 @@ class JobLifecycle:
         job_id, attempt = _job_id(accounting, event), _attempt(event)
         origin = event.values.get("origin", "command")
         reason = str(event.values.get("reason", "stopped"))
-        for paused in accounting.open_jobs(job_id) if origin == "command" else ():
-            if paused.resumable_us:
-                self._stop_awaiting_step(accounting, paused)
+        if origin == "command":
+            for paused in accounting.open_jobs(job_id):
+                if paused.resumable_us:
+                    self._stop_awaiting_step(accounting, paused)
         # For a requeued job, Slurm increments the restart count before the epilog, so a stop may
         # carry a higher attempt.
         job = accounting.running.get(job_id)
@@ -216,14 +217,14 @@ class JobLifecycle:
         """Emit a record for each running job, if a multiple of `every` has passed."""
         if time_us < self._next_report_us.get(host, 0):
             return
-        is_first, time_us = (
-            host not in self._next_report_us,
-            time_us // self._every_us * self._every_us,
-        )
+        is_first = host not in self._next_report_us
+        time_us = time_us // self._every_us * self._every_us
         self._next_report_us[host] = time_us + self._every_us
+        if is_first:
+            return
         due = [
             job
-            for job in (() if is_first else accounting.saved.jobs)
+            for job in accounting.saved.jobs
             if job.reported_us < time_us < (job.stop_us or time_us + 1) and is_shown(job)
         ]
         for job, report in zip(due, accounting.reports(due, time_us), strict=True):

@@ -39,7 +39,9 @@ def test_what_works_is_left_untouched(tmp_path, nvml, kafka, influxd, victoria_m
             {"type": "file", "path": "new/out.jsonl"},
             {"type": "stdout"},
         ]
-        found = trials(tmp_path, [{"type": "nvml"}], sinks, state_dir="state")
+        found = trials(
+            tmp_path, [{"type": "nvml"}], sinks, state_dir="state", transforms=[{"type": "health"}]
+        )
         assert alertmanager.alerts() == []
     assert [result for result in found.values() if not result["works"]] == [] and len(found) == 10
     unproven = {name for name, result in found.items() if not result["is_proven"]}

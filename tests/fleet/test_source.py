@@ -55,6 +55,7 @@ def test_bad_messages_are_counted_and_what_is_new_passes_through(fleet):
 def test_from_latest_skips_the_past_once(fleet):
     fleet.send([sample(0, up=1)])
     fleet.wait_until_reading(first := fleet.start({"from": "latest"}))
+    assert fleet.committed() == 1, "a copy must not count as reading before its start is committed"
     assert first.stop() == 0
     fleet.send([sample(1, up=1)])
     second = fleet.start({"from": "latest"})

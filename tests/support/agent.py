@@ -1,5 +1,6 @@
 """The real `gpustream` command in a process of its own."""
 
+import functools
 import json
 import signal
 import subprocess
@@ -53,6 +54,7 @@ class Agent:
         return [record for record in records if kind in (None, record["kind"])]
 
     def wait_for(self, condition):
+        @functools.wraps(condition)  # A failure then names the condition itself.
         def check():
             running = self.process.poll() is None
             result = condition()

@@ -35,7 +35,7 @@ FETCH_SECONDS = 0.25
 HAND_OVER_SECONDS = 5.0
 _COMMIT_SECONDS = 1.0
 _SILENCE_SECONDS, _JOIN_SECONDS, _HELD_UP_SECONDS = 20.0, 60.0, 5.0
-# A batch is small enough to stay in the processor's cache on their way to a sink.
+# A batch is small enough to stay in the processor's cache on its way to a sink.
 _MOST_AT_ONCE = 256
 
 NewReader = Callable[[str, int, handover.HandOverNote | None], PartitionReader]
@@ -145,7 +145,8 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
         """Do the one thing that is due: start partitions, commit, look for their ends, or fetch."""
         now = anyio.current_time()
         if (assigned := self._assignment) is not None:
-            with contextlib.suppress(errors.IllegalStateError):  # Another rebalance has begun.
+            # Either error means that another rebalance has begun.
+            with contextlib.suppress(errors.IllegalStateError, errors.CommitFailedError):
                 await self._start_reading(assigned)
         elif self.is_assigned and now - self._committed_at >= _COMMIT_SECONDS:
             self._committed_at = now
@@ -218,6 +219,11 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
         )
         firsts = await consumer.beginning_offsets(list(assigned)) if assigned else {}
         ends = await consumer.end_offsets(list(assigned)) if assigned else {}
+        new = [each for each in assigned if each not in found or found[each].offset < 0]
+        if new and self._from_latest and self._rebalances == began:
+            # Until the starting point is committed, the next copy would start from a later end,
+            # and skip everything in between.
+            await consumer.commit({partition: ends[partition] for partition in new})
         if self._rebalances != began:
             return
         readers, committed = {}, {}

@@ -75,6 +75,6 @@ def test_a_lost_gpu_is_the_only_page(request, agents, board, tmp_path, monkeypat
 
 def is_still_lost(socket):
     return (
-        "another alert stands"
+        "suppressed, because another alert"
         in gpustream("alerts", "--rule", "gpu_lost", "--socket", socket).stderr
     )

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from gpustream.watch.history import Samples
     from gpustream.watch.watch import Watch, WatchStatistics
 
+__version__ = "0.1.0"
+
 __all__ = [
     "DriverUnavailable",
     "DuplicateName",

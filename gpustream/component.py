@@ -39,6 +39,7 @@ class Check:
     is_aggregated: bool = False
     """This is true after an `aggregate` transform, where each sample stands for a window."""
     findings: list[Finding] = field(default_factory=list)
+    pipeline_name: str = ""
 
     def error(self, message: str, *place: str | int) -> None:
         """Report a problem that keeps the pipeline from running."""

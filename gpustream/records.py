@@ -1,11 +1,11 @@
-"""Defines `Record`, the one type that carries samples, events, alerts and jobs."""
+"""Defines `Record`, the one type that carries every kind of record."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, get_args
 
 import msgspec
 
-Kind = Literal["sample", "event", "alert", "job"]
+Kind = Literal["sample", "event", "alert", "job", "heartbeat"]
 Severity = Literal["info", "warning", "critical"]
 Action = Literal["none", "restart_app", "reset_gpu", "reboot_node", "contact_support"]
 Entity = Literal[
@@ -16,6 +16,8 @@ Series = tuple[str, str, str]
 
 VERSION = 1
 KINDS: tuple[Kind, ...] = get_args(Kind)
+USUAL_KINDS = tuple(kind for kind in KINDS if kind != "heartbeat")
+"""A sink gets these kinds unless its type or its `records` option says otherwise."""
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 _ACTIONS = get_args(Action)
 
@@ -56,13 +58,17 @@ VALUE_TYPES: dict[str, type[Value]] = {
     **dict.fromkeys(("energy_joules", "power_avg_watts", "coverage_percent"), float),
     **dict.fromkeys(("gpu_util_avg_percent", "gpu_util_p95_percent"), float),
 }
+HEARTBEAT_VALUE_TYPES: dict[str, type[Value]] = {
+    **dict.fromkeys(("status", "blind", "version"), str),
+    **dict.fromkeys(("alerts_complete", "gpus"), int),
+    "interval_seconds": float,
+}
 
 
 class PartitionTime(NamedTuple):
     """This is the time that a Kafka partition has reached, across all the hosts that write to
     it."""
 
-    partition: str
     time_us: int
     watched_since_us: int
     """The partition has been read without a break since this time. A host's silence before it
@@ -70,7 +76,7 @@ class PartitionTime(NamedTuple):
 
 
 class Record(msgspec.Struct, frozen=True, gc=False, tag_field="v", tag=VERSION, omit_defaults=True):
-    """A record is one sample, event, alert or job report.
+    """A record is one sample, event, alert, job report or heartbeat.
 
     Records share their dicts with each other and among sinks, so never change one in place.
     """
@@ -80,7 +86,8 @@ class Record(msgspec.Struct, frozen=True, gc=False, tag_field="v", tag=VERSION, 
     tags: dict[str, str]
     values: dict[str, Value]
     extra: str = ""
-    """This holds any top-level keys that a newer gpustream has added, as a JSON object."""
+    """This holds any other top-level keys as a JSON object: a heartbeat's `records`, and those that
+    a newer gpustream has added."""
 
     @property
     def series(self) -> Series:
@@ -131,3 +138,13 @@ def is_firing(alert: Record) -> bool:
 def is_resolved(alert: Record) -> bool:
     """Return whether the record says that an alert has ended."""
     return alert.values.get("state") == RESOLVED
+
+
+def origin_of(record: Record) -> str:
+    """Return the name of the pipeline that made an alert or a heartbeat, or else nothing."""
+    return str((record.tags if record.kind == "heartbeat" else record.values).get("origin", ""))
+
+
+def is_from(record: Record, origin: str) -> bool:
+    """Return whether an alert or a heartbeat is from this pipeline, or from one copy of it."""
+    return f"{origin_of(record)}/".startswith(f"{origin}/")

@@ -70,6 +70,13 @@ class SeriesMap(Generic[State]):
         states = [(series, stored(state)) for series, state in self.items()]
         return {"v": SNAPSHOT_VERSION, "series": msgspec.to_builtins(states)}
 
+    def snapshot_host(
+        self, host: str, stored: Callable[[State], object] = lambda state: state
+    ) -> dict[str, Any] | None:
+        """Return one host's part of `snapshot` without copying it, or None if it has no series."""
+        states = [((host, *key), stored(state)) for key, state in self._hosts.get(host, {}).items()]
+        return {"v": SNAPSHOT_VERSION, "series": states} if states else None
+
     def restore(self, snapshot: dict[str, Any]) -> None:
         """Load the states from a snapshot, or raise ValueError if it has another version."""
         if snapshot["v"] != SNAPSHOT_VERSION:

@@ -37,6 +37,11 @@ class Timings:
     """`storage_down` fires for this long after the state was restored from its backup. It is
     brief, so that a healthy node is not left drained."""
 
+    checkpoint_interval: float = 10.0
+    """Behind Kafka, the state of a busy partition is saved this often. A kill repeats as much."""
+    state_wait: float = 10.0
+    """A Kafka partition is read without its state if that cannot be read for this long."""
+
     sink_backoff: Backoff = _SINK_BACKOFF
     """These are the pauses between attempts to write to a sink that is failing."""
     sink_stall: float = 5.0

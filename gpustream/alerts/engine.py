@@ -48,6 +48,10 @@ class RuleEngine:
         of condition. `EndedJobs` explains `expires_alerts_with_jobs`.
         """
         self.rules = rules
+        self._signatures = {
+            rule.name: f"{rule.condition} {rule.event or rule.own_field}" for rule in rules
+        }
+        """This says what each rule watches. The texts are saved, so their form must not change."""
         self._output: list[Record] = []
         self.lifecycle = AlertLifecycle(self._output)
         self.states = self.lifecycle.states
@@ -73,9 +77,9 @@ class RuleEngine:
         self._swept_us: dict[str, int] = {}
         self._hosts_with_gpus: set[str] = set()
 
-    def look_back_us(self) -> int:
-        """Return for how long a record can affect the alerts of any rule."""
-        return max((each.look_back_us() for each in self._conditions.values()), default=0)
+    def has_rule(self, name: str) -> bool:
+        """Return whether one of the engine's rules has this name."""
+        return name in self._conditions
 
     def add(self, record: Record) -> None:
         """Apply the rules to a record of any kind, and pass it on."""
@@ -157,6 +161,10 @@ class RuleEngine:
     def why_not_clearable(self, firing: Record, time_us: int) -> str | None:
         """Return the message of the fault that is still there, if the alert may not be cleared."""
         state = self.states[firing.series]
+        condition = self._conditions.get(firing.tags["rule"])
+        if isinstance(condition, AbsentCondition) and firing.tags["entity"] == "node":
+            # Nothing would raise the alert again, and the host would be dead unnoticed.
+            return "the host is silent; the alert ends when it is back, or after a day"
         for alert in state.alerts.values():
             if alert.values.get("alert_id") == firing.values["alert_id"]:
                 return self.lifecycle.why_not_clearable(state, alert, time_us)
@@ -171,34 +179,36 @@ class RuleEngine:
         for condition in self._conditions.values():
             condition.forget(host)
 
-    def enter_partition(self, clock: PartitionTime) -> None:
-        """Note that the next records come from this Kafka partition."""
+    def follow_partition(self, clock: PartitionTime, moving_hosts: Collection[str]) -> None:
+        """Note the time that the engine's Kafka partition will reach with the next records."""
         for absence in self._absences:
-            absence.enter_partition(clock)
+            absence.follow_partition(clock, moving_hosts)
 
     def advance_partition(self) -> None:
         """Look for silent hosts in that partition, now that its batch has been added."""
         for absence in self._absences:
             absence.advance_partition()
 
-    def leave_partition(self, partition: str) -> None:
-        """Forget a partition that has moved to another consumer."""
-        for absence in self._absences:
-            absence.leave_partition(partition)
+    def adopt(self, alert: Record, replaces: bool = False) -> bool:
+        """Take over an alert that another Kafka consumer has fired, or drop one that it cleared.
 
-    def adopt(self, alerts: Collection[Record]) -> None:
-        """Take over the alerts that a partition's previous owner left firing, or had cleared."""
-        for alert in alerts:
-            condition = self._conditions.get(alert.tags.get("rule", ""))
-            if not condition or not (ending := condition.how_alert_ends(alert)):
-                continue
-            if is_firing(alert):
-                now_us = self._swept_us.get(alert.tags["host"], 0) + SWEEP_US
-                self.lifecycle.adopt(ending.key, alert, ending.until, ending.quiet_us, now_us)
-            else:
-                self.lifecycle.drop_cleared(ending.key, alert)
-            if isinstance(condition, AbsentCondition):
-                condition.stop_waiting_for(alert.series, alert.time_us)
+        Return False if no rule here could have raised it. So it is too if the rule has fired its
+        own alert for the same fault, unless the adopted one `replaces` that.
+        """
+        condition = self._conditions.get(alert.tags.get("rule", ""))
+        if not condition or not (ending := condition.how_alert_ends(alert)):
+            return False
+        rival = self.states[alert.series].alerts.get(ending.key)
+        if rival and rival.fired_us is not None and not replaces:
+            return False
+        if is_firing(alert):
+            now_us = self._swept_us.get(alert.tags["host"], 0) + SWEEP_US
+            self.lifecycle.adopt(ending.key, alert, ending.until, ending.quiet_us, now_us)
+        else:
+            self.lifecycle.drop_cleared(ending.key, alert)
+        if isinstance(condition, AbsentCondition):
+            condition.stop_waiting_for(alert.series, alert.time_us)
+        return True
 
     def inherit(self, old: "RuleEngine") -> None:
         """Take over, at a reload, what is true only while the agent runs and so is not saved."""
@@ -212,13 +222,27 @@ class RuleEngine:
 
     def snapshot(self) -> dict[str, Any]:
         """Return the state of every series, and what each rule was about."""
-        return self.states.snapshot() | {"rules": self._signatures()}
+        return self.states.snapshot() | {"rules": self._signatures}
+
+    def snapshot_host(self, host: str) -> dict[str, Any] | None:
+        """Return all that is known of one host, including what a node does not save."""
+        if not (snapshot := self.states.snapshot_host(host)):
+            return None
+        conditions = {
+            name: state
+            for name, condition in self._conditions.items()
+            if (state := condition.snapshot_host(host))
+        }
+        of_host = {"name": host, "conditions": conditions, "swept_us": self._swept_us.get(host)}
+        of_host |= {"has_gpus": host in self._hosts_with_gpus}
+        of_host |= {"is_released": host in self._released_hosts}
+        return snapshot | {"rules": self._signatures, "host": of_host}
 
     def restore(self, snapshot: Any) -> None:
         """Carry on from a snapshot, except for rules that have gone or now watch something else."""
         saved: SeriesMap[SeriesState] = SeriesMap(SeriesState, SeriesState)
         saved.restore(snapshot)
-        signatures = self._signatures()
+        signatures = self._signatures
         kept = {name for name in signatures if snapshot["rules"].get(name) == signatures[name]}
         for series, old in saved.items():
             old.rule_states = {
@@ -238,12 +262,19 @@ class RuleEngine:
                 self._ended_jobs.awaited.add(series)
             for key, alert in state.alerts.items():
                 self.lifecycle.schedule(key, alert)
+        if of_host := snapshot.get("host"):
+            self._restore_host(of_host, kept)
 
-    def _signatures(self) -> dict[str, str]:
-        """Return what each rule watches. These texts are saved, so their form must not change."""
-        return {
-            rule.name: f"{rule.condition} {rule.event or rule.own_field}" for rule in self.rules
-        }
+    def _restore_host(self, saved: dict[str, Any], kept_rules: set[str]) -> None:
+        host = saved["name"]
+        if saved["swept_us"] is not None:
+            self._swept_us[host] = saved["swept_us"]
+        if saved["has_gpus"]:
+            self._hosts_with_gpus.add(host)
+        if saved["is_released"]:
+            self._released_hosts.add(host)
+        for name in kept_rules.intersection(saved["conditions"]):
+            self._conditions[name].restore_host(host, saved["conditions"][name])
 
     def _is_still_wanted(self, alert: Alert) -> bool:
         """Return whether a saved alert's rule still covers its entity and its code."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpustream.records import Record, Series
+from gpustream.records import Record, Series, is_firing
 
 MOST_PER_DEVICE = 200
 _MOST_IN_ALL = 4000
@@ -31,7 +31,10 @@ class AlertHistory:
 
     def add(self, record: Record) -> None:
         """Add a firing or a resolution. If its device has too many, drop one old alert whole."""
-        records = [*self._records_of(record.series), record]
+        records = self._records_of(record.series)
+        if any(_is_same_change(record, earlier) for earlier in records):
+            return  # A Kafka consumer reads some messages again after a kill.
+        records.append(record)
         if len(records) > MOST_PER_DEVICE:
             # A warning that comes and goes must not push out the device's one critical alert.
             older = records[: -MOST_PER_DEVICE // 2]
@@ -44,6 +47,19 @@ class AlertHistory:
         """Return the records of every device, oldest first."""
         records = (record for series in self._devices for record in self._records_of(series))
         return sorted(records, key=lambda record: record.time_us)
+
+    def forget(self, host: str) -> None:
+        """Drop the records of all of a host's devices."""
+        for series in [series for series in self._devices if series[0] == host]:
+            self._length -= self._devices.pop(series).length
+            self._changed.add(series)
+
+    def resolution_of(self, firing: Record) -> Record | None:
+        """Return the record that resolved this alert, if the history has it."""
+        for record in self._records_of(firing.series):
+            if record.values["alert_id"] == firing.values["alert_id"] and not is_firing(record):
+                return record
+        return None
 
     def take_changes(self) -> dict[str, bytes | None]:
         """Return what to save for each device that has changed since the last call."""
@@ -71,3 +87,7 @@ class AlertHistory:
             series, dropped = self._devices.popitem(last=False)
             self._length -= dropped.length
             self._changed.add(series)
+
+
+def _is_same_change(first: Record, second: Record) -> bool:
+    return all(first.values.get(name) == second.values.get(name) for name in ("alert_id", "state"))

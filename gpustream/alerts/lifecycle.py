@@ -165,9 +165,9 @@ class AlertLifecycle:
             self._reconsider_suppressed(fired[0][1].tags["host"], time_us, reason == "cleared")
 
     def adopt(self, key: str, firing: Record, until: Until, quiet_us: int, now_us: int) -> None:
-        """Take over an alert that a Kafka partition's previous owner fired.
+        """Take over an alert that another Kafka consumer fired, without that consumer's state.
 
-        The alert keeps its id and values. It uses the timers rebuilt during warm-up, if any.
+        The alert keeps its id and values. If the fault is known here too, it keeps these timers.
         """
         state, values = self.states[firing.series], dict(firing.values)
         count = values.pop("count", None)
@@ -177,13 +177,13 @@ class AlertLifecycle:
         state.tags, state.within_limits_us = state.tags or firing.tags, 0
         state.past[key] = int(values.get("earlier", 0)) + 1, firing.time_us
         if until == "quiet" and not alert.due_us:
-            # The warm-up saw too few repeats to rebuild the alert, so its quiet time starts now.
+            # The fault's last repeat is unknown, so its quiet time starts now.
             alert.last_us = max(firing.time_us, now_us)
             alert.due_us = alert.last_us + quiet_us
             self.schedule(key, alert)
 
     def drop_cleared(self, key: str, resolution: Record) -> None:
-        """Drop an alert that warm-up has rebuilt, but that was cleared on the previous owner."""
+        """Drop an alert that old records have raised again, since it was cleared after them."""
         state = self.states[resolution.series]
         if (alert := state.alerts.get(key)) and alert.last_us <= resolution.time_us:
             del state.alerts[key]

@@ -27,7 +27,7 @@ class LoggedAlert:
     """This is an alert's record, with where it came from and where it has gone."""
 
     alert: Record
-    origin: str = ""
+    sink_of_rule: str = ""
     """This names the sink whose transforms raised the alert. It is empty if the pipeline's
     transforms did."""
     is_withheld: bool = False
@@ -39,8 +39,11 @@ class LoggedAlert:
 class AlertLog:
     """This lists the alerts that are firing, by their `alert_id`."""
 
-    def __init__(self) -> None:
-        self.history = AlertHistory()
+    def __init__(self, origin: str = "", history: AlertHistory | None = None) -> None:
+        """Each alert that this pipeline raises is given `origin` as a value, unless it is empty."""
+        self.origin, self.history = origin, history
+        self.relayed_ids: set[Value] = set()
+        """These alerts of the commit in progress came from another agent, so they get no origin."""
         self.changes: list[LoggedAlert] = []
         """These are the firings and resolutions of the commit in progress."""
         self._firing: dict[Value, LoggedAlert] = {}
@@ -102,18 +105,27 @@ class AlertLog:
         return [
             entry.alert
             for entry in self._firing.values()
-            if entry.origin in ("", sink) and not entry.is_withheld
+            if entry.sink_of_rule in ("", sink) and not entry.is_withheld
         ]
+
+    def entries(self, current: Iterable[Record] = ()) -> list[LoggedAlert]:
+        """Return what is known of each alert that `firing` returns."""
+        return [
+            replace(self._firing[alert.values["alert_id"]], alert=alert)
+            for alert in self.firing(current)
+        ]
+
+    def entry_of(self, alert_id: Value) -> LoggedAlert | None:
+        """Return what is known of the alert with this id, if it is firing."""
+        return self._firing.get(alert_id)
 
     def entry(self, alert: Record) -> LoggedAlert | None:
         """Return what is known of this alert, if it is firing."""
-        return self._firing.get(alert.values["alert_id"])
+        return self._firing.get(alert.values.get("alert_id", ""))
 
-    def inherit(self, alert: Record, is_own: bool, sink: str, is_withheld: bool) -> None:
-        """List an alert that a Kafka partition's previous owner has already sent."""
-        self._firing[alert.values["alert_id"]] = LoggedAlert(alert, sink, is_withheld)
-        if is_own:
-            self._own_ids.add(alert.values["alert_id"])
+    def inherit(self, entry: LoggedAlert) -> None:
+        """List an alert that fired before this log existed, without announcing it."""
+        self._firing[entry.alert.values["alert_id"]] = entry
 
     def forget(self, alert_ids: Iterable[Value]) -> None:
         """Stop listing these alerts, without resolving them."""
@@ -127,11 +139,11 @@ class AlertLog:
         for alert in self.firing(current):
             self._firing[alert.values["alert_id"]].alert = alert
 
-    def note_origin(self, alerts: list[Record], origin: str) -> None:
+    def note_sink_of_rules(self, alerts: list[Record], sink: str) -> None:
         """Note which sink's transforms hold these alerts now, as the sink may have been renamed."""
         for alert in alerts:
             if entry := self.entry(alert):
-                entry.origin = origin
+                entry.sink_of_rule = sink
 
     def take_orphans(self, current: list[Record]) -> list[Record]:
         """Return this agent's firing alerts that no rule holds any more, for the caller to resolve.
@@ -153,6 +165,15 @@ class AlertLog:
             finally:
                 self._followers.discard(send)
 
+    def tell_followers(self, record: Record) -> None:
+        """Give a firing or a resolution to everyone who follows the log."""
+        for follower in list(self._followers):
+            try:
+                follower.send_nowait(record)
+            except anyio.WouldBlock:
+                self._followers.remove(follower)
+                follower.close()
+
     def state(self, current: list[Record]) -> dict[str, Any]:
         """Return what to save: the history, and the firing alerts that are in `current`.
 
@@ -163,19 +184,21 @@ class AlertLog:
         for alert in self.firing(current):
             if (alert_id := alert.values["alert_id"]) in own_ids:
                 entry = self._firing[alert_id]
-                alerts.append((entry.origin, alert))
+                alerts.append((entry.sink_of_rule, alert))
                 routes.append((alert_id, entry.is_withheld, sorted(entry.sinks)))
-        return {_FIRING_KEY: alerts, _ROUTES_KEY: routes or None} | self.history.take_changes()
+        history = self.history.take_changes() if self.history else {}
+        return {_FIRING_KEY: alerts, _ROUTES_KEY: routes or None} | history
 
     def restore(self, saved: dict[str, Any]) -> None:
         """Carry on from what `state` returned in an earlier run."""
         for sink, alert in msgspec.convert(saved.get(_FIRING_KEY, ()), list[tuple[str, Record]]):
-            self._firing[alert.values["alert_id"]] = LoggedAlert(alert, sink)
+            self._firing[alert.values["alert_id"]] = LoggedAlert(self._with_origin(alert), sink)
             self._own_ids.add(alert.values["alert_id"])
         for alert_id, is_withheld, sinks in saved.get(_ROUTES_KEY, ()):
             if entry := self._firing.get(alert_id):
                 entry.is_withheld, entry.sinks = is_withheld, set(sinks)
-        self.history.restore(saved)
+        if self.history:
+            self.history.restore(saved)
 
     def _note_alert(self, record: Record, sink: str, is_withheld: bool) -> Record:
         """Note one firing or resolution, and return the record to pass on in its place."""
@@ -187,6 +210,8 @@ class AlertLog:
             return record
         if sink and any(change.alert.values is record.values for change in self.changes):
             return record
+        if alert_id not in self.relayed_ids:
+            record = self._with_origin(record)
         if (firing := self._firing.pop(alert_id, None)) is None:
             self._firing[alert_id] = LoggedAlert(record, sink, is_withheld)
             self.changes.append(self._firing[alert_id])
@@ -194,13 +219,12 @@ class AlertLog:
             # Pagers match the two by their tags, and the job that the firing named may be gone.
             record = msgspec.structs.replace(record, tags=firing.alert.tags)
             self.changes.append(replace(firing, alert=record))
-        self.history.add(record)
+        if self.history:
+            self.history.add(record)
         for listener in self._listeners:
             listener(record, sink)
-        for follower in list(self._followers):
-            try:
-                follower.send_nowait(record)
-            except anyio.WouldBlock:
-                self._followers.remove(follower)
-                follower.close()
+        self.tell_followers(record)
         return record
+
+    def _with_origin(self, alert: Record) -> Record:
+        return alert.with_values(alert.values | {"origin": self.origin}) if self.origin else alert

@@ -146,6 +146,8 @@ def _source_row(sample: Record) -> list[str]:
 def _sink_row(sample: Record) -> list[str]:
     values = sample.values
     state = str(values.get("problem", "failing" if values.get("failing") else "ok"))
+    if lag := values.get("lag_records"):
+        state += f"; {counted(int(lag), 'message')} behind in Kafka"
     if values["records_damaged"]:
         state += f"; {values['records_damaged']:,} of the dropped records were damaged on disk"
     if deleted := values.get("dead_letters_deleted"):

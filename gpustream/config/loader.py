@@ -58,12 +58,13 @@ def parse(data: bytes, path: Path, with_sinks: bool = True) -> PipelineConfig:
     root = mapping(data, path, problems, "`sources` and `sinks`")
     validator = PipelineValidator(OptionsDecoder(path.absolute().parent, problems), Location(root))
     settings = validator.settings()
-    sources, fields = validator.sources()
+    name = (settings and settings.name) or path.stem
+    sources, fields = validator.sources(name)
     transforms, fields = validator.transforms(Location(root), fields)
     sinks = validator.sinks(fields) if with_sinks else []
     if settings is None or any(problem.fatal for problem in problems):
         raise BadPipeline(str(path), problems)
-    name, host = settings.name or path.stem, settings.host
+    host = settings.host
     if not policy_for(sources).watches_this_node and "host" not in root.items:
         # Its own alerts must not be taken for those of an agent on the same machine.
         host = f"{host}/{name}"
@@ -82,6 +83,7 @@ def parse(data: bytes, path: Path, with_sinks: bool = True) -> PipelineConfig:
         state_dir=state_dir,
         socket=settings.socket,
         api=settings.api,
+        heartbeat_interval=settings.heartbeat_interval,
     )
 
 

@@ -8,15 +8,18 @@ from typing import Annotated
 
 from gpustream.config.policy import FLEET_POLICY, NODE_POLICY, REPLAY_POLICY, RunPolicy
 from gpustream.fields.lookup import value_type
+from gpustream.formats.heartbeat import LONGEST_INTERVAL_SECONDS
 from gpustream.net.listen_options import Address, Listen, ListenOptions
 from gpustream.node import default_host
-from gpustream.options import Options, Span
+from gpustream.options import Duration, Options, Span, between
 from gpustream.records import BUILT_IN_TAGS, VALUE_TYPES
 from gpustream.sinks.base import Sink, View
 from gpustream.sources.base import Source
 from gpustream.transforms.base import Transform
+from gpustream.units import format_duration
 
 LONGEST_TAG = 1024
+_HEARTBEAT_SECONDS = 30.0
 
 
 def _tag_name(name: str) -> str:
@@ -58,6 +61,10 @@ class Settings(Options):
     socket: Path | None = None
     """The path of the control socket, through which commands reach the agent. Default: a file in
     a runtime folder."""
+    heartbeat_interval: Annotated[
+        Duration, between(0.1, LONGEST_INTERVAL_SECONDS, format_duration)
+    ] = _HEARTBEAT_SECONDS
+    """The time between two heartbeats, in which the agent repeats what is firing."""
     api: ApiOptions | None = None
     """The settings of the HTTP API, which is served only if this key is present."""
 
@@ -103,6 +110,7 @@ class PipelineConfig:
     socket: Path | None = None
     """This is None if the file names no control socket."""
     api: ApiOptions | None = None
+    heartbeat_interval: float = _HEARTBEAT_SECONDS
     file: PipelineFile | None = None
     """This is None if the pipeline cannot be read again, as when it came through a pipe."""
 
@@ -118,6 +126,11 @@ class PipelineConfig:
     @property
     def has_live_source(self) -> bool:
         return any(source.live for source in self.sources)
+
+    @property
+    def is_live_agent(self) -> bool:
+        """This is true if the pipeline watches its node as time passes, and so has a heartbeat."""
+        return self.policy.watches_this_node and self.has_live_source
 
     @property
     def has_live_or_kafka_source(self) -> bool:

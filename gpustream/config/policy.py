@@ -2,7 +2,7 @@
 
 An agent on a node holds the only copy of its records, so it saves them and its state. A pipeline
 with a `kafka` source can read everything again, and its partitions move among consumers, so it
-saves no state. The runtime reads these settings, so that each difference has a name.
+keeps its state in Kafka. The runtime reads these settings, so that each difference has a name.
 """
 
 from typing import Literal, NamedTuple
@@ -12,7 +12,7 @@ class RunPolicy(NamedTuple):
     watches_this_node: bool
     """The pipeline speaks for the machine that it runs on, so it checks that machine's GPUs."""
     saves_state: bool
-    """The transforms' state and the firing alerts are saved, if there is a state folder."""
+    """The transforms' state and the firing alerts are saved in any state folder."""
     rereads_input: bool
     """Records that no sink has taken will be read again. They are never dropped from a full
     queue, and they are not lost if the run ends first."""
@@ -23,8 +23,6 @@ class RunPolicy(NamedTuple):
     sources_wait_for_sinks: bool
     """Every source waits while a queue is full. Samples then never pile up, so a queue in memory is
     small, and holds them without packing them."""
-    reload_may_change_tags: bool
-    reload_may_remove_sinks: bool
 
 
 NODE_POLICY = RunPolicy(
@@ -34,8 +32,6 @@ NODE_POLICY = RunPolicy(
     waits_for_sources=False,
     default_buffer=None,
     sources_wait_for_sinks=False,
-    reload_may_change_tags=True,
-    reload_may_remove_sinks=True,
 )
 
 REPLAY_POLICY = NODE_POLICY._replace(sources_wait_for_sinks=True)
@@ -47,8 +43,4 @@ FLEET_POLICY = RunPolicy(
     waits_for_sources=True,
     default_buffer="memory",
     sources_wait_for_sinks=True,
-    # The `kafka` source caches each series' tags with the pipeline's tags already added.
-    reload_may_change_tags=False,
-    # Nothing would ever empty the removed sink's queue, and its offsets would be committed unsent.
-    reload_may_remove_sinks=False,
 )

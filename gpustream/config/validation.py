@@ -41,6 +41,7 @@ class PipelineValidator:
         self._claimed: set[Hashable] = set()
         self._tags: frozenset[str] | None = None
         self._is_partitioned = self._is_aggregated = False
+        self._pipeline_name = ""
 
     def settings(self) -> Settings | None:
         """Return the top-level settings, or None if they are invalid."""
@@ -61,8 +62,9 @@ class PipelineValidator:
                     self._decoder.report(location, f"{folder} is a file, not a folder")
         return settings
 
-    def sources(self) -> tuple[list[Source], Fields]:
+    def sources(self, pipeline_name: str) -> tuple[list[Source], Fields]:
         """Return the sources, and the fields that their samples can hold."""
+        self._pipeline_name = pipeline_name
         sources = []
         fields: Fields = set()
         found = list(self._components(self._root, "sources"))
@@ -161,6 +163,7 @@ class PipelineValidator:
         """Run the component's own `check`, and report what it finds."""
         tags = None if fields is None else self._tags
         check = Check(fields, self._claimed, tags, self._is_partitioned, self._is_aggregated)
+        check.pipeline_name = self._pipeline_name
         try:
             component.check(check)
         except Exception as error:
@@ -168,5 +171,16 @@ class PipelineValidator:
         self._is_aggregated = check.is_aggregated
         if not registry.is_built_in(component):
             self._tags = None  # A plugin may add any tag.
+            if self._is_partitioned and _cannot_save_its_state(component):
+                advice = "its author must give it `snapshot` and `restore`"
+                check.warn(f"it starts afresh whenever a partition moves; {advice}", "type")
         for place, message, fatal in check.findings:
             self._decoder.report(location.at(*place), message, fatal)
+
+
+def _cannot_save_its_state(component: object) -> bool:
+    """Return whether this is a transform that keeps state by host, and has no way to save it."""
+    kind = type(component)
+    if not issubclass(kind, Transform):
+        return False
+    return kind.forget is not Transform.forget and kind.snapshot is Transform.snapshot

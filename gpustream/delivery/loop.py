@@ -8,7 +8,8 @@ The task sleeps until a call is due. It then makes the first of these that appli
 
 1. It writes one record *out of turn*, to find out whether the server works at all.
 2. It writes a batch from a lane of the queue: alerts first, then events and jobs, then samples.
-   Samples first gather for most of the sink's `flush_interval`.
+   Samples first gather for most of the sink's `flush_interval`. Heartbeats are written by
+   themselves, each at its place among the alerts.
 3. It retries a record that was *set aside*. Such retries take turns with the batches, but a new
    alert goes first.
 4. It pings the server, if the queue is empty, so that an outage is known before an alert is due.
@@ -208,10 +209,12 @@ class Delivery:
         queue = self.queue
         if self._next_out_of_turn or queue.set_aside.is_full:
             return -math.inf
+        heartbeats_due = queue.alerts.held_until if queue.next_heartbeats(1) else math.inf
         if not queue.counts.queued:
-            return self._ping_at
+            return min(self._ping_at, heartbeats_due)
         due, entry = queue.due(self._gather_seconds), queue.set_aside.next_entry()
-        return min(math.inf if due is None else due, entry.next_attempt if entry else math.inf)
+        retry_due = entry.next_attempt if entry else math.inf
+        return min(math.inf if due is None else due, retry_due, heartbeats_due)
 
     async def _wait_until_due(self) -> None:
         """Sleep until the next call is due."""
@@ -230,6 +233,8 @@ class Delivery:
         if record := self._next_out_of_turn:
             self._next_out_of_turn = None
             return await self._write_out_of_turn(record)
+        if queue.alerts.held_until <= now and (heartbeats := queue.next_heartbeats(self._limit)):
+            return await self._write_heartbeats(heartbeats)
         if not queue.counts.queued:
             return await self._ping()
         due, lane = queue.due(self._gather_seconds), queue.next_lane(now)
@@ -288,6 +293,30 @@ class Delivery:
         elif not (queue.alerts.size or queue.events.size):
             self._must_not_merge = False
         self._note_server_works(lane, rejected, is_all_rejected=not written)
+
+    async def _write_heartbeats(self, heartbeats: list[Record]) -> None:
+        """Write heartbeats. One that is rejected is no loss, since the next says it all again."""
+        queue = self.queue
+        try:
+            rejected = await self._caller.write(heartbeats)
+        except Rejected:
+            for heartbeat in heartbeats:
+                await self._write_heartbeats([heartbeat])
+            return
+        except Blocked as error:
+            self.health.note_blockage(queue.alerts, error)
+            queue.alerts.held_until = anyio.current_time() + self._timings.sink_backoff.longest
+            return
+        except Exception:
+            if not self._sink.keeps_strict_order:  # They must not hold up the alerts behind them.
+                queue.heartbeats.remove(heartbeats)
+            raise
+        queue.heartbeats.remove(heartbeats)
+        self._on_progress()
+        if rejected.records:
+            self.health.note_rejected_heartbeat(rejected.why)
+        self.health.note_success(queue.alerts)
+        self._plan_ping()
 
     def _may_merge(self, lane: Lane, now: float) -> bool:
         """Return whether the events can go in one write with the alerts, without delaying them."""

@@ -56,7 +56,7 @@ class SinkHealth:
             return self._failure
         if self.busy_since is not None and now - self.busy_since > self._timings.sink_stall:
             return f"a write has been waiting for {format_duration(round(now - self.busy_since))}"
-        if blocked := next((why for lane, why in self._blocked.items() if lane.size), None):
+        if blocked := next((why for lane, why in self._blocked.items() if self._waits(lane)), None):
             return blocked
         entries = self._queue.set_aside.entries
         if entries and (
@@ -131,6 +131,12 @@ class SinkHealth:
                 "%s: a record was rejected (%d in all): %s%s", self._name, total, why, kept
             )
 
+    def note_rejected_heartbeat(self, why: str) -> None:
+        """Note that the server has rejected a heartbeat, and log it unless that was done lately."""
+        self.last_error = f"a heartbeat was rejected: {why}", time.monotonic()
+        if self._rejection_log.allows():
+            logger.warning("%s: %s", self._name, self.last_error[0])
+
     def note_drops(self) -> None:
         """Log that the full queue has dropped records, unless that was logged recently."""
         if self._drop_log.allows():
@@ -140,6 +146,10 @@ class SinkHealth:
                 format_size(self._queue.limit_reached),
                 counted(self._queue.counts.dropped, "record"),
             )
+
+    def _waits(self, lane: Lane) -> bool:
+        """Return whether anything is waiting in a lane. Heartbeats wait with the alerts."""
+        return bool(lane.size or (lane is self._queue.alerts and self._queue.heartbeats))
 
     def _note_error(self, error: Exception) -> str:
         """Keep an error as `last_error`, and return its text."""

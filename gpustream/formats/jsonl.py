@@ -10,11 +10,20 @@ import msgspec
 
 from gpustream.compact import encode_compact
 from gpustream.fields.lookup import value_type
-from gpustream.records import SERIES_TAGS, VALUE_TYPES, VERSION, Kind, Record, Value
+from gpustream.records import (
+    HEARTBEAT_VALUE_TYPES,
+    KINDS,
+    SERIES_TAGS,
+    VALUE_TYPES,
+    VERSION,
+    Record,
+    Value,
+)
 from gpustream.wording import printable_json, shorten
 
 # Line protocol's signed 64-bit nanoseconds reach no further than this, in the year 2262.
 LAST_TIME_US = 2**63 // 1000 - 1
+_KINDS = {str(kind): kind for kind in KINDS}
 _TYPE_NAMES = {int: "a whole number", float: "a number", str: "text"}
 
 
@@ -22,11 +31,15 @@ class BadRecord(ValueError):
     """A line, a message or a plugin's record breaks the rules that every record must follow."""
 
 
+class UnknownKind(BadRecord):
+    """A record has a kind that a newer gpustream has added. Passing over it loses nothing."""
+
+
 class _Envelope(msgspec.Struct, gc=False):
     """This is a record as it is first parsed. A newer gpustream may have added more keys."""
 
     v: int | float
-    kind: Kind
+    kind: str
     time_us: int | float
     tags: dict[str, str]
     values: dict[str, Value | None]
@@ -66,12 +79,15 @@ def decode(line: bytes) -> Record:
         raise BadRecord(_explain(error)) from None
     if raw.v != VERSION:
         raise BadRecord(f"the record has version {raw.v}, and this gpustream reads {VERSION}")
+    if (kind := _KINDS.get(raw.kind)) is None:
+        raise UnknownKind(f"this gpustream knows no record of the kind {shorten(raw.kind, 60)!r}")
     if not 0 <= raw.time_us <= LAST_TIME_US or raw.time_us % 1:
         raise BadRecord("time_us is not whole microseconds between the years 1970 and 2262")
     for tag in SERIES_TAGS:
         if not raw.tags.get(tag):
             raise BadRecord(f"the tag {tag!r} is missing")
-    declared = value_type if raw.kind == "sample" else VALUE_TYPES.get
+    types = HEARTBEAT_VALUE_TYPES if kind == "heartbeat" else VALUE_TYPES
+    declared = value_type if kind == "sample" else types.get
     values = {
         name: _coerce(name, value, declared(name))
         for name, value in raw.values.items()
@@ -79,7 +95,7 @@ def decode(line: bytes) -> Record:
     }
     if not values:
         raise BadRecord("the record has no values")
-    return Record(raw.kind, int(raw.time_us), raw.tags, values, extra)
+    return Record(kind, int(raw.time_us), raw.tags, values, extra)
 
 
 def checked(record: Record) -> Record:

@@ -5,7 +5,15 @@ from typing import Any
 
 from gpustream.fields.catalog import FIELDS
 from gpustream.fields.internal import CYCLE_FIELDS, INTERNAL_FIELDS
-from gpustream.records import KINDS, SERIES_TAGS, SEVERITIES, VALUE_TYPES, VERSION, Value
+from gpustream.records import (
+    HEARTBEAT_VALUE_TYPES,
+    KINDS,
+    SERIES_TAGS,
+    SEVERITIES,
+    VALUE_TYPES,
+    VERSION,
+    Value,
+)
 
 DIALECT = "http://json-schema.org/draft-07/schema#"
 _TYPES = {int: "integer", float: "number", str: "string"}
@@ -44,9 +52,26 @@ def schema() -> dict[str, Any]:
                 "alert", ["rule", "severity"], ["alert_id", "state", "since_us", "message"], others
             ),
             _kind("job", ["job_id"], ["state", "start_us"], others),
+            _heartbeat(),
         ],
         "definitions": {"values": _typed(VALUE_TYPES)},
     }
+
+
+def _heartbeat() -> dict[str, Any]:
+    """Return the schema of a heartbeat, which lists whole records and alerts cut to their ids."""
+    values = ["status", "alerts_complete", "interval_seconds"]
+    heartbeat = _kind("heartbeat", ["origin"], values, _typed(HEARTBEAT_VALUE_TYPES))
+    only_id = {
+        "type": "object",
+        "required": ["v", "kind", "values"],
+        "not": {"required": ["tags"]},
+        "properties": {"kind": {"const": "alert"}, "values": {"required": ["alert_id"]}},
+    }
+    listed = {"type": "array", "items": {"anyOf": [{"$ref": "#"}, only_id]}}
+    heartbeat["then"]["properties"]["records"] = listed
+    heartbeat["then"]["required"] = ["records"]
+    return heartbeat
 
 
 def _typed(types: Mapping[str, type[Value]]) -> dict[str, Any]:

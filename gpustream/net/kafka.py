@@ -1,19 +1,27 @@
-"""Provides what the `kafka` source and sink share: connection options, and error texts."""
+"""Provides what the `kafka` source and sink share: options, connecting, and the partitioner."""
 
+import contextlib
 import logging
+import random
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextvars import ContextVar
-from typing import Annotated, Any, Literal
+from functools import lru_cache
+from typing import Annotated, Any, Literal, NamedTuple
 
+import anyio
+from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
+from aiokafka.partitioner import murmur2
 
 from gpustream.component import Check
 from gpustream.errors import GpustreamError
 from gpustream.net.tls import TlsOptions, strictness_advice
 from gpustream.options import Credential, Options, Secret, Size, not_empty
 
+REQUEST_SECONDS = 5.0
+"""A request that a working broker answers at once is given up after this long."""
 _BROKER = re.compile(r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?")
 
 
@@ -72,7 +80,8 @@ class ClusterOptions(Options):
         """Return the keyword arguments with which an aiokafka producer or consumer connects."""
         protocol = "SSL" if self.tls else "PLAINTEXT"
         settings: dict[str, Any] = {
-            "bootstrap_servers": list(self.brokers),
+            # In a fixed order, a first broker that hangs would use up every attempt's time.
+            "bootstrap_servers": random.sample(self.brokers, len(self.brokers)),
             "client_id": self.client_id,
             "security_protocol": "SASL_" + protocol if self.sasl else protocol,
         }
@@ -83,6 +92,15 @@ class ClusterOptions(Options):
             settings["sasl_plain_username"] = self.sasl.username
             settings["sasl_plain_password"] = self.sasl.password.reveal()
         return settings
+
+
+class SourceOfPipeline(NamedTuple):
+    """A `kafka` source claims this, so that a `kafka` sink can tell if it writes to its topics."""
+
+    cluster: ClusterOptions
+    topics: tuple[str, ...]
+    origin: str
+    """The alerts that the pipeline's copies raise have an `origin` that begins with this."""
 
 
 _warnings: ContextVar[deque[str]] = ContextVar("warnings")
@@ -109,15 +127,41 @@ logging.getLogger("asyncio").addFilter(
 
 
 async def start(client: Any) -> None:
-    """Connect a producer or a consumer. Raise GpustreamError with the reason if that fails."""
+    """Connect any of aiokafka's clients. Raise GpustreamError with the reason if that fails."""
     warnings: deque[str] = deque(maxlen=1)
     token = _warnings.set(warnings)
     try:
-        await client.start()
+        await (client.start() if hasattr(client, "start") else client.bootstrap())
     except KafkaError as error:
         raise GpustreamError(_explain(warnings[-1] if warnings else str(error))) from None
     finally:
         _warnings.reset(token)
+
+
+@contextlib.asynccontextmanager
+async def admin_client(cluster: ClusterOptions) -> AsyncIterator[Any]:
+    """Connect an admin client for a few requests."""
+    from aiokafka.admin import AIOKafkaAdminClient  # An agent on a node never needs it.
+
+    timeout_ms = round(REQUEST_SECONDS * 1000)
+    admin = AIOKafkaAdminClient(**cluster.connection(), request_timeout_ms=timeout_ms)
+    try:
+        await start(admin)
+        yield admin
+    finally:
+        with anyio.move_on_after(1, shield=True):
+            await admin.close()
+
+
+def has_leader(metadata: Any, partition: TopicPartition) -> bool:
+    """Return whether a client's metadata names a leader for the partition."""
+    return metadata.leader_for_partition(partition) not in (None, -1)
+
+
+@lru_cache(maxsize=16384)
+def hash_of(host: str) -> int:
+    """Return the number whose remainder chooses a host's partition, as it does in Java's client."""
+    return int(murmur2(host.encode())) & 0x7FFFFFFF
 
 
 async def partition_counts(client: Any, topics: Sequence[str], advice: str = "") -> list[int]:

@@ -21,7 +21,7 @@ from pathlib import Path
 from gpustream.compact import SharedTags, series_key
 from gpustream.errors import GpustreamError, describe
 from gpustream.files import BOM, UNREADABLE, is_utf16, open_text, replace_undecodable
-from gpustream.formats.jsonl import BadRecord
+from gpustream.formats.jsonl import BadRecord, UnknownKind
 from gpustream.recordings.detect import detect, is_headless, why_no_table
 from gpustream.recordings.json_lines import JsonLines
 from gpustream.recordings.table import Hints, Table, Unusable
@@ -224,7 +224,8 @@ class Recording:
             return table.read(text, is_whole)
         except BadRecord as error:
             is_message = self._table is not None and self._table.is_message(text)
-            self._skip(self.lines, str(error), is_loss=is_whole and not is_message)
+            is_harmless = is_message or isinstance(error, UnknownKind)
+            self._skip(self.lines, str(error), is_loss=is_whole and not is_harmless)
             return []
 
     def _choose_table(self, line: str) -> Table | None:

@@ -2,6 +2,7 @@
 
     SourceSet -> inputs/ -> Pipeline -> SinkSet -> Store (queues) -> Delivery -> each sink
 
+A `kafka` source's records take another way to the same `SinkSet`, which `fleet/` describes.
 Everything runs on one event loop. Each source and each sink has a task, the store has one that
 saves, and a tick once a second advances time and runs the agent's checks on itself. Commands reach
 the agent only through `Operations`.
@@ -9,6 +10,7 @@ the agent only through `Operations`.
 
 import logging
 import math
+import os
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, nullcontext
 
@@ -16,6 +18,7 @@ import anyio
 import anyio.to_thread
 from anyio.abc import TaskGroup
 
+from gpustream.alerts.history import AlertHistory
 from gpustream.alerts.log import AlertLog
 from gpustream.config.model import PipelineConfig
 from gpustream.errors import GpustreamError
@@ -23,8 +26,10 @@ from gpustream.node import now_us
 from gpustream.runtime import state_owner
 from gpustream.runtime.checkpoint import GPUS_KEY, Checkpointer
 from gpustream.runtime.downtime import Downtime
+from gpustream.runtime.fleet.copy import FleetCopy
 from gpustream.runtime.gpu_presence import GpuPresence
 from gpustream.runtime.gpu_release import GpuRelease
+from gpustream.runtime.heartbeats import Heartbeats
 from gpustream.runtime.inputs.input_set import InputSet
 from gpustream.runtime.job_requests import JobRequests
 from gpustream.runtime.open_drivers import OpenDrivers
@@ -62,19 +67,23 @@ class Agent:
         self.stopping = anyio.Event()
         self._timings = timings = timings or Timings()
         self._store = store = Store(config.state_dir, timings)
-        alert_log = AlertLog()
+        alert_log = AlertLog(_origin_of(config), AlertHistory())
         sinks = SinkSet(store, alert_log, timings, on_reader_gone=self.stop)
         self.pipeline = pipeline = Pipeline(config, sinks, alert_log)
         self._inputs = inputs = InputSet(pipeline)
+        self._fleet = fleet = FleetCopy(pipeline, store, timings, self.stopping)
         self._drivers = drivers = OpenDrivers()
         self._downtime = downtime = Downtime()
         self._presence = presence = GpuPresence(pipeline, store, drivers)
         self._jobs = jobs = JobRequests(pipeline, store, inputs.live, drivers)
         self._sources = sources = SourceSet(pipeline, inputs, presence, timings, jobs.catch_up)
-        self._reloader = reloader = Reloader(pipeline, sources, inputs.partitioned)
+        self._reloader = reloader = Reloader(pipeline, sources, fleet)
         self._gpu_release = gpu_release = GpuRelease(pipeline, drivers)
-        self._metrics = metrics = SelfMetrics(pipeline, store, sources, drivers, reloader, downtime)
-        self.monitor = SelfMonitor(pipeline, store, sources, timings)
+        self._metrics = metrics = SelfMetrics(
+            pipeline, store, sources, drivers, reloader, downtime, fleet
+        )
+        self.monitor = SelfMonitor(pipeline, store, sources, fleet, timings)
+        fleet.report_lost_state = self.monitor.report_lost_state
         self._checkpointer = Checkpointer(
             store, pipeline, inputs.live, sources, drivers, (presence, downtime, jobs)
         )
@@ -88,8 +97,10 @@ class Agent:
             reloader,
             gpu_release,
             jobs,
+            fleet,
             self.stopping,
         )
+        self._heartbeats = Heartbeats(pipeline, store, drivers, self.operations.blind_spots)
         self._reading = anyio.CancelScope()
         self._draining = anyio.CancelScope()
         self._abandoned_state: str | None = None
@@ -147,8 +158,10 @@ class Agent:
             with self._reading:
                 await self._read(saving, background, duration)
             if self._has_opened:
+                self._fleet.keep_sources(())
                 self.monitor.review()
                 self._finish_transforms()
+                self._heartbeats.send(is_last=True)
                 with self._draining:
                     await self.pipeline.sinks.drain(waits_until_empty=not self.stopping.is_set())
             background.cancel_scope.cancel()
@@ -171,6 +184,7 @@ class Agent:
             background.start_soon(self._stop_after, math.inf if duration is None else duration)
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._tick)
+                tasks.start_soon(self._heartbeats.run)
                 tasks.start_soon(self._reloader.note_owner)
                 tasks.start_soon(self._presence.reopen_drivers)
                 tasks.start_soon(self._jobs.run)
@@ -186,7 +200,7 @@ class Agent:
         services = AgentServices(
             pool,
             self_metrics=self._metrics.samples,
-            partition_owner=self._inputs.partitioned,
+            partition_share=self._fleet.share_of,
             is_state_lost=bool(loss and not loss.is_restored),
         )
         return SourceContext(config.host, tags=config.tags, _services=services)
@@ -209,7 +223,6 @@ class Agent:
     def _finish_transforms(self) -> None:
         """Flush the transforms. They may keep something back only if a later run will resume."""
         config = self.pipeline.config
-        self._inputs.partitioned.keep_sources(())
         if not config.policy.saves_state:  # No later run would know to resolve these.
             self.pipeline.agent_alerts.resolve_all("this copy has stopped")
         is_live = any(source.live and not source.is_auxiliary for source in config.sources)
@@ -223,7 +236,7 @@ class Agent:
             before = anyio.current_time()
             await anyio.sleep(self._timings.tick)
             self._inputs.live.tick(anyio.current_time() - before + _CLOCK_LAG_SECONDS)
-            self.pipeline.sinks.refresh_views(self.pipeline.alerts)
+            self.pipeline.sinks.refresh_views(self.operations.firing_alerts)
             self.monitor.tick()
             self._sources.tick()
             self.pipeline.agent_alerts.fire_due()
@@ -232,3 +245,11 @@ class Agent:
     async def _stop_after(self, seconds: float) -> None:
         await anyio.sleep(seconds)
         self._wind_down()
+
+
+def _origin_of(config: PipelineConfig) -> str:
+    """Return the name by which consumers tell this agent's alerts from those of other pipelines."""
+    if of_group := next(filter(None, (source.origin() for source in config.sources)), None):
+        # Several copies can run on one machine, and each speaks only for its own alerts.
+        return f"{of_group}/{os.urandom(4).hex()}"
+    return config.name if config.is_live_agent else ""

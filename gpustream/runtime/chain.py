@@ -12,7 +12,7 @@ from gpustream.records import Record
 from gpustream.runtime.plugin_guard import PluginGuard
 from gpustream.runtime.steps import Step
 from gpustream.transforms.base import Transform
-from gpustream.transforms.capabilities import DurableTotals
+from gpustream.transforms.capabilities import DurableTotals, StateByHost
 from gpustream.transforms.filter import Filter
 
 
@@ -74,11 +74,26 @@ class TransformChain:
                 guard.failed_at = time.monotonic()
                 guard.log_error(f"failed, so a batch goes on unchanged: {describe(error)}")
         # An alert names its job even if `jobs` stands before the rule that raised it.
-        for transform in self.transforms + (self._upstream.transforms if self._upstream else []):
+        for transform in self.with_upstream():
             if isinstance(transform, DurableTotals):
                 records = transform.add_tags(records)
                 self.withheld = self.withheld and transform.add_tags(self.withheld)
         return records
+
+    def with_upstream(self) -> list[Transform]:
+        """Return every transform that a record passes on its way through this chain."""
+        return (self._upstream.transforms if self._upstream else []) + self.transforms
+
+    def fresh_copy(self, upstream: "TransformChain | None" = None) -> "TransformChain":
+        """Return a chain of new transforms with the same options, which have seen no record.
+
+        Their failures are counted and logged together with this chain's.
+        """
+        transforms = [type(transform)(transform.options) for transform in self.transforms]
+        copy = TransformChain(transforms, self.key, upstream)
+        pairs = zip(copy._stages, self._stages, strict=True)
+        copy._stages = [new._replace(guard=old.guard) for new, old in pairs]
+        return copy
 
     def filters_out(self, alert: Record) -> bool:
         """Return whether a `filter` in this chain would keep the alert back."""
@@ -126,6 +141,22 @@ class TransformChain:
                 key = self.key_of(transform)
                 state |= {f"{key}#{slot}": data for slot, data in transform.archive().items()}
             state |= self._snapshot(transform, guard)
+        return state
+
+    def state_of_host(self, host: str) -> dict[str, Any]:
+        """Return one host's part of `state`, from the transforms that keep theirs by host."""
+        return {
+            self.key_of(transform): {"type": transform.stored_as, "state": snapshot}
+            for transform in self.transforms
+            if isinstance(transform, StateByHost) and (snapshot := transform.snapshot_host(host))
+        }
+
+    def state_of_plugins(self) -> dict[str, Any]:
+        """Return the part of `state` that `state_of_host` does not cover."""
+        state: dict[str, Any] = {}
+        for transform, guard, _ in self._stages:
+            if not isinstance(transform, StateByHost):
+                state |= self._snapshot(transform, guard)
         return state
 
     def running_totals(self) -> dict[str, Any]:

@@ -240,6 +240,11 @@ class JobRequests:
         return next(iter(self._pipeline.jobs_transforms()), None)
 
     def _require_jobs(self) -> Jobs:
+        if not self._pipeline.config.policy.watches_this_node:
+            raise GpustreamError(
+                "this pipeline reads from Kafka, and jobs are counted by the agents; run this on "
+                "the job's node, or look in a sink that stores jobs, such as InfluxDB's `gpu_job`"
+            )
         if not (jobs := self._jobs_transform()):
             raise GpustreamError("the agent counts no jobs; add `- type: jobs` to its transforms")
         return jobs

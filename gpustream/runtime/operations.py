@@ -23,6 +23,7 @@ from gpustream.config.registry import is_built_in
 from gpustream.errors import GpustreamError
 from gpustream.node import now_us
 from gpustream.records import AGENT_RULES, RECORDS_LOST, SINK_DOWN, Record
+from gpustream.runtime.fleet.copy import FleetCopy
 from gpustream.runtime.gpu_presence import GpuPresence
 from gpustream.runtime.gpu_release import GpuRelease
 from gpustream.runtime.job_inbox import JobRequest
@@ -67,12 +68,13 @@ class Operations:
         reloader: Reloader,
         gpu_release: GpuRelease,
         jobs: JobRequests,
+        fleet: FleetCopy,
         stopping: anyio.Event,
     ) -> None:
         self._pipeline, self._store, self._sources = pipeline, store, sources
         self._drivers, self._presence, self._metrics = drivers, presence, metrics
         self._reloader, self._gpu_release, self._jobs = reloader, gpu_release, jobs
-        self._stopping = stopping
+        self._fleet, self._stopping = fleet, stopping
 
     @property
     def config(self) -> PipelineConfig:
@@ -97,7 +99,11 @@ class Operations:
         rules = [*AGENT_RULES, *(rule.name for engine in engines for rule in engine.rules)]
         return {
             "alerts": self.firing_alerts(),
-            "suppressed": [alert for engine in engines for alert in engine.suppressed()],
+            "suppressed": [
+                alert
+                for engine in engines + self._fleet.rule_engines()
+                for alert in engine.suppressed()
+            ],
             "blind": self.blind_spots(),
             "gpus": self._drivers.gpus(),
             "failing": [sink.name for sink in self._pipeline.sinks.running if sink.is_failing()],
@@ -130,11 +136,13 @@ class Operations:
 
     def firing_alerts(self) -> list[Record]:
         """Return every firing alert, with its present count and value."""
-        return self._pipeline.alerts()
+        return self._pipeline.alerts() + self._fleet.alerts()
 
     def alert_history(self) -> list[Record]:
         """Return the recent firings and resolutions, oldest first."""
-        return self._pipeline.alert_log.history.records()
+        history = self._pipeline.alert_log.history
+        records = (history.records() if history else []) + self._fleet.history()
+        return sorted(records, key=lambda record: record.time_us)
 
     def follow_alerts(self) -> AbstractContextManager[MemoryObjectReceiveStream[Record]]:
         """Stream each firing and resolution from now on."""
@@ -173,6 +181,8 @@ class Operations:
             time_us = max(now_us(), time_us + 1)
             if alert_id in owners:
                 refused = self._clear_alert_of_rule(alert, owners[alert_id], user, time_us)
+            elif self._fleet.holds(alert):
+                refused = self._fleet.clear(alert, _clear_event(alert, user, time_us))
             else:
                 refused = self._clear_other_alert(alert, user)
             results.append(ClearResult(alert, refused))
@@ -262,10 +272,7 @@ class Operations:
         if fault := engine.why_not_clearable(alert, time_us):
             return f"this still holds: {fault}"
         alert_id = alert.values["alert_id"]
-        tags = {tag: text for tag, text in alert.tags.items() if tag not in _ALERT_TAGS}
-        message = f"cleared by {user}"
-        event = events.info_event(time_us, events.CLEAR, tags, message, {"alert_id": alert_id})
-        self._pipeline.inject([event])
+        self._pipeline.inject([_clear_event(alert, user, time_us)])
         if any(other.values["alert_id"] == alert_id for other in self.firing_alerts()):
             return "a transform kept the `clear` event from its rule"
         if alert.tags["rule"] == MISSING.name:
@@ -275,7 +282,7 @@ class Operations:
     def _clear_other_alert(self, alert: Record, user: str) -> str | None:
         """Clear one of the agent's own alerts if it is over. Return why it cannot be cleared."""
         agent_alerts = self._pipeline.agent_alerts
-        rule, component, host = alert.tags.get("rule", ""), alert.tags["id"], alert.tags["host"]
+        rule, component = alert.tags.get("rule", ""), alert.tags["id"]
         firing = agent_alerts.firing(rule, component)
         is_own = firing and firing.values["alert_id"] == alert.values["alert_id"]
         sinks = self._pipeline.sinks.running
@@ -283,6 +290,13 @@ class Operations:
         if is_own and (rule == RECORDS_LOST or (rule == SINK_DOWN and component in working)):
             agent_alerts.resolve(rule, component, "cleared", f"cleared by {user}")
             return None
-        if not self.config.policy.watches_this_node and host != self.config.host:
-            return f"the agent on {host} raised it; clear it there"
         return "it ends by itself, once its cause has gone"
+
+
+def _clear_event(alert: Record, user: str, time_us: int) -> Record:
+    """Return the event that asks an alert's rule to resolve it."""
+    tags = {tag: text for tag, text in alert.tags.items() if tag not in _ALERT_TAGS}
+    alert_id = alert.values["alert_id"]
+    return events.info_event(
+        time_us, events.CLEAR, tags, f"cleared by {user}", {"alert_id": alert_id}
+    )

@@ -5,20 +5,19 @@ batches, and finds the transforms' state and the queues in agreement. The pipeli
 source. The classes in `inputs/` call the pipeline, and they decide how time advances.
 """
 
-from collections.abc import Collection
 from typing import TYPE_CHECKING, TypeVar, cast
 
 import msgspec
 
 from gpustream.alerts.agent_alerts import AgentAlerts
-from gpustream.alerts.log import AlertLog
+from gpustream.alerts.log import AlertLog, LoggedAlert
 from gpustream.alerts.record import resolution
 from gpustream.alerts.rules import RuleSettings
 from gpustream.compact import expanded
 from gpustream.config.model import PipelineConfig
 from gpustream.config.registry import is_built_in
 from gpustream.node import now_us
-from gpustream.records import Record, Value
+from gpustream.records import Record
 from gpustream.runtime.chain import TransformChain, TransformErrors
 from gpustream.runtime.sink_set import PLAIN, CommitOptions, SinkSet
 from gpustream.runtime.state_matching import (
@@ -98,6 +97,11 @@ class Pipeline:
         """Return the pipeline's own transforms, and then those of each sink."""
         return [transform for chain in self._chains for transform in chain.transforms]
 
+    @property
+    def shared_chain(self) -> TransformChain:
+        """This is the chain of the pipeline's own transforms."""
+        return self._chains[0]
+
     def shared_transforms(self) -> list[Transform]:
         """Return only the pipeline's own transforms, which the records of every sink pass."""
         return self._chains[0].transforms
@@ -123,9 +127,9 @@ class Pipeline:
         """Return every firing alert, with its present count and value."""
         return self.alert_log.firing(self._own_alerts())
 
-    def filters_out(self, alert: Record) -> bool:
-        """Return whether the pipeline's own filters would keep this alert from every sink."""
-        return self._chains[0].filters_out(alert)
+    def logged_alerts(self) -> list[LoggedAlert]:
+        """Return the same alerts, each with where it came from and where it has gone."""
+        return self.alert_log.entries(self._own_alerts())
 
     def needs_time(self) -> bool:
         """Return whether any transform acts on the passing of time."""
@@ -135,15 +139,6 @@ class Pipeline:
         """Return how long after a sample's time a window may still hold it."""
         windows = (microseconds(transform.interval) for transform in self.transforms())
         return max(chain.lag_us for chain in self._chains) + max(windows, default=0)
-
-    def forget(self, hosts: Collection[str], alert_ids: Collection[Value]) -> None:
-        """Drop the state of these hosts and alerts, and emit no resolutions.
-
-        They have expired, or another Kafka consumer owns them now.
-        """
-        for chain in self._chains:
-            chain.forget(hosts)
-        self.sinks.forget(hosts, alert_ids)
 
     def restore(self, saved: State, is_late: bool = False) -> None:
         """Give the transforms and the alert log the state that an earlier run saved.
@@ -164,7 +159,7 @@ class Pipeline:
         )
         self.alert_log.restore(saved)
         self.agent_alerts.restore(self.alert_log.firing())
-        self._note_origins()
+        self._note_sinks_of_rules()
         self.sinks.show_restored_state()
 
     def wind_up_removed(self, saved: State) -> None:
@@ -206,7 +201,7 @@ class Pipeline:
         for chain in chains:
             chain.restore(state, {each: keys[each] for each in keys if each not in unchanged})
         self.config, self._chains = config, chains
-        self._note_origins()
+        self._note_sinks_of_rules()
         self.sinks.configure(config, chains[1:])
         self.resolve_orphans()
 
@@ -256,10 +251,10 @@ class Pipeline:
         """Make the next save write the whole state, after a change that emitted no record."""
         self._only_samples_since_save = False
 
-    def _note_origins(self) -> None:
+    def _note_sinks_of_rules(self) -> None:
         names = ["", *(sink.name for sink in self.config.sinks)]
         for name, chain in zip(names, self._chains, strict=True):
-            self.alert_log.note_origin(chain.alerts(), name)
+            self.alert_log.note_sink_of_rules(chain.alerts(), name)
 
     def _own_alerts(self) -> list[Record]:
         """Return the firing alerts that this agent has raised, and not merely relayed."""

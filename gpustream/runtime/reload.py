@@ -15,7 +15,7 @@ import anyio.to_thread
 from gpustream.config.model import PipelineConfig
 from gpustream.errors import GpustreamError, describe
 from gpustream.runtime import state_owner
-from gpustream.runtime.inputs.partitioned import PartitionedInput
+from gpustream.runtime.fleet.copy import FleetCopy
 from gpustream.runtime.pipeline import Pipeline
 from gpustream.runtime.source_set import SourceSet
 from gpustream.sinks.base import View
@@ -29,15 +29,13 @@ _FOLLOW_SECONDS = 3.0
 class Reloader:
     """This carries out one reload at a time. Requests that come meanwhile share the next one."""
 
-    def __init__(
-        self, pipeline: Pipeline, sources: SourceSet, partitioned: PartitionedInput
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, sources: SourceSet, fleet: FleetCopy) -> None:
         self.count = 0
         self.error: str | None = None
         """This says why the last reload was refused. It is None if that reload succeeded."""
         self.problems: list[str] = []
         """These are the errors of the sources that the last reload could not open."""
-        self._pipeline, self._sources, self._partitioned = pipeline, sources, partitioned
+        self._pipeline, self._sources, self._fleet = pipeline, sources, fleet
         self._asked = self._answered = 0
         self._changed = Signal()
 
@@ -111,9 +109,10 @@ class Reloader:
             claims.pop_all()
         for warning in config.warnings:
             logger.warning("%s", warning)
-        self._partitioned.keep_sources({str(source.options.name) for source in config.sources})
         self._pipeline.reconfigure(config)
+        self._fleet.reconfigure()
         self.problems = await self._sources.replace(config.sources)
+        self._fleet.keep_sources([running.source for running in self._sources.running])
         self.count, self.error = self.count + 1, None
         logger.info("reloaded %s", config.file and config.file.path)
 
@@ -127,11 +126,6 @@ def _changes_that_need_a_restart(old: PipelineConfig, new: PipelineConfig) -> It
         yield "a `kafka` source would be added or removed"
     if old.api != new.api:
         yield "`api` would change"
-    if old.tags != new.tags and not old.policy.reload_may_change_tags:
-        yield "`tags` would change behind Kafka"
-    if not old.policy.reload_may_remove_sinks:
-        for name in sorted({sink.name for sink in old.sinks} - {sink.name for sink in new.sinks}):
-            yield f"the sink {name!r} would be removed from behind Kafka"
 
 
 def _stamp(path: Path) -> object:

@@ -1,8 +1,8 @@
-"""Runs one sink: it picks the records that the sink gets, and runs the tasks that serve it."""
+"""Runs one sink: it connects the sink to its queue or its view, and runs their tasks."""
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,9 +14,10 @@ from gpustream.config.model import PipelineConfig, SinkConfig
 from gpustream.delivery.dead_letters import DeadLetters
 from gpustream.delivery.loop import Delivery
 from gpustream.errors import GpustreamError, describe
-from gpustream.records import SEVERITIES, Kind, Record
+from gpustream.records import Record, Value
 from gpustream.runtime.chain import TransformChain
-from gpustream.runtime.steps import Step
+from gpustream.runtime.heartbeat_samples import HeartbeatSamples
+from gpustream.runtime.sink_route import SinkRoute
 from gpustream.sinks.base import Sink, View
 from gpustream.sinks.current import CurrentState
 from gpustream.sinks.file import File
@@ -25,7 +26,6 @@ from gpustream.storage.queue import DISK_BYTES, MEMORY_BYTES, TRANSIT_BYTES
 from gpustream.storage.store import Store
 from gpustream.throttle import Throttle
 from gpustream.timings import Timings
-from gpustream.transforms.filter import Filter
 from gpustream.wording import still_trying
 
 logger = logging.getLogger(__name__)
@@ -54,19 +54,15 @@ class RunningSink:
         self.delivery: Delivery | None = None
         self.current: CurrentState | None = None
         self.records_shown = 0
-        self._chain, self._alert_log = chain, alert_log
+        self.route = SinkRoute(entry.sink, chain, alert_log)
+        if "heartbeat" in self.route.kinds and config.is_live_agent:
+            self.route.heartbeat_samples = HeartbeatSamples(config.host)
+        self._alert_log = alert_log
         self._policy, self._timings = config.policy, timings
         self._view = self.sink if isinstance(self.sink, View) else self.sink.view()
         if self._view:
             intervals = config.intervals(entry.transforms)
             self.current = CurrentState(self._view.options.stale_after, intervals, sampling)
-        self._job_filters = [
-            transform
-            for transform in (*config.transforms, *chain.transforms)
-            if isinstance(transform, Filter) and transform.chooses_jobs()
-        ]
-        self._kinds = frozenset(self.sink.kinds())
-        self._too_mild = SEVERITIES[: SEVERITIES.index(self.sink.options.min_severity)]
         self._serving = anyio.CancelScope()
         self._ended = anyio.Event()
         self._throttle = Throttle()
@@ -81,7 +77,7 @@ class RunningSink:
     @property
     def takes_compact(self) -> bool:
         """This is true if the sink accepts `CompactValues`, or gets no samples at all."""
-        return self.sink.takes_compact or "sample" not in self._kinds
+        return self.sink.takes_compact or "sample" not in self.route.kinds
 
     def problem(self) -> str | None:
         """Return why the sink is failing, if it is."""
@@ -113,7 +109,9 @@ class RunningSink:
             raise GpustreamError(f"{self.name}: {describe(error)}") from None
 
     def inherit(self, old: "RunningSink") -> None:
-        """At a reload, take over the values and counts of the view that had this name."""
+        """At a reload, take over the values and counts of the sink that had this name."""
+        if self.route.heartbeat_samples and old.route.heartbeat_samples:
+            self.route.heartbeat_samples = old.route.heartbeat_samples
         if self._view and self.current and old._view and old.current:
             self.records_shown = old.records_shown
             self.current.inherit(old.current)
@@ -134,7 +132,7 @@ class RunningSink:
         queue = store.queues.get(self.name)
         queue.configure(size, is_spooled, has_disk, not buffer.max_size)
         queue.is_read_again = policy.rereads_input
-        queue.holds_samples_until_saved = bool(self._chain.lag_us) and policy.saves_state
+        queue.holds_samples_until_saved = bool(self.route.chain.lag_us) and policy.saves_state
         queue.samples.is_transit = policy.sources_wait_for_sinks and not is_spooled
         path = sink.options.dead_letter.path
         if folder and not path:
@@ -142,32 +140,8 @@ class RunningSink:
         dead_letters = DeadLetters(path, sink.options.dead_letter.max_size) if path else None
         self.delivery = Delivery(sink, queue, on_progress, dead_letters, self._timings)
 
-    def select(
-        self, records: list[Record], step: Step | None = None, muted: tuple[Kind, ...] = ()
-    ) -> list[Record]:
-        """Run the sink's own transforms, and return the records that the sink is to get."""
-        if self._chain.transforms:
-            records = self._chain.process(records, step)
-            if "alert" not in muted:
-                records = self._alert_log.note(records, self._chain.withheld, self.name)
-        kinds = self._kinds.difference(muted) if muted else self._kinds
-        selected = [record for record in records if record.kind in kinds]
-        if too_mild := self._too_mild:
-            selected = [each for each in selected if each.tags.get("severity") not in too_mild]
-        # The start and stop of a job pass every filter, but only for the sake of the transforms.
-        for job_filter in self._job_filters:
-            selected = [
-                record
-                for record in selected
-                if record.tags["entity"] != "job" or not job_filter.excludes_job(record.tags)
-            ]
-        if self._alert_log.changes and "alert" in kinds:
-            self._alert_log.note_sent(self.name, selected)
-            selected += self._alert_log.missing_resolutions(self.name, selected)
-        return selected
-
     def show(self, records: list[Record]) -> None:
-        """Update the sink's view, if it has one, with records that `select` has returned."""
+        """Update the sink's view, if it has one, with records that a route has selected."""
         if self._view and self.current and records:
             self.records_shown += len(records)
             self.current.update(records)
@@ -176,9 +150,13 @@ class RunningSink:
     def show_firing_alerts(self) -> None:
         """Give a new view the alerts that were firing before it existed."""
         if self.current:
-            shown = self.select(self._alert_log.firing_for(self.name))
-            self._alert_log.note_sent(self.name, shown)
-            self.current.update(shown)
+            self.current.update(self.route.select_firing(self._alert_log.firing_for(self.name)))
+
+    def forget(self, hosts: Collection[str], alert_ids: Collection[Value]) -> None:
+        """Remove these hosts and alerts from the sink's view, if it has one."""
+        if self._view and self.current:
+            self.current.forget(hosts, alert_ids)
+            self._call_view(self._view.forget, hosts)
 
     async def run(self, predecessor: "RunningSink | None") -> None:
         """Serve the sink until it is retired. ReaderGone comes out in an exception group."""

@@ -8,6 +8,7 @@ from gpustream import node
 from gpustream.node import now_us
 from gpustream.records import Record, Value
 from gpustream.runtime.downtime import Downtime
+from gpustream.runtime.fleet.copy import FleetCopy
 from gpustream.runtime.open_drivers import OpenDrivers
 from gpustream.runtime.pipeline import Pipeline
 from gpustream.runtime.reload import Reloader
@@ -31,8 +32,9 @@ class SelfMetrics:
         drivers: OpenDrivers,
         reloader: Reloader,
         downtime: Downtime,
+        fleet: FleetCopy,
     ) -> None:
-        self._downtime = downtime
+        self._downtime, self._fleet = downtime, fleet
         self._drivers = drivers
         self._pipeline, self._store, self._sources, self._reloader = (
             pipeline,
@@ -74,20 +76,21 @@ class SelfMetrics:
         pids = [os.getpid(), *(pid for engine in engines for pid in engine.supervisor.pids())]
         usage = [node.usage(pid) for pid in pids]
         times, children = os.times(), sum(used.cpu_seconds for used in usage[1:])
+        left_out = sum(errors.left_out for errors in self._pipeline.transform_errors())
         ended = times.children_user + times.children_system
         return "agent", self._pipeline.config.name, {
             "uptime_seconds": round(time.monotonic() - self._started, 3),
             "cpu_seconds": round(time.process_time() + ended + children, 3),
             "resident_bytes": sum(used.resident_bytes for used in usage) or None,
-            "alerts_firing": len(self._pipeline.alert_log.firing()),
+            "alerts_firing": len(self._pipeline.alert_log.firing()) + len(self._fleet.alerts()),
             "released": int(self._drivers.are_released),
             "reloads": self._reloader.count,
             "reload_error": self._reloader.error,
-            "storage_error": self._store.problem,
+            "storage_error": self._store.problem or self._fleet.storage_problem(),
             "slow_saves": self._store.slow_saves,
             "unclean_stops": self._downtime.unclean_stops,
             "downtime_seconds": self._downtime.seconds,
-            "records_skipped": sum(errors.left_out for errors in self._pipeline.transform_errors()),
+            "records_skipped": left_out + self._fleet.left_out(),
         }  # fmt: skip
 
     def _source_parts(self) -> Iterator[_Part]:
@@ -111,6 +114,7 @@ class SelfMetrics:
                 continue
             if problem and problem != values.get("last_error"):
                 values |= {"last_error": problem, "last_error_age_seconds": 0.0}
+            values["lag_records"] = self._fleet.lag_of(sink.name)
             yield "sink", sink.name, values | {"failing": int(sink.is_failing())}
         for name, queue in self._store.queues.orphans().items():
             yield "sink", name, _of_queue(queue, now) | {"problem": "not in the pipeline any more"}

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -15,14 +15,13 @@ from gpustream.alerts.log import AlertLog
 from gpustream.config.model import PipelineConfig
 from gpustream.delivery.loop import Delivery
 from gpustream.node import now_us
-from gpustream.records import Kind, Record, Value
+from gpustream.records import Record, Value
 from gpustream.runtime.chain import TransformChain
 from gpustream.runtime.running_sink import RunningSink
 from gpustream.runtime.steps import Step
 from gpustream.sinks.base import ReaderGone
 from gpustream.sinks.current import CurrentState
 from gpustream.sinks.sampling_health import SLACK_SECONDS, SamplingHealth
-from gpustream.sources.partitions import HandedAlert
 from gpustream.storage.queue import Counts, Queue
 from gpustream.storage.store import Position, Store
 from gpustream.timings import Timings
@@ -46,8 +45,6 @@ class CommitOptions(NamedTuple):
     """If this is true, a full queue drops its oldest samples. Otherwise the source waits."""
     age: float = 0.0
     """The records count as having waited this many seconds already."""
-    muted: tuple[Kind, ...] = ()
-    """Output of these kinds is discarded, because another Kafka consumer has delivered it."""
 
 
 PLAIN = CommitOptions()
@@ -146,20 +143,35 @@ class SinkSet:
         `withheld` are the alerts that a filter kept back, which are still listed as firing. If
         `only_sink` is given, no other sink gets the records.
         """
-        muted = options.muted
-        if "alert" not in muted:
-            records = self._alert_log.note(records, withheld or [])
+        records = self._alert_log.note(records, withheld or [])
+        selected = {
+            sink.name: sink.route.select(records, step)
+            for sink in self.running
+            if only_sink in ("", sink.name)
+        }
+        self._alert_log.changes.clear()
+        self.deliver(selected, records, options)
+
+    def deliver(
+        self,
+        selected: Mapping[str, list[Record]],
+        output: list[Record] | None = None,
+        options: CommitOptions = PLAIN,
+    ) -> None:
+        """Queue and show the records that have been selected for each sink, by its name.
+
+        `output` is what came out of the shared transforms, for the HTTP API and `top` to show.
+        """
         entries = []
         for sink in self.running:
-            selected = sink.select(records, step, muted) if only_sink in ("", sink.name) else []
-            if sink.delivery and sink.delivery in self.deliveries:
-                entries.append((sink.delivery.queue, selected))
-            sink.show(selected)
-        self._alert_log.changes.clear()
-        if self._current:
-            self._current.update([record for record in records if record.kind not in muted])
-        if not muted:
-            self._recent += records[-_MOST_RECENT:]
+            if records := selected.get(sink.name):
+                if sink.delivery and sink.delivery in self.deliveries:
+                    entries.append((sink.delivery.queue, records))
+                sink.show(records)
+        if output:
+            if self._current:
+                self._current.update(output)
+            self._recent += output[-_MOST_RECENT:]
         self._store.commit(entries, options.position, anyio.current_time(), options.age)
         for delivery in self.deliveries:
             delivery.on_commit(options.may_drop)
@@ -167,14 +179,10 @@ class SinkSet:
     def send_resolution(self, resolution: Record) -> None:
         """Send a resolution that no transform has made, to wherever its firing went."""
         entry = self._alert_log.entry(resolution)
-        if entry and entry.is_withheld and not entry.origin:
+        if entry and entry.is_withheld and not entry.sink_of_rule:
             self.commit([], withheld=[resolution])
         else:
-            self.commit([resolution], only_sink=entry.origin if entry else "")
-
-    def note_position(self, position: Position) -> None:
-        """Acknowledge this position once the sinks have taken all that is committed so far."""
-        self._store.commit([], position, anyio.current_time())
+            self.commit([resolution], only_sink=entry.sink_of_rule if entry else "")
 
     def current_state(self) -> CurrentState:
         """Return the latest values of the pipeline's output, for the HTTP API and `top`.
@@ -214,22 +222,20 @@ class SinkSet:
             "give a sink that name to send them"
         )
 
-    def inherit(self, firing: list[HandedAlert], is_withheld: Callable[[Record], bool]) -> None:
-        """List and show alerts that another Kafka consumer has sent, without queueing them."""
-        if not firing:
-            return
-        for alert, is_own, origin in firing:
-            self._alert_log.inherit(alert, is_own, origin, is_withheld(alert))
+    def show_alerts(self, selected: Mapping[str, list[Record]], output: list[Record]) -> None:
+        """Show alerts that another Kafka consumer has sent, without queueing them."""
         for sink in self.running:
-            sink.show_firing_alerts()
+            if sink.current:
+                sink.current.update(selected.get(sink.name, []))
         if self._current:
-            self._current.update([handed.alert for handed in firing if not handed.sink])
+            self._current.update(output)
 
     def forget(self, hosts: Collection[str], alert_ids: Collection[Value]) -> None:
-        """Remove these hosts and alerts from the alert log and from every view."""
-        self._alert_log.forget(alert_ids)
-        for current in filter(None, [self._current, *(sink.current for sink in self.running)]):
-            current.forget(hosts, alert_ids)
+        """Remove these hosts and alerts from every view."""
+        for sink in self.running:
+            sink.forget(hosts, alert_ids)
+        if self._current:
+            self._current.forget(hosts, alert_ids)
 
     def withdraw(self, hosts: Collection[str]) -> None:
         """Take these hosts' unsent records out of the queues, as another consumer will send
@@ -240,12 +246,18 @@ class SinkSet:
                 delivery.wake_if_due()
         self._on_progress()
 
-    def flush(self) -> bool:
-        """Make the sinks write what they hold now. Return whether every position is safe
-        already."""
+    def queue_of(self, name: str) -> Queue | None:
+        """Return the queue of the sink with this name. A view has none."""
+        return next((delivery.queue for delivery in self.deliveries if delivery.name == name), None)
+
+    def flush(self) -> None:
+        """Make the sinks write what they hold now, without waiting for fuller batches."""
         for delivery in self.deliveries:
             delivery.flush()
-        return self._store.is_acknowledged
+
+    async def wait_for_progress(self) -> None:
+        """Wait until any sink has written something."""
+        await self._progress.wait()
 
     async def wait_for_room(self) -> None:
         """Hold up a source that is not live until every queue has room for more."""
@@ -276,7 +288,9 @@ class SinkSet:
         if not (delivery := sink.delivery) or delivery not in self.deliveries:
             return False
         has_given_up = sink.is_local and delivery.health.failures >= _MOST_LOCAL_FAILURES
-        return bool(delivery.queue.counts.queued) and not has_given_up
+        # The last heartbeat alone is not worth waiting for a server that is away.
+        has_heartbeat = delivery.queue.heartbeats and not sink.problem()
+        return bool(delivery.queue.counts.queued or has_heartbeat) and not has_given_up
 
     def _on_progress(self) -> None:
         self._store.on_progress()

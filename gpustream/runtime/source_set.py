@@ -146,10 +146,14 @@ class SourceSet:
             self._changed.notify()
 
     def tick(self) -> None:
-        """Resolve `source_down` for the sources that work again, and close drivers left unused."""
+        """Bring `source_down` up to date for each open source, and close unused drivers."""
         self._close_unused_drivers()
         for running in self.running:
-            if running.has_recovered:
+            if running.is_open and (outage := running.source.outage()):
+                if running.should_log(problem := f"{running.name}: {outage}"):
+                    logger.warning("%s", still_trying(problem))
+                self._pipeline.agent_alerts.report(SOURCE_DOWN, running.name, problem)
+            elif running.has_recovered:
                 if running.should_log(""):
                     logger.info("%s: working again", running.name)
                 self._pipeline.agent_alerts.recover(SOURCE_DOWN, running.name)

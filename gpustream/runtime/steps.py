@@ -40,7 +40,7 @@ class Advance(NamedTuple):
 
 
 class AdvancePartition(NamedTuple):
-    """This step first advances the time of the current Kafka partition, and then its hosts'."""
+    """This step first advances the time of a Kafka partition, and then its hosts'."""
 
     hosts: Advance
 
@@ -82,22 +82,16 @@ class Retire(NamedTuple):
         )
 
 
-class TakeOver(NamedTuple):
-    """This step ends the warm-up on a Kafka partition that has come from another consumer.
+class CloseWindows(NamedTuple):
+    """This step makes the transforms give up what they hold back of a host that is leaving.
 
-    Alerts were muted during the warm-up. The rules now adopt those that the previous owner had
-    fired, and any other alert that is firing on the partition's hosts is emitted.
+    The rules are left as they are, since their alerts leave with the host.
     """
 
-    hosts: Collection[str]
-    handed_alerts: list[Record]
+    host: str
+    time_us: int
 
     def apply(self, transform: Transform, lag_us: int) -> list[Record]:
         if isinstance(transform, RuleTransform):
-            transform.rule_engine.adopt(self.handed_alerts)
-        known_ids = {alert.values["alert_id"] for alert in self.handed_alerts}
-        return [
-            alert
-            for alert in transform.alerts()
-            if alert.tags["host"] in self.hosts and alert.values["alert_id"] not in known_ids
-        ]
+            return []
+        return transform.advance(self.time_us, self.host)

@@ -23,6 +23,7 @@ All methods run on the agent's event loop, so blocking work belongs in a thread.
 with other sinks, and must not be changed.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -33,7 +34,7 @@ from typing import Annotated, ClassVar, Literal
 from gpustream.component import Component
 from gpustream.errors import GpustreamError, Unproven
 from gpustream.options import Duration, Options, Size, Span, between, not_empty
-from gpustream.records import KINDS, Kind, Record, Severity
+from gpustream.records import USUAL_KINDS, Kind, Record, Severity
 from gpustream.sinks.current import CurrentState
 from gpustream.units import format_duration, format_size
 
@@ -122,8 +123,8 @@ class OutputOptions(Options):
     """The sink's name, which must be unique among the sinks. Its queue is stored under this name.
     Default: the type."""
     records: Annotated[tuple[Kind, ...], not_empty] | None = None
-    """The kinds of record that the sink gets. Default: all, but only `alert` for `alertmanager` and
-    `webhook`."""
+    """The kinds of record that the sink gets. Default: only `alert` for `alertmanager` and
+    `webhook`, all for `kafka` as JSON, and otherwise all but `heartbeat`."""
     min_severity: Severity = "info"
     """The lowest severity of the events and alerts that the sink gets. Samples have no severity,
     and always pass."""
@@ -158,12 +159,23 @@ class Output(Component):
 
     options: OutputOptions
 
+    feeds_other_pipelines: ClassVar[bool] = False
+    """Built-in sinks set this if their readers get heartbeats and judge for themselves which
+    alerts are over. A copy does not send them its own conclusions about other agents' alerts."""
+
+    largest_record_bytes: int = sys.maxsize
+    """A heartbeat is cut down to fit in this size."""
+
     def kinds(self) -> tuple[Kind, ...]:
         """Return the kinds of record that the sink is to be given.
 
         Override this to change the default for when the `records` option is left out.
         """
-        return self.options.records or KINDS
+        return self.options.records or USUAL_KINDS
+
+    def choose(self, records: list[Record]) -> list[Record]:
+        """Return those of the records that the sink wants. Only built-in sinks override this."""
+        return records
 
     async def probe(self, host: str) -> str:
         """Test the connection for `gpustream validate --connect`, without writing any record.
@@ -285,6 +297,9 @@ class View(Output, ABC):
 
         The whole pipeline waits for this, so it must be quick. An exception from it is only logged.
         """
+
+    def forget(self, hosts: Collection[str]) -> None:
+        """Drop what the view remembers of these hosts, as another Kafka consumer has them now."""
 
     @abstractmethod
     async def serve(self, current: CurrentState) -> None:

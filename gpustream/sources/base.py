@@ -108,6 +108,16 @@ class Source(Component, ABC):
         """Return why a fault could go unseen just now, although the source has not failed."""
         return None
 
+    def outage(self) -> str | None:
+        """Return why part of the input cannot be read, while the rest can. It raises
+        `source_down`."""
+        return None
+
+    def origin(self) -> str:
+        """Return the `origin` of the alerts that a pipeline with this source raises, if the source
+        decides that. Only built-in sources override this."""
+        return ""
+
     def figures(self) -> dict[str, Value]:
         """Return more values for this source's row in `gpustream status`."""
         return {}

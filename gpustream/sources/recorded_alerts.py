@@ -16,10 +16,16 @@ class RecordedAlerts:
         """These alerts' firings were passed on, so their resolutions must be passed on too."""
 
     def without_repeats(self, records: list[Record]) -> list[Record]:
-        """Return the records, less the alerts that a rule of the pipeline will raise again."""
+        """Return the records, less the alerts that a rule of the pipeline will raise again.
+
+        Heartbeats are left out too. They list the recorded alerts, and an old heartbeat that
+        reached a live topic would make its consumers end every newer alert of that host.
+        """
         # The whole batch is noted first, because alerts overtake the samples that raised them.
         kinds = {record.kind for record in records}
         self._kinds_seen |= kinds
+        if "heartbeat" in kinds:
+            records = [record for record in records if record.kind != "heartbeat"]
         if "alert" not in kinds:
             return records
         return [each for each in records if each.kind != "alert" or not self._is_raised_again(each)]

@@ -42,8 +42,8 @@ class ReplayOptions(SourceOptions):
     speed: Annotated[float | Literal["max"], FromText(_parse_speed)] = "max"
     """The speed of the replay, as a multiple of real time, or `max` for no waiting."""
     records: Annotated[tuple[Kind, ...], not_empty] | None = None
-    """The kinds of record to read. Default: all, except the recorded alerts that the pipeline's
-    rules raise again."""
+    """The kinds of record to read. Default: all, except heartbeats and the recorded alerts that the
+    pipeline's rules raise again."""
     columns: Annotated[tuple[str, ...], not_empty] | None = None
     """The name of each column, as nvidia-smi, amd-smi or gpustream spells it. This is for a CSV log
     that has no header, or one that gpustream does not know."""

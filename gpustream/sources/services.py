@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from gpustream.faults.dedup import FaultDeduplicator
-from gpustream.records import Record
-from gpustream.sources.partitions import PartitionOwner
+from gpustream.records import Record, Value
 from gpustream.watch.pool import EnginePool
 
 
@@ -19,8 +18,24 @@ class SourceTraits(NamedTuple):
     """It is opened after the other sources but read before them, because it says whose job their
     samples belong to."""
     is_partitioned: bool = False
-    """It shares Kafka partitions with other consumers. The `position` of each of its batches is a
-    `PartitionBatchInfo`."""
+    """It shares Kafka partitions with other consumers, and its records reach the pipeline through a
+    `PartitionShare`."""
+
+
+class PartitionShare(Protocol):
+    """This is the part of the runtime that reads a `kafka` source's partitions for it.
+
+    Its last three methods are those of `Source`.
+    """
+
+    async def serve(self, connection: Any) -> None:
+        """Read through the source's open `Connection`, until that fails or this is cancelled."""
+
+    def blind_spot(self) -> str | None: ...
+
+    def outage(self) -> str | None: ...
+
+    def figures(self) -> dict[str, Value]: ...
 
 
 @dataclass(frozen=True)
@@ -33,6 +48,7 @@ class AgentServices:
     """This makes one event of a fault that both a driver and the kernel log report."""
     self_metrics: Callable[[], list[Record]] = list
     """This returns the agent's samples about itself."""
-    partition_owner: PartitionOwner | None = None
+    partition_share: Callable[[Any], PartitionShare] | None = None
+    """This returns the share of a `kafka` source, which outlasts the source's connections."""
     is_state_lost: bool = False
     """This is true if an earlier run's positions and alerts were lost with its state."""

@@ -21,6 +21,7 @@ A record passes through these steps:
 
 A record that keeps failing while the server accepts others moves from its lane to `set_aside`,
 where it still counts as queued. At every step, received = written + queued + dropped + rejected.
+Heartbeats are outside the lanes and the counts, as `waiting_heartbeats` explains.
 """
 
 import heapq
@@ -35,6 +36,7 @@ from gpustream.storage.set_aside import SetAside
 from gpustream.storage.spool.files import ALERTS, EVENTS, SAMPLES
 from gpustream.storage.spool.lane import Lane
 from gpustream.storage.spool.segment import Chunk, Manifest
+from gpustream.storage.waiting_heartbeats import WaitingHeartbeats
 
 BATCH_BYTES = 1 << 20
 """This is the usual limit on the size of one write to a sink."""
@@ -91,6 +93,7 @@ class Queue:
         self.alerts, self.events, self.samples = Lane(ALERTS), Lane(EVENTS), Lane(SAMPLES)
         self.lanes = self.alerts, self.events, self.samples
         self.set_aside = SetAside()
+        self.heartbeats = WaitingHeartbeats()
         self.written_early: dict[Hashable, Record] = {}
         """This holds the records that were written out of turn, but are still in a lane."""
         self.wants_save = False
@@ -189,7 +192,13 @@ class Queue:
         self._last_commit = commit
         is_urgent = False
         for kind, run in groupby(records, attrgetter("kind")):
+            if kind == "heartbeat":
+                for heartbeat in run:
+                    self.heartbeats.add(heartbeat, self._sequence, commit)
+                continue
             lane, same = self.lane_of(kind), list(run)
+            self.counts.received += len(same)
+            self.counts.queued += len(same)
             chunks = (same[at : at + _CHUNK_RECORDS] for at in range(0, len(same), _CHUNK_RECORDS))
             if lane is self.samples:
                 for chunk in chunks:
@@ -198,7 +207,7 @@ class Queue:
                     self._sample_interval = now - (self.sampled_at or now)
                     self.sampled_at = now
                 continue
-            if not (self.alerts.size or self.events.size):
+            if not (self.alerts.size or self.events.size or self.heartbeats):
                 self._sequence = 0  # A frame has only 32 bits for the number.
             for chunk in chunks:
                 lane.append(chunk, commit, now - age, self._sequence)
@@ -206,8 +215,6 @@ class Queue:
             is_urgent = True
             if lane is self.alerts:
                 self.last_alert_commit = commit
-        self.counts.received += len(records)
-        self.counts.queued += len(records)
         return is_urgent
 
     def resume(self, counts: Counts, backlog: dict[str, Manifest], aside: list[Record]) -> None:
@@ -242,6 +249,7 @@ class Queue:
         If a batch is being written, that happens when the batch is settled.
         """
         self._withdrawn |= dict.fromkeys(hosts, self._last_commit)
+        self.heartbeats.withdraw(hosts)
         if self._withdrawn and not self._taken:
             count = sum(lane.withdraw(self._withdrawn) for lane in self.lanes)
             self._uncount(count + self.set_aside.withdraw(self._withdrawn))
@@ -289,6 +297,14 @@ class Queue:
                 send_at = -math.inf
             times.append(max(send_at, self.samples.held_until))
         return min(times, default=None)
+
+    def next_heartbeats(self, most_records: int) -> list[Record]:
+        """Return a batch of the heartbeats that no queued alert comes before.
+
+        They stay queued until they are removed from `heartbeats`.
+        """
+        first_alert = self.alerts.oldest.start if self.alerts.oldest else math.inf
+        return self.heartbeats.before(first_alert, most_records, BATCH_BYTES)
 
     def next_lane(self, now: float = math.inf) -> Lane:
         """Return the lane that the next batch should come from."""
@@ -338,7 +354,7 @@ class Queue:
             else:
                 break
         last = lane.tail
-        has_more = last and len(first) < lane.count() and not self._is_unreleased(lane, last)
+        has_more = last and len(first) < lane.count() and not self._must_wait(lane, last)
         return first, last.frame.records() if last and has_more else []
 
     def settle(self, written: int = 0, rejected: int = 0, moved: int = 0) -> None:
@@ -368,7 +384,7 @@ class Queue:
         """Return the earliest commit that may still have a record queued, or else infinity."""
         commits = [lane.oldest.commit for lane in self.lanes if lane.oldest]
         commits += [entry.commit for entry in self.set_aside.entries]
-        return min(commits, default=math.inf)
+        return min([*commits, self.heartbeats.oldest_commit])
 
     def oldest_time_us(self) -> int | None:
         """Return the time of the oldest queued record, or None if the queue is empty."""
@@ -385,8 +401,10 @@ class Queue:
         self.counts.received -= count
         self.counts.queued -= count
 
-    def _is_unreleased(self, lane: Lane, chunk: Chunk) -> bool:
-        """Return whether a chunk must wait for its commit to be saved."""
+    def _must_wait(self, lane: Lane, chunk: Chunk) -> bool:
+        """Return whether a chunk must wait for its commit to be saved, or for a heartbeat."""
+        if lane is self.alerts and chunk.frame.start >= self.heartbeats.first_place:
+            return True
         return chunk.commit > self.released and (
             lane is not self.samples or self.holds_samples_until_saved
         )
@@ -394,12 +412,12 @@ class Queue:
     def _is_ready(self, lane: Lane, now: float = math.inf) -> bool:
         """Return whether a lane's first chunk is in memory and may be sent at `now`."""
         first = lane.head
-        return first is not None and not self._is_unreleased(lane, first) and lane.held_until <= now
+        return first is not None and not self._must_wait(lane, first) and lane.held_until <= now
 
     def _ready_chunks(self, lane: Lane) -> Iterator[tuple[Lane, Chunk]]:
         """Yield a lane's chunks from the front, as far as they are in memory and released."""
         for chunk in lane.chunks():
-            if self._is_unreleased(lane, chunk):
+            if self._must_wait(lane, chunk):
                 return
             yield lane, chunk
 
@@ -408,6 +426,7 @@ class Queue:
         backlog, self._backlog = self._backlog, {}
         if not backlog:
             return
+        self.heartbeats = WaitingHeartbeats()  # Their places mean nothing among the old numbers.
         for lane in self.lanes:
             lane.prepend(backlog)
         urgent = (manifest.end for name, manifest in backlog.items() if not name.endswith(SAMPLES))

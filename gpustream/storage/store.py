@@ -12,6 +12,8 @@ commit point, and one transaction covers both:
    alerts and jobs until then, so a sink never sees an alert that a restart would not remember.
 4. Once no queue holds any record of a commit, its source's position is *acknowledged*.
 
+A pipeline behind Kafka saves its state there instead, and delays the release with `hold_back`.
+
 Samples are not held back, except those that close an `aggregate` window, which a restart must not
 emit again. Those that every sink takes within `Timings.save_interval` are never written at all, so
 a healthy node hardly touches its disk. Anything but a sample starts a save at once, and that save
@@ -96,7 +98,11 @@ class Store:
         """This is set once `run` has begun."""
         self._release_listeners: list[Callable[[], None]] = []
         self._failure: str | None = None
-        self._last_commit = self._released_commit = 0
+        self.last_commit = 0
+        """This is the number of the latest commit."""
+        self._released_commit = 0
+        self._holds: list[int] = []
+        """The queues are not told of any release beyond the lowest of these commits."""
         self._positions: deque[tuple[int, Position]] = deque()
         self._written: dict[str, bytes | None] = {}
         """This is what the database holds, so that an unchanged value is not written again."""
@@ -120,11 +126,6 @@ class Store:
     def loss(self) -> StateLoss | None:
         """This is set if the last run's state was found missing or damaged."""
         return self._disk.loss if self._disk else None
-
-    @property
-    def is_acknowledged(self) -> bool:
-        """This is true if every position that was committed has been acknowledged."""
-        return not self._positions
 
     def add_release_listener(self, listener: Callable[[], None]) -> None:
         """Call `listener` whenever commits are released, so that sinks can send what was held."""
@@ -159,7 +160,7 @@ class Store:
         """Note which queues have a sink in the pipeline. Any other only keeps its backlog."""
         self.queues.in_use = queues
         for queue in queues:
-            queue.released = self._released_commit
+            queue.released = min([self._released_commit, *self._holds])
         self.on_progress()
 
     def commit(
@@ -170,21 +171,37 @@ class Store:
         age: float = 0.0,
     ) -> None:
         """Put each queue's records in it. They count as having waited `age` seconds already."""
-        self._last_commit += 1
+        self.last_commit += 1
         for queue, records in entries:
-            self._is_urgent |= queue.put(records, self._last_commit, now, age)
+            self._is_urgent |= queue.put(records, self.last_commit, now, age)
         if position:
             if len(self._positions) >= _MOST_POSITIONS:
                 self._positions.pop()
-            self._positions.append((self._last_commit, position))
+            self._positions.append((self.last_commit, position))
             self._acknowledge()
         if not self._disk or self._is_bypassed:
-            self._release(self._last_commit)
+            self._release(self.last_commit)
         elif self._is_urgent or any(
             records and queue.holds_samples_until_saved for queue, records in entries
         ):
             self._request_save()
         self._plan_save(now, age)
+
+    def hold_back(self) -> Callable[[], None]:
+        """Keep the alerts and events of later commits from the sinks, until the result is called.
+
+        They are let go without that call once `Timings.alert_waits_for_disk` has passed.
+        """
+        self._holds.append(commit := self.last_commit)
+
+        def let_go() -> None:
+            if not timer.cancelled():
+                timer.cancel()
+                self._holds.remove(commit)
+                self._release(self._released_commit)
+
+        timer = asyncio.get_running_loop().call_later(self._timings.alert_waits_for_disk, let_go)
+        return let_go
 
     def on_progress(self) -> None:
         """React to a sink having taken records, which may free positions or spool files."""
@@ -195,7 +212,7 @@ class Store:
 
     async def flush(self) -> None:
         """Wait until all that is committed is on disk, or the disk has been bypassed."""
-        commit = self._last_commit
+        commit = self.last_commit
         self._request_save()
         while self._released_commit < commit and self._provider:
             await self._released.wait()
@@ -287,7 +304,7 @@ class Store:
                 self._unwritten.pop(key, None)
             else:
                 self._unwritten[key] = data
-        commit, is_urgent, self._is_urgent = self._last_commit, self._is_urgent, False
+        commit, is_urgent, self._is_urgent = self.last_commit, self._is_urgent, False
         plan = SavePlan(dict(self._unwritten), sync=is_last or is_urgent)
         if any(queue.samples.is_durable and queue.sampled_at for queue in self.queues.in_use):
             # Without a margin for recovery, `storage_down` would flap on a disk at the very limit.
@@ -303,7 +320,7 @@ class Store:
         self.queues.conclude(plan, result)
         self._note_disk_result(result.error)
         self._is_bypassed = not result.is_committed
-        self._release(commit if result.is_committed else self._last_commit)
+        self._release(commit if result.is_committed else self.last_commit)
         if result.read and not result.error:
             self.on_progress()
 
@@ -322,7 +339,7 @@ class Store:
     def _bypass(self) -> None:
         self._is_bypassed = True
         self.slow_saves += 1
-        self._release(self._last_commit)
+        self._release(self.last_commit)
 
     def _note_disk_result(self, error: Exception | None) -> None:
         """Update `problem` after a use of the disk, and log when that changes."""
@@ -340,7 +357,7 @@ class Store:
         """Let the queues hand out every record up to this commit."""
         self._released_commit = max(self._released_commit, commit)
         for queue in self.queues.in_use:
-            queue.released = self._released_commit
+            queue.released = min([self._released_commit, *self._holds])
         self._released.notify()
         for listener in self._release_listeners:
             listener()

@@ -17,7 +17,8 @@ from gpustream.fields.lookup import FieldName
 from gpustream.options import Span
 from gpustream.records import Record, Series, Value
 from gpustream.series import Deadlines, SeriesMap
-from gpustream.transforms.base import Transform, TransformOptions
+from gpustream.transforms.base import TransformOptions
+from gpustream.transforms.capabilities import StateByHost
 from gpustream.units import microseconds
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class _Window(msgspec.Struct, array_like=True):
     """This maps each field to its summary. It is empty once the window has been emitted."""
 
 
-class Aggregate(Transform):
+class Aggregate(StateByHost):
     """This replaces the samples of each window with one sample, and passes other records on."""
 
     options: AggregateOptions
@@ -138,10 +139,16 @@ class Aggregate(Transform):
     def snapshot(self) -> Any:
         return self._windows.snapshot() | {"every_us": self._every_us}
 
+    def snapshot_host(self, host: str) -> Any:
+        snapshot = self._windows.snapshot_host(host)
+        return snapshot and snapshot | {"every_us": self._every_us}
+
     def restore(self, snapshot: Any) -> None:
-        self._windows.restore(snapshot)
+        saved: SeriesMap[_Window] = SeriesMap(_Window, _Window)
+        saved.restore(snapshot)
         is_resized = snapshot.get("every_us", self._every_us) != self._every_us
-        for series, window in self._windows.items():
+        for series, window in saved.items():
+            self._windows.setdefault(series, window)
             if is_resized and window.fields:
                 window.end_us = self._end_of(
                     max(summary.time_us for summary in window.fields.values())

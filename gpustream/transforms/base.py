@@ -20,6 +20,9 @@ class Transform(Component, ABC):
     It must be synchronous, do no I/O and read no clock. Its output then depends on the records
     alone, so a replay gives the same result as the live run. Only `process` is required. The
     other methods are for transforms that hold records back, keep state or raise alerts.
+
+    Behind a `kafka` source each partition has instances of its own, and `snapshot` is how their
+    state follows the partition to another consumer.
     """
 
     options: TransformOptions
@@ -37,10 +40,6 @@ class Transform(Component, ABC):
 
     interval: float = 0.0
     """If the transform emits samples on a schedule of its own, they are this many seconds apart."""
-
-    memory_us: int = 0
-    """A record can affect the output for this long. When a Kafka partition moves to another
-    consumer, that consumer reads this much again to rebuild the state."""
 
     left_out: int = 0
     """This counts the records that the transform had to discard. A rise raises `records_lost`."""
@@ -90,7 +89,7 @@ class Transform(Component, ABC):
     def forget(self, host: str) -> None:
         """Drop all state about a host, and emit nothing.
 
-        The host has been silent for a day, or its Kafka partition has moved to another consumer.
+        Behind Kafka, the host has been silent for a day or has moved to another partition.
         """
 
     def snapshot(self) -> Any:

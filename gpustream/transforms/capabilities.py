@@ -1,4 +1,4 @@
-"""Defines two extras that some built-in transforms have. They are not part of the plugin API."""
+"""Defines the extras that some built-in transforms have. They are not part of the plugin API."""
 
 from abc import abstractmethod
 from typing import Any, ClassVar
@@ -10,11 +10,23 @@ from gpustream.records import Record
 from gpustream.transforms.base import Transform
 
 
-class RuleTransform(Transform):
+class StateByHost(Transform):
+    """This is a transform whose state can be saved one host at a time, as it is behind Kafka."""
+
+    @abstractmethod
+    def snapshot_host(self, host: str) -> Any:
+        """Return one host's state as data that msgspec can encode, or None if it has none.
+
+        `restore` adds it to the state of the other hosts. It may share objects with the transform,
+        so it must be encoded before the next record is processed.
+        """
+
+
+class RuleTransform(StateByHost):
     """This is a transform that holds a `RuleEngine`, which raises all of its alerts.
 
-    The runtime goes to `rule_engine` to list suppressed alerts, to clear an alert, and to hand
-    alerts over when a Kafka partition moves.
+    The runtime goes to `rule_engine` to list suppressed alerts, to clear an alert, and to have it
+    adopt an alert that another Kafka consumer has fired.
     """
 
     rule_engine: RuleEngine
@@ -30,6 +42,9 @@ class RuleTransform(Transform):
 
     def snapshot(self) -> Any:
         return self.rule_engine.snapshot()
+
+    def snapshot_host(self, host: str) -> Any:
+        return self.rule_engine.snapshot_host(host)
 
     def restore(self, snapshot: Any) -> None:
         self.rule_engine.restore(snapshot)

@@ -1,7 +1,7 @@
 """Implements the `cycle` transform, which finds whether a workload repeats, and how often."""
 
 from collections import deque
-from typing import Annotated
+from typing import Annotated, Any
 
 from gpustream.component import Check
 from gpustream.events import BOOT, CLOCK_STEP
@@ -13,7 +13,8 @@ from gpustream.profiling.cycles import CycleFinding, find_cycle
 from gpustream.profiling.summary import cycle_values
 from gpustream.records import Record
 from gpustream.series import SeriesMap
-from gpustream.transforms.base import Transform, TransformOptions
+from gpustream.transforms.base import TransformOptions
+from gpustream.transforms.capabilities import StateByHost
 from gpustream.units import format_duration, microseconds
 
 MOST_SAMPLES = 20_000
@@ -30,13 +31,13 @@ class CycleOptions(TransformOptions):
     field: FieldName = "memory_util_percent"
     """The field in which to look for a cycle."""
     window: _Length = 120.0
-    """The length of history to search. It holds up to 20,000 samples, and is empty after a
-    restart."""
+    """The length of history to search. It holds up to 20,000 samples, and on a node it is
+    empty after a restart."""
     every: _Length = 30.0
     """The time between two verdicts."""
 
 
-class Cycle(Transform):
+class Cycle(StateByHost):
     """This keeps a window of one field for each series, and adds a verdict to a sample at
     intervals.
     """
@@ -48,7 +49,6 @@ class Cycle(Transform):
         super().__init__(options)
         self._window_us, self._every_us = microseconds(options.window), microseconds(options.every)
         self._windows: SeriesMap[deque[tuple[int, float]]] = SeriesMap(None, deque)
-        self.memory_us = self._window_us
 
     def check(self, check: Check) -> None:
         check.require_field(self.options.field, "field")
@@ -71,6 +71,15 @@ class Cycle(Transform):
 
     def forget(self, host: str) -> None:
         self._windows.forget(host)
+
+    def snapshot_host(self, host: str) -> Any:
+        return self._windows.snapshot_host(host, list)
+
+    def restore(self, snapshot: Any) -> None:
+        saved: SeriesMap[list[tuple[int, float]]] = SeriesMap(list[tuple[int, float]], list)
+        saved.restore(snapshot)
+        for series, window in saved.items():
+            self._windows.setdefault(series, deque(window))
 
     def _on_other_record(self, record: Record) -> Record:
         """Return a record that is not a sample, after emptying its host's windows if time has

@@ -92,7 +92,7 @@ class Filter(Transform):
         }
 
     def process(self, records: list[Record]) -> list[Record]:
-        output = [kept for record in records if (kept := self._apply(record))]
+        output = [kept for record in records if (kept := self.apply(record))]
         if self.hides_every_gpu is not False and any(map(_is_gpu_sample, records)):
             self.hides_every_gpu = not any(map(_is_gpu_sample, output))
         return output
@@ -111,7 +111,7 @@ class Filter(Transform):
         is_by_job = drop and not drop.fields and drop.tags.keys() & job_tags.keys()
         return bool(drop and is_by_job and drop.has_tags(tags))
 
-    def _apply(self, record: Record) -> Record | None:
+    def apply(self, record: Record) -> Record | None:
         """Return the record with only the fields that pass, or None if it is dropped."""
         keep, drop = self.options.keep, self.options.drop
         if record.kind == "event" and record.tags.get("event") in CONTROL_EVENTS:

@@ -29,7 +29,8 @@ from gpustream.fields.lookup import FieldName
 from gpustream.options import not_empty
 from gpustream.records import SERIES_TAGS, Record, Value
 from gpustream.series import SeriesMap
-from gpustream.transforms.base import Transform, TransformOptions
+from gpustream.transforms.base import TransformOptions
+from gpustream.transforms.capabilities import StateByHost
 
 # A series that has been silent for this long is forgotten when its host gets a new one.
 _KEPT_US = 3_600_000_000
@@ -91,7 +92,7 @@ class ChangeOptions(TransformOptions):
     every gauge for `derivative`."""
 
 
-class _ChangePerSecond(Transform):
+class _ChangePerSecond(StateByHost):
     """This does the work of both `Rate` and `Derivative`, which differ only in their settings."""
 
     options: ChangeOptions
@@ -258,6 +259,9 @@ class _ChangePerSecond(Transform):
 
     def snapshot(self) -> Any:
         return self._last.snapshot(_LastSample.readings)
+
+    def snapshot_host(self, host: str) -> Any:
+        return self._last.snapshot_host(host, _LastSample.readings)
 
     def restore(self, snapshot: Any) -> None:
         saved: SeriesMap[_Readings] = SeriesMap(_Readings, dict)

@@ -30,7 +30,6 @@ class Threshold(RuleTransform):
         super().__init__(options)
         self.rule_engine = engine = RuleEngine(options.rules)
         engine.quick_path = LimitPrecheck(engine.field_conditions)
-        self.memory_us = engine.look_back_us()
 
     def check(self, check: Check) -> None:
         for number, rule in enumerate(self.options.rules):

@@ -1,7 +1,6 @@
-"""The `kafka` source's decoder, clock and note, with no broker."""
+"""The `kafka` source's decoder, clock and assignor, with no broker."""
 
 import json
-import random
 
 import pytest
 from hypothesis import given
@@ -10,11 +9,10 @@ from hypothesis import strategies as st
 from gpustream.compact import CompactValues
 from gpustream.formats import jsonl, line
 from gpustream.formats.jsonl_stream import StreamDecoder
-from gpustream.records import Record
-from gpustream.sources.kafka import handover
+from gpustream.sources.kafka import commits, first_release
+from gpustream.sources.kafka.assignor import divide
 from gpustream.sources.kafka.clock import PartitionClock
-from gpustream.sources.partitions import HandedAlert
-from tests.support.records import alert, at, sample, tags
+from tests.support.records import at, sample, tags
 
 ODD = st.sampled_from([None, True, "x", [], 85, 85.0, 85.5, -1, 2**63, 2**64, 1e300, 10**400])
 NAMES = st.sampled_from(["up", "power_watts", "driver_version", "new_field", "odd name", "_x"])
@@ -65,7 +63,7 @@ def hear(clock, sent, newest, now=10_000):
 
 
 def test_a_partitions_time_follows_its_records_and_at_its_end_the_clock():
-    clock = PartitionClock(is_taken_over=False)
+    clock = PartitionClock()
     hear(clock, 1, 0)
     assert clock.time_us == at(0)
     hear(clock, 2, 5000)  # a sample cannot be from after its message
@@ -75,7 +73,7 @@ def test_a_partitions_time_follows_its_records_and_at_its_end_the_clock():
 
 
 def test_an_outage_and_the_backlog_after_it_are_nobodys_silence():
-    clock = PartitionClock(is_taken_over=False)
+    clock = PartitionClock()
     hear(clock, 0, 0)
     for second in range(40):  # one agent is back, and sends ten minutes in forty seconds
         hear(clock, 600 + second, 16 * second)
@@ -86,33 +84,28 @@ def test_an_outage_and_the_backlog_after_it_are_nobodys_silence():
 
 
 def test_a_clock_that_is_ahead_cannot_take_the_partition_past_the_present():
-    clock = PartitionClock(is_taken_over=False)
+    clock = PartitionClock()
     hear(clock, 0, 0, now=100)
     hear(clock, 3600, 3600, now=100)
     assert (clock.time_us, watched(clock)) == (at(100), 0)
 
 
-def firing(number, is_own):
-    dice = random.Random(number)
-    one = alert(dice.random() * 1e5, alert_id=dice.randbytes(8).hex())
-    return HandedAlert(
-        Record("alert", one.time_us, one.tags | {"id": dice.randbytes(16).hex()}, one.values),
-        is_own,
-    )
-
-
-@given(st.integers(0, 200), st.integers(200, 5000))
-def test_a_note_keeps_what_fits_and_the_pipelines_own_alerts_first(count, room):
-    alerts = [firing(number, number % 2 == 0) for number in range(count)]
-    text, left_out = handover.encode(handover.HandOverNote(7, alerts), room)
-    found = handover.decode(text)
-    assert len(text) <= room and found.delivered == 7
-    assert len(found.alerts) + left_out == count and all(one in alerts for one in found.alerts)
-    assert sum(one.is_own for one in found.alerts) == min(len(found.alerts), (count + 1) // 2)
-
-
 @pytest.mark.parametrize(
-    "text", ["", "someone else's", "gpustream/1 ", "gpustream/1 \0é", "gpustream/1 abcde"]
+    "text",
+    ["", "someone else's", "gpustream/1 ", "gpustream/1 \0é", "gpustream/2 {", "gpustream/1 abcde"],
 )
-def test_other_metadata_is_no_note(text):
-    assert handover.decode(text) is None
+def test_other_metadata_says_nothing(text):
+    assert first_release.note_in(text) is None
+    assert commits.info_of(commits.Committed(7, text)) is None
+
+
+@given(st.integers(0, 40), st.lists(st.sets(st.integers(0, 45)), min_size=1, max_size=7))
+def test_partitions_are_divided_evenly_and_stay_where_they_can(count, claimed):
+    shares = divide(count, {str(number): claim for number, claim in enumerate(claimed)})
+    assert sorted(number for share in shares.values() for number in share) == list(range(count))
+    assert max(map(len, shares.values())) - min(map(len, shares.values())) <= 1
+    assert {name: set(share) for name, share in divide(count, shares).items()} == {
+        name: set(share) for name, share in shares.items()
+    }
+    with_another = divide(count, shares | {"new": []})
+    assert all(set(with_another[name]) <= set(share) for name, share in shares.items())

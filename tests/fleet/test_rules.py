@@ -1,11 +1,12 @@
 """`absent` and `outlier`, and how a rule's alerts move to another copy."""
 
+import msgspec
 import pytest
 
 from gpustream.config.errors import BadPipeline
 from gpustream.jobs.job_events import job_start, job_tags
 from gpustream.records import PartitionTime, Record
-from gpustream.runtime.steps import Advance, AdvancePartition, TakeOver
+from gpustream.runtime.steps import Advance, AdvancePartition
 from tests.support.records import EPOCH_US, at, sample, tags, transform
 
 
@@ -67,17 +68,16 @@ def test_released_gpus_are_not_absent():
     assert told(rules(ABSENT).process(sorted(records, key=lambda r: r.time_us))) == []
 
 
-def test_each_partition_has_its_own_time():
+def test_silence_counts_by_the_partitions_time_and_only_while_that_is_watched():
     rule = rules(ABSENT)
 
-    def turn(partition, second, records=(), watched_since=0):
-        rule.rule_engine.enter_partition(PartitionTime(partition, at(second), at(watched_since)))
+    def turn(second, records=(), watched_since=0, moving=()):
+        rule.rule_engine.follow_partition(PartitionTime(at(second), at(watched_since)), moving)
         return told(rule.process(list(records)) + AdvancePartition(Advance({})).apply(rule, 0))
 
-    assert turn("a", 1, polls(1, ["n1"])) == []
-    assert turn("b", 100, polls(100, ["n2"])) == []
-    assert turn("a", 100, watched_since=90) == []
-    assert turn("a", 111, watched_since=90) == [(20, "firing", "n1")]
+    assert turn(1, polls(1)) == []
+    assert turn(100, watched_since=90) == []
+    assert turn(111, watched_since=90, moving={"n2"}) == [(20, "firing", "n1")]
 
 
 def node(seconds, value, gpus=8, first=0, **more):
@@ -171,7 +171,7 @@ def test_another_copy_resolves_an_alert_under_the_same_id(rule, warmed_from):
     old, new = rules(rule), rules(rule)
     [firing] = [one for one in old.process(seconds(0, 30)) if one.kind == "alert"]
     new.process(seconds(warmed_from, 30) or [sample(29, up=1)])
-    assert TakeOver({"n1"}, [firing]).apply(new, 0) == []
+    assert new.rule_engine.adopt(firing, replaces=True)
     [ended] = [one for one in new.process(seconds(30, 70)) if one.kind == "alert"]
     [expected] = [one for one in old.process(seconds(30, 70)) if one.kind == "alert"]
     assert (ended.tags, ended.time_us) == (firing.tags, expected.time_us)
@@ -180,12 +180,41 @@ def test_another_copy_resolves_an_alert_under_the_same_id(rule, warmed_from):
     )
 
 
-def test_what_nobody_has_announced_fires_at_the_take_over():
-    rule = rules("{name: r, field: up, below: 1}")
-    rule.process([sample(0, up=0), sample(0, host="n2", up=0)])
-    assert [one.tags["host"] for one in TakeOver({"n2"}, []).apply(rule, 0)] == ["n2"]
-    rule.forget("n2")
-    assert [one.tags["host"] for one in rule.alerts()] == ["n1"]
+def test_an_alert_is_not_adopted_beside_one_for_the_same_fault():
+    first, second = (rules("{name: r, field: up, below: 1}") for _ in range(2))
+    [firing] = first.process([sample(0, up=0)])[1:]
+    second.process([sample(1, up=0)])
+    assert not second.rule_engine.adopt(firing)
+    assert not rules("{name: other, field: up, below: 1}").rule_engine.adopt(firing)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{type: rate}",
+        "{type: derivative}",
+        "{type: aggregate, every: 7s}",
+        "{type: cycle, field: sm_clock_mhz, window: 30s, every: 5s}",
+        f"{{type: threshold, rules: [{ABSENT}, {OUTLIER}}}]}}",
+        "{type: threshold, rules: [{name: r, field: sm_clock_mhz, below: 1500, for: 9s}]}",
+        "{type: threshold, rules: [{name: r, field: energy_joules, increase: 900, within: 20s}]}",
+    ],
+)
+@pytest.mark.parametrize("cut", [3, 101, 180, 333, 520])
+def test_a_transform_that_is_restored_host_by_host_gives_the_same_output(text, cut):
+    records = [
+        sample(s + gpu / 1000, gpu, host, sm_clock_mhz=slow_third(s, gpu), energy_joules=s * s / 1)
+        for s in range(90)
+        for host in ("n1", "n2")
+        for gpu in range(4)
+        if host == "n1" or not 20 <= s < 60
+    ]
+    whole, restored = transform(text), transform(text)
+    whole.process(records[:cut])
+    for host in ("n2", "n1"):
+        if snapshot := whole.snapshot_host(host):
+            restored.restore(msgspec.json.decode(msgspec.json.encode(snapshot)))
+    assert restored.process(records[cut:]) == whole.process(records[cut:])
 
 
 @pytest.mark.parametrize(
@@ -209,7 +238,7 @@ def test_a_host_that_is_back_just_after_a_take_over_ends_its_alert():
     records = polls(40, is_silent=lambda second, host, _: host == "n2" and second >= 10)
     [firing] = [one for one in old.process(records) if one.kind == "alert"]
     new.process(polls(10))
-    assert TakeOver({"n1", "n2"}, [firing]).apply(new, 0) == []
+    assert new.rule_engine.adopt(firing)
     assert told(new.process([sample(11, host="n2", up=1)])) == [(29, "resolved", "n2")]
 
 

@@ -6,7 +6,11 @@ So an outage of Kafka makes no host absent, and a silent host is one alert, not 
 """
 
 from collections import OrderedDict
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
 
 from gpustream import events
 from gpustream.alerts.conditions.base import Condition
@@ -18,14 +22,15 @@ from gpustream.units import format_duration, microseconds
 
 _DEVICES = ("gpu", "nvswitch")
 # Outside Kafka, all hosts count as one partition, whose time is that of its newest sample.
-_ONE_STREAM = PartitionTime("", 2**63, 0)
+_ONE_STREAM = PartitionTime(2**63, 0)
 # A host whose GPUs were released is not reported as silent for this long.
 _RELEASE_US = 3_600_000_000
 _EXPIRY_US = 86_400_000_000
 
 
-@dataclass(slots=True)
-class _Host:
+class _Host(msgspec.Struct):
+    """This is what is known of one host. Behind Kafka, the names of its attributes are stored."""
+
     tags: dict[str, str]
     """These are the tags of the host's latest sample."""
     time_us: int
@@ -33,7 +38,7 @@ class _Host:
     """A device's silence counts only from this time, by the host's own clock."""
     checked_us: int = 0
     released_us: int = 0
-    devices: dict[tuple[str, str], int] = field(default_factory=dict)
+    devices: dict[tuple[str, str], int] = {}
     """This is when each device last gave a sample. A device whose alert is firing is left out."""
 
 
@@ -47,7 +52,7 @@ class _Partition:
 
 
 class AbsentCondition(Condition):
-    """This keeps its own state, which is not saved, since a restart must not count as silence."""
+    """This keeps its own state. A node does not save that, or a restart would count as silence."""
 
     def __init__(self, rule: Rule, lifecycle: AlertLifecycle) -> None:
         super().__init__(rule, lifecycle)
@@ -56,35 +61,46 @@ class AbsentCondition(Condition):
         self._entities = [kind for kind in _DEVICES if not rule.entity or kind in rule.entity]
         self._hosts: dict[str, _Host] = {}
         self._clock, self._partition = _ONE_STREAM, _Partition()
-        self._partitions = {_ONE_STREAM.partition: self._partition}
-
-    def look_back_us(self) -> int:
-        return self._span_us
+        self._moving_hosts: Collection[str] = ()
+        self._overdue: dict[str, int] = {}
+        """These silent hosts are moving, so their new partition will judge when they were heard."""
+        self._is_sorted = True
 
     def inherit(self, old: "AbsentCondition") -> None:
         """Take over, at a reload, when each host and device was last heard."""
-        self._hosts, self._partitions = old._hosts, old._partitions
-        self.enter_partition(_ONE_STREAM)
+        self._hosts, self._partition = old._hosts, old._partition
 
-    def enter_partition(self, clock: PartitionTime) -> None:
-        """Note that the next samples come from this partition."""
-        self._clock = clock
-        partition = self._partition = self._partitions.setdefault(clock.partition, _Partition())
-        partition.since_us = max(partition.since_us, clock.watched_since_us)
+    def follow_partition(self, clock: PartitionTime, moving_hosts: Collection[str]) -> None:
+        """Note how far the Kafka partition's time will come with the next samples.
+
+        `moving_hosts` belong in another partition, so their silence in this one means nothing.
+        """
+        self._clock, self._moving_hosts = clock, moving_hosts
+        self._partition.since_us = max(self._partition.since_us, clock.watched_since_us)
 
     def advance_partition(self) -> None:
-        """Fire for the hosts that have been silent too long by the current partition's time."""
-        if self._clock is not _ONE_STREAM:
-            self._pass_time(self._clock.time_us)
-
-    def leave_partition(self, partition: str) -> None:
-        """Forget a partition that has moved to another consumer."""
-        self._partitions.pop(partition, None)
+        """Fire for the hosts that have been silent too long by the partition's time."""
+        self._pass_time(self._clock.time_us)
 
     def forget(self, host: str) -> None:
         self._hosts.pop(host, None)
-        for partition in self._partitions.values():
-            partition.heard.pop(host, None)
+        self._overdue.pop(host, None)
+        self._partition.heard.pop(host, None)
+
+    def snapshot_host(self, host: str) -> Any:
+        if not (known := self._hosts.get(host)):
+            return None
+        return {
+            "host": msgspec.structs.replace(known, devices={}),
+            "devices": list(known.devices.items()),
+            "heard_us": self._partition.heard.get(host, self._overdue.get(host)),
+        }
+
+    def restore_host(self, host: str, snapshot: Any) -> None:
+        known = self._hosts[host] = msgspec.convert(snapshot["host"], _Host)
+        known.devices = {(entity, name): time_us for (entity, name), time_us in snapshot["devices"]}
+        if snapshot["heard_us"] is not None:
+            self._partition.heard[host], self._is_sorted = snapshot["heard_us"], False
 
     def stop_waiting_for(self, series: Series, time_us: int) -> None:
         """Stop timing a series for which another consumer has fired, unless it has been heard
@@ -94,8 +110,7 @@ class AbsentCondition(Condition):
         if not (host := self._hosts.get(name)):
             return
         if entity == "node" and host.time_us < time_us:
-            for partition in self._partitions.values():
-                partition.heard.pop(name, None)
+            self._partition.heard.pop(name, None)
         elif host.devices.get((entity, identity), time_us) < time_us:
             del host.devices[entity, identity]
 
@@ -123,6 +138,8 @@ class AbsentCondition(Condition):
             host = self._hosts[name] = _Host(sample.tags, now, now)
         partition.heard[name] = partition.time_us
         partition.heard.move_to_end(name)
+        if self._overdue:
+            self._overdue.pop(name, None)
         if (node := self._lifecycle.states.get((name, "node", name))) and node.alerts:
             self._resolve(node, now)
         if now > host.time_us:
@@ -145,12 +162,17 @@ class AbsentCondition(Condition):
         long."""
         partition = self._partition
         now = partition.time_us = max(partition.time_us, time_us)
+        if not self._is_sorted:
+            partition.heard = OrderedDict(sorted(partition.heard.items(), key=lambda pair: pair[1]))
+            self._is_sorted = True
         heard, limit_us = partition.heard, now - self._span_us
         while heard and max(next(iter(heard.values())), partition.since_us) < limit_us:
-            name, _ = heard.popitem(last=False)
+            name, heard_us = heard.popitem(last=False)
             host = self._hosts[name]
             if host.released_us and now - host.released_us < _RELEASE_US:
                 heard[name] = now
+            elif name in self._moving_hosts:
+                self._overdue[name] = heard_us
             elif self._covers_hosts:
                 tags = {tag: text for tag, text in host.tags.items() if tag not in OF_ONE_DEVICE}
                 state = self._lifecycle.states[name, "node", name]

@@ -6,7 +6,7 @@ goes into that series' `RuleState`, which is saved across restarts.
 """
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpustream.alerts.lifecycle import FLAPPING_FACTOR, AlertLifecycle, note_relapse
 from gpustream.alerts.rules import Number, Rule
@@ -24,16 +24,12 @@ class AlertEnding(NamedTuple):
     quiet_us: int = 0
 
 
-class Condition(ABC):
+class Condition:
     """This is the base class of all conditions."""
 
     def __init__(self, rule: Rule, lifecycle: AlertLifecycle) -> None:
         self.rule, self.name = rule, rule.name
         self._lifecycle = lifecycle
-
-    @abstractmethod
-    def look_back_us(self) -> int:
-        """Return for how long a record can affect this rule's alerts."""
 
     def how_alert_ends(self, alert: Record) -> AlertEnding | None:
         """Return how an alert that another consumer fired under this rule's name will end.
@@ -44,11 +40,18 @@ class Condition(ABC):
             return None
         return AlertEnding(self.name, "recovered")
 
-    def forget(self, host: str) -> None:  # noqa: B027 - Most conditions have nothing to drop.
+    def forget(self, host: str) -> None:
         """Drop what the condition knows about a host outside the series' states."""
 
+    def snapshot_host(self, host: str) -> Any:
+        """Return what `forget` would drop, for a Kafka partition's next owner, or None."""
+        return None
 
-class FieldCondition(Condition):
+    def restore_host(self, host: str, snapshot: Any) -> None:
+        """Carry on from what `snapshot_host` returned, once the series' states are restored."""
+
+
+class FieldCondition(Condition, ABC):
     """This is a condition on one field of the samples."""
 
     absent_value: Number | None = None
@@ -65,9 +68,6 @@ class FieldCondition(Condition):
         self, state: SeriesState, rule_state: RuleState, sample: Record, value: Number
     ) -> None:
         """Evaluate the field's new value. `rule_state` still holds the previous value and time."""
-
-    def look_back_us(self) -> int:
-        return microseconds(self.rule.held_for) + FLAPPING_FACTOR * self._keep_us
 
     def _note_when(self, rule_state: RuleState, sample: Record) -> None:
         """Evaluate the rule's `when`, if this sample has its field."""

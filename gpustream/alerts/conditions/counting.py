@@ -14,11 +14,6 @@ def quiet_us(rule: Rule) -> int:
     return microseconds(rule.quiet or rule.within or QUIET_SECONDS)
 
 
-def counting_look_back_us(rule: Rule) -> int:
-    """Return for how long an occurrence can make the rule's alert fire, or keep it firing."""
-    return max(quiet_us(rule), microseconds(rule.within or 0))
-
-
 def add_to_window(
     rule_state: RuleState, now: int, amount: Number, rule: Rule, enough: Number
 ) -> tuple[int, Number] | None:

@@ -1,7 +1,7 @@
 """Evaluates the `event` condition: an event, such as an Xid, comes once or several times."""
 
 from gpustream.alerts.conditions.base import AlertEnding, Condition
-from gpustream.alerts.conditions.counting import add_to_window, counting_look_back_us, quiet_us
+from gpustream.alerts.conditions.counting import add_to_window, quiet_us
 from gpustream.alerts.lifecycle import AlertLifecycle
 from gpustream.alerts.rules import Rule
 from gpustream.alerts.state import Alert, RuleState, SeriesState, location_of
@@ -19,10 +19,6 @@ class EventCondition(Condition):
     def __init__(self, rule: Rule, lifecycle: AlertLifecycle) -> None:
         super().__init__(rule, lifecycle)
         self._rules_by_code = {code: rule.for_code(code) for code in rule.per_code or ()}
-
-    def look_back_us(self) -> int:
-        rules = [self.rule, *filter(None, self._rules_by_code.values())]
-        return max(map(counting_look_back_us, rules))
 
     def how_alert_ends(self, alert: Record) -> AlertEnding | None:
         code = alert.tags.get("code", "")

@@ -4,7 +4,7 @@ import math
 
 from gpustream.alerts import counter_growth, reset_detection
 from gpustream.alerts.conditions.base import AlertEnding, FieldCondition
-from gpustream.alerts.conditions.counting import add_to_window, counting_look_back_us, quiet_us
+from gpustream.alerts.conditions.counting import add_to_window, quiet_us
 from gpustream.alerts.rules import Number, show
 from gpustream.alerts.state import Alert, RuleState, SeriesState
 from gpustream.records import Record, Value
@@ -16,9 +16,6 @@ class IncreaseCondition(FieldCondition):
 
     drop_means_restart = True
     """If this is true, a deep drop of the counter is by itself proof that it has restarted."""
-
-    def look_back_us(self) -> int:
-        return counting_look_back_us(self.rule)
 
     def how_alert_ends(self, alert: Record) -> AlertEnding | None:
         if not super().how_alert_ends(alert):

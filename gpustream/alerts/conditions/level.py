@@ -19,11 +19,6 @@ class LevelCondition(FieldCondition):
         self._limit = rule.limit
         self._hold_us = microseconds(rule.for_ or 0)
 
-    def look_back_us(self) -> int:
-        share_window_us = SHARE_SPAN * self._hold_us if self.rule.share else 0
-        # `unchanged` counts samples, which are taken to come once a second.
-        return super().look_back_us() + share_window_us + microseconds(self.rule.unchanged or 0)
-
     def observe(
         self, state: SeriesState, rule_state: RuleState, sample: Record, value: Number
     ) -> None:

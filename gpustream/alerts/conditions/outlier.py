@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpustream import events
 from gpustream.alerts.conditions.base import FieldCondition
@@ -17,8 +17,6 @@ _SMALLEST_GROUP = 3
 # A firing alert resolves only within this share of the distance, so that it does not flap.
 _CLEAR_SHARE = 0.75
 _LONGEST_INTERVAL_US = 90_000_000
-# A job's records say which GPUs are peers. This is twice the usual time between two of them.
-_JOB_RECORDS_US = 120_000_000
 _MOST_JOBS = 256
 _MOST_IN_A_POLL = 1024
 
@@ -51,15 +49,28 @@ class OutlierCondition(FieldCondition):
         self._hold_us = microseconds(rule.held_for)
         self._hosts: dict[str, _Host] = defaultdict(_Host)
 
-    def look_back_us(self) -> int:
-        return super().look_back_us() + _JOB_RECORDS_US
-
     def inherit(self, old: "OutlierCondition") -> None:
         """Take over, at a reload, which GPUs each running job has."""
         self._hosts.update({name: _Host(jobs=host.jobs) for name, host in old._hosts.items()})
 
     def forget(self, host: str) -> None:
         self._hosts.pop(host, None)
+
+    def snapshot_host(self, host: str) -> Any:
+        if not (known := self._hosts.get(host)):
+            return None
+        poll = [
+            (reading.state.tags["entity"], gpu, reading.time_us, reading.value)
+            for gpu, reading in known.poll.items()
+        ]
+        return {"jobs": known.jobs, "poll": poll}
+
+    def restore_host(self, host: str, snapshot: Any) -> None:
+        known = self._hosts[host] = _Host(jobs=snapshot["jobs"])
+        for entity, gpu, time_us, value in snapshot["poll"]:
+            state = self._lifecycle.states.get((host, entity, gpu))
+            if state and (rule_state := state.rule_states.get(self.name)):
+                known.poll[gpu] = _Reading(state, rule_state, time_us, value)
 
     def note_job_change(self, record: Record) -> None:
         """Update which GPUs are peers, if this event or `job` record starts or ends a job."""

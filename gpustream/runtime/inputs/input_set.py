@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Protocol
 
 from gpustream.runtime.inputs.live import LiveInput
-from gpustream.runtime.inputs.partitioned import PartitionedInput
 from gpustream.runtime.inputs.recorded import RecordedInput
 from gpustream.runtime.pipeline import Pipeline
 from gpustream.sources.base import Batch, Source
@@ -24,12 +23,9 @@ class InputSet:
     """This holds one input of each kind, which all the sources of that kind share."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self.partitioned = PartitionedInput(pipeline)
-        self.live = LiveInput(pipeline, is_timed_elsewhere=self.partitioned.is_sampled)
+        self.live = LiveInput(pipeline)
         self.recorded = RecordedInput(pipeline)
 
     def for_source(self, source: Source) -> Input:
-        """Return the input that commits this source's batches."""
-        if source.traits.is_partitioned:
-            return self.partitioned
+        """Return the input that commits this source's batches. A `kafka` source gives none."""
         return self.live if source.live else self.recorded

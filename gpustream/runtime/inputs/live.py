@@ -25,9 +25,8 @@ _LONGEST_TRANSIT_SECONDS = 0.8
 class LiveInput:
     """This advances time on every tick, and puts boots, restarts and clock steps in the stream."""
 
-    def __init__(self, pipeline: Pipeline, is_timed_elsewhere: Callable[[str], bool]) -> None:
-        """`is_timed_elsewhere` says whether a host's time follows a Kafka partition instead."""
-        self._pipeline, self._is_timed_elsewhere = pipeline, is_timed_elsewhere
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
         self._hosts: set[str] = set()
         """Time advances with the clock for these hosts."""
         self._clock = WallClock()
@@ -56,8 +55,7 @@ class LiveInput:
         if self._hosts:
             self.check_clock()
             time_us = now_us() - microseconds(seconds_ago)
-            hosts = (host for host in self._hosts if not self._is_timed_elsewhere(host))
-            self._pipeline.commit([], Advance(dict.fromkeys(hosts, time_us)))
+            self._pipeline.commit([], Advance(dict.fromkeys(self._hosts, time_us)))
 
     def check_clock(self) -> None:
         """Emit a `clock_step` event if the wall clock has been set since the last call."""

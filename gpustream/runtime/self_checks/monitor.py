@@ -1,8 +1,10 @@
-"""Runs the agent's checks on its own delivery, and raises `storage_down` for its disk."""
+"""Runs the agent's checks on its own delivery, and raises `storage_down` for its state."""
 
+import logging
 import time
 
 from gpustream.records import STORAGE_DOWN
+from gpustream.runtime.fleet.copy import FleetCopy
 from gpustream.runtime.pipeline import Pipeline
 from gpustream.runtime.self_checks.records_lost import RecordsLostCheck
 from gpustream.runtime.self_checks.run_counts import RunCounts
@@ -10,6 +12,8 @@ from gpustream.runtime.self_checks.sink_down import SinkDownCheck
 from gpustream.runtime.source_set import SourceSet
 from gpustream.storage.store import Store
 from gpustream.timings import Timings
+
+logger = logging.getLogger(__name__)
 
 # A review on every tick would add a fortieth to the CPU time of a healthy node's agent.
 _TICKS_A_REVIEW = 5
@@ -21,7 +25,12 @@ class SelfMonitor:
     """This keeps `storage_down`, `sink_down` and `records_lost` up to date."""
 
     def __init__(
-        self, pipeline: Pipeline, store: Store, sources: SourceSet, timings: Timings
+        self,
+        pipeline: Pipeline,
+        store: Store,
+        sources: SourceSet,
+        fleet: FleetCopy,
+        timings: Timings,
     ) -> None:
         self.run_counts = RunCounts(store.queues, pipeline.sinks)
         self.records_lost = RecordsLostCheck(
@@ -29,6 +38,8 @@ class SelfMonitor:
         )
         self._sink_down = SinkDownCheck(pipeline.agent_alerts, timings)
         self._pipeline, self._store, self._timings = pipeline, store, timings
+        self._fleet = fleet
+        self._logged_problem: str | None = None
         self._state_loss_seen_at: float | None = None
         self._ticks = 0
 
@@ -54,13 +65,18 @@ class SelfMonitor:
     def _is_anything_wrong(self) -> bool:
         if self._store.problem or self._store.loss or self._pipeline.agent_alerts.has_problems:
             return True
+        if self._fleet.storage_problem():
+            return True
         return any(
             delivery.health.failures or delivery.queue.counts.lost > delivery.queue.announced
             for delivery in self._pipeline.sinks.deliveries
         )
 
     def _review_storage(self) -> None:
-        problem, now = self._store.problem, time.monotonic()
+        if (in_kafka := self._fleet.storage_problem()) and in_kafka != self._logged_problem:
+            logger.error("%s", in_kafka)
+        self._logged_problem = in_kafka
+        problem, now = self._store.problem or in_kafka, time.monotonic()
         if loss := self._store.loss:
             if self._state_loss_seen_at is None:
                 self._state_loss_seen_at = now

@@ -13,6 +13,7 @@ Four facts about Alertmanager shape this sink:
 
 import logging
 import time
+from collections.abc import Collection
 
 import anyio
 
@@ -138,6 +139,18 @@ class _Resender(View):
             self.members = {url: old.members.get(url, new) for url, new in self.members.items()}
             self.lingering, self.problem = old.lingering, old.problem
             self._before_reload = old._before_reload | old.firing()
+
+    def forget(self, hosts: Collection[str]) -> None:
+        # A resolution repeated from here would end the next firing that the new owner sends.
+        for member in self.members.values():
+            for labels, repeat in list(member.repeats.items()):
+                if repeat.resolution.record.tags["host"] in hosts:
+                    del member.repeats[labels]
+        self.lingering = {
+            labels: update
+            for labels, update in self.lingering.items()
+            if update.record.tags["host"] not in hosts
+        }
 
     def firing(self) -> dict[Labels, Update]:
         """Return an update for each alert that is firing now. This can be ahead of the queue."""

@@ -4,20 +4,21 @@ order.
 
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import anyio
-from aiokafka import AIOKafkaProducer, errors
-from aiokafka.partitioner import murmur2
+from aiokafka import TopicPartition, errors
 
 from gpustream.component import Check
 from gpustream.formats import jsonl, line
 from gpustream.net import kafka
+from gpustream.net.kafka_producer import Message, NoLeader, Producer
 from gpustream.options import OptionError, not_empty
-from gpustream.records import KINDS, Kind, Record
+from gpustream.records import USUAL_KINDS, Kind, Record
 from gpustream.sinks.base import Blocked, Rejected, Retry, Sink, SinkOptions
-from gpustream.sinks.kafka import producer
+from gpustream.sinks.kafka.loops import LoopGuard
 
 logger = logging.getLogger(__name__)
 
@@ -26,13 +27,15 @@ _BATCH_BYTES = 256 << 10
 _TOPIC_SECONDS = 2.0
 _TOO_LARGE_ERRORS = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
 
+_TopicKey = Literal["sample", "event", "alert", "job", "default"]
+
 
 class KafkaOptions(kafka.ClusterOptions, SinkOptions):
     """These are the options of the `kafka` sink."""
 
-    topic: kafka.Topic | Annotated[dict[Literal[Kind, "default"], kafka.Topic], not_empty]
+    topic: kafka.Topic | Annotated[dict[_TopicKey, kafka.Topic], not_empty]
     """The topic's name, or a mapping from each kind of record (or `default`) to a name. A kind with
-    no topic is not sent."""
+    no topic is not sent. Heartbeats go to the alerts' topic."""
     format: Literal["json", "line"] = "json"
     """The format of each message: JSON, or InfluxDB's line protocol."""
     compression: Literal["none", "gzip", "snappy", "lz4", "zstd"] = "gzip"
@@ -41,14 +44,18 @@ class KafkaOptions(kafka.ClusterOptions, SinkOptions):
     def __post_init__(self) -> None:
         for kind in self.records or ():
             if kind not in self.topics():
-                raise OptionError(f"`records` has {kind}, which needs a topic here", "topic")
+                needed = "the alerts' topic" if kind == "heartbeat" else "a topic"
+                raise OptionError(f"`records` has {kind}, which needs {needed} here", "topic")
 
     def topics(self) -> dict[Kind, str]:
         """Return the topic for each kind of record that has one."""
-        if isinstance(self.topic, str):
-            return dict.fromkeys(KINDS, self.topic)
-        default = self.topic.get("default")
-        return {kind: name for kind in KINDS if (name := self.topic.get(kind, default))}
+        given: dict[str, str] = {}
+        given.update({"default": self.topic} if isinstance(self.topic, str) else self.topic.items())
+        default = given.get("default")
+        topics: dict[Kind, str] = {
+            kind: name for kind in USUAL_KINDS if (name := given.get(kind, default))
+        }
+        return topics | {"heartbeat": topics["alert"]} if "alert" in topics else topics
 
 
 class Kafka(Sink):
@@ -59,136 +66,151 @@ class Kafka(Sink):
     options: KafkaOptions
     takes_compact = True
     keeps_strict_order = True
+    feeds_other_pipelines = True
     ping_interval = 30.0
 
     def __init__(self, options: KafkaOptions) -> None:
         super().__init__(options)
+        self.largest_record_bytes = options.max_message_size
         self._topics = options.topics()
         self._encode = jsonl.encode if options.format == "json" else line.encode
-        self._producer: Any = None
+        self._producer: Producer | None = None
         self._unchecked_topics = {self._topics[kind] for kind in self.kinds()}
+        self._loop_guard = LoopGuard(options, self._topics, ())
+        self._stored: dict[Kind, set[bytes | None]] = {}
+        """These messages were stored by a write that then failed, so its retry leaves them out.
+        They are kept by the kind of its first record, as other lanes may be written first."""
 
     def kinds(self) -> tuple[Kind, ...]:
-        return self.options.records or tuple(self._topics)
+        # Line protocol cannot hold the records that a heartbeat lists.
+        is_json = self.options.format == "json"
+        return self.options.records or tuple(
+            kind for kind in self._topics if is_json or kind != "heartbeat"
+        )
+
+    def choose(self, records: list[Record]) -> list[Record]:
+        return self._loop_guard.choose(records)
 
     def check(self, check: Check) -> None:
-        self.options.check_tls(check)
-        if not self.options.records and "alert" not in self._topics:
+        options, kinds = self.options, self.kinds()
+        options.check_tls(check)
+        if not options.records and "alert" not in self._topics:
             check.warn("alerts have no topic here, so they are not sent; add one", "topic")
+        if options.format == "line" and "heartbeat" in kinds:
+            check.error("line protocol cannot hold a heartbeat; use `format: json`", "records")
+        elif "alert" in kinds and "heartbeat" not in kinds:
+            is_json = options.format == "json"
+            advice = "add `heartbeat` here" if is_json else "send them with `format: json`"
+            check.warn(
+                "alerts go without heartbeats, so a consumer that starts late will not know what "
+                f"is firing; {advice}",
+                "records" if is_json else "format",
+            )
+        sources = [each for each in check.claimed if isinstance(each, kafka.SourceOfPipeline)]
+        self._loop_guard = LoopGuard(options, self._topics, sources)
 
     async def probe(self, host: str) -> str:
         topics = sorted(self._unchecked_topics)
         try:
-            await self._connect()
+            producer = await self._connect()
             advice = "; create it, unless the brokers create topics"
-            await kafka.partition_counts(self._producer.client, topics, advice)
+            await kafka.partition_counts(producer.client, topics, advice)
         finally:
             await self.close()
         return f"found {', '.join(topics)}"
 
     async def open(self) -> None:
-        await self._connect()
+        producer = await self._connect()
+        await self._loop_guard.compare_clusters()
         # Topics are checked now, or a mistake in the alerts' topic would show only with an alert.
         while self._unchecked_topics:
             try:
-                await self._partition_count(self._unchecked_topics.pop())
+                await self._partition_count(producer, self._unchecked_topics.pop())
             except Blocked as error:
                 logger.warning("%s: %s", self.options.name, error)
 
-    async def _connect(self) -> None:
-        options = self.options
-        self._producer = AIOKafkaProducer(
-            **options.connection(),
-            enable_idempotence=True,
-            compression_type=None if options.compression == "none" else options.compression,
-            max_batch_size=min(_BATCH_BYTES, options.max_message_size),
-            # This is shorter than the sink's deadline, so that aiokafka can say what went wrong.
-            request_timeout_ms=max(1, round((options.timeout or 10) * 800)),
-        )
-        await kafka.start(self._producer)
-
     async def write(self, records: list[Record]) -> None:
         # Nothing is sent before all are checked, or halving the batch would repeat messages.
-        messages = [self._message(record) for record in records]
-        if self._producer is None:
-            await self.open()
+        chosen = [(record, self._message(record)) for record in self.choose(records)]
         try:
-            await self._send(messages)
+            await self._send(self._producer or await self._connect(), chosen)
         except _TOO_LARGE_ERRORS as error:
             await self.close()  # The producer's sequence numbers are now ahead of the broker's.
             raise Rejected(f"too large for the broker: {error}") from None
-        except errors.KafkaError as error:
+        except (errors.KafkaError, NoLeader) as error:
             raise Retry(str(error)) from None
 
     async def ping(self) -> None:
-        if self._producer is None:
-            await self.open()
-        if not await self._producer.client.force_metadata_update():
+        producer = self._producer or await self._connect()
+        if not await producer.client.force_metadata_update():
             raise Retry("no broker answers")
 
     async def close(self) -> None:
-        closing, self._producer = self._producer, None
-        if closing:
-            await producer.abandon(closing)
+        producer, self._producer = self._producer, None
+        if producer:
+            await producer.close()
 
-    def _message(self, record: Record) -> tuple[str, bytes, bytes]:
-        """Return a record's topic, key and value. Raise Rejected if it cannot be a message."""
+    async def _connect(self) -> Producer:
+        options = self.options
+        batch_bytes = min(_BATCH_BYTES, options.max_message_size)
+        # This is shorter than the sink's deadline, so that aiokafka can say what went wrong.
+        timeout = (options.timeout or 10) * 0.8
+        self._producer = producer = Producer(options, options.compression, batch_bytes, timeout)
+        await producer.start()
+        return producer
+
+    def _message(self, record: Record) -> Message:
+        """Return the message that holds a record. Raise Rejected if there can be none."""
         value = self._encode(record)
         if not value:
             raise Rejected("line protocol can hold none of a record's values")
         if len(value) > self.options.max_message_size:
             raise Rejected(f"a record of {len(value):,} bytes is over `max_message_size`")
-        return self._topics[record.kind], record.tags["host"].encode(), value
+        has_severity = record.kind in ("alert", "event")
+        headers = _headers(record.kind, record.tags.get("severity") if has_severity else None)
+        return Message(record.tags["host"].encode(), value, headers)
 
-    async def _send(self, messages: list[tuple[str, bytes, bytes]]) -> None:
-        """Send the messages to their partitions, and wait until the brokers have confirmed all."""
-        topics = {topic for topic, _, _ in messages}
-        partition_counts = {topic: await self._partition_count(topic) for topic in topics}
-        partitions = defaultdict(list)
-        for topic, key, value in messages:
-            partitions[topic, _hash(key) % partition_counts[topic]].append((key, value))
-        pending = []
+    async def _send(self, producer: Producer, chosen: list[tuple[Record, Message]]) -> None:
+        """Send each message to its host's partition, and wait until the brokers have them all."""
+        topics = {self._topics[record.kind] for record, _ in chosen}
+        counts = {topic: await self._partition_count(producer, topic) for topic in topics}
+        kind = chosen[0][0].kind if chosen else "sample"
+        stored = self._stored.setdefault(kind, set())
+        by_number: dict[tuple[str, int], list[Message]] = defaultdict(list)
+        for record, message in chosen:
+            if not stored or message.value not in stored:
+                topic = self._topics[record.kind]
+                by_number[topic, kafka.hash_of(record.tags["host"]) % counts[topic]].append(message)
+        messages = {TopicPartition(*place): of_place for place, of_place in by_number.items()}
+        if leaderless := await producer.without_leader(messages):
+            raise NoLeader(leaderless[0])
+        confirmed: list[Message] = []
         try:
-            for (topic, partition), pairs in partitions.items():
-                for batch in self._batches(pairs):
-                    sent = await self._producer.send_batch(batch, topic, partition=partition)
-                    pending.append(sent)
-            for sent in pending:
-                await sent
-        finally:
-            for sent in pending:
-                if not sent.cancel() and not sent.cancelled():
-                    sent.exception()  # Otherwise asyncio logs it as never retrieved.
+            await producer.send(messages, lambda _, batch, __: confirmed.extend(batch))
+        except BaseException:
+            stored.intersection_update(message.value for _, message in chosen)
+            stored.update(message.value for message in confirmed)
+            raise
+        stored.difference_update(message.value for _, message in chosen if stored)
 
-    async def _partition_count(self, topic: str) -> int:
+    async def _partition_count(self, producer: Producer, topic: str) -> int:
         """Return how many partitions a topic has. Raise Blocked if it is missing or forbidden."""
-        client = self._producer.client
         with anyio.move_on_after(min(_TOPIC_SECONDS, (self.options.timeout or 10) / 5)):
             try:
-                return len(await self._producer.partitions_for(topic))
+                return await producer.partition_count(topic)
             except errors.TopicAuthorizationFailedError:
                 raise Blocked(f"this user may not write to the topic {topic!r}") from None
             except errors.UnknownTopicOrPartitionError:
                 pass
-        if not await client.force_metadata_update():
+        if not await producer.client.force_metadata_update():
             raise Retry("no broker answers")
-        if partitions := client.cluster.partitions_for_topic(topic):
+        if partitions := producer.client.cluster.partitions_for_topic(topic):
             return len(partitions)
         raise Blocked(f"the topic {topic!r} does not exist")
 
-    def _batches(self, pairs: list[tuple[bytes, bytes]]) -> list[Any]:
-        """Pack keys and values into the producer's batches.
 
-        The producer's own `send` would cost several times as much for each message.
-        """
-        batches = [self._producer.create_batch()]
-        for key, value in pairs:
-            while batches[-1].append(key=key, value=value, timestamp=None) is None:
-                batches.append(self._producer.create_batch())
-        return batches
-
-
-@lru_cache(maxsize=16384)
-def _hash(key: bytes) -> int:
-    """Hash a key as Java's default partitioner does, so that both choose the same partition."""
-    return int(murmur2(key)) & 0x7FFFFFFF
+@lru_cache(maxsize=64)
+def _headers(kind: Kind, severity: str | None) -> Sequence[tuple[str, bytes]]:
+    """Return the headers by which a consumer can pass over a message without parsing it."""
+    headers = [("kind", kind.encode())]
+    return [*headers, ("severity", severity.encode())] if severity else headers

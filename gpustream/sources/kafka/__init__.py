@@ -1,7 +1,10 @@
-"""Reads agents' records from Kafka, as one member of a consumer group.
+"""Talks to the brokers for the `kafka` source. `runtime/fleet` decides what to read and to save.
 
-- `source` connects to the brokers, and is what the runtime sees.
-- `member` follows the group's rebalances, and fetches messages.
-- `reader` turns one partition's messages into batches, and `clock` keeps that partition's time.
-- `offsets` commits what the sinks have taken, with a `handover` note for the next owner.
+- `source` has the options, and opens a `connection`, which holds the other parts.
+- `topics` watches the partitions and their leaders.
+- `membership` takes part in the consumer group, whose partitions `assignor` divides.
+- `fetcher` reads messages. `log_position` notices when a partition's log is no longer the same,
+  and `clock` keeps the partition's time.
+- `state_topic` reads and writes the compacted topic that holds the pipeline's state.
+- `commits` reads the group's offsets, and `first_release` takes over from gpustream 0.1.0.
 """

@@ -1,47 +1,27 @@
 """Defines the `kafka` source, which reads agents' records as a member of a consumer group."""
 
-import asyncio
-import contextlib
-from typing import Annotated, Any, Literal
-
 import anyio
-from aiokafka import AIOKafkaConsumer, errors
-from aiokafka.coordinator.assignors.range import RangePartitionAssignor
-from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
+from aiokafka import errors
 
 from gpustream.component import Check
 from gpustream.errors import GpustreamError
-from gpustream.formats.jsonl_stream import StreamDecoder
 from gpustream.net import kafka
-from gpustream.options import not_empty
 from gpustream.records import Value
-from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions, services_of
-from gpustream.sources.kafka.handover import HandOverNote
-from gpustream.sources.kafka.member import FETCH_SECONDS, GroupMember
-from gpustream.sources.kafka.reader import PartitionReader, Skips
-from gpustream.sources.partitions import SafeOffsets
-from gpustream.sources.services import SourceTraits
+from gpustream.sources.base import Batch, Source, SourceContext, services_of
+from gpustream.sources.kafka.connection import Connection, Group
+from gpustream.sources.kafka.options import KafkaOptions
+from gpustream.sources.kafka.topics import Topics
+from gpustream.sources.services import PartitionShare, SourceTraits
 
-_REQUEST_SECONDS = 40
-_CONNECT_SECONDS = 10
-# Together, these fit within the time that a source is given to close.
-_LAST_WAIT_SECONDS, _LEAVE_SECONDS = 1.2, 0.4
-
-
-class KafkaOptions(kafka.ClusterOptions, SourceOptions):
-    """These are the options of the `kafka` source."""
-
-    topic: Annotated[tuple[kafka.Topic, ...], not_empty]
-    """The topic, or a list of topics that all have the same number of partitions."""
-    group: str = "gpustream"
-    """The consumer group. Copies with the same name share the records, so each pipeline needs its
-    own."""
-    from_: Literal["earliest", "latest"] = "earliest"
-    """The place to start in a partition that the group has never read."""
+_CONNECT_SECONDS = 15.0
 
 
 class KafkaSource(Source):
-    """This source reads its share of a topic's partitions, which Kafka divides among the copies."""
+    """This source reads its share of a topic's partitions, which Kafka divides among the copies.
+
+    Each sink has a position of its own, so there is no one stream of batches for `read` to return.
+    `read` instead runs the source's `PartitionShare`, until that fails or is cancelled.
+    """
 
     options: KafkaOptions
     live = False
@@ -49,115 +29,72 @@ class KafkaSource(Source):
 
     def __init__(self, options: KafkaOptions) -> None:
         super().__init__(options)
-        self._skips = Skips(str(options.name))
-        self._member: GroupMember | None = None
+        self.group = Group.of(options, "")
+        self._share: PartitionShare | None = None
 
     def check(self, check: Check) -> None:
         self.options.check_tls(check)
+        self.group = Group.of(self.options, check.pipeline_name)
+        check.claimed.add(kafka.SourceOfPipeline(self.options, self.options.topic, self.origin()))
+
+    def origin(self) -> str:
+        return self.group.origin
 
     async def probe(self, context: SourceContext) -> str:
         """Check that the topics exist, without joining the group, which would make it rebalance."""
-        consumer = await self._connect(group_id=None)
-        await _stop(consumer)
-        return f"found {', '.join(self.options.topic)}"
+        topics = Topics(self.options)
+        try:
+            await topics.open()
+            has_state = await topics.exists(self.group.state_topic)
+        finally:
+            await topics.close()
+        found = f"found {', '.join(self.options.topic)}"
+        if has_state:
+            return f"{found} and {self.group.state_topic}"
+        return f"{found}; it will try to create {self.group.state_topic} for its state"
 
     async def open(self, context: SourceContext) -> None:
-        owner = services_of(context).partition_owner
-        assert owner
-        options = self.options
-
-        def new_reader(place: str, start: int, note: HandOverNote | None) -> PartitionReader:
-            decoder = StreamDecoder(options.max_message_size, context.tags)
-            return PartitionReader(place, start, note, decoder, self._skips)
-
-        assignors = [StickyPartitionAssignor, RangePartitionAssignor]
-        if len(options.topic) > 1:
-            # One consumer must get the same partition of each topic, as only `range` ensures.
-            assignors.reverse()
-        self._consumer = await self._connect(
-            group_id=options.group,
-            partition_assignment_strategy=assignors,
-            enable_auto_commit=False,
-            auto_offset_reset="earliest",
-            # However long a sink is away, another member would do no better.
-            max_poll_interval_ms=2**31 - 1,
-            heartbeat_interval_ms=1000,
-            rebalance_timeout_ms=30_000,
-            # A fetch for each agent's poll would cost more than its records do.
-            fetch_min_bytes=256 << 10,
-            fetch_max_wait_ms=round(FETCH_SECONDS * 1000),
-            fetch_max_bytes=4 << 20,
-            max_partition_fetch_bytes=256 << 10,
-        )
-        name, from_latest = str(options.name), options.from_ == "latest"
-        self._member = GroupMember(name, self._consumer, owner, new_reader, from_latest)
-        self._consumer.subscribe(list(options.topic), listener=self._member)
-
-    async def read(self) -> Batch:
-        assert self._member
-        try:
-            return await self._member.read()
-        except errors.GroupAuthorizationFailedError:
-            raise GpustreamError(f"this user may not join {self.options.group!r}") from None
-        except errors.KafkaError as error:
-            raise GpustreamError(str(error)) from None
-
-    def acknowledge(self, position: object) -> None:
-        if self._member and isinstance(position, SafeOffsets):
-            self._member.acknowledge(position)
-
-    def blind_spot(self) -> str | None:
-        return self._member.blind_spot() if self._member else None
-
-    def figures(self) -> dict[str, Value]:
-        figures: dict[str, Value] = {"records_skipped": self._skips.count}
-        if member := self._member:
-            figures["assigned_partitions"] = len(member.readers)
-            if (lag := member.lag()) is not None:
-                figures["lag_records"] = lag
-        return figures
-
-    async def close(self) -> None:
-        try:
-            if self._member and self._member.is_assigned:
-                with anyio.move_on_after(_LAST_WAIT_SECONDS + _LEAVE_SECONDS):
-                    await self._member.hand_over(_LAST_WAIT_SECONDS)
-        finally:
-            self._member = None
-            await _stop(self._consumer)
-
-    async def _connect(self, **settings: Any) -> Any:
-        """Return a started consumer. All the topics must have equally many partitions."""
-        consumer = AIOKafkaConsumer(
-            **self.options.connection(), **settings, request_timeout_ms=_REQUEST_SECONDS * 1000
-        )
+        share_of = services_of(context).partition_share
+        assert share_of
+        self._share = share_of(self)
+        self._connection = connection = Connection(self.options, self.group)
         try:
             with anyio.fail_after(_CONNECT_SECONDS):
-                await kafka.start(consumer)
-                widths = await kafka.partition_counts(consumer._client, self.options.topic)
-            if len(set(widths)) > 1:
-                raise GpustreamError(
-                    "its topics differ in partitions, so one host's records would go to "
-                    "different copies; give every topic the same number"
-                )
+                await connection.open()
         except BaseException as error:
-            await _stop(consumer)
+            await connection.close()
             if isinstance(error, TimeoutError):
                 raise GpustreamError("no broker answers") from None
             raise
-        return consumer
 
+    async def read(self) -> Batch | None:
+        assert self._share
+        try:
+            await self._share.serve(self._connection)
+        except* errors.KafkaError as failures:
+            raise GpustreamError(self._explain(failures.exceptions[0])) from None
+        return None
 
-async def _stop(consumer: Any) -> None:
-    """Stop a consumer quickly, even if its broker is dead.
+    def blind_spot(self) -> str | None:
+        return self._share.blind_spot() if self._share else None
 
-    Its own `stop` would wait for the broker, and cancelling that would leave tasks running.
-    """
-    stopping = asyncio.ensure_future(consumer.stop())
-    with anyio.CancelScope(shield=True):
-        await asyncio.wait([stopping], timeout=_LEAVE_SECONDS)
-        if not stopping.done():
-            with anyio.move_on_after(_LEAVE_SECONDS), contextlib.suppress(Exception):
-                await consumer._fetcher.close()
-                await consumer._client.close()
-    stopping.add_done_callback(lambda done: done.cancelled() or done.exception())
+    def outage(self) -> str | None:
+        return self._share.outage() if self._share else None
+
+    def figures(self) -> dict[str, Value]:
+        return self._share.figures() if self._share else {}
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+    def _explain(self, error: BaseException) -> str:
+        group = self.group.name
+        if isinstance(error, errors.GroupAuthorizationFailedError):
+            return f"this user may not join {group!r}"
+        if isinstance(error, errors.InconsistentGroupProtocolError):
+            return (
+                f"the group {group!r} is in use by consumers that have other sinks, or by an older "
+                "gpustream; this copy takes over once they have stopped. If it is meant to run "
+                "beside them, give it its own `group`"
+            )
+        return str(error)

@@ -44,7 +44,6 @@ class Health(RuleTransform):
         super().__init__(options)
         self.rule_engine = engine = RuleEngine(options.tuned(), GPU_CONDITIONS)
         engine.quick_path = self._unchanged = UnchangedFields(engine.field_conditions)
-        self.memory_us = engine.look_back_us()
         self._states = engine.states
         rules = {rule.name: rule for rule in engine.rules}
         self._hung_driver = HungDriver(engine) if HUNG.name in rules else None

@@ -38,7 +38,6 @@ class Jobs(RuleTransform, DurableTotals):
         super().__init__(options)
         self._alerts = JobAlerts(options)
         self.rule_engine = self._alerts.engine
-        self.memory_us = self.rule_engine.look_back_us()
         self._lifecycle = JobLifecycle(options, self._alerts)
         self.accounting = self._lifecycle.accounting
         self._history, self._saved = self._lifecycle.history, self._lifecycle.saved
@@ -68,7 +67,7 @@ class Jobs(RuleTransform, DurableTotals):
 
     def add_tags(self, records: list[Record]) -> list[Record]:
         return [
-            self._with_job_tags(record) if record.kind == "alert" and is_firing(record) else record
+            self.with_job_tags(record) if record.kind == "alert" and is_firing(record) else record
             for record in records
         ]
 
@@ -175,13 +174,11 @@ class Jobs(RuleTransform, DurableTotals):
                     self._alerts.evaluate_idleness(job, now)
                 elif accounting.is_complete(job):
                     self._lifecycle.close(accounting, job)
-        self.rule_engine.pass_on(
-            self._with_job_tags(sample) if self.options.tag_samples else sample
-        )
+        self.rule_engine.pass_on(self.with_job_tags(sample) if self.options.tag_samples else sample)
 
     def _on_event(self, event: Record) -> None:
         name, accounting = event.tags.get("event"), self.accounting[host := event.tags["host"]]
-        self.rule_engine.add(event := self._with_job_tags(event))
+        self.rule_engine.add(event := self.with_job_tags(event))
         if name not in (events.JOB_START, events.JOB_STOP):
             self._saved.discard_snapshot()
         if name == events.JOB_START:
@@ -216,7 +213,7 @@ class Jobs(RuleTransform, DurableTotals):
         elif step_us := events.clock_step_of(event):
             self._lifecycle.shift(host, step_us)
 
-    def _with_job_tags(self, record: Record) -> Record:
+    def with_job_tags(self, record: Record) -> Record:
         """Return the record with the tags of the job that held its device at its time.
 
         If several jobs shared the device, it gets only their ids, in `job_ids`.

@@ -1,0 +1,128 @@
+"""Keeps track of the hosts in one task's partition: their time, their silence, and their moves.
+
+There are two clocks. A host's time is that of its own samples. A partition's time comes from
+Kafka's timestamps, and keeps moving when a host falls silent. A silent host's time then follows its
+partition's, so that its windows close and its alerts can end.
+"""
+
+from typing import NamedTuple
+
+from gpustream.net.kafka import hash_of
+from gpustream.node import now_us
+from gpustream.records import Record
+from gpustream.runtime.fleet.saved_forms import Host
+from gpustream.sources.kafka.clock import PartitionClock
+
+SILENT_AFTER_US = 15_000_000
+"""After this long without a record, a host's time follows its partition's."""
+_DAY_US = 86_400_000_000
+# Every agent notices added partitions within this time. A host that is still here then stays.
+_MOVED_WITHIN_US = 600_000_000
+
+
+class Sweep(NamedTuple):
+    """This is what has become due for the silent hosts."""
+
+    times: dict[str, int]
+    """Their time has come this far."""
+    moved: list[str]
+    """These have gone to another partition."""
+    expired: list[str]
+    """These have sent nothing for a day."""
+
+
+class Hosts:
+    """This knows each host that has been heard in the partition, until it is removed."""
+
+    def __init__(self, number: int) -> None:
+        self.by_name: dict[str, Host] = {}
+        self.moving: set[str] = set()
+        """The hash of each of these names now chooses another partition."""
+        self._number, self._partition_count = number, 0
+
+    def set_partition_count(self, count: int) -> None:
+        """Note how many partitions the topic has, and so which hosts belong in another."""
+        if count != self._partition_count:
+            self._partition_count = count
+            for name, host in self.by_name.items():
+                self._check_place(name, host)
+
+    def add(self, name: str, host: Host) -> None:
+        """Add a host, which may have been restored or have come from another partition."""
+        self.by_name[name] = host
+        self._check_place(name, host)
+
+    def ensure(self, name: str, sent_us: int, is_from_agent: bool = False) -> Host:
+        """Return a host, which is added if it is new.
+
+        `is_from_agent` says that gpustream's own sink has written its message, and so chose the
+        partition by the hash, even if there were fewer partitions then.
+        """
+        if (host := self.by_name.get(name)) is None:
+            is_by_hash = is_from_agent or self._belongs_here(name)
+            host = Host(first_sent_us=sent_us, sent_us=sent_us, is_placed_by_hash=is_by_hash)
+            self.add(name, host)
+        return host
+
+    def remove(self, name: str) -> None:
+        """Forget a host."""
+        del self.by_name[name]
+        self.moving.discard(name)
+
+    def hear(
+        self,
+        times: dict[str, int],
+        others: list[Record],
+        clock: PartitionClock,
+        is_from_agent: bool,
+    ) -> dict[str, int]:
+        """Note a batch, and return how far the time of each of its hosts has come.
+
+        `times` has the time of each host's last sample in the batch, and `others` are the records
+        of other kinds.
+        """
+        by_name, sent_us, heard_us = self.by_name, clock.sent_us, clock.time_us
+        for name, time_us in times.items():
+            host = by_name.get(name) or self.ensure(name, sent_us, is_from_agent)
+            host.time_us, host.heard_us, host.sent_us = time_us, heard_us, sent_us
+            host.is_sampled = True
+        for record in others:
+            host = self.ensure(name := record.tags["host"], sent_us, is_from_agent)
+            host.sent_us = max(host.sent_us, sent_us)
+            # Other kinds overtake samples, so they give the time only of a host with no samples.
+            if not host.is_sampled:
+                host.time_us = times[name] = record.time_us
+                host.heard_us = max(heard_us, sent_us)
+        # Time stops short of the last microsecond, since the next batch may have more of it.
+        return {name: time_us - 1 for name, time_us in times.items()}
+
+    def sweep(self, clock: PartitionClock, moved_after_us: int) -> Sweep:
+        """Return what is due for the hosts that are silent at the partition's present time."""
+        sweep, now = Sweep({}, [], []), clock.time_us
+        for name in list(self.moving):
+            host = self.by_name[name]
+            if host.sent_us - host.misplaced_since_us > _MOVED_WITHIN_US:
+                host.is_placed_by_hash = False
+                self._check_place(name, host)
+        for name, host in self.by_name.items():
+            silence_us = now - max(host.heard_us, clock.watched_since_us)
+            if silence_us <= SILENT_AFTER_US:
+                continue
+            if name in self.moving and silence_us > moved_after_us:
+                sweep.moved.append(name)
+            elif now - host.sent_us > _DAY_US:
+                sweep.expired.append(name)
+            elif host.time_us:
+                host.advanced_us = sweep.times[name] = host.time_us + silence_us - SILENT_AFTER_US
+        return sweep
+
+    def _belongs_here(self, name: str) -> bool:
+        return not self._partition_count or hash_of(name) % self._partition_count == self._number
+
+    def _check_place(self, name: str, host: Host) -> None:
+        if host.is_placed_by_hash and not self._belongs_here(name):
+            host.misplaced_since_us = host.misplaced_since_us or now_us()
+            self.moving.add(name)
+        else:
+            host.misplaced_since_us = 0
+            self.moving.discard(name)

@@ -1,0 +1,406 @@
+"""Holds the tasks of one partition: it feeds them, splits and merges them, and checkpoints them."""
+
+import logging
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import anyio
+import msgspec
+
+from gpustream.alerts.history import AlertHistory
+from gpustream.formats.heartbeat import LONGEST_INTERVAL_SECONDS
+from gpustream.node import now_us
+from gpustream.records import Record, is_firing
+from gpustream.runtime.fleet import notes, saved_forms, saved_sinks, task_state
+from gpustream.runtime.fleet.context import Context
+from gpustream.runtime.fleet.log_breaks import report_break
+from gpustream.runtime.fleet.saved_forms import (
+    HISTORY,
+    NOTE,
+    Key,
+    Note,
+    Offsets,
+    SavedAlert,
+    SavedHistory,
+    SavedHost,
+)
+from gpustream.runtime.fleet.saved_partition import SavedPartition
+from gpustream.runtime.fleet.saved_sinks import Start
+from gpustream.runtime.fleet.sink_progress import SinkProgress
+from gpustream.runtime.fleet.task import Task
+from gpustream.runtime.fleet.warm_up import WarmUp
+
+logger = logging.getLogger(__name__)
+
+# A sink is split off once its queue has been full for this much longer than it has had room.
+_HELD_UP_SECONDS = 2.0
+# A checkpoint is cheap if there are no transforms or no new messages, and urgent after an alert.
+_EARLY_CHECKPOINT_SECONDS = 1.0
+_HEARTBEAT_MARGIN_SECONDS = 2.0
+_CURRENT_US = 2_000_000
+
+
+class Partition:
+    """This is one partition number of the source's topics, for as long as this copy owns it."""
+
+    def __init__(self, context: Context, saved: SavedPartition) -> None:
+        """Call `resume` or `begin` next."""
+        self.number, self.saved = saved.number, saved
+        self.tasks: list[Task] = []
+        """The first is the lead."""
+        self.progress: dict[str, SinkProgress] = {}
+        self.history = AlertHistory()
+        self.is_confirmed = True
+        """This is false from a rebalance until it is known that no other copy has been here."""
+        self.is_state_unread = False
+        """This is true if it began without a state that exists. Nothing is saved meanwhile."""
+        self.former_count = context.partition_count
+        """Partitions below this number may have state, even if the topic now has fewer."""
+        self.warm_up: WarmUp | None = None
+        self.layout = 0
+        """This changes whenever the list of tasks does."""
+        self._context = context
+        self._checkpointed_at = self._reviewed_at = anyio.current_time()
+        self._heartbeats_at = -math.inf
+        self._has_new_alerts = False
+
+    @property
+    def lead(self) -> Task:
+        """This is the task that is furthest ahead."""
+        return self.tasks[0]
+
+    def resume(self, starts: dict[str, Start]) -> None:
+        """Give each sink a task that carries on from a snapshot, and merge those that are alike."""
+        self.tasks, windows = [], {}
+        for sink, (snapshot, is_new_sink) in starts.items():
+            task, windows[sink] = task_state.restored(
+                self._context, self, sink, snapshot, is_new_sink
+            )
+            self.tasks.append(task)
+            self.former_count = max(self.former_count, snapshot.position.partition_count)
+        self.progress = {sink: self.progress.get(sink) or SinkProgress(sink) for sink in starts}
+        for task, (sink, start) in zip(self.tasks, starts.items(), strict=True):
+            task.pipeline.show(task.hosts.by_name)
+            if "sample" in task.pipeline.routes[sink].kinds and not start.is_new_sink:
+                self._context.pipeline.sinks.deliver({sink: windows[sink]})
+            task.pipeline.resolve_orphans()
+            task.pipeline.announce(sink)
+        for task in self.tasks[1:]:
+            self._merge_if_level(task)
+        self.layout += 1
+        self.checkpoint()
+
+    def begin(self, task: Task) -> None:
+        """Start with one task for every sink, whose position is saved as it is."""
+        self.tasks = [task]
+        self.progress = {sink: SinkProgress(sink) for sink in task.sinks}
+        if not self.warm_up:
+            for snapshot in task_state.snapshots_of(task, self.former_count):
+                self.progress[snapshot.sink].save(self.saved, snapshot)
+
+    def load_history(self) -> None:
+        """Take the past alerts from the state."""
+        entries = self.saved.of_kind(HISTORY).items()
+        forms = {key.name: saved_forms.decode(data, SavedHistory) for key, data in entries}
+        self.history.restore(
+            {name: msgspec.json.decode(each.records) for name, each in forms.items()}
+        )
+
+    def load_notes(self, are_due: bool = False) -> None:
+        """Take the notes from the state. They `are_due` if their offsets mean nothing any more."""
+        own_origin = self._context.pipeline.alert_log.origin
+        for key, data in self.saved.of_kind(NOTE).items():
+            note = saved_forms.decode(data, Note)
+            if note.entry.alert.values.get("origin") == own_origin:
+                self.saved.delete(key)  # It was for the case that this very process dies.
+            elif progress := self.progress.get(key.sink):
+                progress.notes[key.name] = _made_due(note) if are_due else note
+        saved_sinks.tidy_removed_sinks(self.saved, self.progress)
+
+    def reconfigure(self, sink_types: dict[str, str]) -> None:
+        """Switch to a reloaded pipeline, by way of snapshots, just as after a hand-over."""
+        if self.warm_up:
+            self._finish_warm_up()
+        snapshots = {
+            snapshot.sink: snapshot
+            for task in self.tasks
+            for snapshot in task_state.snapshots_of(task, self.former_count)
+        }
+        starts = saved_sinks.choose_starts(self.saved, snapshots, sink_types)
+        for sink, start in starts.items():
+            if sink not in self.progress and not start.is_new_sink:
+                self.progress[sink] = progress = SinkProgress(sink)
+                progress.notes = self.progress[start.snapshot.sink].notes
+        self.resume(starts)
+        saved_sinks.tidy_removed_sinks(self.saved, self.progress)
+
+    def has_room(self, sinks: Iterable[str]) -> bool:
+        """Return whether the queue of each of these sinks can take more."""
+        queues = map(self._context.pipeline.sinks.queue_of, sinks)
+        return all(queue.has_room for queue in queues if queue)
+
+    def process(self, task: Task, topic: str, messages: list[Any]) -> None:
+        """Give a task its next messages, and stop wherever something is to be done on the way."""
+        self._note_breaks(task)
+        position = task.positions[topic]
+        while messages and task in self.tasks:
+            stop = min(
+                (at for at in self._stops(task, topic) if at > position.offset), default=math.inf
+            )
+            count = len(messages)
+            if messages[-1].offset >= stop:
+                count = sum(message.offset < stop for message in messages)
+            if self.warm_up:
+                self.warm_up.mute(task, topic)
+            if count:
+                task.process(topic, messages[:count])
+            else:  # No message has the offsets before the stop.
+                position.offset = int(stop)
+            messages = messages[count:]
+            self._act_at_offset(task)
+
+    def note_answers(self, task: Task) -> None:
+        """Act on what the brokers have said about the task's logs, apart from their messages."""
+        self._note_breaks(task)
+        if task.is_at_end():
+            self._act_at_offset(task)
+            if task in self.tasks:
+                task.reach_end()
+
+    def review(self) -> None:
+        """Do what is due with the passing of time. Call this a few times a second."""
+        now, context = anyio.current_time(), self._context
+        seconds, self._reviewed_at = min(now - self._reviewed_at, 1.0), now
+        self.former_count = max(self.former_count, context.partition_count)
+        if self.warm_up:
+            return
+        self._take_in_arrivals()
+        for task in list(self.tasks):
+            task.hosts.set_partition_count(context.partition_count)
+            self._split_off_full_sinks(task, seconds)
+            self._review_unheard(task)
+        self._review_lead()
+        if now - self._heartbeats_at >= context.pipeline.config.heartbeat_interval:
+            # A task that is behind would list what was firing in the past.
+            if current := [
+                task for task in self.tasks if now_us() - task.caught_up_us < _CURRENT_US
+            ]:
+                self._heartbeats_at = now
+            for task in current:
+                task.send_heartbeats()
+        if self._is_checkpoint_due(now):
+            self.checkpoint()
+
+    def checkpoint(self) -> None:
+        """Take a checkpoint of each task that has changed. Each sink's is saved once it is safe."""
+        if self.warm_up:
+            return
+        self._checkpointed_at, self._has_new_alerts = anyio.current_time(), False
+        for task in self.tasks:
+            if task.has_changed or any(self.progress[sink].spent for sink in task.sinks):
+                task.has_changed = False
+                for snapshot in task_state.snapshots_of(task, self.former_count):
+                    self.progress[snapshot.sink].add(self._context.store.last_commit, snapshot)
+        for name, data in self.history.take_changes().items():
+            if data:
+                history = saved_forms.encode(SavedHistory(msgspec.Raw(data)))
+                self.saved.put(Key(HISTORY, "", name), history)
+            else:
+                self.saved.delete(Key(HISTORY, "", name))
+
+    def save_safe_checkpoints(self) -> None:
+        """Put in the state the checkpoints before which their sinks have taken everything."""
+        for sink, progress in self.progress.items():
+            if progress.is_waiting:
+                queue = self._context.pipeline.sinks.queue_of(sink)
+                progress.save_safe_checkpoints(
+                    self.saved, queue.oldest_commit() if queue else math.inf
+                )
+
+    def safe_offsets(self) -> Offsets | None:
+        """Return the offsets before which every sink has taken everything, if they are known."""
+        known = [progress.offsets for progress in self.progress.values() if progress.offsets]
+        if len(known) < len(self.progress):
+            return None
+        return {topic: min(each[topic] for each in known) for topic in self._context.options.topic}
+
+    def act_for_operator(self, task: Task, note: Note) -> None:
+        """Act on a `clear` in the task that has the alert, and have the others do so in turn."""
+        self._write_note(task, note, self.progress)
+        for sink in task.sinks:
+            notes.act_on(note, task, sink)
+
+    def is_lead(self, task: Task) -> bool:
+        return bool(self.tasks) and task is self.tasks[0]
+
+    def note_alert(self, task: Task, alert: Record) -> None:
+        entry, self._has_new_alerts = task.pipeline.log.entry(alert), True
+        if self.is_lead(task) or (entry and entry.sink_of_rule):
+            self.history.add(alert)
+            self._context.pipeline.alert_log.tell_followers(alert)
+        if entry and is_firing(alert) and task.pipeline.is_own(alert):
+            sinks = self.progress if self.is_lead(task) else task.sinks
+            note = Note(
+                "fire", SavedAlert(alert, [], entry.sink_of_rule, entry.is_withheld), task.offsets()
+            )
+            self._write_note(task, note, [entry.sink_of_rule] if entry.sink_of_rule else sinks)
+
+    def note_departure(self, task: Task, host: str) -> None:
+        self._has_new_alerts = True
+        for sink, data in task_state.encode_host(task, host).items():
+            self.progress[sink].departures[host] = data
+
+    def note_forgotten(self, task: Task, host: str) -> None:
+        if self.is_lead(task):
+            self.history.forget(host)
+
+    def _write_note(self, task: Task, note: Note, sinks: Collection[str]) -> None:
+        for sink in sinks:
+            self.progress[sink].write_note(self.saved, note, is_done=sink in task.sinks)
+        self._context.hold_until_saved()
+
+    def _stops(self, task: Task, topic: str) -> list[int]:
+        """Return the offsets of the task's notes, of the other tasks, and of a warm-up's stages."""
+        stops = [other.positions[topic].offset for other in self.tasks if other is not task]
+        for sink in task.sinks:
+            stops += (note.offsets.get(topic, 0) for note in self.progress[sink].notes.values())
+        return stops + self.warm_up.stops(topic) if self.warm_up else stops
+
+    def _act_at_offset(self, task: Task) -> None:
+        """Do whatever the task's present offset calls for."""
+        if is_at_end := task.is_at_end():
+            task.caught_up_us = task.polled_us()
+        if self.warm_up and self.warm_up.is_over(task):
+            self._finish_warm_up()
+        for sink in list(task.sinks):
+            progress = self.progress[sink]
+            for name, note in list(progress.notes.items()):
+                if name in progress.notes and (is_at_end or task.has_reached(note.offsets)):
+                    progress.spend_note(name)
+                    notes.act_on(note, task, sink)
+        if len(self.tasks) > 1:
+            self._merge_if_level(task)
+
+    def _finish_warm_up(self) -> None:
+        warm_up, self.warm_up = self.warm_up, None
+        assert warm_up
+        warm_up.finish(self.lead)
+        self.checkpoint()
+
+    def _note_breaks(self, task: Task) -> None:
+        """Account for the places at which the task's logs did not simply go on."""
+        for topic, position in task.positions.items():
+            while position.breaks:
+                found = position.breaks.pop(0)
+                behind = self.tasks[1:] if self.is_lead(task) else None
+                report_break(self._context, f"{topic}/{self.number}", topic, found, task, behind)
+                task.unheard_since_us, task.has_changed = now_us(), True
+                if found.cause == "deleted":
+                    continue
+                # Every offset that has been noted so far is of a log that no longer exists.
+                task.hosts_ahead, task.encoded_hosts = {}, {}
+                for progress in map(self.progress.__getitem__, task.sinks):
+                    progress.notes = {
+                        name: _made_due(note) for name, note in progress.notes.items()
+                    }
+                if self.warm_up:
+                    self._finish_warm_up()
+
+    def _merge_if_level(self, task: Task) -> None:
+        """Merge the task with another that is at the same place, if there is one."""
+        for other in self.tasks:
+            if other is not task and _can_merge(task, other):
+                first, second = sorted((task, other), key=self.tasks.index)
+                self._merge(first, second)
+                return
+
+    def _merge(self, kept: Task, merged: Task) -> None:
+        # Either may have closed windows of a silent host that the other still has open.
+        for task, other in ((merged, kept), (kept, merged)):
+            task.advance_hosts(
+                {
+                    name: theirs.advanced_us
+                    for name, host in task.hosts.by_name.items()
+                    if (theirs := other.hosts.by_name.get(name))
+                    and theirs.advanced_us > max(host.advanced_us, host.time_us)
+                }
+            )
+        self.tasks.remove(merged)
+        for sink in merged.sinks:
+            kept.pipeline.take_sink(sink, merged.pipeline, self.history.resolution_of)
+            self.progress[sink].held_up_seconds = 0.0
+        kept.encoded_hosts, kept.has_changed = {}, True
+        self.layout += 1
+
+    def _split_off_full_sinks(self, task: Task, seconds: float) -> None:
+        """Give a task of its own to each sink that keeps the task's other sinks waiting."""
+        full = [sink for sink in task.sinks if not self.has_room([sink])]
+        running = self._context.pipeline.sinks.running
+        failing = [sink.name for sink in running if sink.name in full and sink.problem()]
+        for sink in list(task.sinks):
+            progress = self.progress[sink]
+            change = seconds if sink in full else -seconds
+            progress.held_up_seconds = min(
+                max(progress.held_up_seconds + change, 0), _HELD_UP_SECONDS
+            )
+            is_due = sink in failing or progress.held_up_seconds >= _HELD_UP_SECONDS
+            if is_due and sink in full and any(other not in full for other in task.sinks):
+                snapshots = task_state.snapshots_of(task, self.former_count)
+                [snapshot] = (each for each in snapshots if each.sink == sink)
+                task.pipeline.remove_sink(sink)
+                self.tasks.append(task_state.restored(self._context, self, sink, snapshot)[0])
+                self.layout += 1
+
+    def _review_lead(self) -> None:
+        """Make another task the lead, if it has passed one that is waiting for its sinks."""
+        for task in self.tasks[1:]:
+            is_ahead = task.clock.time_us > self.lead.clock.time_us and self.has_room(task.sinks)
+            if is_ahead and not self.has_room(self.lead.sinks):
+                self.tasks.remove(task)
+                self.tasks.insert(0, task)
+                self.layout += 1
+
+    def _review_unheard(self, task: Task) -> None:
+        """Note when every host that may have had an alert missed has had time to list it."""
+        if not task.unheard_since_us or not task.is_at_end():
+            return
+        seconds = (now_us() - task.unheard_since_us) / 1e6
+        interval = self._context.longest_heartbeat_seconds
+        hosts = task.hosts.by_name.values()
+        have_all_spoken = all(
+            each.heartbeats for each in hosts if each.sent_us > task.unheard_since_us
+        )
+        wait = interval if interval and have_all_spoken else LONGEST_INTERVAL_SECONDS
+        if seconds > wait + _HEARTBEAT_MARGIN_SECONDS:
+            task.unheard_since_us, task.has_changed = 0, True
+
+    def _take_in_arrivals(self) -> None:
+        while self.saved.new_arrivals:
+            key, data = self.saved.new_arrivals.popitem()
+            if task := next((task for task in self.tasks if key.sink in task.sinks), None):
+                host = saved_forms.decode(data, SavedHost)
+                task_state.take_in_host(task, key.sink, key.name, host, self.history.resolution_of)
+                self.progress[key.sink].spent.append(key)
+                self._has_new_alerts = True
+
+    def _is_checkpoint_due(self, now: float) -> bool:
+        since, context = now - self._checkpointed_at, self._context
+        if since < _EARLY_CHECKPOINT_SECONDS:
+            return False
+        is_idle = all(now - task.processed_at > _EARLY_CHECKPOINT_SECONDS for task in self.tasks)
+        is_early = is_idle or self._has_new_alerts or not context.pipeline.transforms()
+        return is_early or since >= context.timings.checkpoint_interval
+
+
+def _can_merge(first: Task, second: Task) -> bool:
+    """Return whether two tasks are at the same place, with nothing half done in either."""
+    return (
+        all(each.is_same_as(second.positions[topic]) for topic, each in first.positions.items())
+        and first.hosts_ahead == second.hosts_ahead
+        and first.hosts.moving == second.hosts.moving
+    )
+
+
+def _made_due(note: Note) -> Note:
+    return msgspec.structs.replace(note, offsets={})

@@ -1,0 +1,239 @@
+"""Runs one `kafka` source's share of the partitions, and says how that is going."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import anyio
+import anyio.lowlevel
+from anyio.abc import TaskGroup
+
+from gpustream.records import Value
+from gpustream.runtime.fleet import share_status
+from gpustream.runtime.fleet.context import Context
+from gpustream.runtime.fleet.own_notes import OwnNotes
+from gpustream.runtime.fleet.owned import OwnedPartitions
+from gpustream.runtime.fleet.reading import LEADS, Reader, reader_of
+from gpustream.runtime.fleet.saving import Saver
+from gpustream.runtime.fleet.starting import Starter
+from gpustream.runtime.pipeline import Pipeline
+from gpustream.sources.kafka.connection import Connection
+from gpustream.sources.kafka.membership import Membership
+from gpustream.sources.kafka.source import KafkaSource
+from gpustream.storage.store import Store
+from gpustream.timings import Timings
+from gpustream.wording import counted
+
+logger = logging.getLogger(__name__)
+
+_REVIEW_SECONDS = 0.25
+# These are the longest waits for the sinks, and then for the brokers. Those of a stop leave time to
+# exit, and those of a rebalance end before the group would go on without this copy.
+_AT_REBALANCE, _AT_STOP = (5.0, 5.0), (2.5, 2.0)
+
+
+class _Session(NamedTuple):
+    """These parts last as long as one connection."""
+
+    connection: Connection
+    membership: Membership
+    saver: Saver
+    starter: Starter
+
+
+class Share:
+    """This is the `PartitionShare` of one source, and the `PartitionOwner` of its membership."""
+
+    def __init__(
+        self,
+        source: KafkaSource,
+        pipeline: Pipeline,
+        store: Store,
+        timings: Timings,
+        stopping: anyio.Event,
+        report_lost_state: Callable[[str], None],
+    ) -> None:
+        self.source, self._stopping = source, stopping
+        context = self._context = Context(
+            pipeline,
+            store,
+            timings,
+            source.options,
+            source.origin(),
+            self._hold_until_saved,
+            lambda hosts, alert_ids: self.owned.forget_in_views(hosts, alert_ids),
+            report_lost_state,
+        )
+        self.owned: OwnedPartitions = OwnedPartitions(context)
+        self.own_notes = OwnNotes(self.owned)
+        self._session: _Session | None = None
+        self._readers: set[str] = set()
+        self._storage_problem: str | None = None
+        self._lagging: set[str] = set()
+        self._has_failed = False
+        """This is true from a failure until the copy is in its group again."""
+        self._assigned_at = 0.0
+
+    async def serve(self, connection: Connection) -> None:
+        self._context.partition_count = connection.topics.count
+        membership = Membership(connection, self, self.owned.assigned)
+        saver = Saver(self.owned, connection, membership)
+        starter = Starter(self.owned, connection, membership, saver, self.own_notes.update)
+        self._session = _Session(connection, membership, saver, starter)
+        is_cancelled = False
+        try:
+            async with anyio.create_task_group() as tasks:
+                for loop in (
+                    membership.run,
+                    starter.run,
+                    saver.keep_writing,
+                    saver.keep_committing,
+                ):
+                    tasks.start_soon(loop)
+                tasks.start_soon(connection.topics.watch)
+                tasks.start_soon(connection.state_topic.maintain)
+                await self._keep_reviewing(tasks, self._session)
+        except anyio.get_cancelled_exc_class():
+            is_cancelled = True
+            raise
+        finally:
+            self._has_failed = True
+            with anyio.CancelScope(shield=True):
+                await self._end_session(self._session, is_cancelled)
+
+    def close(self) -> None:
+        """Forget every partition, as the source has gone. Another copy has them, or soon will."""
+        self.owned.assign(set())
+        self._storage_problem = None
+
+    def reconfigure(self) -> None:
+        """Switch every partition to the pipeline that a reload has just put in place."""
+        sink_types = self.owned.sink_types()
+        for partition in self.owned.started.values():
+            partition.reconfigure(sink_types)
+
+    def sink_names(self) -> Collection[str]:
+        return self.owned.sink_types().keys()
+
+    async def hand_over(self) -> None:
+        self.own_notes.withdraw()
+        await self._save_everything(*_AT_REBALANCE)
+
+    def take(self, numbers: set[int]) -> None:
+        assert self._session
+        self._has_failed, self._assigned_at = False, anyio.current_time()
+        self._session.saver.commit_all_again()
+        self.owned.assign(numbers)
+        logger.info("%s: reading %s", self.source.options.name, counted(len(numbers), "partition"))
+
+    def note_own_alert(self) -> None:
+        """Take note that an alert about the copy itself has fired or been resolved."""
+        if self._session and (self._session.membership.is_assigned or self._stopping.is_set()):
+            self.own_notes.update()
+
+    def storage_problem(self) -> str | None:
+        """Return why the state is not safe, as far as was known when the source was last open."""
+        if self._session:
+            unread = [each for each in self.owned.started.values() if each.is_state_unread]
+            self._storage_problem = share_status.storage_problem(self._session.connection, unread)
+        return self._storage_problem
+
+    def blind_spot(self) -> str | None:
+        if not self._session or not self._session.membership.is_assigned:
+            return "its consumer group is rebalancing"
+        return share_status.blind_spot(self.owned, self._session.connection.topics)
+
+    def outage(self) -> str | None:
+        session = self._session
+        if not session or not session.membership.is_assigned:
+            return "it is not in its group yet" if self._has_failed else None
+        waited = anyio.current_time() - self._assigned_at
+        return share_status.outage(
+            self.owned, session.connection.topics, waited, session.starter.failure
+        )
+
+    def figures(self) -> dict[str, Value]:
+        context = self._context
+        figures: dict[str, Value] = {"records_in": context.records_read}
+        figures["records_skipped"] = context.records_skipped
+        if self._session:
+            figures["assigned_partitions"] = len(self.owned.assigned)
+            if (lag := share_status.lag(self.owned)) is not None:
+                figures["lag_records"] = lag
+        return figures
+
+    def _hold_until_saved(self) -> None:
+        if self._session:
+            self._session.saver.hold_until_saved()
+
+    async def _keep_reviewing(self, tasks: TaskGroup, session: _Session) -> None:
+        """Let each partition do what is due, and start a reader for each task that needs one."""
+        while True:
+            self._context.partition_count = session.connection.topics.count
+            names = {LEADS}
+            for partition in self.owned.confirmed():
+                is_owned = self.owned.started.get(partition.number) is partition
+                if is_owned and partition.is_confirmed and session.membership.is_assigned:
+                    partition.review()
+                    names.update(reader_of(partition, task) for task in partition.tasks)
+                    await anyio.lowlevel.checkpoint()
+            for name in names - self._readers:
+                self._readers.add(name)
+                tasks.start_soon(self._read, name, session)
+            self._log_lagging_sinks()
+            await anyio.sleep(_REVIEW_SECONDS)
+
+    async def _read(self, name: str, session: _Session) -> None:
+        try:
+            await Reader(name, self.owned, session.connection, session.membership).run()
+        finally:
+            self._readers.discard(name)
+
+    def _log_lagging_sinks(self) -> None:
+        behind = (task for each in self.owned.started.values() for task in each.tasks[1:])
+        lagging, name = {sink for task in behind for sink in task.sinks}, self.source.options.name
+        for sink in sorted(lagging - self._lagging):
+            logger.info("%s: %s is behind, so the other sinks go on without it", name, sink)
+        for sink in sorted(self._lagging - lagging):
+            logger.info("%s: %s is no longer behind", name, sink)
+        self._lagging = lagging
+
+    async def _end_session(self, session: _Session, is_for_good: bool) -> None:
+        """Save and leave the group. After a failure the partitions are kept, as they may return."""
+        try:
+            if self._stopping.is_set():
+                self._context.pipeline.agent_alerts.resolve_all("this copy has stopped")
+            elif is_for_good:
+                self.own_notes.withdraw()
+            session.membership.stop_rebalancing()
+            with contextlib.suppress(Exception):  # The failure that ended the session says more.
+                await self._save_everything(*_AT_STOP)
+        finally:
+            self.storage_problem()
+            self._session = None
+            self._readers.clear()
+            await session.membership.leave()
+            if is_for_good:
+                self.close()
+
+    async def _save_everything(self, sink_seconds: float, broker_seconds: float) -> None:
+        """Checkpoint each partition, wait for the sinks that work, write the state and commit."""
+        assert self._session
+        saver, sinks = self._session.saver, self._context.pipeline.sinks
+        sinks.flush()
+        for partition in self.owned.confirmed():
+            partition.checkpoint()
+        with anyio.move_on_after(sink_seconds):
+            while self._is_waiting_for_a_sink():
+                with anyio.move_on_after(_REVIEW_SECONDS):
+                    await sinks.wait_for_progress()
+        with anyio.move_on_after(broker_seconds):
+            await saver.write()
+            await saver.commit()
+
+    def _is_waiting_for_a_sink(self) -> bool:
+        working = [sink.name for sink in self._context.pipeline.sinks.running if not sink.problem()]
+        for partition in (partitions := self.owned.confirmed()):
+            partition.save_safe_checkpoints()
+        return any(each.progress[sink].is_waiting for each in partitions for sink in working)

@@ -19,10 +19,13 @@ test-system: $(VENV)/.dev
 	$(BIN)/pytest tests/system
 
 FAULTS ?= 1000
+# Each round around the three brokers has every kind of fault.
+ROUNDS ?= 3
 SEED ?= 1
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.support.prerequisites
 	$(BIN)/python -m tests.system.chaos --faults $(FAULTS) --seed $(SEED)
+	$(BIN)/python -m tests.system.fleet_chaos --rounds $(ROUNDS) --seed $(SEED)
 
 # For each target. TARGETS names some of them.
 FUZZ_SECONDS ?= 300

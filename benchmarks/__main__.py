@@ -11,6 +11,7 @@ import tempfile
 from benchmarks import (
     encoder,
     faults,
+    handover,
     history,
     influxdb3,
     node,
@@ -32,6 +33,7 @@ CASES = {
     "relay": relay.measure,
     "rules": relay.measure_rules,
     "scale": relay.measure_scale,
+    "handover": handover.measure,
     "replay": replay.measure,
     "influxdb3": influxdb3.measure,
     "scrape": scrape.measure_cost,

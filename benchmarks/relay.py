@@ -140,7 +140,7 @@ def measure():
         ours, *peers = map(max, zip(*rounds, strict=True))
         yield Figure("Values for each CPU second, from Kafka to InfluxDB's API", str(ours))
         yield Figure("The same with gzip", str(_cost(_gpustream(kafka, topic, (), "gzip"))))
-    measures, target = "Speed over Telegraf's", "At least 1. Aim 2"
+    measures, target = "Speed over Telegraf's", "At least 1. Aim 1.5"
     if peers:
         ratio = ours.speed / peers[0].speed
         value = f"{ratio:.2f} times; Telegraf takes {peers[0].peak_bytes >> 20:,} MiB"

@@ -1,8 +1,11 @@
-# Run this on every node of a fleet. It sends samples, faults, alerts and jobs to Kafka, where
-# fleet.yaml reads them.
+# Run this on every node of a fleet. It sends samples, faults, alerts, jobs and heartbeats to
+# Kafka, where fleet.yaml reads them.
 #   KAFKA_BROKERS=kafka:9092 gpustream run agent.yaml
 tags:
   cluster: ${CLUSTER:-dev}
+
+# The agent repeats what is firing this often, for consumers that start late or miss a message.
+heartbeat_interval: 30s
 
 sources:
   - type: ${GPU_SOURCE:-auto}

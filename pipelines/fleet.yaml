@@ -6,6 +6,7 @@ sources:
   - type: kafka
     brokers: ${KAFKA_BROKERS:-localhost:9092}
     topic: gpu.telemetry
+    # The copies keep their state in the topic gpustream-state, which they create.
     group: gpustream
 
 transforms:
@@ -20,8 +21,7 @@ transforms:
         for: 2m
         when: {field: gpu_util_percent, above: 50}
 
-# With a Kafka source, a sink that is down holds up the others. So that pages still arrive then, put
-# the pager's sink in a copy of this file that has its own `group`.
+# Each sink has its own position in the topic, so one that is down delays no other.
 sinks:
   - {type: stdout, records: [alert]}
   - type: influxdb
@@ -29,3 +29,8 @@ sinks:
     org: ${INFLUX_ORG:-lab}
     bucket: gpus
     token: ${INFLUX_TOKEN}
+  # On the source's own topic, this sink publishes only the alerts that are raised here, so that
+  # the topic's other consumers learn of a silent node too.
+  - type: kafka
+    brokers: ${KAFKA_BROKERS:-localhost:9092}
+    topic: gpu.telemetry

@@ -1,4 +1,4 @@
-# This sends samples to one Kafka topic, and alerts and events to another.
+# This sends samples to one Kafka topic, and alerts, events and heartbeats to another.
 tags:
   cluster: ${CLUSTER:-dev}
 

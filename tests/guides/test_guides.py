@@ -8,7 +8,7 @@ from tests.guides.walkthrough import GUIDES, Walkthrough, blocks_of
 from tests.standins.nvml import address
 from tests.support import prerequisites
 from tests.support.receiver import Receiver
-from tests.support.servers import Alertmanager, free_port, unique_name
+from tests.support.servers import Alertmanager, free_port
 from tests.support.waiting import eventually
 
 
@@ -71,12 +71,7 @@ def test_being_on_call(tmp_path, nvml, receiver, start):
 
 
 def test_writing_a_kafka_consumer(tmp_path, kafka):
-    # Another test uses the guide's own topic and group on this broker.
-    replacements = {
-        "gpu.telemetry": kafka.create_topic(),
-        '"pager"': f'"{unique_name()}"',
-        "kafka:9092": kafka.address,
-    }
+    replacements = {"gpu.telemetry": kafka.create_topic(), "kafka:9092": kafka.address}
     variables = {"KAFKA_BROKERS": kafka.address}
     with Walkthrough("kafka-consumer.md", tmp_path, replacements, variables=variables) as guide:
         guide.follow()

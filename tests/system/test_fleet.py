@@ -3,11 +3,14 @@
 import random
 import signal
 
+import pytest
+
 from tests.support.broker import KafkaBroker
 from tests.support.fleet import Fleet, fresh
 from tests.support.servers import unique_name
 from tests.support.status import figures
 from tests.support.waiting import eventually
+from tests.system import fleet_chaos
 
 HOSTS = [f"n{number}" for number in range(100)]
 RULES = [
@@ -100,3 +103,9 @@ def test_an_outage_of_the_broker_is_no_hosts_silence(tmp_path):
 
         assert copy.wait_for(silent) == ["n0"]
         assert copy.stop() == 0
+
+
+@pytest.mark.timeout(600)
+def test_a_short_round_of_chaos_around_three_brokers(tmp_path):
+    kinds = ["kill_copy", "add_partitions", "leaderless_partition", "reinstall_host", "new_topic"]
+    fleet_chaos.run(tmp_path, [*kinds, "store_down", "freeze_broker"], seed=1)

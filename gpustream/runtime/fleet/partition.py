@@ -269,14 +269,16 @@ class Partition:
 
     def _act_at_offset(self, task: Task) -> None:
         """Do whatever the task's present offset calls for."""
-        if is_at_end := task.is_at_end():
+        if task.is_at_end():
             task.caught_up_us = task.polled_us()
         if self.warm_up and self.warm_up.is_over(task):
             self._finish_warm_up()
+        # The lead's notes are from an earlier owner, so one beyond the end is of another log.
+        are_all_due = task.is_at_end() and self.is_lead(task)
         for sink in list(task.sinks):
             progress = self.progress[sink]
             for name, note in list(progress.notes.items()):
-                if name in progress.notes and (is_at_end or task.has_reached(note.offsets)):
+                if name in progress.notes and (are_all_due or task.has_reached(note.offsets)):
                     progress.spend_note(name)
                     notes.act_on(note, task, sink)
         if len(self.tasks) > 1:

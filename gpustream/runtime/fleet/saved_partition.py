@@ -78,6 +78,11 @@ class SavedPartition:
         return all(key in self._places for key in self.entries if key.kind == POSITION)
 
     @property
+    def least_end(self) -> int:
+        """The state topic's partition reaches at least this far, by what was read and written."""
+        return max(self.read_offset, self._last_offset + 1)
+
+    @property
     def first_offset(self) -> int:
         """Reading from this offset finds every entry, and any arrival that has not been seen."""
         oldest = next(iter(self._places.values()), None)

@@ -42,10 +42,11 @@ async def catch_up(connection: Connection, mirrors: Collection[SavedPartition]) 
     starts = {
         place: min(each.read_offset for each in of.values()) for place, of in by_place.items()
     }
+    least_ends = {mirror.number: mirror.least_end for mirror in mirrors}
     finished = set()
     for place, end in (await state_topic.read(starts, apply)).items():
         for mirror in by_place[place].values():
-            if end < mirror.read_offset:  # The topic has been created again, or has lost its tail.
+            if end < least_ends[mirror.number]:  # The topic is new, or has lost its tail.
                 mirror.start_over(place)
             else:
                 mirror.read_offset = end

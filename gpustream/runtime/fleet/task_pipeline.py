@@ -73,10 +73,10 @@ class TaskPipeline:
         self._deliver(selected, [] if muted else output)
         return any(selected.values())
 
-    def send(self, entry: LoggedAlert, is_conclusion: bool = False) -> None:
+    def send(self, entry: LoggedAlert, sinks: Collection[str] | None = None) -> None:
         """Send a firing or a resolution that no transform has just made, as its rule would have.
 
-        A conclusion about another agent's alert is kept from the sinks that feed other pipelines.
+        If `sinks` are given, no other gets it.
         """
         records, sink = [entry.alert], entry.sink_of_rule
         passed, withheld = ([], records) if entry.is_withheld else (records, [])
@@ -84,21 +84,20 @@ class TaskPipeline:
         selected = {
             name: route.select(output)
             for name, route in self.routes.items()
-            if sink in ("", name) and not (is_conclusion and route.sink.feeds_other_pipelines)
+            if sink in ("", name) and (sinks is None or name in sinks)
         }
         self._deliver(selected, [] if sink else output)
 
     def resolve(self, ending: Record) -> None:
-        """Send a resolution that no transform has made, if its alert is firing."""
+        """Send a resolution that no transform has made, to the sinks that got its firing."""
         if entry := self.log.entry(ending):
             resolved = LoggedAlert(ending, entry.sink_of_rule, entry.is_withheld)
-            self.send(resolved, is_conclusion=not self.is_own(entry.alert))
+            self.send(resolved, [each for each in entry.sinks if self._may_end(each, entry.alert)])
 
     def send_to(self, sink: str, ending: Record) -> None:
         """Send one sink the resolution of an alert that it was sent, but is not listed here."""
         route = self.routes[sink]
-        is_conclusion = not self.is_own(ending) and route.sink.feeds_other_pipelines
-        if "alert" in route.kinds and not is_conclusion:
+        if "alert" in route.kinds and self._may_end(sink, ending):
             self._deliver({sink: route.sink.choose([ending])}, [])
 
     def announce(self, sink: str) -> None:
@@ -178,6 +177,11 @@ class TaskPipeline:
                     sink, ending or resolution(entry.alert, now_us(), "superseded", SUPERSEDED)
                 )
         self.announce(sink)
+
+    def _may_end(self, sink: str, alert: Record) -> bool:
+        """Return whether a sink may be told that an alert is over, if its agent has not said so."""
+        route = self.routes.get(sink)
+        return bool(route and (self.is_own(alert) or not route.sink.feeds_other_pipelines))
 
     def _deliver(self, selected: dict[str, list[Record]], output: list[Record]) -> None:
         self.log.changes.clear()

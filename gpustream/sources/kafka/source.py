@@ -72,7 +72,7 @@ class KafkaSource(Source):
         try:
             await self._share.serve(self._connection)
         except* errors.KafkaError as failures:
-            raise GpustreamError(self._explain(failures.exceptions[0])) from None
+            raise GpustreamError(self._explain(failures)) from None
         return None
 
     def blind_spot(self) -> str | None:
@@ -88,6 +88,8 @@ class KafkaSource(Source):
         await self._connection.close()
 
     def _explain(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
         group = self.group.name
         if isinstance(error, errors.GroupAuthorizationFailedError):
             return f"this user may not join {group!r}"

@@ -38,7 +38,7 @@ _BATCH_BYTES = 1 << 20
 _READ_PATIENCE_SECONDS, _WRITE_SECONDS = 3.0, 10.0
 # A failure counts as a problem once it has lasted this long, which outlasts a change of leaders.
 _FAILING_SECONDS = 20.0
-_RETRY_SECONDS, _RECHECK_SECONDS = 5.0, 60.0
+_LEADER_CHECK_SECONDS, _RETRY_SECONDS, _RECHECK_SECONDS = 0.5, 5.0, 60.0
 _FAILURES = (errors.KafkaError, GpustreamError, TimeoutError)
 
 
@@ -93,10 +93,13 @@ class StateTopic:
         """Keep checking the topic, since it may be created or deleted while the copy runs."""
         checked_at = anyio.current_time()
         while True:
-            await anyio.sleep(_RETRY_SECONDS)
+            await anyio.sleep(_LEADER_CHECK_SECONDS)
+            self._drop_leaderless()
             count = len(self._topics.metadata.partitions_for_topic(self.name) or ())
             is_doubtful = not count or count != self.count or self._wrong_setting
-            if is_doubtful or anyio.current_time() - checked_at > _RECHECK_SECONDS:
+            if anyio.current_time() - checked_at > (
+                _RETRY_SECONDS if is_doubtful else _RECHECK_SECONDS
+            ):
                 checked_at = anyio.current_time()
                 try:
                     with anyio.fail_after(_WRITE_SECONDS):
@@ -166,18 +169,30 @@ class StateTopic:
             for place in unread:
                 consumer.seek(place, starts[place.partition])
             with anyio.move_on_after(_READ_PATIENCE_SECONDS) as patience:
-                while unread:
+                while unread and consumer.assignment():
                     found = await consumer.getmany(*unread, timeout_ms=25, max_records=1000)
                     for place, messages in found.items():
                         on_messages(place.partition, messages)
                         patience.deadline = anyio.current_time() + _READ_PATIENCE_SECONDS
-                    for place in [each for each in unread if consumer.highwater(each) is not None]:
+                    answered = (
+                        each
+                        for each in unread & consumer.assignment()
+                        if consumer.highwater(each) is not None
+                    )
+                    for place in list(answered):
                         if (offset := await consumer.position(place)) >= consumer.highwater(place):
                             ends[place.partition] = offset
                             unread.remove(place)
                             consumer.pause(place)
         finally:
-            consumer.unsubscribe()
+            consumer.pause(*consumer.assignment())
+
+    def _drop_leaderless(self) -> None:
+        """Take the partitions from the consumer if one has no leader, as `topics` explains."""
+        assigned = self._consumer.assignment() if self._consumer else ()
+        is_whole = all(kafka.has_leader(self._topics.metadata, each) for each in assigned)
+        if not is_whole:
+            self._consumer.unsubscribe()
 
     async def _write(
         self, messages: Mapping[TopicPartition, Sequence[Message]], on_stored: OnStored

@@ -32,5 +32,6 @@ sinks:
   # On the source's own topic, this sink publishes only the alerts that are raised here, so that
   # the topic's other consumers learn of a silent node too.
   - type: kafka
+    name: own_alerts
     brokers: ${KAFKA_BROKERS:-localhost:9092}
     topic: gpu.telemetry

@@ -7,7 +7,7 @@ its rule and by the name of the component that it is about.
 
 import hashlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from gpustream.alerts.kernel_log_rules import UNUSABLE_DRIVER, UNUSABLE_GPU
@@ -138,6 +138,14 @@ class AgentAlerts:
         """Resolve every alert, because the agent is stopping and will not remember them."""
         firing, self._firing, self._problems = self._firing, {}, {}
         self._emit([resolution(alert, now_us(), "removed", how) for alert in firing.values()])
+
+    def fire_again(self, alert_ids: Collection[Value], how: str) -> None:
+        """Resolve these alerts as another Kafka consumer has, and fire anew if they still hold."""
+        for key, alert in list(self._firing.items()):
+            if alert.values["alert_id"] in alert_ids:
+                del self._firing[key]
+                self._emit([resolution(alert, self._next_time(), "removed", how)])
+        self.fire_due()
 
     def fire_due(self) -> None:
         """Fire the alerts whose problems have lasted long enough, or have changed in severity."""

@@ -177,6 +177,10 @@ class Output(Component):
         """Return those of the records that the sink wants. Only built-in sinks override this."""
         return records
 
+    def takes_input(self) -> bool:
+        """Return whether `choose` lets through any record that a source has read."""
+        return True
+
     async def probe(self, host: str) -> str:
         """Test the connection for `gpustream validate --connect`, without writing any record.
 

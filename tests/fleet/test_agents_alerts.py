@@ -114,13 +114,11 @@ def test_a_host_is_forgotten_after_a_day_but_its_agents_alerts_only_after_a_mont
             record, time_us=time.time_ns() // 1000 - days * 86_400 * 10**6
         )
 
-    fleet.send(
-        [days_ago(2, sample(0, host="n3", up=1)), days_ago(31, agents_alert("n1", "month"))],
-        as_of_then=True,
-    )
+    fleet.send([days_ago(31, agents_alert("n1", "month"))], as_of_then=True)
     copy = fleet.start(transforms=SILENT)
-    copy.wait_for(lambda: "month" in firing_in(copy))
-    fleet.send([days_ago(2, agents_alert("n2", "days"))], as_of_then=True)
+    copy.wait_for(copy.records)
+    records = [agents_alert("n2", "days"), sample(0, host="n3", up=1)]
+    fleet.send([days_ago(2, record) for record in records], as_of_then=True)
 
     def saved_hosts():
         return {name for kind, _, name in fleet.state() if kind == "host"}

@@ -51,7 +51,7 @@ def test_a_topic_that_has_gone_raises_source_down_until_it_is_back(fleet, kafka)
     fleet.wait_until_reading(copy := fleet.start())
     kafka.delete_topic(fleet.topic)
     [down] = copy.wait_for(lambda: copy.records("alert"))
-    assert down["tags"]["rule"] == "source_down" and "exist" in down["values"]["message"]
+    assert down["tags"]["rule"] == "source_down" and "no longer exists" in down["values"]["message"]
     kafka.create_topic(fleet.topic, fleet.partitions)
     fleet.reconnect()
     fleet.send(samples(0, 3))

@@ -183,6 +183,20 @@ def test_a_copy_that_was_frozen_sends_nothing_more_of_what_it_has_lost(fleet):
     assert len(told) == len(set(told)) == 120 and not firing_in(first, second)
 
 
+def test_a_copy_that_was_taken_for_dead_raises_its_alert_about_itself_anew(fleet):
+    fleet.send([b"{"])
+    first = fleet.start()
+    [(old_id, _)] = changes(first.wait_for(first.records))
+    first.wait_for(fleet.committed)
+    first.process.send_signal(signal.SIGSTOP)
+    second = fleet.start()
+    assert changes(second.wait_for(second.records)) == [(old_id, "removed")]
+    first.process.send_signal(signal.SIGCONT)
+    first.wait_for(lambda: len(first.records()) == 3)
+    _, ended, (new_id, state) = changes(first.records())
+    assert ended == (old_id, "removed") and state == "firing" and firing_in(first) == {new_id}
+
+
 def test_an_operator_can_rewind_the_group(fleet, kafka):
     fleet.send(
         [agents_alert("n1", "a"), *poll(0, 90.0, ["n1"], gpus=2), *poll(1, 90.0, ["n1"], gpus=2)]

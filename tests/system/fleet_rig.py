@@ -36,7 +36,9 @@ class Program:
 
     def start(self):
         (output := self.folder / f"run{len(self.runs)}").mkdir()
-        self.runs.append(Agent(output / "output", command=("run", self._pipeline)))
+        self.runs.append(
+            Agent(output / "output", command=("run", self._pipeline, "--log-level=debug"))
+        )
         self.process = self.runs[-1].process
 
     def end(self, number):

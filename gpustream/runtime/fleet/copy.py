@@ -54,6 +54,7 @@ class FleetCopy:
                 self._stopping,
                 self.report_lost_state,
             )
+        next(iter(self._shares.values())).keeps_own_notes = True
         return share
 
     def keep_sources(self, sources: Collection[Source]) -> None:
@@ -149,5 +150,5 @@ class FleetCopy:
         return [(partition, task) for partition in self._partitions() for task in partition.tasks]
 
     def _note_own_alert(self, alert: Record, sink: str) -> None:
-        if share := next(iter(self._shares.values()), None):
-            share.note_own_alert()
+        for share in self._shares.values():
+            share.note_own_alert(alert)

@@ -73,15 +73,16 @@ class Hosts:
         self,
         times: dict[str, int],
         others: list[Record],
-        clock: PartitionClock,
+        sent_us: int,
+        heard_us: int,
         is_from_agent: bool,
     ) -> dict[str, int]:
         """Note a batch, and return how far the time of each of its hosts has come.
 
         `times` has the time of each host's last sample in the batch, and `others` are the records
-        of other kinds.
+        of other kinds. The batch was sent at `sent_us`, and the partition's time is now `heard_us`.
         """
-        by_name, sent_us, heard_us = self.by_name, clock.sent_us, clock.time_us
+        by_name = self.by_name
         for name, time_us in times.items():
             host = by_name.get(name) or self.ensure(name, sent_us, is_from_agent)
             host.time_us, host.heard_us, host.sent_us = time_us, heard_us, sent_us

@@ -33,8 +33,9 @@ def report_break(
 
 
 def _count(context: Context, place: str, task: Task, unread: int, cause: str) -> None:
-    if unread > 0:
-        sinks = ", ".join(task.sinks)
+    routes = task.pipeline.routes.values()
+    sinks = ", ".join(route.name for route in routes if route.sink.takes_input())
+    if unread > 0 and sinks:
         context.skip(
             place, f"{cause} {counted(unread, 'message')} not yet read for {sinks}", unread
         )

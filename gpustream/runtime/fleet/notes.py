@@ -21,7 +21,9 @@ def act_on(note: Note, task: Task, sink: str) -> None:
     elif not pipeline.is_own(record):
         task.conclude(record)
     else:  # A copy that has died had raised an alert about itself.
-        pipeline.send_to(sink, msgspec.structs.replace(record, time_us=now_us()))
+        if record.values.get("reason") == "removed":  # The note was written ahead of its time.
+            record = msgspec.structs.replace(record, time_us=now_us())
+        pipeline.send_to(sink, record)
     task.has_changed = True
 
 

@@ -391,7 +391,8 @@ class Partition:
         if since < _EARLY_CHECKPOINT_SECONDS:
             return False
         is_idle = all(now - task.processed_at > _EARLY_CHECKPOINT_SECONDS for task in self.tasks)
-        is_early = is_idle or self._has_new_alerts or not context.pipeline.transforms()
+        has_spent = any(progress.spent for progress in self.progress.values())
+        is_early = is_idle or self._has_new_alerts or has_spent or not context.pipeline.transforms()
         return is_early or since >= context.timings.checkpoint_interval
 
 

@@ -9,7 +9,7 @@ import anyio
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
-from gpustream.records import Value
+from gpustream.records import Record, Value
 from gpustream.runtime.fleet import share_status
 from gpustream.runtime.fleet.context import Context
 from gpustream.runtime.fleet.own_notes import OwnNotes
@@ -67,20 +67,24 @@ class Share:
         )
         self.owned: OwnedPartitions = OwnedPartitions(context)
         self.own_notes = OwnNotes(self.owned)
+        self.keeps_own_notes = False
+        """This is true for one of a pipeline's sources, so that each alert has one note."""
         self._session: _Session | None = None
         self._readers: set[str] = set()
         self._storage_problem: str | None = None
         self._lagging: set[str] = set()
-        self._has_failed = False
-        """This is true from a failure until the copy is in its group again."""
+        self._has_served = False
+        self._is_reconnecting = False
+        """This is true from when the source opens after a failure until it is in its group."""
         self._assigned_at = 0.0
 
     async def serve(self, connection: Connection) -> None:
         self._context.partition_count = connection.topics.count
         membership = Membership(connection, self, self.owned.assigned)
         saver = Saver(self.owned, connection, membership)
-        starter = Starter(self.owned, connection, membership, saver, self.own_notes.update)
+        starter = Starter(self.owned, connection, membership, saver, self._review_own_notes)
         self._session = _Session(connection, membership, saver, starter)
+        self._is_reconnecting, self._has_served = self._has_served, True
         is_cancelled = False
         try:
             async with anyio.create_task_group() as tasks:
@@ -98,7 +102,6 @@ class Share:
             is_cancelled = True
             raise
         finally:
-            self._has_failed = True
             with anyio.CancelScope(shield=True):
                 await self._end_session(self._session, is_cancelled)
 
@@ -122,15 +125,18 @@ class Share:
 
     def take(self, numbers: set[int]) -> None:
         assert self._session
-        self._has_failed, self._assigned_at = False, anyio.current_time()
+        self._is_reconnecting, self._assigned_at = False, anyio.current_time()
         self._session.saver.commit_all_again()
         self.owned.assign(numbers)
+        self._review_own_notes()
         logger.info("%s: reading %s", self.source.options.name, counted(len(numbers), "partition"))
 
-    def note_own_alert(self) -> None:
+    def note_own_alert(self, alert: Record) -> None:
         """Take note that an alert about the copy itself has fired or been resolved."""
-        if self._session and (self._session.membership.is_assigned or self._stopping.is_set()):
-            self.own_notes.update()
+        session = self._session
+        self.own_notes.note_change(
+            alert, bool(session and session.membership.is_assigned and self.keeps_own_notes)
+        )
 
     def storage_problem(self) -> str | None:
         """Return why the state is not safe, as far as was known when the source was last open."""
@@ -147,7 +153,7 @@ class Share:
     def outage(self) -> str | None:
         session = self._session
         if not session or not session.membership.is_assigned:
-            return "it is not in its group yet" if self._has_failed else None
+            return "it has yet to join its group again" if self._is_reconnecting else None
         waited = anyio.current_time() - self._assigned_at
         return share_status.outage(
             self.owned, session.connection.topics, waited, session.starter.failure
@@ -166,6 +172,10 @@ class Share:
     def _hold_until_saved(self) -> None:
         if self._session:
             self._session.saver.hold_until_saved()
+
+    def _review_own_notes(self) -> None:
+        if self.keeps_own_notes:
+            self.own_notes.review()
 
     async def _keep_reviewing(self, tasks: TaskGroup, session: _Session) -> None:
         """Let each partition do what is due, and start a reader for each task that needs one."""
@@ -191,20 +201,23 @@ class Share:
             self._readers.discard(name)
 
     def _log_lagging_sinks(self) -> None:
-        behind = (task for each in self.owned.started.values() for task in each.tasks[1:])
-        lagging, name = {sink for task in behind for sink in task.sinks}, self.source.options.name
-        for sink in sorted(lagging - self._lagging):
+        """Log when a sink begins to hold up its task, and when it has caught up again."""
+        name = self.source.options.name
+        behind = [(each, task) for each in self.owned.started.values() for task in each.tasks[1:]]
+        full = {sink for each, task in behind for sink in task.sinks if not each.has_room([sink])}
+        for sink in sorted(full - self._lagging):
             logger.info("%s: %s is behind, so the other sinks go on without it", name, sink)
-        for sink in sorted(self._lagging - lagging):
+        caught_up = self._lagging - {sink for _, task in behind for sink in task.sinks}
+        for sink in sorted(caught_up):
             logger.info("%s: %s is no longer behind", name, sink)
-        self._lagging = lagging
+        self._lagging = (self._lagging | full) - caught_up
 
     async def _end_session(self, session: _Session, is_for_good: bool) -> None:
         """Save and leave the group. After a failure the partitions are kept, as they may return."""
         try:
             if self._stopping.is_set():
                 self._context.pipeline.agent_alerts.resolve_all("this copy has stopped")
-            elif is_for_good:
+            else:
                 self.own_notes.withdraw()
             session.membership.stop_rebalancing()
             with contextlib.suppress(Exception):  # The failure that ended the session says more.

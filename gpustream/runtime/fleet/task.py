@@ -5,7 +5,6 @@ from collections.abc import Collection
 from typing import Any, Protocol
 
 import anyio
-import msgspec
 
 from gpustream.alerts.record import resolution
 from gpustream.formats.jsonl import BadRecord, UnknownKind
@@ -127,10 +126,9 @@ class Task:
         if times or len(self.positions) == 1:
             sent_us = [ms * 1000 for ms in sent_ms]
             self.clock.hear(sent_us, max(times.values(), default=0), now_us())
-        clock = self.clock
-        if not times:
-            clock = msgspec.structs.replace(clock, sent_us=min(max(sent_ms) * 1000, now_us()))
-        times = self.hosts.hear(times, others, clock, is_from_agent=bool(messages[0].headers))
+        latest_us = min(max(sent_ms) * 1000, now_us()) if max(sent_ms) > 0 else now_us()
+        is_from_agent = bool(messages[0].headers)
+        times = self.hosts.hear(times, others, latest_us, self.clock.time_us, is_from_agent)
         self._decoder.age(self.clock.time_us)
         self.has_changed, self.processed_at = True, anyio.current_time()
         if self._has_transforms:

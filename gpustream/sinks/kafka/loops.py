@@ -21,12 +21,13 @@ class LoopGuard:
     ) -> None:
         self._cluster, self._topics = cluster, topics
         self._origins = [source.origin for source in sources]
-        self._looping: set[Kind] = set()
+        self.looping: set[Kind] = set()
+        """These kinds are known to go to a topic that the pipeline reads."""
         self._undecided = []
         """These sources have a topic of the sink's name, perhaps on another cluster."""
         for source in sources:
             if set(source.cluster.brokers) & set(cluster.brokers):
-                self._looping |= self._kinds_read_by(source)
+                self.looping |= self._kinds_read_by(source)
             elif self._kinds_read_by(source):
                 self._undecided.append(source)
 
@@ -35,12 +36,12 @@ class LoopGuard:
         while self._undecided:
             source = self._undecided[-1]
             if await _cluster_id(source.cluster) == await _cluster_id(self._cluster):
-                self._looping |= self._kinds_read_by(source)
+                self.looping |= self._kinds_read_by(source)
             self._undecided.pop()
 
     def choose(self, records: list[Record]) -> list[Record]:
         """Return the records that may be written, as far as is known so far."""
-        if not (looping := self._looping):
+        if not (looping := self.looping):
             return records
         return [each for each in records if each.kind not in looping or self._is_new(each)]
 

@@ -91,6 +91,9 @@ class Kafka(Sink):
     def choose(self, records: list[Record]) -> list[Record]:
         return self._loop_guard.choose(records)
 
+    def takes_input(self) -> bool:
+        return not self._loop_guard.looping.issuperset(self.kinds())
+
     def check(self, check: Check) -> None:
         options, kinds = self.options, self.kinds()
         options.check_tls(check)

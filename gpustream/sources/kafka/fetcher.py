@@ -71,7 +71,8 @@ class Fetcher:
                 *partitions, timeout_ms=FETCH_SECONDS * 1000, max_records=_MOST_AT_ONCE
             )
         except errors.OffsetOutOfRangeError as error:
-            self._fetched = list(error.args[0])
+            # The error may be about a partition that has since been given up.
+            self._fetched = [each for each in error.args[0] if each in self._positions]
             for partition in self._fetched:
                 await self._find_log(partition)
             return {}

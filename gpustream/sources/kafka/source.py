@@ -1,5 +1,7 @@
 """Defines the `kafka` source, which reads agents' records as a member of a consumer group."""
 
+import logging
+
 import anyio
 from aiokafka import errors
 
@@ -12,6 +14,8 @@ from gpustream.sources.kafka.connection import Connection, Group
 from gpustream.sources.kafka.options import KafkaOptions
 from gpustream.sources.kafka.topics import Topics
 from gpustream.sources.services import PartitionShare, SourceTraits
+
+logger = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 15.0
 
@@ -73,6 +77,11 @@ class KafkaSource(Source):
             await self._share.serve(self._connection)
         except* errors.KafkaError as failures:
             raise GpustreamError(self._explain(failures)) from None
+        except* GpustreamError:
+            raise
+        except* Exception:
+            logger.debug("%s: failed", self.options.name, exc_info=True)
+            raise
         return None
 
     def blind_spot(self) -> str | None:

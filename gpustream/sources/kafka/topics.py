@@ -16,6 +16,8 @@ from gpustream.sources.kafka.options import KafkaOptions
 SILENCE_SECONDS = 20.0
 """The brokers, or one partition, count as down once they have not answered for this long."""
 _WATCH_SECONDS = 1.0
+# A broker that has just started may not know of a topic yet.
+_MISSING_SECONDS = 2.5
 _UNEQUAL = (
     "its topics differ in partitions, so one host's records would go to different copies; "
     "give every topic the same number"
@@ -57,9 +59,8 @@ class Topics:
         await kafka.start(self._client)
         if len(set(await kafka.partition_counts(self._client, self.names))) > 1:
             raise GpustreamError(_UNEQUAL)
-        if not await self._client.set_topics(self.names):
+        if not await self._client.set_topics(self.names) or not all(self._note_metadata()):
             raise GpustreamError("no broker answers")
-        self._note_metadata()
 
     async def exists(self, topic: str) -> bool:
         """Return whether a topic exists, without making the brokers create it."""
@@ -75,36 +76,37 @@ class Topics:
 
     async def watch(self) -> None:
         """Follow the metadata. Raise GpustreamError if a topic or every broker has gone."""
-        answered_at = equal_at = anyio.current_time()
+        answered_at = sound_at = anyio.current_time()
         while True:
             await anyio.sleep(_WATCH_SECONDS)
             has_answer = await self.refresh()
             now = anyio.current_time()
-            if has_answer:
-                answered_at = now
-                # An operator adds partitions to one topic after another, so that is given time.
-                equal_at = now if self._note_metadata() else equal_at
-                if now - equal_at > SILENCE_SECONDS:
-                    raise GpustreamError(_UNEQUAL)
-            elif now - answered_at > SILENCE_SECONDS:
-                raise GpustreamError("no broker answers")
+            if not has_answer:
+                if now - answered_at > SILENCE_SECONDS:
+                    raise GpustreamError("no broker answers")
+                continue
+            sound_at += now - answered_at - _WATCH_SECONDS  # Only what was seen counts as lasting.
+            answered_at, counts = now, self._note_metadata()
+            if all(counts) and len(set(counts)) == 1:
+                sound_at = now
+            elif 0 in counts and now - sound_at > _MISSING_SECONDS:
+                raise GpustreamError(f"the topic {self.names[counts.index(0)]!r} no longer exists")
+            elif now - sound_at > SILENCE_SECONDS:  # Partitions are added to one topic at a time.
+                raise GpustreamError(_UNEQUAL)
 
     async def close(self) -> None:
         """Close the connections."""
         with anyio.move_on_after(0.5, shield=True):
             await self._client.close()
 
-    def _note_metadata(self) -> bool:
-        """Take in the latest metadata, and return whether the topics have equally many
-        partitions."""
+    def _note_metadata(self) -> list[int]:
+        """Take in the latest metadata, and return how many partitions each topic has."""
         counts = [len(self.metadata.partitions_for_topic(topic) or ()) for topic in self.names]
-        if 0 in counts:
-            raise GpustreamError(f"the topic {self.names[counts.index(0)]!r} no longer exists")
-        self.count = min(counts)
+        self.count = min(counts) or self.count
         partitions = (each for number in range(self.count) for each in self.partitions(number))
         self.leaderless = frozenset(
             each for each in partitions if not kafka.has_leader(self.metadata, each)
         )
         since, now = self._leaderless_since, anyio.current_time()
         self._leaderless_since = {each: since.get(each, now) for each in self.leaderless}
-        return len(set(counts)) == 1
+        return counts

@@ -82,6 +82,12 @@ class Pipeline:
         tags = self.config.tags
         self.commit([each if each.kind == "alert" else each.with_tags(tags) for each in records])
 
+    def note_relayed(self, records: list[Record]) -> None:
+        """Note the alerts among a source's records, so that they are not given this origin."""
+        if self.alert_log.origin:
+            alerts = (record for record in records if record.kind == "alert")
+            self.alert_log.relayed_ids = {alert.values.get("alert_id", "") for alert in alerts}
+
     def add_tags(self, records: list[Record]) -> list[Record]:
         """Return a source's records with the pipeline's `tags` added."""
         tags = self.config.tags

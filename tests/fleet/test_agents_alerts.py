@@ -131,3 +131,12 @@ def test_a_host_is_forgotten_after_a_day_but_its_agents_alerts_only_after_a_mont
 def test_job_list_says_where_jobs_are_counted(fleet):
     fleet.wait_until_reading(copy := fleet.start())
     assert "run this on the job's node" in gpustream("job", "list", "--socket", copy.socket).stderr
+
+
+def test_the_groups_own_alerts_are_passed_over_among_samples_too(fleet):
+    fleet.send(
+        [sample(0, up=1), agents_alert("n1", "a", origin=f"fleet:{fleet.group}"), sample(1, up=1)]
+    )
+    copy = fleet.start()
+    copy.wait_for(lambda: fleet.committed() == 3)
+    assert [record["kind"] for record in copy.records()] == ["sample"] * 2

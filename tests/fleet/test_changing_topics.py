@@ -41,7 +41,7 @@ def test_a_topic_that_is_created_again_is_read_from_its_start(fleet, kafka, coun
     if meanwhile == "frozen":
         copy.process.send_signal(signal.SIGCONT)
     copy = fleet.start() if meanwhile == "stopped" else copy
-    copy.wait_for_log("has been deleted and created again")
+    copy.wait_for_log("its topic has been created again")
     copy.wait_for(lambda: len(set(times(fleet.records("sample")))) == 499 + count)
     copy.wait_for(lambda: fleet.committed() == count)
     assert "a" in firing_in(copy)

@@ -99,7 +99,8 @@ def test_a_topic_that_is_filled_again_between_two_fetches_shows_in_its_first_mes
     log.read(position, 5)
     position.note_first_message(0, log.messages[0].timestamp)
     position.note_first_message(4, log.messages[4].timestamp)
-    assert position.breaks == []
+    position.note_first_message(0, log.messages[0].timestamp)
+    assert log.read(position, 5) == [] and position.breaks == []
     log.messages = []
     log.append(30)
     position.note_first_message(0, log.messages[0].timestamp)

@@ -133,6 +133,7 @@ class FleetRig(ExitStack):
         try:
             return eventually(is_agreed, patience=150)
         except AssertionError as error:
+            (self.folder / "pages.json").write_text(json.dumps(self.pager.bodies))
             raise AssertionError(f"{error}\nmissing and extra: {differences}") from None
 
     def samples_in_kafka(self):

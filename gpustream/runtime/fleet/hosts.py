@@ -52,11 +52,11 @@ class Hosts:
         self.by_name[name] = host
         self._check_place(name, host)
 
-    def ensure(self, name: str, sent_us: int, is_from_agent: bool = False) -> Host:
+    def ensure(self, name: str, sent_us: int, is_from_agent: bool = True) -> Host:
         """Return a host, which is added if it is new.
 
-        `is_from_agent` says that gpustream's own sink has written its message, and so chose the
-        partition by the hash, even if there were fewer partitions then.
+        `is_from_agent` is false if a message of the host's was not written by gpustream's own
+        sink, which chooses the partition by the hash, even if there were fewer partitions then.
         """
         if (host := self.by_name.get(name)) is None:
             is_by_hash = is_from_agent or self._belongs_here(name)

@@ -119,9 +119,9 @@ class Task:
         sent_ms = {message.timestamp or 0 for message in messages}
         self.positions[topic].advance(messages, min(sent_ms), max(sent_ms))
         times = {each.tags["host"]: each.time_us for each in records if each.kind == "sample"}
-        if others := [each for each in records if each.kind != "sample"]:
-            # The group's own alerts are in the topic if a sink publishes them there.
-            others = [each for each in others if not is_from(each, self.context.origin)]
+        not_samples = [each for each in records if each.kind != "sample"]
+        # The group's own alerts are in the topic if a sink publishes them there.
+        others = [each for each in not_samples if not is_from(each, self.context.origin)]
         # A topic of only alerts can be far ahead of the samples, whose time this clock keeps.
         if times or len(self.positions) == 1:
             sent_us = [ms * 1000 for ms in sent_ms]
@@ -134,7 +134,7 @@ class Task:
         if self._has_transforms:
             self.changed_hosts.update(times)
         self._follow_clock()
-        if others or not times:
+        if not_samples:
             records = self._relay_alerts(records)
         self._commit(records, times)
 

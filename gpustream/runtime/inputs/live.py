@@ -37,6 +37,7 @@ class LiveInput:
     def take(self, source: str, batch: Batch, acknowledge: Callable[[object], None]) -> None:
         pipeline = self._pipeline
         records = pipeline.add_tags(batch.records)
+        pipeline.note_relayed(records)
         self.check_clock()
         records = self._clock.adjust(records)
         self._hosts.update(record.tags["host"] for record in records)

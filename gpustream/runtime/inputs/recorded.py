@@ -20,6 +20,7 @@ class RecordedInput:
 
     def take(self, source: str, batch: Batch, acknowledge: Callable[[object], None]) -> None:
         records = self._pipeline.add_tags(self._pipeline.expand_if_needed(batch.records))
+        self._pipeline.note_relayed(records)
         position = None if batch.position is None else Position(batch.position, acknowledge)
         step = self._advance_to(records) if self._pipeline.needs_time() else None
         self._pipeline.commit(records, step, CommitOptions(position))

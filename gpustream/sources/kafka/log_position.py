@@ -163,8 +163,8 @@ class LogPosition:
         """
         known, self._first_message = self._first_message, (offset, timestamp_ms)
         if known and known != self._first_message and offset <= known[0]:
-            self._landmarks, self._already_read = [], None
-            self._restart("replaced", 0)
+            # A broker that is recovering can give a wrong answer, so the first landmark decides.
+            self._search = (0, len(self._landmarks), 0) if self._landmarks else None
 
     def _narrow(self, is_in_log: bool) -> None:
         """Take in whether the landmark that was fetched is still there, and choose the next."""

@@ -24,7 +24,10 @@ def report_break(
         gone = counted(found.offset - offset, "offset")
         what = f"has lost its tail, of up to {gone}, and is read on from where it now ends"
     else:
-        what = "has none of the messages that were read, as when its topic has been created again; it is read from its start"
+        what = (
+            "has none of the messages that were read, as when its topic has been created again; "
+            "it is read from its start"
+        )
     logger.warning("%s: %s %s", context.options.name, place, what)
     _count(context, place, task, found.unread, "Kafka has lost")
     for other in behind:

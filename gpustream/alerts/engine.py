@@ -192,8 +192,8 @@ class RuleEngine:
     def adopt(self, alert: Record, replaces: bool = False) -> bool:
         """Take over an alert that another Kafka consumer has fired, or drop one that it cleared.
 
-        Return False if no rule here could have raised it. So it is too if the rule has fired its
-        own alert for the same fault, unless the adopted one `replaces` that.
+        Return False if no rule here could have raised it. Also return False if the rule has already
+        fired for the same fault, unless `replaces` is set.
         """
         condition = self._conditions.get(alert.tags.get("rule", ""))
         if not condition or not (ending := condition.how_alert_ends(alert)):

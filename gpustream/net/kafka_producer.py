@@ -68,7 +68,9 @@ class Producer:
 
     async def start(self) -> None:
         """Connect, or raise GpustreamError with the reason."""
-        asyncio.get_running_loop().set_task_factory(_make_task)
+        loop = asyncio.get_running_loop()
+        if not isinstance(factory := loop.get_task_factory(), _TaskFactory):
+            loop.set_task_factory(_TaskFactory(factory))
         token = _new_tasks.set(self._tasks)
         try:
             await kafka.start(self._producer)
@@ -158,9 +160,16 @@ _new_tasks: ContextVar[_Tasks] = ContextVar("new_tasks")
 """A task that is started while this is set joins the set, and so do the tasks that it starts."""
 
 
-def _make_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
-    """Create a task for the event loop, and note it if it belongs to a producer."""
-    task: asyncio.Task[Any] = asyncio.Task(coroutine, loop=loop, **options)
-    if (tasks := _new_tasks.get(None)) is not None:
-        tasks.add(task)
-    return task
+class _TaskFactory(NamedTuple):
+    """This creates an event loop's tasks as before, and notes those that belong to a producer."""
+
+    previous: Any
+
+    def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
+        if self.previous:
+            task = self.previous(loop, coroutine, **options)
+        else:
+            task = asyncio.Task(coroutine, loop=loop, **options)
+        if (tasks := _new_tasks.get(None)) is not None:
+            tasks.add(task)
+        return task

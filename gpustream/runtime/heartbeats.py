@@ -25,6 +25,7 @@ from gpustream.wording import shorten
 # The first heartbeat waits this long for the first samples, so that it need not say `unknown`.
 _FIRST_WAIT_SECONDS = 2.0
 _POLL_SECONDS = 0.1
+_DAY_SECONDS = 86_400.0
 # This allows for a sample that a window holds back.
 _SAMPLE_MARGIN_SECONDS = 10.0
 
@@ -48,8 +49,8 @@ class Heartbeats:
         self._blind_spots = blind_spots
         self._gpus = 0
         """This is how many GPUs the drivers last listed. They are closed by the last heartbeat."""
-        self._other_hosts: set[str] = set()
-        """These hosts have had an alert, whose resolution a consumer may have missed."""
+        self._other_hosts: dict[str, float] = {}
+        """These hosts had an alert at these times, whose resolution a consumer may have missed."""
 
     async def run(self) -> None:
         """Send heartbeats until cancelled."""
@@ -71,7 +72,10 @@ class Heartbeats:
         by_host: dict[str, list[LoggedAlert]] = defaultdict(list)
         for entry in pipeline.logged_alerts():
             by_host[entry.alert.tags["host"]].append(entry)
-        self._other_hosts |= by_host.keys() - ({config.host} if config.is_live_agent else set())
+        now = anyio.current_time()
+        others = by_host.keys() - ({config.host} if config.is_live_agent else set())
+        known = self._other_hosts | dict.fromkeys(others, now)
+        self._other_hosts = {host: at for host, at in known.items() if now - at < _DAY_SECONDS}
         if not is_last:
             self._gpus = len(self._drivers.gpus())
         selected = {}

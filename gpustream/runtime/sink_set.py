@@ -112,7 +112,8 @@ class SinkSet:
         for sink in self.running:
             sink.show_firing_alerts()
         for name, queue in self._store.queues.orphans().items():
-            logger.warning("%s", self.describe_orphan(name, queue))
+            if not queue.is_read_again:
+                logger.warning("%s", self.describe_orphan(name, queue))
 
     def start(self, tasks: TaskGroup) -> None:
         """Start a task for each sink. Sinks that a reload adds later run in the same group."""
@@ -245,6 +246,27 @@ class SinkSet:
                 delivery.queue.withdraw(hosts)
                 delivery.wake_if_due()
         self._on_progress()
+
+    def withdraw_from_orphans(self, hosts: Collection[str]) -> None:
+        """Take these hosts' records out of the queues of removed sinks, as Kafka has them too."""
+        for queue in self._store.queues.orphans().values():
+            queue.withdraw(hosts)
+
+    def is_reader_gone(self, name: str) -> bool:
+        """Return whether nobody reads this sink any more, as after `| head`."""
+        has_delivery = any(sink.delivery for sink in self.running if sink.name == name)
+        return has_delivery and not self.queue_of(name)
+
+    def has_room(self, name: str) -> bool:
+        """Return whether a sink can take more records. A view always can."""
+        queue = self.queue_of(name)
+        return queue.has_room if queue else not self.is_reader_gone(name)
+
+    def oldest_commit(self, name: str) -> float:
+        """Return the earliest commit that a sink may not have taken, or else infinity."""
+        if queue := self.queue_of(name):
+            return queue.oldest_commit()
+        return -math.inf if self.is_reader_gone(name) else math.inf
 
     def queue_of(self, name: str) -> Queue | None:
         """Return the queue of the sink with this name. A view has none."""

@@ -117,9 +117,12 @@ class Filter(Transform):
         if record.kind == "event" and record.tags.get("event") in CONTROL_EVENTS:
             return record
         is_sample = record.kind == "sample"
-        if keep and not (keep.has_tags if is_sample else keep.matches_present_tags)(record.tags):
+        tags = record.tags
+        if record.kind == "heartbeat":  # It speaks for every entity of its host.
+            tags = {tag: text for tag, text in tags.items() if tag not in ("entity", "id")}
+        if keep and not (keep.has_tags if is_sample else keep.matches_present_tags)(tags):
             return None
-        if drop and not drop.has_tags(record.tags):
+        if drop and not drop.has_tags(tags):
             drop = None
         if drop and not drop.fields:
             return None

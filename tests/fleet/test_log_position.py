@@ -72,7 +72,7 @@ def test_every_message_that_the_log_has_is_read_once(steps, at_once):
             log.first = min(log.first + size, len(log.messages))
         log.append(written_afterwards)
         position = saved_and_restored(position) if is_restarted else position
-        position.doubt()
+        position.verify_again()
         read += log.read(position, at_once)
         assert {message.value for message in log.messages[log.first :]} <= set(read)
         assert len(read) == len(set(read))
@@ -85,7 +85,7 @@ def test_messages_that_retention_deleted_unread_are_counted():
     log.read(position, 5)
     log.append(20)
     log.first = 25
-    position.doubt()
+    position.verify_again()
     assert len(log.read(position, 5)) == 5
     assert [(each.cause, each.unread) for each in position.breaks] == [
         ("deleted", 0),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gpustream.compact import CompactValues
 from gpustream.formats import jsonl, line
 from gpustream.formats.jsonl_stream import StreamDecoder
-from gpustream.sources.kafka import commits, first_release
+from gpustream.sources.kafka import commits, legacy_offsets
 from gpustream.sources.kafka.assignor import divide
 from gpustream.sources.kafka.clock import PartitionClock
 from tests.support.records import at, sample, tags
@@ -95,7 +95,7 @@ def test_a_clock_that_is_ahead_cannot_take_the_partition_past_the_present():
     ["", "someone else's", "gpustream/1 ", "gpustream/1 \0é", "gpustream/2 {", "gpustream/1 abcde"],
 )
 def test_other_metadata_says_nothing(text):
-    assert first_release.note_in(text) is None
+    assert legacy_offsets.note_in(text) is None
     assert commits.info_of(commits.Committed(7, text)) is None
 
 

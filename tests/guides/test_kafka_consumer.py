@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import time
 
 from gpustream.formats import heartbeat, jsonl
 from tests.support.fleet import agents_alert, beat
@@ -51,3 +52,13 @@ def test_a_heartbeat_ends_only_the_alerts_of_its_own_origin_and_only_if_it_is_co
     assert table_after(*alerts, beat("n1")).ids() == set("bcd")
     only_ids = heartbeat.build(1, beat("n1").tags, beat("n1").values, [alerts[0]], [], 300)
     assert table_after(*alerts, only_ids).ids() == set("abcd")
+
+
+def test_a_copys_alert_about_itself_ends_when_that_copy_is_heard_no_more(monkeypatch):
+    of_copy = agents_alert("copy", "a", origin="fleet:g/1f")
+    table = table_after(of_copy, agents_alert("n1", "b", origin="fleet:g"), beat("n1"))
+    assert table.ids() == {"a", "b"}
+    later = time.monotonic() + 100
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    table.add(jsonl.encode(beat("n1")))
+    assert table.ids() == {"b"}

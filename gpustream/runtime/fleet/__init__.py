@@ -17,8 +17,9 @@ from its own checkpoint, so it repeats a few seconds of records at worst, and lo
 
 **Notes.** Reading the same messages again gives the same alerts, except for those that depend on
 the clock or on an operator. So each firing and each `clear` is also written to the state topic as a
-*note*, before any sink is told. A task that passes the note's offset without having fired that
-alert adopts it, and will therefore resolve it. The next checkpoint makes the note needless.
+*note*, for which the alert waits up to a second. A task that passes the note's offset without
+having fired that alert adopts it, and will therefore resolve it. The next checkpoint replaces the
+note.
 
 **Moves.** When partitions are added, hosts move among them. Once such a host has fallen silent in
 its old partition, its state is sent to the new one as an *arrival*.
@@ -29,7 +30,8 @@ its old partition, its state is sent to the new one as an *arrival*.
 | `share`, `share_status`, `owned`, `own_notes` | Run one source's share of the partitions |
 | `starting`, `first_task`, `saved_sinks`, `warm_up` | Take a partition over |
 | `reading`, `saving`, `state_reading` | Fetch messages, and write and read the state |
-| `partition`, `sink_progress`, `notes`, `log_breaks` | Split, merge and checkpoint its tasks |
+| `partition`, `merging`, `sink_progress`, `log_breaks` | Split, merge and checkpoint its tasks |
+| `notes`, `pending_notes` | Act on each note at its offset |
 | `task`, `task_pipeline`, `hosts`, `relayed_alerts` | Turn messages into each sink's records |
-| `task_state`, `saved_forms`, `saved_partition` | Encode a task, and mirror what is stored |
+| `task_state`, `saved_forms`, `saved_partition` | Encode a task, and know what is stored |
 """

@@ -29,6 +29,8 @@ class Context:
     forget_in_views: Callable[[Collection[str], Collection[Value]], None]
     """This removes hosts and alerts from the views, except any that a task still has."""
     report_lost_state: Callable[[str], None]
+    queued_hosts: Callable[[], set[str]]
+    """This returns the hosts of which any source's partitions may have records queued."""
     partition_count: int = 0
     longest_heartbeat_seconds: float = 0.0
     """No heartbeat that has been read had a longer interval than this."""

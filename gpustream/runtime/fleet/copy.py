@@ -53,6 +53,7 @@ class FleetCopy:
                 self._timings,
                 self._stopping,
                 self.report_lost_state,
+                self._queued_hosts,
             )
         next(iter(self._shares.values())).keeps_own_notes = True
         return share
@@ -145,6 +146,10 @@ class FleetCopy:
 
     def _partitions(self) -> list[Partition]:
         return [each for share in self._shares.values() for each in share.owned.started.values()]
+
+    def _queued_hosts(self) -> set[str]:
+        own_host = {self._pipeline.config.host}
+        return own_host.union(*(partition.queued_hosts() for partition in self._partitions()))
 
     def _tasks(self) -> list[tuple[Partition, Task]]:
         return [(partition, task) for partition in self._partitions() for task in partition.tasks]

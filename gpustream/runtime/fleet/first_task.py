@@ -19,7 +19,7 @@ from gpustream.runtime.fleet.saved_forms import HOST, REMOVED, Key, Offsets, Sav
 from gpustream.runtime.fleet.saved_partition import SavedPartition
 from gpustream.runtime.fleet.task import Task
 from gpustream.runtime.fleet.warm_up import MARGIN_US, WarmUp
-from gpustream.sources.kafka import first_release
+from gpustream.sources.kafka import legacy_offsets
 from gpustream.sources.kafka.clock import PartitionClock
 from gpustream.sources.kafka.commits import Committed
 from gpustream.sources.kafka.fetcher import Fetcher
@@ -50,7 +50,7 @@ async def find_offsets(
                 offsets[topic] = await fetcher.end_offset(partition)
             continue
         offset = offsets[topic] = committed[partition].offset
-        if note := first_release.note_in(committed[partition].metadata):
+        if note := legacy_offsets.note_in(committed[partition].metadata):
             starts[topic], delivered[topic] = offset, max(offset, note.delivered)
             alerts += note.alerts
             if context.pipeline.transforms():
@@ -69,7 +69,7 @@ def begin(context: Context, partition: Partition, first: FirstOffsets) -> None:
     sinks = [sink.name for sink in context.pipeline.sinks.running]
     task = Task(context, partition, sinks, positions, PartitionClock())
     if any(first.offsets.values()) and not first.warm_up:
-        task.unheard_since_us = now_us()
+        task.missed_alerts_at_us = now_us()
     partition.warm_up, partition.tasks = first.warm_up, [task]
     adopt_saved_alerts(partition, partition.saved)
     partition.begin(task)

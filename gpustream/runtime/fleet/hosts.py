@@ -89,6 +89,8 @@ class Hosts:
             host.is_sampled = True
         for record in others:
             host = self.ensure(name := record.tags["host"], sent_us, is_from_agent)
+            if record.kind == "heartbeat" and record.tags["entity"] != "node":
+                continue  # Another pipeline sends these for as long as it remembers the host.
             host.sent_us = max(host.sent_us, sent_us)
             # Other kinds overtake samples, so they give the time only of a host with no samples.
             if not host.is_sampled:

@@ -22,7 +22,7 @@ def report_break(
     offset = task.positions[topic].offset
     if found.cause == "cut":
         gone = counted(found.offset - offset, "offset")
-        what = f"has lost its tail, of up to {gone}, and is read on from where it now ends"
+        what = f"has lost its tail, of up to {gone}, and is read on from the cut"
     else:
         what = (
             "has none of the messages that were read, as when its topic has been created again; "

@@ -9,19 +9,25 @@ from gpustream.runtime.fleet.saved_forms import Note
 from gpustream.runtime.fleet.task import Task
 
 
-def act_on(note: Note, task: Task, sink: str) -> None:
-    """Do what the note says. Doing that again for the task's other sinks changes nothing."""
+def act_on(note: Note, task: Task, sink: str, injected: set[str]) -> None:
+    """Do what the note says.
+
+    An event reaches all of the task's sinks at once, so `injected` gathers the names of the notes
+    that have been acted on for one of them.
+    """
     pipeline, saved = task.pipeline, note.entry
     record = saved.alert
     if note.action == "inject":
-        pipeline.commit([record])
+        if note.name not in injected:
+            injected.add(note.name)
+            pipeline.commit([record])
     elif note.action == "fire":
         entry = LoggedAlert(record, sink if saved.sink_of_rule else "", saved.is_withheld)
         _adopt_firing(entry, task, sink)
     elif not pipeline.is_own(record):
         task.conclude(record)
     else:  # A copy that has died had raised an alert about itself.
-        if record.values.get("reason") == "removed":  # The note was written ahead of its time.
+        if record.values.get("reason") == "removed":  # It was written in advance, with no time.
             record = msgspec.structs.replace(record, time_us=now_us())
         pipeline.send_to(sink, record)
     task.has_changed = True

@@ -53,12 +53,11 @@ class OwnedPartitions:
         tasks = [task for partition in partitions for task in partition.tasks]
         hosts = {host for task in tasks for host in task.hosts.by_name}
         # The next owner reads the unsent records again. Sent from here too, they would arrive after
-        # its newer ones.
-        self.context.pipeline.sinks.withdraw(hosts - self._hosts())
+        # its newer ones. A host that another partition has too keeps them, as that one's checkpoint
+        # would otherwise seem safe.
+        self.context.pipeline.sinks.withdraw(hosts - self.context.queued_hosts())
         if not self.can_save:
-            how = (
-                "the copy that raised it has stopped reading its host, and could not save its state"
-            )
+            how = "another copy has taken over its host, and this copy could not save the alert"
             for task in tasks:
                 for alert in filter(task.pipeline.is_own, task.pipeline.log.firing()):
                     task.pipeline.resolve(resolution(alert, now_us(), "removed", how))

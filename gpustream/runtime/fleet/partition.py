@@ -1,6 +1,5 @@
 """Holds the tasks of one partition: it feeds them, splits and merges them, and checkpoints them."""
 
-import logging
 import math
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -12,7 +11,7 @@ from gpustream.alerts.history import AlertHistory
 from gpustream.formats.heartbeat import LONGEST_INTERVAL_SECONDS
 from gpustream.node import now_us
 from gpustream.records import Record, is_firing
-from gpustream.runtime.fleet import notes, saved_forms, saved_sinks, task_state
+from gpustream.runtime.fleet import merging, notes, saved_forms, saved_sinks, task_state
 from gpustream.runtime.fleet.context import Context
 from gpustream.runtime.fleet.log_breaks import report_break
 from gpustream.runtime.fleet.saved_forms import (
@@ -31,14 +30,15 @@ from gpustream.runtime.fleet.sink_progress import SinkProgress
 from gpustream.runtime.fleet.task import Task
 from gpustream.runtime.fleet.warm_up import WarmUp
 
-logger = logging.getLogger(__name__)
-
 # A sink is split off once its queue has been full for this much longer than it has had room.
 _HELD_UP_SECONDS = 2.0
-# A checkpoint is cheap if there are no transforms or no new messages, and urgent after an alert.
+# A checkpoint is taken this soon after an alert, or when it would cost little.
 _EARLY_CHECKPOINT_SECONDS = 1.0
 _HEARTBEAT_MARGIN_SECONDS = 2.0
-_CURRENT_US = 2_000_000
+_CAUGHT_UP_WITHIN_US = 2_000_000
+# A sink that is behind by more notes than this still gets every alert that its own task raises,
+# and those that are firing when it has caught up.
+_MOST_NOTES = 10_000
 
 
 class Partition:
@@ -52,7 +52,8 @@ class Partition:
         self.progress: dict[str, SinkProgress] = {}
         self.history = AlertHistory()
         self.is_confirmed = True
-        """This is false from a rebalance until it is known that no other copy has been here."""
+        """This is false after a rebalance, until it is known that no other copy has owned the
+        partition meanwhile."""
         self.is_state_unread = False
         """This is true if it began without a state that exists. Nothing is saved meanwhile."""
         self.former_count = context.partition_count
@@ -61,9 +62,11 @@ class Partition:
         self.layout = 0
         """This changes whenever the list of tasks does."""
         self._context = context
+        self._left_at: dict[str, int] = {}
+        """These hosts have gone, but a sink may not have taken their records up to this commit."""
         self._checkpointed_at = self._reviewed_at = anyio.current_time()
         self._heartbeats_at = -math.inf
-        self._has_new_alerts = False
+        self._wants_early_checkpoint = False
 
     @property
     def lead(self) -> Task:
@@ -87,7 +90,7 @@ class Partition:
             task.pipeline.resolve_orphans()
             task.pipeline.announce(sink)
         for task in self.tasks[1:]:
-            self._merge_if_level(task)
+            self._merge_if_same_offset(task)
         self.layout += 1
         self.checkpoint()
 
@@ -107,38 +110,41 @@ class Partition:
             {name: msgspec.json.decode(each.records) for name, each in forms.items()}
         )
 
-    def load_notes(self, are_due: bool = False) -> None:
-        """Take the notes from the state. They `are_due` if their offsets mean nothing any more."""
+    def load_notes(self, sinks: Collection[str], ignore_offsets: bool = False) -> None:
+        """Take these sinks' notes from the state. With `ignore_offsets`, all are due at once."""
         own_origin = self._context.pipeline.alert_log.origin
         for key, data in self.saved.of_kind(NOTE).items():
-            note = saved_forms.decode(data, Note)
-            if note.entry.alert.values.get("origin") == own_origin:
-                self.saved.delete(key)  # It was for the case that this very process dies.
-            elif progress := self.progress.get(key.sink):
-                progress.notes[key.name] = _made_due(note) if are_due else note
+            if key.sink in sinks:
+                note = saved_forms.decode(data, Note)
+                if note.entry.alert.values.get("origin") == own_origin:
+                    self.saved.delete(key)  # It was for the case that this very process dies.
+                else:
+                    self.progress[key.sink].notes.add(note)
+        if ignore_offsets:
+            for sink in sinks:
+                self.progress[sink].notes.ignore_offsets()
         saved_sinks.tidy_removed_sinks(self.saved, self.progress)
 
     def reconfigure(self, sink_types: dict[str, str]) -> None:
         """Switch to a reloaded pipeline, by way of snapshots, just as after a hand-over."""
         if self.warm_up:
             self._finish_warm_up()
-        snapshots = {
+        live = {
             snapshot.sink: snapshot
             for task in self.tasks
             for snapshot in task_state.snapshots_of(task, self.former_count)
         }
-        starts = saved_sinks.choose_starts(self.saved, snapshots, sink_types)
-        for sink, start in starts.items():
-            if sink not in self.progress and not start.is_new_sink:
-                self.progress[sink] = progress = SinkProgress(sink)
-                progress.notes = self.progress[start.snapshot.sink].notes
+        starts = saved_sinks.starts_after_reload(self.saved, live, sink_types)
         self.resume(starts)
-        saved_sinks.tidy_removed_sinks(self.saved, self.progress)
+        self.load_notes(starts.keys() - live.keys())
 
     def has_room(self, sinks: Iterable[str]) -> bool:
         """Return whether the queue of each of these sinks can take more."""
-        queues = map(self._context.pipeline.sinks.queue_of, sinks)
-        return all(queue.has_room for queue in queues if queue)
+        return all(map(self._context.pipeline.sinks.has_room, sinks))
+
+    def queued_hosts(self) -> set[str]:
+        """Return the hosts of which this partition may have records in the sinks' queues."""
+        return set(self._left_at).union(*(task.hosts.by_name for task in self.tasks))
 
     def process(self, task: Task, topic: str, messages: list[Any]) -> None:
         """Give a task its next messages, and stop wherever something is to be done on the way."""
@@ -179,12 +185,12 @@ class Partition:
         for task in list(self.tasks):
             task.hosts.set_partition_count(context.partition_count)
             self._split_off_full_sinks(task, seconds)
-            self._review_unheard(task)
+            self._review_missed_alerts(task)
         self._review_lead()
         if now - self._heartbeats_at >= context.pipeline.config.heartbeat_interval:
             # A task that is behind would list what was firing in the past.
             if current := [
-                task for task in self.tasks if now_us() - task.caught_up_us < _CURRENT_US
+                task for task in self.tasks if now_us() - task.caught_up_us < _CAUGHT_UP_WITHIN_US
             ]:
                 self._heartbeats_at = now
             for task in current:
@@ -196,9 +202,9 @@ class Partition:
         """Take a checkpoint of each task that has changed. Each sink's is saved once it is safe."""
         if self.warm_up:
             return
-        self._checkpointed_at, self._has_new_alerts = anyio.current_time(), False
+        self._checkpointed_at, self._wants_early_checkpoint = anyio.current_time(), False
         for task in self.tasks:
-            if task.has_changed or any(self.progress[sink].spent for sink in task.sinks):
+            if task.has_changed or any(self.progress[sink].handled for sink in task.sinks):
                 task.has_changed = False
                 for snapshot in task_state.snapshots_of(task, self.former_count):
                     self.progress[snapshot.sink].add(self._context.store.last_commit, snapshot)
@@ -211,12 +217,13 @@ class Partition:
 
     def save_safe_checkpoints(self) -> None:
         """Put in the state the checkpoints before which their sinks have taken everything."""
+        oldest_commit = self._context.pipeline.sinks.oldest_commit
         for sink, progress in self.progress.items():
             if progress.is_waiting:
-                queue = self._context.pipeline.sinks.queue_of(sink)
-                progress.save_safe_checkpoints(
-                    self.saved, queue.oldest_commit() if queue else math.inf
-                )
+                progress.save_safe_checkpoints(self.saved, oldest_commit(sink))
+        if self._left_at:
+            oldest = min(map(oldest_commit, self.progress))
+            self._left_at = {host: at for host, at in self._left_at.items() if at >= oldest}
 
     def safe_offsets(self) -> Offsets | None:
         """Return the offsets before which every sink has taken everything, if they are known."""
@@ -228,14 +235,15 @@ class Partition:
     def act_for_operator(self, task: Task, note: Note) -> None:
         """Act on a `clear` in the task that has the alert, and have the others do so in turn."""
         self._write_note(task, note, self.progress)
+        injected: set[str] = set()
         for sink in task.sinks:
-            notes.act_on(note, task, sink)
+            notes.act_on(note, task, sink, injected)
 
     def is_lead(self, task: Task) -> bool:
         return bool(self.tasks) and task is self.tasks[0]
 
     def note_alert(self, task: Task, alert: Record) -> None:
-        entry, self._has_new_alerts = task.pipeline.log.entry(alert), True
+        entry, self._wants_early_checkpoint = task.pipeline.log.entry(alert), True
         if self.is_lead(task) or (entry and entry.sink_of_rule):
             self.history.add(alert)
             self._context.pipeline.alert_log.tell_followers(alert)
@@ -247,24 +255,30 @@ class Partition:
             self._write_note(task, note, [entry.sink_of_rule] if entry.sink_of_rule else sinks)
 
     def note_departure(self, task: Task, host: str) -> None:
-        self._has_new_alerts = True
+        self._wants_early_checkpoint = True
+        self._left_at[host] = self._context.store.last_commit
         for sink, data in task_state.encode_host(task, host).items():
             self.progress[sink].departures[host] = data
 
     def note_forgotten(self, task: Task, host: str) -> None:
+        self._left_at[host] = self._context.store.last_commit
         if self.is_lead(task):
             self.history.forget(host)
 
     def _write_note(self, task: Task, note: Note, sinks: Collection[str]) -> None:
         for sink in sinks:
-            self.progress[sink].write_note(self.saved, note, is_done=sink in task.sinks)
+            progress, is_done = self.progress[sink], sink in task.sinks
+            if is_done or len(progress.notes) < _MOST_NOTES:
+                progress.write_note(self.saved, note, is_done)
         self._context.hold_until_saved()
 
     def _stops(self, task: Task, topic: str) -> list[int]:
-        """Return the offsets of the task's notes, of the other tasks, and of a warm-up's stages."""
+        """Return the offsets of the next notes, of the other tasks, and of a warm-up's stages."""
         stops = [other.positions[topic].offset for other in self.tasks if other is not task]
+        offset = task.positions[topic].offset
         for sink in task.sinks:
-            stops += (note.offsets.get(topic, 0) for note in self.progress[sink].notes.values())
+            offsets = (note.offsets.get(topic, 0) for note in self.progress[sink].notes)
+            stops.append(next((at for at in offsets if at > offset), offset))
         return stops + self.warm_up.stops(topic) if self.warm_up else stops
 
     def _act_at_offset(self, task: Task) -> None:
@@ -273,16 +287,18 @@ class Partition:
             task.caught_up_us = task.polled_us()
         if self.warm_up and self.warm_up.is_over(task):
             self._finish_warm_up()
-        # The lead's notes are from an earlier owner, so one beyond the end is of another log.
+        # A note beyond the end of the log was written before the log was cut or replaced.
         are_all_due = task.is_at_end() and self.is_lead(task)
+        injected: set[str] = set()
         for sink in list(task.sinks):
             progress = self.progress[sink]
-            for name, note in list(progress.notes.items()):
-                if name in progress.notes and (are_all_due or task.has_reached(note.offsets)):
-                    progress.spend_note(name)
-                    notes.act_on(note, task, sink)
+            while (note := next(iter(progress.notes), None)) and (
+                are_all_due or task.has_reached(note.offsets)
+            ):
+                progress.mark_handled(note.name)
+                notes.act_on(note, task, sink, injected)
         if len(self.tasks) > 1:
-            self._merge_if_level(task)
+            self._merge_if_same_offset(task)
 
     def _finish_warm_up(self) -> None:
         warm_up, self.warm_up = self.warm_up, None
@@ -297,43 +313,31 @@ class Partition:
                 found = position.breaks.pop(0)
                 behind = self.tasks[1:] if self.is_lead(task) else None
                 report_break(self._context, f"{topic}/{self.number}", topic, found, task, behind)
-                task.unheard_since_us, task.has_changed = now_us(), True
+                task.missed_alerts_at_us, task.has_changed = now_us(), True
                 if found.cause == "deleted":
                     continue
                 # Every offset that has been noted so far is of a log that no longer exists.
                 task.hosts_ahead, task.encoded_hosts = {}, {}
-                for progress in map(self.progress.__getitem__, task.sinks):
-                    progress.notes = {
-                        name: _made_due(note) for name, note in progress.notes.items()
-                    }
+                for sink in task.sinks:
+                    self.progress[sink].notes.ignore_offsets()
                 if self.warm_up:
                     self._finish_warm_up()
 
-    def _merge_if_level(self, task: Task) -> None:
+    def _merge_if_same_offset(self, task: Task) -> None:
         """Merge the task with another that is at the same place, if there is one."""
         for other in self.tasks:
-            if other is not task and _can_merge(task, other):
-                first, second = sorted((task, other), key=self.tasks.index)
-                self._merge(first, second)
-                return
-
-    def _merge(self, kept: Task, merged: Task) -> None:
-        # Either may have closed windows of a silent host that the other still has open.
-        for task, other in ((merged, kept), (kept, merged)):
-            task.advance_hosts(
-                {
-                    name: theirs.advanced_us
-                    for name, host in task.hosts.by_name.items()
-                    if (theirs := other.hosts.by_name.get(name))
-                    and theirs.advanced_us > max(host.advanced_us, host.time_us)
-                }
-            )
-        self.tasks.remove(merged)
-        for sink in merged.sinks:
-            kept.pipeline.take_sink(sink, merged.pipeline, self.history.resolution_of)
-            self.progress[sink].held_up_seconds = 0.0
-        kept.encoded_hosts, kept.has_changed = {}, True
-        self.layout += 1
+            if other is task or not merging.can_merge(task, other):
+                continue
+            # In an idle partition, a sink that is still full would only be split off again.
+            if task.is_at_end() and not self.has_room([*task.sinks, *other.sinks]):
+                continue
+            kept, merged = sorted((task, other), key=self.tasks.index)
+            merging.merge(kept, merged, self.history.resolution_of)
+            self.tasks.remove(merged)
+            for sink in merged.sinks:
+                self.progress[sink].held_up_seconds = 0.0
+            self.layout += 1
+            return
 
     def _split_off_full_sinks(self, task: Task, seconds: float) -> None:
         """Give a task of its own to each sink that keeps the task's other sinks waiting."""
@@ -363,19 +367,19 @@ class Partition:
                 self.tasks.insert(0, task)
                 self.layout += 1
 
-    def _review_unheard(self, task: Task) -> None:
-        """Note when every host that may have had an alert missed has had time to list it."""
-        if not task.unheard_since_us or not task.is_at_end():
+    def _review_missed_alerts(self, task: Task) -> None:
+        """Stop reporting `unknown` once every host has had time to send a heartbeat."""
+        if not task.missed_alerts_at_us or not task.is_at_end():
             return
-        seconds = (now_us() - task.unheard_since_us) / 1e6
+        seconds = (now_us() - task.missed_alerts_at_us) / 1e6
         interval = self._context.longest_heartbeat_seconds
         hosts = task.hosts.by_name.values()
         have_all_spoken = all(
-            each.heartbeats for each in hosts if each.sent_us > task.unheard_since_us
+            each.heartbeats for each in hosts if each.sent_us > task.missed_alerts_at_us
         )
         wait = interval if interval and have_all_spoken else LONGEST_INTERVAL_SECONDS
         if seconds > wait + _HEARTBEAT_MARGIN_SECONDS:
-            task.unheard_since_us, task.has_changed = 0, True
+            task.missed_alerts_at_us, task.has_changed = 0, True
 
     def _take_in_arrivals(self) -> None:
         while self.saved.new_arrivals:
@@ -383,27 +387,19 @@ class Partition:
             if task := next((task for task in self.tasks if key.sink in task.sinks), None):
                 host = saved_forms.decode(data, SavedHost)
                 task_state.take_in_host(task, key.sink, key.name, host, self.history.resolution_of)
-                self.progress[key.sink].spent.append(key)
-                self._has_new_alerts = True
+                self.progress[key.sink].handled.append(key)
+                self._wants_early_checkpoint = True
 
     def _is_checkpoint_due(self, now: float) -> bool:
         since, context = now - self._checkpointed_at, self._context
         if since < _EARLY_CHECKPOINT_SECONDS:
             return False
         is_idle = all(now - task.processed_at > _EARLY_CHECKPOINT_SECONDS for task in self.tasks)
-        has_spent = any(progress.spent for progress in self.progress.values())
-        is_early = is_idle or self._has_new_alerts or has_spent or not context.pipeline.transforms()
+        has_handled = any(progress.handled for progress in self.progress.values())
+        is_early = (
+            is_idle
+            or self._wants_early_checkpoint
+            or has_handled
+            or not context.pipeline.transforms()
+        )
         return is_early or since >= context.timings.checkpoint_interval
-
-
-def _can_merge(first: Task, second: Task) -> bool:
-    """Return whether two tasks are at the same place, with nothing half done in either."""
-    return (
-        all(each.is_same_as(second.positions[topic]) for topic, each in first.positions.items())
-        and first.hosts_ahead == second.hosts_ahead
-        and first.hosts.moving == second.hosts.moving
-    )
-
-
-def _made_due(note: Note) -> Note:
-    return msgspec.structs.replace(note, offsets={})

@@ -15,8 +15,10 @@ from gpustream.records import Record, Value, is_firing, origin_of
 from gpustream.runtime.fleet.saved_forms import Host
 from gpustream.units import microseconds
 
-# A sender repeats at most its last write, so a short memory is enough to recognise a repeat.
 _MOST_ENDED, _MOST_HEARTBEAT_TIMES, _MOST_ORIGINS = 64, 4, 32
+# A relay that was killed sends some seconds of its stream again. A heartbeat that is further back
+# than this is from a host whose clock has been set.
+_REPEATED_WITHIN_US = 300_000_000
 _MISSED_HEARTBEATS = 3
 _LOST = "its agent no longer lists it, as after the node was reinstalled"
 
@@ -56,19 +58,20 @@ def interval_of(beat: Record) -> float:
     return min(max(seconds, 0.0), heartbeat.LONGEST_INTERVAL_SECONDS)
 
 
-def note_heartbeat(beat: Record, host: Host) -> bool:
-    """Remember a heartbeat, and return False if it is a repeat.
+def note_heartbeat(beat: Record, host: Host, sent_us: int) -> bool:
+    """Remember a heartbeat that was sent at `sent_us`, and return False if it is a repeat.
 
     A write that is repeated can put a heartbeat after an alert that it came before, and it would
     then seem to end that alert.
     """
     origin = origin_of(beat)
-    if beat.time_us in (times := host.heartbeats.pop(origin, [])):
+    times = host.heartbeats.pop(origin, [])
+    if beat.time_us in times or (times and 0 < times[-1] - beat.time_us < _REPEATED_WITHIN_US):
         host.heartbeats[origin] = times
         return False
     host.heartbeats[origin] = [*times, beat.time_us][-_MOST_HEARTBEAT_TIMES:]
     wait_us = _MISSED_HEARTBEATS * microseconds(interval_of(beat))
-    host.silent_after_us[origin] = host.sent_us + wait_us
+    host.silent_after_us[origin] = sent_us + wait_us
     if len(host.heartbeats) > _MOST_ORIGINS:
         del host.heartbeats[oldest := next(iter(host.heartbeats))]
         host.silent_after_us.pop(oldest, None)

@@ -97,7 +97,7 @@ class SavedPosition(_Versioned):
     """This is the state of the transforms that cannot save theirs by host."""
     partition_count: int
     """Partitions below this number may have state, even if the topic now has fewer."""
-    unheard_since_us: int
+    missed_alerts_at_us: int
 
 
 class Note(_Versioned):
@@ -132,4 +132,7 @@ encode = msgspec.json.Encoder().encode
 
 def decode(data: bytes, form: type[_Saved]) -> _Saved:
     """Return a message's value. Raise ValueError if it is damaged or of another version."""
-    return msgspec.json.decode(data, type=form)
+    try:
+        return msgspec.json.decode(data, type=form)
+    except msgspec.MsgspecError as error:
+        raise ValueError(str(error)) from None

@@ -1,4 +1,4 @@
-"""Mirrors one partition's entries in the state topic, and knows which have yet to be written.
+"""Holds a copy of one partition's entries in the state topic, and knows which are unwritten.
 
 Two things keep that topic right and quick to read:
 
@@ -73,7 +73,7 @@ class SavedPartition:
         return 0 < self.generation < self.highest_generation
 
     @property
-    def is_whole(self) -> bool:
+    def is_fully_written(self) -> bool:
         """This is true once this owner has written every position, and therefore every host."""
         return all(key in self._places for key in self.entries if key.kind == POSITION)
 

@@ -5,17 +5,20 @@ pipeline is kept for a day, so that one which was removed by mistake loses nothi
 """
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpustream.node import now_us
 from gpustream.runtime.fleet import saved_forms
 from gpustream.runtime.fleet.saved_forms import (
     ARRIVAL,
+    HISTORY,
     HOST,
     NOTE,
     POSITION,
     REMOVED,
     Key,
+    Note,
+    SavedHistory,
     SavedPosition,
     SavedRemoval,
 )
@@ -23,6 +26,7 @@ from gpustream.runtime.fleet.saved_partition import SavedPartition
 from gpustream.runtime.fleet.task_state import Snapshot
 
 _KEPT_US = 86_400_000_000
+_FORMS: dict[str, Any] = {NOTE: Note, HISTORY: SavedHistory, REMOVED: SavedRemoval}
 
 
 class Start(NamedTuple):
@@ -74,6 +78,32 @@ def choose_starts(
             starts[sink] = Start(furthest, is_new_sink=True)
     in_order = sorted(starts, key=lambda sink: how_far(starts[sink].snapshot), reverse=True)
     return {sink: starts[sink] for sink in in_order}
+
+
+def starts_after_reload(
+    saved: SavedPartition, live: Mapping[str, Snapshot], sink_types: Mapping[str, str]
+) -> dict[str, Start]:
+    """Return where each sink starts after a reload, given the `live` tasks' snapshots.
+
+    Only a sink that stays keeps its queue. One that is renamed or comes back therefore starts from
+    its last safe checkpoint.
+    """
+    checkpoints = snapshots_in(saved)
+    for snapshot in checkpoints.values():  # A topic may have been added since its sink left.
+        for topic, log in next(iter(live.values())).position.logs.items():
+            snapshot.position.logs.setdefault(topic, log)
+    staying = {sink: live[sink] for sink in live if sink in sink_types}
+    for key, data in saved.of_kind(ARRIVAL).items():
+        if key.sink in sink_types and key.sink not in live:
+            saved.new_arrivals[key] = data
+    return choose_starts(saved, {**live, **checkpoints, **staying}, sink_types)
+
+
+def check_readable(saved: SavedPartition) -> None:
+    """Raise ValueError if any entry that a partition needs at its start cannot be decoded."""
+    for key, data in saved.entries.items():
+        if form := _FORMS.get(key.kind):
+            saved_forms.decode(data, form)
 
 
 def tidy_removed_sinks(saved: SavedPartition, sinks: Collection[str]) -> None:

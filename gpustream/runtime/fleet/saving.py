@@ -84,16 +84,23 @@ class Saver:
         self._owned, self._membership = owned, membership
         self._state_topic, self._topics = connection.state_topic, connection.topics
         self._holds: list[Callable[[], None]] = []
+        self._held_at = 0.0
         self._wake = Signal()
         self._writing = anyio.Lock()
         self._safe: dict[TopicPartition, tuple[Partition, Committed]] = {}
         self._committed: dict[TopicPartition, Committed] = {}
         self._absorbed: list[tuple[SavedPartition, SavedPartition]] = []
-        """Each second mirror is deleted from the topic once the first has been written."""
+        """Each pair is a partition, and a vanished one whose hosts it has taken. The second is
+        deleted once the first has been written."""
 
     def hold_until_saved(self) -> None:
         """Keep the next alerts from the sinks until the present changes have been written."""
-        if self._state_topic.is_working and not self._holds:
+        # A hold ends by itself after a time, so a slow write needs more than one.
+        now = anyio.current_time()
+        if self._state_topic.is_working and (
+            not self._holds or now - self._held_at > _WRITE_SECONDS
+        ):
+            self._held_at = now
             self._holds.append(self._owned.context.store.hold_back())
             self._wake.notify()
 
@@ -138,11 +145,15 @@ class Saver:
     async def commit(self) -> None:
         """Commit the offsets whose state has been written. A failure only means more repeats."""
         started = self._owned.started
+        self._safe = {
+            place: safe
+            for place, safe in self._safe.items()
+            if started.get(place.partition) is safe[0]
+        }
         due = {
             place: offset
             for place, (partition, offset) in self._safe.items()
-            if started.get(place.partition) is partition and partition.is_confirmed
-            if self._committed.get(place) != offset
+            if partition.is_confirmed and self._committed.get(place) != offset
         }
         try:
             with anyio.move_on_after(kafka.REQUEST_SECONDS):
@@ -184,7 +195,7 @@ class Saver:
             saved = partition.saved
             info = CommitInfo(saved.generation, self.first_count)
             if owned.can_save:
-                if write.unconfirmed[saved.number] or saved.is_fenced or not saved.is_whole:
+                if write.unconfirmed[saved.number] or saved.is_fenced or not saved.is_fully_written:
                     continue
                 info = CommitInfo(
                     saved.generation, self.first_count, saved.state_partition, saved.first_offset

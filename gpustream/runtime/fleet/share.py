@@ -28,9 +28,17 @@ from gpustream.wording import counted
 logger = logging.getLogger(__name__)
 
 _REVIEW_SECONDS = 0.25
-# These are the longest waits for the sinks, and then for the brokers. Those of a stop leave time to
-# exit, and those of a rebalance end before the group would go on without this copy.
-_AT_REBALANCE, _AT_STOP = (5.0, 5.0), (2.5, 2.0)
+
+
+class _Patience(NamedTuple):
+    """A copy that gives up its partitions waits this long for its sinks, and then for Kafka."""
+
+    sink_seconds: float
+    broker_seconds: float
+
+
+# A stop must leave time to exit. In a rebalance, the group would soon go on without this copy.
+_AT_REBALANCE, _AT_STOP = _Patience(5.0, 5.0), _Patience(2.5, 2.0)
 
 
 class _Session(NamedTuple):
@@ -53,6 +61,7 @@ class Share:
         timings: Timings,
         stopping: anyio.Event,
         report_lost_state: Callable[[str], None],
+        queued_hosts: Callable[[], set[str]],
     ) -> None:
         self.source, self._stopping = source, stopping
         context = self._context = Context(
@@ -64,6 +73,7 @@ class Share:
             self._hold_until_saved,
             lambda hosts, alert_ids: self.owned.forget_in_views(hosts, alert_ids),
             report_lost_state,
+            queued_hosts,
         )
         self.owned: OwnedPartitions = OwnedPartitions(context)
         self.own_notes = OwnNotes(self.owned)
@@ -114,20 +124,24 @@ class Share:
         """Switch every partition to the pipeline that a reload has just put in place."""
         sink_types = self.owned.sink_types()
         for partition in self.owned.started.values():
+            self._context.pipeline.sinks.withdraw_from_orphans(partition.queued_hosts())
             partition.reconfigure(sink_types)
+        self._review_own_notes()
 
     def sink_names(self) -> Collection[str]:
         return self.owned.sink_types().keys()
 
     async def hand_over(self) -> None:
         self.own_notes.withdraw()
-        await self._save_everything(*_AT_REBALANCE)
+        await self._save_everything(_AT_REBALANCE)
 
     def take(self, numbers: set[int]) -> None:
         assert self._session
         self._is_reconnecting, self._assigned_at = False, anyio.current_time()
         self._session.saver.commit_all_again()
         self.owned.assign(numbers)
+        if not numbers:
+            self._session.connection.state_topic.forget_failures()
         self._review_own_notes()
         logger.info("%s: reading %s", self.source.options.name, counted(len(numbers), "partition"))
 
@@ -221,7 +235,7 @@ class Share:
                 self.own_notes.withdraw()
             session.membership.stop_rebalancing()
             with contextlib.suppress(Exception):  # The failure that ended the session says more.
-                await self._save_everything(*_AT_STOP)
+                await self._save_everything(_AT_STOP)
         finally:
             self.storage_problem()
             self._session = None
@@ -230,23 +244,25 @@ class Share:
             if is_for_good:
                 self.close()
 
-    async def _save_everything(self, sink_seconds: float, broker_seconds: float) -> None:
+    async def _save_everything(self, patience: _Patience) -> None:
         """Checkpoint each partition, wait for the sinks that work, write the state and commit."""
         assert self._session
         saver, sinks = self._session.saver, self._context.pipeline.sinks
         sinks.flush()
         for partition in self.owned.confirmed():
             partition.checkpoint()
-        with anyio.move_on_after(sink_seconds):
+        with anyio.move_on_after(patience.sink_seconds):
             while self._is_waiting_for_a_sink():
                 with anyio.move_on_after(_REVIEW_SECONDS):
                     await sinks.wait_for_progress()
-        with anyio.move_on_after(broker_seconds):
+        with anyio.move_on_after(patience.broker_seconds):
             await saver.write()
             await saver.commit()
 
     def _is_waiting_for_a_sink(self) -> bool:
-        working = [sink.name for sink in self._context.pipeline.sinks.running if not sink.problem()]
+        sinks = self._context.pipeline.sinks
+        working = [sink.name for sink in sinks.running if not sink.problem()]
+        working = [name for name in working if not sinks.is_reader_gone(name)]
         for partition in (partitions := self.owned.confirmed()):
             partition.save_safe_checkpoints()
         return any(each.progress[sink].is_waiting for each in partitions for sink in working)

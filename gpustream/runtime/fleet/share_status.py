@@ -24,7 +24,7 @@ def blind_spot(owned: OwnedPartitions, topics: Topics) -> str | None:
     if behind := [each for each in partitions if now_us() - each.lead.caught_up_us > _BEHIND_US]:
         is_held_up = any(not each.has_room(each.lead.sinks) for each in behind)
         return "it waits for a sink" if is_held_up else "it is catching up with earlier messages"
-    if any(partition.lead.unheard_since_us for partition in partitions):
+    if any(partition.lead.missed_alerts_at_us for partition in partitions):
         return "it has not read all earlier alerts, so it waits for a heartbeat from every host"
     return None
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpustream.runtime.fleet import saved_forms
+from gpustream.runtime.fleet.pending_notes import PendingNotes
 from gpustream.runtime.fleet.saved_forms import DEPARTURE, HOST, NOTE, POSITION, Key, Note, Offsets
 from gpustream.runtime.fleet.saved_partition import SavedPartition
 from gpustream.runtime.fleet.task_state import Snapshot
@@ -12,7 +13,7 @@ class _Checkpoint(NamedTuple):
     commit: int
     """The checkpoint is safe once the sink's queue has nothing of this commit or an earlier one."""
     snapshot: Snapshot
-    spent: list[Key]
+    handled: list[Key]
     departures: dict[str, bytes]
 
 
@@ -23,9 +24,9 @@ class SinkProgress:
         self.sink = sink
         self.offsets: Offsets | None = None
         """These are the offsets of the last checkpoint that was safe."""
-        self.notes: dict[str, Note] = {}
+        self.notes = PendingNotes()
         """The sink's task has yet to come to these."""
-        self.spent: list[Key] = []
+        self.handled: list[Key] = []
         """These notes and arrivals have been acted on, so the next checkpoint replaces them."""
         self.departures: dict[str, bytes] = {}
         """These hosts have left since the last checkpoint."""
@@ -41,31 +42,32 @@ class SinkProgress:
     def write_note(self, saved: SavedPartition, note: Note, is_done: bool) -> None:
         """Put a note in the state. If it `is_done`, the sink's task has acted on it already."""
         saved.put(Key(NOTE, self.sink, note.name), saved_forms.encode(note))
-        self.notes[note.name] = note
         if is_done:
-            self.spend_note(note.name)
+            self.mark_handled(note.name)
+        else:
+            self.notes.add(note)
 
-    def spend_note(self, name: str) -> None:
+    def mark_handled(self, name: str) -> None:
         """Note that the sink's task has acted on a note."""
-        self.notes.pop(name, None)
-        self.spent.append(Key(NOTE, self.sink, name))
+        self.notes.remove(name)
+        self.handled.append(Key(NOTE, self.sink, name))
 
     def add(self, commit: int, snapshot: Snapshot) -> None:
         """Add a checkpoint. A sink that is behind needs only its earliest and its latest."""
-        spent, departures, self.spent, self.departures = self.spent, self.departures, [], {}
+        handled, departures, self.handled, self.departures = self.handled, self.departures, [], {}
         if len(self._waiting) > 1:
             replaced = self._waiting.pop()
-            spent, departures = replaced.spent + spent, replaced.departures | departures
-        self._waiting.append(_Checkpoint(commit, snapshot, spent, departures))
+            handled, departures = replaced.handled + handled, replaced.departures | departures
+        self._waiting.append(_Checkpoint(commit, snapshot, handled, departures))
 
     def save_safe_checkpoints(self, saved: SavedPartition, oldest_queued_commit: float) -> None:
         """Put in the state each checkpoint before which the sink has taken everything."""
         while self._waiting and self._waiting[0].commit < oldest_queued_commit:
-            _, snapshot, spent, departures = self._waiting.pop(0)
+            _, snapshot, handled, departures = self._waiting.pop(0)
             for host, data in departures.items():
                 saved.put(Key(DEPARTURE, self.sink, host), data)
             self.save(saved, snapshot)
-            for key in spent:
+            for key in handled:
                 if key.kind != NOTE or key.name not in self.notes:
                     saved.delete(key)
 

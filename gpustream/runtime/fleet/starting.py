@@ -23,7 +23,7 @@ from gpustream.runtime.fleet.saved_partition import SavedPartition
 from gpustream.runtime.fleet.saving import Saver
 from gpustream.runtime.fleet.state_reading import catch_up
 from gpustream.runtime.fleet.task_state import Snapshot
-from gpustream.sources.kafka import commits, first_release
+from gpustream.sources.kafka import commits, legacy_offsets
 from gpustream.sources.kafka.commits import CommitInfo, Committed
 from gpustream.sources.kafka.connection import Connection
 from gpustream.sources.kafka.fetcher import Fetcher
@@ -33,11 +33,14 @@ from gpustream.sources.kafka.membership import Membership
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS, _FOLLOW_SECONDS = 0.5, 2.0
-# aiokafka's admin client raises AttributeError where it means to report an error of the group.
-_PASSING_FAILURES = (errors.KafkaError, GpustreamError, TimeoutError, AttributeError)
+_PASSING_FAILURES = (errors.KafkaError, GpustreamError, TimeoutError)
 _REFUSALS = (errors.GroupAuthorizationFailedError, errors.TopicAuthorizationFailedError)
 
 _Offsets = dict[TopicPartition, Committed]
+
+
+class _UnreadableState(GpustreamError):
+    """A partition's state is damaged, or a newer gpustream has written it."""
 
 
 class Starter:
@@ -57,7 +60,7 @@ class Starter:
         self._connection, self._topics = connection, connection.topics
         self._membership, self._saver, self._on_started = membership, saver, on_started
         self._loading: dict[int, SavedPartition] = {}
-        """These mirrors are being read, for partitions that have not started or began without."""
+        """These states are being read, for partitions that have not started or began without."""
         self._inherited: set[TopicPartition] = set()
         """The offsets of these partitions have come from the group that 0.1.0 was in."""
         self._assignment = -1
@@ -75,10 +78,10 @@ class Starter:
                         n: each for n, each in self._loading.items() if n in owned.assigned
                     }
                 try:
-                    if waiting := owned.waiting():
-                        await self._start(waiting)
+                    waiting = owned.waiting()
+                    unreadable = await self._start(waiting) if waiting else ""
                     await self._follow()
-                    self.failure = ""
+                    self.failure = unreadable
                 except _REFUSALS:
                     raise
                 except _PASSING_FAILURES as error:
@@ -91,49 +94,58 @@ class Starter:
     def _is_outdated(self) -> bool:
         return self._owned.assignments != self._assignment or not self._membership.is_assigned
 
-    async def _start(self, numbers: set[int]) -> None:
-        """Start those of these partitions that can be started now."""
+    async def _start(self, numbers: set[int]) -> str:
+        """Start those that can be started now, and return why any one's state is unreadable."""
         owned, state_topic = self._owned, self._connection.state_topic
         committed = await self._read_offsets(self._connection.group.name)
         infos = {number: self._info(number, committed) for number in numbers}
-        mirrors = {number: self._mirror(number, infos[number]) for number in numbers}
-        starts = {number: mirror.read_offset for number, mirror in mirrors.items()}
-        finished = await catch_up(self._connection, mirrors.values())
+        states = {number: self._state_of(number, infos[number]) for number in numbers}
+        starts = {number: state.read_offset for number, state in states.items()}
+        finished = await catch_up(self._connection, states.values())
         if self._connection.group.is_default:
-            committed = await self._with_offsets_of_first_release(committed)
+            committed = await self._with_legacy_offsets(committed)
         counts = (
             info.first_count for each in committed.values() if (info := commits.info_of(each))
         )
         self._saver.first_count = min(counts, default=self._saver.first_count or self._topics.count)
         has_waited = anyio.current_time() - self._assigned_at > self._context.timings.state_wait
-        for number, mirror in mirrors.items():
+        unreadable = ""
+        for number, state in states.items():
             await anyio.lowlevel.checkpoint()
             if self._is_outdated():
-                return
+                return ""
             info, is_read = infos[number], number in finished
             if kept := owned.started.get(number):
-                if mirror.is_fenced or (info and info.generation > kept.saved.generation):
+                if state.is_fenced or (info and info.generation > kept.saved.generation):
                     owned.drop([number])
                     self._loading.pop(number, None)
                 else:
                     kept.is_confirmed = True
-            elif is_read and starts[number] and not mirror.of_kind(POSITION):
-                mirror.start_over(number % state_topic.count)  # The commit pointed past the state.
+            elif is_read and starts[number] and not state.of_kind(POSITION):
+                state.start_over(number % state_topic.count)  # The commit pointed past the state.
             elif is_read or state_topic.refusal or has_waited:
-                await self._begin(mirror, info, committed, is_read)
+                try:
+                    await self._begin(state, info, committed, is_read)
+                except _UnreadableState as error:
+                    unreadable = str(error)
             owned.changed.notify()
         self._on_started()
+        return unreadable
 
     async def _begin(
-        self, mirror: SavedPartition, info: CommitInfo | None, committed: _Offsets, is_read: bool
+        self, state: SavedPartition, info: CommitInfo | None, committed: _Offsets, is_read: bool
     ) -> None:
-        """Start one partition, from its sinks' checkpoints if those are the latest word."""
-        context, number = self._context, mirror.number
+        """Start one partition, from its sinks' checkpoints.
+
+        It starts from the committed offsets if those were reset, or were committed without state.
+        """
+        context, number = self._context, state.number
         partitions = self._topics.partitions(number)
         own = {each: committed[each] for each in partitions if each in committed}
         is_unread = not is_read and bool(self._connection.state_topic.count)
-        saved = self._new_mirror(number) if is_unread else mirror
+        saved = self._new_state(number) if is_unread else state
         with _reading_state():
+            saved_sinks.check_readable(saved)
             snapshots = saved_sinks.snapshots_in(saved)
         if snapshots:  # Another group's offsets count only for a group that has none.
             own = {each: own[each] for each in own if each not in self._inherited}
@@ -155,7 +167,7 @@ class Starter:
                 first_task.begin(context, partition, first)
             else:
                 self._resume(partition, snapshots, own)
-            partition.load_notes(are_due=bool(first))
+            partition.load_notes(partition.progress, ignore_offsets=bool(first))
         self._owned.started[number] = partition
         if not is_unread:
             del self._loading[number]
@@ -183,11 +195,11 @@ class Starter:
         context, partitions = self._context, self._topics.partitions(number)
         # A partition that was added after the group began has only new messages.
         is_added = number >= self._saver.first_count or any(
-            first_release.note_in(each.metadata) for each in committed.values()
+            legacy_offsets.note_in(each.metadata) for each in committed.values()
         )
         is_from_latest = context.options.from_ == "latest" and not is_added
         has_notes = any(
-            first_release.note_in(committed[p].metadata) for p in partitions if p in committed
+            legacy_offsets.note_in(committed[p].metadata) for p in partitions if p in committed
         )
         if not (is_from_latest or has_notes):
             offsets = {
@@ -210,29 +222,31 @@ class Starter:
     async def _follow(self) -> None:
         """Read what has been added to the state of the started partitions."""
         partitions = self._owned.confirmed()
-        mirrors = [self._mirror(partition.number, None) for partition in partitions]
-        finished = await catch_up(self._connection, mirrors)
-        for partition, mirror in zip(partitions, mirrors, strict=True):
+        states = [self._state_of(partition.number, None) for partition in partitions]
+        finished = await catch_up(self._connection, states)
+        for partition, state in zip(partitions, states, strict=True):
             if self._is_outdated():
                 return
-            if mirror.is_fenced:
+            if state.is_fenced:
                 self._membership.rejoin()
             elif (
                 partition.is_state_unread and partition.number in finished and not partition.warm_up
             ):
-                self._take_in_late_state(partition, mirror)
+                self._take_in_late_state(partition, state)
             elif partition.former_count > self._topics.count and not partition.is_state_unread:
                 await self._take_in_lost_partitions(partition)
 
-    def _take_in_late_state(self, partition: Partition, mirror: SavedPartition) -> None:
+    def _take_in_late_state(self, partition: Partition, state: SavedPartition) -> None:
         """Give a partition that began without its state the alerts in it, once it has been read."""
-        mirror.claim(partition.saved.generation)
-        partition.saved, partition.is_state_unread = mirror, False
+        with _reading_state():
+            saved_sinks.check_readable(state)
+        state.claim(partition.saved.generation)
+        partition.saved, partition.is_state_unread = state, False
         del self._loading[partition.number]
         with _reading_state():
             partition.load_history()
-            first_task.adopt_saved_alerts(partition, mirror)
-            partition.load_notes(are_due=True)
+            first_task.adopt_saved_alerts(partition, state)
+            partition.load_notes(partition.progress, ignore_offsets=True)
         for task in partition.tasks:
             task.has_changed = True
         self._on_started()
@@ -241,25 +255,22 @@ class Starter:
         """Pass on the hosts of partitions that a topic, created again with fewer, no longer has."""
         count = self._topics.count
         numbers = range(partition.number + count, partition.former_count, count)
-        mirrors = list(map(self._new_mirror, numbers))
-        if (
-            len(await catch_up(self._connection, mirrors)) == len(mirrors)
-            and not self._is_outdated()
-        ):
-            self._saver.absorb(partition, mirrors)
+        states = list(map(self._new_state, numbers))
+        if len(await catch_up(self._connection, states)) == len(states) and not self._is_outdated():
+            self._saver.absorb(partition, states)
             partition.former_count = count
 
-    def _mirror(self, number: int, info: CommitInfo | None) -> SavedPartition:
-        """Return the mirror into which a partition's state is to be read."""
+    def _state_of(self, number: int, info: CommitInfo | None) -> SavedPartition:
+        """Return the object into which a partition's saved state is to be read."""
         if (partition := self._owned.started.get(number)) and not partition.is_state_unread:
             return partition.saved
         if number not in self._loading:
-            mirror = self._loading[number] = self._new_mirror(number)
+            state = self._loading[number] = self._new_state(number)
             if info and info.state_partition is not None:
-                mirror.state_partition, mirror.read_offset = info.state_partition, info.state_offset
+                state.state_partition, state.read_offset = info.state_partition, info.state_offset
         return self._loading[number]
 
-    def _new_mirror(self, number: int) -> SavedPartition:
+    def _new_state(self, number: int) -> SavedPartition:
         return SavedPartition(self._connection.group.name, self._topics.names[0], number)
 
     def _info(self, number: int, committed: _Offsets) -> CommitInfo | None:
@@ -274,7 +285,7 @@ class Starter:
         with anyio.fail_after(2 * kafka.REQUEST_SECONDS):
             return await commits.read(self._context.options, group, partitions)
 
-    async def _with_offsets_of_first_release(self, committed: _Offsets) -> _Offsets:
+    async def _with_legacy_offsets(self, committed: _Offsets) -> _Offsets:
         """Add the offsets that this pipeline left in 0.1.0's default group, where it has no others.
 
         Once an upgraded pipeline that names that group has committed there, they are its own.
@@ -282,7 +293,7 @@ class Starter:
         inherited: _Offsets = {}
         if len(committed) < self._topics.count * len(self._topics.names):
             with contextlib.suppress(errors.GroupAuthorizationFailedError):
-                inherited = await self._read_offsets(first_release.DEFAULT_GROUP)
+                inherited = await self._read_offsets(legacy_offsets.DEFAULT_GROUP)
         self._inherited = {
             each
             for each in inherited
@@ -297,7 +308,7 @@ def _reading_state() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise GpustreamError(
+        raise _UnreadableState(
             f"its saved state cannot be read ({error}); if a newer gpustream has written it, "
             "upgrade this copy, and otherwise delete the state topic"
         ) from None

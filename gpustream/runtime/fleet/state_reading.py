@@ -1,4 +1,4 @@
-"""Reads the state topic into the mirrors of some partitions."""
+"""Reads the state topic into the states of some partitions."""
 
 import contextlib
 from collections import defaultdict
@@ -13,19 +13,19 @@ from gpustream.sources.kafka.connection import Connection
 GENERATION_HEADER = "generation"
 
 
-async def catch_up(connection: Connection, mirrors: Collection[SavedPartition]) -> set[int]:
-    """Read each mirror's part of the topic. Return the numbers of those that reached its end."""
+async def catch_up(connection: Connection, states: Collection[SavedPartition]) -> set[int]:
+    """Read each state's part of the topic. Return the numbers of those that reached its end."""
     state_topic = connection.state_topic
     if not state_topic.count:
         return set()
     by_place: dict[int, dict[int, SavedPartition]] = defaultdict(dict)
-    for mirror in mirrors:
-        usual = mirror.number % state_topic.count
-        place = mirror.state_partition
-        # Until it is claimed, a mirror is read from wherever its last owner wrote.
-        if place is None or place >= state_topic.count or (mirror.generation and place != usual):
-            mirror.start_over(place := usual)
-        by_place[place][mirror.number] = mirror
+    for state in states:
+        usual = state.number % state_topic.count
+        place = state.state_partition
+        # Until it is claimed, a state is read from wherever its last owner wrote.
+        if place is None or place >= state_topic.count or (state.generation and place != usual):
+            state.start_over(place := usual)
+        by_place[place][state.number] = state
 
     def apply(place: int, messages: list[Any]) -> None:
         for message in messages:
@@ -36,19 +36,19 @@ async def catch_up(connection: Connection, mirrors: Collection[SavedPartition]) 
                     by_place[place][key.partition].apply(
                         key, message.value, generation, message.offset
                     )
-        for mirror in by_place[place].values():
-            mirror.read_offset = max(mirror.read_offset, messages[-1].offset + 1)
+        for state in by_place[place].values():
+            state.read_offset = max(state.read_offset, messages[-1].offset + 1)
 
     starts = {
         place: min(each.read_offset for each in of.values()) for place, of in by_place.items()
     }
-    least_ends = {mirror.number: mirror.least_end for mirror in mirrors}
+    least_ends = {state.number: state.least_end for state in states}
     finished = set()
     for place, end in (await state_topic.read(starts, apply)).items():
-        for mirror in by_place[place].values():
-            if end < least_ends[mirror.number]:  # The topic is new, or has lost its tail.
-                mirror.start_over(place)
+        for state in by_place[place].values():
+            if end < least_ends[state.number]:  # The topic is new, or has lost its tail.
+                state.start_over(place)
             else:
-                mirror.read_offset = end
-                finished.add(mirror.number)
+                state.read_offset = end
+                finished.add(state.number)
     return finished

@@ -74,7 +74,7 @@ class Task:
         self.hosts_ahead: dict[str, Offsets] = {}
         """The last owner saved these hosts, and then stopped before it saved the position. Their
         messages before these offsets have been dealt with."""
-        self.unheard_since_us = 0
+        self.missed_alerts_at_us = 0
         """Firings from before this time may have been missed, until heartbeats have listed them."""
         self.muted: tuple[Kind, ...] = ()
         self.asked_since_us = now_us()
@@ -86,6 +86,8 @@ class Task:
             context.options.max_message_size, context.pipeline.config.tags
         )
         self._swept_us = self._ended_us = 0
+        self._sent_us = 0
+        """The batch that is being processed was sent at this time."""
         self._has_transforms = bool(context.pipeline.transforms())
         self._needs_time = context.pipeline.needs_time()
         spans = [rule.absent or 0 for engine in self.pipeline.engines() for rule in engine.rules]
@@ -127,6 +129,7 @@ class Task:
             sent_us = [ms * 1000 for ms in sent_ms]
             self.clock.hear(sent_us, max(times.values(), default=0), now_us())
         latest_us = min(max(sent_ms) * 1000, now_us()) if max(sent_ms) > 0 else now_us()
+        self._sent_us = latest_us
         is_from_agent = bool(messages[0].headers)
         times = self.hosts.hear(times, others, latest_us, self.clock.time_us, is_from_agent)
         self._decoder.age(self.clock.time_us)
@@ -219,6 +222,12 @@ class Task:
         if relayed_alerts.is_repeat(alert, host, pipeline.log):
             return False
         alert_id = alert.values.get("alert_id")
+        if alert_id in host.ended and not is_firing(alert) and not pipeline.log.entry(alert):
+            # The pagers have been told the copy's own conclusion.
+            relayed_alerts.note_ended(host, alert_id)
+            pipeline.commit(before, None, self.muted)
+            pipeline.send_to_other_pipelines(alert)
+            return True
         if alert_id and not is_firing(alert) and not pipeline.log.entry(alert) and not self.muted:
             self._note_alert(alert)  # The log passes over it, and the firing may yet turn up.
         pipeline.log.relayed_ids = {alert_id} if alert_id else set()
@@ -228,7 +237,8 @@ class Task:
     def _on_heartbeat(self, beat: Record) -> None:
         """Correct the list of firing alerts by a heartbeat, and relay that."""
         pipeline, context, name = self.pipeline, self.context, beat.tags["host"]
-        if self.muted or not relayed_alerts.note_heartbeat(beat, host := self.hosts.by_name[name]):
+        host = self.hosts.by_name[name]
+        if self.muted or not relayed_alerts.note_heartbeat(beat, host, self._sent_us):
             return
         interval = relayed_alerts.interval_of(beat)
         context.longest_heartbeat_seconds = max(context.longest_heartbeat_seconds, interval)
@@ -290,7 +300,11 @@ class Task:
             if pipeline.is_own(alert):
                 how = "its host has been silent for a day"
                 pipeline.resolve(resolution(alert, now, "expired", how))
-            elif origin_of(alert) and now - host.sent_us > _KEPT_FOR_AGENT_US:
+            elif (
+                origin_of(alert)
+                and now - host.sent_us > _KEPT_FOR_AGENT_US
+                and relayed_alerts.is_origin_silent(alert, host, now)
+            ):
                 self.conclude(
                     resolution(alert, now, "expired", "its host has been silent for 30 days")
                 )

@@ -100,6 +100,11 @@ class TaskPipeline:
         if "alert" in route.kinds and self._may_end(sink, ending):
             self._deliver({sink: route.sink.choose([ending])}, [])
 
+    def send_to_other_pipelines(self, ending: Record) -> None:
+        """Pass on an agent's resolution, to the sinks that are never told a copy's conclusions."""
+        routes = (each for each in self.routes.values() if each.sink.feeds_other_pipelines)
+        self._deliver({route.name: route.select([ending]) for route in routes}, [])
+
     def announce(self, sink: str) -> None:
         """Send a sink the firing alerts that it has not had, as when it is new."""
         route = self.routes[sink]

@@ -52,7 +52,7 @@ def snapshots_of(task: Task, partition_count: int) -> list[Snapshot]:
                 clock=msgspec.structs.replace(task.clock),
                 plugins=shared | route.chain.state_of_plugins(),
                 partition_count=partition_count,
-                unheard_since_us=task.unheard_since_us,
+                missed_alerts_at_us=task.missed_alerts_at_us,
             ),
             dict(encoded[sink]),
         )
@@ -92,7 +92,7 @@ def restored(
     saved = saved_forms.decode(saved_forms.encode(snapshot.position), SavedPosition)
     positions = {topic: LogPosition(saved.logs[topic]) for topic in context.options.topic}
     task = Task(context, owner, [sink], positions, saved.clock)
-    task.unheard_since_us = saved.unheard_since_us
+    task.missed_alerts_at_us = saved.missed_alerts_at_us
     restorer = _Restorer(task, sink, None if is_new_sink else snapshot.sink)
     restorer.restore_transforms(saved.plugins)
     for name, data in snapshot.hosts.items():

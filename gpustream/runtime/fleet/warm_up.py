@@ -13,7 +13,7 @@ from gpustream.alerts.log import LoggedAlert
 from gpustream.records import KINDS, Record, is_firing
 from gpustream.runtime.fleet.saved_forms import Offsets
 from gpustream.runtime.fleet.task import Task
-from gpustream.sources.kafka.first_release import NotedAlert
+from gpustream.sources.kafka.legacy_offsets import NotedAlert
 
 MARGIN_US = 60_000_000
 """The task goes back this much further than the longest window, to cover any likely interval."""

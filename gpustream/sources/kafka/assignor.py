@@ -4,7 +4,7 @@ It differs from Kafka's own strategies in three ways:
 
 - A copy gets the same partition number of every topic, and keeps as many of its numbers as it can.
 - A partition with no leader has an owner, but aiokafka is not told of it, as `topics` explains.
-- Its name stands for the pipeline's sinks. Kafka admits a member to a group only if it has a
+- Its name has a hash of the sinks' names. Kafka admits a member to a group only if it has a
   strategy in common with the others. So a pipeline that was given another's group by accident is
   turned away, before it can take records from the sinks that it lacks.
 """

@@ -55,7 +55,10 @@ async def read(
 ) -> dict[TopicPartition, Committed]:
     """Return the group's offsets, for those of the partitions that have one."""
     async with kafka.admin_client(cluster) as admin:
-        found = await admin.list_consumer_group_offsets(group, partitions=list(partitions))
+        try:
+            found = await admin.list_consumer_group_offsets(group, partitions=list(partitions))
+        except AttributeError:  # aiokafka raises this where it means to report the group's error.
+            found = {}
     # aiokafka passes over an error that concerns the whole group, and returns nothing.
     if not found.keys() >= set(partitions):
         raise GpustreamError(f"the brokers do not give the offsets of the group {group!r}")

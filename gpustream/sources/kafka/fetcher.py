@@ -143,7 +143,7 @@ class Fetcher:
         if polled_ms and polled_ms != position.polled_ms:
             longest_ms = _GAP_AT_END_MS if position.is_at_end else _GAP_BEHIND_MS
             if position.polled_ms and polled_ms - position.polled_ms > longest_ms:
-                position.doubt()
+                position.verify_again()
             position.note_answer(polled_ms, self._consumer.highwater(partition))
 
     async def _find_log(self, partition: TopicPartition) -> None:

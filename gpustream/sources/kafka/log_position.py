@@ -5,7 +5,7 @@ loses its tail when a lone replica loses power or a leader is elected uncleanly.
 take the old offsets, and a reader that carried on would skip them.
 
 So the position remembers *landmarks*, which are the checksums of some messages that it has passed.
-Whenever the log may have changed, `doubt` makes it ask for the last landmark's message again. If
+Whenever the log may have changed, `verify_again` has the last landmark's message read. If
 that has gone, it searches for the latest one that is still there, and goes on after it. If none is,
 the whole log is new. This module does no I/O: the reader fetches from `wanted`, and reports back.
 """
@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-# The latest landmarks are all kept. Of the older ones, ever fewer are.
+# The latest four landmarks are kept, and older ones at doubling distances.
 _DENSE_LANDMARKS, _MOST_LANDMARKS = 4, 64
 
 
@@ -73,7 +73,7 @@ class LogPosition:
         self._already_read: Landmark | None = None
         """After a cut, this is the first landmark that has gone. Some messages before it remain."""
         self._first_message: tuple[int, int] | None = None
-        self.doubt()
+        self.verify_again()
 
     @property
     def wanted(self) -> int:
@@ -100,7 +100,7 @@ class LogPosition:
         offset = None if self._is_at_start else self.offset
         return SavedLogPosition(offset, self.since_ms, _thinned(self._landmarks))
 
-    def doubt(self) -> None:
+    def verify_again(self) -> None:
         """Check that the log is still the same before going on."""
         if (count := len(self._landmarks)) and not self._search:
             self._search = 0, count, count - 1
@@ -140,7 +140,7 @@ class LogPosition:
             self.breaks.append(Break("deleted", unread, self.offset))
             self.offset, self._is_at_start = first, False
         elif self._landmarks:
-            self.doubt()
+            self.verify_again()
         else:
             self._restart("cut", first_since)
 

@@ -54,6 +54,7 @@ class StateTopic:
         self._cluster, self._topics = cluster, topics
         self._wrong_setting: str | None = None
         self._failure, self._failing_since = "", math.inf
+        self._has_write_failed = False
         self._consumer: Any = None
         self._producer: Producer | None = None
 
@@ -71,8 +72,14 @@ class StateTopic:
 
     @property
     def is_working(self) -> bool:
-        """This is true unless the last attempt to write has failed."""
-        return not self.refusal and self._failing_since == math.inf
+        """This is true unless the last write has failed, in the partitions that have a leader."""
+        return not self.refusal and not self._has_write_failed
+
+    def forget_failures(self) -> None:
+        """Forget the failed reads and writes, since the copy has nothing to try them again with."""
+        self._failing_since, self._has_write_failed = math.inf, False
+        self._refusals.pop("read", None)
+        self._refusals.pop("write", None)
 
     async def prepare(self) -> None:
         """Create the topic if it is missing, and check that it is compacted."""
@@ -190,8 +197,8 @@ class StateTopic:
     def _drop_leaderless(self) -> None:
         """Take the partitions from the consumer if one has no leader, as `topics` explains."""
         assigned = self._consumer.assignment() if self._consumer else ()
-        is_whole = all(kafka.has_leader(self._topics.metadata, each) for each in assigned)
-        if not is_whole:
+        have_leaders = all(kafka.has_leader(self._topics.metadata, each) for each in assigned)
+        if not have_leaders:
             self._consumer.unsubscribe()
 
     async def _write(
@@ -207,7 +214,9 @@ class StateTopic:
                 if leaderless := await producer.without_leader(messages):
                     raise NoLeader(leaderless[0])
                 await producer.send(messages, on_stored)
+            self._has_write_failed = False
         except BaseException:
+            self._has_write_failed = True
             await self._close_producer()
             raise
 

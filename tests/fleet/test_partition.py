@@ -1,0 +1,236 @@
+"""A partition's tasks in a real agent, with messages fed by hand and sinks that take nothing."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from gpustream.config import loader
+from gpustream.formats import heartbeat, jsonl
+from gpustream.node import now_us
+from gpustream.records import Record
+from gpustream.runtime.agent import Agent
+from gpustream.runtime.fleet import first_task, saved_sinks
+from gpustream.runtime.fleet.partition import Partition
+from gpustream.runtime.fleet.saved_forms import HISTORY, Key
+from gpustream.runtime.fleet.saved_partition import SavedPartition
+from tests.support.fleet import agents_alert, beat, fresh
+
+HOT = {"type": "threshold", "rules": [{"name": "hot", "field": "temperature_celsius", "above": 85}]}
+
+
+def webhook(name):
+    return {"type": "webhook", "name": name, "url": f"http://127.0.0.1:9/{name}"}
+
+
+def kafka(topic):
+    return {"type": "kafka", "name": topic, "brokers": "127.0.0.1:9", "topic": topic}
+
+
+class Copy:
+    """An agent that is never run, so that a test decides what each sink has taken."""
+
+    def __init__(self, folder, sinks, transforms=(), topics=("t",)):
+        self._folder, self.log = folder, []
+        sources = [kafka(topic) | {"group": topic} for topic in topics]
+        self._pipeline = {"sources": sources, "transforms": list(transforms)}
+        self.agent = Agent(self._config(sinks))
+        self.fleet, self.sinks = self.agent._fleet, self.agent.pipeline.sinks
+        self.shares = [self.fleet.share_of(each) for each in self.agent.pipeline.config.sources]
+        self.partitions = [self._begin(share) for share in self.shares]
+        self.partition = self.partitions[0]
+
+    def _config(self, sinks):
+        text = json.dumps(self._pipeline | {"sinks": sinks})
+        return loader.parse(text.encode(), self._folder / "pipeline.yaml")
+
+    def _begin(self, share):
+        context, saved = share.owned.context, SavedPartition("g", "t", 0)
+        context.partition_count = 1
+        saved.claim(0)
+        partition = share.owned.started[0] = Partition(context, saved)
+        first_task.begin(context, partition, first_task.FirstOffsets({}, None))
+        return partition
+
+    def reload(self, sinks):
+        self.agent.pipeline.reconfigure(self._config(sinks))
+        self.fleet.reconfigure()
+
+    def feed(self, *records, partition=None):
+        for record in records:
+            value, ms = jsonl.encode(record), record.time_us // 1000
+            self.log.append(
+                SimpleNamespace(offset=len(self.log), value=value, timestamp=ms, headers=[])
+            )
+        partition = partition or self.partition
+        self._read(partition, partition.lead, self.log[-len(records) :])
+
+    def catch_up(self):
+        for task in list(self.partition.tasks):
+            self._read(self.partition, task, self.log[task.offsets()["t"] :])
+
+    def _read(self, partition, task, messages):
+        [(topic, position)] = task.positions.items()
+        position._search = None  # No broker is there to confirm the log.
+        partition.process(task, topic, messages)
+
+    def save(self, partition=None):
+        (partition := partition or self.partition).checkpoint()
+        partition.save_safe_checkpoints()
+        return partition.safe_offsets()
+
+    def take(self, sink):
+        """Empty a sink's queue, and return each record's kind, or an alert's state or reason."""
+        queue, taken = self.sinks.queue_of(sink), []
+        for lane in queue.lanes:
+            while records := queue.take((lane,), 10**6):
+                taken += records
+                queue.settle(len(records))
+        return [
+            each.values.get("reason", each.values.get("state", each.kind))
+            for each in taken
+            if each.kind != "sample"
+        ]
+
+    def stall(self, sink):
+        """Fill a sink's queue, and have it split off."""
+        while self.sinks.has_room(sink):
+            self.feed(*(fresh("filler", gpu, temperature_celsius=50.0) for gpu in range(100)))
+        [running] = (each for each in self.sinks.running if each.name == sink)
+        running.problem = lambda: "down"
+        self.partition.review()
+        assert len(self.partition.tasks) == 2
+
+
+@pytest.fixture
+def store(tmp_path):
+    path = str(tmp_path / "out.jsonl")
+    return {"type": "file", "name": "store", "path": path, "buffer": {"max_size": "16KiB"}}
+
+
+def clear(alert):
+    tags = alert.tags | {"event": "clear", "severity": "info"}
+    return Record("event", now_us(), tags, {"alert_id": alert.values["alert_id"], "message": "ok"})
+
+
+async def test_a_renamed_sink_gets_what_was_queued_under_its_old_name(tmp_path):
+    copy = Copy(tmp_path, [webhook("old")])
+    copy.feed(agents_alert("n1", "a"))
+    copy.reload([webhook("new")])
+    assert copy.save() == {"t": 0}
+    copy.catch_up()
+    assert copy.take("new") == ["firing"]
+    assert not copy.agent._store.queues.orphans()
+
+
+async def test_a_sink_that_a_reload_brings_back_gets_what_it_missed(tmp_path, store):
+    copy = Copy(tmp_path, [store, webhook("pager")])
+    copy.feed(agents_alert("n1", "a"))
+    assert copy.take("pager") == ["firing"]
+    copy.save()
+    copy.reload([store])
+    copy.feed(agents_alert("n1", "a", "resolved"))
+    copy.reload([store, webhook("pager")])
+    copy.catch_up()
+    assert len(copy.take("pager")) == 1 and len(copy.partition.tasks) == 1
+
+
+async def test_losing_a_partition_keeps_what_another_source_queued_for_the_same_host(tmp_path):
+    copy = Copy(tmp_path, [webhook("pager")], topics=("t", "u"))
+    copy.feed(fresh("n1", up=1), agents_alert("n2", "b"))
+    copy.feed(agents_alert("n1", "a"), partition=copy.partitions[1])
+    copy.shares[0].owned.assign(set())
+    assert copy.save(copy.partitions[1]) == {"u": 0}
+    assert copy.take("pager") == ["firing"]
+
+
+async def test_what_a_reader_that_has_gone_did_not_get_is_never_committed(tmp_path):
+    copy = Copy(tmp_path, [{"type": "stdout"}])
+    copy.feed(agents_alert("n1", "a"))
+    copy.sinks.deliveries = []
+    assert copy.save() == {"t": 0}
+
+
+async def test_an_idle_partition_does_not_merge_a_sink_that_is_still_full(tmp_path, store):
+    copy = Copy(tmp_path, [store, webhook("pager")], [HOT])
+    copy.stall("store")
+    partition, end = copy.partition, len(copy.log)
+    partition.lead.positions["t"].note_answer(now_us() // 1000, end)
+    partition.note_answers(partition.lead)
+    assert len(partition.tasks) == 2
+    copy.take("store")
+    partition.note_answers(partition.lead)
+    assert len(partition.tasks) == 1
+
+
+async def test_a_sink_that_was_behind_gets_each_alert_once_and_uses_up_its_notes(tmp_path, store):
+    copy = Copy(tmp_path, [store, webhook("pager")], [HOT])
+    copy.stall("store")
+    for number in range(50):
+        copy.feed(fresh(f"n{number}", temperature_celsius=95.0))
+    assert len(copy.partition.progress["store"].notes) == 50
+    copy.catch_up()
+    assert copy.take("store") == copy.take("pager") == ["firing"] * 50
+    assert not copy.partition.progress["store"].notes
+
+
+async def test_each_sink_gets_one_clear_event(tmp_path, store):
+    rules = {"type": "threshold", "rules": [{"name": "xid", "event": "xid"}]}
+    copy = Copy(tmp_path, [store, webhook("a"), webhook("b")], [rules])
+    tags = fresh("n1").tags | {"event": "xid", "severity": "warning", "code": "48"}
+    copy.feed(Record("event", now_us(), tags, {"message": "Xid 48"}))
+    copy.take("store")
+    [alert] = copy.fleet.alerts()
+    assert copy.fleet.clear(alert, clear(alert)) is None
+    assert copy.take("store") == ["cleared", "event"]
+
+
+async def test_a_resolution_after_the_copys_conclusion_goes_only_to_kafka(tmp_path):
+    copy = Copy(tmp_path, [webhook("pager"), kafka("out")])
+    copy.feed(alert := agents_alert("n1", "a"))
+    assert copy.fleet.clear(alert, clear(alert)) is None
+    copy.feed(*[agents_alert("n1", "a", "resolved")] * 2)
+    assert copy.take("pager") == ["firing", "cleared"]
+    assert len(copy.take("out")) == 2
+
+
+async def test_a_relay_that_repeats_many_heartbeats_ends_no_alert(tmp_path):
+    copy = Copy(tmp_path, [webhook("pager")])
+    before, alert = [beat("n1") for _ in range(10)], agents_alert("n1", "a")
+    stream = [*before, alert, *(beat("n1", alert) for _ in range(10))]
+    copy.feed(*stream, *stream)
+    assert copy.take("pager") == ["firing"]
+
+
+async def test_another_fleets_heartbeats_do_not_keep_a_dead_host_alive(tmp_path):
+    rules = {"type": "threshold", "rules": [{"name": "silent", "absent": "1m"}]}
+    copy = Copy(tmp_path, [webhook("pager")], [rules])
+    start_us = now_us() - 48 * 3600 * 10**6
+
+    def sample(host, time_us):
+        return Record("sample", time_us, fresh(host).tags, {"up": 1})
+
+    copy.feed(sample("dead", start_us))
+    tags = {"host": "dead", "entity": "component", "id": "fleet:other", "origin": "fleet:other"}
+    for hour in range(30):
+        for second in range(3, 90, 3):
+            time_us = start_us + (hour * 3600 + second) * 10**6
+            copy.feed(sample("live", time_us), heartbeat.build(time_us, tags, {}, [], []))
+    assert copy.take("pager") == ["firing", "expired"]
+
+
+@pytest.mark.parametrize(
+    "rule", [{"keep": {"tags": {"entity": "gpu"}}}, {"drop": {"tags": {"entity": "node"}}}]
+)
+async def test_a_filter_on_the_entity_lets_heartbeats_pass(tmp_path, rule):
+    copy = Copy(tmp_path, [kafka("out")], [{"type": "filter", **rule}])
+    copy.feed(beat("n1"))
+    assert copy.sinks.queue_of("out").heartbeats
+
+
+@pytest.mark.parametrize("value", [b'{"v":2,"records":[]}', b"{", b"[]"])
+def test_a_state_that_cannot_be_decoded_is_refused_before_it_is_used(value):
+    saved = SavedPartition("g", "t", 0)
+    saved.entries[Key(HISTORY, "", "n1")] = value
+    with pytest.raises(ValueError, match=r"Invalid|Expected|truncated"):
+        saved_sinks.check_readable(saved)

@@ -180,6 +180,8 @@ async def partition_counts(client: Any, topics: Sequence[str], advice: str = "")
 def _explain(warning: str) -> str:
     """Return aiokafka's reason for a failed connection, with a hint where one applies."""
     warning = warning.strip().removesuffix(":")
+    if refused := re.match(r'Unable connect to "(.+)": .*Connect call failed', warning):
+        return f"no broker answers at {refused[1]}"
     # Where aiokafka has logged no cause, the broker has taken the connection and then hung up.
     if "closed" in warning or "reset" in warning or "Unable to bootstrap" in warning:
         return f"{warning} (does the broker expect `tls` or `sasl`?)"

@@ -83,9 +83,12 @@ class RunningSource:
 
     async def reopen(self, context: SourceContext) -> None:
         """Keep trying to open the source, with growing pauses, until it is open."""
+        # Every page of a fleet waits for its source, so that is tried as often as a sink is.
+        is_fleet, timings = self.source.traits.is_partitioned, self._timings
+        longest = timings.sink_backoff.longest if is_fleet else math.inf
         while not self.is_open:
             self._failures += 1
-            await anyio.sleep(self._timings.source_backoff.pause(self._failures))
+            await anyio.sleep(min(timings.source_backoff.pause(self._failures), longest))
             await self.open(context)
 
     async def read(

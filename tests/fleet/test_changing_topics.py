@@ -48,14 +48,17 @@ def test_a_topic_that_is_created_again_is_read_from_its_start(fleet, kafka, coun
 
 
 def test_a_topic_that_has_gone_raises_source_down_until_it_is_back(fleet, kafka):
+    fleet.send([agents_alert("n1", "a")])
     fleet.wait_until_reading(copy := fleet.start())
+    copy.wait_for(lambda: copy.records("alert"))
     kafka.delete_topic(fleet.topic)
-    [down] = copy.wait_for(lambda: copy.records("alert"))
+    [down] = copy.wait_for(lambda: copy.records("alert")[1:])
+    assert "a" in firing_in(copy)
     assert down["tags"]["rule"] == "source_down" and "no longer exists" in down["values"]["message"]
     kafka.create_topic(fleet.topic, fleet.partitions)
     fleet.reconnect()
     fleet.send(samples(0, 3))
-    copy.wait_for(lambda: len(copy.records("sample")) == 3 and len(copy.records("alert")) == 2)
+    copy.wait_for(lambda: len(copy.records("sample")) == 3 and len(copy.records("alert")) == 3)
 
 
 def test_the_alerts_of_partitions_that_no_longer_exist_are_kept(fleet, kafka):

@@ -234,3 +234,34 @@ def test_a_state_that_cannot_be_decoded_is_refused_before_it_is_used(value):
     saved.entries[Key(HISTORY, "", "n1")] = value
     with pytest.raises(ValueError, match=r"Invalid|Expected|truncated"):
         saved_sinks.check_readable(saved)
+
+
+async def test_a_copy_is_healthy_while_samples_come(tmp_path):
+    copy = Copy(tmp_path, [{"type": "prometheus", "listen": "127.0.0.1:9"}])
+    assert copy.sinks._sampling.stall()
+    copy.feed(fresh("n1", up=1))
+    assert not copy.sinks._sampling.stall()
+
+
+async def test_another_pipeline_cannot_resolve_this_ones_alert(tmp_path):
+    copy = Copy(tmp_path, [webhook("pager")], [HOT])
+    copy.feed(fresh("n1", temperature_celsius=95.0))
+    [alert] = copy.fleet.alerts()
+    copy.feed(alert.with_values(alert.values | {"state": "resolved", "origin": "fleet:other"}))
+    assert copy.take("pager") == ["firing"] and copy.fleet.alerts()
+
+
+async def test_a_fresh_group_ends_the_alerts_that_it_once_published(tmp_path):
+    copy = Copy(tmp_path, [kafka("t")], [HOT])
+    copy.feed(fresh("n1", temperature_celsius=50.0), agents_alert("n1", "a", origin="fleet:t"))
+    copy.partition.lead.send_heartbeats()
+    [sent] = copy.sinks.queue_of("t").next_heartbeats(9)
+    assert sent.tags["host"] == "n1" and not heartbeat.contents_of(sent).alert_ids
+
+
+async def test_the_history_shows_an_alert_as_firing_again_after_a_wrong_conclusion(tmp_path):
+    copy = Copy(tmp_path, [webhook("pager")])
+    copy.feed(alert := agents_alert("n1", "a"))
+    copy.fleet.clear(alert, clear(alert))
+    copy.feed(beat("n1", alert))
+    assert [each.values["state"] for each in copy.fleet.history()] == ["firing"]

@@ -160,7 +160,7 @@ def test_over_tls_with_a_password(fleet, kafka):
 def test_it_waits_for_a_topic_unless_it_is_required(fleet, kafka):
     patient = fleet.start({"topic": (topic := unique_name())})
     hasty = fleet.start({"brokers": f"127.0.0.1:{free_port()}", "required": True})
-    assert hasty.finish() == 1 and "Unable connect" in hasty.log
+    assert hasty.finish() == 1 and "no broker answers at" in hasty.log
     patient.wait_for_log("does not exist")
     kafka.create_topic(topic)
     states = patient.wait_for(lambda: len(found := patient.records("alert")) == 2 and found)

@@ -80,13 +80,19 @@ def _cell(text: str, width: int) -> str:
     return cell.plain if width else ""
 
 
+def _has_several_hosts(scene: Scene) -> bool:
+    """Return whether the GPUs and their alerts are on several hosts. A dead one has only alerts."""
+    alerts = (alert for alert in scene.overview.alerts if alert.tags["entity"] != "component")
+    return len({record.tags["host"] for record in (*scene.gpus, *alerts)}) > 1
+
+
 def _device_names(scene: Scene) -> dict[tuple[str, str], str]:
     """Return the short name of each GPU, MIG instance and partition, keyed by host and id.
 
     The name is the index. If there are several hosts or vendors, the host or the vendor's initial
     comes before it.
     """
-    has_several_hosts = len({gpu.tags.get("host") for gpu in scene.gpus}) > 1
+    has_several_hosts = _has_several_hosts(scene)
     has_several_vendors = len({gpu.tags.get("vendor") for gpu in scene.gpus}) > 1
     names = {}
     for device in (*scene.gpus, *scene.samples_of("mig"), *scene.samples_of("partition")):
@@ -221,10 +227,12 @@ def _tiles(scene: Scene, names: dict[tuple[str, str], str], width: int) -> list[
 
 def _problems(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
     """Return the section that lists the alerts, the failing sinks and the agent's blind spots."""
-    lines = []
+    lines, has_several_hosts = [], _has_several_hosts(scene)
     for alert in sorted(scene.overview.alerts, key=lambda alert: -alert.rank):
         tags, values = alert.tags, alert.values
-        name = names.get((tags["host"], tags["id"]), tags.get("index"))
+        name = names.get((tags["host"], tags["id"]))
+        if not name and (name := tags.get("index")) and has_several_hosts:
+            name = f"{tags['host']}:{name}"
         where, severity = f"GPU {name}" if name else tags["id"], tags.get("severity", "")
         rule = " ".join(filter(None, (tags.get("rule"), tags.get("code"))))
         action = f" [{values['action']}]" if values.get("action", "none") != "none" else ""

@@ -13,7 +13,7 @@ import anyio
 from gpustream.alerts.engine import RuleEngine
 from gpustream.alerts.record import resolution
 from gpustream.node import now_us
-from gpustream.records import Record
+from gpustream.records import Record, is_firing
 from gpustream.runtime.pipeline import Pipeline
 from gpustream.sources.base import Source
 from gpustream.storage.store import Store
@@ -80,9 +80,17 @@ class FleetCopy:
 
     def history(self) -> list[Record]:
         """Return the recent firings and resolutions on the copy's hosts, in no particular order."""
-        return [
-            record for partition in self._partitions() for record in partition.history.records()
+        firing = {alert.values["alert_id"]: alert for alert in self.alerts()}
+        # An alert that was taken over has no firing on record. One that was wrongly concluded to be
+        # over has a resolution.
+        past = [
+            record
+            for partition in self._partitions()
+            for record in partition.history.records()
+            if is_firing(record) or record.values["alert_id"] not in firing
         ]
+        on_record = {record.values["alert_id"] for record in past}
+        return past + [firing[alert_id] for alert_id in firing.keys() - on_record]
 
     def rule_engines(self) -> list[RuleEngine]:
         """Return the rule engines of the leads."""

@@ -158,6 +158,16 @@ class Starter:
             first = await self._find_offsets(number, committed)
             if not first or self._is_outdated():
                 return
+            if not self._inherited.isdisjoint(partitions):
+                if first.warm_up:
+                    first.warm_up.is_from_other_group = True
+                logger.info(
+                    "%s: partition %d starts where gpustream 0.1.0 left the group %r; "
+                    "a pipeline that names its own `group` starts afresh",
+                    context.options.name,
+                    number,
+                    legacy_offsets.DEFAULT_GROUP,
+                )
         saved.claim(info.generation + 1 if info else 0)
         partition = Partition(context, saved)
         partition.is_state_unread = is_unread

@@ -136,6 +136,8 @@ class Task:
         self.has_changed, self.processed_at = True, anyio.current_time()
         if self._has_transforms:
             self.changed_hosts.update(times)
+        if self._owner.is_lead(self):
+            self.context.pipeline.sinks.note_input(records)
         self._follow_clock()
         if not_samples:
             records = self._relay_alerts(records)
@@ -214,12 +216,20 @@ class Task:
                     waiting.append(record)
                 elif self._relay(record, waiting):
                     waiting = []
+            elif record.kind == "alert" and origin_of(record) == self.context.origin:
+                # If the state has been deleted since, only a heartbeat can end this for consumers.
+                host = self.hosts.by_name.get(record.tags["host"])
+                if host and host.is_sampled:
+                    host.has_raised = True
         return waiting
 
     def _relay(self, alert: Record, before: list[Record]) -> bool:
         """Commit another agent's alert after these records, or return False if it is a repeat."""
         pipeline, host = self.pipeline, self.hosts.by_name[alert.tags["host"]]
         if relayed_alerts.is_repeat(alert, host, pipeline.log):
+            return False
+        # Another pipeline with the same rule gives its alert the same id, but cannot end ours.
+        if (entry := pipeline.log.entry(alert)) and pipeline.is_own(entry.alert):
             return False
         alert_id = alert.values.get("alert_id")
         if alert_id in host.ended and not is_firing(alert) and not pipeline.log.entry(alert):

@@ -25,6 +25,9 @@ class WarmUp:
 
     def __init__(self, committed: Offsets, delivered: Offsets, alerts: list[NotedAlert]) -> None:
         self._committed, self._delivered, self._alerts = committed, delivered, alerts
+        self.is_from_other_group = False
+        """If this is true, the note may be another pipeline's. An alert that no rule here could
+        have raised is then left alone."""
 
     def stops(self, topic: str) -> list[int]:
         """Return the offsets at which a stage ends."""
@@ -46,7 +49,9 @@ class WarmUp:
         for alert, is_own, sink in self._alerts:
             if is_own:
                 alert = alert.with_values(alert.values | {"origin": task.context.origin})
-                pipeline.adopt(LoggedAlert(alert, sink), replaces=True)
+                is_adopted = pipeline.adopt(LoggedAlert(alert, sink), replaces=True)
+                if self.is_from_other_group and not is_adopted:
+                    continue
             if is_firing(alert) and (not sink or sink in task.sinks):
                 host = task.hosts.ensure(alert.tags["host"], alert.time_us)
                 host.has_raised |= is_own

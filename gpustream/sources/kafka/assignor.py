@@ -88,8 +88,11 @@ class Assignor:
         assignments = {}
         for topics, claims in by_topics.items():
             count = min(len(cluster.partitions_for_topic(topic) or ()) for topic in topics)
-            for member, numbers in divide(count, claims).items():
-                partitions = [(topic, self._with_leader(topic, numbers)) for topic in topics]
+            # While a topic is missing, the members keep their numbers, and so their alerts.
+            claimed = max((number + 1 for each in claims.values() for number in each), default=0)
+            for member, numbers in divide(count or claimed, claims).items():
+                readable = numbers if count else []
+                partitions = [(topic, self._with_leader(topic, readable)) for topic in topics]
                 told = msgspec.json.encode(Assignment(numbers, count))
                 assignments[member] = ConsumerProtocolMemberAssignment(0, partitions, told)
         return assignments

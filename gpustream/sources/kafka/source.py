@@ -105,7 +105,7 @@ class KafkaSource(Source):
         if isinstance(error, errors.InconsistentGroupProtocolError):
             return (
                 f"the group {group!r} is in use by consumers that have other sinks, or by an older "
-                "gpustream; this copy takes over once they have stopped. If it is meant to run "
-                "beside them, give it its own `group`"
+                "gpustream, so this copy waits for them to stop (if it is meant to run beside "
+                "them, give it its own `group`)"
             )
         return str(error)

@@ -169,3 +169,10 @@ def test_scrolling_reaches_every_gpu():
     pages = (draw(shown, Screen(80, 24, skipped)).lines for skipped in range(0, 200, 10))
     tiles = (tile for lines in pages for line in lines[2:] for tile in line.plain.split("|"))
     assert {word for tile in tiles for word in tile.split()[:1]} >= set(map(str, range(300)))
+
+
+def test_an_alert_of_a_host_that_sends_no_samples_names_that_host():
+    dead = alert(0, message="Xid 48")
+    dead = Record("alert", dead.time_us, dead.tags | {"host": "dead"}, dead.values)
+    lines = draw(scene([sample(0, **BUSY)], alerts=[dead]), Screen(80, 24, 0)).lines
+    assert any(line.plain.startswith("CRITICAL GPU dead:0") for line in lines)

@@ -1,6 +1,7 @@
 import ctypes
 import os
 import sys
+import zlib
 from contextlib import ExitStack
 
 import pynvml
@@ -42,9 +43,13 @@ def pytest_runtest_makereport(item, call):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """What shares something slow to set up goes to one worker."""
+    """What shares something slow to set up goes to one worker.
+
+    The tests of Kafka mostly wait, so they are divided by file among three brokers.
+    """
     for item in items:
-        for fixture, group in (("kafka", "kafka"), ("source", "installation")):
+        broker = f"kafka{zlib.crc32(item.path.name.encode()) % 3}"
+        for fixture, group in (("kafka", broker), ("source", "installation")):
             if fixture in item.fixturenames:
                 item.add_marker(pytest.mark.xdist_group(group))
 

@@ -5,6 +5,7 @@ Any other record is encoded value by value. docs/reference/records.md lists what
 characters that line protocol cannot hold.
 """
 
+import io
 import math
 import re
 import struct
@@ -46,6 +47,17 @@ def encode_lines(records: Sequence[Record]) -> bytes:
         return b"\n".join([*filter(None, map(encode, records)), b""])
     slices = (records[at : at + _SLICE_RECORDS] for at in range(0, len(records), _SLICE_RECORDS))
     return b"".join(map(_encode_slice, slices))
+
+
+def encode_each(records: Sequence[Record]) -> list[bytes]:
+    """Return what `encode` would for each record. That is quicker for many compact samples."""
+    glance: Sequence[Any] = records[-1:]
+    if any(type(record.values) is CompactValues for record in glance):
+        # The buffer finds line ends with memchr, where `split` would look at each byte in turn.
+        lines = [each[:-1] for each in io.BytesIO(encode_lines(records))]
+        if len(lines) == len(records):
+            return lines
+    return list(map(encode, records))
 
 
 def _encode_slice(records: Sequence[Record]) -> bytes:

@@ -1,6 +1,7 @@
 """Checks that the quick paths of `rate` and of plain limits agree with the careful ones."""
 
 import json
+import math
 
 import pytest
 from hypothesis import given
@@ -77,6 +78,15 @@ def test_compact_values_give_what_dicts_do(steps):
         ]
 
     assert output(True) == output(False)
+
+
+@given(STEPS, st.lists(st.sampled_from([{}, {"note": "a\nb\r"}, {"x": math.nan}]), max_size=3))
+def test_a_batch_gives_each_record_the_line_that_it_has_alone(steps, odd_values):
+    decoder = StreamDecoder(1000, {})
+    decoder.decode(jsonl.encode(sample(0, pcie_replays=0, retired_pages=0)))
+    records = [sample(0, **values) for values in odd_values]
+    records += [decoder.decode(jsonl.encode(record)) for record in samples(steps)]
+    assert line.encode_each(records) == list(map(line.encode, records))
 
 
 def test_a_series_with_shared_tags_is_forgotten_like_any_other():

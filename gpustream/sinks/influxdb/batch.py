@@ -42,7 +42,7 @@ class BatchWriter:
         for start in range(0, len(records), _ENCODED_AT_ONCE):
             if start:
                 await anyio.lowlevel.checkpoint()
-            self._points += map(line.encode, records[start : start + _ENCODED_AT_ONCE])
+            self._points += line.encode_each(records[start : start + _ENCODED_AT_ONCE])
             if self._conflicts:
                 self._trim(list(range(start, len(self._points))))
         await self._send_all(self._split(request_bytes))

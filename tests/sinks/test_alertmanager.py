@@ -167,6 +167,24 @@ async def test_a_late_resolution_does_not_end_a_later_alert(alertmanager, in_one
         assert alertmanager.alerts() == []
 
 
+@pytest.mark.parametrize("is_forgotten", [False, True])
+async def test_a_copy_that_has_lost_a_host_does_not_end_its_next_alert(alertmanager, is_forgotten):
+    async with (
+        running(alertmanager.url, resend_interval="1s") as old,
+        running(alertmanager.url) as new,
+    ):
+        await old.send(change("a", "firing"))
+        await old.send(change("a", "resolved"))
+        if is_forgotten:
+            old.view.forget(["n1"])
+        await new.send(change("b", "firing"))
+        if is_forgotten:
+            await anyio.sleep(2.5)
+            assert [one["annotations"]["alert_id"] for one in alertmanager.alerts()] == ["b"]
+        else:  # This shows that the repeated resolution would end it.
+            await until(lambda: not alertmanager.alerts())
+
+
 async def test_a_late_resolution_does_not_cut_a_later_alerts_linger_short(alertmanager):
     late = change("a", "resolved")
     async with running(alertmanager.url, linger="100s") as rig:

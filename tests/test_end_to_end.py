@@ -74,11 +74,13 @@ def test_samples_and_alerts_reach_both_servers(nvml, amd, influxd, kafka, start,
     rates = sorted(s["values"].get("energy_joules_rate", 0) for s in samples)
     assert 590 < rates[len(rates) * 2 // 3] < 610, "the stand-in draws 600 W"
 
-    # A replay of the samples gives the alerts of the live run.
+    # A replay of the samples gives the alerts of the live run, but with no origin.
     replay = [{"type": "replay", "path": "stdout", "records": ["sample"]}]
     alerts_only = [{"type": "stdout", "records": ["alert"]}]
     pipeline = write_pipeline(tmp_path, sources=replay, transforms=[RULES], sinks=alerts_only)
-    assert json_lines(gpustream("run", pipeline).stdout) == agent.records("alert")
+    live = agent.records("alert")
+    assert {alert["values"].pop("origin") for alert in live} == {"pipeline"}
+    assert json_lines(gpustream("run", pipeline).stdout) == live
 
 
 def test_servers_that_are_down_at_the_start_or_fail_later_catch_up(nvml, influxd, kafka, start):

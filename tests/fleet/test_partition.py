@@ -135,6 +135,15 @@ async def test_a_sink_that_a_reload_brings_back_gets_what_it_missed(tmp_path, st
     assert len(copy.take("pager")) == 1 and len(copy.partition.tasks) == 1
 
 
+async def test_two_sinks_that_are_equally_far_behind_resume_in_one_task(tmp_path, store):
+    copy = Copy(tmp_path, sinks := [store, webhook("a"), webhook("b")])
+    copy.save()
+    copy.reload([store])
+    copy.feed(fresh("n1", up=1))
+    copy.reload(sinks)
+    assert [sorted(task.sinks) for task in copy.partition.tasks] == [["store"], ["a", "b"]]
+
+
 async def test_losing_a_partition_keeps_what_another_source_queued_for_the_same_host(tmp_path):
     copy = Copy(tmp_path, [webhook("pager")], topics=("t", "u"))
     copy.feed(fresh("n1", up=1), agents_alert("n2", "b"))

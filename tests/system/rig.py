@@ -158,7 +158,8 @@ class Rig(ExitStack):
         if sink == "pager":
             return self.fronts[sink].records
         if sink == "kafka":
-            return [json.loads(m.value()) for m in self.servers[sink].messages(self.topic)]
+            records = (json.loads(m.value()) for m in self.servers[sink].messages(self.topic))
+            return [record for record in records if record["kind"] != "heartbeat"]
         return [
             {"kind": kind, "time_us": row["time"], "tags": row}
             for kind, name in (("sample", "gpu"), ("event", "gpu_event"), ("alert", "gpu_alert"))

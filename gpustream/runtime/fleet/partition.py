@@ -90,7 +90,8 @@ class Partition:
             task.pipeline.resolve_orphans()
             task.pipeline.announce(sink)
         for task in self.tasks[1:]:
-            self._merge_if_same_offset(task)
+            if task in self.tasks:  # An earlier task may have taken it in.
+                self._merge_if_same_offset(task)
         self.layout += 1
         self.checkpoint()
 

@@ -126,13 +126,17 @@ class SavedHistory(_Versioned):
     records: msgspec.Raw
 
 
+class Undecodable(ValueError):
+    """A message is damaged, or of another version."""
+
+
 _Saved = TypeVar("_Saved", bound=_Versioned)
 encode = msgspec.json.Encoder().encode
 
 
 def decode(data: bytes, form: type[_Saved]) -> _Saved:
-    """Return a message's value. Raise ValueError if it is damaged or of another version."""
+    """Return a message's value. Raise `Undecodable` if that is impossible."""
     try:
         return msgspec.json.decode(data, type=form)
     except msgspec.MsgspecError as error:
-        raise ValueError(str(error)) from None
+        raise Undecodable(str(error)) from None

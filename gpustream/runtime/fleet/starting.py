@@ -18,7 +18,7 @@ from gpustream.node import now_us
 from gpustream.runtime.fleet import first_task, saved_sinks
 from gpustream.runtime.fleet.owned import OwnedPartitions
 from gpustream.runtime.fleet.partition import Partition
-from gpustream.runtime.fleet.saved_forms import POSITION
+from gpustream.runtime.fleet.saved_forms import POSITION, Undecodable
 from gpustream.runtime.fleet.saved_partition import SavedPartition
 from gpustream.runtime.fleet.saving import Saver
 from gpustream.runtime.fleet.state_reading import catch_up
@@ -317,7 +317,7 @@ def _reading_state() -> Iterator[None]:
     """Refuse a state that cannot be decoded. Carrying on without it would overwrite it."""
     try:
         yield
-    except ValueError as error:
+    except Undecodable as error:
         raise _UnreadableState(
             f"its saved state cannot be read ({error}); if a newer gpustream has written it, "
             "upgrade this copy, and otherwise delete the state topic"

@@ -67,6 +67,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
             await self._join()
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._raise_errors)
+                tasks.start_soon(self._drop_leaderless)
                 while self._assignor.name == strategy_name(self._owner.sink_names()):
                     await anyio.sleep(_CHECK_SECONDS)
                     if self._needs_rebalance():
@@ -146,6 +147,17 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         """Poll the consumer, since that is how aiokafka reports the group's errors."""
         while True:
             await self._consumer.getmany(timeout_ms=_CHECK_SECONDS * 1000)
+
+    async def _drop_leaderless(self) -> None:
+        """Take the partitions from the consumer during a rebalance, if one has no leader.
+
+        It would keep them until the rebalance is over, and spin meanwhile, as `topics` explains.
+        """
+        while True:
+            await anyio.sleep(_CHECK_SECONDS)
+            is_rebalancing = self.unassigned_since is not None
+            if is_rebalancing and self._topics.leaderless & self._consumer.assignment():
+                self.rejoin()
 
     def _needs_rebalance(self) -> bool:
         """Return whether the assignment is doubtful, or no longer suits the topics."""

@@ -40,6 +40,8 @@ class Check:
     """This is true after an `aggregate` transform, where each sample stands for a window."""
     findings: list[Finding] = field(default_factory=list)
     pipeline_name: str = ""
+    is_server: bool = False
+    """This is true if the pipeline has a `server` source."""
 
     def error(self, message: str, *place: str | int) -> None:
         """Report a problem that keeps the pipeline from running."""

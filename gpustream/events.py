@@ -14,6 +14,7 @@ what each one obliges a transform that keeps state to do.
 | `clear` | An operator has cleared the alert `alert_id` | Resolve it, unless it still holds |
 | `started` | A driver or a GPU has started after it failed to | Resolve that failure's alert |
 | `inventory` | A GPU is `missing`, or is `forgotten` | Expect the GPU, or stop expecting it |
+| `silence`, `silence_end` | An operator has silenced pages, or that is over | Nothing |
 | `job_start`, `job_stop` | A job has taken or left its GPUs | Begin or end what is kept for it |
 
 `gpustream.jobs.job_events` builds the two job events.
@@ -32,9 +33,12 @@ STARTED = "started"
 INVENTORY = "inventory"
 JOB_START = "job_start"
 JOB_STOP = "job_stop"
+SILENCE = "silence"
+SILENCE_END = "silence_end"
 
 CONTROL_EVENTS = frozenset(
     {BOOT, RESTART, CLOCK_STEP, RELEASE, RESUME, CLEAR, STARTED, INVENTORY, JOB_START, JOB_STOP}
+    | {SILENCE, SILENCE_END}
 )
 
 

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
+SERVER_SOCKET_SUFFIX = ".server-sock"
+"""A server's control socket is named so, since commands must never take it for the node's agent."""
 _SYSTEM_FOLDER = Path("/run/gpustream")
 _LONGEST_SOCKET_PATH = 107
 

@@ -27,12 +27,16 @@ SLICES = ("mig", "partition")
 """These entities are parts of a GPU that can each be given to a different job."""
 SOURCE_DOWN, STORAGE_DOWN = "source_down", "storage_down"
 SINK_DOWN, RECORDS_LOST = "sink_down", "records_lost"
+HOST_SILENT = "host_silent"
+"""This is the rule of the server's alert about hosts whose heartbeats have stopped."""
 AGENT_RULES = SOURCE_DOWN, STORAGE_DOWN, SINK_DOWN, RECORDS_LOST
 """These are the rules of the alerts that the agent raises about itself."""
 
 SERIES_TAGS = ("host", "entity", "id")
 JOB_TAGS = ("job_id", "user", "scheduler", "namespace", "pod", "container")
 """A record takes these tags from the job that it belongs to."""
+ACCOUNTING_TAGS = ("account", "partition")
+"""Only a job's own records have these. A pipeline's `tags` may use the names too."""
 OF_ONE_DEVICE = frozenset(
     {"index", "vendor", "model", "pci", "serial", "parent", "job_ids", *JOB_TAGS}
     | {"profile", "gpu_instance_id", "compute_instance_id", "partition_id", "link_id"}
@@ -57,10 +61,13 @@ VALUE_TYPES: dict[str, type[Value]] = {
     ),
     **dict.fromkeys(("energy_joules", "power_avg_watts", "coverage_percent"), float),
     **dict.fromkeys(("gpu_util_avg_percent", "gpu_util_p95_percent"), float),
+    **dict.fromkeys(("silence_id", "silenced_by", "silenced_gpus", "silenced_rules"), str),
+    **dict.fromkeys(("silenced", "silenced_until_us", "acknowledged_us", "grouped_alerts"), int),
+    **dict.fromkeys(("acknowledged_by", "acknowledged_note", "hostlist", "grouped_devices"), str),
 }
 HEARTBEAT_VALUE_TYPES: dict[str, type[Value]] = {
     **dict.fromkeys(("status", "blind", "version"), str),
-    **dict.fromkeys(("alerts_complete", "gpus"), int),
+    **dict.fromkeys(("alerts_complete", "gpus", "pages"), int),
     "interval_seconds": float,
 }
 

@@ -5,6 +5,7 @@ the value if it is safe to show.
 """
 
 import re
+import time
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
 from zoneinfo import ZoneInfo
@@ -101,6 +102,28 @@ def parse_past(text: str) -> float | datetime:
             raise ValueError(
                 "expected how long ago, such as 10m, or a time: '2025-03-28 15:02'"
             ) from None
+
+
+def past_time_us(moment: float | datetime) -> int:
+    """Return the time that a result of `parse_past` means. A time with no zone is local."""
+    seconds = moment.timestamp() if isinstance(moment, datetime) else time.time() - moment
+    return max(0, microseconds(seconds))
+
+
+def format_elapsed(seconds: float) -> str:
+    """Format how long something has taken, as in `12.5s`, `3m07s` or `26h40m`."""
+    if seconds < 60:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
+
+
+def format_energy(joules: float) -> str:
+    """Format energy in Wh or kWh."""
+    watt_hours = joules / 3600
+    if watt_hours >= 1000:
+        return f"{watt_hours / 1000:,.2f} kWh"
+    return f"{watt_hours:.1f} Wh" if watt_hours >= 10 else f"{watt_hours:.3f} Wh"
 
 
 def format_duration(seconds: float) -> str:

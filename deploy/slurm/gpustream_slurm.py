@@ -234,6 +234,8 @@ def tell(verb):
         "attempt": int(os.environ.get("SLURM_JOB_RESTART_COUNT") or 0),
         "user": os.environ.get("SLURM_JOB_USER", ""),
         "scheduler": "slurm",
+        "account": os.environ.get("SLURM_JOB_ACCOUNT", ""),
+        "partition": os.environ.get("SLURM_JOB_PARTITION", ""),
     }
     if verb == "start":
         layout = node_layout()

@@ -2,24 +2,24 @@
 
 The rule engines know only their own alerts. The log sees every alert on its way to the sinks,
 including those of plugins, of the agent itself, and of other agents behind Kafka. It serves
-`gpustream alerts`, and it makes sure that a sink which got a firing also gets its resolution.
+`gpustream alerts`, and it makes sure that a sink which got a firing also gets its resolution. It
+also follows the silences in the stream, and so knows which alerts the pagers are not to get.
 """
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import anyio
 import msgspec
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
+from gpustream import events
+from gpustream.alerts.followers import Followers
 from gpustream.alerts.history import AlertHistory
+from gpustream.alerts.silences import Silence, Silences
 from gpustream.records import Record, Value, is_firing
 
-_MOST_UNREAD = 10_000
 # These are keys of the saved state.
-_FIRING_KEY, _ROUTES_KEY = "alerts", "alert_routes"
+_FIRING_KEY, _ROUTES_KEY, _SILENCES_KEY = "alerts", "alert_routes", "silences"
 
 
 @dataclass
@@ -34,6 +34,8 @@ class LoggedAlert:
     """This is true if a filter kept the alert from every sink. It is still listed as firing."""
     sinks: set[str] = field(default_factory=set)
     """These sinks got the firing, so they must get the resolution."""
+    is_silenced: bool = False
+    """While this is true, the alert goes to no pager that has not had it already."""
 
 
 class AlertLog:
@@ -46,11 +48,14 @@ class AlertLog:
         """These alerts of the commit in progress came from another agent, so they get no origin."""
         self.changes: list[LoggedAlert] = []
         """These are the firings and resolutions of the commit in progress."""
+        self.silences = Silences()
+        self.unsilenced: list[LoggedAlert] = []
+        """These alerts have outlasted their silences. The caller takes them, and pages for them."""
         self._firing: dict[Value, LoggedAlert] = {}
         self._own_ids: set[Value] = set()
         """This agent must resolve these alerts if their rules are removed."""
         self._listeners: list[Callable[[Record, str], None]] = []
-        self._followers: set[MemoryObjectSendStream[Record]] = set()
+        self.followers = Followers()
 
     def add_listener(self, listener: Callable[[Record, str], None]) -> None:
         """Call `listener` with each firing or resolution, and the sink whose transforms made it."""
@@ -67,13 +72,38 @@ class AlertLog:
         for alert in filter(is_firing, withheld):
             self._note_alert(alert, sink, is_withheld=True)
         corrected = [
-            self._note_alert(record, sink, False) if record.kind == "alert" else record
+            record if record.kind == "sample" else self._note_record(record, sink)
             for record in passed
         ]
         for alert in withheld:
             if not is_firing(alert):
                 self._note_alert(alert, sink, is_withheld=True)
         return corrected
+
+    def set_silences(self, host: str, silences: Iterable[Silence]) -> None:
+        """Make these the silences of a host, and note which of its alerts are covered now."""
+        self.silences.replace(host, silences)
+        for entry in self._firing.values():
+            if entry.alert.tags["host"] == host:
+                was_silenced = entry.is_silenced
+                entry.is_silenced = bool(self.silences.covering(entry.alert))
+                if was_silenced and not entry.is_silenced:
+                    self.unsilenced.append(entry)
+
+    def take_unsilenced(self) -> list[LoggedAlert]:
+        """Return the alerts whose silences have ended since the last call, if they still fire."""
+        entries, self.unsilenced = self.unsilenced, []
+        return [each for each in entries if self.entry(each.alert) and not each.is_silenced]
+
+    def without_silenced(self, sink: str, records: list[Record]) -> list[Record]:
+        """Return the records without the alerts that a silence keeps from this pager."""
+        changed = {entry.alert.values["alert_id"]: entry for entry in self.changes}
+
+        def is_withheld(alert: Record) -> bool:
+            entry = self.entry(alert) or changed.get(alert.values.get("alert_id", ""))
+            return bool(entry and entry.is_silenced and sink not in entry.sinks)
+
+        return [each for each in records if each.kind != "alert" or not is_withheld(each)]
 
     def note_sent(self, sink: str, records: list[Record]) -> None:
         """Note which firing alerts a sink is being given."""
@@ -125,6 +155,7 @@ class AlertLog:
 
     def inherit(self, entry: LoggedAlert) -> None:
         """List an alert that fired before this log existed, without announcing it."""
+        entry.is_silenced = bool(self.silences.covering(entry.alert))
         self._firing[entry.alert.values["alert_id"]] = entry
 
     def forget(self, alert_ids: Iterable[Value]) -> None:
@@ -154,26 +185,6 @@ class AlertLog:
         self._own_ids -= gone
         return [entry.alert for alert_id, entry in self._firing.items() if alert_id in gone]
 
-    @contextlib.contextmanager
-    def follow(self) -> Iterator[MemoryObjectReceiveStream[Record]]:
-        """Stream each firing and resolution from now on. It ends if its reader falls far behind."""
-        send, receive = anyio.create_memory_object_stream[Record](_MOST_UNREAD)
-        self._followers.add(send)
-        with send, receive:
-            try:
-                yield receive
-            finally:
-                self._followers.discard(send)
-
-    def tell_followers(self, record: Record) -> None:
-        """Give a firing or a resolution to everyone who follows the log."""
-        for follower in list(self._followers):
-            try:
-                follower.send_nowait(record)
-            except anyio.WouldBlock:
-                self._followers.remove(follower)
-                follower.close()
-
     def state(self, current: list[Record]) -> dict[str, Any]:
         """Return what to save: the history, and the firing alerts that are in `current`.
 
@@ -187,18 +198,31 @@ class AlertLog:
                 alerts.append((entry.sink_of_rule, alert))
                 routes.append((alert_id, entry.is_withheld, sorted(entry.sinks)))
         history = self.history.take_changes() if self.history else {}
-        return {_FIRING_KEY: alerts, _ROUTES_KEY: routes or None} | history
+        state = {_FIRING_KEY: alerts, _ROUTES_KEY: routes or None}
+        return state | {_SILENCES_KEY: list(self.silences) or None} | history
 
     def restore(self, saved: dict[str, Any]) -> None:
         """Carry on from what `state` returned in an earlier run."""
+        for silence in msgspec.convert(saved.get(_SILENCES_KEY, ()), list[Silence]):
+            self.silences.add(silence)
         for sink, alert in msgspec.convert(saved.get(_FIRING_KEY, ()), list[tuple[str, Record]]):
-            self._firing[alert.values["alert_id"]] = LoggedAlert(self._with_origin(alert), sink)
+            self.inherit(LoggedAlert(self._with_origin(alert), sink))
             self._own_ids.add(alert.values["alert_id"])
         for alert_id, is_withheld, sinks in saved.get(_ROUTES_KEY, ()):
             if entry := self._firing.get(alert_id):
                 entry.is_withheld, entry.sinks = is_withheld, set(sinks)
         if self.history:
             self.history.restore(saved)
+
+    def _note_record(self, record: Record, sink: str) -> Record:
+        """Note a record that is not a sample, and return the record to pass on in its place."""
+        if record.kind == "alert":
+            return self._note_alert(record, sink, is_withheld=False)
+        if record.tags.get("event") in (events.SILENCE, events.SILENCE_END) and not sink:
+            host, name = record.tags["host"], record.values.get("silence_id")
+            others = [each for each in self.silences.of_node(host) if each.id != name]
+            self.set_silences(host, [*others, *filter(None, [Silence.of_event(record)])])
+        return record
 
     def _note_alert(self, record: Record, sink: str, is_withheld: bool) -> Record:
         """Note one firing or resolution, and return the record to pass on in its place."""
@@ -213,7 +237,7 @@ class AlertLog:
         if alert_id not in self.relayed_ids:
             record = self._with_origin(record)
         if (firing := self._firing.pop(alert_id, None)) is None:
-            self._firing[alert_id] = LoggedAlert(record, sink, is_withheld)
+            self.inherit(LoggedAlert(record, sink, is_withheld))
             self.changes.append(self._firing[alert_id])
         else:
             # Pagers match the two by their tags, and the job that the firing named may be gone.
@@ -223,7 +247,7 @@ class AlertLog:
             self.history.add(record)
         for listener in self._listeners:
             listener(record, sink)
-        self.tell_followers(record)
+        self.followers.tell(record)
         return record
 
     def _with_origin(self, alert: Record) -> Record:

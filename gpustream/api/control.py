@@ -15,6 +15,8 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from gpustream import places
+from gpustream.alerts.silences import SilenceRequest
 from gpustream.api.socket_file import listening
 from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl
@@ -35,6 +37,12 @@ class _ClearRequest(msgspec.Struct):
     alert_ids: list[str]
 
 
+class _EndSilenceRequest(msgspec.Struct):
+    """This is the body of a request to end a silence."""
+
+    id: str
+
+
 class _ReleaseRequest(msgspec.Struct):
     """This is the body of a request to release the GPUs for a time."""
 
@@ -49,7 +57,8 @@ async def serving(operations: Operations) -> AsyncIterator[None]:
     if not config.socket and not config.has_live_or_kafka_source:
         yield
         return
-    with listening(config.name, config.socket) as listener:
+    suffix = places.SERVER_SOCKET_SUFFIX if config.is_server else ".sock"
+    with listening(config.name, config.socket, suffix) as listener:
         server = web.AppRunner(
             _application(operations),
             access_log=None,
@@ -94,6 +103,19 @@ def _application(operations: Operations) -> web.Application:
         outcomes = await operations.clear(set(wanted.alert_ids), _peer_name(request))
         return json_response({"outcomes": [outcome._asdict() for outcome in outcomes]})
 
+    async def silences(request: web.Request) -> web.Response:
+        return json_response({"silences": operations.silences()})
+
+    async def begin_silence(request: web.Request) -> web.Response:
+        wanted = await _read_body(request, SilenceRequest)
+        silence = await operations.begin_silence(wanted, _peer_name(request))
+        return json_response({"silence": silence, "is_kept": bool(operations.config.state_dir)})
+
+    async def end_silence(request: web.Request) -> web.Response:
+        wanted = await _read_body(request, _EndSilenceRequest)
+        silence = await operations.end_silence(wanted.id, _peer_name(request))
+        return json_response({"silence": silence})
+
     async def status(request: web.Request) -> web.Response:
         return json_response(operations.status_report())
 
@@ -134,6 +156,9 @@ def _application(operations: Operations) -> web.Application:
     application.router.add_get("/v1/alerts/history", history)
     application.router.add_get("/v1/alerts/follow", follow)
     application.router.add_post("/v1/clear", clear)
+    application.router.add_get("/v1/silences", silences)
+    application.router.add_post("/v1/silences", begin_silence)
+    application.router.add_post("/v1/silences/end", end_silence)
     application.router.add_get("/v1/status", status)
     application.router.add_get("/v1/overview", overview)
     application.router.add_post("/v1/reload", reload)

@@ -20,7 +20,9 @@ _MODE = 0o660
 
 
 @contextlib.contextmanager
-def listening(name: str, path: Path | None) -> Iterator[socket.socket | None]:
+def listening(
+    name: str, path: Path | None, suffix: str = ".sock"
+) -> Iterator[socket.socket | None]:
     """Yield a listening socket, and remove its file afterwards.
 
     The socket is at `path`, if that is given, and otherwise in the first runtime folder that can be
@@ -37,9 +39,9 @@ def listening(name: str, path: Path | None) -> Iterator[socket.socket | None]:
         for folder in places.runtime_folders():
             try:
                 folder.mkdir(mode=0o755, exist_ok=True)
-                if path and path.parent.resolve() == folder.resolve() and path.suffix == ".sock":
+                if path and path.parent.resolve() == folder.resolve() and path.suffix == suffix:
                     break
-                usual = _free_name(folder, places.file_name(name))
+                usual = _free_name(folder, places.file_name(name), suffix)
                 if path:  # A link lets the commands find the socket without being told its path.
                     usual.symlink_to(path.absolute())
                     stack.callback(_remove, usual)
@@ -55,13 +57,13 @@ def listening(name: str, path: Path | None) -> Iterator[socket.socket | None]:
         yield listener
 
 
-def _free_name(folder: Path, name: str) -> Path:
+def _free_name(folder: Path, name: str, suffix: str) -> Path:
     """Return an unused path for the pipeline's socket, after removing those of dead agents."""
     for stale in folder.glob(f"{name}.*sock"):
         if (stale.is_socket() or stale.is_symlink()) and not places.is_listening(stale):
             stale.unlink(missing_ok=True)
-    usual = folder / f"{name}.sock"
-    return folder / f"{name}.{os.getpid()}.sock" if os.path.lexists(usual) else usual
+    usual = folder / f"{name}{suffix}"
+    return folder / f"{name}.{os.getpid()}{suffix}" if os.path.lexists(usual) else usual
 
 
 @contextlib.contextmanager

@@ -6,20 +6,35 @@ from pathlib import Path
 
 import click
 
-from gpustream.cli.usage import DRIVER, fail, json_option, parsed_by, socket_option
+from gpustream.cli.usage import (
+    DRIVER,
+    Target,
+    fail,
+    host_option,
+    json_option,
+    parsed_by,
+    require_order,
+    socket_option,
+    target_options,
+    time_option,
+)
 from gpustream.errors import NoAgent
 
 
 def _selection_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the filters that `alerts` and `clear` share, along with `--socket` and `--json`."""
+    """Add the filters that `alerts` and `clear` share, and their other common flags."""
     for flag, name, description in (
         ("--code", "codes", "Only alerts with this fault code, such as 79 for Xid 79."),
         ("--rule", "rules", "Only alerts of the rule with this name."),
-        ("--gpu", "gpus", "Only alerts on this GPU, given by index, UUID or PCI address."),
+        (
+            "--gpu",
+            "gpus",
+            "Only alerts on this GPU, given by index, UUID, serial number or PCI address.",
+        ),
     ):
         option = click.option(flag, name, multiple=True, help=f"{description} May be repeated.")
         command = option(command)
-    return socket_option(json_option(command))
+    return host_option("Only alerts of these hosts")(target_options(json_option(command)))
 
 
 @click.command()
@@ -36,53 +51,73 @@ def _selection_options(command: Callable[..., None]) -> Callable[..., None]:
     type=click.Choice(["info", "warning", "critical"], case_sensitive=False),
     help="Only alerts of this severity or above.  [default: info; warning for --check]",
 )
+@time_option("--since", "List the history from this time, such as '2026-03-28 22:00' or 12h (ago).")
+@time_option("--until", "List the history up to this time.")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 100_000),
+    default=1000,
+    show_default=True,
+    help="The most alerts to list from a server's history.",
+)
 @_selection_options
 def alerts(
     follow: bool,
     history: bool,
     check: bool,
     severity: str | None,
-    socket: Path | None,
+    since_us: int | None,
+    until_us: int | None,
+    limit: int,
+    target: Target,
     as_json: bool,
     **filters: tuple[str, ...],
 ) -> None:
-    """List the running agent's firing alerts, the worst first.
+    """List the firing alerts of this node or of the cluster, the worst first.
 
-    ID is what `gpustream clear` takes. RULE is the rule that fired, with the fault's code if it has
-    one. COUNT is how many times the fault has occurred during this alert. ACTION is what to do
-    about it.
+    ID is what `gpustream clear` and `gpustream ack` take. RULE is the rule that fired, with the
+    fault's code if it has one. COUNT is how many times the fault has occurred during this alert.
+    ACTION is what to do about it.
     """
+    from gpustream.alerts.selection import AlertFilter
     from gpustream.cli import alerts
 
+    history = history or since_us is not None or until_us is not None
     if check and (follow or history):
         raise click.UsageError("--check cannot be combined with --follow or --history")
-    alert_filter = alerts.AlertFilter(severity or ("warning" if check else "info"), **filters)
+    if follow and until_us is not None:
+        raise click.UsageError("--follow cannot be combined with --until")
+    require_order(since_us, until_us)
+    period = alerts.Period(since_us, until_us, limit)
+    alert_filter = AlertFilter(severity or ("warning" if check else "info"), **filters)
     if check:
-        sys.exit(alerts.check(socket, alert_filter, as_json))
+        sys.exit(alerts.check(target, alert_filter, as_json))
     if follow:
-        alerts.follow(socket, alert_filter, history, as_json)
+        alerts.follow(target, alert_filter, period if history else None, as_json)
     elif history:
-        alerts.show_history(socket, alert_filter, as_json)
+        alerts.show_history(target, alert_filter, period, as_json)
     else:
-        alerts.show(socket, alert_filter, as_json)
+        alerts.show(target, alert_filter, as_json)
 
 
 @click.command()
 @click.argument("names", metavar="[ALERT_ID|GPU]...", nargs=-1)
 @_selection_options
 def clear(
-    names: tuple[str, ...], socket: Path | None, as_json: bool, **filters: tuple[str, ...]
+    names: tuple[str, ...], target: Target, as_json: bool, **filters: tuple[str, ...]
 ) -> None:
     """Resolve alerts whose fault you have dealt with.
 
     Name each alert by its ID, of which the first four characters are enough, or name a GPU to clear
     all its alerts. With no argument and no filter, every firing alert is cleared.
 
-    An alert whose fault is still present is not cleared, and the exit status is then 1.
+    An alert whose fault is still present is not cleared, and the exit status is then 1. A server
+    clears only the alerts of agents that have stopped, are silent or send no heartbeats.
     """
+    from gpustream.alerts.selection import AlertFilter
     from gpustream.cli import alerts
 
-    sys.exit(alerts.clear(socket, names, alerts.AlertFilter("info", **filters), as_json))
+    sys.exit(alerts.clear(target, names, AlertFilter("info", **filters), as_json))
 
 
 @click.command()
@@ -161,33 +196,34 @@ def resume(socket: Path | None) -> None:
 @click.option(
     "--once", is_flag=True, help="Print one screen and exit. This is the default in a pipe."
 )
-@socket_option
+@target_options
 @json_option
 def top(
     direct: bool,
     driver: str | None,
     interval: float,
     once: bool,
-    socket: Path | None,
+    target: Target,
     as_json: bool,
 ) -> None:
     """Watch the GPUs, processes, jobs, alerts and sinks.
 
-    This shows what the running agent sees, or reads the GPUs directly if there is no agent. Press q
+    This shows what the running agent sees, or reads the GPUs directly if there is no agent. With
+    --server it shows the whole cluster. Press q
     to quit, the arrow keys to scroll, and a to hide or show the GPUs, which makes room for the
     alerts.
     """
-    from gpustream.cli.client import Client
+    from gpustream.cli.client import connect
     from gpustream.cli.top import feeds, terminal
 
     if not 0.1 <= interval <= 3600:
         raise click.BadParameter("must be from 100ms to 1h", param_hint="--interval")
     try:
-        client = None if direct or driver else Client(socket)
-        if client:
+        client = None if direct or driver else connect(target)
+        if client and not client.is_server:
             client.ask("/v1/status")
     except NoAgent:
-        if socket:
+        if target.socket:
             raise
         client = None
     feed = feeds.from_agent(client) if client else feeds.from_gpus(driver or "auto", interval)

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import sys
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
@@ -22,6 +21,7 @@ from gpustream.records import SLICES, Record
 from gpustream.sources.base import Source, SourceContext
 from gpustream.sources.replay import ReplayOptions, ReplaySource
 from gpustream.sources.services import AgentServices
+from gpustream.units import past_time_us
 from gpustream.watch.pool import open_pool
 from gpustream.watch.selectors import parse_selection, selects
 from gpustream.wording import counted, printable
@@ -192,11 +192,7 @@ def _with_flag_names(error: Exception) -> str:
 
 def _time_us(moment: float | datetime | None, otherwise: float) -> float:
     """Return `--since` or `--until` in microseconds since 1970, or `otherwise` if it is unset."""
-    if moment is None:
-        return otherwise
-    return round(
-        (moment.timestamp() if isinstance(moment, datetime) else time.time() - moment) * 1e6
-    )
+    return otherwise if moment is None else past_time_us(moment)
 
 
 @contextlib.contextmanager

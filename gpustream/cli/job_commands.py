@@ -5,7 +5,14 @@ from pathlib import Path
 
 import click
 
-from gpustream.cli.usage import DRIVER, json_option, parsed_by, socket_option
+from gpustream.cli.usage import (
+    DRIVER,
+    Target,
+    json_option,
+    parsed_by,
+    socket_option,
+    target_options,
+)
 
 _gpus_option = click.option(
     "--gpus",
@@ -21,6 +28,7 @@ def job() -> None:
     """Measure each job's GPU time, energy and errors.
 
     All these commands but `run` need a running agent whose pipeline has the `jobs` transform.
+    `list` and `show` can ask the cluster's server instead.
     """
 
 
@@ -29,6 +37,8 @@ def job() -> None:
 @_gpus_option
 @click.option("--user", default="", help="The user who owns the job.")
 @click.option("--scheduler", default="", help="The scheduler that runs the job, such as slurm.")
+@click.option("--account", default="", help="The account to which the job is charged.")
+@click.option("--partition", default="", help="The partition or queue in which the job runs.")
 @click.option(
     "--exclusive",
     is_flag=True,
@@ -39,11 +49,10 @@ def job() -> None:
 def start(
     job_id: str,
     gpus: str | None,
-    user: str,
-    scheduler: str,
     exclusive: bool,
     socket: Path | None,
     as_json: bool,
+    **owner_tags: str,
 ) -> None:
     """Start counting a job's GPU usage in the running agent.
 
@@ -51,7 +60,7 @@ def start(
     """
     from gpustream.cli import jobs
 
-    jobs.start(socket, job_id, gpus, {"user": user, "scheduler": scheduler}, exclusive, as_json)
+    jobs.start(socket, job_id, gpus, owner_tags, exclusive, as_json)
 
 
 @job.command()
@@ -67,10 +76,12 @@ def stop(job_id: str, socket: Path | None, as_json: bool) -> None:
 
 @job.command()
 @_id_argument
-@socket_option
+@target_options
 @json_option
-def show(job_id: str, socket: Path | None, as_json: bool) -> None:
+def show(job_id: str, target: Target, as_json: bool) -> None:
     """Print a job's totals, and a row for each of its GPUs.
+
+    With --server, the totals are over all the job's hosts, and each host has a row.
 
     POWER and UTIL are means, P95 is the 95th percentile of the utilisation, and MEMORY is the peak.
     SLOWED is the time for which the GPU was throttled. ECC and XIDS count the memory errors and the
@@ -78,21 +89,29 @@ def show(job_id: str, socket: Path | None, as_json: bool) -> None:
     """
     from gpustream.cli import jobs
 
-    jobs.show(socket, job_id, as_json)
+    jobs.show(target, job_id, as_json)
 
 
 @job.command("list")
 @click.option("--running", is_flag=True, help="List only the jobs that are running.")
-@socket_option
+@click.option("--user", default="", help="List only this user's jobs.")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 100_000),
+    default=200,
+    show_default=True,
+    help="The most jobs to list from a server.",
+)
+@target_options
 @json_option
-def list_jobs(running: bool, socket: Path | None, as_json: bool) -> None:
+def list_jobs(running: bool, user: str, limit: int, target: Target, as_json: bool) -> None:
     """List the running jobs and those that ended recently.
 
     UTIL is the mean utilisation, MEMORY is the peak, and XIDS counts the Xid events during the job.
     """
     from gpustream.cli import jobs
 
-    jobs.show_all(socket, running, as_json)
+    jobs.show_all(target, running, user, limit, as_json)
 
 
 @job.command(context_settings={"allow_interspersed_args": False})

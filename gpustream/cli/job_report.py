@@ -4,51 +4,27 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gpustream.cli.output import table
+from gpustream.formats.advice import job_state
 from gpustream.formats.text import local_time, part_name
 from gpustream.records import Record
-from gpustream.units import format_size
+from gpustream.units import format_elapsed, format_energy, format_size
 from gpustream.wording import printable, shorten
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f}s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
-
-
-def _energy(joules: float) -> str:
-    watt_hours = joules / 3600
-    if watt_hours >= 1000:
-        return f"{watt_hours / 1000:,.2f} kWh"
-    return f"{watt_hours:.1f} Wh" if watt_hours >= 10 else f"{watt_hours:.3f} Wh"
-
 
 # Each heading maps to the value that its column shows, and the function that formats it.
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "TIME": ("gpu_seconds", _duration),
-    "ENERGY": ("energy_joules", _energy),
+    "TIME": ("gpu_seconds", format_elapsed),
+    "ENERGY": ("energy_joules", format_energy),
     "POWER": ("power_avg_watts", "{:.0f} W".format),
     "UTIL": ("gpu_util_avg_percent", "{:.0f}%".format),
     "P95": ("gpu_util_p95_percent", "{:.0f}%".format),
     "MEMORY": ("memory_peak_bytes", format_size),
-    "IDLE": ("idle_seconds", _duration),
-    "SLOWED": ("throttled_seconds", _duration),
+    "IDLE": ("idle_seconds", format_elapsed),
+    "SLOWED": ("throttled_seconds", format_elapsed),
     "ECC": ("ecc_errors", str),
     "XIDS": ("xids", str),
     "SEEN": ("coverage_percent", "{:.0f}%".format),
 }
 _OVERVIEW_COLUMNS = ("ENERGY", "UTIL", "MEMORY", "XIDS")
-# A job that was stopped in the usual way needs no explanation.
-_UNUSUAL_ENDINGS = {
-    "vanished": "it disappeared without a stop",
-    "replaced": "a new run replaced it",
-    "abandoned": "its scheduler sent no stop",
-    "reboot": "the node rebooted",
-    "expired": "nobody stopped it in time",
-    "removed": "the pipeline stopped counting jobs",
-    "interrupted": "the agent stopped",
-}
 
 
 def usage_report(records: Sequence[Record], title: str = "") -> str:
@@ -63,37 +39,54 @@ def usage_report(records: Sequence[Record], title: str = "") -> str:
     lines = [printable(_heading(job, title)), table(["GPU", *_COLUMNS], rows)]
     if shared := float(job.values.get("shared_seconds", 0)):
         lines.append(
-            f"The job shared its GPUs with other jobs for {_duration(shared)}, and is charged only "
-            "its share of that time."
+            f"The job shared its GPUs with other jobs for {format_elapsed(shared)}, and is "
+            "charged only its share of that time."
         )
     return "\n".join(lines)
+
+
+def cluster_report(records: Sequence[Record]) -> str:
+    """Format one job's totals over its hosts, and then a row for each of those."""
+    job, *of_hosts = records
+    rows = [
+        [name, str(each.values.get("gpus", "-")), *_cells(each, _COLUMNS), job_state(each)]
+        for name, each in [("all", job), *((each.tags["host"], each) for each in of_hosts)]
+    ]
+    return f"{printable(_heading(job, ''))}\n{table(['HOST', 'GPUS', *_COLUMNS, 'STATE'], rows)}"
 
 
 def _heading(job: Record, title: str) -> str:
     """Return the line above the table: the job, its owner, its start and its state."""
     tags, values = job.tags, job.values
     title = title or f"job {tags['id']}"
-    notes = [tags[tag] for tag in ("user", "scheduler") if tag in tags]
+    notes = [tags[tag] for tag in ("user", "account", "partition", "scheduler") if tag in tags]
     if "simulated" in tags:
         notes.append("simulated")
     if notes:
         title += f" ({', '.join(notes)})"
-    length = _duration(float(values["duration_seconds"]))
-    state = f"{_state(job)} after {length}" if "reason" in values else f"running for {length}"
+    length = format_elapsed(float(values["duration_seconds"]))
+    state = f"{job_state(job)} after {length}" if "reason" in values else f"running for {length}"
     return f"{title}: started {_started(job)}, {state}"
 
 
-def overview(jobs: Sequence[Record]) -> str:
+def overview(jobs: Sequence[Record], with_hosts: bool = False) -> str:
     """Format a table with one row for each job."""
     rows = [
         [
-            *(shorten(job.tags["id"], 60), job.tags.get("user", "-"), _state(job), _started(job)),
-            *(_duration(float(job.values["duration_seconds"])), str(job.values["gpus"])),
+            *(
+                shorten(job.tags["id"], 60),
+                job.tags.get("user", "-"),
+                job_state(job),
+                _started(job),
+            ),
+            *(format_elapsed(float(job.values["duration_seconds"])), str(job.values["gpus"])),
             *_cells(job, _OVERVIEW_COLUMNS),
+            *([shorten(job.tags["host"], 60)] if with_hosts else []),
         ]
         for job in jobs
     ]
-    return table(["JOB", "USER", "STATE", "STARTED", "TIME", "GPUS", *_OVERVIEW_COLUMNS], rows)
+    headings = ["JOB", "USER", "STATE", "STARTED", "TIME", "GPUS", *_OVERVIEW_COLUMNS]
+    return table([*headings, "HOSTS"] if with_hosts else headings, rows)
 
 
 def device_list(rows: Sequence[Record]) -> str:
@@ -114,12 +107,6 @@ def _cells(record: Record, headings: Iterable[str]) -> list[str]:
 
 def _device_name(row: Record) -> str:
     return part_name(row.tags) if "parent" in row.tags else row.tags.get("index", row.tags["id"])
-
-
-def _state(job: Record) -> str:
-    """Return the job's state, and how it ended if that was not by an ordinary stop."""
-    state, reason = str(job.values["state"]), str(job.values.get("reason", "stopped"))
-    return state if reason == "stopped" else f"{state} ({_UNUSUAL_ENDINGS.get(reason, reason)})"
 
 
 def _started(job: Record) -> str:

@@ -8,9 +8,9 @@ import click
 import msgspec
 
 from gpustream.cli import job_report
-from gpustream.cli.client import TIMEOUT_SECONDS, Client
+from gpustream.cli.client import TIMEOUT_SECONDS, Client, connect
 from gpustream.cli.output import print_json
-from gpustream.cli.usage import note
+from gpustream.cli.usage import Target, note
 from gpustream.errors import GpustreamError
 from gpustream.jobs.job_events import LONGEST_NAME
 from gpustream.records import Record
@@ -33,7 +33,7 @@ def start(
     is_exclusive: bool,
     as_json: bool,
 ) -> None:
-    """Ask the agent to start counting a job. `owner_tags` holds its user and its scheduler."""
+    """Ask the agent to start counting a job. `owner_tags` holds its user, scheduler and so on."""
     body: dict[str, Any] = {
         key: _checked_text(text, f"--{key}") for key, text in owner_tags.items()
     }
@@ -68,24 +68,35 @@ def stop(socket: Path | None, job_id: str, as_json: bool) -> None:
         click.echo(job_report.usage_report(records))
 
 
-def show(socket: Path | None, job_id: str, as_json: bool) -> None:
-    """Print the totals of one job and of each of its devices."""
-    if not (records := _ask(socket, "show", job_id, {})[1]):
+def show(target: Target, job_id: str, as_json: bool) -> None:
+    """Print the totals of one job, and those of each of its devices, or on a server its hosts."""
+    if target.server:
+        answer = connect(target).ask("/v1/job", id=_checked_text(job_id, "ID"))
+        records, report = _records(answer), job_report.cluster_report
+        if others := answer["other_runs"]:
+            note(f"this is the latest run; the server's page of the job has {others} more")
+    elif records := _ask(target.socket, "show", job_id, {})[1]:
+        report = job_report.usage_report
+    else:
         raise GpustreamError(_unknown_job_message(job_id))
     if as_json:
         print_json(records)
     else:
-        click.echo(job_report.usage_report(records))
+        click.echo(report(records))
 
 
-def show_all(socket: Path | None, only_running: bool, as_json: bool) -> None:
-    """Print one row for each job that the agent knows."""
-    jobs = _records(Client(socket).ask("/v1/jobs"))
-    jobs = [job for job in jobs if job.values["state"] == "running" or not only_running]
+def show_all(target: Target, only_running: bool, user: str, limit: int, as_json: bool) -> None:
+    """Print one row for each job that the agent knows, or for the latest that the server does."""
+    query = {"running": only_running, "user": user, "limit": limit} if target.server else {}
+    answer = connect(target).ask("/v1/jobs", **query)
+    jobs = [job for job in _records(answer) if job.values["state"] == "running" or not only_running]
+    jobs = [job for job in jobs if user in ("", job.tags.get("user"))]
     if as_json:
         print_json(jobs)
     else:
-        click.echo(job_report.overview(jobs) if jobs else "No jobs.")
+        click.echo(job_report.overview(jobs, bool(target.server)) if jobs else "No jobs.")
+    if answer.get("is_cut"):
+        note(f"these are the latest {limit:,} jobs; raise --limit for more")
 
 
 def _ask(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpustream.cli import agent_commands
+from gpustream.cli import agent_commands, cluster_commands
 from gpustream.cli.drop_ins import dcgm_exporter, rdc
 from gpustream.cli.hang_ups import HangUps
 from gpustream.cli.history_commands import export, profile
@@ -356,6 +356,7 @@ def test(files: tuple[Path, ...], as_json: bool) -> None:
 
 for _command in (
     *agent_commands.COMMANDS,
+    *cluster_commands.COMMANDS,
     job,
     profile,
     export,

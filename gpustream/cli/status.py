@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from gpustream.cli.client import Client
+from gpustream.cli.client import Client, agent_or_local_server
 from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl
 from gpustream.records import Record, Value
@@ -26,7 +26,9 @@ _COST_HEADINGS = ("FIELDS", "WATCHERS", "INTERVAL", "CACHE", "TOTAL READ TIME", 
 
 def show(socket: Path | None, with_fields: bool, as_json: bool) -> None:
     """Print a summary of the agent, and tables of its sources, its sinks and its fields' costs."""
-    samples = msgspec.convert(Client(socket).ask("/v1/status")["samples"], list[Record])
+    samples = msgspec.convert(
+        agent_or_local_server(socket).ask("/v1/status")["samples"], list[Record]
+    )
     if as_json:
         click.echo(jsonl.encode_lines(samples), nl=False)
         return
@@ -54,7 +56,7 @@ def reload(socket: Path | None) -> str | None:
 
     Raise GpustreamError if the file was accepted, but a source could not be opened.
     """
-    answer = Client(socket).ask("/v1/reload", {})
+    answer = agent_or_local_server(socket).ask("/v1/reload", {})
     if problems := answer.get("problems"):
         raise GpustreamError("\n  ".join(["reloaded, but these sources are down:", *problems]))
     if not answer["error"]:

@@ -92,7 +92,7 @@ def _default_state_dir(name: str, host: str, sources: list[Source]) -> Path | No
         return None
     folder = places.state_folder(name, host)
     # Alerts about simulated GPUs must not come back as real ones in a later run.
-    is_simulated = any(source.traits.is_simulated for source in sources)
+    is_simulated = any(source.is_simulated() for source in sources)
     return folder / "simulated" if is_simulated else folder
 
 
@@ -110,8 +110,11 @@ def _warnings_of_pagers_without_rules(
     sources: list[Source], transforms: list[Transform], sinks: list[SinkConfig]
 ) -> list[Problem]:
     """Return a warning for each sink that takes only alerts, if no fault could ever raise one."""
-    # Kafka, a recording and any plugin may bring alerts that were raised elsewhere.
-    if not all(source.live and registry.is_built_in(source) for source in sources):
+    # Kafka, the server, a recording and any plugin may bring alerts that were raised elsewhere.
+    if not all(
+        source.live and registry.is_built_in(source) and not source.traits.is_server
+        for source in sources
+    ):
         return []
     advice = "it takes only alerts, but no rule would raise one; add `health` to `transforms`"
     return [

@@ -6,7 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
-from gpustream.config.policy import FLEET_POLICY, NODE_POLICY, REPLAY_POLICY, RunPolicy
+from gpustream.config.policy import (
+    FLEET_POLICY,
+    NODE_POLICY,
+    REPLAY_POLICY,
+    SERVER_POLICY,
+    RunPolicy,
+)
 from gpustream.fields.lookup import value_type
 from gpustream.formats.heartbeat import LONGEST_INTERVAL_SECONDS
 from gpustream.net.listen_options import Address, Listen, ListenOptions
@@ -133,9 +139,19 @@ class PipelineConfig:
         return self.policy.watches_this_node and self.has_live_source
 
     @property
+    def is_server(self) -> bool:
+        """This is true if the pipeline has a `server` source."""
+        return any(source.traits.is_server for source in self.sources)
+
+    @property
     def has_live_or_kafka_source(self) -> bool:
         """This is true unless every source reads a recording."""
         return any(source.live or source.traits.is_partitioned for source in self.sources)
+
+    @property
+    def pages(self) -> bool:
+        """This is true if one of the sinks notifies people of alerts."""
+        return any(entry.sink.pages and "alert" in entry.sink.kinds() for entry in self.sinks)
 
     @property
     def all_sinks_batch(self) -> bool:
@@ -160,4 +176,6 @@ def policy_for(sources: list[Source]) -> RunPolicy:
     """Return how a pipeline with these sources must be run."""
     if any(source.traits.is_partitioned for source in sources):
         return FLEET_POLICY
+    if any(source.traits.is_server for source in sources):
+        return SERVER_POLICY
     return NODE_POLICY if any(source.live for source in sources) else REPLAY_POLICY

@@ -1,4 +1,4 @@
-"""Holds the settings that differ among a pipeline on a GPU node, a replay, and one behind Kafka.
+"""Holds the settings that differ among a node's pipeline, a replay, a fleet's and the server's.
 
 An agent on a node holds the only copy of its records, so it saves them and its state. A pipeline
 with a `kafka` source can read everything again, and its partitions move among consumers, so it
@@ -35,6 +35,8 @@ NODE_POLICY = RunPolicy(
 )
 
 REPLAY_POLICY = NODE_POLICY._replace(sources_wait_for_sinks=True)
+
+SERVER_POLICY = NODE_POLICY._replace(watches_this_node=False)
 
 FLEET_POLICY = RunPolicy(
     watches_this_node=False,

@@ -24,6 +24,7 @@ BUILT_IN: dict[Role, dict[str, str]] = {
         "jobs": "jobs.source:JobsSource",
         "internal": "internal:InternalSource",
         "kafka": "kafka.source:KafkaSource",
+        "server": "server:ServerSource",
         "replay": "replay:ReplaySource",
         "prometheus": "prometheus:PrometheusSource",
     },
@@ -40,6 +41,7 @@ BUILT_IN: dict[Role, dict[str, str]] = {
     "sinks": {
         "influxdb": "influxdb.sink:InfluxDb",
         "kafka": "kafka.sink:Kafka",
+        "server": "server:Server",
         "prometheus": "prometheus:Prometheus",
         "kubernetes": "kubernetes.sink:Kubernetes",
         "alertmanager": "alertmanager.sink:Alertmanager",

@@ -16,11 +16,12 @@ from gpustream.config.model import Settings, SinkConfig
 from gpustream.config.options_decoder import Invalid, Location, OptionsDecoder
 from gpustream.config.yaml_tree import Mapping, Scalar, Sequence
 from gpustream.errors import describe
-from gpustream.records import BUILT_IN_TAGS
+from gpustream.records import ACCOUNTING_TAGS, BUILT_IN_TAGS
 from gpustream.sinks.base import Sink
 from gpustream.sources.base import Source
 from gpustream.sources.internal import InternalSource
 from gpustream.transforms.base import Transform
+from gpustream.transforms.filter import Filter
 
 MOST_COMPONENTS = 256
 
@@ -40,7 +41,7 @@ class PipelineValidator:
         self._root = root
         self._claimed: set[Hashable] = set()
         self._tags: frozenset[str] | None = None
-        self._is_partitioned = self._is_aggregated = False
+        self._is_partitioned = self._is_server = self._is_aggregated = False
         self._pipeline_name = ""
 
     def settings(self) -> Settings | None:
@@ -52,7 +53,7 @@ class PipelineValidator:
             settings = self._decoder.options(self._root, Settings, others)
         except Invalid:
             return None
-        self._tags = BUILT_IN_TAGS.union(settings.tags)
+        self._tags = BUILT_IN_TAGS.union(ACCOUNTING_TAGS, settings.tags)
         if settings.api:
             self._claimed.add(("listen", settings.api.listen))
         if settings.state_dir:
@@ -69,12 +70,20 @@ class PipelineValidator:
         fields: Fields = set()
         found = list(self._components(self._root, "sources"))
         self._is_partitioned = any(source and source.traits.is_partitioned for _, source in found)
+        self._is_server = any(source and source.traits.is_server for _, source in found)
         for location, source in found:
             if source:
                 self._check(location, source, None)
                 goes_with_kafka = source.traits.is_partitioned or isinstance(source, InternalSource)
                 if self._is_partitioned and not goes_with_kafka:
                     message = "only `internal` goes with a `kafka` source; use another pipeline"
+                    self._decoder.report(location.at("type"), message)
+                goes_with_server = source.traits.is_server or isinstance(source, InternalSource)
+                if self._is_server and not goes_with_server:
+                    message = (
+                        "only `internal` goes with a `server` source; run an agent with a `server` "
+                        "sink beside it, or give the server its own `kafka` option"
+                    )
                     self._decoder.report(location.at("type"), message)
                 sources.append(source)
             added = source.fields() if source else None
@@ -163,7 +172,9 @@ class PipelineValidator:
         """Run the component's own `check`, and report what it finds."""
         tags = None if fields is None else self._tags
         check = Check(fields, self._claimed, tags, self._is_partitioned, self._is_aggregated)
-        check.pipeline_name = self._pipeline_name
+        check.pipeline_name, check.is_server = self._pipeline_name, self._is_server
+        if self._is_server and (why := _why_not_in_a_server(component)):
+            check.error(why, "type")
         try:
             component.check(check)
         except Exception as error:
@@ -176,6 +187,15 @@ class PipelineValidator:
                 check.warn(f"it starts afresh whenever a partition moves; {advice}", "type")
         for place, message, fatal in check.findings:
             self._decoder.report(location.at(*place), message, fatal)
+
+
+def _why_not_in_a_server(component: object) -> str | None:
+    """Return why a transform or a sink cannot stand behind a `server` source, if it cannot."""
+    if isinstance(component, Transform) and not isinstance(component, Filter):
+        return "only `filter` can follow a `server` source; rules and the rest belong on the agents"
+    if isinstance(component, Sink) and component.feeds_other_pipelines:
+        return "the server passes on no heartbeats, which this sink needs; give it to the agents"
+    return None
 
 
 def _cannot_save_its_state(component: object) -> bool:

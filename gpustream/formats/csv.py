@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 
 import msgspec
@@ -29,6 +29,14 @@ def encode_lines(records: Sequence[Record]) -> bytes:
         writer.writerows(
             [*start, cell(name), cell(value), tags] for name, value in record.values.items()
         )
+    return output.getvalue().encode()
+
+
+def encode_table(heading: Sequence[str], rows: Iterable[Iterable[Value]]) -> bytes:
+    """Return any table as CSV that is safe to open in a spreadsheet."""
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    writer.writerows([heading, *(map(cell, row) for row in rows)])
     return output.getvalue().encode()
 
 

@@ -1,13 +1,13 @@
 """Builds and reads heartbeats, the records in which an agent repeats what is firing.
 
 A firing is announced once, so a consumer that starts late or misses a message would never learn of
-it. A heartbeat therefore lists every firing alert again, together with a sample for each GPU. These
-are whole records, under the heartbeat's top-level key `records`. That key stays encoded in
-`Record.extra`, so a relay passes it on untouched.
+it. A heartbeat therefore lists every firing alert again, together with the node's silences and a
+sample for each GPU. These are whole records, under the heartbeat's top-level key `records`. That
+key stays encoded in `Record.extra`, so a relay passes it on untouched.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -24,13 +24,15 @@ _encode = msgspec.json.Encoder(enc_hook=encode_compact).encode
 
 
 class Contents(NamedTuple):
-    """These are the alerts that a heartbeat lists."""
+    """These are the alerts and the silences that a heartbeat lists."""
 
     alerts: list[Record]
     alert_ids: set[Value]
     """This also has the ids of alerts that were too many to be listed whole."""
     is_complete: bool
     """If this is true, any other alert of the heartbeat's host and origin is over."""
+    events: list[Record]
+    """These are the events that began the silences which are in force."""
 
 
 class _Items(msgspec.Struct):
@@ -59,6 +61,7 @@ def build(
     alerts: list[Record],
     samples: list[Record],
     largest_bytes: int = LARGEST_BYTES,
+    silences: Sequence[Record] = (),
 ) -> Record:
     """Return a heartbeat that lists these records, in as much detail as its size allows.
 
@@ -71,7 +74,7 @@ def build(
         {"v": VERSION, "kind": "alert", "values": {"alert_id": alert.values["alert_id"]}}
         for alert in alerts
     ]
-    for items in ([*whole, *samples], whole, ids):
+    for items in ([*silences, *whole, *samples], [*silences, *whole], [*silences, *ids]):
         if len(jsonl.encode(heartbeat := _with_items(bare, items))) <= largest_bytes:
             return heartbeat
     return _with_items(bare.with_values(values | {"alerts_complete": 0}), [])
@@ -84,17 +87,21 @@ def contents_of(heartbeat: Record) -> Contents:
     """
     alerts: list[Record] = []
     alert_ids: set[Value] = set()
+    events: list[Record] = []
     try:
         items = _decode_items(heartbeat.extra).records
         outlines = list(map(_decode_outline, items))
     except (msgspec.MsgspecError, RecursionError):
-        return Contents(alerts, alert_ids, is_complete=False)
+        return Contents(alerts, alert_ids, False, events)
     for item, outline in zip(items, outlines, strict=True):
         if outline.kind == "alert" and outline.values.alert_id:
             alert_ids.add(outline.values.alert_id)
             with contextlib.suppress(jsonl.BadRecord):  # It is listed by its id alone.
                 alerts.append(jsonl.decode(bytes(item)))
-    return Contents(alerts, alert_ids, heartbeat.values.get("alerts_complete") == 1)
+        elif outline.kind == "event":
+            with contextlib.suppress(jsonl.BadRecord):
+                events.append(jsonl.decode(bytes(item)))
+    return Contents(alerts, alert_ids, heartbeat.values.get("alerts_complete") == 1, events)
 
 
 def filtered(heartbeat: Record, choose: Callable[[Record], Record | None]) -> Record:

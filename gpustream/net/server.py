@@ -1,9 +1,9 @@
 """Serves HTTP on TCP, in such a way that no client can stall the agent or use up its descriptors.
 
-The API and the `prometheus` sink each give a `Server` a table of routes. aiohttp parses requests
-and matches them with routes, but the connections are accepted here, because aiohttp sets no limit
-on their number. At `MOST_CONNECTIONS`, each new connection closes the one that has been idle for
-longest, so clients that connect and send nothing cannot lock out a scraper.
+The API, the `prometheus` sink and the cluster's server each give a `Server` a table of routes.
+aiohttp parses requests and matches them with routes, but the connections are accepted here, because
+aiohttp sets no limit on their number. At the limit, each new connection closes the one that has
+been idle for longest, so clients that connect and send nothing cannot lock out a scraper.
 
 A request then passes these steps, any of which can end it by raising `RequestRefused`:
 
@@ -41,6 +41,8 @@ logger = logging.getLogger(__name__)
 _silent_logger = logging.Logger("unheard", logging.CRITICAL + 1)
 
 MOST_CONNECTIONS = 256
+# After an outage, all the agents of a cluster connect to its server at about the same time.
+_BACKLOG = 4096
 _HANDSHAKE_SECONDS = 10.0
 _CERTIFICATE_SECONDS = 60.0
 
@@ -56,6 +58,7 @@ class RequestRefused(Exception):
     """Raising this ends a request with the given status, and the reason as a JSON body."""
 
     def __init__(self, status: int, reason: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(reason)
         self.response = json_response({"error": reason}, status)
         self.response.headers.update(headers or {})
 
@@ -100,10 +103,12 @@ def _listen(address: Address) -> socket.socket:
     try:
         if not address.host and socket.has_dualstack_ipv6():
             everywhere = ("::", address.port)
-            return socket.create_server(everywhere, family=socket.AF_INET6, dualstack_ipv6=True)
+            return socket.create_server(
+                everywhere, family=socket.AF_INET6, backlog=_BACKLOG, dualstack_ipv6=True
+            )
         found = socket.getaddrinfo(address.host or "0.0.0.0", address.port, type=socket.SOCK_STREAM)
         family, *_, place = min(found, key=lambda entry: entry[0])  # This prefers IPv4.
-        return socket.create_server(place, family=family)
+        return socket.create_server(place, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         why = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
         if getattr(error, "errno", None) == errno.EADDRINUSE:
@@ -122,8 +127,15 @@ class Server:
         routes: Routes,
         not_found: str = "There is no such route",
         guard: Callable[[web.BaseRequest], None] | None = None,
+        most_connections: int = MOST_CONNECTIONS,
+        address_note: str = "",
     ) -> None:
-        """`name` begins each line of the log, and `not_found` is the reason that a 404 gives."""
+        """`name` begins each line of the log, and `not_found` is the reason that a 404 gives.
+
+        An owner that checks credentials by itself gives an `address_note`, which is logged after
+        the address in place of the warning that anyone can connect.
+        """
+        self._most_connections, self._address_note = most_connections, address_note
         self._name, self._options = name, options
         self._not_found, self._guard = not_found, guard
         self._router = web.UrlDispatcher()
@@ -167,15 +179,20 @@ class Server:
         options, host = self._options, ipaddress.ip_address(listener.getsockname()[0])
         where = f"port {options.listen.port} of every interface" if host.is_unspecified else ""
         is_open = is_open_to_the_network(listener, options)
-        to_whom = ", to anyone who can reach it" if is_open else ""
+        to_whom = self._address_note or (", to anyone who can reach it" if is_open else "")
         logger.info("%s: listening on %s%s", self._name, where or options.listen, to_whom)
 
     def _admit(self, connection: socket.socket) -> None:
         """Register a new connection. At the limit, close the longest idle one to make room."""
-        still_open = {key: known for key, known in self._connections.items() if known.fileno() >= 0}
-        if len(still_open) >= MOST_CONNECTIONS:
-            _hang_up(still_open.pop(next(iter(still_open))))
-        self._connections = still_open | {connection.fileno(): connection}
+        connections = self._connections
+        # The kernel reuses the lowest descriptors, so closed connections do not pile up here.
+        connections.pop(connection.fileno(), None)
+        if len(connections) >= self._most_connections:
+            connections = {key: known for key, known in connections.items() if known.fileno() >= 0}
+            if len(connections) >= self._most_connections:
+                _hang_up(connections.pop(next(iter(connections))))
+        connections[connection.fileno()] = connection
+        self._connections = connections
 
     async def _start_http(
         self, loop: asyncio.AbstractEventLoop, protocols: web.Server, connection: socket.socket

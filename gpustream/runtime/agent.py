@@ -2,7 +2,8 @@
 
     SourceSet -> inputs/ -> Pipeline -> SinkSet -> Store (queues) -> Delivery -> each sink
 
-A `kafka` source's records take another way to the same `SinkSet`, which `fleet/` describes.
+A `kafka` source's records take another way to the same `SinkSet`, which `fleet/` describes,
+and so do a `server` source's, through `server_link`.
 Everything runs on one event loop. Each source and each sink has a task, the store has one that
 saves, and a tick once a second advances time and runs the agent's checks on itself. Commands reach
 the agent only through `Operations`.
@@ -32,12 +33,14 @@ from gpustream.runtime.gpu_release import GpuRelease
 from gpustream.runtime.heartbeats import Heartbeats
 from gpustream.runtime.inputs.input_set import InputSet
 from gpustream.runtime.job_requests import JobRequests
+from gpustream.runtime.node_silences import NodeSilences
 from gpustream.runtime.open_drivers import OpenDrivers
 from gpustream.runtime.operations import Operations
 from gpustream.runtime.pipeline import Pipeline
 from gpustream.runtime.reload import Reloader
 from gpustream.runtime.self_checks.monitor import SelfMonitor
 from gpustream.runtime.self_metrics import SelfMetrics
+from gpustream.runtime.server_link import ServerLink
 from gpustream.runtime.sink_set import SinkSet
 from gpustream.runtime.source_set import SourceSet
 from gpustream.runtime.steps import Finish
@@ -72,21 +75,24 @@ class Agent:
         self.pipeline = pipeline = Pipeline(config, sinks, alert_log)
         self._inputs = inputs = InputSet(pipeline)
         self._fleet = fleet = FleetCopy(pipeline, store, timings, self.stopping)
+        self._server = server = ServerLink(pipeline, store)
         self._drivers = drivers = OpenDrivers()
         self._downtime = downtime = Downtime()
         self._presence = presence = GpuPresence(pipeline, store, drivers)
         self._jobs = jobs = JobRequests(pipeline, store, inputs.live, drivers)
         self._sources = sources = SourceSet(pipeline, inputs, presence, timings, jobs.catch_up)
-        self._reloader = reloader = Reloader(pipeline, sources, fleet)
+        self._reloader = reloader = Reloader(pipeline, sources, fleet, server)
         self._gpu_release = gpu_release = GpuRelease(pipeline, drivers)
         self._metrics = metrics = SelfMetrics(
             pipeline, store, sources, drivers, reloader, downtime, fleet
         )
+        server.status_samples = metrics.samples
         self.monitor = SelfMonitor(pipeline, store, sources, fleet, timings)
         fleet.report_lost_state = self.monitor.report_lost_state
         self._checkpointer = Checkpointer(
-            store, pipeline, inputs.live, sources, drivers, (presence, downtime, jobs)
+            store, pipeline, inputs.live, sources, drivers, (presence, downtime, jobs, server)
         )
+        self._silences = silences = NodeSilences(pipeline, store, drivers)
         self.operations = Operations(
             pipeline,
             store,
@@ -97,10 +103,12 @@ class Agent:
             reloader,
             gpu_release,
             jobs,
+            silences,
             fleet,
             self.stopping,
         )
         self._heartbeats = Heartbeats(pipeline, store, drivers, self.operations.blind_spots)
+        silences.on_change = self._heartbeats.send
         self._reading = anyio.CancelScope()
         self._draining = anyio.CancelScope()
         self._abandoned_state: str | None = None
@@ -201,6 +209,7 @@ class Agent:
             pool,
             self_metrics=self._metrics.samples,
             partition_share=self._fleet.share_of,
+            open_server=self._server.open_server,
             is_state_lost=bool(loss and not loss.is_restored),
         )
         return SourceContext(config.host, tags=config.tags, _services=services)
@@ -239,6 +248,7 @@ class Agent:
             self.pipeline.sinks.refresh_views(self.operations.firing_alerts)
             self.monitor.tick()
             self._sources.tick()
+            self._silences.end_expired()
             self.pipeline.agent_alerts.fire_due()
             self._presence.review(self._sources.running)
 

@@ -31,6 +31,8 @@ def list_alerts(
     status = status_of(entries)
     values: dict[str, Value] = {"status": "unknown" if status == "ok" else status}
     values |= {"alerts_complete": int(is_complete), "interval_seconds": config.heartbeat_interval}
+    if config.pages:
+        values["pages"] = 1
     return heartbeat.build(
         now_us(),
         {"host": host, "entity": "component", "id": origin, "origin": origin} | config.tags,

@@ -14,6 +14,7 @@ from gpustream.runtime.inputs.live import LiveInput
 from gpustream.runtime.job_requests import JobRequests
 from gpustream.runtime.open_drivers import OpenDrivers
 from gpustream.runtime.pipeline import Pipeline
+from gpustream.runtime.server_link import ServerLink
 from gpustream.runtime.source_set import SourceSet
 from gpustream.storage.store import State, Store
 
@@ -32,7 +33,7 @@ class Checkpointer:
         live: LiveInput,
         sources: SourceSet,
         drivers: OpenDrivers,
-        other_parts: tuple[GpuPresence, Downtime, JobRequests],
+        other_parts: tuple[GpuPresence, Downtime, JobRequests, ServerLink],
     ) -> None:
         self._store, self._pipeline, self._live = store, pipeline, live
         self._sources, self._drivers, self._other_parts = sources, drivers, other_parts

@@ -94,12 +94,17 @@ class Heartbeats:
     def _about_node(self, route: SinkRoute, entries: list[LoggedAlert], is_last: bool) -> Record:
         config, blind = self._pipeline.config, self._blind_spots()
         values: dict[str, Value] = {"status": "stopped" if is_last else status_of(entries)}
-        if values["status"] == "ok" and blind:
-            values = {"status": "unknown", "blind": shorten("; ".join(blind), 400)}
+        if blind and not is_last:
+            values["blind"] = shorten("; ".join(blind), 400)
+            if values["status"] == "ok":
+                values["status"] = "unknown"
         values |= {"alerts_complete": int(not self._store.is_unread)}
         values |= {"interval_seconds": self._interval()}
         values |= {"gpus": self._gpus, "version": __version__}
+        if config.pages:
+            values["pages"] = 1
         tags = config.node_tags | {"origin": self._pipeline.alert_log.origin}
+        silences = self._pipeline.alert_log.silences.of_node(config.host)
         return heartbeat.build(
             now_us(),
             tags | config.tags,
@@ -107,6 +112,7 @@ class Heartbeats:
             [entry.alert for entry in entries if route.is_meant_for_sink(entry)],
             self._samples(route),
             min(heartbeat.LARGEST_BYTES, route.sink.largest_record_bytes),
+            [silence.event() for silence in silences if silence.origin == tags["origin"]],
         )
 
     def _about_other_host(self, route: SinkRoute, host: str, entries: list[LoggedAlert]) -> Record:

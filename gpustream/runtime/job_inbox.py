@@ -54,6 +54,8 @@ class JobRequest(msgspec.Struct):
     """If this is true in a stop, the job ended at some earlier time and no stop was sent then."""
     user: _Text = ""
     scheduler: _Text = ""
+    account: _Text = ""
+    partition: _Text = ""
     attempt: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None
     wait_seconds: Annotated[float, msgspec.Meta(ge=0, le=60)] = 0.0
     """The answer to a stop may wait this long for the job's last samples."""

@@ -260,6 +260,7 @@ class JobRequests:
 
     def _event(self, verb: str, time_us: int, request: JobRequest) -> Record:
         about = {"user": request.user, "scheduler": request.scheduler}
+        about |= {"account": request.account, "partition": request.partition}
         tags = job_tags(self._pipeline.config.host, request.job_id, about)
         if verb == "start":
             devices = request.devices or ["all"]

@@ -18,6 +18,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream
 from gpustream import events
 from gpustream.alerts.defaults import MISSING
 from gpustream.alerts.engine import RuleEngine
+from gpustream.alerts.silences import Silence, SilenceRequest, Silences, marked
 from gpustream.config.model import PipelineConfig
 from gpustream.config.registry import is_built_in
 from gpustream.errors import GpustreamError
@@ -28,6 +29,7 @@ from gpustream.runtime.gpu_presence import GpuPresence
 from gpustream.runtime.gpu_release import GpuRelease
 from gpustream.runtime.job_inbox import JobRequest
 from gpustream.runtime.job_requests import JobRequests
+from gpustream.runtime.node_silences import NodeSilences
 from gpustream.runtime.open_drivers import OpenDrivers
 from gpustream.runtime.pipeline import Pipeline
 from gpustream.runtime.reload import Reloader
@@ -68,13 +70,14 @@ class Operations:
         reloader: Reloader,
         gpu_release: GpuRelease,
         jobs: JobRequests,
+        silences: NodeSilences,
         fleet: FleetCopy,
         stopping: anyio.Event,
     ) -> None:
         self._pipeline, self._store, self._sources = pipeline, store, sources
         self._drivers, self._presence, self._metrics = drivers, presence, metrics
         self._reloader, self._gpu_release, self._jobs = reloader, gpu_release, jobs
-        self._fleet, self._stopping = fleet, stopping
+        self._silences, self._fleet, self._stopping = silences, fleet, stopping
 
     @property
     def config(self) -> PipelineConfig:
@@ -98,7 +101,7 @@ class Operations:
         engines = self._rule_engines()
         rules = [*AGENT_RULES, *(rule.name for engine in engines for rule in engine.rules)]
         return {
-            "alerts": self.firing_alerts(),
+            "alerts": self._marked_alerts(),
             "suppressed": [
                 alert
                 for engine in engines + self._fleet.rule_engines()
@@ -125,7 +128,7 @@ class Operations:
         return {
             "samples": samples[:_MOST_SAMPLES_IN_OVERVIEW],
             "left_out": sum(sample.tags["entity"] == "gpu" for sample in left_out),
-            "alerts": self.firing_alerts(),
+            "alerts": self._marked_alerts(),
             "jobs": counters[-1].running(now_us()) if counters else current.jobs(),
             "components": self._metrics.samples(),
             "blind": self.blind_spots(),
@@ -146,7 +149,7 @@ class Operations:
 
     def follow_alerts(self) -> AbstractContextManager[MemoryObjectReceiveStream[Record]]:
         """Stream each firing and resolution from now on."""
-        return self._pipeline.alert_log.follow()
+        return self._pipeline.alert_log.followers.follow()
 
     def blind_spots(self) -> list[str]:
         """Return the reasons why a fault could be going unnoticed.
@@ -193,6 +196,20 @@ class Operations:
             for alert, refused in results
         ]
 
+    def silences(self) -> list[Silence]:
+        """Return the silences that are in force."""
+        return self._silences.in_force() + self._fleet.silences()
+
+    async def begin_silence(self, request: SilenceRequest, user: str) -> Silence:
+        """Silence some of this node's alerts. The silence is saved before this returns."""
+        self._require_running()
+        return await self._silences.begin(request, user)
+
+    async def end_silence(self, name: str, user: str) -> Silence:
+        """End the silence whose id begins with `name`, and return it."""
+        self._require_running()
+        return await self._silences.end(name, user)
+
     def request_reload(self) -> None:
         """Start a reload of the pipeline file, without waiting for its result."""
         self._reloader.request()
@@ -238,6 +255,13 @@ class Operations:
     def _require_running(self) -> None:
         if self._stopping.is_set():
             raise GpustreamError("the agent is stopping")
+
+    def _marked_alerts(self) -> list[Record]:
+        """Return every firing alert, with a mark on those that are silenced."""
+        silences = Silences()
+        for silence in self.silences():
+            silences.add(silence)
+        return [marked(alert, silences.covering(alert)) for alert in self.firing_alerts()]
 
     def _rule_engines(self) -> list[RuleEngine]:
         return [transform.rule_engine for transform in self._pipeline.rule_transforms()]

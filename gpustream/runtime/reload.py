@@ -17,6 +17,7 @@ from gpustream.errors import GpustreamError, describe
 from gpustream.runtime import state_owner
 from gpustream.runtime.fleet.copy import FleetCopy
 from gpustream.runtime.pipeline import Pipeline
+from gpustream.runtime.server_link import ServerLink
 from gpustream.runtime.source_set import SourceSet
 from gpustream.sinks.base import View
 from gpustream.wakeup import Signal
@@ -29,13 +30,16 @@ _FOLLOW_SECONDS = 3.0
 class Reloader:
     """This carries out one reload at a time. Requests that come meanwhile share the next one."""
 
-    def __init__(self, pipeline: Pipeline, sources: SourceSet, fleet: FleetCopy) -> None:
+    def __init__(
+        self, pipeline: Pipeline, sources: SourceSet, fleet: FleetCopy, server: ServerLink
+    ) -> None:
         self.count = 0
         self.error: str | None = None
         """This says why the last reload was refused. It is None if that reload succeeded."""
         self.problems: list[str] = []
         """These are the errors of the sources that the last reload could not open."""
         self._pipeline, self._sources, self._fleet = pipeline, sources, fleet
+        self._server = server
         self._asked = self._answered = 0
         self._changed = Signal()
 
@@ -111,6 +115,7 @@ class Reloader:
             logger.warning("%s", warning)
         self._pipeline.reconfigure(config)
         self._fleet.reconfigure()
+        self._server.reconfigure()
         self.problems = await self._sources.replace(config.sources)
         self._fleet.keep_sources([running.source for running in self._sources.running])
         self.count, self.error = self.count + 1, None
@@ -124,6 +129,8 @@ def _changes_that_need_a_restart(old: PipelineConfig, new: PipelineConfig) -> It
             yield f"`{key}` would change from {before} to {after}"
     if old.policy.rereads_input != new.policy.rereads_input:
         yield "a `kafka` source would be added or removed"
+    if old.is_server != new.is_server:
+        yield "a `server` source would be added or removed"
     if old.api != new.api:
         yield "`api` would change"
 

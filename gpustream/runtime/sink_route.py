@@ -1,5 +1,6 @@
 """Picks the records that one sink gets, by its options, its own transforms and the filters."""
 
+from gpustream import events
 from gpustream.alerts.log import AlertLog, LoggedAlert
 from gpustream.config.registry import is_built_in
 from gpustream.formats import heartbeat
@@ -43,13 +44,10 @@ class SinkRoute:
         selected = [record for record in records if record.kind in kinds]
         if too_mild := self._too_mild:
             selected = [each for each in selected if each.tags.get("severity") not in too_mild]
-        # The start and stop of a job pass every filter, but only for the sake of the transforms.
-        for job_filter in self._job_filters:
-            selected = [
-                record
-                for record in selected
-                if record.tags["entity"] != "job" or not job_filter.excludes_job(record.tags)
-            ]
+        if self._job_filters:
+            selected = [record for record in selected if not self._is_of_excluded_job(record)]
+        if self.sink.pages and selected:
+            selected = self._alert_log.without_silenced(self.name, selected)
         if self._alert_log.changes and "alert" in kinds:
             self._alert_log.note_sent(self.name, selected)
             selected += self._alert_log.missing_resolutions(self.name, selected)
@@ -60,6 +58,12 @@ class SinkRoute:
         selected = self.select(alerts)
         self._alert_log.note_sent(self.name, selected)
         return selected
+
+    def select_unsent(self, entries: list[LoggedAlert]) -> list[Record]:
+        """Return those of these firing alerts that the sink has not had, and is now to have."""
+        in_reach = (each for each in entries if each.sink_of_rule in ("", self.name))
+        new = [e.alert for e in in_reach if self.name not in e.sinks and not e.is_withheld]
+        return self.select_firing(new) if new and "alert" in self.kinds else []
 
     def is_meant_for_sink(self, entry: LoggedAlert) -> bool:
         """Return whether the sink was sent this firing alert, or would be if it fired now."""
@@ -75,6 +79,10 @@ class SinkRoute:
             kept = kept and each.apply(kept)
         return kept
 
+    def accepts(self, record: Record) -> bool:
+        """Return whether the filters and `min_severity` let a record through to the sink."""
+        return bool(self.filter(record)) and not self._is_of_excluded_job(record)
+
     def relay(self, beat: Record) -> list[Record]:
         """Return another agent's heartbeat in a list, which is empty if the sink is not to get it.
 
@@ -86,7 +94,12 @@ class SinkRoute:
             beat = heartbeat.filtered(beat, self._filter_listed)
         return [beat]
 
+    def _is_of_excluded_job(self, record: Record) -> bool:
+        # The start and stop of a job pass every filter, but only for the sake of the transforms.
+        is_of_job = record.tags["entity"] == "job"
+        return is_of_job and any(each.excludes_job(record.tags) for each in self._job_filters)
+
     def _filter_listed(self, record: Record) -> Record | None:
         if record.kind == "alert" and (entry := self._alert_log.entry(record)):
             return record if self.is_meant_for_sink(entry) else None
-        return self.filter(record)
+        return record if record.tags.get("event") == events.SILENCE else self.filter(record)

@@ -152,6 +152,10 @@ class SinkSet:
         }
         self._alert_log.changes.clear()
         self.deliver(selected, records, options)
+        if self._alert_log.unsilenced:
+            entries = self._alert_log.take_unsilenced()
+            pagers = (sink.route for sink in self.running if sink.sink.pages)
+            self.deliver({route.name: route.select_unsent(entries) for route in pagers})
 
     def deliver(
         self,

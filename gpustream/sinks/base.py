@@ -163,6 +163,13 @@ class Output(Component):
     """Built-in sinks set this if their readers get heartbeats and judge for themselves which
     alerts are over. A copy does not send them its own conclusions about other agents' alerts."""
 
+    pages: ClassVar[bool] = False
+    """Set this if the sink notifies people. It then does not get the alerts that are silenced."""
+
+    sends_message_per_alert: ClassVar[bool] = False
+    """Set this if a sink that pages has no grouping of its own. The server then sends it the same
+    alert on many GPUs as one, and at most one alert a second."""
+
     largest_record_bytes: int = sys.maxsize
     """A heartbeat is cut down to fit in this size."""
 

@@ -22,6 +22,7 @@ _NO_CONNECTION = (
     aiohttp.ClientHttpProxyError,
     aiohttp.ConnectionTimeoutError,
 )
+_ANSWER_BYTES = 4096
 _ADVICE = {401: "check the credentials", 403: "check the credentials", 404: "check the url"}
 
 
@@ -57,14 +58,20 @@ class Poster:
     It follows no redirect, and leaves the deadline of a post to the pipeline.
     """
 
-    def __init__(self, url: str, options: PostOptions) -> None:
-        self._url, self._options = url, options
+    def __init__(
+        self, url: str, options: PostOptions, content_type: str = "application/json"
+    ) -> None:
+        self._url, self._options, self._content_type = url, options, content_type
         self._server = urlsplit(url).netloc
         self._session: aiohttp.ClientSession | None = None
 
-    async def post(self, body: bytes) -> Answer:
-        """Post a body and return the 2xx answer. Otherwise raise Rejected, Unavailable or Retry."""
-        self._raise_for_status(answer := await self._request("POST", printable_json(body)))
+    async def post(self, body: bytes, reads_whole_answer: bool = False) -> Answer:
+        """Post a body and return the 2xx answer. Otherwise raise Rejected, Unavailable or Retry.
+
+        The answer's body is whatever came first, or with `reads_whole_answer`, its first 4 KiB.
+        """
+        answer = await self._request("POST", printable_json(body), is_whole=reads_whole_answer)
+        self._raise_for_status(answer)
         return answer
 
     async def probe(self) -> str:
@@ -90,7 +97,9 @@ class Poster:
         except Retry:
             pass  # A small server may hang up on a request that it does not expect, or ignore it.
 
-    async def _request(self, method: str, body: bytes | None, is_for_root: bool = False) -> Answer:
+    async def _request(
+        self, method: str, body: bytes | None, is_for_root: bool = False, is_whole: bool = False
+    ) -> Answer:
         """Make one request, and return the start of its answer. Raise Retry if none comes."""
         session = self._session = self._session or self._connect()
         try:
@@ -101,7 +110,12 @@ class Poster:
             async with session.request(
                 method, url, data=body, allow_redirects=False, timeout=timeout
             ) as response:
-                return Answer(response.status, response.headers, await response.content.read(4096))
+                start = await response.content.read(_ANSWER_BYTES)
+                while is_whole and (
+                    more := await response.content.read(_ANSWER_BYTES - len(start))
+                ):
+                    start += more
+                return Answer(response.status, response.headers, start)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             kind = Unavailable if isinstance(error, _NO_CONNECTION) else Retry
             raise kind(f"{self._server}: {self._options.redact(cause(error))}") from None
@@ -128,7 +142,7 @@ class Poster:
 
     def _connect(self) -> aiohttp.ClientSession:
         options = self._options
-        headers = {"content-type": "application/json"} | options.request_headers()
+        headers = {"content-type": self._content_type} | options.request_headers()
         headers |= {name.lower(): value.reveal() for name, value in options.headers.items()}
         # A connection kept between rare posts is often one that the server has just closed.
         return options.session(self._url, headers, keepalive=2)

@@ -71,6 +71,10 @@ class Source(Component, ABC):
         """Return whether it runs until it is stopped. A pipeline with none such keeps no state."""
         return self.live
 
+    def is_simulated(self) -> bool:
+        """Return whether its GPUs are made up, so that its state is kept apart from real runs'."""
+        return False
+
     def intervals(self) -> dict[str, float]:
         """Return the most seconds between two values of each field, as far as that is known."""
         return {}

@@ -1,6 +1,6 @@
 """Defines what built-in sources get from the agent, beyond what the plugin API offers."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -12,14 +12,14 @@ from gpustream.watch.pool import EnginePool
 class SourceTraits(NamedTuple):
     """These flags ask the runtime to treat a built-in source in a special way."""
 
-    is_simulated: bool = False
-    """Its GPUs are made up, so the pipeline's state is kept apart from that of real runs."""
     reads_first: bool = False
     """It is opened after the other sources but read before them, because it says whose job their
     samples belong to."""
     is_partitioned: bool = False
     """It shares Kafka partitions with other consumers, and its records reach the pipeline through a
     `PartitionShare`."""
+    is_server: bool = False
+    """It serves a whole cluster, and its records reach the sinks through a `RunningServer`."""
 
 
 class PartitionShare(Protocol):
@@ -38,6 +38,24 @@ class PartitionShare(Protocol):
     def figures(self) -> dict[str, Value]: ...
 
 
+class RunningServer(Protocol):
+    """This is the cluster's server, which the runtime runs for a `server` source.
+
+    Its last four methods are those of `Source`.
+    """
+
+    async def serve(self) -> None:
+        """Serve until that fails or this is cancelled."""
+
+    def blind_spot(self) -> str | None: ...
+
+    def outage(self) -> str | None: ...
+
+    def figures(self) -> dict[str, Value]: ...
+
+    async def close(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class AgentServices:
     """These are the parts of the agent that its built-in sources share."""
@@ -50,5 +68,7 @@ class AgentServices:
     """This returns the agent's samples about itself."""
     partition_share: Callable[[Any], PartitionShare] | None = None
     """This returns the share of a `kafka` source, which outlasts the source's connections."""
+    open_server: Callable[[Any], Awaitable[RunningServer]] | None = None
+    """This opens the server that a `server` source's options describe."""
     is_state_lost: bool = False
     """This is true if an earlier run's positions and alerts were lost with its state."""

@@ -11,7 +11,6 @@ from gpustream.options import Duration, OptionError, Options, Span, between
 from gpustream.records import Value
 from gpustream.sources.base import Batch, SourceContext
 from gpustream.sources.gpu import GpuOptions, GpuSource
-from gpustream.sources.services import SourceTraits
 
 
 class Fault(Options):
@@ -87,7 +86,9 @@ class SimulatedSource(GpuSource):
 
     options: SimulatedOptions
     driver = "simulated"
-    traits = SourceTraits(is_simulated=True)
+
+    def is_simulated(self) -> bool:
+        return True
 
     def driver_options(self) -> dict[str, Any]:
         options = self.options

@@ -25,7 +25,7 @@ def parse_selection(selectors: Iterable[str | int]) -> Selection:
         raise ValueError("names no GPU")
     if [text.lower() for text in texts] == ["all"]:
         return None
-    if not all(map(_normal_form, texts)):
+    if not all(map(normal_form, texts)):
         raise ValueError("expected all, or GPU indexes, UUIDs and PCI addresses")
     return tuple(dict.fromkeys(texts))
 
@@ -57,11 +57,11 @@ def selects(selection: Selection, device: Tags) -> bool:
 
 def names_gpu(selector: str, gpu: Tags) -> bool:
     """Return whether a selector is this GPU's index, UUID or PCI address."""
-    names = {_normal_form(gpu.get(tag, "")) for tag in ("index", "id", "pci")} - {""}
-    return _normal_form(selector) in names and gpu.get("entity") != "nvswitch"
+    names = {normal_form(gpu.get(tag, "")) for tag in ("index", "id", "pci")} - {""}
+    return normal_form(selector) in names and gpu.get("entity") != "nvswitch"
 
 
-def _normal_form(text: str) -> str:
+def normal_form(text: str) -> str:
     """Return a selector in one standard spelling, or an empty text if it cannot name a GPU."""
     text = text.lower()
     if _INDEX.fullmatch(text):

@@ -1,4 +1,4 @@
-"""Runs a drop-in's plan as a pipeline, or prints the equivalent pipeline file."""
+"""Runs the pipeline that the flags of a drop-in or of the server amount to, or prints it."""
 
 import re
 from collections.abc import Callable
@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     warnings: list[str]
     flags: dict[str, str]
     """This maps keys of the pipeline to the flags that set them, for use in error messages."""
+    keeps_state: bool = False
 
 
 class WithVariables:
@@ -80,7 +81,7 @@ def launch(
 def _load_plan(
     plan: Plan, make_plan: Callable[[], Plan], followed: Path | None
 ) -> "PipelineConfig":
-    """Check the plan as a pipeline file would be checked, and return a pipeline with no state."""
+    """Check the plan as a pipeline file would be checked, and return its pipeline."""
     from dataclasses import replace
 
     from gpustream.config import loader
@@ -100,7 +101,8 @@ def _load_plan(
         return _load_plan(make_plan(), make_plan, followed)
 
     file = PipelineFile(followed, load_again, is_followed=True) if followed else None
-    return replace(pipeline, warnings=plan.warnings, state_dir=None, file=file)
+    state_dir = pipeline.state_dir if plan.keeps_state else None
+    return replace(pipeline, warnings=plan.warnings, state_dir=state_dir, file=file)
 
 
 def _with_flag_name(message: str, flags: dict[str, str]) -> str:

@@ -115,12 +115,14 @@ def _title(scene: Scene) -> Text:
     if not agent:
         return _line("opening the GPUs...")
     facts = [f"{agent.tags['host']} ({agent.tags['id'].removeprefix('agent/')})"]
+    if overview.nodes is not None:
+        facts.append(counted(overview.nodes, "node"))
     if agent.values.get("released"):
         facts.append("GPUs RELEASED")
     else:
         facts.append(counted(len(gpus) + overview.left_out, "GPU"))
     if overview.left_out:
-        facts.append(f"the first {len(gpus)} shown")
+        facts.append(f"the {'first' if overview.nodes is None else 'worst'} {len(gpus)} shown")
     if watts := sum(number(gpu, "power_watts") or 0 for gpu in gpus):
         facts.append(f"{watts:,.0f} W")
     facts.append(counted(len(overview.alerts), "alert"))
@@ -175,8 +177,8 @@ def _trend_line(scene: Scene, gpu: Record, name: str, width: int) -> str:
 
 def _alert_mark(scene: Scene, gpu: Record) -> tuple[str, str]:
     """Return the mark and the style for a GPU's worst alert. The mark works without colour."""
-    ranks = [alert.rank for alert in scene.overview.alerts if alert.series == gpu.series]
-    return ("!", _STYLES[SEVERITIES[max(ranks)]]) if ranks else (" ", "")
+    rank = scene.worst_ranks.get(gpu.series)
+    return (" ", "") if rank is None else ("!", _STYLES[SEVERITIES[rank]])
 
 
 def _table(scene: Scene, names: dict[tuple[str, str], str], width: int) -> list[Text]:
@@ -255,6 +257,8 @@ def _jobs(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
         gpus = ",".join(
             dict.fromkeys(names.get((job.tags["host"], device), "?") for device in devices)
         )
+        if "hosts" in job.values:  # These are a server's totals.
+            gpus = f"{job.values['gpus']} on {job.tags['host']}"
         util, joules = number(job, "gpu_util_avg_percent"), number(job, "energy_joules")
         rows.append(
             (
@@ -269,6 +273,8 @@ def _jobs(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
 
 def _processes(scene: Scene, names: dict[tuple[str, str], str]) -> list[Text]:
     """Return the section that lists the processes, those with the most GPU memory first."""
+    if scene.overview.nodes is not None:
+        return []
     if not scene.overview.watches_processes and scene.gpus:
         return [_line("The agent does not watch processes. Use --direct to see them.", "dim")]
     rows = []

@@ -25,6 +25,8 @@ class Overview(msgspec.Struct):
     blind: list[str] = []
     watches_processes: bool = False
     left_out: int = 0
+    nodes: int | None = None
+    """Only the cluster's server gives this, which is how many nodes it knows."""
 
 
 class Scene:
@@ -34,12 +36,16 @@ class Scene:
         self.overview = Overview()
         self.problem: str | None = None
         self.gpus: list[Record] = []
+        self.worst_ranks: dict[Series, int] = {}
+        """This is the rank of the worst alert on each device that has any."""
         self._past: dict[Series, deque[tuple[int, list[float | None]]]] = {}
 
     def update(self, answer: Any) -> None:
         """Take a new overview, and add a point to the trends of each GPU that has a new sample."""
         self.overview = msgspec.convert(answer, Overview)
         self.problem = None
+        alerts = sorted(self.overview.alerts, key=lambda alert: alert.rank)
+        self.worst_ranks = {alert.series: alert.rank for alert in alerts}
         gpus = self.gpus = sorted(self.samples_of("gpu"), key=_display_order)
         self._past = {
             gpu.series: self._past.get(gpu.series, deque(maxlen=_LONGEST_TREND)) for gpu in gpus

@@ -12,6 +12,7 @@ import anyio
 
 from gpustream.alerts.engine import RuleEngine
 from gpustream.alerts.record import resolution
+from gpustream.alerts.silences import Silence
 from gpustream.node import now_us
 from gpustream.records import Record, is_firing
 from gpustream.runtime.pipeline import Pipeline
@@ -91,6 +92,12 @@ class FleetCopy:
         ]
         on_record = {record.values["alert_id"] for record in past}
         return past + [firing[alert_id] for alert_id in firing.keys() - on_record]
+
+    def silences(self) -> list[Silence]:
+        """Return the silences that the copy's hosts have announced."""
+        return [
+            silence for each in self._partitions() for silence in each.lead.pipeline.log.silences
+        ]
 
     def rule_engines(self) -> list[RuleEngine]:
         """Return the rule engines of the leads."""

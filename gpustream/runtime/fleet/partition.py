@@ -247,7 +247,7 @@ class Partition:
         entry, self._wants_early_checkpoint = task.pipeline.log.entry(alert), True
         if self.is_lead(task) or (entry and entry.sink_of_rule):
             self.history.add(alert)
-            self._context.pipeline.alert_log.tell_followers(alert)
+            self._context.pipeline.alert_log.followers.tell(alert)
         if entry and is_firing(alert) and task.pipeline.is_own(alert):
             sinks = self.progress if self.is_lead(task) else task.sinks
             note = Note(

@@ -77,9 +77,7 @@ class Reader:
         if anyio.current_time() - self._reviewed_at >= FETCH_SECONDS:
             await self._review(helpers)
         places, sinks = self._places, self._owned.context.pipeline.sinks
-        full = [
-            sink for sink in self._sinks if (queue := sinks.queue_of(sink)) and not queue.has_room
-        ]
+        full = [sink for sink in self._sinks if not sinks.has_room(sink)]
         wanted = [
             key
             for key, place in places.items()

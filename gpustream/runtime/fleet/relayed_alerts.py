@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpustream.alerts.log import AlertLog, LoggedAlert
 from gpustream.alerts.record import resolution
 from gpustream.formats import heartbeat
-from gpustream.records import Record, Value, is_firing, origin_of
+from gpustream.records import Record, Value, is_firing, is_from, origin_of
 from gpustream.runtime.fleet.saved_forms import Host
 from gpustream.units import microseconds
 
@@ -41,10 +41,12 @@ def note_ended(host: Host, alert_id: Value, is_conclusion: bool = False) -> None
 
 
 def is_repeat(alert: Record, host: Host, log: AlertLog) -> bool:
-    """Return whether the sinks have had this firing or resolution already."""
+    """Return whether the sinks have had this firing or resolution already, or must not get it."""
     if host.ended.get(str(alert.values.get("alert_id"))):
         return True
-    return is_firing(alert) and log.entry(alert) is not None
+    # Another pipeline with the same rule gives its alert the same id, but cannot end this one's.
+    entry = log.entry(alert)
+    return entry is not None and (is_firing(alert) or is_from(entry.alert, log.origin))
 
 
 def is_origin_silent(alert: Record, host: Host, time_us: int) -> bool:
@@ -78,12 +80,14 @@ def note_heartbeat(beat: Record, host: Host, sent_us: int) -> bool:
     return True
 
 
-def corrections(beat: Record, firing: list[LoggedAlert], tags: dict[str, str]) -> Corrections:
+def corrections(
+    beat: Record, contents: heartbeat.Contents, firing: list[LoggedAlert], tags: dict[str, str]
+) -> Corrections:
     """Compare a heartbeat with its host's `firing` alerts, and bring their values up to date.
 
     `tags` are the pipeline's own, which an alert that was missed is given like any other record.
     """
-    contents, origin = heartbeat.contents_of(beat), origin_of(beat)
+    origin = origin_of(beat)
     known = {entry.alert.values["alert_id"]: entry for entry in firing}
     missed = []
     for alert in contents.alerts:

@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
+from gpustream.alerts.silences import Silence
 from gpustream.records import Record
 from gpustream.sources.kafka.clock import PartitionClock
 from gpustream.sources.kafka.log_position import SavedLogPosition
@@ -85,6 +86,7 @@ class SavedHost(_Versioned):
     host: Host
     transforms: dict[str, Any]
     alerts: list[SavedAlert]
+    silences: list[Silence] = []
 
 
 class SavedPosition(_Versioned):

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import anyio
 
 from gpustream.alerts.record import resolution
+from gpustream.formats import heartbeat
 from gpustream.formats.jsonl import BadRecord, UnknownKind
 from gpustream.formats.jsonl_stream import StreamDecoder
 from gpustream.node import now_us
@@ -228,9 +229,6 @@ class Task:
         pipeline, host = self.pipeline, self.hosts.by_name[alert.tags["host"]]
         if relayed_alerts.is_repeat(alert, host, pipeline.log):
             return False
-        # Another pipeline with the same rule gives its alert the same id, but cannot end ours.
-        if (entry := pipeline.log.entry(alert)) and pipeline.is_own(entry.alert):
-            return False
         alert_id = alert.values.get("alert_id")
         if alert_id in host.ended and not is_firing(alert) and not pipeline.log.entry(alert):
             # The pagers have been told the copy's own conclusion.
@@ -252,13 +250,18 @@ class Task:
             return
         interval = relayed_alerts.interval_of(beat)
         context.longest_heartbeat_seconds = max(context.longest_heartbeat_seconds, interval)
-        tags = context.pipeline.config.tags
-        missed, lost = relayed_alerts.corrections(beat, pipeline.firing_on(name), tags)
+        contents, tags = heartbeat.contents_of(beat), context.pipeline.config.tags
+        missed, lost = relayed_alerts.corrections(beat, contents, pipeline.firing_on(name), tags)
+        for ending in lost:
+            self.conclude(ending)
+        if contents.is_complete and (contents.events or pipeline.log.silences):
+            silences = pipeline.log.silences
+            listed = silences.after_heartbeat(name, origin_of(beat), contents.events)
+            if listed != silences.of_node(name):
+                pipeline.set_silences(name, listed)
         for alert in missed:
             host.ended.pop(str(alert.values["alert_id"]), None)
             self._relay(alert, [])
-        for ending in lost:
-            self.conclude(ending)
         selected = {sink: route.relay(beat) for sink, route in pipeline.routes.items()}
         if any(selected.values()):
             context.pipeline.sinks.deliver(selected)
@@ -294,6 +297,16 @@ class Task:
                 self._depart(name)
             for name in sweep.expired:
                 self._expire(name)
+            self._end_expired_silences()
+
+    def _end_expired_silences(self) -> None:
+        """End each silence whose time is over, in case its node is not there to say so."""
+        silences = self.pipeline.log.silences
+        for silence in silences.expired(self.clock.time_us):
+            others = [each for each in silences.of_node(silence.node) if each is not silence]
+            self.pipeline.set_silences(silence.node, others)
+            self.changed_hosts.add(silence.node)
+            self.has_changed = True
 
     def _depart(self, name: str) -> None:
         """Hand a host to the partition that it has moved to."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from gpustream.alerts.engine import RuleEngine
 from gpustream.alerts.log import AlertLog, LoggedAlert
 from gpustream.alerts.record import SUPERSEDED, resolution
+from gpustream.alerts.silences import Silence
 from gpustream.node import now_us
 from gpustream.records import Kind, Record, Value, is_firing, is_from
 from gpustream.runtime.chain import TransformChain
@@ -71,6 +72,8 @@ class TaskPipeline:
             output = self.log.note(output, self.chain.withheld)
         selected = {name: route.select(output, step, muted) for name, route in self.routes.items()}
         self._deliver(selected, [] if muted else output)
+        if self.log.unsilenced:
+            self._page_unsilenced()
         return any(selected.values())
 
     def send(self, entry: LoggedAlert, sinks: Collection[str] | None = None) -> None:
@@ -107,11 +110,13 @@ class TaskPipeline:
 
     def announce(self, sink: str) -> None:
         """Send a sink the firing alerts that it has not had, as when it is new."""
-        route = self.routes[sink]
-        entries = (each for each in self.log.entries() if each.sink_of_rule in ("", sink))
-        new = [each.alert for each in entries if sink not in each.sinks and not each.is_withheld]
-        if new and "alert" in route.kinds:
-            self._deliver({sink: route.select_firing(new)}, [])
+        if new := self.routes[sink].select_unsent(self.log.entries()):
+            self._deliver({sink: new}, [])
+
+    def set_silences(self, host: str, silences: list[Silence]) -> None:
+        """Make these a host's silences, and page for the alerts that have outlasted theirs."""
+        self.log.set_silences(host, silences)
+        self._page_unsilenced()
 
     def show(self, hosts: Collection[str]) -> None:
         """Give the views these hosts' firing alerts, which their sinks have been sent already."""
@@ -151,6 +156,7 @@ class TaskPipeline:
         for chain in self.chains():
             chain.forget([host])
         self.log.forget(alert_ids := self._ids_by_host.pop(host, set()))
+        self.log.silences.replace(host, ())
         return alert_ids
 
     def remove_sink(self, sink: str) -> SinkRoute:
@@ -182,6 +188,11 @@ class TaskPipeline:
                     sink, ending or resolution(entry.alert, now_us(), "superseded", SUPERSEDED)
                 )
         self.announce(sink)
+
+    def _page_unsilenced(self) -> None:
+        if entries := self.log.take_unsilenced():
+            pagers = (route for route in self.routes.values() if route.sink.pages)
+            self._deliver({route.name: route.select_unsent(entries) for route in pagers}, [])
 
     def _may_end(self, sink: str, alert: Record) -> bool:
         """Return whether a sink may be told that an alert is over, if its agent has not said so."""

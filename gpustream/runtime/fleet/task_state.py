@@ -65,7 +65,8 @@ def encode_host(task: Task, name: str) -> dict[str, bytes]:
     pipeline, ahead = task.pipeline, task.hosts_ahead.get(name, {})
     offsets = {topic: max(at, ahead.get(topic, 0)) for topic, at in task.offsets().items()}
     alerts = list(map(saved_alert, pipeline.firing_on(name)))
-    saved = SavedHost(offsets, task.hosts.by_name[name], pipeline.chain.state_of_host(name), alerts)
+    transforms, silences = pipeline.chain.state_of_host(name), pipeline.log.silences.of_node(name)
+    saved = SavedHost(offsets, task.hosts.by_name[name], transforms, alerts, silences)
     shared, encoded = saved_forms.encode(saved), {}
     for sink, route in pipeline.routes.items():
         encoded[sink] = shared
@@ -165,6 +166,7 @@ class _Restorer:
     def restore_host(self, name: str, saved: SavedHost) -> None:
         """Restore a host that the task does not know."""
         self._task.hosts.add(name, saved.host)
+        self._task.pipeline.log.silences.replace(name, saved.silences)
         self.restore_transforms(saved.transforms)
         for entry in self.entries_of(saved.alerts):
             self._task.pipeline.list_alert(entry)

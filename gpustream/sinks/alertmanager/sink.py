@@ -39,6 +39,7 @@ class Alertmanager(Sink):
     """This sink posts each firing and resolution to every member of an Alertmanager cluster."""
 
     options: AlertmanagerOptions
+    pages = True
 
     def __init__(self, options: AlertmanagerOptions) -> None:
         super().__init__(options)

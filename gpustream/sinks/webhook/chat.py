@@ -8,29 +8,13 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from gpustream import node
-from gpustream.formats import text
-from gpustream.records import AGENT_RULES, BUILT_IN_TAGS, RECORDS_LOST, Record, Value, is_resolved
+from gpustream.formats import advice, text
+from gpustream.records import BUILT_IN_TAGS, RECORDS_LOST, Record, Value, is_resolved
 from gpustream.wording import counted, printable, shorten
 
 BREAK = "\N{ZERO WIDTH SPACE}"
 """This invisible character disables the markup into which it is inserted."""
 
-_WHAT_TO_DO: dict[Value, str] = {
-    "restart_app": "restart the application that was using the GPU",
-    "reset_gpu": "stop the work on the GPU, and reset it",
-    "reboot_node": "drain the node, and reboot it",
-    "contact_support": "contact the hardware's vendor, as it may need a repair",
-}
-# A resolution's message gives the particulars. These say whether the fault is known to be over.
-_WHY_IT_ENDED: dict[Value, str] = {
-    "recovered": "the problem has gone",
-    "quiet": "the problem has stopped recurring",
-    "reset": "a GPU reset or a reboot ends this alert. It will fire again if the fault returns",
-    "cleared": "someone cleared it by hand",
-    "superseded": "a newer alert reports the same problem, which is not over",
-    "expired": "what it was about has ended or stopped reporting, so no recovery was seen",
-    "removed": "gpustream no longer checks for this here, so no recovery was seen",
-}
 _DEVICE_LABELS = {"model": "", "id": "id ", "pci": "PCI address ", "serial": "serial number "}
 _LAST_SECOND = 2**63 // 10**9
 _LONGEST_VALUE = 900
@@ -77,6 +61,8 @@ def _lines(record: Record) -> list[str]:
     return [
         _headline(record),
         _advice(record),
+        _labelled("Hosts", str(values.get("hostlist", "")).replace(",", ", ")),
+        _labelled("GPUs", str(values.get("grouped_devices", ""))),
         _when(record),
         " ".join(_repeats(record)),
         _labelled("Process", _process(values)),
@@ -97,7 +83,10 @@ def _headline(record: Record) -> str:
     tags = record.tags
     if record.kind not in ("alert", "event"):
         return f"{text.subject(tags)}: {text.content(record)}"
-    where = f"{text.subject(tags)} {text.job_of(tags)}".rstrip()
+    subject = text.subject(tags)
+    if "hostlist" in record.values:
+        subject = subject.removesuffix(" node")
+    where = f"{subject} {text.job_of(tags)}".rstrip()
     message = record.values.get("message") or tags.get("rule") or tags.get("event", "")
     severity = tags.get("severity", "info")
     if record.kind == "event":
@@ -108,17 +97,12 @@ def _headline(record: Record) -> str:
 
 
 def _advice(record: Record) -> str:
-    """Return what to do, or for a resolution why the alert ended.
-
-    A plugin may use an action or a reason that has no sentence here. That is shown as it is.
-    """
+    """Return what to do, or for a resolution why the alert ended."""
     if is_resolved(record):
-        reason = record.values.get("reason")
-        return f"Why it ended: {_WHY_IT_ENDED.get(reason, reason)}." if reason else ""
-    action = record.values.get("action", "none")
-    if action == "none" and record.tags.get("rule") in AGENT_RULES:
-        return "What to do: run `gpustream status` on the node."
-    return "" if action == "none" else f"What to do: {_WHAT_TO_DO.get(action, action)}."
+        why = advice.why_it_ended(record)
+        return why and f"Why it ended: {why}."
+    what = advice.what_to_do(record)
+    return what and f"What to do: {what}."
 
 
 def _repeats(record: Record) -> list[str]:

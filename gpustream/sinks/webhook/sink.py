@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Annotated, Literal, NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
+import anyio
+
 from gpustream.component import Check
 from gpustream.formats import jsonl
 from gpustream.net import redaction
@@ -16,6 +18,9 @@ from gpustream.sinks.http import Poster, PostOptions
 from gpustream.sinks.webhook import discord, slack, teams
 
 Format = Literal["json", "slack", "teams", "discord"]
+
+# Slack takes one message a second, and does not promise to show any that come faster.
+_SLACK_GAP_SECONDS = 1.0
 
 _ENCODERS: dict[Format, Callable[[Record], bytes]] = {
     "json": jsonl.encode,
@@ -95,6 +100,7 @@ class Webhook(Sink):
     """This sink posts each record to a URL, as JSON or as a chat message."""
 
     options: WebhookOptions
+    pages = sends_message_per_alert = True
     most_at_once = 1
     ping_interval = 30.0
 
@@ -106,12 +112,15 @@ class Webhook(Sink):
         if service is _DISCORD_AS_SLACK:
             self._encode = discord.encode_for_slack_url
         self._poster = Poster(_with_confirmation(url) if name == "discord" else url, options)
+        self._least_gap = self._next_alert_at = 0.0
 
     def kinds(self) -> tuple[Kind, ...]:
         return self.options.records or ("alert",)
 
     def check(self, check: Check) -> None:
         self.options.check_tls(check)
+        # One node has only a few alerts at a time, but a whole cluster can have any number.
+        self._least_gap = _SLACK_GAP_SECONDS if check.is_server else 0.0
 
     async def probe(self, host: str) -> str:
         try:
@@ -121,7 +130,12 @@ class Webhook(Sink):
 
     async def write(self, records: list[Record]) -> None:
         for record in records:
-            await self._poster.post(self._encode(record))
+            if record.kind == "alert" and self._least_gap:
+                await anyio.sleep_until(self._next_alert_at)
+            try:
+                await self._poster.post(self._encode(record))
+            finally:
+                self._next_alert_at = anyio.current_time() + self._least_gap
 
     async def ping(self) -> None:
         await self._poster.ping()

@@ -38,7 +38,7 @@ class Connection:
 
     def __init__(self, options: KafkaOptions, group: Group) -> None:
         self.options, self.group = options, group
-        self.topics = Topics(options)
+        self.topics = Topics(options, options.topic)
         self.state_topic = StateTopic(options, group.state_topic, self.topics)
 
     async def open(self) -> None:

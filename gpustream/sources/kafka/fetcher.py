@@ -118,11 +118,16 @@ class Fetcher:
         """Return the offset that the partition's next message will get."""
         return int((await self._consumer.end_offsets([partition]))[partition])
 
+    async def extent(self, partition: TopicPartition) -> tuple[int, int]:
+        """Return the offset of the partition's first message, and that which its next will get."""
+        first = (await self._consumer.beginning_offsets([partition]))[partition]
+        return first, await self.end_offset(partition)
+
     async def offset_before(self, partition: TopicPartition, offset: int, span_ms: int) -> int:
         """Return the offset that lies `span_ms` before the message that precedes `offset`."""
         consumer = self._consumer
-        first = (await consumer.beginning_offsets([partition]))[partition]
-        if not first < offset <= await self.end_offset(partition):
+        first, end = await self.extent(partition)
+        if not first < offset <= end:
             return offset
         consumer.assign([partition])
         consumer.seek(partition, offset - 1)
@@ -151,8 +156,7 @@ class Fetcher:
         position, consumer = self._positions[partition], self._consumer
         wanted, self._next[partition] = position.wanted, None
         with anyio.move_on_after(_LOOK_UP_SECONDS), contextlib.suppress(errors.KafkaTimeoutError):
-            first = (await consumer.beginning_offsets([partition]))[partition]
-            end = await self.end_offset(partition)
+            first, end = await self.extent(partition)
             since = (await consumer.offsets_for_times({partition: position.since_ms}))[partition]
             if position.wanted == wanted:
                 position.note_out_of_range(first, end, since.offset if since else end)

@@ -46,7 +46,7 @@ class KafkaSource(Source):
 
     async def probe(self, context: SourceContext) -> str:
         """Check that the topics exist, without joining the group, which would make it rebalance."""
-        topics = Topics(self.options)
+        topics = Topics(self.options, self.options.topic)
         try:
             await topics.open()
             has_state = await topics.exists(self.group.state_topic)

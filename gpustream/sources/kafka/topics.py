@@ -11,7 +11,6 @@ from aiokafka import AIOKafkaClient, TopicPartition
 
 from gpustream.errors import GpustreamError
 from gpustream.net import kafka
-from gpustream.sources.kafka.options import KafkaOptions
 
 SILENCE_SECONDS = 20.0
 """The brokers, or one partition, count as down once they have not answered for this long."""
@@ -27,8 +26,8 @@ _UNEQUAL = (
 class Topics:
     """This knows the topics' partitions as the brokers described them within the last second."""
 
-    def __init__(self, options: KafkaOptions) -> None:
-        self.names = options.topic
+    def __init__(self, options: kafka.ClusterOptions, names: tuple[str, ...]) -> None:
+        self.names = names
         self.count = 0
         """This is how many partitions each topic has."""
         self.leaderless: frozenset[TopicPartition] = frozenset()

@@ -1,0 +1,70 @@
+"""Groups firing alerts by their cause, for the lists on the pages."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpustream import hostlist
+from gpustream.alerts.selection import hosts_of
+from gpustream.records import Record
+from gpustream.server.cluster import Cluster
+from gpustream.server.grouping import cause_of, extent_of
+from gpustream.server.hosts import Firing, urgency
+
+_MOST_LISTED = 25
+
+
+class Group(NamedTuple):
+    """These alerts have one cause."""
+
+    key: str
+    """This names the cause in forms and addresses."""
+    members: list[Firing]
+    listed: list[Record]
+    """These are the first few of the alerts, as commands list them."""
+    extent: str
+    hosts: str
+    since_us: int
+    silenced: int
+    acknowledged: int
+    last_listed_us: int
+    """A form that gives this acts on no alert that has come since the page was made."""
+
+    @property
+    def example(self) -> Record:
+        return self.listed[0]
+
+    @property
+    def is_handled(self) -> bool:
+        """This is true if every alert is silenced, or if someone is on them all."""
+        return len(self.members) in (self.silenced, self.acknowledged)
+
+
+def groups(cluster: Cluster, alerts: Iterable[Firing]) -> list[Group]:
+    """Return the groups, the worst first. Among equals, those that nobody is on come first."""
+    by_cause = defaultdict(list)
+    for firing in dict.fromkeys(alerts):
+        by_cause[cause_of(firing.alert)].append(firing)
+    found = [_group(cluster, repr(cause), members) for cause, members in by_cause.items()]
+    return sorted(found, key=_order, reverse=True)
+
+
+def _order(group: Group) -> tuple[int, bool, int, int]:
+    rank, action = urgency(group.example)
+    return rank, not group.is_handled, action, group.since_us
+
+
+def _group(cluster: Cluster, cause: str, members: list[Firing]) -> Group:
+    alerts = [firing.current() for firing in members]
+    return Group(
+        hashlib.blake2b(cause.encode(), digest_size=6).hexdigest(),
+        members,
+        list(map(cluster.listed, members[:_MOST_LISTED])),
+        extent_of(alerts),
+        hostlist.compress(host for alert in alerts for host in hosts_of(alert)),
+        min(int(alert.values.get("since_us", alert.time_us)) for alert in alerts),
+        sum(bool(cluster.silence_of(firing)) for firing in members),
+        sum(bool(firing.acknowledgement) for firing in members),
+        max(firing.listed_us for firing in members),
+    )

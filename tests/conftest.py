@@ -17,6 +17,7 @@ from tests.standins.boards.nvidia import NvidiaNode
 from tests.support import prerequisites, scripted
 from tests.support.agent import Agent, write_pipeline
 from tests.support.broker import KafkaBroker
+from tests.support.cluster_server import SERVER_VARIABLES, ClusterServer
 from tests.support.receiver import Receiver
 from tests.support.servers import Influxd, VictoriaMetrics
 
@@ -49,7 +50,11 @@ def pytest_collection_modifyitems(items):
     """
     for item in items:
         broker = f"kafka{zlib.crc32(item.path.name.encode()) % 3}"
-        for fixture, group in (("kafka", broker), ("source", "installation")):
+        for fixture, group in (
+            ("kafka", broker),
+            ("source", "installation"),
+            ("browser", "browser"),
+        ):
             if fixture in item.fixturenames:
                 item.add_marker(pytest.mark.xdist_group(group))
 
@@ -60,7 +65,7 @@ def _own_folders(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
     monkeypatch.setenv("GPUSTREAM_RUNTIME_DIR", str(folder))
-    for name in ("STATE_DIRECTORY", "GPUSTREAM_SOCKET"):
+    for name in ("STATE_DIRECTORY", "GPUSTREAM_SOCKET", *SERVER_VARIABLES):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -206,6 +211,20 @@ def start(tmp_path):
     for agent in agents:
         agent.process.kill()
         agent.process.wait()
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts a cluster's server. It takes the pipeline's sinks, and its source's options."""
+    servers = []
+
+    def serve(*sinks, **options):
+        servers.append(ClusterServer(tmp_path / f"server{len(servers)}", sinks, **options))
+        return servers[-1].start()
+
+    yield serve
+    for server in servers:
+        server.kill()
 
 
 @pytest.fixture

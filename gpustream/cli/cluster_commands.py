@@ -68,7 +68,7 @@ def server(**flags: Any) -> None:
 @click.option(
     "--needs-action",
     is_flag=True,
-    help="Only the nodes that are critical or silent, or have a fault that calls for an action.",
+    help="Only the nodes that are critical or silent, or that need a reset, a reboot or a repair.",
 )
 @click.option("--hostlist", is_flag=True, help="Print only the names, as in n[01-04,07].")
 @click.option(

@@ -3,6 +3,8 @@
 A plugin may use an action or a reason that has no sentence here. That is shown as it is.
 """
 
+from fnmatch import fnmatchcase
+
 from gpustream.records import AGENT_RULES, HOST_SILENT, Record, Value
 
 _WHAT_TO_DO: dict[Value, str] = {
@@ -10,6 +12,17 @@ _WHAT_TO_DO: dict[Value, str] = {
     "reset_gpu": "stop the work on the GPU, and reset it",
     "reboot_node": "drain the node, and reboot it",
     "contact_support": "contact the hardware's vendor, as it may need a repair",
+}
+# These alerts have no action, since nothing must be done at once.
+_WHAT_TO_CHECK = {
+    "slowdown": "check the cooling if the GPU is hot, and otherwise the power supply",
+    "*_frozen": "do not charge for this GPU's energy, and reset it when it is next free",
+    "nvlink_*": "if it recurs on this GPU, have its links checked",
+    "xgmi_*": "if it recurs on this GPU, have its links checked",
+    "pcie_replays": "if it recurs on this GPU, have its seating and its riser checked",
+    "job_idle": "ask the job's owner whether it is stuck",
+    "xid_across_jobs": "if those jobs run different programs, drain the node and test the GPU",
+    "log_overrun": "search another copy of the kernel's log with `gpustream scan`",
 }
 # A resolution's message gives the particulars. These say whether the fault is known to be over.
 _WHY_IT_ENDED: dict[Value, str] = {
@@ -59,7 +72,10 @@ def what_to_do(alert: Record) -> str:
         return "check what these hosts share, such as their power, their switch or their token"
     if rule == HOST_SILENT:
         return "check that the node is up, and that gpustream is running on it"
-    return "run `gpustream status` on the node" if rule in AGENT_RULES else ""
+    if rule in AGENT_RULES:
+        return "run `gpustream status` on the node"
+    checks = (text for name, text in _WHAT_TO_CHECK.items() if fnmatchcase(rule or "", name))
+    return next(checks, "")
 
 
 def why_it_ended(resolution: Record) -> str:

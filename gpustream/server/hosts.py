@@ -238,9 +238,9 @@ class Host:
 
     def needs_action(self, now: float) -> bool:
         """Return whether someone must do something about the host, such as draining it."""
-        if self.status(now) in ("critical", "silent"):
-            return True
-        return bool(self.alerts) and self.action() != "none"
+        # Restarting an application is for its owner to do, and is no reason to drain its node.
+        is_urgent = self.status(now) in ("critical", "silent")
+        return is_urgent or self.action() not in ("none", "restart_app")
 
     def gpu_count(self) -> int:
         """Return how many GPUs the host has, even if its heartbeats hold no samples."""

@@ -65,10 +65,10 @@ class ClusterOperations:
         rejected, reason, must_be_on_disk = [], "", False
         for position, line in enumerate(lines):
             try:
+                changes = self._db.requested
                 self._cluster.take(record := intake.decode(line))
-                must_be_on_disk |= isinstance(
-                    record, Record
-                )  # The next heartbeat repeats this one.
+                # A repeat changes nothing, but its first copy may still be waiting for the disk.
+                must_be_on_disk |= isinstance(record, Record) or self._db.requested != changes
             except UnknownKind:
                 pass
             except BadRecord as error:

@@ -35,7 +35,7 @@ def program(name):
     folders = [os.environ.get("PATH", ""), "/usr/sbin", str(SERVERS / "debian/usr/bin")]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return found
-    what = {"cc": "a C compiler (cc)", "mvn": "Maven (mvn)"}.get(name, name)
+    what = {"cc": "a C compiler (cc)", "mvn": "Maven (mvn)", "chromium": "Chromium"}.get(name, name)
     package = f" (Debian's package {_DEBIAN_PACKAGES[name]})" if name in _DEBIAN_PACKAGES else ""
     raise Missing(f"{what}{package} is not installed")
 

@@ -34,6 +34,7 @@ from gpustream.sinks import base as sinks
 from gpustream.sinks.prometheus import DcgmStyle, RdcStyle
 from gpustream.sources.base import SourceOptions
 from gpustream.sources.gpu import WatchOptions
+from gpustream.sources.server import ServerKafkaOptions
 from gpustream.sources.simulated import Fault
 from gpustream.transforms.base import TransformOptions
 from gpustream.transforms.filter import Match
@@ -68,6 +69,7 @@ _GROUPS: dict[type[Options], str] = {
     RdcStyle: "RDC dialect",
     Credentials: "HTTP credentials",
     ClusterOptions: "Kafka connection",
+    ServerKafkaOptions: "The server's topics",
     SaslOptions: "SASL",
     TlsOptions: "Client TLS",
     ServerTls: "Server TLS",

@@ -11,7 +11,7 @@ ORIGIN = "agent"
 MINUTE_US = 60_000_000
 _DAY_US = 1440 * MINUTE_US
 POWER_BRAKE = "power brake"
-PASSING_XIDS = ("13", "31", "31", "94")
+PASSING_XIDS = ("94", "94", "63")
 """These end by themselves."""
 _HARDWARE_XIDS = ("48", "74", "79", "119")
 

@@ -1,4 +1,4 @@
-"""Groups firing alerts by their cause, for the lists on the pages."""
+"""Groups alerts by their cause, for the lists on the pages."""
 
 import hashlib
 from collections import defaultdict
@@ -9,10 +9,12 @@ from gpustream import hostlist
 from gpustream.alerts.selection import hosts_of
 from gpustream.records import Record
 from gpustream.server.cluster import Cluster
-from gpustream.server.grouping import cause_of, extent_of
+from gpustream.server.grouping import Cause, cause_of, extent_of
 from gpustream.server.hosts import Firing, urgency
+from gpustream.server.store.history import Entry
 
 _MOST_LISTED = 25
+_BURST_US = 60_000_000
 
 
 class Group(NamedTuple):
@@ -41,6 +43,15 @@ class Group(NamedTuple):
         return len(self.members) in (self.silenced, self.acknowledged)
 
 
+class Burst(NamedTuple):
+    """This is one line of the latest faults."""
+
+    latest: Entry
+    extent: str
+    """This says how far the cause has reached, if the line stands for several alerts."""
+    is_firing: bool
+
+
 def groups(cluster: Cluster, alerts: Iterable[Firing]) -> list[Group]:
     """Return the groups, the worst first. Among equals, those that nobody is on come first."""
     by_cause = defaultdict(list)
@@ -48,6 +59,26 @@ def groups(cluster: Cluster, alerts: Iterable[Firing]) -> list[Group]:
         by_cause[cause_of(firing.alert)].append(firing)
     found = [_group(cluster, repr(cause), members) for cause, members in by_cause.items()]
     return sorted(found, key=_order, reverse=True)
+
+
+def bursts(entries: list[Entry]) -> list[Burst]:
+    """Join the entries of one cause that came within a minute of each other. Keep their order."""
+    found: list[list[Entry]] = []
+    latest: dict[Cause, list[Entry]] = {}
+    for entry in entries:
+        same = latest.get(cause := cause_of(entry.record))
+        if not same or abs(same[-1].record.time_us - entry.record.time_us) > _BURST_US:
+            found.append(same := [])
+        same.append(entry)
+        latest[cause] = same
+    return [
+        Burst(
+            each[0],
+            extent_of([entry.record for entry in each]) if len(each) > 1 else "",
+            any(not entry.resolution for entry in each),
+        )
+        for each in found
+    ]
 
 
 def _order(group: Group) -> tuple[int, bool, int, int]:

@@ -100,7 +100,7 @@ def _chart(
     }
     top = _round_up(max(least_top, max(values), *limits.get(name, ())))
     # A line is broken where a heartbeat is missing, so that it shows nothing that was not seen.
-    gap = 2.5 * max(10.0, *(track.interval for track in tracks))
+    gap = 2.5 * max(30.0, *(track.interval for track in tracks))
     lines, band = [], ""
     if len(tracks) <= MOST_LINES:
         for track, points in zip(tracks, series, strict=True):

@@ -15,6 +15,7 @@ from gpustream.server.web.rendering import Page, Views, redirect, url
 from gpustream.server.web.requests import choice
 
 _MOST_GROUPS, _MOST_LATEST_FAULTS, _PAGE_ROWS, _MOST_USAGE_ROWS = 40, 12, 100, 500
+_LATEST_ALERTS_READ = 600
 _KINDS: dict[str, tuple[Kind, ...]] = {
     "alerts": ("alert",),
     "faults": ("fault",),
@@ -56,7 +57,7 @@ class Pages:
         colouring = choice(query, "colour", get_args(node_map.Colouring))
         status = choice(query, "status", STATUSES) if query.get("status") else None
         lists = requests.all_of(request, "host")
-        latest = await reports.history(Search(limit=_MOST_LATEST_FAULTS))
+        latest = causes.bursts(await reports.history(Search(limit=_LATEST_ALERTS_READ)))
         hosts = [host for host in reports.hosts(lists) if host.is_node]
         drawn = await node_map.draw(hosts, colouring, status)
         firing = list(cluster.alerts.firing.values())
@@ -65,7 +66,11 @@ class Pages:
         groups = causes.groups(cluster, firing)
         content: dict[str, Any] = {"map": drawn, "colouring": colouring, "status": status}
         content |= {"groups": groups[:_MOST_GROUPS], "more_groups": len(groups[_MOST_GROUPS:])}
-        content |= {"latest": latest, "statuses": STATUSES, "scales": node_map.SCALES}
+        content |= {
+            "latest": latest[:_MOST_LATEST_FAULTS],
+            "statuses": STATUSES,
+            "scales": node_map.SCALES,
+        }
         content |= {"has_nodes": bool(cluster.hosts.nodes()), "address": request.url.origin()}
         content["blind_spots"] = reports.blind_spots(hosts)
         content["is_simulated"] = any(host.is_simulated for host in hosts)

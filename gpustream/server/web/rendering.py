@@ -20,6 +20,7 @@ from gpustream.net.server import RequestRefused
 from gpustream.records import SEVERITIES, Record
 from gpustream.server.hosts import board_of, slot_of
 from gpustream.server.reports import Reports
+from gpustream.server.store.history import Entry
 from gpustream.server.store.offenders import kind_of
 from gpustream.wording import counted, printable, shorten
 
@@ -183,6 +184,16 @@ def _sentence(words: object) -> str:
     return words[:1].upper() + words[1:] if first.isalpha() else words
 
 
+def _without_repeated_events(entries: list[Entry]) -> list[Entry]:
+    """Leave out each event that has raised one of these alerts, which says the same."""
+
+    def facts(record: Record) -> tuple[object, ...]:
+        return record.time_us, record.series, record.values.get("message")
+
+    alerts = {facts(entry.record) for entry in entries if entry.record.kind == "alert"}
+    return [e for e in entries if e.record.kind == "alert" or facts(e.record) not in alerts]
+
+
 def _jobs_of(record: Record) -> list[str]:
     tags = record.tags
     return list(filter(None, (tags.get("job_id") or tags.get("job_ids", "")).split(",")))
@@ -209,5 +220,6 @@ _FILTERS: dict[str, Callable[..., Any]] = {
     "slot": slot_of,
     "utc": _utc,
     "what_to_do": advice.what_to_do,
+    "without_repeated_events": _without_repeated_events,
     "words_of_action": advice.words_of_action,
 }

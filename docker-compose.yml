@@ -1,4 +1,4 @@
-# gpustream, InfluxDB 2, Kafka and Grafana on one machine, for trying them together.
+# gpustream and its server, InfluxDB 2, Kafka and Grafana on one machine, for trying them together.
 # The GPUs are simulated unless GPU_SOURCE=auto is set and `gpus: all` is uncommented.
 # The ports are open to this machine only, since the default credentials are public.
 services:
@@ -20,6 +20,18 @@ services:
     # cap_add: [SYSLOG]
     # user: root
     depends_on: [influxdb, kafka]
+    restart: unless-stopped
+
+  server:
+    build: .
+    command: [server, --listen, ":9410", --state-dir, /var/lib/gpustream, --brokers, "kafka:19092", --topic, gpu.telemetry]
+    ports: ["127.0.0.1:9410:9410"]
+    volumes:
+      - server-state:/var/lib/gpustream
+    environment:
+      GPUSTREAM_AGENT_TOKEN: ${GPUSTREAM_AGENT_TOKEN:-gpustream-demo-agents}
+      GPUSTREAM_TOKEN: ${GPUSTREAM_TOKEN:-gpustream-demo}
+    depends_on: [kafka]
     restart: unless-stopped
 
   influxdb:
@@ -66,5 +78,6 @@ services:
 
 volumes:
   gpustream-state:
+  server-state:
   influxdb-data:
   influxdb-config:

@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 
+import pytest
 import yaml
 
 from tests.support import prerequisites
@@ -14,8 +15,9 @@ from tests.support.servers import unique_name
 from tests.support.waiting import PATIENCE
 
 
-def test_systemd_finds_nothing_to_say_of_the_unit():
-    unit = ROOT / "deploy/systemd/gpustream.service"
+@pytest.mark.parametrize("name", ["gpustream", "gpustream-server"])
+def test_systemd_finds_nothing_to_say_of_the_unit(name):
+    unit = ROOT / f"deploy/systemd/{name}.service"
     command = [prerequisites.program("systemd-analyze"), "verify", unit]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and "gpustream" not in done.stderr, done.stderr

@@ -42,12 +42,14 @@ def _what_the_examples_need(tmp_path, monkeypatch):
     monkeypatch.setenv("INFLUX_TOKEN", "token")
     monkeypatch.setenv("SLACK_WEBHOOK", "https://hooks.slack.com/services/T0/B0/secret")
     monkeypatch.setenv("API_TOKEN", "token")
+    monkeypatch.setenv("GPUSTREAM_AGENT_TOKEN", "for-agents")
+    monkeypatch.setenv("GPUSTREAM_TOKEN", "for-people")
     monkeypatch.setenv("KAFKA_PASSWORD", "password")
 
 
 @pytest.mark.parametrize(
     "path",
-    [*sorted(ROOT.glob("pipelines/*.yaml")), ROOT / "deploy/systemd/node.yaml"],
+    [*sorted(ROOT.glob("pipelines/*.yaml")), *sorted(ROOT.glob("deploy/systemd/*.yaml"))],
     ids=lambda path: path.stem,
 )
 def test_an_example_pipeline_is_valid(path):

@@ -183,6 +183,21 @@ def test_a_copy_that_was_frozen_sends_nothing_more_of_what_it_has_lost(fleet):
     assert len(told) == len(set(told)) == 120 and not firing_in(first, second)
 
 
+def test_a_copy_that_is_killed_while_its_topic_is_gone_has_its_earlier_alerts_resolved(
+    fleet, kafka
+):
+    fleet.send([b"{"])
+    first = fleet.start()
+    [(old_id, _)] = changes(first.wait_for(first.records))
+    first.wait_for(fleet.committed)
+    kafka.delete_topic(fleet.topic)
+    first.wait_for_log("no longer exists")
+    first.process.kill()
+    kafka.create_topic(fleet.topic, PARTITIONS)
+    second = fleet.start()
+    second.wait_for(lambda: (old_id, "removed") in changes(second.records()))
+
+
 def test_a_copy_that_was_taken_for_dead_raises_its_alert_about_itself_anew(fleet):
     fleet.send([b"{"])
     first = fleet.start()

@@ -18,6 +18,8 @@ from tests.system.fleet_rig import HOSTS, PARTITIONS, TOPIC, FleetRig
 
 _MOST_PARTITIONS = 8
 
+_REJOIN_SECONDS = 25
+
 
 class Faults:
     """Each fault is over when its method returns, though its effects need not be."""
@@ -101,6 +103,9 @@ class Faults:
         self.rig.kafka.delete_topic(TOPIC)
         self._pause(0, 4)
         self.rig.kafka.create_topic(TOPIC, self.dice.randint(PARTITIONS - 1, PARTITIONS + 1))
+        # A copy has nowhere to note an alert that it raises without its topic. Killing it before
+        # it is back would leave that alert firing, as docs/reference/fleet.md says.
+        time.sleep(_REJOIN_SECONDS)
 
     def cut_tail(self):
         self._let_the_store_catch_up()

@@ -132,7 +132,11 @@ class Share:
         return self.owned.sink_types().keys()
 
     async def hand_over(self) -> None:
-        self.own_notes.withdraw()
+        assert self._session
+        topics = self._session.connection.topics
+        # Without its topic, the copy may have no partition in which to write the notes again.
+        if any(map(topics.has_leader, (topics.partitions(n)[0] for n in self.owned.assigned))):
+            self.own_notes.withdraw()
         await self._save_everything(_AT_REBALANCE)
 
     def take(self, numbers: set[int]) -> None:
@@ -231,7 +235,9 @@ class Share:
         try:
             if self._stopping.is_set():
                 self._context.pipeline.agent_alerts.resolve_all("this copy has stopped")
-            else:
+            elif (
+                is_for_good
+            ):  # After a failure the notes stay, as the copy may die before it is back.
                 self.own_notes.withdraw()
             session.membership.stop_rebalancing()
             with contextlib.suppress(Exception):  # The failure that ended the session says more.

@@ -29,6 +29,7 @@ from tests.support.agent import Agent, write_pipeline
 from tests.support.broker import KafkaBroker
 from tests.support.jobs import job
 from tests.support.servers import VictoriaMetrics
+from tests.support.sysfs import SysfsTree
 from tests.support.waiting import eventually
 
 GPUS = 8
@@ -88,7 +89,16 @@ def _node(make_gpus):
             yield folder, kafka, victoria
 
 
-def _run(make_gpus, interval, fields="default", jobs=0, with_rules=True, **to_kafka):
+def _tree_with_ports(root):
+    tree = SysfsTree(root)
+    for index in range(GPUS):
+        tree.add_port(f"mlx5_{index}")
+    return root
+
+
+def _run(
+    make_gpus, interval, fields="default", jobs=0, with_rules=True, with_ports=False, **to_kafka
+):
     """Run the agent for a minute, and return its cost and the times of its samples."""
     with _node(make_gpus) as (folder, kafka, victoria):
         topic = kafka.create_topic()
@@ -97,6 +107,8 @@ def _run(make_gpus, interval, fields="default", jobs=0, with_rules=True, **to_ka
             {"type": "auto", "interval": interval, "fields": fields},
             {"type": "kernel_log", "path": log},
         ]
+        if with_ports:
+            sources.append({"type": "rdma", "sysfs": _tree_with_ports(folder / "sys")})
         transforms = [{"type": "rate"}, {"type": "health", "expect_gpus": GPUS}]
         if jobs:
             sources.append({"type": "jobs"})
@@ -125,7 +137,7 @@ def _run(make_gpus, interval, fields="default", jobs=0, with_rules=True, **to_ka
         # The cost means nothing unless the work was done.
         times = defaultdict(list)
         for record in (json.loads(message.value()) for message in kafka.messages(topic)):
-            if record["kind"] != "sample":
+            if record["kind"] != "sample" or record["tags"]["entity"] == "port":
                 continue
             values = len(record["values"])
             assert record["values"]["up"] == 1 and values > 20
@@ -143,7 +155,7 @@ def _run(make_gpus, interval, fields="default", jobs=0, with_rules=True, **to_ka
 
 
 def _cost(vendor, make_gpus):
-    run = _run(make_gpus, "1s")
+    run = _run(make_gpus, "1s", with_ports=True)
     assert all(len(times) >= SECONDS for times in run.times)
     yield Figure(
         f"CPU for 8 {vendor} stand-in GPUs at 1 s",

@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from gpustream.fields import lookup
 from gpustream.fields.internal import INTERNAL_FIELDS
+from gpustream.fields.node import NODE_FIELDS
 from gpustream.options import Options, Place
 from gpustream.wording import closest, hint
 
@@ -76,6 +77,8 @@ class Check:
                 advice = "add it to the source's `fields`"
                 if name in INTERNAL_FIELDS and name != "up":
                     advice = "add `- type: internal` to the sources"
+                elif name in NODE_FIELDS:
+                    advice = "add `- type: rdma` to the sources"
                 self.error(f"{message}; {advice}", *place)
             else:
                 choices = sorted({*self.fields, *lookup.names()})

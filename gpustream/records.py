@@ -9,7 +9,17 @@ Kind = Literal["sample", "event", "alert", "job", "heartbeat"]
 Severity = Literal["info", "warning", "critical"]
 Action = Literal["none", "restart_app", "reset_gpu", "reboot_node", "contact_support"]
 Entity = Literal[
-    "gpu", "mig", "partition", "link", "process", "nvswitch", "job", "node", "component"
+    "gpu",
+    "mig",
+    "partition",
+    "link",
+    "process",
+    "nvswitch",
+    "job",
+    "node",
+    "component",
+    "port",
+    "pcie",
 ]
 Value = int | float | str
 Series = tuple[str, str, str]
@@ -29,6 +39,7 @@ SOURCE_DOWN, STORAGE_DOWN = "source_down", "storage_down"
 SINK_DOWN, RECORDS_LOST = "sink_down", "records_lost"
 HOST_SILENT = "host_silent"
 """This is the rule of the server's alert about hosts whose heartbeats have stopped."""
+JOB_STALLED, JOB_STRAGGLER = "job_stalled", "job_straggler"
 AGENT_RULES = SOURCE_DOWN, STORAGE_DOWN, SINK_DOWN, RECORDS_LOST
 """These are the rules of the alerts that the agent raises about itself."""
 
@@ -41,6 +52,7 @@ OF_ONE_DEVICE = frozenset(
     {"index", "vendor", "model", "pci", "serial", "parent", "job_ids", *JOB_TAGS}
     | {"profile", "gpu_instance_id", "compute_instance_id", "partition_id", "link_id"}
     | {"process_id", "process_name", "role"}
+    | {"link_layer", "serves", "serves_index"}
 )
 """These tags describe one device or job, so they are left off a record about the whole node."""
 BUILT_IN_TAGS = OF_ONE_DEVICE | {*SERIES_TAGS, "simulated", "event", "code", "severity", "rule"}
@@ -54,7 +66,8 @@ VALUE_TYPES: dict[str, type[Value]] = {
     **dict.fromkeys(("devices", "origin"), str),
     **dict.fromkeys(("attempt", "gpus", "expected_gpus", "ecc_errors", "xids"), int),
     "exclusive": int,
-    "shared_seconds": float,
+    **dict.fromkeys(("shared_seconds", "stalled_seconds"), float),
+    **dict.fromkeys(("suspect", "suspect_host", "suspect_reason"), str),
     **dict.fromkeys(("memory_peak_bytes", "memory_total_bytes"), int),
     **dict.fromkeys(
         ("duration_seconds", "gpu_seconds", "idle_seconds", "throttled_seconds"), float

@@ -10,6 +10,7 @@ heartbeat_interval: 30s
 sources:
   - type: ${GPU_SOURCE:-auto}
   - type: kernel_log
+  - type: rdma
   - type: jobs
 
 transforms:

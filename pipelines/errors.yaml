@@ -9,6 +9,7 @@ sources:
   # The worst Xids, every SXid and amdgpu's faults show only in the kernel log.
   - type: kernel_log
     path: ${KERNEL_LOG:-/dev/kmsg}
+  - type: rdma
   # If nv-hostengine runs here, this adds the NvSwitches' state, and SXids without the kernel log.
   # - {type: dcgm, fields: [switches], interval: 5s}
 

@@ -4,6 +4,7 @@
 sources:
   - type: ${GPU_SOURCE:-auto}
   - type: kernel_log
+  - type: rdma
   # This finds Slurm jobs, PBS jobs and pods from the cgroups of the processes on the GPUs.
   - type: jobs
 

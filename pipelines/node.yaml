@@ -6,6 +6,7 @@ sources:
     interval: 1s
   - type: kernel_log
     path: ${KERNEL_LOG:-/dev/kmsg}
+  - type: rdma
 
 transforms:
   - {type: rate, fields: [energy_joules]}

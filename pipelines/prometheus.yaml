@@ -6,6 +6,7 @@ sources:
     fields: [default, profiling, driver_version]
     interval: 5s
   - type: kernel_log
+  - type: rdma
 
 transforms:
   - type: health

@@ -3,6 +3,7 @@
 sources:
   - {type: "${GPU_SOURCE:-auto}", fields: [default, processes], interval: 5s}
   - type: kernel_log
+  - type: rdma
   - type: jobs
 
 transforms:

@@ -72,7 +72,7 @@ def fabric(evidence: Evidence) -> Diagnosis | None:
 
 def link_down(evidence: Evidence) -> Diagnosis | None:
     """Report a GPU that has fewer NVLink or XGMI links up than it should."""
-    values, gpu = evidence.values, evidence.gpu
+    values, gpu = evidence.values, evidence.state
     # NVML reports the links of a GPU in MIG mode as down.
     if gpu.is_mig_enabled:
         return None
@@ -120,6 +120,6 @@ def repair_pending(evidence: Evidence) -> Diagnosis | None:
     for field, message in PENDING_REPAIRS.items():
         if evidence.values.get(field):
             # amdgpu retires a page by itself, as soon as no program holds it.
-            max_wait_seconds = None if evidence.gpu.tags.get("vendor") == "amd" else 0
+            max_wait_seconds = None if evidence.state.tags.get("vendor") == "amd" else 0
             return Diagnosis(message, "warning", "reset_gpu", field, max_wait_seconds)
     return None

@@ -113,9 +113,9 @@ def restart_waits(state: SeriesState) -> None:
 
 
 def remove(lifecycle: AlertLifecycle, gpu: SeriesState, time_us: int, how: str) -> None:
-    """Resolve the alerts of a GPU that the node no longer has, and forget the GPU."""
+    """Resolve the alerts of a GPU or a port that the node no longer has, and forget it."""
     lifecycle.resolve_all(gpu, list(gpu.alerts), time_us, "removed", how)
-    lifecycle.states.remove((gpu.tags["host"], "gpu", gpu.tags["id"]))
+    lifecycle.states.remove((gpu.tags["host"], gpu.tags["entity"], gpu.tags["id"]))
 
 
 def _note_presence(state: SeriesState, time_us: int) -> None:

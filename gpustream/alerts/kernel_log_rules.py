@@ -39,6 +39,7 @@ LOG_RULES = (
         # One refused or lost request does no lasting harm, but repeated ones show a bad link.
         per_code={"non_fatal": AlertSettings(count=3, within=600)},
     ),
+    event_rule("nic_error", unless=("nic_error",)),
     event_rule("driver_mismatch", unless=("driver_mismatch",)),
     event_rule(
         "driver_error",

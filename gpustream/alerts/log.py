@@ -44,6 +44,8 @@ class AlertLog:
     def __init__(self, origin: str = "", history: AlertHistory | None = None) -> None:
         """Each alert that this pipeline raises is given `origin` as a value, unless it is empty."""
         self.origin, self.history = origin, history
+        self.context_of: Callable[[Record], dict[str, Value]] = lambda alert: {}
+        """This gives more values for the firing of one of this pipeline's own alerts."""
         self.relayed_ids: set[Value] = set()
         """These alerts of the commit in progress came from another agent, so they get no origin."""
         self.changes: list[LoggedAlert] = []
@@ -236,6 +238,8 @@ class AlertLog:
             return record
         if alert_id not in self.relayed_ids:
             record = self._with_origin(record)
+            if is_firing(record) and (context := self.context_of(record)):
+                record = record.with_values(record.values | context | record.values)
         if (firing := self._firing.pop(alert_id, None)) is None:
             self.inherit(LoggedAlert(record, sink, is_withheld))
             self.changes.append(self._firing[alert_id])

@@ -2,7 +2,6 @@
 
 import re
 from fnmatch import fnmatchcase
-from functools import lru_cache
 from typing import NamedTuple
 
 from gpustream import hostlist
@@ -24,12 +23,24 @@ class HostSelection(NamedTuple):
         return host in self.names or any(fnmatchcase(host, each) for each in self.patterns)
 
 
-@lru_cache(maxsize=2048)
+_parsed: dict[tuple[str, ...], HostSelection] = {}
+"""Each silence's hosts are needed for every alert, so they are parsed only once."""
+_MOST_PARSED_NAMES = 300_000
+
+
 def select_hosts(lists: tuple[str, ...]) -> HostSelection:
     """Parse lists of hosts, such as `n[01-04],gpu-*`. Raise ValueError if one is malformed."""
-    items = hostlist.expand(",".join(lists))
-    patterns = tuple(item for item in items if "*" in item or "?" in item)
-    return HostSelection(frozenset(items).difference(patterns), patterns)
+    if (selection := _parsed.get(lists)) is None:
+        items = hostlist.expand(",".join(lists))
+        patterns = tuple(item for item in items if "*" in item or "?" in item)
+        selection = HostSelection(frozenset(items).difference(patterns), patterns)
+        if (
+            sum(len(each.names) + len(each.patterns) for each in _parsed.values())
+            > _MOST_PARSED_NAMES
+        ):
+            _parsed.clear()
+        _parsed[lists] = selection
+    return selection
 
 
 class AlertFilter(NamedTuple):

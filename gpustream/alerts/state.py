@@ -151,6 +151,8 @@ class SeriesState(msgspec.Struct, omit_defaults=True):
     """For each rule, this is the most lanes or links that the GPU has had."""
     accepted: dict[str, float] = {}
     """For each rule, an operator has accepted this value as normal with `gpustream clear`."""
+    last_counts: dict[str, int] = {}
+    """For a port, these are the last values of its error counters."""
     missing: dict[str, dict[str, str]] = {}
     """For a node, this maps the id of each GPU that it should have, and has not, to its tags."""
     is_missing_confirmed: bool = False

@@ -38,7 +38,8 @@ class UnchangedFields:
             for condition in conditions
             if all(name in _STEADY_FIELDS for name in condition.rule.fields().values())
         ]
-        self._others = [condition for condition in conditions if condition not in self._skippable]
+        of_gpus = (each for each in conditions if "gpu" in (each.entities or ("gpu",)))
+        self._others = [condition for condition in of_gpus if condition not in self._skippable]
         self._evaluated: dict[Series, _Evaluated] = {}
         self._generation = 0
         """This rises whenever a steady field changes on any GPU."""

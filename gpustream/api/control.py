@@ -43,6 +43,12 @@ class _EndSilenceRequest(msgspec.Struct):
     id: str
 
 
+class _EvidenceRequest(msgspec.Struct):
+    """This is the body of a request for the evidence on a GPU or an alert."""
+
+    name: str
+
+
 class _ReleaseRequest(msgspec.Struct):
     """This is the body of a request to release the GPUs for a time."""
 
@@ -116,6 +122,10 @@ def _application(operations: Operations) -> web.Application:
         silence = await operations.end_silence(wanted.id, _peer_name(request))
         return json_response({"silence": silence})
 
+    async def evidence(request: web.Request) -> web.Response:
+        wanted = await _read_body(request, _EvidenceRequest)
+        return json_response(await operations.evidence(wanted.name))
+
     async def status(request: web.Request) -> web.Response:
         return json_response(operations.status_report())
 
@@ -159,6 +169,7 @@ def _application(operations: Operations) -> web.Application:
     application.router.add_get("/v1/silences", silences)
     application.router.add_post("/v1/silences", begin_silence)
     application.router.add_post("/v1/silences/end", end_silence)
+    application.router.add_post("/v1/evidence", evidence)
     application.router.add_get("/v1/status", status)
     application.router.add_get("/v1/overview", overview)
     application.router.add_post("/v1/reload", reload)

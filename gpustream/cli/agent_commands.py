@@ -230,4 +230,29 @@ def top(
     terminal.show(feed, interval, once, as_json)
 
 
-COMMANDS = alerts, clear, status, top, reload, release, resume
+@click.command()
+@click.argument("name", metavar="GPU|ALERT_ID")
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE.html",
+    type=click.Path(path_type=Path, dir_okay=False, readable=False),
+    help="Write the report to this file.",
+)
+@socket_option
+@json_option
+def report(name: str, output: Path | None, socket: Path | None, as_json: bool) -> None:
+    """Write what happened around a fault, and what a return needs.
+
+    The report is one HTML file, made from the running agent's flight recorder. Name an alert by its
+    id, or a GPU by its index, UUID, serial number or PCI address. The GPU may be lost by now. With
+    --json, the records are printed.
+    """
+    from gpustream.cli import report
+
+    if not output and not as_json:
+        raise click.UsageError("give -o FILE.html, or --json")
+    report.write(socket, name, output, as_json)
+
+
+COMMANDS = alerts, clear, report, status, top, reload, release, resume

@@ -8,11 +8,20 @@ import msgspec
 
 from gpustream.alerts.selection import AlertFilter, could_name_a_gpu, is_on_gpu, select_hosts
 from gpustream.cli.client import Client
+from gpustream.cli.usage import note
 from gpustream.errors import GpustreamError
 from gpustream.faults.catalog import table
-from gpustream.records import Record
-from gpustream.wording import hint, listed
+from gpustream.records import AGENT_RULES, HOST_SILENT, JOB_STALLED, JOB_STRAGGLER, Record
+from gpustream.wording import closest, hint, listed
 
+_OTHER_RULES = (
+    HOST_SILENT,
+    JOB_STALLED,
+    JOB_STRAGGLER,
+    "job_idle",
+    "job_gpu_idle",
+    "xid_across_jobs",
+)
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
@@ -62,12 +71,16 @@ def mistakes(
         for name in wanted.rules
         if answer["rules"] and name not in rules
     ]
+    if client.is_server:
+        found += _misspelt_rules(wanted.rules, rules)
     codes = [code for faults in table().values() for code in faults if not code.isdigit()]
     codes += [alert.tags.get("code", "") for alert in alerts]
     return found + [
         f"no fault has the code {code!r}; {hint(code, codes, 'an Xid is written as a number')}"
         for code in wanted.codes
-        if answer["rules"] and not _NUMBER.fullmatch(code) and code not in codes
+        if (answer["rules"] or client.is_server)
+        and not _NUMBER.fullmatch(code)
+        and code not in codes
     ]
 
 
@@ -78,9 +91,29 @@ def require_valid(client: Client, wanted: AlertFilter, alerts: list[Record]) -> 
     answer = ask_for_alerts(client, wanted)
     # An agent that reads from Kafka has no list of GPUs, so there any well-formed name is accepted.
     if not answer["gpus"]:
+        for name in filter(could_name_a_gpu, wanted.gpus if client.is_server else ()):
+            note(f"the server knows no GPU {name!r} there now")
         wanted = wanted._replace(gpus=tuple(filterfalse(could_name_a_gpu, wanted.gpus)), hosts=())
     if found := mistakes(client, wanted, answer, alerts + decode(answer["alerts"])):
         raise GpustreamError("; ".join(found))
+
+
+def _misspelt_rules(names: tuple[str, ...], firing: list[str]) -> list[str]:
+    """Describe each name that is nearly a known rule's. Any other may be an agent's own rule."""
+    if not (unseen := [name for name in names if name not in firing]):
+        return []
+    from gpustream.transforms.health.options import HealthOptions
+
+    known = [*firing, *AGENT_RULES, *_OTHER_RULES, *(rule.name for rule in HealthOptions().tuned())]
+    unseen = [name for name in unseen if name not in known]
+    likely = {name: closest(name, known, cutoff=0.85) for name in unseen}
+    for name in (name for name in unseen if not likely[name]):
+        note(f"{name!r} is no default rule, and the server cannot tell if its agents have it")
+    return [
+        f"no default rule is called {name!r}; did you mean {match!r}?"
+        for name, match in likely.items()
+        if match
+    ]
 
 
 def _describe_known_gpus(gpus: list[dict[str, str]]) -> str:

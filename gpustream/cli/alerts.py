@@ -140,6 +140,11 @@ def check(target: Target, alert_filter: AlertFilter, as_json: bool) -> int:
     else:
         status, word, line = 0, "ok", f"no alert of severity {alert_filter.severity} or above"
         if target.server:
+            line += (
+                " that matches"
+                if alert_filter.rules or alert_filter.codes or alert_filter.gpus
+                else ""
+            )
             line += " on those hosts" if alert_filter.hosts else " in the cluster"
         elif remarks:
             line += " on the node"

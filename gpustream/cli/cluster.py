@@ -7,6 +7,7 @@ from gpustream.cli.alert_filters import decode
 from gpustream.cli.client import ServerClient
 from gpustream.cli.output import print_json, print_table
 from gpustream.cli.usage import note
+from gpustream.errors import GpustreamError
 from gpustream.formats import csv, text
 from gpustream.wording import counted, printable, shorten
 
@@ -18,7 +19,8 @@ def show_nodes(
 ) -> None:
     """Print a row for each node, or their names as one list."""
     answer = ServerClient(server).ask("/v1/nodes", host=hosts, needs_action=needs_action)
-    rows = answer["nodes"]
+    if not (rows := answer["nodes"]) and hosts and not needs_action:
+        raise GpustreamError(f"the server knows no host {shorten(','.join(hosts), 200)}")
     if as_hostlist:
         _print_hostlist([row["host"] for row in rows])
     elif as_json:
@@ -35,7 +37,7 @@ def show_nodes(
             ),
         )
     else:
-        click.echo("No node needs action." if needs_action else "The server knows no such node.")
+        click.echo("No node needs action." if needs_action else "The server knows no node.")
     # A full list shows each node's own reason, so it needs only the server's.
     for spot in answer["own_blind"] + (answer["blind"] if needs_action or not rows else []):
         note(f"a fault could be going unnoticed: {spot}")
@@ -73,12 +75,20 @@ def show_offenders(server: str, by: str, until_us: int | None, limit: int, as_js
 
 
 def show_usage(
-    server: str, by: str, since_us: int | None, until_us: int | None, as_csv: bool, as_json: bool
+    server: str,
+    by: str,
+    period: tuple[int | None, int | None],
+    idle_first: bool,
+    as_csv: bool,
+    as_json: bool,
 ) -> None:
     """Print what each user, account or namespace has used."""
+    since_us, until_us = period
     rows = ServerClient(server).ask("/v1/usage", by=by, since_us=since_us, until_us=until_us)[
         "usage"
     ]
+    if idle_first:
+        rows.sort(key=lambda row: -row["idle_gpu_hours"])
     if as_json:
         print_json(rows)
     elif as_csv:

@@ -99,7 +99,9 @@ def nodes(
     if not forget:
         cluster.show_nodes(server, hosts, needs_action, hostlist, as_json)
     elif not hosts or needs_action or hostlist:
-        raise click.UsageError("--forget takes the names of hosts, and no other choice")
+        raise click.UsageError(
+            "--forget needs HOSTS, and takes neither --needs-action nor --hostlist"
+        )
     else:
         cluster.forget(server, hosts, as_json)
 
@@ -140,23 +142,36 @@ def offenders(by: str, until_us: int | None, limit: int, server: str, as_json: b
 )
 @time_option("--since", "Count from this time, such as 2026-03-01 or 30d (ago).  [default: always]")
 @time_option("--until", "Count up to this time.  [default: now]")
+@click.option(
+    "--sort",
+    type=click.Choice(["hours", "idle"]),
+    default="hours",
+    show_default=True,
+    help="Put first whoever has used the most GPU hours, or left the most of them idle.",
+)
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV instead of text.")
 @server_option
 @json_option
 def usage(
-    by: str, since_us: int | None, until_us: int | None, as_csv: bool, server: str, as_json: bool
+    by: str,
+    since_us: int | None,
+    until_us: int | None,
+    sort: str,
+    as_csv: bool,
+    server: str,
+    as_json: bool,
 ) -> None:
     """Add up the cluster's GPU hours, idle hours and energy.
 
-    A job that lies partly in the period counts in proportion to its time there. A job whose node
-    died counts up to its last record.
+    Idle hours include the time for which a job was stalled. A job that lies partly in the period
+    counts in proportion to its time there. A job whose node died counts up to its last record.
     """
     from gpustream.cli import cluster
 
     if as_csv and as_json:
         raise click.UsageError("--csv and --json cannot be combined")
     require_order(since_us, until_us)
-    cluster.show_usage(server, by, since_us, until_us, as_csv, as_json)
+    cluster.show_usage(server, by, (since_us, until_us), sort == "idle", as_csv, as_json)
 
 
 @click.command()
@@ -209,7 +224,7 @@ def silence(is_list: bool, end: str | None, target: Target, as_json: bool, **wan
 
     is_new = any(value not in (None, ()) for value in wanted.values())
     if is_list + (end is not None) + is_new > 1:
-        raise click.UsageError("--list and --end each go alone")
+        raise click.UsageError("give only one of --list, --end and the flags of a new silence")
     if is_list:
         silences.show(target, as_json)
     elif end is not None:

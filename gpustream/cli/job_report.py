@@ -42,7 +42,7 @@ def usage_report(records: Sequence[Record], title: str = "") -> str:
             f"The job shared its GPUs with other jobs for {format_elapsed(shared)}, and is "
             "charged only its share of that time."
         )
-    return "\n".join(lines)
+    return "\n".join(lines + _stall_lines(job))
 
 
 def cluster_report(records: Sequence[Record]) -> str:
@@ -52,7 +52,17 @@ def cluster_report(records: Sequence[Record]) -> str:
         [name, str(each.values.get("gpus", "-")), *_cells(each, _COLUMNS), job_state(each)]
         for name, each in [("all", job), *((each.tags["host"], each) for each in of_hosts)]
     ]
-    return f"{printable(_heading(job, ''))}\n{table(['HOST', 'GPUS', *_COLUMNS, 'STATE'], rows)}"
+    lines = [
+        printable(_heading(job, "")),
+        table(["HOST", "GPUS", "GPU TIME", *list(_COLUMNS)[1:], "STATE"], rows),
+    ]
+    return "\n".join(lines + _stall_lines(job))
+
+
+def _stall_lines(job: Record) -> list[str]:
+    seconds = float(job.values.get("stalled_seconds", 0))
+    line = f"The job was stalled for {format_elapsed(seconds)}, in which its GPUs only read busy."
+    return [line] if seconds else []
 
 
 def _heading(job: Record, title: str) -> str:

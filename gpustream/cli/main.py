@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _DEMO = Path(__file__).with_name("demo.yaml")
 _DEFAULT_PIPELINE = b"""
-    sources: [{type: auto, required: true}, {type: kernel_log}]
+    sources: [{type: auto, required: true}, {type: kernel_log}, {type: rdma}]
     transforms: [{type: health}]
     sinks: [{type: stdout}]
 """

@@ -19,7 +19,15 @@ def begin(target: Target, wanted: dict[str, Any], as_json: bool) -> None:
     """Put a silence in force, and say which pagers it does not reach."""
     client = connect(target)
     # A silence for a misspelt rule or GPU would stop no page, and nobody would know until too late.
-    require_valid(client, AlertFilter(gpus=wanted["gpus"], rules=wanted["rules"]), [])
+    require_valid(
+        client,
+        AlertFilter(
+            gpus=wanted["gpus"],
+            rules=wanted["rules"],
+            hosts=wanted["hosts"] if target.server else (),
+        ),
+        [],
+    )
     answer = client.demand("/v1/silences", wanted)
     silence, effects = msgspec.convert(answer["silence"], Silence), answer.get("effects", {})
     if as_json:

@@ -84,6 +84,7 @@ def parse(data: bytes, path: Path, with_sinks: bool = True) -> PipelineConfig:
         socket=settings.socket,
         api=settings.api,
         heartbeat_interval=settings.heartbeat_interval,
+        recordings_size=settings.recordings_size,
     )
 
 

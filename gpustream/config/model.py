@@ -17,7 +17,7 @@ from gpustream.fields.lookup import value_type
 from gpustream.formats.heartbeat import LONGEST_INTERVAL_SECONDS
 from gpustream.net.listen_options import Address, Listen, ListenOptions
 from gpustream.node import default_host
-from gpustream.options import Duration, Options, Span, between
+from gpustream.options import Duration, Options, Size, Span, between
 from gpustream.records import BUILT_IN_TAGS, VALUE_TYPES
 from gpustream.sinks.base import Sink, View
 from gpustream.sources.base import Source
@@ -26,6 +26,7 @@ from gpustream.units import format_duration
 
 LONGEST_TAG = 1024
 _HEARTBEAT_SECONDS = 30.0
+_RECORDINGS_BYTES = 100 << 20
 
 
 def _tag_name(name: str) -> str:
@@ -71,6 +72,9 @@ class Settings(Options):
         Duration, between(0.1, LONGEST_INTERVAL_SECONDS, format_duration)
     ] = _HEARTBEAT_SECONDS
     """The time between two heartbeats, in which the agent repeats what is firing."""
+    recordings_size: Size = _RECORDINGS_BYTES
+    """The most disk space for the flight recorder's recordings, in the state folder. With `0`, none
+    is saved."""
     api: ApiOptions | None = None
     """The settings of the HTTP API, which is served only if this key is present."""
 
@@ -117,6 +121,7 @@ class PipelineConfig:
     """This is None if the file names no control socket."""
     api: ApiOptions | None = None
     heartbeat_interval: float = _HEARTBEAT_SECONDS
+    recordings_size: int = _RECORDINGS_BYTES
     file: PipelineFile | None = None
     """This is None if the pipeline cannot be read again, as when it came through a pipe."""
 

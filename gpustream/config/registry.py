@@ -22,6 +22,7 @@ BUILT_IN: dict[Role, dict[str, str]] = {
         "simulated": "simulated:SimulatedSource",
         "kernel_log": "kernel_log.source:KernelLogSource",
         "jobs": "jobs.source:JobsSource",
+        "rdma": "rdma.source:RdmaSource",
         "internal": "internal:InternalSource",
         "kafka": "kafka.source:KafkaSource",
         "server": "server:ServerSource",

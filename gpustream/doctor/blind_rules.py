@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gpustream.alerts.conditions.diagnosis import DiagnosisRule
+from gpustream.alerts.port_rules import RDMA_SOURCE_RULES
 from gpustream.alerts.rules import Rule
 from gpustream.doctor.report import BlindRule
 from gpustream.drivers.protocol import driver_class
@@ -110,6 +111,8 @@ def blind_rules(driver: str, gpus: list[GpuFacts], log_problem: Cause | None) ->
     affected."""
     found: dict[tuple[str, Cause], list[str]] = defaultdict(list)
     for rule in HealthOptions().tuned():
+        if rule in RDMA_SOURCE_RULES or rule.event == "nic_error":  # These are about no GPU.
+            continue
         for gpu in gpus:
             if rule.event:
                 causes = _causes_for_event(rule.event, driver, gpu, log_problem)

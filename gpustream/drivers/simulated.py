@@ -22,6 +22,8 @@ from gpustream.drivers.protocol import (
 )
 
 _FALLEN_OFF_THE_BUS = 79
+_THERMAL_SLOWDOWN = 0x20
+_STALLED_COUNTERS = {"energy_joules", "interconnect_tx_bytes", "interconnect_rx_bytes"}
 # A training step computes, then waits for the other GPUs.
 _STEP_SECONDS = 7.3
 _COMPUTE_SHARE = 0.85
@@ -58,8 +60,8 @@ _MODELS = {
 class _Fault(NamedTuple):
     """This is a fault that strikes one GPU, `at` seconds after the start.
 
-    `lost` and `hang` are the seconds for which the GPU is lost or hangs. `ecc` is a number of
-    uncorrectable errors to add.
+    `ecc` is a number of uncorrectable errors to add. The others are the seconds for which each
+    state lasts. The source, and not the driver, acts on `port`.
     """
 
     at: float
@@ -68,6 +70,10 @@ class _Fault(NamedTuple):
     lost: float
     hang: float
     ecc: int
+    slow: float = 0
+    stall: float = 0
+    link: float = 0
+    port: float = 0
 
 
 class _Gpu:
@@ -144,7 +150,7 @@ class _Gpu:
             "process_memory_bytes": self._used_mib << 20,
             "process_util_percent": float(round((98 if busy else 35) + 2 * ripple)),
             "device_name": model.name,
-            "driver_version": "simulated",
+            **dict.fromkeys(("driver_version", "vbios_version", "board_part_number"), "simulated"),
         }
         return {name: simulated[name] for name in simulated.keys() & model.fields} | self._pinned
 
@@ -152,9 +158,9 @@ class _Gpu:
 class Simulated(Driver):
     """This driver gives simulated readings and faults, and needs no GPU.
 
-    Its options are `count`, `vendor`, `seed`, `identity`, `values`, `faults` and `origin`. `origin`
-    is the monotonic time at which the simulation began. The agent keeps it, so that a new process
-    carries on where the last one stopped.
+    Its options are `count`, `on_a_host`, `vendor`, `seed`, `identity`, `values`, `faults` and
+    `origin`. `origin` is the monotonic time at which the simulation began. The agent keeps it, so
+    that a new process carries on where the last one stopped.
     """
 
     vendor = "simulated"
@@ -204,6 +210,8 @@ class Simulated(Driver):
         began_ns = time.perf_counter_ns()
         everything = self._latest[position] = self._zeros | self._gpus[position].values(elapsed)
         for fault in self._faults:
+            if fault.stall or fault.slow or fault.link:
+                everything |= self._effects(fault, position, elapsed, everything)
             if fault.gpu != position or elapsed < fault.at:
                 continue
             if elapsed < fault.at + fault.hang:
@@ -220,6 +228,36 @@ class Simulated(Driver):
             {name: Status.UNSUPPORTED for name in fields if name not in everything},
             [(fields, time.perf_counter_ns() - began_ns)] if fields else [],
         )
+
+    def _effects(self, fault: _Fault, position: int, elapsed: float, usual: Values) -> Values:
+        """Return the values that a slow GPU, a stalled job or a dead link changes on a GPU."""
+        model, on_a_host = self._model, self.options["on_a_host"]
+        since, is_own = elapsed - fault.at, fault.gpu == position
+        changes: Values = {}
+        if since >= 0 and fault.stall and fault.gpu // on_a_host == position // on_a_host:
+            is_idle = is_own and on_a_host > 1
+            watts = model.limit_watts * (0.1 if is_idle else 0.19)
+            if since < fault.stall:
+                changes |= {
+                    "gpu_util_percent": 0.0 if is_idle else 100.0,
+                    "memory_util_percent": 0.0,
+                }
+                changes["power_watts"] = round(watts + math.sin(elapsed + position), 3)
+                changes["interconnect_bytes_per_second"] = 0.0
+            # The counters have lost what they would have counted during the stall.
+            first, last = map(
+                self._gpus[position].values, (fault.at, min(elapsed, fault.at + fault.stall))
+            )
+            for name in usual.keys() & _STALLED_COUNTERS:
+                lost = float(last[name]) - float(first[name])
+                lost -= watts * min(since, fault.stall) if name == "energy_joules" else 0
+                changes[name] = type(usual[name])(float(usual[name]) - lost)
+        if is_own and 0 <= since < fault.slow:
+            changes |= {"sm_clock_mhz": model.sm_mhz * 5 // 9, "temperature_celsius": 89.0}
+            changes["clock_event_reasons"] = _THERMAL_SLOWDOWN
+        if is_own and 0 <= since < fault.link:
+            changes |= {"interconnect_links_up": model.links - 1, "interconnect_links_down": 1}
+        return {name: value for name, value in changes.items() if name in usual}
 
     def parts(self, position: int, fields: tuple[str, ...]) -> Parts:
         everything, found = self._latest[position], Parts([], {})

@@ -321,6 +321,7 @@ FIELDS = (
           dcgm(1, "_DRIVER_VERSION", "_SYSTEM_DRIVER_VERSION")),
     _text("library_version", "The version of NVML or amdsmi",
           dcgm(2, "_NVML_VERSION", "_SYSTEM_NVML_VERSION")),
+    _text("board_part_number", "The board's part number, as a return asks for it"),
     _text("vbios_version", "The video BIOS's version", dcgm(85, "VBIOS_VERSION")),
     _text("inforom_image_version", "The version of the whole InfoROM",
           dcgm(82, "INFOROM_IMAGE_VER", "INFOROM_IMAGE_VERSION")),

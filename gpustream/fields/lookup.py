@@ -10,6 +10,7 @@ from gpustream.fields import equivalents, outside
 from gpustream.fields.catalog import CATALOG, FIELDS, LEAST_PROFILING_INTERVAL, SETS
 from gpustream.fields.field import Alias, Field
 from gpustream.fields.internal import CYCLE_FIELDS, INTERNAL_FIELDS
+from gpustream.fields.node import NODE_FIELDS
 from gpustream.records import Value
 from gpustream.units import format_duration
 from gpustream.wording import closest, hint
@@ -152,6 +153,8 @@ def value_type(name: str) -> type[Value] | None:
     """
     if name in CATALOG:
         return CATALOG[name].type
+    if name in NODE_FIELDS:
+        return NODE_FIELDS[name].type
     if name in INTERNAL_FIELDS:
         return INTERNAL_FIELDS[name]
     if name in CYCLE_FIELDS:

@@ -5,6 +5,7 @@ from typing import Any
 
 from gpustream.fields.catalog import FIELDS
 from gpustream.fields.internal import CYCLE_FIELDS, INTERNAL_FIELDS
+from gpustream.fields.node import NODE_FIELDS
 from gpustream.records import (
     HEARTBEAT_VALUE_TYPES,
     KINDS,
@@ -21,7 +22,11 @@ _TYPES = {int: "integer", float: "number", str: "string"}
 
 def schema() -> dict[str, Any]:
     """Return the schema. It allows any key, kind, tag or value that version 1 may yet gain."""
-    fields = {field.name: field.type for field in FIELDS} | INTERNAL_FIELDS | CYCLE_FIELDS
+    fields = (
+        {field.name: field.type for field in (*FIELDS, *NODE_FIELDS.values())}
+        | INTERNAL_FIELDS
+        | CYCLE_FIELDS
+    )
     derived = {"patternProperties": {"_(rate|derivative)$": {"type": "number"}}}
     others = {"$ref": "#/definitions/values"}
     return {

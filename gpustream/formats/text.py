@@ -70,7 +70,7 @@ def subject(tags: dict[str, str]) -> str:
     """Return the host and device that these tags describe, such as `node7 gpu 3`."""
     simulated = "[simulated] " if tags.get("simulated") == "true" else ""
     name = "" if tags["entity"] == "node" else f" {tags.get('index', tags['id'])}"
-    if "parent" in tags:
+    if "parent" in tags and tags["entity"] != "pcie":
         notes = [tags[tag] for tag in ("profile", "process_name", "user") if tag in tags]
         name = f" {part_name(tags)}" + (f" ({', '.join(notes)})" if notes else "")
     return f"{simulated}{tags['host']} {tags['entity']}{name}"

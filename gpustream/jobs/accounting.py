@@ -36,7 +36,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from gpustream.jobs.activity import Activity
 from gpustream.jobs.meter import Meter, UsageInterval, fractions, names_device
+from gpustream.jobs.network import NetworkTraffic
 from gpustream.jobs.processes import ProcessUsage
 from gpustream.jobs.sharing import Claim, Share, shares
 from gpustream.jobs.totals import DeviceUsage, Job, figures
@@ -71,7 +73,7 @@ class HostAccounting:
 
     def __init__(self, idle_below: float) -> None:
         self.saved = SavedAccounting()
-        self.processes = ProcessUsage()
+        self.processes, self.network = ProcessUsage(), NetworkTraffic()
         self._idle_below = idle_below
         self._recent: deque[Job] = deque(maxlen=_MOST_RECENT)
         self.breaks: deque[int] = deque(maxlen=_MOST_BREAKS)
@@ -421,7 +423,7 @@ class HostAccounting:
                     holding.util_us[level] = holding.util_us.get(level, 0) + span_us
 
     def _note_levels(self, claims: list[Claim], sample: Record) -> None:
-        """Note a sample's memory figures in its device's holdings. These need no interval."""
+        """Note a sample's activity and memory in its device's holdings. These need no interval."""
         device, values = sample.tags["id"], sample.values
         holders = [
             (job, holding)
@@ -429,6 +431,13 @@ class HostAccounting:
             if holding.id == device and job.holds(holding, sample.time_us)
         ]
         for job, holding in holders:
+            if len(holders) == 1 and device == holding.gpu:
+                holding.activity = holding.activity or Activity()
+                holding.activity.note(
+                    sample.time_us, values, self.network.traffic_of(device, sample.time_us)
+                )
+            else:  # The GPU's power says nothing of one job's share of it.
+                holding.activity = None
             used = values.get("memory_used_bytes")
             if len(holders) > 1:  # The device's figure includes the other jobs' memory.
                 used = self.processes.memory(job.id, device, sample.time_us)

@@ -9,6 +9,7 @@ from statistics import fmean
 
 import msgspec
 
+from gpustream.jobs.activity import Activity
 from gpustream.records import Value
 
 
@@ -40,6 +41,9 @@ class DeviceUsage(msgspec.Struct, omit_defaults=True):
     memory_total: int | None = None
     ecc_errors: int | None = None
     xids: int | None = None
+    stalled_seconds: float = 0.0
+    activity: Activity | None = None
+    """This is None unless the job has a whole GPU to itself."""
 
     @property
     def id(self) -> str:
@@ -111,6 +115,8 @@ def figures(holdings: Sequence[DeviceUsage], since_us: int) -> dict[str, Value]:
     values["gpu_seconds"] = float(sum(holding.gpu_seconds for holding in holdings))
     if any(holding.shared_seconds for holding in holdings):
         values["shared_seconds"] = fmean(holding.shared_seconds for holding in holdings)
+    if any(holding.stalled_seconds for holding in holdings):
+        values["stalled_seconds"] = fmean(holding.stalled_seconds for holding in holdings)
     if powered := [holding for holding in holdings if holding.joules_seconds]:
         values["energy_joules"] = sum(holding.joules for holding in powered)
         values["power_avg_watts"] = sum(

@@ -12,6 +12,7 @@ the agent only through `Operations`.
 import logging
 import math
 import os
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, nullcontext
 
@@ -24,6 +25,7 @@ from gpustream.alerts.log import AlertLog
 from gpustream.config.model import PipelineConfig
 from gpustream.errors import GpustreamError
 from gpustream.node import now_us
+from gpustream.recorder.folder import FOLDER_NAME
 from gpustream.runtime import state_owner
 from gpustream.runtime.checkpoint import GPUS_KEY, Checkpointer
 from gpustream.runtime.downtime import Downtime
@@ -193,6 +195,8 @@ class Agent:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._tick)
                 tasks.start_soon(self._heartbeats.run)
+                if self.pipeline.recorder:
+                    tasks.start_soon(self.pipeline.recorder.run)
                 tasks.start_soon(self._reloader.note_owner)
                 tasks.start_soon(self._presence.reopen_drivers)
                 tasks.start_soon(self._jobs.run)
@@ -210,6 +214,9 @@ class Agent:
             self_metrics=self._metrics.samples,
             partition_share=self._fleet.share_of,
             open_server=self._server.open_server,
+            kernel_lines=recorder.kernel_lines
+            if (recorder := self.pipeline.recorder)
+            else deque(maxlen=0),
             is_state_lost=bool(loss and not loss.is_restored),
         )
         return SourceContext(config.host, tags=config.tags, _services=services)
@@ -217,6 +224,7 @@ class Agent:
     async def _begin(self, background: TaskGroup) -> None:
         """Start the sinks, and emit what has happened since the last run, before any sample."""
         self.monitor.run_counts.begin()
+        self._review_recorder()
         if self.pipeline.config.has_live_source:
             self._downtime.begin(self._store.saved)
         self.pipeline.sinks.start(background)
@@ -249,8 +257,16 @@ class Agent:
             self.monitor.tick()
             self._sources.tick()
             self._silences.end_expired()
+            self._review_recorder()
             self.pipeline.agent_alerts.fire_due()
             self._presence.review(self._sources.running)
+
+    def _review_recorder(self) -> None:
+        if recorder := self.pipeline.recorder:
+            recorder.folder = self._store.folder and self._store.folder / FOLDER_NAME
+            recorder.most_bytes = self.pipeline.config.recordings_size
+            if not self._drivers.are_released:
+                recorder.facts.review(self._drivers.engines())
 
     async def _stop_after(self, seconds: float) -> None:
         await anyio.sleep(seconds)

@@ -13,6 +13,7 @@ _AVERAGED = (
     *("pcie_tx_bytes_per_second", "pcie_rx_bytes_per_second", "pcie_bytes_per_second"),
 )
 _COUNTERS = ("interconnect_tx_bytes", "interconnect_rx_bytes")
+_OF_A_PORT = ("port_active", "port_rate_gbps", "port_link_downs")
 _FIELDS = ("up", *_COUNTERS, *_AVERAGED)
 # Adding up many samples at once costs far less than adding each as it comes.
 _MOST_UNSUMMED = 32
@@ -60,12 +61,18 @@ class HeartbeatSamples:
         self._host = host
         self._intervals: dict[str, _Interval] = {}
         self._last: dict[str, Record] = {}
+        self._ports: dict[str, Record] = {}
 
     def add(self, records: list[Record]) -> None:
-        """Note the samples of GPUs among these records."""
+        """Note the samples of GPUs and ports among these records."""
         for record in records:
             tags = record.tags
-            if record.kind != "sample" or tags["entity"] != "gpu" or tags["host"] != self._host:
+            if record.kind != "sample" or tags["host"] != self._host:
+                continue
+            if tags["entity"] == "port":
+                values = {name: record.values[name] for name in _OF_A_PORT if name in record.values}
+                self._ports[tags["id"]] = record.with_values(values)
+            if tags["entity"] != "gpu":
                 continue
             if (interval := self._intervals.get(tags["id"])) is None:
                 interval = self._intervals[tags["id"]] = _Interval(tags, record.time_us)
@@ -75,7 +82,7 @@ class HeartbeatSamples:
                 interval.sum_up()
 
     def take(self, oldest_us: int) -> list[Record]:
-        """Return a sample for each GPU, and begin a new interval.
+        """Return a sample for each GPU and the last of each port, and begin a new interval.
 
         A GPU that is sampled less often than heartbeats are made keeps its last sample, with that
         sample's time, unless it is from before `oldest_us`.
@@ -83,4 +90,9 @@ class HeartbeatSamples:
         self._last = {gpu: last for gpu, last in self._last.items() if last.time_us >= oldest_us}
         self._last |= {gpu: interval.sample() for gpu, interval in self._intervals.items()}
         self._intervals.clear()
-        return [sample for sample in self._last.values() if sample.values]
+        newest_us = max((port.time_us for port in self._ports.values()), default=0)
+        # All ports are polled together, so one that is missing from the last poll has been renamed.
+        self._ports = {
+            name: each for name, each in self._ports.items() if each.time_us > newest_us - 1e6
+        }
+        return [each for each in (*self._last.values(), *self._ports.values()) if each.values]

@@ -13,6 +13,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
+import anyio.to_thread
 from anyio.streams.memory import MemoryObjectReceiveStream
 
 from gpustream import events
@@ -118,7 +119,9 @@ class Operations:
         """Return what `gpustream top` shows."""
         current = self.current_state()
         samples = [
-            each for each in current.samples() if each.tags["entity"] not in ("link", "component")
+            each
+            for each in current.samples()
+            if each.tags["entity"] not in ("link", "component", "port", "pcie", "node")
         ]
         samples.sort(key=lambda sample: (sample.tags["entity"] != "gpu", sample.tags["host"]))
         left_out = samples[_MOST_SAMPLES_IN_OVERVIEW:]
@@ -209,6 +212,20 @@ class Operations:
         """End the silence whose id begins with `name`, and return it."""
         self._require_running()
         return await self._silences.end(name, user)
+
+    async def evidence(self, name: str) -> object:
+        """Return all that is known about the GPU or the alert with this name."""
+        from gpustream.recorder import evidence
+        from gpustream.recorder.folder import Summary
+
+        if not (recorder := self._pipeline.recorder):
+            raise GpustreamError("this pipeline watches no node; run this on the GPU's own node")
+        facts, lines = list(recorder.facts.by_gpu.values()), recorder.recent_kernel_lines()
+        summary = Summary("", [], facts, self._pipeline.running_jobs(), lines)
+        present = evidence.Present(
+            self._drivers.gpus(), self.alert_history(), recorder.members(), summary
+        )
+        return await anyio.to_thread.run_sync(evidence.gather, name, present, recorder.folder)
 
     def request_reload(self) -> None:
         """Start a reload of the pipeline file, without waiting for its result."""

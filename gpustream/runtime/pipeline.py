@@ -17,6 +17,7 @@ from gpustream.compact import expanded
 from gpustream.config.model import PipelineConfig
 from gpustream.config.registry import is_built_in
 from gpustream.node import now_us
+from gpustream.recorder.flight_recorder import FlightRecorder
 from gpustream.records import Record
 from gpustream.runtime.chain import TransformChain, TransformErrors
 from gpustream.runtime.sink_set import PLAIN, CommitOptions, SinkSet
@@ -48,6 +49,11 @@ class Pipeline:
         self.hosts_of_agent_alerts: set[str] = set()
         """Time must advance for these hosts even if no source gives samples of them."""
         self.latest_sample_us = 0
+        self.recorder: FlightRecorder | None = None
+        if config.is_live_agent:
+            self.recorder = FlightRecorder(config.host, self.running_jobs)
+            alert_log.context_of = self.recorder.context_of
+            alert_log.add_listener(self.recorder.note_alert)
         self._chains = _build_chains(config)
         """The pipeline's own chain comes first, and then that of each sink."""
         sinks.configure(config, self._chains[1:])
@@ -66,6 +72,8 @@ class Pipeline:
         if records and records[-1].kind == "sample":
             self.latest_sample_us = records[-1].time_us
         self.sinks.note_input(records)
+        if self.recorder and records:
+            self.recorder.add(records)
         output = chain.process(records, step)
         # This looks at the input too, since an event changes the state even if it is filtered out.
         if self._only_samples_since_save:
@@ -124,6 +132,10 @@ class Pipeline:
         """Return the `jobs` transforms, which are the only ones that keep durable totals."""
         found = [each for each in self.transforms() if isinstance(each, DurableTotals)]
         return cast("list[Jobs]", found)
+
+    def running_jobs(self) -> list[Record]:
+        """Return a record of each job that is being counted."""
+        return [job for jobs in self.jobs_transforms()[-1:] for job in jobs.running(now_us())]
 
     def transform_errors(self) -> list[TransformErrors]:
         """Return the counts of failures of each transform, those of the sinks included."""

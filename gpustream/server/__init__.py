@@ -21,7 +21,7 @@ changes nothing, so after a kill the senders simply repeat what was not acknowle
 paged for. Only then does it go to its sink's queue, which is saved together with the page's number.
 So a kill at any point neither loses a page nor queues it twice.
 
-**Silence counts only while the server is listening.** `liveness` measures it against the time up to
+**A heartbeat is missed only while the server is listening.** `liveness` goes by the time up to
 which a channel is known to have been read, so an outage of the brokers or of the server itself
 raises no `host_silent`.
 
@@ -30,6 +30,7 @@ raises no `host_silent`.
 | `service` | Builds the parts, and runs their tasks |
 | `intake`, `kafka_reader`, `demo` | Bring records in |
 | `cluster`, `hosts`, `readings`, `liveness` | Know the present |
+| `job_watch/` | Compares the nodes of a job, to find why it has stalled or is slow |
 | `outlets`, `grouping`, `outbox` | Decide what each sink is sent, and when |
 | `store/` | Writes and queries `cluster.db` |
 | `operations` | Makes the changes that agents, commands and pages ask for |

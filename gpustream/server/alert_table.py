@@ -8,9 +8,11 @@ firing that comes after an alert's end is a repeat.
 from collections.abc import Iterable
 from typing import Protocol
 
+import msgspec
+
 from gpustream.alerts.followers import Followers
 from gpustream.alerts.record import resolution
-from gpustream.formats.jsonl import BadRecord
+from gpustream.formats.jsonl import LAST_TIME_US, BadRecord
 from gpustream.node import now_us
 from gpustream.records import Record, is_firing
 from gpustream.server.host_table import HostTable
@@ -18,6 +20,7 @@ from gpustream.server.hosts import Acknowledgement, AlertKey, Firing, Host, boar
 from gpustream.server.store import history
 from gpustream.server.store.database import Database
 
+_RECENT_FAULTS = 8
 MOST_ON_A_HOST, MOST_IN_ALL = 2000, 250_000
 
 
@@ -64,11 +67,13 @@ class AlertTable:
     def confirm(self, host: Host, alert: Record) -> None:
         """Take in an alert that a heartbeat lists as firing, with its present count and value."""
         if known := self.firing.get(key := key_of(alert)):
-            known.alert = known.alert.with_values(known.alert.values | alert.values)
+            # The action is part of the cause, under which the alert may be waiting to be paged for.
+            news = {name: value for name, value in alert.values.items() if name != "action"}
+            known.alert = known.alert.with_values(known.alert.values | news)
         elif self._is_concluded(key) is not False:
             self._admit(host, alert)
 
-    def begin(self, alert: Record, hosts: Iterable[str], board: str = "") -> None:
+    def begin(self, alert: Record, hosts: Iterable[str], board: str = "") -> Firing:
         """List a new alert that is about these hosts, store it, and tell the listeners."""
         self.restore(firing := Firing(alert, set(hosts)))
         self._uncommitted_ends.pop(firing.key, None)
@@ -76,6 +81,7 @@ class AlertTable:
         self.followers.tell(alert)
         for listener in self.listeners:
             listener.on_firing(firing)
+        return firing
 
     def end(self, firing: Firing, ending: Record, is_concluded: bool = False) -> None:
         """End an alert with this resolution, and tell the listeners."""
@@ -86,16 +92,18 @@ class AlertTable:
         for listener in self.listeners:
             listener.on_resolution(firing, ending)
         del self.firing[firing.key]
-        for name in firing.hosts:
-            del self._hosts.by_name[name].alerts[firing.key[1]]
+        for host in map(self._hosts.by_name.__getitem__, firing.hosts):
+            del host.alerts[firing.key[1]]
+            host.recent_faults = (*host.recent_faults, firing.alert)[-_RECENT_FAULTS:]
 
     def conclude(self, firing: Firing, reason: str, how: str, time_us: int | None = None) -> Record:
         """End an alert, although its own resolution has not come. Return the one made for it."""
         ending = resolution(firing.alert, time_us or now_us(), reason, how)
+        ending = msgspec.structs.replace(ending, time_us=min(ending.time_us, LAST_TIME_US))
         self.end(firing, ending, is_concluded=True)
         return ending
 
-    def release(self, host: Host, firing: Firing, reason: str, how: str) -> None:
+    def detach_host(self, host: Host, firing: Firing, reason: str, how: str) -> None:
         """Note that an alert no longer concerns a host. It ends if it concerns no other."""
         if len(firing.hosts) == 1:
             self.conclude(firing, reason, how)

@@ -14,6 +14,7 @@ from gpustream.server.changes import Changes
 from gpustream.server.host_table import HostTable
 from gpustream.server.hosts import Firing, Host, is_host_silent
 from gpustream.server.intake import Heartbeat
+from gpustream.server.job_watch.watch import JobWatch
 from gpustream.server.store import history, inventory, jobs
 from gpustream.server.store.database import Database
 from gpustream.server.store.history import Entry
@@ -43,7 +44,8 @@ class Cluster:
         self.hosts = HostTable(db, most_hosts, saved.hosts)
         self.alerts = AlertTable(db, self.hosts)
         self.silences = Silences()
-        self.changes = Changes()
+        self.changes = Changes(db)
+        self.jobs = JobWatch(self.hosts, self.alerts)
         self.alerts.listeners.append(self.changes)
         self.have_silences_changed = True
         """The server's tick acts on this, and resets it."""
@@ -54,6 +56,7 @@ class Cluster:
             self.silences.add(silence)
         for entry in saved.alerts:
             self._restore(entry)
+        self.jobs.restore()
 
     def take(self, record: Record | Heartbeat, channel: str = DIRECT, age: float = 0.0) -> None:
         """Take in a record that was sent `age` seconds ago. Raise BadRecord past a limit."""
@@ -65,7 +68,7 @@ class Cluster:
         if not host.senders:  # An agent of 0.1.0 shows in no other way that it is there.
             host.last_seen_us = now_us()
         if record.kind == "alert":
-            return self.alerts.take(host, record)
+            return (self.jobs if JobWatch.is_member(record) else self.alerts).take(host, record)
         self.on_event_or_job(record)
         if record.kind == "job":
             return self._db.write(jobs.add, record, now_us())
@@ -96,7 +99,7 @@ class Cluster:
         if not self.silences:
             return None
         if "hostlist" not in firing.alert.values:
-            return self.silences.covering(firing.alert)
+            return self.silences.covering(firing.alert) or self._silence_of_its_gpu(firing)
         # Each host may be covered by a silence of its own, and the first to end counts.
         found = []
         for alert in per_host(firing):
@@ -108,12 +111,21 @@ class Cluster:
     def forget(self, host: Host, how: str) -> None:
         """Remove a host, and end its alerts, its silences and its jobs. Its history stays."""
         for firing in list(host.alerts.values()):
-            self.alerts.release(host, firing, "removed", how)
+            self.alerts.detach_host(host, firing, "removed", how)
         for silence in self.silences.of_node(host.name):
             self.end_silence(host.name, silence.id)
         self._db.write(jobs.end_lost, host.name, now_us() + 1)
         self.hosts.remove(host)
         self.changes.mark()
+
+    def forget_silent_pipelines(self, host: Host, how: str) -> None:
+        """Forget the pipelines that have died on a host where another is still running."""
+        for origin in [each.origin for each in host.agents() if each.is_silent]:
+            del host.senders[origin]
+            for firing in list(host.alerts.values()):
+                if origin_of(firing.alert) == origin or is_host_silent(firing.alert):
+                    self.alerts.detach_host(host, firing, "removed", how)
+        self.hosts.save(host)
 
     def listed(self, firing: Firing) -> Record:
         """Return a firing alert as it is listed, with its silence and its acknowledgement."""
@@ -121,6 +133,16 @@ class Cluster:
         if firing.acknowledgement:
             return alert.with_values(alert.values | firing.acknowledgement.values())
         return alert
+
+    def _silence_of_its_gpu(self, firing: Firing) -> Silence | None:
+        """Match an alert by what the server knows of its GPU. A lost GPU's alert says little."""
+        host = self.hosts.by_name.get(firing.alert.tags["host"])
+        gpus = [gpu for gpu in host.gpus.values() if gpu.has(firing.alert)] if host else []
+        found = [
+            self.silences.covering(Record("alert", 0, firing.alert.tags | gpu.tags, {}))
+            for gpu in gpus
+        ]
+        return found[0] if found and all(found) else None
 
     def _note_silence_change(self) -> None:
         self.have_silences_changed = True
@@ -131,17 +153,18 @@ class Cluster:
         sender = self.hosts.hear(host, beat, channel, age)
         is_back = host.alerts and not any(each.is_silent for each in host.senders.values())
         if is_back and (silent := host.silent_alert()):
-            self.alerts.release(host, silent, "recovered", "heartbeats are coming again")
+            self.alerts.detach_host(host, silent, "recovered", "heartbeats are coming again")
         if not sender:
             return
         if beat.is_complete:
+            self.jobs.note_heartbeat(host, sender.origin, beat.alert_ids)
             for alert_id, firing in list(host.alerts.items()):
                 if alert_id not in beat.alert_ids and origin_of(firing.alert) == sender.origin:
                     self.alerts.conclude(firing, "lost", _NOT_LISTED, beat.time_us)
             if beat.silence_events or self.silences:
                 self._take_silences(host, sender.origin, beat.silence_events)
         for alert in filter(is_firing, beat.alerts):
-            self.alerts.confirm(host, alert)
+            (self.jobs.take if JobWatch.is_member(alert) else self.alerts.confirm)(host, alert)
 
     def _take_silences(self, host: Host, origin: str, listed: list[Record]) -> None:
         """Make a pipeline's silences those that its heartbeat lists."""
@@ -174,7 +197,8 @@ def per_host(firing: Firing) -> list[Record]:
     if "hostlist" not in alert.values:
         return [alert]
     values = {name: value for name, value in alert.values.items() if name != "hostlist"}
+    names = ("host", "id") if alert.tags["entity"] == "node" else ("host",)
     return [
-        Record("alert", alert.time_us, alert.tags | {"host": host, "id": host}, values)
+        Record("alert", alert.time_us, alert.tags | dict.fromkeys(names, host), values)
         for host in firing.hosts
     ]

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from gpustream import hostlist
 from gpustream.alerts.record import resolution
 from gpustream.alerts.selection import hosts_of
-from gpustream.records import FIRING, Record, Value
+from gpustream.records import FIRING, JOB_STALLED, Record, Value
 from gpustream.server.hosts import ORIGIN
 from gpustream.wording import counted, shorten
 
@@ -23,8 +23,12 @@ def cause_of(alert: Record) -> Cause:
     """Return what alerts must have in common to be one page, or one row of the overview."""
     tags = alert.tags
     # Two different sinks that are down have different causes, even on the same hosts.
-    component = tags["id"] if tags["entity"] == "component" else ""
+    # Each stalled job has a suspect of its own.
+    is_particular = tags["entity"] == "component" or tags["rule"] == JOB_STALLED
+    component = tags["id"] if is_particular else ""
     action = str(alert.values.get("action", "none"))
+    if "hostlist" in alert.values:  # It stands for all the hosts of its cause already.
+        component = str(alert.values["alert_id"])
     return tags["rule"], tags.get("code", ""), tags["severity"], action, component
 
 

@@ -6,7 +6,7 @@ import time
 from gpustream.formats.jsonl import BadRecord
 from gpustream.node import now_us
 from gpustream.records import BUILT_IN_TAGS, is_fault_of_node
-from gpustream.server.hosts import STATUS_OF_RANK, Gpu, Host, Sender, slot_of
+from gpustream.server.hosts import STATUS_OF_RANK, Gpu, Host, Port, Sender, slot_of
 from gpustream.server.intake import MOST_GPUS_ON_A_HOST, Heartbeat, Sample
 from gpustream.server.readings import KEPT_SECONDS
 from gpustream.server.store import inventory
@@ -17,7 +17,7 @@ from gpustream.wording import shorten
 
 MOST_SENDERS_ON_A_HOST = 32
 _MOST_HOST_TAGS = 32
-_REMEMBERED_HEARTBEATS = 4
+_REMEMBERED_HEARTBEATS = 8
 # A refusal is reported for this long after the last one, which is longer than any heartbeat's wait.
 _REFUSAL_SECONDS = 660.0
 _FULL_SECONDS = 10.0
@@ -108,7 +108,7 @@ class HostTable:
         self._sorted = None
         self._db.write(inventory.delete_host, host.name, now_us())
 
-    def gone_for_good(self) -> list[Host]:
+    def stopped_without_alerts(self) -> list[Host]:
         """Return the hosts of which nothing is expected any more, and that have no alert."""
         return [
             host
@@ -133,6 +133,12 @@ class HostTable:
         if beat.samples:
             host.is_simulated = "simulated" in beat.samples[0].tags
         self._hear_gpus(host, sender, beat, time_us)
+        if beat.ports or len(host.senders) == 1:
+            before, host.ports = host.ports, {}
+            for sample in beat.ports:
+                port = before.get(sample.tags["id"]) or Port(sample.tags)
+                host.ports[sample.tags["id"]] = port
+                port.note(sample.values, time_us)
 
     def _hear_gpus(self, host: Host, sender: Sender, beat: Heartbeat, time_us: int) -> None:
         listed = set()
@@ -145,7 +151,7 @@ class HostTable:
         for gpu_id in host.gpus.keys() - listed:
             if (gpu := host.gpus[gpu_id]).origin == sender.origin:
                 gpu.is_listed = False
-                # An agent that is content with fewer GPUs shows that this one has gone for good.
+                # If the agent says ok, and lists all the GPUs that it counts, this one was removed.
                 if beat.values.status == "ok" and 0 < beat.values.gpus <= len(listed):
                     self._remove_gpu(host, gpu_id, time_us)
 
@@ -192,7 +198,7 @@ class HostTable:
         """Forget the host that stopped longest ago, and return whether there was one."""
         if time.monotonic() - self._full_at < _FULL_SECONDS:
             return False
-        stopped = (host for host in self.gone_for_good() if host.senders)
+        stopped = (host for host in self.stopped_without_alerts() if host.senders)
         if oldest := min(stopped, key=lambda host: host.last_seen_us, default=None):
             self.remove(oldest)
         else:

@@ -1,6 +1,7 @@
 """Defines what the server knows of one host, and works out that host's status from it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -54,10 +55,10 @@ class Firing:
     def current(self) -> Record:
         """Return the alert as it stands, naming only the hosts that it is still about."""
         values = self.alert.values
-        if "hostlist" not in values or len(self.hosts) == values.get("grouped_alerts"):
+        if len(self.hosts) == values.get("grouped_alerts", len(self.hosts)):
             return self.alert
         left = compress(self.hosts)
-        message = f"{values['message']}; still silent: {shorten(left, 200)}"
+        message = f"{values['message']}; {len(self.hosts):,} still silent: {shorten(left, 200)}"
         return self.alert.with_values(values | {"hostlist": left, "message": message})
 
 
@@ -97,7 +98,7 @@ class Sender:
     """These are monotonic times. They are minus infinity for what an earlier run has heard."""
     blind: str = ""
     unlisted_rank: int = 0
-    """Its status had this rank, although none of the alerts that it lists does."""
+    """This is the severity that it reported, if no alert that it sent is as severe, or else 0."""
     recent_heartbeats: tuple[int, ...] = ()
     """These are hashes, by which a heartbeat that is delivered twice is recognised."""
 
@@ -158,6 +159,28 @@ def slot_of(tags: dict[str, str]) -> str:
     return tags.get("pci") or tags.get("index") or tags["id"]
 
 
+@dataclass(slots=True)
+class Port:
+    """This is one of a host's RDMA ports, as its last heartbeat has described it."""
+
+    tags: dict[str, str]
+    is_active: bool = False
+    rate_gbps: float = 0.0
+    link_downs: int | None = None
+    drops_us: tuple[int, ...] = ()
+    """The server has learnt of its last few losses of the link at these times."""
+
+    def note(self, values: Mapping[str, Value | None], time_us: int) -> None:
+        """Take in the values of a heartbeat's sample."""
+        is_active, rate = values.get("port_active") == 1, values.get("port_rate_gbps")
+        downs = count if isinstance(count := values.get("port_link_downs"), int) else None
+        has_counted = downs is not None and self.link_downs is not None and downs > self.link_downs
+        if has_counted or (self.is_active and not is_active):
+            self.drops_us = (*self.drops_us[-3:], time_us)
+        self.is_active, self.link_downs = is_active, downs
+        self.rate_gbps = float(rate) if isinstance(rate, int | float) and 0 < rate < 1e6 else 0.0
+
+
 @dataclass(slots=True, eq=False)
 class Host:
     """This is one host that some record has been about."""
@@ -172,7 +195,10 @@ class Host:
     """These are the `tags` of its agent's pipeline, such as its rack."""
     senders: dict[str, Sender] = field(default_factory=dict)
     gpus: dict[str, Gpu] = field(default_factory=dict)
+    ports: dict[str, Port] = field(default_factory=dict)
     alerts: dict[str, Firing] = field(default_factory=dict)
+    recent_faults: tuple[Record, ...] = ()
+    """These are the firings of its last few alerts that have ended."""
     order: tuple[list[object], str] = field(init=False)
 
     def __post_init__(self) -> None:

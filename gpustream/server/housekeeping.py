@@ -31,7 +31,6 @@ async def keep_house(cluster: Cluster, db: Database, listened_for: Callable[[], 
         except GpustreamError:  # `storage_down` reports a database that fails.
             pass
         await anyio.sleep(_ROUND_SECONDS)
-        cluster.hosts.save_last_seen()
         if listened_for() > _QUIET_JOB_SECONDS:
             forget_gone_hosts(cluster, now_us() - STOPPED_HOST_KEPT_US)
 
@@ -64,6 +63,6 @@ async def end_quiet_jobs(cluster: Cluster, db: Database, before_us: int) -> None
 
 def forget_gone_hosts(cluster: Cluster, before_us: int) -> None:
     """Forget the hosts that stopped cleanly before this time, and have no alert."""
-    for host in cluster.hosts.gone_for_good():
+    for host in cluster.hosts.stopped_without_alerts():
         if host.last_seen_us < before_us or not host.is_node:
             cluster.forget(host, "its host has been forgotten")

@@ -58,6 +58,8 @@ class Heartbeat(NamedTuple):
     """This also has the ids of the alerts that were too many to be listed whole."""
     silence_events: list[Record]
     samples: list[Sample]
+    """These are the samples of GPUs."""
+    ports: list[Sample]
 
     @property
     def is_complete(self) -> bool:
@@ -104,16 +106,21 @@ def _heartbeat_of(envelope: _HeartbeatEnvelope) -> Heartbeat:
     values.interval_seconds = min(interval, heartbeat.LONGEST_INTERVAL_SECONDS)
     values.blind, values.version = shorten(values.blind, 400), shorten(values.version, 40)
     values.gpus = min(max(values.gpus, 0), MOST_GPUS_ON_A_HOST)
-    alerts, alert_ids, silence_events, samples = [], set(), [], []
+    alerts, alert_ids, silence_events = [], set(), []
+    by_entity: dict[str, list[Sample]] = {"gpu": [], "port": []}
     if envelope.records is None:
         values.alerts_complete = 0
     for item in envelope.records or ():
         try:
             listed = _decode_listed(item)
             if listed.kind == "sample":
-                is_gpu = listed.tags.get("entity") == "gpu" and listed.tags.get("id")
-                if is_gpu and len(item) <= _LARGEST_SAMPLE_BYTES:
-                    samples.append(listed)
+                kept = by_entity.get(listed.tags.get("entity", ""))
+                if (
+                    kept is not None
+                    and listed.tags.get("id")
+                    and len(item) <= _LARGEST_SAMPLE_BYTES
+                ):
+                    kept.append(listed)
             elif listed.kind == "alert":
                 alert_ids.add(str(listed.values.get("alert_id")))
                 if listed.tags.get("host") == tags["host"]:
@@ -124,10 +131,13 @@ def _heartbeat_of(envelope: _HeartbeatEnvelope) -> Heartbeat:
                 silence_events += [event] if Silence.of_event(event) else []
         except (*_FAILURES, BadRecord):
             values.alerts_complete = 0
+    samples, ports = by_entity["gpu"], by_entity["port"][:MOST_GPUS_ON_A_HOST]
     if len(samples) > MOST_GPUS_ON_A_HOST:
         raise BadRecord(f"a host can have at most {MOST_GPUS_ON_A_HOST} GPUs")
     listed_ids = frozenset(alert_ids)
-    return Heartbeat(envelope.time_us, tags, values, alerts, listed_ids, silence_events, samples)
+    return Heartbeat(
+        envelope.time_us, tags, values, alerts, listed_ids, silence_events, samples, ports
+    )
 
 
 def _checked(record: Record) -> Record:
@@ -142,8 +152,12 @@ def _checked(record: Record) -> Record:
             raise BadRecord(f"{shorten(name, 60)!r} is out of range")
     if record.kind == "job" and not ("start_us" in values and "state" in values):
         raise BadRecord("a job's record needs `start_us` and `state`")
+    if record.kind == "job" and any(
+        isinstance(each, int | float) and each < 0 for each in values.values()
+    ):
+        raise BadRecord("a job's figures cannot be negative")
     if record.kind != "alert":
-        return record
+        return record.with_values({n: v for n, v in values.items() if n != "hostlist"})
     if values.get("state") not in (FIRING, RESOLVED):
         raise BadRecord("an alert's `state` must be firing or resolved")
     if not 0 < len(str(values.get("alert_id", ""))) <= LONGEST_NAME:

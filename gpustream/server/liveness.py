@@ -40,11 +40,6 @@ class Channel:
     """Everything that was sent between these two times has been read."""
     answered_at: float = -math.inf
 
-    @property
-    def is_listening(self) -> bool:
-        """This is true if the channel has been read to its end since its last outage."""
-        return self.since != math.inf
-
     def note_answer(self, time: float, is_at_end: bool) -> None:
         """Note that the channel worked at this time, and whether it had nothing more to give."""
         if time - self.answered_at > _LONGEST_GAP_SECONDS:

@@ -20,7 +20,7 @@ from gpustream.node import now_us
 from gpustream.records import Record, origin_of
 from gpustream.server import intake
 from gpustream.server.cluster import Cluster
-from gpustream.server.hosts import Acknowledgement, Firing, Host, is_host_silent
+from gpustream.server.hosts import ORIGIN, Acknowledgement, Firing, Host, is_host_silent
 from gpustream.server.outlets import Outlets
 from gpustream.server.store.database import Database
 from gpustream.throttle import Throttle
@@ -138,12 +138,14 @@ class ClusterOperations:
     async def end_silence(self, name: str) -> Silence:
         """End the silence whose id begins with `name`, and return it."""
         self._require_storage()
-        if (silence := self._cluster.silences.named(name)).node:
+        silence = self._cluster.silences.named(name)
+        # If its node comes back while the silence still lasts there, a heartbeat brings it back.
+        if (host := self._cluster.hosts.by_name.get(silence.node)) and _is_running(host):
             raise GpustreamError(
                 f"that silence was set on {silence.node}, and the server sends nothing to agents; "
                 f"run `gpustream silence --end {silence.id}` there"
             )
-        self._cluster.end_silence("", silence.id)
+        self._cluster.end_silence(silence.node, silence.id)
         await self._db.flush()
         return silence
 
@@ -151,13 +153,18 @@ class ClusterOperations:
         """Forget retired hosts, and return their names. If any is refused, none is forgotten."""
         self._require_storage()
         hosts = self._hosts_named(list(names))
-        if running := [host.name for host in hosts if _is_running(host)]:
+        if running := [
+            host.name for host in hosts if _is_running(host) and not host.silent_alert()
+        ]:
             raise GpustreamError(
                 f"the agent of {shorten(hostlist.compress(running), 300)} has not stopped or "
                 "fallen silent, so nothing is forgotten; stop it first"
             )
         for host in hosts:
-            self._cluster.forget(host, f"{by} has told the server to forget its host")
+            if _is_running(host):
+                self._cluster.forget_silent_pipelines(host, f"{by} has had its pipeline forgotten")
+            else:
+                self._cluster.forget(host, f"{by} has told the server to forget its host")
         await self._db.flush()
         return [host.name for host in hosts]
 
@@ -179,6 +186,8 @@ class ClusterOperations:
     def _why_not_clearable(self, firing: Firing) -> str | None:
         if is_host_silent(firing.alert):
             return "it ends when heartbeats come again, or with `gpustream nodes --forget`"
+        if origin_of(firing.alert) == ORIGIN:
+            return "it ends by itself, once its job recovers or ends"
         host = self._cluster.hosts.by_name[firing.key[0]]
         sender = host.senders.get(origin_of(firing.alert))
         if sender and not sender.is_stopped and not sender.is_silent:

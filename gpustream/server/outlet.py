@@ -42,7 +42,7 @@ class _Gathering:
 
 
 @dataclass
-class _Page:
+class _GroupedAlert:
     """This is an alert that the sink has been sent in place of several."""
 
     record: Record
@@ -59,7 +59,7 @@ class Outlet:
         """A reload replaces this."""
         self._cluster, self._db, self._outbox = cluster, db, outbox
         self._sent: dict[AlertKey, str] = {}
-        self._pages: dict[str, _Page] = {}
+        self._pages: dict[str, _GroupedAlert] = {}
         self._gatherings: dict[Cause, _Gathering] = {}
         self._last_pages: dict[Cause, tuple[float, float]] = {}
         """For each cause, this is when it last paged, and how long the next page must wait."""
@@ -67,7 +67,7 @@ class Outlet:
     def restore(self, saved: SavedOutlet) -> None:
         """Carry on from what an earlier run has stored."""
         self._sent = saved.sent
-        self._pages = {page_id: _Page(record) for page_id, record in saved.pages.items()}
+        self._pages = {page_id: _GroupedAlert(record) for page_id, record in saved.pages.items()}
         for key, page_id in saved.sent.items():
             if page_id:
                 self._pages[page_id].members.add(key)
@@ -106,8 +106,8 @@ class Outlet:
     def resolve(self, firing: Firing, ending: Record, is_news: bool) -> None:
         """Tell the sink of an alert's end, if it had the alert.
 
-        An alert that is still waiting is dropped if it is silenced, or if its end `is_news` to
-        nobody.
+        An alert that is still waiting is dropped if it is silenced, or if it ended before this
+        server's first start, in which case `is_news` is false.
         """
         key, gathering = firing.key, self._gatherings.get(cause := cause_of(firing.alert))
         if gathering and key in gathering.alerts:
@@ -180,7 +180,7 @@ class Outlet:
         if len(alerts) > 1:
             record = page_for([firing.current() for firing in alerts], now_us())
             page_id = str(record.values["alert_id"])
-            self._pages[page_id] = _Page(record, set(keys))
+            self._pages[page_id] = _GroupedAlert(record, set(keys))
             self._db.write(sending.add_page, name, record)
         self._sent.update(dict.fromkeys(keys, page_id))
         self._db.write(sending.note_alerts, name, keys, page_id)

@@ -1,5 +1,6 @@
 """Gives every change of the cluster to an `Outlet` for each of the pipeline's sinks."""
 
+from gpustream.formats import jsonl
 from gpustream.records import Record, origin_of
 from gpustream.server.cluster import Cluster
 from gpustream.server.hosts import AlertKey, Firing
@@ -20,6 +21,8 @@ class Outlets:
         """Nobody is paged for an alert that ended before `created_us`, when the history began."""
         self._cluster, self._db, self._link, self._outbox = cluster, db, link, outbox
         self._created_us = created_us
+        self._uncommitted: dict[bytes, int] = {}
+        """This maps each record that was lately passed on to the change that will store it."""
         self._by_sink: dict[str, Outlet] = {}
         cluster.alerts.listeners.append(self)
         cluster.on_event_or_job = self._pass_on
@@ -72,7 +75,14 @@ class Outlets:
         """Send an event or a job's record to the sinks that take it, unless it is a repeat."""
         sinks = (outlet.sink for outlet in self._by_sink.values())
         names = [sink.name for sink in sinks if record.kind in sink.kinds and sink.accepts(record)]
-        if names and self._is_new(record):
+        if not names:
+            return
+        # The database shows a repeat only once its first copy has been committed.
+        recent = self._uncommitted
+        while recent and recent[oldest := next(iter(recent))] <= self._db.committed:
+            del recent[oldest]
+        if (data := jsonl.encode(record)) not in recent and self._is_new(record):
+            recent[data] = self._db.requested + len(names) + 1
             for name in names:
                 self._outbox.put(name, record)
 

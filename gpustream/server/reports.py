@@ -53,21 +53,45 @@ class Reports:
         """
         hosts, blind, gpus = self.hosts(wanted.hosts), self.own_blind_spots(), []
         if wanted.hosts:
-            names = select_hosts(wanted.hosts).names - self.cluster.hosts.by_name.keys()
+            known = self.cluster.hosts.by_name
+            lists = tuple(name for name in wanted.hosts if name not in known)
+            names = select_hosts(lists).names - known.keys() if lists else ()
             if names or not hosts:
                 blind.append(f"the server has never heard of {_shortly(names or wanted.hosts)}")
         if wanted.gpus:
             found = {host: _gpus_named(host, wanted.gpus) for host in hosts}
             gpus = [gpu.tags for of_host in found.values() for gpu in of_host]
             hosts = [host for host in hosts if found[host] or _has_alert_on(host, wanted.gpus)]
+            now = time.monotonic()
+            blind += (
+                f"{host.name} has no current reading of GPU {gpu.tags.get('index', gpu.tags['id'])}"
+                for host, of_host in found.items()
+                for gpu in of_host
+                if not host.reading_of(gpu, now) and not host.blind_spot(now)
+            )
         is_narrow = bool(wanted.hosts or wanted.gpus)
+        alerts = self.firing(hosts if is_narrow else None)
+        if wanted.gpus:
+            alerts = [self._naming_gpus(alert, wanted.gpus) for alert in alerts]
         return {
-            "alerts": self.firing(hosts if is_narrow else None),
+            "alerts": alerts,
             "blind": blind + self.blind_spots(hosts, is_narrow),
             "gpus": gpus,
             "failing": [name for name, _ in self.failing_sinks()],
             "rules": None,
         }
+
+    def _naming_gpus(self, alert: Record, names: tuple[str, ...]) -> Record:
+        """Add to a lost GPU's alert the tags by which the user has named that GPU."""
+        host = self.cluster.hosts.by_name.get(alert.tags["host"])
+        gpu = (
+            next((each for each in _gpus_named(host, names) if each.has(alert)), None)
+            if host
+            else None
+        )
+        if not gpu or any(concerns_gpu(alert, name) for name in names):
+            return alert
+        return Record("alert", alert.time_us, alert.tags | gpu.tags, alert.values)
 
     def hosts(self, lists: tuple[str, ...]) -> list[Host]:
         """Return the hosts in these lists, such as `n[01-04]` or `gpu-*`, or else all the nodes."""
@@ -95,7 +119,7 @@ class Reports:
                 if spot := host.blind_spot(now):
                     by_reason[spot].append(host.name)
         if not running and not are_named:
-            return ["every node has stopped" if hosts else "no agent has sent anything yet"]
+            return ["every node has stopped" if hosts else "the server knows no node"]
         largest_first = sorted(by_reason.items(), key=lambda pair: -len(pair[1]))
         spots = [f"{_shortly(names)}: {why}" for why, names in largest_first[:_MOST_BLIND_SPOTS]]
         if others := [name for _, names in largest_first[_MOST_BLIND_SPOTS:] for name in names]:
@@ -167,7 +191,10 @@ class Reports:
         unknown = select_hosts(silence.hosts).names - table.keys() if silence.hosts else ()
         return {
             "hosts": len(hosts),
-            "alerts": sum(silence.covers(each.current()) for each in firing),
+            "alerts": sum(
+                silence.covers(each.current()) or self.cluster.silence_of(each) == silence
+                for each in firing
+            ),
             "unknown_hosts": _shortly(unknown),
             "paging_hosts": hostlist.compress(
                 host.name for host in hosts if any(agent.pages for agent in host.agents())

@@ -34,7 +34,7 @@ from gpustream.server.web.site import Site
 from gpustream.sources.server import ServerOptions
 
 _TICK_SECONDS = 0.25
-_TICKS_A_REVIEW = 2
+_TICKS_A_REVIEW, _TICKS_A_SAVE = 2, 20
 
 
 class _Saved(NamedTuple):
@@ -140,11 +140,12 @@ class ClusterServer:
         self._outbox = Outbox(db, link, saved.outbox)
         self._outlets: Outlets = Outlets(cluster, db, link, self._outbox, created_us)
         self._liveness = Liveness(cluster, db)
-        self._readers = [
-            TopicReader(options.kafka, topic, cluster, db, self._liveness.channels)
-            for topic in (dict.fromkeys(options.kafka.topic) if options.kafka else ())
-            if options.kafka
-        ]
+        self._readers: list[TopicReader] = []
+        if kafka := options.kafka:
+            for topic in dict.fromkeys(kafka.topic):
+                self._readers.append(
+                    TopicReader(kafka, topic, cluster, db, self._liveness.channels)
+                )
         self._operations = ClusterOperations(cluster, db, self._outlets)
         reports = Reports(cluster, db, link, self._blind_spots)
         self._site = Site(options, self._operations, reports, session_key)
@@ -171,6 +172,8 @@ class ClusterServer:
             self._link.report_storage(problem := self._db.problem)
             if not problem:  # Otherwise the agents are being turned away.
                 self._liveness.channels[DIRECT].note_answer(now, is_at_end=True)
+            if ticks % _TICKS_A_SAVE == 0:
+                cluster.hosts.save_last_seen()
             if ticks % _TICKS_A_REVIEW == 0:
                 self._liveness.review(now)
                 self._list_own_alerts()
@@ -182,6 +185,8 @@ class ClusterServer:
                     cluster.have_silences_changed = False
                     self._link.silence_own_alerts(cluster.silences.of_node(""))
                     self._outlets.offer_all()
+                if ticks % _TICKS_A_REVIEW == 0:
+                    cluster.jobs.review(now)
                 self._outlets.send_due(now, self._options.group_wait)
             await anyio.sleep(_TICK_SECONDS)
 

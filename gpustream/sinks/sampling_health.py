@@ -13,6 +13,8 @@ from gpustream.records import Record, Series
 SLACK_SECONDS = 5.0
 _UNKNOWN_PACE_SECONDS = 60.0
 
+_NO_GPUS = ("component", "port", "node")
+
 
 class SamplingHealth:
     """This remembers when each device last gave a sample, and whether it was up."""
@@ -31,7 +33,7 @@ class SamplingHealth:
             if record.kind != "sample":
                 if (event := record.tags.get("event")) in (events.RELEASE, events.RESUME):
                     self._is_released = event == events.RELEASE
-            elif "parent" not in record.tags and record.tags["entity"] != "component":
+            elif "parent" not in record.tags and record.tags["entity"] not in _NO_GPUS:
                 self._latest[record.series] = record.values.get("up") != 0, now
 
     def stall(self) -> str | None:

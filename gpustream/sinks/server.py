@@ -64,7 +64,7 @@ class Server(Sink):
             await self.ping()
         finally:
             await self.close()
-        return "it takes an empty list of records"
+        return "the server has accepted an empty test post"
 
     async def write(self, records: list[Record]) -> None:
         answer = await self._poster.post(jsonl.encode_lines(records), reads_whole_answer=True)

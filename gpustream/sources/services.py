@@ -1,5 +1,6 @@
 """Defines what built-in sources get from the agent, beyond what the plugin API offers."""
 
+from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -70,5 +71,7 @@ class AgentServices:
     """This returns the share of a `kafka` source, which outlasts the source's connections."""
     open_server: Callable[[Any], Awaitable[RunningServer]] | None = None
     """This opens the server that a `server` source's options describe."""
+    kernel_lines: deque[tuple[int, bytes]] = field(default_factory=lambda: deque(maxlen=0))
+    """The flight recorder keeps these lines of the kernel's log, each with when it was read."""
     is_state_lost: bool = False
     """This is true if an earlier run's positions and alerts were lost with its state."""

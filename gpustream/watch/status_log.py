@@ -37,6 +37,8 @@ class StatusLog:
         self._driver = driver
         self.spellings = {"events": "events (Xids, resets)"}
         """This maps a field to the name to log it by, such as a DCGM name that the user wrote."""
+        self.unlogged: set[str] = set()
+        """The agent reads these fields only for itself, so their statuses are not logged."""
         self._logged: set[tuple[str, str, str]] = set()
         self.statuses: dict[str, dict[str, str]] = defaultdict(dict)
         """This holds each field's status by GPU id, such as ok, unsupported, denied or failed."""
@@ -56,6 +58,8 @@ class StatusLog:
                 index = f"switch {index}"
             if reading.statuses:
                 for status, fields in self._note_statuses(gpu, reading.statuses).items():
+                    if not (fields := [name for name in fields if name not in self.unlogged]):
+                        continue
                     level, phrase = _PHRASES[status]
                     fields = self._shortened(fields) if status == "unsupported" else fields
                     messages[level, f"{phrase} ", f": {', '.join(fields)}"].append(index)

@@ -83,6 +83,7 @@ NVIDIA_MORE = {
     "board_serial": "1650124000000",
     "driver_version": "570.1",
     "library_version": "12.570.1",
+    "board_part_number": "692-2G520-0200-000",
     "vbios_version": "96.00.A5.00.01",
     "inforom_image_version": "G520.0200.00.05",
     "inforom_oem_version": "2.1",
@@ -191,5 +192,6 @@ MI300_MORE = {
     "asic_serial": "0x000000000000A1CC",
     "gfx_target": "gfx942",
     "driver_version": "6.12.12",
+    "board_part_number": "102-G30211-00",
     "vbios_version": "022.040.003.043.000001",
 }

@@ -193,7 +193,7 @@ def test_a_copy_that_is_killed_while_its_topic_is_gone_has_its_earlier_alerts_re
     kafka.delete_topic(fleet.topic)
     first.wait_for_log("no longer exists")
     first.process.kill()
-    kafka.create_topic(fleet.topic, PARTITIONS)
+    kafka.create_topic(fleet.topic, 3)
     second = fleet.start()
     second.wait_for(lambda: (old_id, "removed") in changes(second.records()))
 

@@ -23,6 +23,10 @@ from tests.support.records import sample, transform
 
 PAGE = (GUIDES / "on-call.md").read_text()
 RULES = {rule.name: rule for rule in (*HealthOptions().tuned(), *job_alerts._rules(JobsOptions()))}
+OF_PORTS = {"port_down": ["critical", "warning"]} | {
+    f"port_{kind}": ["warning"] for kind in ("flapping", "errors", "slow")
+}
+"""tests/sources/test_rdma.py sees these severities."""
 
 # Some rules choose their severity and action as they fire. These readings reach each such choice.
 FAULTY_READINGS = [
@@ -102,7 +106,9 @@ def outcomes():
     """Return every severity and action that each default rule's alerts can have."""
     outcomes = outcomes_of_faulty_readings() | outcomes_of_the_agents_reports()
     for name, rule in RULES.items():
-        if rule.event:
+        if name in OF_PORTS:
+            outcomes[name] = {(severity, "none") for severity in OF_PORTS[name]}
+        elif rule.event:
             outcomes[name] |= outcomes_of_events(rule)
         elif not isinstance(rule, DiagnosisRule):
             outcomes[name].add((rule.severity or "warning", rule.action or "none"))

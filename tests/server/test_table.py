@@ -46,7 +46,7 @@ def test_it_says_unknown_where_it_has_not_heard(serve):
         done = server.command("alerts", "--check", *flags)
         return done.returncode, done.stdout.strip()
 
-    assert check() == (1, "UNKNOWN: no agent has sent anything yet")
+    assert check() == (1, "UNKNOWN: the server knows no node")
     server.send(beat("n1"), beat("n2", status="unknown", blind="the kernel log is unreadable"))
     assert check() == (1, "UNKNOWN: n2: the kernel log is unreadable")
     assert check("--host", "n1")[0] == 0
@@ -65,6 +65,38 @@ def test_a_check_of_one_gpu_ignores_the_faults_of_other_hosts(serve):
     assert server.command("alerts", "--check", "--gpu", "S-n1-0").returncode == 0
     assert server.command("alerts", "--check", "--gpu", "S-n2-0").returncode == 3
     assert server.command("alerts", "--check", "--gpu", "S-n9-0").returncode == 1
+
+
+def test_a_gpu_that_is_missing_is_found_by_the_names_that_it_had(serve):
+    server, on_node = serve(), {"host": "n1", "entity": "node", "id": "n1", "rule": "gpu_missing"}
+    missing = Record("alert", now_us(), on_node | {"severity": "critical"}, fault("n1").values)
+    missing = missing.with_values(missing.values | {"devices": "GPU-n1-1"})
+    server.send(beat("n1"), beat("n1", missing, gpus=1))
+    assert server.command("alerts", "--check", "--gpu", "S-n1-1").returncode == 3
+    assert server.command("alerts", "--check", "--gpu", "S-n1-0").returncode == 0
+    assert server.command("alerts", "--check", "--rule", "gpu_mising").returncode == 1
+    done = server.command("silence", "--gpu", "S-n1-1", "--for", "1h", "--reason", "pulled")
+    assert "covers 1 firing alert" in done.stdout
+
+
+def test_extreme_values_stop_neither_the_server_nor_its_next_start(serve):
+    server, last = serve(), fault("n1", time_us=jsonl.LAST_TIME_US)
+    tiny = job("n1", "7", now_us(), 0, duration_seconds=1e-320, idle_seconds=1e18)
+    server.send(last, tiny, beat("n1"))
+    server.kill()
+    server.start()
+    assert (len(server.history()), server.request("/").status) == (2, 200)
+
+
+def test_a_pipeline_that_has_died_beside_a_running_one_can_be_forgotten(serve):
+    server, old = serve(), beat("n1", interval=0.2)
+    server.send(
+        Record("heartbeat", old.time_us, old.tags | {"origin": "old"}, old.values, old.extra)
+    )
+    server.send(beat("n1"))
+    server.wait_for(server.firing)
+    assert server.command("nodes", "--forget", "n1").returncode == 0
+    assert (server.firing(), server.statuses()) == ([], {"n1": "ok"})
 
 
 def test_heartbeats_add_what_was_missed_and_end_what_is_no_longer_listed(serve):

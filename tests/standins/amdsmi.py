@@ -128,7 +128,12 @@ class Handle:
         self.set("vbios", "amdsmi_vbios_info_t", version=b"022.040.003.043.000001")
         self.run()
         self.listen.code = 0
-        self.set("board_info", "amdsmi_board_info_t", product_serial=b"6923%08d" % bus)
+        self.set(
+            "board_info",
+            "amdsmi_board_info_t",
+            product_serial=b"6923%08d" % bus,
+            model_number=b"102-G30211-00",
+        )
         self.uuid.answer(uuid.encode() + b"\0")
         self.bdf.answer(ctypes.c_uint64(bus << 8 | function))
         self.set(

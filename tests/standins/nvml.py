@@ -73,6 +73,7 @@ _METRICS = {n: 1000 * n + 500 for n in (1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 
 _MODEL = "NVIDIA H100 80GB HBM3"
 _TEXTS = {
     "name": _MODEL,
+    "part_number": "692-2G520-0200-000",
     "vbios": "96.00.A5.00.01",
     "inforom": "G520.0200.00.05",
     "inforom_oem": "2.1",

@@ -30,6 +30,7 @@ GETTERS = {
     "nvmlDeviceGetName": ("text", "name"),
     "nvmlDeviceGetUUID": ("text", "uuid"),
     "nvmlDeviceGetSerial": ("text", "serial"),
+    "nvmlDeviceGetBoardPartNumber": ("text", "part_number"),
     "nvmlDeviceGetVbiosVersion": ("text", "vbios"),
     "nvmlDeviceGetInforomImageVersion": ("text", "inforom"),
     "nvmlDeviceGetBrand": ("unsigned", "brand"),

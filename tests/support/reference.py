@@ -23,6 +23,7 @@ from gpustream.config.schema import descriptions
 from gpustream.fields import equivalents, lookup
 from gpustream.fields.catalog import FIELDS
 from gpustream.fields.field import Alias, Field
+from gpustream.fields.node import BY_ENTITY
 from gpustream.fields.rdc import RdcField
 from gpustream.formats import record_schema
 from gpustream.net.http import Credentials
@@ -243,6 +244,13 @@ def _fields_page() -> str:
     for name in dict.fromkeys(field.set for field in FIELDS):
         rows = [_field_row(field) for field in FIELDS if field.set == name]
         parts += ["## Always" if name == "always" else f"## `{name}`", _table(header, rows)]
+    parts += ["## Ports, PCIe and the host", "[The `rdma` source](sources.md#rdma) reads these."]
+    of_node = [
+        (f"`{field.name}`", f"`{entity}`", field.nature, field.description)
+        for entity, fields in BY_ENTITY.items()
+        for field in fields
+    ]
+    parts.append(_table(("Field", "Entity", "Nature", "Description"), of_node))
     return "\n\n".join(parts) + "\n"
 
 

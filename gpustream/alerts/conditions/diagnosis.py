@@ -16,7 +16,7 @@ from gpustream.alerts.record import NO_LONGER_THE_CASE
 from gpustream.alerts.rules import Number, Rule
 from gpustream.alerts.state import Alert, RuleState, SeriesState
 from gpustream.options import OptionError
-from gpustream.records import Action, Record, Severity, Value
+from gpustream.records import Action, Entity, Record, Severity, Value
 from gpustream.units import microseconds
 from gpustream.wording import listed
 
@@ -44,16 +44,18 @@ class Evidence(NamedTuple):
     """This is what a diagnosis function may look at: a sample's values, and the GPU's past."""
 
     values: Mapping[str, Value]
-    gpu: SeriesState
+    state: SeriesState
     rule_state: RuleState
     baselines: Baselines
     lifecycle: AlertLifecycle
 
     def other_gpus(self) -> list[SeriesState]:
         """Return the states of the host's other GPUs."""
-        states = self.lifecycle.states.of(self.gpu.tags["host"])
+        states = self.lifecycle.states.of(self.state.tags["host"])
         return [
-            other for other in states if other is not self.gpu and other.tags.get("entity") == "gpu"
+            other
+            for other in states
+            if other is not self.state and other.tags.get("entity") == "gpu"
         ]
 
 
@@ -63,6 +65,8 @@ class DiagnosisRule(Rule):
     diagnose: Callable[[Evidence], Diagnosis | None]
     any_of: tuple[str, ...]
     """The function looks at these fields. A GPU needs only one of them for the rule to work."""
+    on: Entity = "gpu"
+    """The rule applies to this entity."""
     is_shared: bool = False
     """This is true if one cause often gives several GPUs the same diagnosis, which is then one
     alert."""
@@ -92,7 +96,7 @@ class DiagnosisCondition(FieldCondition):
 
     def __init__(self, rule: DiagnosisRule, lifecycle: AlertLifecycle) -> None:
         super().__init__(rule, lifecycle)
-        self.entities = ("gpu",)
+        self.entities = (rule.on,)
         self._baselines = Baselines(rule.name, lifecycle)
         self._fields = frozenset(rule.any_of)
 

@@ -360,5 +360,6 @@ TABLE: Table = {
     "board_serial": _of_the_device(lambda device: device.tags["serial"]),
     "driver_version": (_fact("gpu_driver_info", key="driver_version"),),
     "library_version": (FieldCall(cached_call(_library), text),),
+    "board_part_number": (_fact("gpu_board_info", key="model_number"),),
     "vbios_version": (_fact("gpu_vbios_info", key="version"),),
 }

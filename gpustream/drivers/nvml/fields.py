@@ -271,6 +271,7 @@ TABLE: Table = {
     "device_brand": _fact("Brand", to=lambda brand: text("".join(_BRANDS[brand : brand + 1]))),
     "driver_version": _of_the_node("nvmlSystemGetDriverVersion"),
     "library_version": _of_the_node("nvmlSystemGetNVMLVersion"),
+    "board_part_number": _fact("BoardPartNumber"),
     "vbios_version": _fact("VbiosVersion"),
     "inforom_image_version": _fact("InforomImageVersion"),
     "inforom_oem_version": _fact("InforomVersion", 0),

@@ -23,7 +23,7 @@ from typing import Any
 
 from gpustream.events import BOOT
 from gpustream.faults.catalog import FaultInfo
-from gpustream.faults.kernel_log import amd, firmware, journal, prefix
+from gpustream.faults.kernel_log import amd, firmware, journal, nic, prefix
 from gpustream.faults.kernel_log.display_adapters import DisplayAdapters
 from gpustream.faults.kernel_log.fault import ADDRESS, Fault, pci, remember
 from gpustream.faults.kernel_log.lines import LONGEST_LINE
@@ -35,7 +35,7 @@ from gpustream.wording import shorten
 FAULT_MARKERS = (
     *(b"NVRM", b"SXid", b"nvidia", b"amdgpu", b"vfio-pci", b"pcieport", b"PCIe Bus Error"),
     *(b"can't recover", b"error status/mask", b"PCI bridge to", b"PCI error: detected"),
-    *(b" preemption", b"[Hardware Error]: ", b"B blob data]"),
+    *(b" preemption", b"[Hardware Error]: ", b"B blob data]", b"mlx5_core"),
 )
 """Every line that says anything about a fault holds one of these."""
 MARKERS = (*FAULT_MARKERS, b"Linux version ")
@@ -81,7 +81,7 @@ class _Host:
     def read(self, message: str, before: prefix.Prefix) -> list[Fault]:
         """Return the faults that a message reports. `before` is the prefix of its line."""
         faults = self._pcie.read(message, before)
-        if reported := self._firmware.read(message, before):
+        if reported := self._firmware.read(message, before) or nic.read(message, before):
             faults.append(reported)
         if gpu := _NVIDIA_GPU.match(message):
             self._pcie.note_gpu(pci(gpu[1]), "nvidia")

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from gpustream.fields.catalog import CATALOG
 from gpustream.fields.internal import CYCLE_FIELDS, INTERNAL_COUNTERS, INTERNAL_FIELDS
+from gpustream.fields.node import NODE_FIELDS
 from gpustream.formats.prometheus.dialect import Dialect, ScrapeInput
 from gpustream.formats.prometheus.text import Page, labels, safe_name
 from gpustream.records import JOB_TAGS, SEVERITIES, SLICES
@@ -84,7 +85,7 @@ def _labels(tags: dict[str, str]) -> str:
 def _metric(name: str) -> tuple[str, str, str]:
     """Return the name, Prometheus type and help text of a field's metric."""
     base, _, suffix = name.rpartition("_")
-    if field := CATALOG.get(name):
+    if field := CATALOG.get(name) or NODE_FIELDS.get(name):
         kind, about = "counter" if field.nature == "counter" else "gauge", field.description
     elif name in INTERNAL_FIELDS:
         kind, about = "counter" if name in INTERNAL_COUNTERS else "gauge", f"The agent's {name}"

@@ -4,8 +4,8 @@ import random
 from typing import NamedTuple
 
 from gpustream.faults.catalog import fault_event
-from gpustream.records import FIRING, Record, Value
-from gpustream.server.demo.nodes import Node
+from gpustream.records import FIRING, JOB_STALLED, Record, Value
+from gpustream.server.demo.nodes import DEAD_PORT, Node
 
 ORIGIN = "agent"
 MINUTE_US = 60_000_000
@@ -46,6 +46,28 @@ class Fault(NamedTuple):
         if self.kind == POWER_BRAKE:
             return "recovered", "this is no longer the case"
         return "quiet", "it has stopped recurring"
+
+
+def port_down(node: Node, rng: random.Random) -> Record:
+    """Return the alert on a node's dead port."""
+    tags = node.port_tags(DEAD_PORT) | {"rule": "port_down", "severity": "critical"}
+    message = f"the port {tags['id']}, which serves GPU {DEAD_PORT}, is down"
+    return _firing(tags, int(node.port_down_us), 10_000_000, message, rng)
+
+
+def job_stalled(node: Node, rng: random.Random) -> Record:
+    """Return a node's own alert on its hung job."""
+    tags = node.tags | node.job_tags | {"entity": "job", "id": node.job_tags["job_id"]}
+    tags |= {"rule": JOB_STALLED, "severity": "warning"}
+    return _firing(tags, int(node.stalled_us), 10 * MINUTE_US, "the job has made no progress", rng)
+
+
+def _firing(
+    tags: dict[str, str], since_us: int, wait_us: int, message: str, rng: random.Random
+) -> Record:
+    values: dict[str, Value] = {"alert_id": f"{rng.getrandbits(64):016x}", "state": FIRING}
+    values |= {"since_us": since_us, "origin": ORIGIN, "message": message}
+    return Record("alert", since_us + wait_us, tags, values)
 
 
 def make_faults(nodes: list[Node], now_us: int, days: int, rng: random.Random) -> list[Fault]:

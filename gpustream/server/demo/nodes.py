@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from gpustream.records import Record, Value
 
 NODES, GPUS_ON_A_NODE, _NODES_IN_A_RACK = 64, 8, 4
+DEAD_PORT = 2
 SIMULATED = {"simulated": "true"}
 _BUSES = ("18", "2a", "3a", "5d", "9a", "ab", "ba", "db")
 _MEMORY_BYTES, _LIMIT_WATTS, _IDLE_WATTS = 80 << 30, 700.0, 72.0
@@ -25,6 +26,29 @@ class Node:
     load: float = 0.0
     """Its job keeps the GPUs this busy, from 0 to 1."""
     alerts: list[Record] = field(default_factory=list)
+    stalled_us: float = math.inf
+    """Its job has hung at this time."""
+    port_down_us: float = math.inf
+    """Its third port has gone down at this time."""
+    is_slow: bool = False
+
+    def port_samples(self, time_us: int) -> list[Record]:
+        """Return a sample of the port of each GPU."""
+        samples = []
+        for index in range(len(self.gpus)):
+            is_down = index == DEAD_PORT and time_us >= self.port_down_us
+            values: dict[str, Value] = {
+                "port_active": int(not is_down),
+                "port_link_downs": int(is_down),
+            }
+            values |= {} if is_down else {"port_rate_gbps": 400.0}
+            samples.append(Record("sample", time_us, self.port_tags(index), values))
+        return samples
+
+    def port_tags(self, index: int) -> dict[str, str]:
+        """Return the tags of the port that serves a GPU."""
+        tags = {"entity": "port", "id": f"mlx5_{index}/1", "link_layer": "InfiniBand"}
+        return self.tags | tags | {"role": "compute", "serves_index": str(index)}
 
     @property
     def tags(self) -> dict[str, str]:
@@ -40,6 +64,11 @@ class Node:
         for tags in self.gpus:
             faults = {each.get("code") or each["rule"] for each in past if each["id"] == tags["id"]}
             values = self._values(tags, load, faults, rng)
+            if time_us >= self.stalled_us and self.load:
+                values |= {"gpu_util_percent": 100.0, "memory_util_percent": 0.0}
+                values |= {"power_watts": 131.0 + rng.random(), "temperature_celsius": 41.0}
+            elif self.is_slow and self.load:
+                values |= {"sm_clock_mhz": 1110, "power_watts": 0.6 * float(values["power_watts"])}
             samples.append(Record("sample", time_us, tags | self.job_tags, values))
         return samples
 

@@ -33,6 +33,8 @@ _SETTINGS = """
     PRAGMA journal_size_limit = 67108864;
 """
 
+_FAULTS_OF_A_CHANGE = ArithmeticError, LookupError, TypeError, ValueError, sqlite3.IntegrityError
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Change = Callable[[sqlite3.Connection], object]
@@ -201,7 +203,7 @@ class Database:
                 for change in changes:
                     try:
                         change(self._writer)
-                    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+                    except _FAULTS_OF_A_CHANGE as error:
                         # It would fail every time, and hold up all the changes after it.
                         logger.error("a change to %s has failed: %s", self.path, describe(error))
         except FileNotFoundError:

@@ -10,7 +10,7 @@ from gpustream.records import ACCOUNTING_TAGS, JOB_TAGS, Record, Value
 _SUMMED = ("gpus", "gpu_seconds", "energy_joules", "power_avg_watts", "ecc_errors", "xids")
 _WHOLE_NUMBERS = ("gpus", "ecc_errors", "xids")
 # A host's record averages these over its GPUs, so the job's figure weighs each host by its GPUs.
-_AVERAGED_OVER_GPUS = ("idle_seconds", "throttled_seconds", "shared_seconds")
+_AVERAGED_OVER_GPUS = ("idle_seconds", "throttled_seconds", "shared_seconds", "stalled_seconds")
 _AVERAGED_OVER_TIME = ("gpu_util_avg_percent", "coverage_percent")
 _KEPT_TAGS = (*JOB_TAGS, *ACCOUNTING_TAGS, "simulated")
 # Nodes start a job at slightly different times, and their clocks differ.
@@ -30,6 +30,7 @@ class Totals(msgspec.Struct, omit_defaults=True):
     reason: str = ""
     memory_peak_bytes: int | None = None
     idle_gpu_seconds: float = 0.0
+    """This includes the time for which the job was stalled."""
     sums: dict[str, tuple[float, float]] = {}
     """For each figure that any host has measured, this is its sum and the sum of its weights."""
 
@@ -99,7 +100,8 @@ class Totals(msgspec.Struct, omit_defaults=True):
         self.lost_hosts += sign * is_lost(record)
         if duration := float(values.get("duration_seconds", 0)):
             # A job that shares its GPUs is charged only its share of their idle time, too.
-            idle_share = min(float(values.get("idle_seconds", 0)) / duration, 1.0)
+            wasted = float(values.get("idle_seconds", 0)) + float(values.get("stalled_seconds", 0))
+            idle_share = min(wasted / duration, 1.0)
             self.idle_gpu_seconds += sign * idle_share * gpu_seconds
 
 

@@ -7,6 +7,7 @@ session.
 
 import hashlib
 import hmac
+import logging
 import time
 from urllib.parse import quote, unquote, urlsplit
 
@@ -15,7 +16,10 @@ from aiohttp import web
 from gpustream.net.server import RequestRefused
 from gpustream.options import Secret
 from gpustream.sources.server import ServerOptions, is_loopback
+from gpustream.throttle import Throttle
 from gpustream.wording import printable
+
+logger = logging.getLogger(__name__)
 
 SESSION_SECONDS = 30 * 86400
 LONGEST_NAME = 64
@@ -35,6 +39,7 @@ class Access:
         self._key = hmac.digest(session_key, token.encode(), "sha256")
         self._failures: dict[str | None, int] = {}
         self._failures_since = 0.0
+        self._refusal_log = Throttle()
 
     @property
     def has_sign_in(self) -> bool:
@@ -59,6 +64,8 @@ class Access:
         if not self._agent_token:
             _require_local_name(request)
         elif not _is(self._agent_token, _bearer(request)):
+            if self._refusal_log.allows():
+                logger.warning("%s sends records without the agents' token", request.remote)
             raise RequestRefused(401, "sending records needs the agents' token", _ASK_FOR_TOKEN)
 
     def require_user(self, request: web.BaseRequest) -> str:

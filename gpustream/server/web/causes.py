@@ -56,7 +56,8 @@ def groups(cluster: Cluster, alerts: Iterable[Firing]) -> list[Group]:
     """Return the groups, the worst first. Among equals, those that nobody is on come first."""
     by_cause = defaultdict(list)
     for firing in dict.fromkeys(alerts):
-        by_cause[cause_of(firing.alert)].append(firing)
+        # What nobody has silenced must not hide among what is planned.
+        by_cause[cause_of(firing.alert), bool(cluster.silence_of(firing))].append(firing)
     found = [_group(cluster, repr(cause), members) for cause, members in by_cause.items()]
     return sorted(found, key=_order, reverse=True)
 

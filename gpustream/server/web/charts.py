@@ -4,15 +4,13 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
+from gpustream.formats import plot
 from gpustream.records import Record
 from gpustream.server.hosts import Gpu
 from gpustream.server.readings import KEPT_SECONDS, Reading
 
-WIDTH, HEIGHT = 600, 100
-"""The paths are drawn in a box of this size, which the page stretches."""
 MOST_LINES = 8
 """With more GPUs than this, a chart shows their mean, and the band from the least to the most."""
 _BAND_SECONDS = 60
@@ -26,8 +24,6 @@ _CHARTS = (
     ("Memory activity", "memory_util_percent", "%", 100),
     ("Clock", "clock_mhz", " MHz", 1000),
 )
-
-_Point = tuple[float, float]
 
 
 class Track(NamedTuple):
@@ -98,27 +94,31 @@ def _chart(
         "watts": (track.gpu.power_limit_watts or 0 for track in tracks),
         "memory_gib": ((track.gpu.memory_total_bytes or 0) / 2**30 for track in tracks),
     }
-    top = _round_up(max(least_top, max(values), *limits.get(name, ())))
+    top = plot.round_up(max(least_top, max(values), *limits.get(name, ())))
     # A line is broken where a heartbeat is missing, so that it shows nothing that was not seen.
     gap = 2.5 * max(30.0, *(track.interval for track in tracks))
     lines, band = [], ""
     if len(tracks) <= MOST_LINES:
         for track, points in zip(tracks, series, strict=True):
-            lines.append(Line(_path(_stretches(points, gap), top), track.gpu.tags))
+            lines.append(
+                Line(plot.path(plot.stretches(points, gap), KEPT_SECONDS, top), track.gpu.tags)
+            )
     else:
         by_time, gap = _by_minute(series), max(gap, 1.5 * _BAND_SECONDS)
         means = [(seconds, sum(each) / len(each)) for seconds, each in by_time.items()]
-        lines.append(Line(_path(stretches := _stretches(means, gap), top), None))
+        lines.append(
+            Line(plot.path(stretches := plot.stretches(means, gap), KEPT_SECONDS, top), None)
+        )
         outlines = (
             [(seconds, max(by_time[seconds])) for seconds, _ in stretch]
             + [(seconds, min(by_time[seconds])) for seconds, _ in reversed(stretch)]
             for stretch in stretches
         )
-        band = _path(outlines, top)
+        band = plot.path(outlines, KEPT_SECONDS, top)
     return Chart(title, unit, top, lines, band, sum(values) / len(values), max(values))
 
 
-def _by_minute(series: Iterable[list[_Point]]) -> dict[float, list[float]]:
+def _by_minute(series: Iterable[list[plot.Point]]) -> dict[float, list[float]]:
     """Return the known values of all the series for each minute, by its end and in order."""
     by_time = defaultdict(list)
     for points in series:
@@ -126,30 +126,3 @@ def _by_minute(series: Iterable[list[_Point]]) -> dict[float, list[float]]:
             if not math.isnan(value):
                 by_time[float(math.ceil(seconds / _BAND_SECONDS) * _BAND_SECONDS)].append(value)
     return dict(sorted(by_time.items()))
-
-
-def _stretches(points: list[_Point], gap: float) -> list[list[_Point]]:
-    """Split a series at each value that is unknown, and at each pause longer than `gap`."""
-    stretches: list[list[_Point]] = []
-    for is_unknown, run in groupby(points, lambda point: math.isnan(point[1])):
-        last_seconds = -math.inf
-        for point in () if is_unknown else run:
-            if point[0] - last_seconds > gap:
-                stretches.append([])
-            stretches[-1].append(point)
-            last_seconds = point[0]
-    return stretches
-
-
-def _path(stretches: Iterable[list[_Point]], top: float) -> str:
-    def place(point: _Point) -> str:
-        return f"{point[0] / KEPT_SECONDS * WIDTH:.1f} {HEIGHT * (1 - point[1] / top):.1f}"
-
-    # The last step has no length. It makes a stretch of one point show as a dot.
-    return "".join(f"M{' '.join(map(place, stretch))}h0" for stretch in stretches)
-
-
-def _round_up(value: float) -> float:
-    """Return a round number for the top of an axis."""
-    step = 10 ** math.floor(math.log10(value)) / 2
-    return float(math.ceil(value / step) * step)

@@ -61,6 +61,7 @@ class DetailPages:
             content |= {"status": host.status(now), "reason": host.reason(now)}
             content |= {"action": host.action(), "agents": host.agents()}
             content |= {"blind_spot": host.blind_spot(now)}
+            content["ports"] = list(host.ports.values())
             content["rows"] = [_row(host, gpu, now) for gpu in gpus]
             content["groups"] = causes.groups(self._cluster, host.alerts.values())
             content["charts"] = charts.draw([_track(host, gpu) for gpu in gpus], faults)
@@ -124,6 +125,14 @@ class DetailPages:
         now, names = time.monotonic(), (part.tags["host"] for part in parts[:_MOST_HOST_ROWS])
         content = {"job": job, "run": run, "runs": runs, "parts": parts[:_MOST_HOST_ROWS]}
         content |= {"statuses": {name: hosts[name].status(now) for name in names if name in hosts}}
+        known = [hosts[name] for part in parts if (name := part.tags["host"]) in hosts]
+        alerts = (each for host in known for each in host.alerts.values())
+        own = [each for each in alerts if each.alert.tags.get("job_id") == job_id]
+        is_running = job.values["state"] == "running"
+        content |= {"groups": causes.groups(self._cluster, own) if is_running else []}
+        content |= {
+            "ports": {host.name: list(host.ports.values()) for host in known[:_MOST_HOST_ROWS]}
+        }
         content |= {"entries": entries, "charts": drawn, "charted": charted}
         return Page("job.html", f"Job {job_id}", content)
 

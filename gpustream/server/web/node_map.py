@@ -122,7 +122,7 @@ def status_of_gpu(host: Host, gpu: Gpu, now: float) -> Status:
         return STATUS_OF_RANK[rank]
     if (status := host.status(now)) in ("silent", "stopped"):
         return status
-    return _status_by_reading(host.reading_of(gpu, now), bool(host.blind_spot(now)))
+    return _status_by_reading(host.reading_of(gpu, now), status == "unknown")
 
 
 def _status_by_reading(reading: Reading | None, is_host_blind: bool) -> Status:

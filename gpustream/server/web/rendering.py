@@ -151,6 +151,8 @@ def _place_of(tags: dict[str, str]) -> str:
     """Name the device, job or node that these tags describe, such as `n07 GPU 3`."""
     if tags["entity"] == "node":
         return tags["host"]
+    if tags["entity"] == "pcie":
+        return f"{tags['host']} GPU {tags.get('index', '')} PCIe link"
     if tags["entity"] == "gpu":
         return f"{tags['host']} GPU {tags.get('index') or slot_of(tags)}"
     return text.subject({name: tag for name, tag in tags.items() if name != "simulated"})

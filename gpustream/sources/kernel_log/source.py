@@ -59,6 +59,7 @@ KMSG = Path("/dev/kmsg")
 # ignored.
 _PLAUSIBLE_US = 300_000_000
 # The line that names the GPU of a hang, or the Xid behind an error, follows within milliseconds.
+_LONGEST_KEPT_LINE = 1000
 _FOLLOW_UP_SECONDS = 0.3
 _LOOK_FOR_STARTS_SECONDS = 5.0
 _POSITION_VERSION = 2
@@ -239,6 +240,9 @@ class KernelLogSource(Source):
         """Parse the lines. Return them, with a gap if any could not be parsed, and their faults."""
         refused, unread = self._parser.refused, self._parser.unread
         faults = [fault for line in chunk.lines for fault in self._parser.read(line)]
+        if not chunk.may_predate_boot:
+            kept = services_of(self._context).kernel_lines
+            kept.extend((node.now_us(), line[:_LONGEST_KEPT_LINE]) for line in chunk.lines[-500:])
         overlong, self._overlong_lines = self._overlong_lines, self._log.overlong_lines()
         self._lines_left_out += self._overlong_lines - overlong
         self._lines_left_out += self._parser.refused - refused + self._parser.unread - unread

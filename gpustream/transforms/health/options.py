@@ -4,6 +4,7 @@ import dataclasses
 from typing import Annotated
 
 from gpustream.alerts.defaults import DEFAULT_RULES, HUNG, MISSING
+from gpustream.alerts.port_rules import RDMA_SOURCE_RULES
 from gpustream.alerts.rules import PerCode, Rule, RuleSettings, as_settings
 from gpustream.options import OptionError, between
 from gpustream.records import AGENT_RULES, Severity
@@ -30,7 +31,7 @@ class HealthOptions(TransformOptions):
 
     def tuned(self) -> tuple[Rule, ...]:
         """Return the default rules with the user's changes, leaving out those that are off."""
-        rules = {rule.name: rule for rule in (*DEFAULT_RULES, HUNG, MISSING)}
+        rules = {rule.name: rule for rule in (*DEFAULT_RULES, *RDMA_SOURCE_RULES, HUNG, MISSING)}
         for name, setting in self.rules.items():
             if name in AGENT_RULES:
                 for key in as_settings(setting).given().keys() - _AGENT_SETTINGS:

@@ -14,6 +14,7 @@ from gpustream.alerts.conditions.diagnosis import DiagnosisCondition
 from gpustream.alerts.conditions.gpu_specific import GPU_CONDITIONS
 from gpustream.alerts.defaults import HUNG, MISSING, NOT_ANSWERING
 from gpustream.alerts.engine import RuleEngine
+from gpustream.alerts.port_rules import RDMA_SOURCE_RULES
 from gpustream.alerts.rule_checks import check_codes, check_references
 from gpustream.alerts.rules import RuleSettings
 from gpustream.alerts.state import SeriesState
@@ -132,10 +133,12 @@ class Health(RuleTransform):
         """Warn of the rules that can never fire, because no source watches their fields."""
         if self._missing and self.options.expect_gpus:
             check.require_field("up", "expect_gpus")
+        # A pipeline without the `rdma` source is not meant to watch what that reads.
+        optional = [HUNG.name, MISSING.name, *(rule.name for rule in RDMA_SOURCE_RULES)]
         blind = [
             rule.name
             for rule in self.rule_engine.rules
-            if rule.name not in (HUNG.name, MISSING.name) and not rule.can_judge(fields)
+            if rule.name not in optional and not rule.can_judge(fields)
         ]
         if blind:
             message = f"these rules lack fields, so they cannot fire: {', '.join(blind)}"
@@ -157,12 +160,17 @@ class Health(RuleTransform):
         No alert fires for them yet, but the node must not be called healthy either.
         """
         gpus_by_finding: dict[str, list[str]] = {}
+        of_ports = []
         for condition in self._diagnoses:
-            for _, state in self._states.items():
-                if finding := condition.waiting_for(state):
+            for (_, entity, _), state in self._states.items():
+                if not (finding := condition.waiting_for(state)):
+                    continue
+                if entity == "port":
+                    of_ports.append(f"waiting to see whether this passes: {finding}")
+                else:
                     name = state.tags.get("index", state.tags["id"])
                     gpus_by_finding.setdefault(finding, []).append(name)
-        return [
+        return of_ports + [
             f"waiting to see whether this passes on GPU {listed(gpus)}: {finding}"
             for finding, gpus in gpus_by_finding.items()
         ]
@@ -232,7 +240,7 @@ class Health(RuleTransform):
                         alert.until = "reset"
 
     def _on_inventory(self, event: Record) -> None:
-        """Start or stop expecting the GPU that an `inventory` event names."""
+        """Start or stop expecting the GPU or the port that an `inventory` event names."""
         host = event.tags["host"]
         node = self._node(host)
         if event.tags.get("code") == "forgotten":

@@ -14,9 +14,10 @@ from gpustream.alerts.rules import Rule
 from gpustream.faults.catalog import fault_info
 from gpustream.jobs.job_events import UNCOUNTED, jobs_uncounted
 from gpustream.jobs.totals import Job
-from gpustream.records import OF_ONE_DEVICE, Record
+from gpustream.records import JOB_STALLED, OF_ONE_DEVICE, Record
 from gpustream.throttle import Throttle
 from gpustream.transforms.jobs.options import MOST_XID_JOBS, JobsOptions
+from gpustream.transforms.jobs.stalls import GPU_IDLE
 from gpustream.units import format_duration, microseconds
 from gpustream.wording import shorten
 
@@ -129,7 +130,9 @@ def _rules(options: JobsOptions) -> tuple[Rule, ...]:
             severity="info",
             message=f"the job has held its GPUs idle for {format_duration(options.idle_for)}",
         )
-        rules.append(idle)
+        rules += [idle, Rule(name=GPU_IDLE, event=GPU_IDLE, severity="info")]
+    if options.stall_for:
+        rules.append(Rule(name=JOB_STALLED, event=JOB_STALLED, severity="warning"))
     if options.xid_jobs:
         name = _XID_ACROSS_JOBS
         rules.append(Rule(name=name, event=name, severity="warning", quiet=options.xid_within))

@@ -13,7 +13,10 @@ class JobsOptions(TransformOptions):
     idle_below: Annotated[float, between(0, 100)] = 1.0
     """The utilisation, in percent, under which a GPU counts as idle."""
     idle_for: Duration = 1800.0
-    """How long all of a job's GPUs must be idle before `job_idle` fires. `0` turns it off."""
+    """How long all of a job's GPUs must be idle before `job_idle` fires, or some of them before
+    `job_gpu_idle` does. `0` turns both off."""
+    stall_for: Duration = 600.0
+    """How long a job's GPUs must wait in vain before `job_stalled` fires. `0` turns it off."""
     xid_jobs: Annotated[int, between(0, MOST_XID_JOBS)] = 2
     """How many jobs must have application Xids on one GPU before `xid_across_jobs` fires. `0` turns
     it off."""

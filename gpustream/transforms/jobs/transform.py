@@ -18,6 +18,7 @@ from gpustream.transforms.capabilities import DurableTotals, RuleTransform
 from gpustream.transforms.jobs.alerts import JobAlerts
 from gpustream.transforms.jobs.lifecycle import JobLifecycle, is_shown
 from gpustream.transforms.jobs.options import JobsOptions
+from gpustream.transforms.jobs.stalls import Stalls
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class Jobs(RuleTransform, DurableTotals):
         super().__init__(options)
         self._alerts = JobAlerts(options)
         self.rule_engine = self._alerts.engine
+        self._stalls = Stalls(self.rule_engine, options)
         self._lifecycle = JobLifecycle(options, self._alerts)
         self.accounting = self._lifecycle.accounting
         self._history, self._saved = self._lifecycle.history, self._lifecycle.saved
@@ -165,6 +167,8 @@ class Jobs(RuleTransform, DurableTotals):
             if job_id := accounting.aliases.get(sample.tags.get("job_id", "")):
                 sample = msgspec.structs.replace(sample, tags=sample.tags | {"job_id": job_id})
             accounting.processes.note(sample)
+        elif entity == "port":
+            accounting.network.note(sample)
         elif entity == "gpu" or entity in SLICES:
             self._saved.discard_snapshot()
             self._lifecycle.report_due(accounting, host, now - 1)
@@ -172,6 +176,7 @@ class Jobs(RuleTransform, DurableTotals):
             for job in accounting.saved.jobs:
                 if job.stop_us is None and job.holdings and job.holdings[-1].id == device:
                     self._alerts.evaluate_idleness(job, now)
+                    self._stalls.evaluate(job, now)
                 elif accounting.is_complete(job):
                     self._lifecycle.close(accounting, job)
         self.rule_engine.pass_on(self.with_job_tags(sample) if self.options.tag_samples else sample)

@@ -4,6 +4,7 @@
 const CHANGES_TIMEOUT_MS = 8000; // The server answers within 4 s, even if nothing has changed.
 const PAGE_TIMEOUT_MS = 25000;
 const REFRESH_MS = 4000;
+const MOST_COST_MS = 1000;
 const RETRY_MS = 1500;
 
 const main = document.getElementById("main");
@@ -128,9 +129,11 @@ async function follow() {
       }
       const started = performance.now();
       await refresh();
-      [refreshed, costMs, isStale] = [new Date(), performance.now() - started, false];
+      // A fetch that has waited out a stall of the server says nothing of the page's cost.
+      costMs = Math.min(performance.now() - started, isStale ? costMs : MOST_COST_MS);
+      [refreshed, isStale] = [new Date(), false];
       showConnection(null);
-      await sleep(Math.max(200, 2 * costMs));
+      await sleep(Math.max(200, costMs));
     } catch {
       showConnection(refreshed);
       isStale = true;

@@ -1,0 +1,64 @@
+"""Checks how the server explains a job that has stalled or is slow."""
+
+import pytest
+
+from benchmarks import job_faults
+from benchmarks.made_up_jobs import HANGS, STRAGGLERS
+from gpustream.node import now_us
+from gpustream.records import Record
+from tests.support.cluster_server import HOUR_US, beat, ending, fault, job, reading
+
+OF_JOB = {"job_id": "7", "user": "ada"}
+
+
+@pytest.mark.parametrize("kind", [*HANGS, *STRAGGLERS])
+def test_each_kind_of_fault_is_one_alert_with_the_right_suspect(kind):
+    outcome = job_faults.outcome_of(job_faults.TUNING_SEEDS + 2, kind)
+    assert outcome == (kind, True, True, 0)
+
+
+def test_healthy_jobs_that_look_odd_raise_nothing():
+    seeds = range(job_faults.TUNING_SEEDS, job_faults.TUNING_SEEDS + 15)
+    assert [job_faults.outcome_of(seed, "").false_alerts for seed in seeds] == [0] * 15
+
+
+def stalled(host):
+    tags = {"host": host, "entity": "job", "id": "7", "rule": "job_stalled", "severity": "warning"}
+    values = fault(host, action=None, since_us=now_us() - HOUR_US // 6).values
+    return Record("alert", now_us(), tags | OF_JOB, values)
+
+
+def waiting(host, *alerts, idle=None):
+    utils = [0.0 if index == idle else 100.0 for index in range(2)]
+    samples = [reading(host, n, OF_JOB, gpu_util_percent=util) for n, util in enumerate(utils)]
+    return beat(host, *alerts, samples=samples, status="ok")
+
+
+def test_a_hung_job_pages_once_outlives_a_kill_and_ends_with_its_last_node(serve, receiver):
+    server = serve({"type": "webhook", "url": receiver.url}, group_wait=0)
+    alerts = {host: stalled(host) for host in ("n1", "n2", "n3")}
+    server.send(waiting("n1"), waiting("n2", idle=1), waiting("n3"), *alerts.values())
+    server.send(job("n1", "7", now_us() - HOUR_US, 3600, "running", stalled_seconds=1800.0))
+    [alert] = server.firing()
+    assert (alert["tags"]["host"], alert["values"]["suspect"]) == ("n[1-3]", "GPU-n2-1")
+    assert "n2 GPU 1 is idle, while the others wait" in server.request("/job?id=7").text
+    assert set(server.statuses().values()) == {"ok"}
+    assert server.rows("usage")[0]["idle_gpu_hours"] == 1.2
+    server.wait_for(lambda: receiver.bodies)
+    server.kill()
+    server.start()
+    server.send(ending(alerts["n1"]), waiting("n1"), waiting("n2"), waiting("n3", alerts["n3"]))
+    assert len(server.firing()) == 1
+    server.send(ending(alerts["n3"]), alerts["n3"])
+    assert server.firing() == []
+    server.wait_for(lambda: "resolved" in str(receiver.bodies))
+    assert len(server.history()) == 2
+
+
+def test_the_demo_shows_a_stall_its_suspect_a_straggler_and_the_ports(serve):
+    server = serve(demo=True)
+    by_rule = {alert["tags"]["rule"]: alert["values"] for alert in server.firing()}
+    assert by_rule["job_stalled"]["suspect_host"] == "sim29"
+    assert "7 of 8 active" in server.request("/node?host=sim29").text
+    stragglers = server.rows("alerts", "--rule", "job_straggler")
+    assert "sim12" in {alert["values"]["suspect"] for alert in stragglers}

@@ -1,4 +1,7 @@
 FROM python:3.12-slim
+# AMD's library loads libdrm, which ROCm keeps outside the folder that is mounted from the host.
+RUN apt-get update && apt-get install -y --no-install-recommends libdrm2 libdrm-amdgpu1 \
+    && rm -r /var/lib/apt/lists/*
 COPY . /src
 RUN pip install --no-cache-dir '/src[kubelet]' && rm -r /src
 # Asks NVIDIA's container runtime for NVML, and nothing else.

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-system chaos fuzz lint docs bench clean
+.PHONY: demo test test-system chaos fuzz lint docs manifest bench clean
 
 demo: $(VENV)/.runtime
 	@$(BIN)/gpustream run pipelines/demo.yaml
@@ -25,6 +25,7 @@ SEED ?= 1
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.support.prerequisites
 	$(BIN)/python -m tests.system.chaos --faults $(FAULTS) --seed $(SEED)
+	$(BIN)/python -m tests.system.sink_chaos --seed $(SEED)
 	$(BIN)/python -m tests.system.fleet_chaos --rounds $(ROUNDS) --seed $(SEED)
 
 # For each target. TARGETS names some of them.
@@ -43,6 +44,13 @@ docs: $(VENV)/.dev
 	$(BIN)/python -m tests.support.reference
 
 # CASES names some of the cases. With NO_WRITE=1, docs/benchmarks.md is left as it is.
+CHART := deploy/helm/gpustream
+manifest: $(VENV)/.dev
+	$(BIN)/python -m tests.support.prerequisites system
+	cp deploy/prometheus/gpustream-rules.yaml $(CHART)/files/agent-rules.yaml
+	.servers/kubernetes/bin/helm template gpustream $(CHART) --namespace gpustream \
+		--values deploy/kubernetes/values.yaml > deploy/kubernetes/gpustream.yaml
+
 bench: $(VENV)/.dev
 	$(BIN)/python -m tests.support.prerequisites
 	$(BIN)/python -m compileall -q gpustream

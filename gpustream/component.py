@@ -1,6 +1,6 @@
 """Defines what sources, transforms and sinks have in common: options, and a way to check them."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -8,6 +8,7 @@ from gpustream.fields import lookup
 from gpustream.fields.internal import INTERNAL_FIELDS
 from gpustream.fields.node import NODE_FIELDS
 from gpustream.options import Options, Place
+from gpustream.records import POD_LABEL_PREFIX
 from gpustream.wording import closest, hint
 
 
@@ -41,6 +42,8 @@ class Check:
     """This is true after an `aggregate` transform, where each sample stands for a window."""
     findings: list[Finding] = field(default_factory=list)
     pipeline_name: str = ""
+    host: str = ""
+    """This is the `host` tag of this node's records."""
     is_server: bool = False
     """This is true if the pipeline has a `server` source."""
 
@@ -58,19 +61,32 @@ class Check:
             self.error(message, *place)
         self.claimed.add(thing)
 
+    def may_have_tag(self, tag: str) -> bool:
+        """Return whether a record can have this tag at this point of the pipeline."""
+        is_label = ("label", tag) in self.claimed or tag.startswith(POD_LABEL_PREFIX)
+        return not self.tags or tag in self.tags or is_label
+
+    def note_labels(self, names: Iterable[str]) -> None:
+        """Say that this component's alerts have these tags, which later ones may then test."""
+        self.claimed.update(("label", name) for name in names)
+
     def refuse_in_a_fleet(self, why: str) -> None:
         """Report an error if this component stands behind a `kafka` source."""
         if self.is_partitioned:
             self.error(f"this belongs on the agents, not behind a `kafka` source; {why}", "type")
 
-    def require_field(self, name: str, *place: str | int) -> None:
-        """Report a field that no sample can hold at this point of the pipeline."""
+    def require_field(self, name: str, *place: str | int, is_named: bool = False) -> None:
+        """Report a field that no sample can hold at this point of the pipeline.
+
+        Set `is_named` if the option holds several fields, so that the report says which is meant.
+        """
+        about = f"{name}: " if is_named else ""
         is_known = lookup.value_type(name) is not None
         if self.fields is None:
             # Only a running host engine can say which of DCGM's fields exist.
             is_known |= name.startswith("dcgm_fi_")
             if not is_known and (match := closest(name, lookup.names(), cutoff=0.8)):
-                self.warn(f"not a field of gpustream's; did you mean {match!r}?", *place)
+                self.warn(f"{about}not a field of gpustream's; did you mean {match!r}?", *place)
         elif name not in self.fields:
             if is_known:
                 message = "no source watches this field and no earlier transform adds or keeps it"
@@ -79,10 +95,12 @@ class Check:
                     advice = "add `- type: internal` to the sources"
                 elif name in NODE_FIELDS:
                     advice = "add `- type: rdma` to the sources"
-                self.error(f"{message}; {advice}", *place)
+                self.error(f"{about}{message}; {advice}", *place)
             else:
                 choices = sorted({*self.fields, *lookup.names()})
-                self.error(f"unknown field; {hint(name, choices, lookup.SEE_CATALOG)}", *place)
+                self.error(
+                    f"{about}unknown field; {hint(name, choices, lookup.SEE_CATALOG)}", *place
+                )
 
 
 class Component:

@@ -49,6 +49,17 @@ def sysfs() -> Path:
 
 
 @cache
+def machine_identity() -> dict[str, str]:
+    """Return the DMI facts that identify this machine and its size, as far as they can be read."""
+    identity = {}
+    for name in ("product_uuid", "product_name"):  # A cloud puts the instance type in the name.
+        try:
+            identity[name] = (sysfs() / "class/dmi/id" / name).read_text(errors="replace").strip()
+        except OSError:
+            continue
+    return identity
+
+
 def boot_id() -> str | None:
     """Return the kernel's random id for this boot, or None if it cannot be read."""
     try:

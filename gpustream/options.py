@@ -4,6 +4,7 @@ The pipeline loader reads these annotations to convert and check the values in a
 """
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, dataclass_transform
 
@@ -104,6 +105,14 @@ def not_empty(value: Any) -> Any:
     return value
 
 
+def _link(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s<>|]{1,2000}", text := text.strip(), re.IGNORECASE):
+        raise ValueError("expected a URL that begins with https:// or http://, with no blanks")
+    return text
+
+
+Link = Annotated[str, _link]
+"""An option of this type is a URL for people to open."""
 Duration = Annotated[float, FromText(parse_duration)]
 """An option of this type is written like `30s`, and holds seconds."""
 Span = Annotated[Duration, between(0.001, show=format_duration)]

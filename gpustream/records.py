@@ -44,8 +44,10 @@ AGENT_RULES = SOURCE_DOWN, STORAGE_DOWN, SINK_DOWN, RECORDS_LOST
 """These are the rules of the alerts that the agent raises about itself."""
 
 SERIES_TAGS = ("host", "entity", "id")
-JOB_TAGS = ("job_id", "user", "scheduler", "namespace", "pod", "container")
-"""A record takes these tags from the job that it belongs to."""
+JOB_TAGS: tuple[str, ...] = ("job_id", "user", "scheduler", "namespace", "pod", "container")
+JOB_TAGS += ("pod_uid", "pod_owner", "pod_owner_kind")
+"""A record takes these tags from the job that it belongs to, and also its pod's labels."""
+POD_LABEL_PREFIX = "pod_label_"
 ACCOUNTING_TAGS = ("account", "partition")
 """Only a job's own records have these. A pipeline's `tags` may use the names too."""
 OF_ONE_DEVICE = frozenset(
@@ -61,7 +63,7 @@ VALUE_TYPES: dict[str, type[Value]] = {
     **dict.fromkeys(("message", "action", "process", "alert_id", "state", "field", "reason"), str),
     **dict.fromkeys(("count", "earlier", "pid", "since_us", "start_us", "step_us"), int),
     **dict.fromkeys(("link", "gpu_instance", "compute_instance"), int),
-    **dict.fromkeys(("detail", "boot_id"), str),
+    **dict.fromkeys(("detail", "boot_id", "runbook_url"), str),
     "value": float,
     **dict.fromkeys(("devices", "origin"), str),
     **dict.fromkeys(("attempt", "gpus", "expected_gpus", "ecc_errors", "xids"), int),
@@ -132,6 +134,23 @@ class Record(msgspec.Struct, frozen=True, gc=False, tag_field="v", tag=VERSION, 
             return self
         merged = self.tags | tags | self.tags
         return Record(self.kind, self.time_us, merged, self.values, self.extra)
+
+
+def is_job_tag(tag: str) -> bool:
+    """Return whether a record takes this tag from the job that it belongs to."""
+    return tag in JOB_TAGS or tag.startswith(POD_LABEL_PREFIX)
+
+
+def job_tags_in(tags: Mapping[str, str]) -> dict[str, str]:
+    """Return those of these tags that describe a job."""
+    return {tag: text for tag, text in tags.items() if is_job_tag(tag)}
+
+
+def node_tags_in(tags: Mapping[str, str]) -> dict[str, str]:
+    """Return these tags without those that describe one device or job."""
+    return {
+        tag: text for tag, text in tags.items() if not (tag in OF_ONE_DEVICE or is_job_tag(tag))
+    }
 
 
 def is_fault_of_node(alert: Record) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 
+from gpustream.fields.catalog import CATALOG
 from tests.support.agent import gpustream, json_lines, write_pipeline
 from tests.support.servers import unique_name
 
@@ -74,12 +75,14 @@ def test_samples_and_alerts_reach_both_servers(nvml, amd, influxd, kafka, start,
     rates = sorted(s["values"].get("energy_joules_rate", 0) for s in samples)
     assert 590 < rates[len(rates) * 2 // 3] < 610, "the stand-in draws 600 W"
 
-    # A replay of the samples gives the alerts of the live run, but with no origin.
+    # A replay of the samples gives the alerts of the live run, but with no origin or last readings.
     replay = [{"type": "replay", "path": "stdout", "records": ["sample"]}]
     alerts_only = [{"type": "stdout", "records": ["alert"]}]
     pipeline = write_pipeline(tmp_path, sources=replay, transforms=[RULES], sinks=alerts_only)
     live = agent.records("alert")
     assert {alert["values"].pop("origin") for alert in live} == {"pipeline"}
+    for alert in live:
+        alert["values"] = {k: v for k, v in alert["values"].items() if k not in CATALOG}
     assert json_lines(gpustream("run", pipeline).stdout) == live
 
 

@@ -222,6 +222,12 @@ def test_status_and_the_internal_source_give_the_same_figures(nvml, start):
     agent.wait_for_samples(100)
     now = {r["tags"]["id"]: r["values"] for r in json_lines(gpustream("status", "--json").stdout)}
     sent = {r["tags"]["id"]: r["values"] for r in agent.records() if "role" in r["tags"]}
+    # The flight recorder watches more fields for one poll, at the start.
+    sent = {
+        name: values
+        for name, values in sent.items()
+        if name in now or values.get("interval_seconds") != 3600
+    }
     assert {name: set(values) for name, values in sent.items()} == {
         n: set(v) for n, v in now.items()
     }

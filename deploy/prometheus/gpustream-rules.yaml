@@ -1,4 +1,4 @@
-# These rules have Prometheus report an agent that has died, since the agent cannot do that itself.
+# These rules have Prometheus report an agent that has died, or that cannot see its GPUs.
 # Add this file to `rule_files`.
 # The rules find every target that has served gpustream's own metrics, whatever its job is called.
 # Each rule also matches its own alert, so that it fires for as long as the target is down.
@@ -19,6 +19,7 @@ groups:
           description: >-
             The fault is not known to be over, even if its alert is shown as resolved.
             Keep work off the node, and check that the node and the agent are running.
+          runbook_url: docs/guides/on-call.md#agent_silent
 
       - alert: agent_silent
         expr: |
@@ -32,3 +33,14 @@ groups:
         annotations:
           summary: gpustream on {{ $labels.instance }} stopped answering.
           description: Nothing is watching this node's GPUs. Check that the node and the agent are running.
+          runbook_url: docs/guides/on-call.md#agent_silent
+
+      - alert: agent_blind
+        expr: gpustream_blind == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: gpustream on {{ $labels.instance }} cannot see whether its GPUs are healthy.
+          description: Run `gpustream alerts --check` on the node, which says why.
+          runbook_url: docs/guides/on-call.md#agent_blind

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from gpustream.alerts.kernel_log_rules import UNUSABLE_DRIVER, UNUSABLE_GPU
+from gpustream.alerts.presentation import fill
 from gpustream.alerts.record import SUPERSEDED, resolution
 from gpustream.alerts.rules import RuleSettings
 from gpustream.node import now_us
@@ -169,12 +170,16 @@ class AgentAlerts:
         tags = {"host": self._host, "entity": "component", "id": component, "rule": rule}
         alert_id = hashlib.blake2b(repr((tags, now)).encode(), digest_size=8).hexdigest()
         values: dict[str, Value] = {"alert_id": alert_id, "state": FIRING}
-        values |= {"since_us": problem.since_us, "message": settings.message or problem.message}
+        tags |= {"severity": severity} | (settings.labels or {})
+        message = settings.message and fill(settings.message, self._tags | tags)
+        values |= {"since_us": problem.since_us, "message": message or problem.message}
+        if settings.runbook_url:
+            values["runbook_url"] = settings.runbook_url
         if settings.action:
             values["action"] = settings.action
         if problem.total:
             values["count"] = problem.total
-        return Record("alert", now, tags | {"severity": severity}, values).with_tags(self._tags)
+        return Record("alert", now, tags, values).with_tags(self._tags)
 
     def _is_explained(self) -> bool:
         """Return whether an alert from the kernel log has said why the GPUs cannot be read."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gpustream.alerts.lifecycle import AlertLifecycle
 from gpustream.alerts.state import SeriesState
 
+_ALIKE_IN = ("model", "link_layer", "role")
 _LEAST_PEERS = 2
 
 
@@ -60,6 +61,6 @@ class Baselines:
             other.best[self._name]
             for other in self._lifecycle.states.of(state.tags["host"])
             if other is not state and self._name in other.best
-            if other.tags.get("model") == state.tags.get("model")
+            if all(other.tags.get(tag) == state.tags.get(tag) for tag in _ALIKE_IN)
         )
         return bests[(len(bests) - 1) // 3] if len(bests) >= _LEAST_PEERS else 0

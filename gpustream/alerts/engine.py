@@ -7,7 +7,7 @@ it caused.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
 from gpustream import events
@@ -20,6 +20,7 @@ from gpustream.alerts.conditions.registry import CONDITIONS
 from gpustream.alerts.ended_jobs import EndedJobs
 from gpustream.alerts.external_resolutions import SWEEP_US
 from gpustream.alerts.lifecycle import AlertLifecycle
+from gpustream.alerts.presentation import present
 from gpustream.alerts.rules import Rule
 from gpustream.alerts.state import Alert, RuleState, SeriesState, location_of
 from gpustream.records import PartitionTime, Record, is_firing
@@ -54,7 +55,11 @@ class RuleEngine:
         """This says what each rule watches. The texts are saved, so their form must not change."""
         self._output: list[Record] = []
         self.lifecycle = AlertLifecycle(self._output)
+        self.lifecycle.present = self._present
         self.states = self.lifecycle.states
+        self.with_job_tags: Callable[[Record], Record] = lambda record: record
+        """If the pipeline has a `jobs` transform, this adds the tags of a record's job."""
+        self._has_scopes = any(rule.tags for rule in rules)
         self._conditions: dict[str, Condition] = {}
         for rule in rules:
             kind = (special_conditions or {}).get(rule.name, CONDITIONS[rule.condition])
@@ -108,6 +113,8 @@ class RuleEngine:
             absence.on_sample(state, sample)
         quick_path = self.quick_path
         conditions = quick_path.conditions(state, sample) if quick_path else self.field_conditions
+        if conditions and self._has_scopes:
+            conditions = self._in_scope(state, sample, conditions)
         if conditions:
             _evaluate(state, sample, conditions)
         # If a host has GPUs, only their samples show that its devices are being watched, and so
@@ -276,6 +283,27 @@ class RuleEngine:
         for name in kept_rules.intersection(saved["conditions"]):
             self._conditions[name].restore_host(host, saved["conditions"][name])
 
+    def _present(self, alert: Alert) -> None:
+        rule = self._conditions[alert.tags["rule"]].rule
+        if rule.event:
+            rule = rule.for_code(alert.tags.get("code", "")) or rule
+        if rule.labels or rule.runbook_url or rule.message:
+            about = self.with_job_tags(Record("alert", alert.last_us, alert.tags, alert.values))
+            present(alert, rule, about.tags)
+
+    def _in_scope(
+        self, state: SeriesState, sample: Record, conditions: list[FieldCondition]
+    ) -> list[FieldCondition]:
+        """Return the conditions whose rules apply to a sample, and end the alerts of the others."""
+        tags, applying = self.with_job_tags(sample).tags, []
+        for condition in conditions:
+            if condition.rule.is_in_scope(tags):
+                applying.append(condition)
+            elif state.rule_states.pop(condition.name, None) and condition.name in state.alerts:
+                how = "the rule's `tags` no longer match"
+                self.lifecycle.resolve_all(state, [condition.name], sample.time_us, "expired", how)
+        return applying
+
     def _is_still_wanted(self, alert: Alert) -> bool:
         """Return whether a saved alert's rule still covers its entity and its code."""
         rule = self._conditions[alert.tags["rule"]].rule
@@ -303,7 +331,10 @@ class RuleEngine:
         is_operators_reset = host in self._released_hosts and name == "gpu_reset"
         if not is_operators_reset or event.tags.get("severity") == "critical":
             for condition in self._by_event.get(name, ()):
-                if not condition.rule.entity or event.tags["entity"] in condition.rule.entity:
+                rule = condition.rule
+                if rule.entity and event.tags["entity"] not in rule.entity:
+                    continue
+                if not rule.tags or rule.is_in_scope(self.with_job_tags(event).tags):
                     condition.observe(state, event)
         external_resolutions.on_event(self.lifecycle, state, event)
         if event.tags["entity"] == "job":

@@ -29,7 +29,7 @@ Nothing here reads a clock. Time is that of the records, and deadlines pass only
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -57,6 +57,8 @@ class AlertLifecycle:
 
     def __init__(self, output: list[Record]) -> None:
         self.states: SeriesMap[SeriesState] = SeriesMap(SeriesState, SeriesState)
+        self.present: Callable[[Alert], None] = lambda alert: None
+        """The engine sets this, to give an alert its rule's labels, runbook and message."""
         self._output = output
         self._deadlines: Deadlines[tuple[Series, str]] = Deadlines()
 
@@ -70,6 +72,7 @@ class AlertLifecycle:
     ) -> None:
         """Add a new alert to a series, and fire it unless an alert in `unless` suppresses it."""
         alert.unless = unless or ()
+        self.present(alert)
         if alert.values.get("action") == "reboot_node" and _has_tried_a_reboot(state, alert):
             alert.values["action"] = "contact_support"
             alert.values["message"] = f"{alert.values['message']}; a reboot has not helped"

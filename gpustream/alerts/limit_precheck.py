@@ -84,5 +84,5 @@ class LimitPrecheck:
 def _is_simple(condition: FieldCondition) -> bool:
     rule = condition.rule
     has_fixed_limit = type(condition) is LevelCondition and isinstance(rule.limit, Number)
-    has_other_options = rule.when or rule.entity or rule.share or rule.keep_for
+    has_other_options = rule.when or rule.entity or rule.share or rule.keep_for or rule.tags
     return has_fixed_limit and can_be_compact(condition.field) and not has_other_options

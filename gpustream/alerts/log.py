@@ -15,6 +15,7 @@ import msgspec
 from gpustream import events
 from gpustream.alerts.followers import Followers
 from gpustream.alerts.history import AlertHistory
+from gpustream.alerts.runbooks import DEFAULT_GUIDE, with_runbook
 from gpustream.alerts.silences import Silence, Silences
 from gpustream.records import Record, Value, is_firing
 
@@ -46,6 +47,7 @@ class AlertLog:
         self.origin, self.history = origin, history
         self.context_of: Callable[[Record], dict[str, Value]] = lambda alert: {}
         """This gives more values for the firing of one of this pipeline's own alerts."""
+        self.on_call_guide = DEFAULT_GUIDE
         self.relayed_ids: set[Value] = set()
         """These alerts of the commit in progress came from another agent, so they get no origin."""
         self.changes: list[LoggedAlert] = []
@@ -237,7 +239,7 @@ class AlertLog:
         if sink and any(change.alert.values is record.values for change in self.changes):
             return record
         if alert_id not in self.relayed_ids:
-            record = self._with_origin(record)
+            record = with_runbook(self._with_origin(record), self.on_call_guide)
             if is_firing(record) and (context := self.context_of(record)):
                 record = record.with_values(record.values | context | record.values)
         if (firing := self._firing.pop(alert_id, None)) is None:

@@ -29,6 +29,9 @@ _LOST = ("any:pcie_error", "any:gpu_lost", "any:xid/79", "any:gpu_missing")
 
 def _port_down(seen: Evidence) -> Diagnosis | None:
     is_active = int(seen.values["port_active"])
+    if seen.values.get("port_state") == 0 and "port_down" not in seen.state.best:
+        # Only a port that has been active is reported as vanished, perhaps under a new name.
+        seen.baselines.of(seen.state, 1, with_peers=False)
     if is_active >= seen.baselines.of(seen.state, is_active, with_peers=False).value:
         return None
     what = _WHY_DOWN.get(int(seen.values.get("port_state", 1)), "is down")
@@ -39,8 +42,7 @@ def _port_down(seen: Evidence) -> Diagnosis | None:
 
 def _port_flapping(seen: Evidence) -> Diagnosis | None:
     """Count the drops by the counter, and by the port's state, as the counter can be full."""
-    was_active, is_active = seen.rule_state.low, seen.values["port_active"]
-    seen.rule_state.low = int(is_active)
+    was_active, is_active = _note_activity(seen)
     counted = _rise(seen, "port_link_downs")
     # A rise while the port was down already belongs to the drop that has been counted.
     drops = max(counted, int(not is_active)) if was_active else 0
@@ -52,16 +54,15 @@ def _port_flapping(seen: Evidence) -> Diagnosis | None:
 
 def _port_errors(seen: Evidence) -> Diagnosis | None:
     """Add up each counter's rise as a share of its limit."""
-    was_active, is_active = seen.rule_state.low, seen.values["port_active"]
-    seen.rule_state.low = int(is_active)
+    was_active, is_active = _note_activity(seen)
     shares = {name: _rise(seen, name) / limit for name, limit in _ERRORS_AN_HOUR.items()}
     # A link that goes down or comes up makes errors as it does so.
     if _rise(seen, "port_link_downs", "errors/") or not (was_active and is_active):
         shares = dict.fromkeys(shares, 0.0)
     worst = max(shares, key=shares.__getitem__)
-    if _total_of_the_hour(seen, shares[worst]) < 0.999:
+    if _total_of_the_hour(seen, sum(shares.values())) < 0.999:
         return None
-    message = f"{_name(seen)} has a faulty link: {worst} keeps rising"
+    message = f"{_name(seen)} has had too many errors within an hour, mostly {worst}"
     return Diagnosis(seen.rule_state.finding or message, "warning", "none", "port_active")
 
 
@@ -71,9 +72,16 @@ def _port_slow(seen: Evidence) -> Diagnosis | None:
     usual = seen.baselines.of(seen.state, rate, seen.state.tags.get("role") == "compute")
     if rate >= usual.value:
         return None
-    whose = "it has had" if usual.is_own else "the node's other ports have"
-    message = f"{_name(seen)} runs at {rate} Gb/s, and {whose} {usual.value}"
+    whose = "used to run" if usual.is_own else "the node's other ports run"
+    message = f"{_name(seen)} runs at {rate} Gb/s, but {whose} at {usual.value}"
     return Diagnosis(message, "warning", "none", "port_rate_gbps", can_be_accepted=True)
+
+
+def _note_activity(seen: Evidence) -> tuple[bool, bool]:
+    """Return whether the port was active in the last sample, and whether it is in this one."""
+    was_active, is_active = seen.rule_state.was_active, bool(seen.values["port_active"])
+    seen.rule_state.was_active = is_active
+    return was_active, is_active
 
 
 def _name(seen: Evidence) -> str:
@@ -103,10 +111,12 @@ def _total_of_the_hour(seen: Evidence, amount: float) -> float:
     return sum(amount for _, amount in window)
 
 
+WINDOWED_RULES = ("port_flapping", "port_errors")
+"""These rules remember the last hour, which a restart of the agent must not wipe."""
 # fmt: off
 RDMA_SOURCE_RULES = (
     DiagnosisRule(name="port_down", diagnose=_port_down, any_of=("port_active",), on="port",
-                  for_=_START_UP_SECONDS, keep_for=30, unless=("node:nic_error",)),
+                  for_=_START_UP_SECONDS, keep_for=30),
     DiagnosisRule(name="port_flapping", diagnose=_port_flapping, any_of=("port_active",),
                   on="port", unless=("port_down",)),
     DiagnosisRule(name="port_errors", diagnose=_port_errors, any_of=("port_active",), on="port",

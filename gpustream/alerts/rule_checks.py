@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
+from gpustream.alerts.presentation import FIGURES, placeholders
 from gpustream.alerts.rules import Rule
 from gpustream.alerts.suppression import split_scope
 from gpustream.component import Check
@@ -18,6 +19,7 @@ def check_references(check: Check, rule: Rule, rules: Sequence[Rule], *place: st
         check.warn(f"not an event of gpustream's; did you mean {match!r}?", *place, "event")
     check_codes(check, rule.event, rule.codes or (), *place, "codes")
     check_codes(check, rule.event, rule.per_code or (), *place, "per_code")
+    _check_tags(check, rule, *place)
     names = [other.name for other in rules]
     for number, entry in enumerate(rule.unless or ()):
         pattern = split_scope(entry)[1]
@@ -25,6 +27,21 @@ def check_references(check: Check, rule: Rule, rules: Sequence[Rule], *place: st
         if not any(fnmatchcase(name, pattern) or fnmatchcase(name, without_code) for name in names):
             message = f"no rule of this transform has this name; {hint(pattern, names)}"
             check.error(message, *place, "unless", number)
+
+
+def _check_tags(check: Check, rule: Rule, *place: str | int) -> None:
+    """Warn of the tags in a rule's `tags` and `message` that no record can have."""
+    check.note_labels(rule.all_labels())
+    known = sorted(check.tags or ())
+    for tag in rule.tags or ():
+        if not check.may_have_tag(tag):
+            check.warn(
+                f"no such tag, so the rule never fires; {hint(tag, known)}", *place, "tags", tag
+            )
+    for name in placeholders(rule.message or ""):
+        if name not in FIGURES and not check.may_have_tag(name):
+            advice = hint(name, [*FIGURES, *known])
+            check.warn(f"{{{name}}} is no tag, and stays as it is; {advice}", *place, "message")
 
 
 def check_codes(check: Check, event: str | None, codes: Collection[str], *place: str | int) -> None:

@@ -1,13 +1,27 @@
 """Defines a rule's options, and checks that those in a pipeline file can be used together."""
 
 import dataclasses
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from fractions import Fraction
 from typing import Annotated, Any, Literal, NamedTuple
 
 from gpustream.fields import lookup
 from gpustream.fields.catalog import CATALOG, CLOCK_EVENT_BITS
 from gpustream.fields.lookup import FieldName
-from gpustream.options import Duration, FromText, OptionError, Options, Span, between, not_empty
+from gpustream.fields.quantities import Quantity, check_fits, parse_quantity
+from gpustream.fields.tag_names import UserTags
+from gpustream.options import (
+    Duration,
+    FromText,
+    Link,
+    OptionError,
+    Options,
+    Span,
+    between,
+    not_empty,
+)
 from gpustream.records import Action, Entity, Severity
 from gpustream.units import format_duration
 from gpustream.wording import hint
@@ -15,8 +29,8 @@ from gpustream.wording import hint
 Number = int | float
 
 # This maps each kind of condition to the options that it takes and that some other kind does not.
-_OF_A_LEVEL = ("for_", "when")
-_OF_A_LIMIT = (*_OF_A_LEVEL, "share", "keep_for")
+_OF_A_LEVEL = ("for_", "when", "keep_for")
+_OF_A_LIMIT = (*_OF_A_LEVEL, "share")
 _OF_A_COUNT = ("within", "quiet", "until")
 _CONDITIONS = {
     "above": (*_OF_A_LIMIT, "clear"),
@@ -81,8 +95,9 @@ def _bits(text: str) -> int:
 
 
 def _limit_field(name: str) -> str:
-    if not lookup.value_type(canonical := lookup.canonical(name)):
-        raise ValueError("expected a number without a unit, such as 85 or 0.5, or another field")
+    is_a_name = re.fullmatch(r"[a-z]\w*", canonical := lookup.canonical(name), re.ASCII)
+    if not is_a_name or canonical in (USUAL, "nan", "inf", "infinity", "true", "false"):
+        raise ValueError("expected a number, an amount such as 2GiB or 85C, or another field")
     return canonical
 
 
@@ -93,7 +108,8 @@ def _code(text: str) -> str:
     return str(int(text)) if text.isascii() and text.isdigit() and len(text) < 10 else text.lower()
 
 
-Limit = Number | Annotated[str, _limit_field]
+Amount = Number | Annotated[float, FromText(parse_quantity)]
+Limit = Amount | Annotated[str, _limit_field]
 Code = Annotated[str, _code]
 
 
@@ -107,9 +123,9 @@ class Rise(Options):
 class When(Options):
     field: str
     """The field to look at. Give exactly one of `above` and `below` with it."""
-    above: Number | None = None
+    above: Amount | None = None
     """The field must be over this value."""
-    below: Number | None = None
+    below: Amount | None = None
     """The field must be under this value."""
     otherwise: Rise | None = None
     """A substitute for a series that has never had `field`. Another field must then rise while the
@@ -129,7 +145,12 @@ class AlertSettings(Options):
     action: Action | None = None
     """What the alert advises people to do. Default: no action, or the event's action."""
     message: str | None = None
-    """The text of the firing alert. Default: the value and the limit, or the event's message."""
+    """The text of the firing alert. `{value}`, `{limit}`, `{count}` and tags such as `{host}` are
+    filled in. Default: the value and the limit, or the event's message."""
+    labels: UserTags | None = None
+    """More tags for the alert, such as `{team: vision}`, by which pages can be routed."""
+    runbook_url: Link | None = None
+    """The page that says what to do. Default: a default rule's entry in the on-call guide."""
     count: Annotated[int, between(1)] | None = None
     """With `event`: how many events make the alert fire. More than one needs `within`. Default:
     `1`."""
@@ -163,10 +184,10 @@ class RuleSettings(AlertSettings):
     """The entities that the rule applies to. A rule on memory is otherwise on MIG instances and
     partitions too. Default: any."""
     above: Limit | None = None
-    """Condition: the value is strictly over this number, or this other field."""
+    """Condition: the value is strictly over this number, amount (as `85C`) or other field."""
     below: Limit | None = None
-    """Condition: the value is strictly under this number, or this other field."""
-    clear: Number | None = None
+    """Condition: the value is strictly under this number, amount (as `2GiB`) or other field."""
+    clear: Amount | None = None
     """With `above` or `below`: the value that the field must get back to before the alert
     resolves. Default: the limit."""
     bits: Annotated[tuple[Annotated[int, FromText(_bits)], ...], not_empty] | None = None
@@ -182,12 +203,12 @@ class RuleSettings(AlertSettings):
     """With `above`, `below` or `bits`: a condition that comes and goes fires too, once it has held
     for this share, such as `20%`, of five times `for`. Default: it must hold without a break."""
     keep_for: Duration | None = None
-    """With `above`, `below` or `bits`: how long the condition must stay away before the alert
+    """With the same conditions as `for`: how long the condition must stay away before the alert
     resolves. Once it has come back, that is ten times as long. Default: `0`."""
     when: When | None = None
     """With the same conditions as `for`: a test on another field that must also pass before the
     alert can fire. Default: none."""
-    increase: Number | None = None
+    increase: Amount | None = None
     """Condition: a counter grows by at least this much `within` a span."""
     codes: Annotated[tuple[Code, ...], not_empty] | None = None
     """With `event`: the codes that count. Default: all."""
@@ -201,6 +222,9 @@ class Rule(RuleSettings):
     """The rule's name, which must be unique. Its alerts carry it in their `rule` tag."""
     field: str | None = None
     """The field to look at. Every condition but `event` and `absent` needs it."""
+    tags: dict[str, Annotated[tuple[str, ...], not_empty]] | None = None
+    """The rule applies only where each of these tags matches a glob, or one of a list, as in
+    `{namespace: "team-*"}`. The tags of the job on a GPU count too. Default: everywhere."""
     event: Annotated[str, str.lower] | None = None
     """Condition: `count` events of this name and of one code come `within` a span."""
     absent: Annotated[Duration, between(1, 43200, format_duration)] | None = None
@@ -265,6 +289,18 @@ class Rule(RuleSettings):
             mask |= bits
         return mask
 
+    def is_in_scope(self, tags: Mapping[str, str]) -> bool:
+        """Return whether the rule applies to a record with these tags."""
+        return all(
+            tag in tags and any(fnmatchcase(tags[tag], glob) for glob in globs)
+            for tag, globs in (self.tags or {}).items()
+        )
+
+    def all_labels(self) -> set[str]:
+        """Return the names of the labels that any alert of this rule can have."""
+        settings = self, *map(as_settings, (self.per_code or {}).values())
+        return {name for each in settings for name in each.labels or ()}
+
     def fields(self) -> dict[tuple[str, ...], str]:
         """Return each field that the rule reads, keyed by the path of the option that names it."""
         named: dict[tuple[str, ...], object] = {
@@ -292,6 +328,8 @@ class Rule(RuleSettings):
         if setting is False or not (is_wanted or self.codes is None or code in self.codes):
             return None
         implied: dict[str, Any] = {"codes": None, "min_severity": None} if is_wanted else {}
+        if "labels" in changes:
+            changes["labels"] = (self.labels or {}) | changes["labels"]
         if "quiet" in changes:
             implied["until"] = "quiet"
         return dataclasses.replace(self, per_code=None, **implied | changes) if setting else self
@@ -360,7 +398,13 @@ def as_settings(setting: AlertSettings | bool | Severity) -> AlertSettings:
 
 
 def _check_unit(options: Rule | When, *keys: str) -> None:
-    """Refuse a DCGM or RDC name whose unit differs from gpustream's, and say what to write."""
+    """Refuse an amount, or a DCGM or RDC name, whose unit is not that of the records."""
+    for key in keys:
+        if isinstance(amount := getattr(options, key), Quantity):
+            try:
+                check_fits(amount, lookup.canonical(options.field or ""))
+            except ValueError as error:
+                raise OptionError(str(error), key) from None
     found = lookup.find(options.field or "")
     if found and found[1] and found[1].link is not None and not found[1].unit:
         message = f"that name is of link {found[1].link} alone, and a rule is on every link"
@@ -368,7 +412,8 @@ def _check_unit(options: Rule | When, *keys: str) -> None:
     if not found or not found[1] or not (unit := found[1].unit):
         return
     converted = "".join(
-        f", {key}: {show(Fraction(str(number)) * unit.size)}"
+        f", {key}: "
+        f"{show(number if isinstance(number, Quantity) else Fraction(str(number)) * unit.size)}"
         for key in keys
         if isinstance(number := getattr(options, key), Number)
     )
@@ -385,5 +430,7 @@ def _listed(words: list[str], last: str) -> str:
 
 def show(number: Number | Fraction) -> str:
     """Format a number for a message, with no decimal point if it is whole."""
+    if isinstance(number, Quantity):
+        return number.text
     whole = number == int(number) and abs(int(number)) < 2**64
     return str(int(number)) if whole else f"{float(number):.10g}"

@@ -42,6 +42,8 @@ class RuleState(msgspec.Struct, omit_defaults=True, gc=False):
     """This is true once any sample has had the field of the rule's `when`."""
     low: int | float | None = None
     """This is the lowest value of the `when.otherwise` field since the condition began to hold."""
+    was_active: bool = False
+    """This says whether a port was active in the last sample."""
     repeats: int = 0
     """The condition has held in this many samples in a row."""
     compared_us: int = 0

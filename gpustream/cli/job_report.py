@@ -61,7 +61,7 @@ def cluster_report(records: Sequence[Record]) -> str:
 
 def _stall_lines(job: Record) -> list[str]:
     seconds = float(job.values.get("stalled_seconds", 0))
-    line = f"The job was stalled for {format_elapsed(seconds)}, in which its GPUs only read busy."
+    line = f"The job has stalled. On average, each GPU spent {format_elapsed(seconds)} waiting."
     return [line] if seconds else []
 
 

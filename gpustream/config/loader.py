@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from gpustream import places
+from gpustream.alerts.runbooks import DEFAULT_GUIDE
 from gpustream.config import registry, yaml_tree
 from gpustream.config.errors import BadPipeline, Problem
 from gpustream.config.model import PipelineConfig, PipelineFile, SinkConfig, policy_for
@@ -85,6 +86,7 @@ def parse(data: bytes, path: Path, with_sinks: bool = True) -> PipelineConfig:
         api=settings.api,
         heartbeat_interval=settings.heartbeat_interval,
         recordings_size=settings.recordings_size,
+        on_call_guide=(settings.on_call_guide or DEFAULT_GUIDE).partition("#")[0],
     )
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
+from gpustream.alerts.runbooks import DEFAULT_GUIDE
 from gpustream.config.policy import (
     FLEET_POLICY,
     NODE_POLICY,
@@ -13,38 +14,22 @@ from gpustream.config.policy import (
     SERVER_POLICY,
     RunPolicy,
 )
-from gpustream.fields.lookup import value_type
+from gpustream.fields.tag_names import TagText, UserTags
 from gpustream.formats.heartbeat import LONGEST_INTERVAL_SECONDS
 from gpustream.net.listen_options import Address, Listen, ListenOptions
 from gpustream.node import default_host
-from gpustream.options import Duration, Options, Size, Span, between
-from gpustream.records import BUILT_IN_TAGS, VALUE_TYPES
+from gpustream.options import Duration, FromText, Link, Options, Span, between
 from gpustream.sinks.base import Sink, View
 from gpustream.sources.base import Source
 from gpustream.transforms.base import Transform
-from gpustream.units import format_duration
+from gpustream.units import format_duration, parse_size
 
-LONGEST_TAG = 1024
 _HEARTBEAT_SECONDS = 30.0
 _RECORDINGS_BYTES = 100 << 20
 
 
-def _tag_name(name: str) -> str:
-    if name in BUILT_IN_TAGS:
-        raise ValueError("gpustream sets this tag itself; choose another name")
-    # InfluxDB refuses these, and version 3 refuses a tag that is named like a value.
-    if name == "time" or name.startswith("_") or name in VALUE_TYPES or value_type(name):
-        raise ValueError("this name is reserved; choose another")
-    return name
-
-
-def _short(text: str) -> str:
-    if len(text) > LONGEST_TAG:
-        raise ValueError(f"a tag can have at most {LONGEST_TAG} characters")
-    return text
-
-
-_TagText = Annotated[str, _short]
+def _size_or_zero(text: str) -> int:
+    return 0 if text.strip() == "0" else parse_size(text)
 
 
 class ApiOptions(ListenOptions):
@@ -56,9 +41,9 @@ class ApiOptions(ListenOptions):
 class Settings(Options):
     name: str | None = None
     """The pipeline's name. Default: the file's stem."""
-    host: _TagText = field(default_factory=default_host)
+    host: TagText = field(default_factory=default_host)
     """The `host` tag of this node's records. Default: `$NODE_NAME`, else the short host name."""
-    tags: dict[Annotated[_TagText, _tag_name], _TagText] = field(default_factory=dict)
+    tags: UserTags = field(default_factory=dict)
     """Tags to add to each record that lacks them.
     The names of gpustream's own tags and values are
     refused, as are `time` and names that begin with `_`."""
@@ -72,9 +57,12 @@ class Settings(Options):
         Duration, between(0.1, LONGEST_INTERVAL_SECONDS, format_duration)
     ] = _HEARTBEAT_SECONDS
     """The time between two heartbeats, in which the agent repeats what is firing."""
-    recordings_size: Size = _RECORDINGS_BYTES
+    recordings_size: Annotated[int, FromText(_size_or_zero)] = _RECORDINGS_BYTES
     """The most disk space for the flight recorder's recordings, in the state folder. With `0`, none
     is saved."""
+    on_call_guide: Link | None = None
+    """The URL of your copy of the on-call guide. Each default alert's `runbook_url` is this, with
+    the rule's name after a `#`. Default: the guide's path in gpustream's repository."""
     api: ApiOptions | None = None
     """The settings of the HTTP API, which is served only if this key is present."""
 
@@ -121,6 +109,7 @@ class PipelineConfig:
     """This is None if the file names no control socket."""
     api: ApiOptions | None = None
     heartbeat_interval: float = _HEARTBEAT_SECONDS
+    on_call_guide: str = DEFAULT_GUIDE
     recordings_size: int = _RECORDINGS_BYTES
     file: PipelineFile | None = None
     """This is None if the pipeline cannot be read again, as when it came through a pipe."""
@@ -137,6 +126,15 @@ class PipelineConfig:
     @property
     def has_live_source(self) -> bool:
         return any(source.live for source in self.sources)
+
+    @property
+    def simulated_hosts(self) -> dict[str, int]:
+        """This gives the number of GPUs of each further host that a `simulated` source makes up."""
+        hosts: dict[str, int] = {}
+        for source in self.sources:
+            if source.is_simulated() and (other_hosts := getattr(source, "other_hosts", None)):
+                hosts |= other_hosts(self.host)
+        return hosts
 
     @property
     def is_live_agent(self) -> bool:

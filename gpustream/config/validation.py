@@ -41,6 +41,7 @@ class PipelineValidator:
         self._root = root
         self._claimed: set[Hashable] = set()
         self._tags: frozenset[str] | None = None
+        self._host = ""
         self._is_partitioned = self._is_server = self._is_aggregated = False
         self._pipeline_name = ""
 
@@ -53,6 +54,7 @@ class PipelineValidator:
             settings = self._decoder.options(self._root, Settings, others)
         except Invalid:
             return None
+        self._host = settings.host
         self._tags = BUILT_IN_TAGS.union(ACCOUNTING_TAGS, settings.tags)
         if settings.api:
             self._claimed.add(("listen", settings.api.listen))
@@ -173,6 +175,7 @@ class PipelineValidator:
         tags = None if fields is None else self._tags
         check = Check(fields, self._claimed, tags, self._is_partitioned, self._is_aggregated)
         check.pipeline_name, check.is_server = self._pipeline_name, self._is_server
+        check.host = self._host
         if self._is_server and (why := _why_not_in_a_server(component)):
             check.error(why, "type")
         try:

@@ -49,6 +49,11 @@ def find(name: str | int) -> tuple[Field, Alias | None] | None:
     return _INDEX.get(str(name).strip().lower())
 
 
+def described(name: str) -> Field | None:
+    """Return the field of a GPU, a port or a node that has exactly this name, if there is one."""
+    return CATALOG.get(name) or NODE_FIELDS.get(name)
+
+
 def canonical(name: str) -> str:
     """Return gpustream's spelling of a field's name. An unknown name is returned unchanged."""
     if found := find(name):

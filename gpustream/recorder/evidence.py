@@ -1,6 +1,7 @@
 """Gathers all that a node knows about one GPU, or about one alert, for `gpustream report`."""
 
 import gzip
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -12,11 +13,11 @@ from gpustream.errors import GpustreamError
 from gpustream.formats import jsonl
 from gpustream.recorder import folder
 from gpustream.recorder.folder import Summary
-from gpustream.records import Record, is_firing
+from gpustream.records import Record, Series, is_firing
 from gpustream.wording import shorten
 
 _SHORTEST_ID_PREFIX = 4
-_MOST_SAMPLES = 20_000
+_MOST_SAMPLES = 6000
 
 Tags = dict[str, str]
 
@@ -62,15 +63,15 @@ def gather(name: str, present: Present, path: Path | None) -> Evidence:
     records: Iterable[Record] = (
         folder.records(path, summary.name)
         if path and summary
-        else map(jsonl.decode, gzip.decompress(b"".join(present.members)).splitlines())
+        else (
+            jsonl.decode(line)
+            for each in present.members
+            for line in gzip.decompress(each).splitlines()
+        )
     )
     source, gpu_id = summary or present.summary, subject["id"]
     is_gpu = subject["entity"] == "gpu"
-    kept = [each for each in records if not is_gpu or _is_about(each, subject)]
-    samples = [each for each in kept if each.kind == "sample"]
-    # The GPUs' samples come in turn, so an even step could keep only some GPUs'.
-    step = len(samples) // _MOST_SAMPLES | 1 if len(samples) > _MOST_SAMPLES else 1
-    kept = [each for each in kept if each.kind != "sample"] + samples[::step]
+    kept = _thinned(each for each in records if _is_about(each, subject))
     all_facts = (fact for each in (source, present.summary, *saved[::-1]) for fact in each.facts)
     facts = next((fact for fact in all_facts if fact.tags["id"] == gpu_id), None)
     ids = {_id(each) for each in firings if each.tags["id"] == gpu_id or concerns_gpu(each, gpu_id)}
@@ -85,6 +86,31 @@ def gather(name: str, present: Present, path: Path | None) -> Evidence:
         sorted((each for each in changes.values() if _id(each) in ids), key=lambda r: r.time_us),
         source.kernel_lines,
     )
+
+
+def _thinned(records: Iterable[Record]) -> list[Record]:
+    """Return the events, and evenly spaced samples of each series with its last.
+
+    This thins as it reads, since a recording at a short interval is far larger once it is decoded.
+    """
+    events, count, step = [], 0, 1
+    numbered: dict[Series, list[tuple[int, Record]]] = defaultdict(list)
+    last: dict[Series, tuple[int, Record]] = {}
+    for record in records:
+        if record.kind != "sample":
+            events.append(record)
+            continue
+        entry = last[record.series] = last.get(record.series, (-1,))[0] + 1, record
+        if entry[0] % step == 0:
+            numbered[record.series].append(entry)
+            count += 1
+        if count > max(_MOST_SAMPLES, 2 * len(numbered)):
+            step *= 2
+            for entries in numbered.values():
+                entries[:] = [each for each in entries if each[0] % step == 0]
+            count = sum(map(len, numbered.values()))
+    kept = (dict([*entries, last[series]]).values() for series, entries in numbered.items())
+    return events + [sample for samples in kept for sample in samples]
 
 
 def _find(
@@ -102,7 +128,8 @@ def _find(
     if not gpu:
         raise GpustreamError(
             f"the agent knows no GPU and no alert {shorten(name, 80)!r}; `gpustream alerts "
-            "--history` lists the alerts"
+            "--history` on this node lists its alerts. A stall has another id here than at the "
+            "server"
         )
     ended = {_id(each) for each in present.history if not is_firing(each)}
     firing = [
@@ -123,8 +150,13 @@ def _gpu_of(alert: Record, gpus: list[Tags]) -> Tags | None:
 
 
 def _is_about(record: Record, gpu: Tags) -> bool:
-    """Return whether a record is about this GPU or its PCIe link, or is an event of its node."""
+    """Return whether a record is about this GPU or port, or is an event of its node.
+
+    A report on a job or on the node has every record.
+    """
     tags = record.tags
+    if gpu["entity"] not in ("gpu", "port"):
+        return True
     if record.kind == "sample":
         return tags["id"] in (gpu["id"], f"{gpu['id']}/pcie")
     is_in_slot = "pci" in gpu and tags.get("pci") == gpu["pci"]

@@ -8,6 +8,7 @@ it comes. Alerts that fire meanwhile join that recording.
 import logging
 import math
 import os
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -34,7 +35,7 @@ BEFORE_SECONDS, AFTER_SECONDS = 300.0, 60.0
 _LONGEST_AFTER_SECONDS = 300.0
 _SAVE_SECONDS = 5.0
 _RECORDS_IN_A_MEMBER, _MOST_BYTES_IN_MEMORY = 64, 8 << 20
-_MOST_ALERTS = 200
+_MOST_ALERTS, _MOST_KERNEL_LINES, _MOST_UNSAVED_RECORDINGS = 200, 2000, 4
 _LAST_READINGS = (
     *("gpu_util_percent", "memory_used_bytes", "power_watts", "temperature_celsius"),
     *("memory_temperature_celsius", "sm_clock_mhz"),
@@ -67,7 +68,9 @@ class FlightRecorder:
         self._members: deque[tuple[float, bytes]] = deque()
         self._bytes = 0
         self._packed_at = time.monotonic()
-        self._recordings: deque[_Recording] = deque()
+        self._recordings: deque[_Recording] = deque(maxlen=_MOST_UNSAVED_RECORDINGS)
+        self._write_lock = threading.Lock()
+        """At a stop, a save that was abandoned can still be running beside the last one."""
         self._wake, self._failure_log = Signal(), Throttle()
 
     def add(self, records: list[Record]) -> None:
@@ -106,6 +109,7 @@ class FlightRecorder:
         if not (recording := self._open_recording()):
             self._recordings.append(recording := _Recording(self.members()))
             self.facts.refresh_soon()
+            self._add_kernel_lines(recording.summary)
         recording.ends_at = min(now + AFTER_SECONDS, recording.began_at + _LONGEST_AFTER_SECONDS)
         if len(recording.summary.alerts) < _MOST_ALERTS:
             recording.summary.alerts.append(alert)
@@ -138,6 +142,12 @@ class FlightRecorder:
             with anyio.move_on_after(0.5, shield=True):
                 await self._save()
 
+    def _add_kernel_lines(self, summary: Summary) -> None:
+        """Add the new lines. The first ones stay, since a flood often follows a fault."""
+        known = set(summary.kernel_lines)
+        new = [each for each in self.recent_kernel_lines() if each not in known]
+        summary.kernel_lines = [*summary.kernel_lines, *new][:_MOST_KERNEL_LINES]
+
     def _open_recording(self) -> _Recording | None:
         last = self._recordings[-1] if self._recordings else None
         return last if last and time.monotonic() <= last.ends_at else None
@@ -164,12 +174,10 @@ class FlightRecorder:
             self._pack()
         for recording in list(self._recordings):
             now, summary = time.monotonic(), recording.summary
-            if now > recording.ends_at:
+            if now > recording.ends_at and recording in self._recordings:
                 self._recordings.remove(recording)
             summary.facts = list(self.facts.by_gpu.values())
-            summary.kernel_lines = self.recent_kernel_lines(
-                now - recording.began_at + BEFORE_SECONDS
-            )
+            self._add_kernel_lines(summary)
             members, recording.unsaved = recording.unsaved, []
             copy = msgspec.structs.replace(summary, alerts=[*summary.alerts], jobs=[*summary.jobs])
             try:
@@ -182,5 +190,6 @@ class FlightRecorder:
 
     def _write(self, summary: Summary, members: list[bytes]) -> None:
         assert self.folder
-        folder.append(self.folder, summary, members)
-        folder.trim(self.folder, self.most_bytes, summary.name)
+        with self._write_lock:
+            folder.append(self.folder, summary, members)
+            folder.trim(self.folder, self.most_bytes, summary.name)

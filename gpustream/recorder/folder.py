@@ -7,6 +7,7 @@ grows by whole gzip members, so a crash can damage only its end. `NAME.json` is 
 import contextlib
 import gzip
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from gpustream.records import Record
 
 FOLDER_NAME = "recordings"
 FORMAT_VERSION = 1
+_OWN_FILE = re.compile(r"([0-9]{8}T[0-9]{6}Z-[0-9a-f]+)\.(json|jsonl\.gz|draft)")
 
 
 class Summary(msgspec.Struct):
@@ -61,7 +63,7 @@ def summaries(folder: Path) -> list[Summary]:
         with contextlib.suppress(OSError, msgspec.MsgspecError):
             found.append(msgspec.json.decode(path.read_bytes(), type=Summary))
             found[-1].name = path.stem
-    return found
+    return [summary for summary in found if summary.version == FORMAT_VERSION]
 
 
 def records(folder: Path, name: str) -> Iterator[Record]:
@@ -78,7 +80,8 @@ def trim(folder: Path, most_bytes: int, newest: str) -> None:
     """
     by_name: dict[str, list[Path]] = {}
     for path in folder.iterdir():
-        by_name.setdefault(path.name.partition(".")[0], []).append(path)
+        if own := _OWN_FILE.fullmatch(path.name):
+            by_name.setdefault(own[1], []).append(path)
     sizes = {name: sum(path.stat().st_size for path in paths) for name, paths in by_name.items()}
     if (total := sum(sizes.values())) <= most_bytes:
         return

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import jinja2
 
 from gpustream import __version__
-from gpustream.fields.catalog import CATALOG
-from gpustream.fields.node import NODE_FIELDS
+from gpustream.fields.lookup import described
 from gpustream.formats import advice, plot, text
+from gpustream.hostlist import natural_key
 from gpustream.node import now_us
 from gpustream.recorder import returns
 from gpustream.recorder.evidence import Evidence
@@ -24,20 +24,27 @@ from gpustream.wording import printable
 # Each chart has a field, a title, and the size of its unit.
 _CHARTS = (
     ("gpu_util_percent", "Utilisation, %", 1),
+    ("memory_util_percent", "Memory activity, %", 1),
     ("power_watts", "Power, W", 1),
     ("temperature_celsius", "Temperature, °C", 1),
     ("memory_temperature_celsius", "Memory temperature, °C", 1),
     ("sm_clock_mhz", "Clock, MHz", 1),
     ("memory_used_bytes", "Memory used, GiB", 2**30),
+    ("interconnect_links_up", "Links that are up", 1),
+    ("port_active", "Port is active", 1),
     ("port_rate_gbps", "Port rate, Gb/s", 1),
 )
-_OF_HEALTH = re.compile(r"ecc_|sram|remap|retire|repair|inforom_valid|pcie_(replays|link)|aer_")
+_OF_HEALTH = re.compile(
+    r"ecc_|sram|remap|retire|repair|inforom_valid|pcie_(replays|link)|aer_"
+    r"|interconnect_links|nvlink_.*_errors|port_.*(errors|downs|recoveries|overruns)"
+)
 
 
 class _Chart(NamedTuple):
     title: str
     top: float
-    paths: list[str]
+    lines: list[tuple[str, str]]
+    """Each line has the name of its device, and its path."""
 
 
 def render(evidence: Evidence) -> str:
@@ -49,7 +56,9 @@ def render(evidence: Evidence) -> str:
         last_us = max(last_us, alert.time_us)
     seconds = max((last_us - first_us) / 1e6, 1.0)
     is_gpu = subject["entity"] == "gpu"
-    before, after = _first_and_last_values(samples) if is_gpu else ({}, {})
+    before, after = (
+        _first_and_last_values(samples) if subject["entity"] in ("gpu", "port") else ({}, {})
+    )
     known = (evidence.facts.values if evidence.facts else {}) | after
     endings = {each.values["alert_id"]: each for each in evidence.history if not is_firing(each)}
     templates = jinja2.Environment(
@@ -59,7 +68,7 @@ def render(evidence: Evidence) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     templates.filters |= {"utc": _utc, "subject": text.subject, "what_to_do": advice.what_to_do}
-    templates.filters["how_it_ended"] = advice.how_it_ended
+    templates.filters |= {"how_it_ended": advice.how_it_ended, "device": _name}
     return templates.get_template("report.html").render(
         evidence=evidence,
         tags=subject,
@@ -72,7 +81,7 @@ def render(evidence: Evidence) -> str:
         health=[
             (field.description, name, before.get(name, ""), value)
             for name, value in known.items()
-            if _OF_HEALTH.search(name) and (field := CATALOG.get(name) or NODE_FIELDS.get(name))
+            if _OF_HEALTH.search(name) and (field := described(name))
         ],
         is_lost=bool(is_gpu and samples) and _is_lost(samples),
         faults=[(a, endings.get(a.values["alert_id"])) for a in evidence.history if is_firing(a)],
@@ -99,15 +108,23 @@ def _charts(samples: list[Record], first_us: int, seconds: float) -> list[_Chart
         for sample in samples:
             value, at = sample.values.get(name), (sample.time_us - first_us) / 1e6
             if isinstance(value, int | float):
-                series[sample.tags["id"]].append((at, value / unit))
-            elif sample.values.get("up") == 0 and sample.tags["id"] in series:
-                series[sample.tags["id"]].append((at, math.nan))
+                series[_name(sample)].append((at, value / unit))
+            elif sample.values.get("up") == 0 and _name(sample) in series:
+                series[_name(sample)].append((at, math.nan))
         if series:
             values = (value for points in series.values() for _, value in points if value > 1)
             top = plot.round_up(max(values, default=1))
-            lines = (plot.stretches(points, _gap(points)) for points in series.values())
-            charts.append(_Chart(title, top, [plot.path(each, seconds, top) for each in lines]))
+            lines = [
+                (device, plot.path(plot.stretches(points, _gap(points)), seconds, top))
+                for device, points in series.items()
+            ]
+            charts.append(_Chart(title, top, sorted(lines, key=lambda line: natural_key(line[0]))))
     return charts
+
+
+def _name(record: Record) -> str:
+    """Return the name of a record's device, without its host."""
+    return text.subject(record.tags).partition(f"{record.tags['host']} ")[2]
 
 
 def _gap(points: list[plot.Point]) -> float:

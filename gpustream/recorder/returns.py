@@ -45,7 +45,8 @@ def grounds(values: Mapping[str, Value], history: list[Record]) -> list[str]:
         a.values.get("message") for a in firings if a.values.get("action") == "contact_support"
     )
     found += (
-        f"An alert has called for the vendor: {message}." for message in dict.fromkeys(messages)
+        f"An alert has advised contacting the vendor: {message}."
+        for message in dict.fromkeys(messages)
     )
     critical = (alert.tags for alert in firings if alert.tags.get("severity") == "critical")
     kinds = Counter(" ".join(filter(None, map(tags.get, ("rule", "code")))) for tags in critical)

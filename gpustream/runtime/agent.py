@@ -110,6 +110,7 @@ class Agent:
             self.stopping,
         )
         self._heartbeats = Heartbeats(pipeline, store, drivers, self.operations.blind_spots)
+        sinks.set_blind_spots(self.operations.blind_spots)
         silences.on_change = self._heartbeats.send
         self._reading = anyio.CancelScope()
         self._draining = anyio.CancelScope()
@@ -257,6 +258,7 @@ class Agent:
             self.monitor.tick()
             self._sources.tick()
             self._silences.end_expired()
+            self._silences.follow_cordon()
             self._review_recorder()
             self.pipeline.agent_alerts.fire_due()
             self._presence.review(self._sources.running)

@@ -12,7 +12,7 @@ from gpustream.records import Record
 from gpustream.runtime.plugin_guard import PluginGuard
 from gpustream.runtime.steps import Step
 from gpustream.transforms.base import Transform
-from gpustream.transforms.capabilities import DurableTotals, StateByHost
+from gpustream.transforms.capabilities import DurableTotals, RuleTransform, StateByHost
 from gpustream.transforms.filter import Filter
 
 
@@ -56,6 +56,10 @@ class TransformChain:
         for transform in transforms:
             self._stages.append(_Stage(transform, PluginGuard(transform), self.lag_us))
             self.lag_us += transform.lag_us
+        # A rule can name a job's tags even if the samples do not carry them.
+        for jobs in (each for each in self.with_upstream() if isinstance(each, DurableTotals)):
+            for rules in (each for each in transforms if isinstance(each, RuleTransform)):
+                rules.rule_engine.with_job_tags = jobs.with_job_tags
 
     def process(self, records: list[Record], step: Step | None = None) -> list[Record]:
         """Return what comes out of the last transform, given these records and then `step`."""

@@ -38,18 +38,6 @@ class Difference(NamedTuple):
     """These GPUs are no longer expected, because they were replaced or handed to another driver."""
 
 
-def machine_identity() -> dict[str, str]:
-    """Return the DMI facts that identify this machine and its size, as far as they can be read."""
-    identity = {}
-    for name in ("product_uuid", "product_name"):  # A cloud puts the instance type in the name.
-        path = node.sysfs() / "class/dmi/id" / name
-        try:
-            identity[name] = path.read_text(errors="replace").strip()
-        except OSError:
-            continue
-    return identity
-
-
 def visible_devices() -> dict[str, str]:
     """Return the environment variables through which a container or a job was given its GPUs."""
     return {name: os.environ[name] for name in _VISIBILITY_VARIABLES if name in os.environ}

@@ -16,6 +16,7 @@ from gpustream.drivers.inventory import has_uuid
 from gpustream.drivers.protocol import Tags
 from gpustream.errors import DriverUnavailable
 from gpustream.events import INVENTORY, event_now
+from gpustream.node import machine_identity
 from gpustream.records import Record, Value
 from gpustream.runtime import expected_gpus
 from gpustream.runtime.open_drivers import OpenDrivers
@@ -156,7 +157,7 @@ class GpuPresence:
         """Return what is remembered, less what was of another machine or another choice of GPUs."""
         if not self._memory:
             self._memory = self._load()
-        memory, machine = self._memory, expected_gpus.machine_identity()
+        memory, machine = self._memory, machine_identity()
         machine["host"] = self._pipeline.config.host
         sources = [each for each in self._pipeline.config.sources if isinstance(each, GpuSource)]
         chosen = sorted({name for source in sources for name in source.selection()})

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpustream.fields.catalog import CATALOG
-from gpustream.records import Record, Value
+from gpustream.records import Record, Series, Value
 
 _AVERAGED = (
     *("gpu_util_percent", "memory_util_percent", "memory_used_bytes", "memory_total_bytes"),
@@ -16,6 +16,8 @@ _COUNTERS = ("interconnect_tx_bytes", "interconnect_rx_bytes")
 _OF_A_PORT = ("port_active", "port_rate_gbps", "port_link_downs")
 _FIELDS = ("up", *_COUNTERS, *_AVERAGED)
 # Adding up many samples at once costs far less than adding each as it comes.
+# Ports can be polled less often than GPUs, but a sample of a stuck source must not stay for ever.
+_PORT_MARGIN_US = 300_000_000
 _MOST_UNSUMMED = 32
 
 
@@ -57,21 +59,21 @@ class _Interval:
 class HeartbeatSamples:
     """This sums up the samples of one host's GPUs, as one sink gets them."""
 
-    def __init__(self, host: str) -> None:
-        self._host = host
+    def __init__(self, *hosts: str) -> None:
+        self.hosts = frozenset(hosts)
         self._intervals: dict[str, _Interval] = {}
         self._last: dict[str, Record] = {}
-        self._ports: dict[str, Record] = {}
+        self._ports: dict[Series, Record] = {}
 
     def add(self, records: list[Record]) -> None:
         """Note the samples of GPUs and ports among these records."""
         for record in records:
             tags = record.tags
-            if record.kind != "sample" or tags["host"] != self._host:
+            if record.kind != "sample" or tags["host"] not in self.hosts:
                 continue
             if tags["entity"] == "port":
                 values = {name: record.values[name] for name in _OF_A_PORT if name in record.values}
-                self._ports[tags["id"]] = record.with_values(values)
+                self._ports[record.series] = record.with_values(values)
             if tags["entity"] != "gpu":
                 continue
             if (interval := self._intervals.get(tags["id"])) is None:
@@ -91,8 +93,9 @@ class HeartbeatSamples:
         self._last |= {gpu: interval.sample() for gpu, interval in self._intervals.items()}
         self._intervals.clear()
         newest_us = max((port.time_us for port in self._ports.values()), default=0)
+        ports_since_us = max(newest_us - 1_000_000, oldest_us - _PORT_MARGIN_US)
         # All ports are polled together, so one that is missing from the last poll has been renamed.
         self._ports = {
-            name: each for name, each in self._ports.items() if each.time_us > newest_us - 1e6
+            name: each for name, each in self._ports.items() if each.time_us > ports_since_us
         }
         return [each for each in (*self._last.values(), *self._ports.values()) if each.values]

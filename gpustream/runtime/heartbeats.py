@@ -73,25 +73,40 @@ class Heartbeats:
         for entry in pipeline.logged_alerts():
             by_host[entry.alert.tags["host"]].append(entry)
         now = anyio.current_time()
-        others = by_host.keys() - ({config.host} if config.is_live_agent else set())
+        simulated = config.simulated_hosts
+        others = by_host.keys() - ({config.host, *simulated} if config.is_live_agent else set())
         known = self._other_hosts | dict.fromkeys(others, now)
         self._other_hosts = {host: at for host, at in known.items() if now - at < _DAY_SECONDS}
         if not is_last:
-            self._gpus = len(self._drivers.gpus())
+            self._gpus = max(len(self._drivers.gpus()) - sum(simulated.values()), 0)
         selected = {}
         for route in routes:
             beats = [
                 self._about_other_host(route, each, by_host[each]) for each in self._other_hosts
             ]
             if config.is_live_agent:
-                beats.append(self._about_node(route, by_host[config.host], is_last))
+                samples = defaultdict(list)
+                for sample in self._samples(route):
+                    samples[sample.tags["host"]].append(sample)
+                beats += (
+                    self._about_node(route, host, gpus, by_host[host], samples[host], is_last)
+                    for host, gpus in ({config.host: self._gpus} | simulated).items()
+                )
             selected[route.name] = [beat for beat in beats if route.filter(beat)]
         pipeline.sinks.deliver(selected)
 
     def _interval(self) -> float:
         return self._pipeline.config.heartbeat_interval
 
-    def _about_node(self, route: SinkRoute, entries: list[LoggedAlert], is_last: bool) -> Record:
+    def _about_node(
+        self,
+        route: SinkRoute,
+        host: str,
+        gpus: int,
+        entries: list[LoggedAlert],
+        samples: list[Record],
+        is_last: bool,
+    ) -> Record:
         config, blind = self._pipeline.config, self._blind_spots()
         values: dict[str, Value] = {"status": "stopped" if is_last else status_of(entries)}
         if blind and not is_last:
@@ -100,17 +115,21 @@ class Heartbeats:
                 values["status"] = "unknown"
         values |= {"alerts_complete": int(not self._store.is_unread)}
         values |= {"interval_seconds": self._interval()}
-        values |= {"gpus": self._gpus, "version": __version__}
+        values |= {"gpus": gpus, "version": __version__}
         if config.pages:
             values["pages"] = 1
-        tags = config.node_tags | {"origin": self._pipeline.alert_log.origin}
-        silences = self._pipeline.alert_log.silences.of_node(config.host)
+        tags = config.node_tags | {
+            "host": host,
+            "id": host,
+            "origin": self._pipeline.alert_log.origin,
+        }
+        silences = self._pipeline.alert_log.silences.of_node(host)
         return heartbeat.build(
             now_us(),
             tags | config.tags,
             values,
             [entry.alert for entry in entries if route.is_meant_for_sink(entry)],
-            self._samples(route),
+            samples,
             min(heartbeat.LARGEST_BYTES, route.sink.largest_record_bytes),
             [silence.event() for silence in silences if silence.origin == tags["origin"]],
         )

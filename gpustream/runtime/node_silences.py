@@ -1,4 +1,4 @@
-"""Begins and ends the silences that an operator sets on a node's own agent."""
+"""Begins and ends the silences that an operator, or a cordon, sets on a node's own agent."""
 
 from collections.abc import Callable
 
@@ -12,6 +12,10 @@ from gpustream.records import Record
 from gpustream.runtime.open_drivers import OpenDrivers
 from gpustream.runtime.pipeline import Pipeline
 from gpustream.storage.store import Store
+
+_KUBERNETES = "Kubernetes"
+# A node that is forgotten in its cordon pages again once in this time.
+_CORDON_SECONDS = 7 * 86400
 
 
 class NodeSilences:
@@ -65,6 +69,24 @@ class NodeSilences:
         if is_live and (expired := self._silences.expired(now := now_us())):
             self._pipeline.inject([silence.end_event(now, "has expired") for silence in expired])
             self.on_change()
+
+    def follow_cordon(self) -> None:
+        """Silence the node while a `kubernetes` sink says that it is cordoned, and no longer."""
+        config, now = self._pipeline.config, now_us()
+        states = {running.sink.is_cordoned for running in self._pipeline.sinks.running}
+        own = [each for each in self._silences.of_node(config.host) if each.by == _KUBERNETES]
+        if not config.is_live_agent or None in states or (True in states) == bool(own):
+            return
+        if own:
+            events = [each.end_event(now, "has ended with the cordon") for each in own]
+        else:
+            silence = SilenceRequest(_CORDON_SECONDS, "the node is cordoned").silence(
+                now, _KUBERNETES
+            )
+            of_node = {"hosts": (config.host,), "node": config.host, "origin": config.name}
+            events = [msgspec.structs.replace(silence, **of_node).event()]
+        self._pipeline.inject(events)
+        self.on_change()
 
     async def _emit(self, event: Record) -> None:
         before = list(self._silences)

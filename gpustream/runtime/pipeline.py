@@ -45,6 +45,7 @@ class Pipeline:
 
     def __init__(self, config: PipelineConfig, sinks: SinkSet, alert_log: AlertLog) -> None:
         self.config, self.sinks, self.alert_log = config, sinks, alert_log
+        alert_log.on_call_guide = config.on_call_guide
         self.agent_alerts = AgentAlerts(config.host, config.tags, self.inject, alert_log.firing)
         self.hosts_of_agent_alerts: set[str] = set()
         """Time must advance for these hosts even if no source gives samples of them."""
@@ -91,10 +92,9 @@ class Pipeline:
         self.commit([each if each.kind == "alert" else each.with_tags(tags) for each in records])
 
     def note_relayed(self, records: list[Record]) -> None:
-        """Note the alerts among a source's records, so that they are not given this origin."""
-        if self.alert_log.origin:
-            alerts = (record for record in records if record.kind == "alert")
-            self.alert_log.relayed_ids = {alert.values.get("alert_id", "") for alert in alerts}
+        """Note the alerts among a source's records, so that they are passed on unchanged."""
+        alerts = (record for record in records if record.kind == "alert")
+        self.alert_log.relayed_ids = {alert.values.get("alert_id", "") for alert in alerts}
 
     def add_tags(self, records: list[Record]) -> list[Record]:
         """Return a source's records with the pipeline's `tags` added."""
@@ -198,6 +198,7 @@ class Pipeline:
         A transform whose options have not changed runs on undisturbed. A changed one takes over
         the state of its predecessor, by way of a snapshot, just as it would after a restart.
         """
+        self.alert_log.on_call_guide = config.on_call_guide
         self.alert_log.note_own_alerts(self._own_alerts())
         chains, old_chains = _build_chains(config), {chain.key: chain for chain in self._chains}
         unchanged: list[Transform] = []

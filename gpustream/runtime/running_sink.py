@@ -56,7 +56,7 @@ class RunningSink:
         self.records_shown = 0
         self.route = SinkRoute(entry.sink, chain, alert_log)
         if "heartbeat" in self.route.kinds and config.is_live_agent:
-            self.route.heartbeat_samples = HeartbeatSamples(config.host)
+            self.route.heartbeat_samples = HeartbeatSamples(config.host, *config.simulated_hosts)
         self._alert_log = alert_log
         self._policy, self._timings = config.policy, timings
         self._view = self.sink if isinstance(self.sink, View) else self.sink.view()
@@ -111,6 +111,7 @@ class RunningSink:
     def inherit(self, old: "RunningSink") -> None:
         """At a reload, take over the values and counts of the sink that had this name."""
         if self.route.heartbeat_samples and old.route.heartbeat_samples:
+            old.route.heartbeat_samples.hosts = self.route.heartbeat_samples.hosts
             self.route.heartbeat_samples = old.route.heartbeat_samples
         if self._view and self.current and old._view and old.current:
             self.records_shown = old.records_shown

@@ -62,6 +62,9 @@ class ServerLink:
     def last_number(self) -> int:
         return max(self._last_number, int(self._store.saved.get(_OUTBOX_KEY, 0)))
 
+    def on_call_guide(self) -> str:
+        return self._pipeline.config.on_call_guide
+
     def sinks(self) -> list[SinkInfo]:
         from gpustream.server.link import SinkInfo
 

@@ -102,6 +102,10 @@ class SinkSet:
             self.show_restored_state()
             self.start(self._tasks)
 
+    def set_blind_spots(self, blind_spots: Callable[[], list[str]]) -> None:
+        """Give the views the function that says why a fault could be going unnoticed."""
+        self._sampling.blind_spots = blind_spots
+
     def claim(self, stack: ExitStack) -> None:
         """Let the views take their ports, so that one which is in use ends the run at once."""
         for sink in self.running:

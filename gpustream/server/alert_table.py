@@ -5,18 +5,19 @@ when its agent no longer lists it. Only a heartbeat can bring such an alert back
 firing that comes after an alert's end is a repeat.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import msgspec
 
 from gpustream.alerts.followers import Followers
 from gpustream.alerts.record import resolution
+from gpustream.alerts.runbooks import DEFAULT_GUIDE, with_runbook
 from gpustream.formats.jsonl import LAST_TIME_US, BadRecord
 from gpustream.node import now_us
-from gpustream.records import Record, is_firing
+from gpustream.records import Record, is_firing, origin_of
 from gpustream.server.host_table import HostTable
-from gpustream.server.hosts import Acknowledgement, AlertKey, Firing, Host, board_of, key_of
+from gpustream.server.hosts import ORIGIN, Acknowledgement, AlertKey, Firing, Host, board_of, key_of
 from gpustream.server.store import history
 from gpustream.server.store.database import Database
 
@@ -39,6 +40,7 @@ class AlertTable:
         self.firing: dict[AlertKey, Firing] = {}
         self.followers = Followers()
         self.listeners: list[AlertListener] = []
+        self.on_call_guide: Callable[[], str] = lambda: DEFAULT_GUIDE
         self._db, self._hosts = db, hosts
         self._uncommitted_ends: dict[AlertKey, tuple[int, bool]] = {}
         """For each end that the database may not show yet, this has the number of its change, and
@@ -75,6 +77,8 @@ class AlertTable:
 
     def begin(self, alert: Record, hosts: Iterable[str], board: str = "") -> Firing:
         """List a new alert that is about these hosts, store it, and tell the listeners."""
+        if origin_of(alert) == ORIGIN:
+            alert = with_runbook(alert, self.on_call_guide())
         self.restore(firing := Firing(alert, set(hosts)))
         self._uncommitted_ends.pop(firing.key, None)
         self._db.write(history.add_firing, alert, board, now_us())

@@ -85,8 +85,7 @@ def page_for(alerts: Sequence[Record], time_us: int) -> Record:
     values["since_us"] = min(int(each.values.get("since_us", each.time_us)) for each in alerts)
     values["message"] = f"{extent_of(alerts)}{example}: {first.values.get('message', '')}"
     values["grouped_alerts"] = len(alerts)
-    if "action" in first.values:
-        values["action"] = first.values["action"]
+    values |= {key: first.values[key] for key in ("action", "runbook_url") if key in first.values}
     if devices := devices_of(alerts):
         values["grouped_devices"] = shorten(devices, _LONGEST_DEVICE_LIST)
     page = Record("alert", time_us, common_tags([alert.tags for alert in alerts]), values)

@@ -138,6 +138,7 @@ class HostTable:
             for sample in beat.ports:
                 port = before.get(sample.tags["id"]) or Port(sample.tags)
                 host.ports[sample.tags["id"]] = port
+                port.tags = sample.tags
                 port.note(sample.values, time_us)
 
     def _hear_gpus(self, host: Host, sender: Sender, beat: Heartbeat, time_us: int) -> None:

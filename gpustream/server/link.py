@@ -29,6 +29,9 @@ class PipelineLink(Protocol):
     def last_number(self) -> int:
         """This is the number of the last record of the outbox that the sinks' queues have had."""
 
+    def on_call_guide(self) -> str:
+        """Return where the on-call guide is, which the server's own alerts link to."""
+
     def sinks(self) -> list[SinkInfo]:
         """Return the sinks that are running now."""
 

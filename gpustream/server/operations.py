@@ -162,7 +162,9 @@ class ClusterOperations:
             )
         for host in hosts:
             if _is_running(host):
-                self._cluster.forget_silent_pipelines(host, f"{by} has had its pipeline forgotten")
+                self._cluster.forget_silent_pipelines(
+                    host, f"{by} has told the server to forget its pipeline"
+                )
             else:
                 self._cluster.forget(host, f"{by} has told the server to forget its host")
         await self._db.flush()

@@ -137,6 +137,7 @@ class ClusterServer:
             db.write(inventory.save_setting, "created_us", b"%d" % created_us)
             db.write(inventory.save_setting, "session_key", session_key)
         self._cluster = cluster = Cluster(db, options.max_hosts, saved.cluster)
+        cluster.alerts.on_call_guide = link.on_call_guide
         self._outbox = Outbox(db, link, saved.outbox)
         self._outlets: Outlets = Outlets(cluster, db, link, self._outbox, created_us)
         self._liveness = Liveness(cluster, db)

@@ -170,6 +170,10 @@ class Output(Component):
     """Set this if a sink that pages has no grouping of its own. The server then sends it the same
     alert on many GPUs as one, and at most one alert a second."""
 
+    is_cordoned: bool | None = False
+    """The `kubernetes` sink sets this while its node is to be silenced, or to None if it cannot
+    tell."""
+
     largest_record_bytes: int = sys.maxsize
     """A heartbeat is cut down to fit in this size."""
 

@@ -1,7 +1,7 @@
 """Keeps the present state that a view serves: the latest values, firing alerts and running jobs."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from gpustream import events
 from gpustream.fields.internal import CYCLE_FIELDS
@@ -18,8 +18,8 @@ until there have been two."""
 class CurrentState:
     """The pipeline keeps one of these up to date for each view.
 
-    A view reads it with `samples`, `alerts`, `jobs` and `stall`. The other methods are for the
-    pipeline.
+    A view reads it with `samples`, `alerts`, `jobs`, `stall` and `blind_spots`. The other methods
+    are for the pipeline.
     """
 
     def __init__(
@@ -27,12 +27,14 @@ class CurrentState:
         stale_after: float | None,
         intervals: dict[str, float] | None = None,
         sampling: SamplingHealth | None = None,
+        clock: Callable[[], float] | None = None,
     ) -> None:
         """A value is dropped when it has missed two updates, or is `stale_after` seconds old.
 
         `intervals` gives the seconds between updates of each field. A field that is not in it is
-        taken to be as slow as the slowest that is.
+        taken to be as slow as the slowest that is. `clock` replaces the monotonic clock.
         """
+        self._clock = clock or (lambda: time.monotonic())
         self._intervals, self._sampling = intervals or {}, sampling or SamplingHealth()
         self._slowest = max(self._intervals.values(), default=0.0)
         self.version = 0
@@ -51,14 +53,14 @@ class CurrentState:
         self._released_us: dict[str, int] = {}
         """This holds when each host's GPUs were released. A sample from before that can still
         arrive, and is ignored."""
-        self._swept = time.monotonic()
+        self._swept = self._clock()
 
     def samples(self) -> list[Record]:
         """Return one sample for each series, with the latest value of each field that is not stale.
 
         The parts of a GPU that is down, such as its MIG instances, are left out.
         """
-        now = self._swept = time.monotonic()
+        now = self._swept = self._clock()
         samples, longest = [], self._stale_after
         limits, usual = self._fresh_ages, min(2 * self._slowest + SLACK_SECONDS, longest)
         for series, (newest, fields) in list(self._series.items()):
@@ -86,6 +88,10 @@ class CurrentState:
         """Return why sampling has stalled, or None if it has not."""
         return self._sampling.stall()
 
+    def blind_spots(self) -> list[str]:
+        """Return why a fault could be going unnoticed, as `gpustream alerts --check` would."""
+        return self._sampling.blind_spots()
+
     def inherit(self, old: "CurrentState") -> None:
         """Take over the values and jobs from before a reload, so that the reload leaves no gap."""
         self._series, self._jobs = old._series, old._jobs
@@ -111,7 +117,7 @@ class CurrentState:
 
     def update(self, records: list[Record]) -> None:
         """Apply a batch of the view's records."""
-        now = time.monotonic()
+        now = self._clock()
         if records:
             self.version += 1
         for record in records:

@@ -1,6 +1,7 @@
-"""Provides what the HTTP sinks share: their options, and a client that posts JSON."""
+"""Provides what the HTTP sinks share: their options, and a client that posts."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import field
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -22,6 +23,7 @@ _NO_CONNECTION = (
     aiohttp.ClientHttpProxyError,
     aiohttp.ConnectionTimeoutError,
 )
+_SET_UP_STATUSES = (401, 403, 404, 405, 407, 415)
 _ANSWER_BYTES = 4096
 _ADVICE = {401: "check the credentials", 403: "check the credentials", 404: "check the url"}
 
@@ -52,15 +54,30 @@ class PostOptions(HttpOptions):
         return secrets
 
 
+def is_about_set_up(answer: Answer) -> bool:
+    """Return whether a refusal is of the address, the credentials or TLS, and not of the data.
+
+    An operator can correct those, so the records wait, even where a protocol says to drop them.
+    """
+    is_tls = answer.status == 400 and re.search(TLS_MISMATCH, answer.message()[:300])
+    return bool(is_tls) or 300 <= answer.status < 400 or answer.status in _SET_UP_STATUSES
+
+
 class Poster:
-    """This posts JSON to one URL, and turns each failure into the exception that a sink raises.
+    """This posts to one URL, and turns each failure into the exception that a sink raises.
 
     It follows no redirect, and leaves the deadline of a post to the pipeline.
     """
 
     def __init__(
-        self, url: str, options: PostOptions, content_type: str = "application/json"
+        self,
+        url: str,
+        options: PostOptions,
+        content_type: str = "application/json",
+        protocol_headers: Mapping[str, str] | None = None,
     ) -> None:
+        """`protocol_headers` are sent whatever the user's `headers` say."""
+        self._protocol_headers = protocol_headers or {}
         self._url, self._options, self._content_type = url, options, content_type
         self._server = urlsplit(url).netloc
         self._session: aiohttp.ClientSession | None = None
@@ -73,6 +90,18 @@ class Poster:
         answer = await self._request("POST", printable_json(body), is_whole=reads_whole_answer)
         self._raise_for_status(answer)
         return answer
+
+    async def send(self, body: bytes) -> Answer:
+        """Post a body as it is, and return the answer, whatever its status."""
+        return await self._request("POST", body, is_whole=True)
+
+    def explain(self, answer: Answer, said: str | None = None) -> str:
+        """Describe a failure. `said` is the server's reason, if that is not the body's text."""
+        text = shorten(self._options.redact(answer.message() if said is None else said), 300)
+        message = f"{self._server}: HTTP {answer.status}: {text}".removesuffix(": ")
+        is_redirect = 300 <= answer.status < 400
+        advice = "redirects are not followed" if is_redirect else _ADVICE.get(answer.status)
+        return f"{message} ({advice})" if advice else message
 
     async def probe(self) -> str:
         """Test the server without posting, for `validate --connect`. This always raises.
@@ -124,15 +153,10 @@ class Poster:
         """Raise Rejected, Unavailable or Retry, as the status calls for, unless it is 2xx."""
         if 200 <= answer.status < 300:
             return
-        text = shorten(self._options.redact(answer.message()), 300)
-        message = f"{self._server}: HTTP {answer.status}: {text}".removesuffix(": ")
-        if answer.status in BAD_RECORD_STATUSES and not re.search(
-            TLS_MISMATCH, answer.message()[:300]
-        ):
-            raise Rejected(message)
-        advice = "redirects are not followed" if answer.status < 400 else _ADVICE.get(answer.status)
+        if answer.status in BAD_RECORD_STATUSES and not is_about_set_up(answer):
+            raise Rejected(self.explain(answer))
         kind = Unavailable if answer.status <= 401 or answer.status in (407, 429) else Retry
-        raise kind(f"{message} ({advice})" if advice else message, answer.retry_after())
+        raise kind(self.explain(answer), answer.retry_after())
 
     async def close(self) -> None:
         """Close the connection. The next request opens a new one."""
@@ -144,6 +168,7 @@ class Poster:
         options = self._options
         headers = {"content-type": self._content_type} | options.request_headers()
         headers |= {name.lower(): value.reveal() for name, value in options.headers.items()}
+        headers |= self._protocol_headers
         # A connection kept between rare posts is often one that the server has just closed.
         return options.session(self._url, headers, keepalive=2)
 

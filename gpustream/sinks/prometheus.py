@@ -7,30 +7,24 @@ import platform
 import re
 import socket
 import time
-from dataclasses import field
 from pathlib import Path
-from typing import Annotated, Literal
 
 from aiohttp import web
 from isal import igzip
 
 from gpustream import node
 from gpustream.component import Check
-from gpustream.fields import outside, rdc
-from gpustream.formats.prometheus import counters
-from gpustream.formats.prometheus.dcgm import Dcgm, Style
 from gpustream.formats.prometheus.dialect import Dialect, ScrapeInput
 from gpustream.formats.prometheus.native import Native, write_alerts
-from gpustream.formats.prometheus.rdc import Rdc
 from gpustream.formats.prometheus.scrapers import Scrapers
 from gpustream.formats.prometheus.tally import Key, Tally
 from gpustream.formats.prometheus.text import CONTENT_TYPE, Page, labels
 from gpustream.net import server
 from gpustream.net.listen_options import Address, Listen, ListenOptions
-from gpustream.options import FromText, OptionError, Options, Span, not_empty
 from gpustream.records import Record
 from gpustream.sinks.base import View, ViewOptions
 from gpustream.sinks.current import CurrentState
+from gpustream.sinks.dialects import DialectOptions, choose_dialect, has_rules
 
 logger = logging.getLogger(__name__)
 
@@ -39,69 +33,15 @@ _PAGE_SECONDS = 0.5
 _ACCEPTS_GZIP = re.compile(r"(?:^|,)\s*gzip\s*(?:$|,|;(?!\s*q=0(?:\.0*)?\s*(?:$|,)))", re.I)
 
 
-def rdc_index(text: str) -> str:
-    """Return a GPU's or partition's index as RDC writes it, such as `0` or `g0.1`."""
-    if not (found := re.fullmatch(r"g?([0-9]{1,4})(?:\.([0-9]{1,2}))?", text.strip().lower())):
-        raise ValueError("expected a GPU's index, or a partition such as g0.1")
-    return f"g{int(found[1])}.{int(found[2])}" if found[2] else str(int(found[1]))
-
-
-class DcgmStyle(Options):
-    """These are the options of the `dcgm` dialect. Most mirror a flag of dcgm-exporter."""
-
-    counters: Path | None = None
-    """A counters file in dcgm-exporter's format. Default: dcgm-exporter's default counters."""
-    rows: Annotated[tuple[str, ...], not_empty] | None = None
-    """The lines of a counters file, in place of `counters`."""
-    hostname_label: Literal["Hostname", "hostname", "none"] = "Hostname"
-    """The name of the host's label; `none` leaves it out."""
-    old_namespace: bool = False
-    """Whether to use the labels `uuid`, `pod_name`, `pod_namespace` and `container_name`, as
-    dcgm-exporter's `-o` does."""
-    replace_blanks: bool = False
-    """Whether to replace the blanks in `modelName` with hyphens, as
-    `--replace-blanks-in-model-name` does."""
-    devices: Literal["f", "g", "i"] = "f"
-    """The devices to serve, as with `-d`: `g` for GPUs, `i` for their instances, and `f` for
-    instances where a GPU has them and otherwise the GPU."""
-    xid_window: Span = 300.0
-    """How far `DCGM_EXP_XID_ERRORS_COUNT` looks back."""
-    clock_events_window: Span = 300.0
-    """How far `DCGM_EXP_CLOCK_EVENTS_COUNT` looks back."""
-
-    def __post_init__(self) -> None:
-        if self.counters and self.rows:
-            raise OptionError("give either `counters` or `rows`", "rows")
-
-
-class RdcStyle(Options):
-    """These are the options of the `rdc` dialect."""
-
-    fields: Annotated[tuple[Annotated[rdc.RdcField, FromText(rdc.find)], ...], not_empty] = field(
-        default_factory=lambda: tuple(map(rdc.find, rdc.DEFAULT_FIELDS))
-    )
-    """The fields to serve, by RDC's names. Default: those of RDC's Prometheus plugin."""
-    gpu_indexes: Annotated[tuple[Annotated[str, rdc_index], ...], not_empty] | None = None
-    """The GPUs to serve, by index, and any partitions, such as `g0.1`. Default: every GPU."""
-
-
-class PrometheusOptions(ViewOptions, ListenOptions):
+class PrometheusOptions(DialectOptions, ViewOptions, ListenOptions):
     """These are the options of the `prometheus` sink."""
 
     listen: Listen = Address("127.0.0.1", 9400)
-    dialect: Literal["gpustream", "dcgm", "rdc"] = "gpustream"
-    """The series' names and labels. `dcgm` and `rdc` are for those programs' dashboards."""
-    dcgm: DcgmStyle | None = None
-    """The options for `dialect: dcgm`."""
-    rdc: RdcStyle | None = None
-    """The options for `dialect: rdc`."""
     process_metrics: bool = False
     """Whether to add `process_*` and `python_info`, which describe the agent's main process."""
 
     def __post_init__(self) -> None:
-        for name in ("dcgm", "rdc"):
-            if getattr(self, name) and self.dialect != name:
-                raise OptionError(f"these options need `dialect: {name}`", name)
+        self.check_dialect()
 
 
 class Prometheus(View):
@@ -126,45 +66,9 @@ class Prometheus(View):
         check.claim(
             ("listen", options.listen), "something else in the pipeline listens here", "listen"
         )
-        if options.dialect == "dcgm":
-            self._choose_dcgm(options.dcgm or DcgmStyle(), check)
-        elif options.dialect == "rdc":
-            style = options.rdc or RdcStyle()
-            for metric in style.fields:
-                if why := outside.why_left_out(metric.name):
-                    check.warn(f"{metric.name} is unavailable: {why}", "dialect")
-            served = tuple(metric for metric in style.fields if metric.field or metric.event)
-            self._dialect = Rdc(served, style.gpu_indexes)
+        self._dialect = choose_dialect(options, check)()
         # A drop-in has no rules, and must serve nothing that the program it replaces does not.
-        self._has_rules = any(
-            isinstance(claim, tuple) and "rule" in claim[:1] for claim in check.claimed
-        )
-        needed = self._dialect.fields() if check.fields is not None else {}
-        watched = set(check.fields or ())
-        # A `dcgm` source gives some fields under DCGM's names, in lower case.
-        unwatched = [name for ours, name in needed.items() if not {ours, name.lower()} & watched]
-        if unwatched:
-            check.warn(f"no source watches {', '.join(unwatched)}", "dialect")
-
-    def _choose_dcgm(self, style: DcgmStyle, check: Check) -> None:
-        """Read the counters and set up the `dcgm` dialect, or report why that cannot be done."""
-        key = "rows" if style.rows else "counters"
-        try:
-            if style.rows:
-                rows, skipped = counters.parse("\n".join(style.rows))
-            else:
-                rows, skipped = counters.read(style.counters)
-        except ValueError as error:
-            check.error(str(error), "dcgm", key)
-            return
-        for why in skipped:
-            check.warn(why, "dcgm", key)
-        windows = {
-            counters.XID_COUNT: style.xid_window,
-            counters.CLOCK_EVENTS_COUNT: style.clock_events_window,
-        }
-        label_style = style.hostname_label, style.old_namespace, style.replace_blanks, style.devices
-        self._dialect = Dcgm(rows, Style(*label_style, windows))
+        self._has_rules = has_rules(check)
 
     async def probe(self, host: str) -> str:
         return server.try_binding(self.options.listen)
@@ -218,7 +122,8 @@ class Prometheus(View):
         """Return the text of `/metrics`. The event counts in `unseen` are given as 0."""
         page = Page()
         records = current.samples(), current.alerts(), current.jobs()
-        present = ScrapeInput(*records, self._tally, time.monotonic(), unseen)
+        is_blind = bool(current.blind_spots()) if self._has_rules else None
+        present = ScrapeInput(*records, self._tally, time.monotonic(), unseen, is_blind)
         self._dialect.write(page, present)
         # Behind Kafka or a replay, alerts come with no rule in this pipeline.
         is_relayed = any(alert.tags["entity"] != "component" for alert in present.alerts)

@@ -5,6 +5,7 @@ agent look stalled.
 """
 
 import time
+from collections.abc import Callable
 
 from gpustream import events
 from gpustream.records import Record, Series
@@ -13,7 +14,7 @@ from gpustream.records import Record, Series
 SLACK_SECONDS = 5.0
 _UNKNOWN_PACE_SECONDS = 60.0
 
-_NO_GPUS = ("component", "port", "node")
+_NOT_GPU_ENTITIES = ("component", "port", "node")
 
 
 class SamplingHealth:
@@ -22,6 +23,8 @@ class SamplingHealth:
     def __init__(self) -> None:
         self.interval: float | None = None
         """Samples are expected this many seconds apart. It is None if that is unknown."""
+        self.blind_spots: Callable[[], list[str]] = list
+        """The agent sets this, to say why a fault could be going unnoticed."""
         self._latest: dict[Series, tuple[bool, float]] = {}
         """This holds whether each device was up in its last sample, and when that came."""
         self._is_released = False
@@ -33,7 +36,7 @@ class SamplingHealth:
             if record.kind != "sample":
                 if (event := record.tags.get("event")) in (events.RELEASE, events.RESUME):
                     self._is_released = event == events.RELEASE
-            elif "parent" not in record.tags and record.tags["entity"] not in _NO_GPUS:
+            elif "parent" not in record.tags and record.tags["entity"] not in _NOT_GPU_ENTITIES:
                 self._latest[record.series] = record.values.get("up") != 0, now
 
     def stall(self) -> str | None:

@@ -135,6 +135,14 @@ class SimulatedSource(GpuSource):
         fields = super().fields()
         return fields | NODE_FIELDS.keys() if fields and self._port_faults() else fields
 
+    def other_hosts(self, host: str) -> dict[str, int]:
+        """Return how many GPUs each simulated host has, but for the first, which is `host`."""
+        return {_host_name(host, n): self.options.count for n in range(1, self.options.hosts)}
+
+    def blind_spot(self) -> str | None:
+        # A GPU that is down may be another host's, and each host's own alerts report it.
+        return None if self.options.hosts > 1 else super().blind_spot()
+
     def is_endless(self) -> bool:
         return not self.options.duration
 
@@ -167,7 +175,7 @@ class SimulatedSource(GpuSource):
         host, index = divmod(int(record.tags.get("index", 0)), self.options.count)
         if not host:
             return record
-        tags = record.tags | {"host": f"{record.tags['host']}-{host + 1:02}", "index": str(index)}
+        tags = record.tags | {"host": _host_name(record.tags["host"], host), "index": str(index)}
         return Record(record.kind, record.time_us, tags, record.values)
 
     def _port_faults(self) -> list[Fault]:
@@ -197,6 +205,10 @@ class SimulatedSource(GpuSource):
         }
         tags |= {"serves": gpu.tags["id"], "serves_index": index, "simulated": "true"}
         return Record("sample", gpu.time_us, tags, values)
+
+
+def _host_name(first: str, number: int) -> str:
+    return f"{first}-{number + 1:02}"
 
 
 def _seconds(lasting: bool | float) -> float:

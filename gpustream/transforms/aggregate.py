@@ -12,9 +12,7 @@ import msgspec
 
 from gpustream.component import Check
 from gpustream.events import CLOCK_STEP, clock_step_of
-from gpustream.fields.catalog import CATALOG
-from gpustream.fields.lookup import FieldName
-from gpustream.fields.node import NODE_FIELDS
+from gpustream.fields.lookup import FieldName, described
 from gpustream.options import Span
 from gpustream.records import Record, Series, Value
 from gpustream.series import Deadlines, SeriesMap
@@ -233,7 +231,7 @@ def _combine(name: str, so_far: float, value: float, count: int) -> float:
         return min(so_far, value)
     if name.endswith("_max"):
         return max(so_far, value)
-    nature = field.nature if (field := CATALOG.get(name) or NODE_FIELDS.get(name)) else "gauge"
+    nature = field.nature if (field := described(name)) else "gauge"
     if nature == "mask":
         return int(so_far) | int(value)
     if nature == "gauge" and isinstance(value, float):

@@ -77,6 +77,10 @@ class DurableTotals(Transform):
         """Carry on from the values that `archive` returned. This is called after `restore`."""
 
     @abstractmethod
+    def with_job_tags(self, record: Record) -> Record:
+        """Return the record with the tags of the job that it belongs to."""
+
+    @abstractmethod
     def add_tags(self, records: list[Record]) -> list[Record]:
         """Add this transform's tags to the output of the whole chain that it stands in."""
 

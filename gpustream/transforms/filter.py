@@ -15,7 +15,7 @@ from gpustream.events import CONTROL_EVENTS
 from gpustream.fields.catalog import SETS
 from gpustream.fields.lookup import FieldName
 from gpustream.options import OptionError, Options, not_empty
-from gpustream.records import JOB_TAGS, Record
+from gpustream.records import Record, is_job_tag, job_tags_in
 from gpustream.transforms.base import Transform, TransformOptions
 from gpustream.wording import hint
 
@@ -75,8 +75,10 @@ class Filter(Transform):
             if not match:
                 continue
             for tag in match.tags:
-                if check.tags and tag not in check.tags:
-                    check.warn(f"no such tag; {hint(tag, sorted(check.tags))}", side, "tags", tag)
+                if not check.may_have_tag(tag):
+                    check.warn(
+                        f"no such tag; {hint(tag, sorted(check.tags or ()))}", side, "tags", tag
+                    )
             for number, glob in enumerate(match.fields):
                 if check.fields and any(_names_field((glob,), name) for name in check.fields):
                     continue
@@ -100,12 +102,12 @@ class Filter(Transform):
     def chooses_jobs(self) -> bool:
         """Return whether the filter tests a job's tags, as for a sink that is for one user only."""
         matches = filter(None, (self.options.keep, self.options.drop))
-        return any(tag in JOB_TAGS for match in matches for tag in match.tags)
+        return any(is_job_tag(tag) for match in matches for tag in match.tags)
 
     def excludes_job(self, tags: dict[str, str]) -> bool:
         """Return whether the filter would hide the job that has these tags."""
         keep, drop = self.options.keep, self.options.drop
-        job_tags = {tag: text for tag, text in tags.items() if tag in JOB_TAGS}
+        job_tags = job_tags_in(tags)
         if keep and not keep.matches_present_tags(job_tags):
             return True
         is_by_job = drop and not drop.fields and drop.tags.keys() & job_tags.keys()

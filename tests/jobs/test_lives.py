@@ -136,8 +136,10 @@ def test_a_job_that_leaves_all_its_gpus_idle_for_half_an_hour():
     stream += [started(0, "idle", "0,1"), started(0, "half", "2,3"), stopped(4000, "idle")]
     alerts = of_kind(run(stream), "alert")
     assert {(a.tags["job_id"], a.tags["rule"], a.tags["severity"]) for a in alerts} == {
-        ("idle", "job_idle", "info")
+        ("idle", "job_idle", "info"),
+        ("half", "job_gpu_idle", "info"),
     }
+    alerts = [alert for alert in alerts if alert.tags["rule"] == "job_idle"]
     assert [(a.time_us, a.values.get("reason")) for a in alerts] == [
         (at(1810), None),
         (at(2000), "recovered"),

@@ -98,8 +98,8 @@ def kubernetes_program(name):
 
 
 def _fetch_kubernetes():
-    if not (SERVERS / "kubernetes/bin/kubectl").exists():
-        packages = ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd"]
+    if not (SERVERS / "kubernetes/bin/helm").exists():
+        packages = ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "kubernetes-helm"]
         create = ["create", "--quiet", "--yes", "-p", SERVERS / "kubernetes", "-c", "conda-forge"]
         _run(program("micromamba"), *create, *packages)
 

@@ -32,7 +32,7 @@ from gpustream.net.listen_options import Address, ServerTls
 from gpustream.net.tls import TlsOptions
 from gpustream.options import FromText, Options, Secret, Size, Span, between
 from gpustream.sinks import base as sinks
-from gpustream.sinks.prometheus import DcgmStyle, RdcStyle
+from gpustream.sinks.dialects import DcgmStyle, RdcStyle
 from gpustream.sources.base import SourceOptions
 from gpustream.sources.gpu import WatchOptions
 from gpustream.sources.server import ServerKafkaOptions

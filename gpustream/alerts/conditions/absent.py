@@ -17,7 +17,7 @@ from gpustream.alerts.conditions.base import Condition
 from gpustream.alerts.lifecycle import AlertLifecycle
 from gpustream.alerts.rules import Rule
 from gpustream.alerts.state import Alert, SeriesState
-from gpustream.records import OF_ONE_DEVICE, PartitionTime, Record, Series, Value
+from gpustream.records import PartitionTime, Record, Series, Value, node_tags_in
 from gpustream.units import format_duration, microseconds
 
 _DEVICES = ("gpu", "nvswitch")
@@ -174,7 +174,7 @@ class AbsentCondition(Condition):
             elif name in self._moving_hosts:
                 self._overdue[name] = heard_us
             elif self._covers_hosts:
-                tags = {tag: text for tag, text in host.tags.items() if tag not in OF_ONE_DEVICE}
+                tags = node_tags_in(host.tags)
                 state = self._lifecycle.states[name, "node", name]
                 state.tags = tags | {"entity": "node", "id": name}
                 self._fire(state, host.time_us, "the host")
@@ -195,7 +195,7 @@ class AbsentCondition(Condition):
 
     def _fire(self, state: SeriesState, since_us: int, what: str) -> None:
         rule = self.rule
-        if rule.name in state.alerts:
+        if rule.name in state.alerts or not rule.is_in_scope(state.tags):
             return
         message = f"{what} has given no sample for {format_duration(rule.absent or 0)}"
         values: dict[str, Value] = {"since_us": since_us, "message": rule.message or message}

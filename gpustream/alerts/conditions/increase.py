@@ -64,6 +64,11 @@ class IncreaseCondition(FieldCondition):
         for key, alert in list(state.alerts.items()):
             if alert.tags["rule"] == self.name:
                 alert.values["value"] = float(value)
-                if alert.until == "reset" and not reset_detection.awaits_reset(state, self.field):
+                is_of_a_gpu = alert.tags["entity"] != "node"  # Anyone can zero the host's counters.
+                if (
+                    is_of_a_gpu
+                    and alert.until == "reset"
+                    and not reset_detection.awaits_reset(state, self.field)
+                ):
                     how = f"{self.field} has started again from 0, so the GPU was reset"
                     self._lifecycle.resolve(state, key, time_us, "reset", how)

@@ -6,8 +6,9 @@ from gpustream.alerts.record import NO_LONGER_THE_CASE
 from gpustream.alerts.rules import SHARE_SPAN, Number, Rule, show
 from gpustream.alerts.state import Alert, RuleState, SeriesState
 from gpustream.fields.catalog import CLOCK_EVENT_BITS
+from gpustream.fields.quantities import Quantity
 from gpustream.records import Record, Value
-from gpustream.units import format_duration, microseconds
+from gpustream.units import format_duration, format_size, microseconds
 
 
 class LevelCondition(FieldCondition):
@@ -121,7 +122,9 @@ class LevelCondition(FieldCondition):
         shown = (
             f"{limit} ({show(rule_state.limit or 0)})" if isinstance(limit, str) else show(limit)
         )
-        return f"{self.field} is {show(value)}, {rule.condition} {shown}{self._for_how_long()}"
+        return (
+            f"{self.field} is {self._show(value)}, {rule.condition} {shown}{self._for_how_long()}"
+        )
 
     def _describe_recovery(self, value: Number) -> str:
         if self.rule.message and self._limit in (0, 1) and value in (0, 1):
@@ -130,7 +133,12 @@ class LevelCondition(FieldCondition):
             return f"{self.field} no longer has {self._name_bits(self._mask, ' or ')} set"
         if self.rule.unchanged:
             return f"{self.field} is changing again, and is now {show(value)}"
-        return f"{self.field} is back at {show(value)}"
+        return f"{self.field} is back at {self._show(value)}"
+
+    def _show(self, value: Number) -> str:
+        """Format a value so that it can be compared with the limit at a glance."""
+        is_size = isinstance(self._limit, Quantity) and self._limit.unit == "bytes"
+        return format_size(value) if is_size else show(value)
 
     def _for_how_long(self) -> str:
         return f" for {format_duration(self.rule.for_)}" if self.rule.for_ else ""

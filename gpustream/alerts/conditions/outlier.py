@@ -161,7 +161,7 @@ class OutlierCondition(FieldCondition):
                 self._lifecycle.renew(state, rule.name, now)
             else:
                 how = f"{self.field} is back in line with its peers, at {show(value)}"
-                self._lifecycle.resolve(state, rule.name, now, "recovered", how)
+                self._recover(state, rule_state, rule.name, now, how)
         elif not is_far:
             rule_state.since_us = None
         elif rule_state.since_us is None or is_after_gap:

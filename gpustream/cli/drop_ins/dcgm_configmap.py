@@ -6,7 +6,8 @@ import anyio
 import msgspec
 
 from gpustream.errors import GpustreamError
-from gpustream.sinks.kubernetes.cluster import SERVICE_ACCOUNT, locate
+from gpustream.net.kubernetes import locate
+from gpustream.net.kubernetes_access import SERVICE_ACCOUNT
 from gpustream.wording import shorten
 
 

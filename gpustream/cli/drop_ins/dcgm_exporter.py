@@ -64,6 +64,14 @@ _FLAGS = (
     _Flag("clock-events-count-window-size", "_CLOCK_EVENTS_COUNT_WINDOW_SIZE", 300000,
           "The window of DCGM_EXP_CLOCK_EVENTS_COUNT, in milliseconds."),
     _Flag("kubernetes k", "_KUBERNETES", False, "Label each GPU with its pod, from the kubelet."),
+    _Flag("kubernetes-enable-pod-labels", "_KUBERNETES_ENABLE_POD_LABELS", False,
+          "With -k, add the pod's own labels, from Kubernetes' API server."),
+    _Flag("kubernetes-pod-label-allowlist-regex", "_KUBERNETES_POD_LABEL_ALLOWLIST_REGEX", "",
+          "Add only the labels whose names match these patterns, with commas between them."),
+    _Flag("kubernetes-enable-pod-uid", "_KUBERNETES_ENABLE_POD_UID", False,
+          "With -k, add the label pod_uid, from Kubernetes' API server."),
+    _Flag("kubernetes-enable-dra", "KUBERNETES_ENABLE_DRA", False,
+          "With -k, also find the pods that have GPUs through Dynamic Resource Allocation."),
     _Flag("pod-resources-kubelet-socket", "DCGM_POD_RESOURCES_KUBELET_SOCKET",
           "/var/lib/kubelet/pod-resources/kubelet.sock", "The path of the kubelet's socket."),
     _Flag("nvidia-resource-names", "NVIDIA_RESOURCE_NAMES", "",
@@ -76,7 +84,6 @@ _FLAGS = (
           "A file of TLS settings, in the format of Prometheus's exporter toolkit."),
     _Flag("debug", "_DEBUG", False, "The same as --log-level debug."),
 )
-_NO_PODS = "the series have only the labels pod, namespace and container"
 _NO_DUMPS = "gpustream writes no dumps"
 _NO_DCGM = "gpustream embeds no DCGM"
 _NO_HISTORY = "only the latest values are kept"
@@ -85,14 +92,8 @@ _RELEASE = "`gpustream release` lets go of the GPUs"
 # These flags are not implemented, but every series that is served is still right without them. So
 # they only cause a warning, and a deployment that sets them starts.
 _IGNORED = (
-    _Flag("kubernetes-enable-pod-labels", "_KUBERNETES_ENABLE_POD_LABELS", False, _NO_PODS),
-    _Flag("kubernetes-enable-pod-uid", "_KUBERNETES_ENABLE_POD_UID", False, _NO_PODS),
-    _Flag("kubernetes-pod-label-allowlist-regex", "_KUBERNETES_POD_LABEL_ALLOWLIST_REGEX", "",
-          _NO_PODS),
     _Flag("kubernetes-virtual-gpus", "KUBERNETES_VIRTUAL_GPUS", False,
           "a shared GPU always has series for each of its pods, with the whole GPU's values"),
-    _Flag("kubernetes-enable-dra", "KUBERNETES_ENABLE_DRA", False,
-          "a GPU that a pod holds through DRA has no pod's labels"),
     _Flag("container-labels", "_CONTAINER_LABELS", False, "no container runtime is asked"),
     _Flag("container-runtime-socket", "DCGM_CONTAINER_RUNTIME_SOCKET", "",
           "no container runtime is asked"),
@@ -137,6 +138,7 @@ _REFUSED = (
     _Flag("web-systemd-socket", "_SYSTEMD_SOCKET", False, "it opens its own port; give that to -a"),
 )
 # fmt: on
+_REPEATABLE = ("nvidia_resource_names", "kubernetes_pod_label_allowlist_regex")
 _ALL_FLAGS = (*_FLAGS, *_IGNORED, *_REFUSED)
 _BY_NAME = {name: flag for flag in _ALL_FLAGS for name in flag.names.split()}
 
@@ -149,7 +151,8 @@ class _GoFlags(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Rewrite each flag into the form `--name=value`, and let click parse the result."""
-        rewritten, resources = [], []
+        rewritten = []
+        lists: dict[str, list[str]] = {key: [] for key in _REPEATABLE}
         words = iter(args)
         for word in words:
             name, equals, value = word.lstrip("-").partition("=")
@@ -161,9 +164,9 @@ class _GoFlags(click.Command):
             given: str | None = value
             if not equals:
                 given = "true" if type(flag.default) is bool else next(words, None)
-            if flag.key == "nvidia_resource_names" and given:  # This flag may be repeated.
-                resources.append(given)
-                given = ",".join(resources)
+            if flag.key in lists and given:
+                lists[flag.key].append(given)
+                given = ",".join(lists[flag.key])
             long_name = f"--{flag.names.split()[0]}"
             rewritten.append(long_name if given is None else f"{long_name}={given}")
         return super().parse_args(ctx, rewritten)

@@ -22,6 +22,7 @@ _RANGES = re.compile(r"[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?)*")
 # This maps the exporter toolkit's keys to the options of a sink's `tls`.
 _TLS_FILES = {"cert_file": "cert", "key_file": "key", "client_ca_file": "client_ca"}
 _FLAGS = {"interval": "-c", "kubelet": "-k", "mapping_dir": "--hpc-job-mapping-dir"}
+_FLAGS |= {"pod_labels": "--kubernetes-pod-label-allowlist-regex"}
 _FLAGS |= {option: f"--web-config-file: {key}" for key, option in _TLS_FILES.items()}
 
 
@@ -41,7 +42,10 @@ def make(flags: dict[str, Any], counters: Path | str | None, ignored: list[str])
     job_sources = _job_sources(flags)
     # A job can hold a MIG instance, so the labels of jobs need the instances to be watched too.
     needs_instances = devices == "i" or (devices == "f" and bool(job_sources))
-    fields, has_xids, warnings = _fields_to_watch(counters, source["type"], needs_instances)
+    fields, names, warnings = _fields_to_watch(counters, source["type"], needs_instances)
+    has_health = counters_file.HEALTH_STATUS in names
+    has_xids = has_health or any("xid" in name.lower() for name in names)
+    fields += ["default"] if has_health else []
     warnings = [*ignored, *warnings]
     interval_ms = flags["collect_interval"]
     least_ms, why = _least_interval(fields, source["type"])
@@ -55,13 +59,15 @@ def make(flags: dict[str, Any], counters: Path | str | None, ignored: list[str])
     if has_xids and source["type"] in ("auto", "nvml"):
         sources.append({"type": "kernel_log", "from": "end"})
     sources += job_sources
-    transforms = [{"type": "jobs", "idle_for": "0", "xid_jobs": 0}] if job_sources else None
+    transforms: list[dict[str, Any]] = [{"type": "health"}] if has_health else []
+    transforms += [{"type": "jobs", "idle_for": "0", "xid_jobs": 0}] if job_sources else []
     style = {
         "counters": counters if isinstance(counters, Path) else None,
         "rows": _counter_rows(counters) if isinstance(counters, str) else None,
         "hostname_label": "none" if flags["no_hostname"] else flags["hostname_label"],
         "old_namespace": flags["use_old_namespace"],
         "replace_blanks": flags["replace_blanks_in_model_name"],
+        "pod_uid": (flags["kubernetes"] and flags["kubernetes_enable_pod_uid"]) or None,
         "devices": devices,
         "xid_window": _duration(flags["xid_count_window_size"]),
         "clock_events_window": _duration(flags["clock_events_count_window_size"]),
@@ -71,7 +77,7 @@ def make(flags: dict[str, Any], counters: Path | str | None, ignored: list[str])
     # dcgm-exporter gives the full host name, where gpustream would drop the domain.
     if not host and not os.environ.get("NODE_NAME") and "." in socket.gethostname():
         host = socket.gethostname()
-    parts = {"sources": sources, "transforms": transforms, "sinks": sinks}
+    parts = {"sources": sources, "transforms": transforms or None, "sinks": sinks}
     return Plan({"name": "dcgm-exporter", "host": host} | parts, warnings, _FLAGS)
 
 
@@ -85,6 +91,11 @@ def _job_sources(flags: dict[str, Any]) -> list[dict[str, Any]]:
     if flags["kubernetes"]:
         places["kubelet"] = Path(flags["pod_resources_kubelet_socket"])
         places["resources"] = re.findall(r"[^,\s]+", flags["nvidia_resource_names"]) or None
+        places["pod_details"] = flags["kubernetes_enable_pod_uid"] or None
+        places["dra"] = flags["kubernetes_enable_dra"] or None
+        if flags["kubernetes_enable_pod_labels"]:
+            patterns = flags["kubernetes_pod_label_allowlist_regex"].split(",")
+            places["pod_labels"] = [each.strip() for each in patterns if each.strip()] or ["."]
     interval = _duration(max(100, min(flags["collect_interval"], 5000)))
     return [{"type": "jobs", "cgroups": False, "interval": interval} | places] if places else []
 
@@ -96,8 +107,8 @@ def _counter_rows(text: str) -> list[str]:
 
 def _fields_to_watch(
     counters: Path | str | None, source: str, needs_instances: bool
-) -> tuple[list[str], bool, list[str]]:
-    """Return the fields that the counters need, whether any is about Xids, and warnings."""
+) -> tuple[list[str], list[str], list[str]]:
+    """Return the fields that the counters need, the counters' names in DCGM, and warnings."""
     place = "the ConfigMap of -m" if isinstance(counters, str) else counters
     if isinstance(place, Path) and place.exists() and not (place.is_file() or place.is_dir()):
         raise GpustreamError(f"{place}: the counters must be in a file, which can be read again")
@@ -125,14 +136,13 @@ def _fields_to_watch(
             warnings.append(f"{row.name} is not served: did you mean {meant}?")
         else:
             warnings.append(f"{row.name} is not served: it takes a host engine, with -r")
-    has_xids = any("xid" in row.source.lower() for row in rows)
     if not fields and all(row.field_name for row in rows):
         raise GpustreamError(
             "\n".join([f"{place}: it names no counter that can be served", *warnings[:20]])
         )
     if needs_instances and not counters_file.finds_instances(rows):
         fields.append(counters_file.INSTANCE_FIELD)
-    return list(dict.fromkeys(fields)) or ["up"], has_xids, warnings
+    return list(dict.fromkeys(fields)) or ["up"], [row.source for row in rows], warnings
 
 
 def _least_interval(fields: list[str], source: str) -> tuple[int, str]:

@@ -131,7 +131,7 @@ def rest_command(**flags: Any) -> None:
 def _prometheus_plan(flags: dict[str, Any]) -> Plan:
     """Return the pipeline that is equivalent to the flags of RDC's Prometheus plugin."""
     from gpustream.node import short_name
-    from gpustream.sinks.prometheus import rdc_index
+    from gpustream.sinks.dialects import rdc_index
     from gpustream.units import format_duration
 
     daemon = re.sub(r":[0-9]*$", "", flags["rdc_ip_port"]).lower()

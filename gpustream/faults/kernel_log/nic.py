@@ -6,6 +6,7 @@ recovers from those by itself, and nor do the failed commands that monitoring pr
 
 import re
 
+from gpustream.faults.catalog import fault_info
 from gpustream.faults.kernel_log.fault import ADDRESS, Fault
 from gpustream.faults.kernel_log.prefix import Prefix
 from gpustream.wording import shorten
@@ -21,10 +22,14 @@ _CODES = {
 
 def read(message: str, prefix: Prefix) -> Fault | None:
     """Return the fault that a message reports, if it is a network card's."""
-    if not _SENDER.match(message):
+    if not (sender := _SENDER.match(message)):
         return None
     for phrase, code in _CODES.items():
         if phrase in message:
             detail = shorten(message.strip(), 300)
-            return Fault("nic_error", code, {"entity": "node"}, {"detail": detail}, prefix=prefix)
+            usual = fault_info("nic_error", code)
+            meaning = usual._replace(
+                summary=f"{usual.summary} (at {sender[0].split()[1].rstrip(':')})"
+            )
+            return Fault("nic_error", code, {"entity": "node"}, {"detail": detail}, meaning, prefix)
     return None

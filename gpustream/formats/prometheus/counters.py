@@ -13,7 +13,8 @@ from gpustream.wording import closest, hint, shorten
 
 XID_COUNT, CLOCK_EVENTS_COUNT = "DCGM_EXP_XID_ERRORS_COUNT", "DCGM_EXP_CLOCK_EVENTS_COUNT"
 XID_TOTAL, CLOCK_EVENTS_TOTAL = "DCGM_EXP_XID_ERRORS_TOTAL", "DCGM_EXP_CLOCK_EVENTS_TOTAL"
-EXPORTERS_OWN = XID_COUNT, CLOCK_EVENTS_COUNT, XID_TOTAL, CLOCK_EVENTS_TOTAL
+HEALTH_STATUS = "DCGM_EXP_GPU_HEALTH_STATUS"
+EXPORTERS_OWN = XID_COUNT, CLOCK_EVENTS_COUNT, XID_TOTAL, CLOCK_EVENTS_TOTAL, HEALTH_STATUS
 """dcgm-exporter computes these metrics itself. All its others are fields of DCGM."""
 MOST_COUNTERS = 2000
 INSTANCE_FIELD = "memory_total_bytes"
@@ -21,10 +22,7 @@ INSTANCE_FIELD = "memory_total_bytes"
 
 _LONGEST_LINE = 8192
 _TYPES = ("gauge", "counter", "histogram", "summary", "label", "untyped")
-_NOT_BUILT = {
-    "DCGM_EXP_GPU_HEALTH_STATUS": "a pipeline with `health` has alerts in its place",
-    "DCGM_EXP_P2P_STATUS": "gpustream does not read the P2P status",
-}
+_NOT_BUILT = {"DCGM_EXP_P2P_STATUS": "gpustream does not read the P2P status"}
 # dcgm-exporter 1.x wrote DCGM's names in lower case, with dcgm_ in place of DCGM_FI_DEV_. These
 # names are the exceptions, each with DCGM's id for its field.
 _IRREGULAR = {
@@ -89,6 +87,8 @@ class Counter(NamedTuple):
         """A source must watch this field for the counter. It is None if events supply it."""
         if self.source in (CLOCK_EVENTS_COUNT, CLOCK_EVENTS_TOTAL):
             return "clock_event_reasons"
+        if self.source == HEALTH_STATUS:
+            return "up"
         if self.source in (XID_COUNT, XID_TOTAL) or outside.event_for(self.source):
             return None
         return self.field.name if self.field else self.source

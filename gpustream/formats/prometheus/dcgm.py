@@ -6,9 +6,11 @@ from typing import Literal, NamedTuple
 from gpustream.faults.catalog import UNKNOWN, fault_info
 from gpustream.fields import equivalents, outside
 from gpustream.fields.catalog import CLOCK_EVENT_BITS
+from gpustream.formats.prometheus import dcgm_health
 from gpustream.formats.prometheus.counters import (
     CLOCK_EVENTS_COUNT,
     CLOCK_EVENTS_TOTAL,
+    HEALTH_STATUS,
     INSTANCE_FIELD,
     XID_COUNT,
     XID_TOTAL,
@@ -18,12 +20,21 @@ from gpustream.formats.prometheus.counters import (
 from gpustream.formats.prometheus.dialect import Dialect, ScrapeInput
 from gpustream.formats.prometheus.tally import Tally, count_of
 from gpustream.formats.prometheus.text import Page, labels
-from gpustream.records import SLICES, Record, Series, Value
+from gpustream.records import POD_LABEL_PREFIX, SLICES, Record, Series, Value
 
 # The fields of DCGM with these ids are doubles. Its other numbers are integers.
 _DOUBLES = {155, 157, *range(160, 165), 254, *range(1001, 1009), *range(1013, 1017), 1216, 1218}
 _POD_TAGS = ("container", "namespace", "pod")
 _OLD_POD_LABELS = ("container_name", "pod_namespace", "pod_name")
+_ADDED_LABELS: tuple[str, ...] = (
+    "xid",
+    "clock_event",
+    "window_size_in_ms",
+    "err_code",
+    "err_msg",
+    "simulated",
+)
+_ADDED_LABELS += ("health_watch", "health_error_code")
 _COUNTED_BY = {XID_COUNT: "xid", CLOCK_EVENTS_COUNT: "clock_event"}
 
 
@@ -36,6 +47,7 @@ class Style(NamedTuple):
     devices: Literal["f", "g", "i"]
     windows: dict[str, float]
     """This gives the window, in seconds, of the Xid count and of the clock event count."""
+    pod_uid: bool = False
 
 
 class _Device(NamedTuple):
@@ -96,6 +108,8 @@ class Dcgm(Dialect):
                 family.update(self._counts(row.source, devices, present))
             elif row.source in (XID_TOTAL, CLOCK_EVENTS_TOTAL):
                 family.update(_totals(row.source, devices, present))
+            elif row.source == HEALTH_STATUS:
+                family.update(_health(devices, present.alerts))
             elif outside.event_for(row.source):
                 family.update(_last_codes(row, devices, present.tally))
             else:
@@ -121,10 +135,10 @@ class Dcgm(Dialect):
                 pod_labels = {
                     name: tags.get(tag, "") for name, tag in zip(names, _POD_TAGS, strict=True)
                 }
-                yield device._replace(
-                    labels=device.labels
-                    | (pod_labels if "pod" in tags else {"hpc_job": tags["id"]})
-                )
+                if self._style.pod_uid:
+                    pod_labels["pod_uid"] = tags.get("pod_uid", "")
+                named = device.labels | (pod_labels if "pod" in tags else {"hpc_job": tags["id"]})
+                yield device._replace(labels=named | _pod_labels(tags, named))
             if not jobs:
                 yield device
 
@@ -228,6 +242,26 @@ class Dcgm(Dialect):
         label = self._style.hostname_label
         host = {} if label == "none" else {label: sample.tags["host"]}
         return host | {"simulated": sample.tags.get("simulated", "")}
+
+
+def _pod_labels(tags: dict[str, str], taken: dict[str, str]) -> dict[str, str]:
+    """Return a pod's labels under their own names. One whose name is taken keeps its prefix."""
+    found = {}
+    for tag, text in tags.items():
+        if (name := tag.removeprefix(POD_LABEL_PREFIX)) != tag:
+            found[tag if name in taken or name in _ADDED_LABELS else name] = text
+    return found
+
+
+def _health(devices: list[_Device], alerts: list[Record]) -> Iterator[tuple[str, int]]:
+    """Yield a series for each health watch of each GPU."""
+    for device in devices:
+        host, entity, gpu = device.series
+        is_up = device.values.get("up") != 0
+        for watch, code, status in (
+            dcgm_health.statuses(host, gpu, is_up, alerts) if entity == "gpu" else ()
+        ):
+            yield labels(device.labels | {"health_watch": watch, "health_error_code": code}), status
 
 
 def _text(row: Counter, device: _Device, is_label: bool) -> str | None:

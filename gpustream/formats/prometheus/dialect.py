@@ -19,6 +19,8 @@ class ScrapeInput(NamedTuple):
     """This is the time of the scrape, in monotonic seconds."""
     unseen: frozenset[Key] = frozenset()
     """This scraper has yet to see these event counts at 0. `scrapers` explains why it must."""
+    is_blind: bool | None = None
+    """This is true if a fault could be going unnoticed, and None if that is not known."""
 
     def count(self, key: Key) -> int:
         """Return the event count to serve, which is 0 if it is new to this scraper."""
@@ -49,6 +51,11 @@ class Dialect(ABC):
     def problem(self, samples: list[Record]) -> str | None:
         """Return why nothing can be served, if the dialect's options exclude all these samples."""
         return None
+
+    def write_devices(self, page: Page, present: ScrapeInput) -> None:
+        """Add the series that are about devices, which is all but `write_events` and
+        `write_alerts` add."""
+        self.write(page, present)
 
     @abstractmethod
     def write(self, page: Page, present: ScrapeInput) -> None:

@@ -3,12 +3,11 @@
 from collections import Counter
 from functools import lru_cache
 
-from gpustream.fields.catalog import CATALOG
 from gpustream.fields.internal import CYCLE_FIELDS, INTERNAL_COUNTERS, INTERNAL_FIELDS
-from gpustream.fields.node import NODE_FIELDS
+from gpustream.fields.lookup import described
 from gpustream.formats.prometheus.dialect import Dialect, ScrapeInput
 from gpustream.formats.prometheus.text import Page, labels, safe_name
-from gpustream.records import JOB_TAGS, SEVERITIES, SLICES
+from gpustream.records import JOB_TAGS, SEVERITIES, SLICES, job_tags_in
 
 # These tags are labels only of `gpustream_device_info`. They do not identify a series, and for a
 # lost GPU they may be unknown.
@@ -25,6 +24,11 @@ class Native(Dialect):
     """This dialect serves each numeric field as `gpustream_<field>`, with the tags as labels."""
 
     def write(self, page: Page, present: ScrapeInput) -> None:
+        self.write_devices(page, present)
+        write_events(page, present)
+        write_alerts(page, present)
+
+    def write_devices(self, page: Page, present: ScrapeInput) -> None:
         info = page.family("gpustream_device_info", "gauge", "A device's names and versions")
         families: dict[str, dict[str, object]] = {}
         for sample in present.samples:
@@ -39,8 +43,6 @@ class Native(Dialect):
             if sample.tags["entity"] in ("gpu", "nvswitch", *SLICES):
                 info[labels(texts | sample.tags)] = 1
         self._write_jobs(page, present)
-        self._write_events(page, present)
-        write_alerts(page, present)
 
     def _write_jobs(self, page: Page, present: ScrapeInput) -> None:
         info = page.family("gpustream_job_info", "gauge", "1 for each device that a job holds")
@@ -49,21 +51,23 @@ class Native(Dialect):
             return
         for tags in (sample.tags for sample in present.samples):
             for job in holders.get((tags["host"], tags["id"]), ()):
-                job_tags = {tag: job.tags.get(tag, "") for tag in JOB_TAGS}
+                job_tags = dict.fromkeys(JOB_TAGS, "") | job_tags_in(job.tags)
                 info[_labels(tags | job_tags | {"job_ids": ""})] = 1
 
-    def _write_events(self, page: Page, present: ScrapeInput) -> None:
-        counts = page.family("gpustream_events_total", "counter", "Events since the agent started")
-        times = page.family(
-            "gpustream_last_event_timestamp_seconds", "gauge", "When such an event last came"
-        )
-        for key, total in present.tally.totals.items():
-            label_text = _labels(total.latest.tags)
-            counts[label_text], times[label_text] = present.count(key), total.latest.time_us / 1e6
+
+def write_events(page: Page, present: ScrapeInput) -> None:
+    """Add the count of each kind of event, and the time of the last, to the page."""
+    counts = page.family("gpustream_events_total", "counter", "Events since the agent started")
+    times = page.family(
+        "gpustream_last_event_timestamp_seconds", "gauge", "When such an event last came"
+    )
+    for key, total in present.tally.totals.items():
+        label_text = _labels(total.latest.tags)
+        counts[label_text], times[label_text] = present.count(key), total.latest.time_us / 1e6
 
 
 def write_alerts(page: Page, present: ScrapeInput) -> None:
-    """Add the firing alerts, and their count by severity, to the page.
+    """Add the firing alerts, their count by severity and whether the agent is blind.
 
     The other dialects use this too, since the programs that they imitate have no alerts.
     """
@@ -74,6 +78,9 @@ def write_alerts(page: Page, present: ScrapeInput) -> None:
     found = Counter(alert.tags.get("severity") for alert in present.alerts)
     for severity in SEVERITIES:
         counts[labels({"severity": severity})] = found[severity]
+    if present.is_blind is not None:
+        about = "1 while a fault could be going unnoticed"
+        page.family("gpustream_blind", "gauge", about)[""] = int(present.is_blind)
 
 
 def _labels(tags: dict[str, str]) -> str:
@@ -85,7 +92,7 @@ def _labels(tags: dict[str, str]) -> str:
 def _metric(name: str) -> tuple[str, str, str]:
     """Return the name, Prometheus type and help text of a field's metric."""
     base, _, suffix = name.rpartition("_")
-    if field := CATALOG.get(name) or NODE_FIELDS.get(name):
+    if field := described(name):
         kind, about = "counter" if field.nature == "counter" else "gauge", field.description
     elif name in INTERNAL_FIELDS:
         kind, about = "counter" if name in INTERNAL_COUNTERS else "gauge", f"The agent's {name}"

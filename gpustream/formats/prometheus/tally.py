@@ -4,7 +4,7 @@ import logging
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
-from gpustream.records import JOB_TAGS, Record, Series
+from gpustream.records import Record, Series, is_job_tag
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,11 @@ class Tally:
     def add(self, event: Record) -> None:
         """Count an event."""
         # Job tags are dropped, or every job would leave series behind that never go away.
-        tags = {tag: text for tag, text in event.tags.items() if tag not in (*JOB_TAGS, "job_ids")}
+        tags = {
+            tag: text
+            for tag, text in event.tags.items()
+            if not (is_job_tag(tag) or tag == "job_ids")
+        }
         if tags["entity"] == "job":
             tags |= {"entity": "node", "id": tags["host"]}
         event = Record("event", event.time_us, tags, event.values)

@@ -1,7 +1,7 @@
 """Writes Prometheus's text exposition format, version 0.0.4."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 
 from gpustream.wording import printable
@@ -28,6 +28,12 @@ class Page:
             self._families[name] = _heading(name, kind, about), {}
         return self._families[name][1]
 
+    def series(self) -> Iterator[tuple[str, str, object]]:
+        """Yield each series' name, the text of its labels, and its value."""
+        for name, (_, series) in self._families.items():
+            for label_text, value in series.items():
+                yield name, label_text, value
+
     def encode(self) -> bytes:
         """Return the page's text. A family that has no series is left out."""
         lines = []
@@ -41,6 +47,14 @@ class Page:
 def labels(pairs: Mapping[str, object]) -> str:
     """Return labels as they follow a metric's name, such as `{gpu="0"}`, without empty ones."""
     return _labels(tuple(pairs.items()))
+
+
+def parse_labels(label_text: str) -> dict[str, str]:
+    """Return the labels in a text from `labels`, as Prometheus would read them."""
+    return {
+        name: re.sub(r"\\(.)", lambda found: "\n" if found[1] == "n" else found[1], value)
+        for name, value in re.findall(r'(\w+)="((?:[^"\\]|\\.)*)"', label_text)
+    }
 
 
 @lru_cache(maxsize=4096)

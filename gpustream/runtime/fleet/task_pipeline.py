@@ -29,6 +29,7 @@ class TaskPipeline:
         """`on_alert` is called with each firing and resolution, before any sink has it."""
         self._context, self._on_alert, self._is_lead = context, on_alert, is_lead
         self.log = AlertLog(context.origin)
+        self.log.on_call_guide = context.pipeline.config.on_call_guide
         self.log.add_listener(self._note_alert)
         self.chain = context.pipeline.shared_chain.fresh_copy()
         self.routes = {

@@ -74,6 +74,8 @@ class Demo:
         for node in (node for node in stalled if node.job_tags):
             node.alerts.append(faults.job_stalled(node, self._rng))
             self._cluster.take(node.alerts[-1])
+        self._reported_us = now - 1
+        self._report_jobs(now + 1)
         # The server compares the jobs' nodes as it would have in the last minutes.
         for seconds_ago in range(round(2 * STRAGGLER_SECONDS), 0, -round(COMPARE_SECONDS)):
             self._cluster.jobs.review(time.monotonic() - seconds_ago)

@@ -68,10 +68,16 @@ class Job:
                 "job",
                 time_us,
                 tags | {"host": node.name},
-                values | {"devices": ",".join(gpu["id"] for gpu in node.gpus)},
+                values
+                | {"devices": ",".join(gpu["id"] for gpu in node.gpus)}
+                | self._stall(node, time_us),
             )
             for node in self.nodes
         ]
+
+    def _stall(self, node: Node, time_us: int) -> dict[str, Value]:
+        is_stalled = self.start_us < node.stalled_us < time_us
+        return {"stalled_seconds": (time_us - node.stalled_us) / 1e6} if is_stalled else {}
 
 
 def make_jobs(nodes: list[Node], now_us: int, days: int, rng: random.Random) -> list[Job]:

@@ -58,7 +58,7 @@ def find(ranks: list[Rank]) -> dict[Host, Finding] | None:
     hosts = by_host(ranks)
     findings = _slow_networks(list(hosts))
     for host, odd in differences.items():
-        is_whole = len(hosts) > 1 and 1 < len(odd) >= 0.75 * len(hosts[host])
+        is_whole = len(hosts) > 1 and len(odd) > 1 and len(odd) >= 0.75 * len(hosts[host])
         findings[host] = Finding([] if is_whole else [rank for rank, _ in odd], odd[0][1])
     return findings
 
@@ -68,10 +68,13 @@ def _usual(pairs: list[tuple[Rank, Reading]]) -> _Usual:
         known = sorted(value for value in values if value >= 0)
         return known[int(share * len(known))] if known else float("nan")
 
-    # With two nodes, the slow one is half the job, so the clock is taken from the faster half.
+    # With two nodes, the odd one is half the job. So the clock is taken from the faster half, and
+    # the power from the cooler one.
+    coolest_first = sorted(pairs, key=lambda pair: pair[1].celsius if pair[1].celsius >= 0 else 0)
+    cooler = coolest_first[: (len(pairs) + 1) // 2]
     return _Usual(
         middle([reading.clock_mhz for _, reading in pairs], 0.6),
-        middle([reading.watts for _, reading in pairs]),
+        middle([reading.watts for _, reading in cooler]),
         middle([reading.celsius for _, reading in pairs], 0.4),
         middle([rank.gpu.power_limit_watts or -1 for rank, _ in pairs], 0.6),
     )
@@ -99,7 +102,12 @@ def _difference(rank: Rank, reading: Reading, usual: _Usual) -> str | None:
         return None
     if is_slow and not (limit and reading.watts >= _AT_POWER_LIMIT * limit):
         return f"runs at {clocks}" + (f", and at {temperatures}" if is_hot else "")
-    return f"runs at {temperatures}, on no more power" if is_hot else None
+    if not is_hot:
+        return None
+    return (
+        f"is at {reading.celsius:.0f} °C while its peers are at {usual.celsius:.0f} °C, although "
+        "it draws no more power"
+    )
 
 
 def _slow_networks(hosts: list[Host]) -> dict[Host, Finding]:

@@ -15,10 +15,10 @@ from gpustream.records import (
     FIRING,
     JOB_STALLED,
     JOB_STRAGGLER,
-    JOB_TAGS,
     Record,
     Value,
     is_firing,
+    is_job_tag,
     origin_of,
 )
 from gpustream.server.alert_table import AlertTable
@@ -27,7 +27,7 @@ from gpustream.server.host_table import HostTable
 from gpustream.server.hosts import ORIGIN, AlertKey, Firing, Host, key_of
 from gpustream.server.job_watch import stragglers, suspects
 from gpustream.server.job_watch.stragglers import Finding
-from gpustream.server.job_watch.view import JobKey, Rank, job_key, place_of, ranks_by_job
+from gpustream.server.job_watch.view import JobKey, Rank, by_host, job_key, place_of, ranks_by_job
 from gpustream.units import microseconds
 from gpustream.wording import counted
 
@@ -87,7 +87,7 @@ class JobWatch:
         if is_firing(alert):
             if stall and stall.members.get(host.name, ("",))[0] == key[1]:
                 return
-            if key not in self._ended:
+            if key not in self._ended and (stall or not self._is_mostly_working(job)):
                 stall = self._stalls[job] = stall or _Stall(self._raise_stall(host, alert))
                 stall.members[host.name] = key[1], origin_of(alert)
             return
@@ -111,12 +111,23 @@ class JobWatch:
         for job, stall in list(self._stalls.items()):
             for name, (_, origin) in list(stall.members.items()):
                 sender = table[name].senders.get(origin) if name in table else None
-                if name not in table or (sender and (sender.is_silent or sender.is_stopped)):
+                # An agent that is only being restarted will list the same alert again.
+                is_gone = sender and sender.is_stopped and now - sender.heard_at > sender.patience
+                if name not in table or is_gone or (sender and sender.is_silent):
                     del stall.members[name]
             self._end_if_over(job, "lost", "none of its nodes reports the stall any more", now_us())
         if now - self._compared_at >= COMPARE_SECONDS:
             self._compared_at = now
             self._compare(now)
+
+    def _is_mostly_working(self, job: JobKey) -> bool:
+        """Return whether a job goes on although a node waits. Each heartbeat asks again."""
+        ranks = self._ranks_of(job)
+        working = len(suspects.working_hosts(ranks))
+        return working > 1 or 2 * working >= len(by_host(ranks)) > 0
+
+    def _ranks_of(self, job: JobKey) -> list[Rank]:
+        return ranks_by_job(self._hosts.by_name.values(), time.monotonic(), job[0]).get(job, [])
 
     def _stall_of(self, job: JobKey) -> _Stall | None:
         """Return a job's stall, unless its alert has been ended from outside, as by `--forget`."""
@@ -139,7 +150,7 @@ class JobWatch:
 
     def _raise_stall(self, host: Host, first: Record) -> Firing:
         job, began_us = job_key(first.tags), int(first.values.get("since_us", first.time_us))
-        ranks = ranks_by_job(self._hosts.by_name.values(), time.monotonic(), job[0]).get(job, [])
+        ranks = self._ranks_of(job)
         names = {host.name, *(rank.host.name for rank in ranks)}
         found = (
             suspects.find(ranks, began_us) if ranks else "its GPUs' samples do not reach the server"
@@ -151,7 +162,8 @@ class JobWatch:
                 [host.name], gpu_ids, f"{host.name} {first.values['suspect_reason']}"
             )
         if isinstance(found, str):
-            verdict = f"the server cannot tell which node is at fault, as {found}"
+            culprit = "node" if len(names) > 1 else "GPU"
+            verdict = f"the server cannot tell which {culprit} is at fault, as {found}"
         else:
             verdict = f"the suspect: {found.reason}"
             values |= {"suspect": ",".join(found.gpu_ids or found.hosts)}
@@ -184,7 +196,9 @@ class JobWatch:
                 if not straggler.firing and straggler.unlike_seconds > STRAGGLER_SECONDS:
                     straggler.firing = self._raise_straggler(host, jobs[job], finding)
         for key in self._stragglers.keys() - unlike:
-            self._note_alike(key, key[0] in jobs, results.get(key[0]) is not None, now)
+            # The GPUs of a node that has died keep the tags of their last job.
+            is_running = any(rank.host.name == key[1] for rank in jobs.get(key[0], ()))
+            self._note_alike(key, is_running, results.get(key[0]) is not None, now)
 
     def _note_alike(
         self, key: tuple[JobKey, str], is_running: bool, is_working: bool, now: float
@@ -210,7 +224,7 @@ class JobWatch:
     def _raise_straggler(self, host: Host, ranks: list[Rank], finding: Finding) -> Firing:
         of_gpu = next(rank.gpu.tags for rank in ranks if rank.host is host)
         tags = {"host": host.name, "entity": "job", "id": of_gpu["job_id"]}
-        tags |= {tag: of_gpu[tag] for tag in (*JOB_TAGS, "simulated") if tag in of_gpu}
+        tags |= {tag: text for tag, text in of_gpu.items() if is_job_tag(tag) or tag == "simulated"}
         tags = host.tags | tags | {"rule": JOB_STRAGGLER, "severity": "info"}
         reason = f"{place_of(host, finding.ranks) if finding.ranks else host.name} {finding.what}"
         values = _new_values(now_us() - microseconds(STRAGGLER_SECONDS))

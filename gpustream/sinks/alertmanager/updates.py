@@ -5,6 +5,7 @@ import time
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from gpustream.formats import advice, text
 from gpustream.formats.prometheus.text import safe_name
 from gpustream.records import FIRING, Record
 from gpustream.wording import printable
@@ -38,12 +39,16 @@ class Update(NamedTuple):
             ends = server_now + left
         else:
             ends = min(record.time_us / 1e6, surely_past)
-        values = dict(record.values)
+        values: dict[str, Any] = dict(record.values)
         since = values.pop("since_us", None)
         starts = min((since if isinstance(since, int) else record.time_us) / 1e6, server_now, ends)
         values["summary"] = values.pop("message", "")
+        where = f"{text.subject(record.tags)} {text.job_of(record.tags)}".rstrip()
+        values["description"] = f"{where}: {values['summary']}"
         if values.pop("state", None) == FIRING:
             values["if_resolved"] = _IF_RESOLVED
+            if what := advice.what_to_do(record):
+                values["description"] += f". What to do: {what}."
         else:
             values["resolved_at"] = _iso_time(record.time_us / 1e6)
         return {
@@ -57,11 +62,13 @@ class Update(NamedTuple):
 
 
 def labels_of(record: Record) -> Labels:
-    """Return the labels of an alert: its tags, and its rule as `alertname`.
+    """Return the labels of an alert: its tags, its `action`, and its rule as `alertname`.
 
-    Labels are an alert's only identity in Alertmanager, so nothing that can change is a label.
+    Labels are an alert's only identity in Alertmanager, so nothing that can change is a label. An
+    action does not change, as a fault that needs another one raises a new alert.
     """
-    labels = {safe_name(tag): printable(text) for tag, text in record.tags.items() if text}
+    labels = {safe_name(tag): printable(value) for tag, value in record.tags.items() if value}
+    labels["action"] = printable(str(record.values.get("action") or "none"))
     return tuple(sorted((labels | {"alertname": record.tags.get("rule", "gpustream")}).items()))
 
 

@@ -1,1 +1,1 @@
-"""Implements the `kubernetes` sink, which annotates a node with the state of its GPUs."""
+"""Implements the `kubernetes` sink, which tells Kubernetes about the state of a node's GPUs."""

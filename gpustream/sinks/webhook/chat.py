@@ -61,6 +61,7 @@ def _lines(record: Record) -> list[str]:
     return [
         _headline(record),
         _advice(record),
+        "" if is_resolved(record) else _labelled("Runbook", str(values.get("runbook_url", ""))),
         _labelled("Hosts", str(values.get("hostlist", "")).replace(",", ", ")),
         _labelled("GPUs", str(values.get("grouped_devices", ""))),
         _when(record),

@@ -26,6 +26,14 @@ class FoundJob(msgspec.Struct, omit_defaults=True):
     """This counts the looks in a row that have not found the job."""
     seen_us: int = 0
     """This is the last time at which the job was known to be running."""
+    has_unknown_devices: bool = False
+    """This is true if the job holds more devices, which cannot be named just now."""
+
+    def continues(self, known: "FoundJob") -> bool:
+        """Return whether this is still the known job, and not a recreated pod of the same name."""
+        uids = {job.about["pod_uid"] for job in (self, known) if "pod_uid" in job.about}
+        has_its_gpus = self.has_unknown_devices or set(known.devices).issubset(self.devices)
+        return has_its_gpus and len(uids) < 2
 
 
 class Finder(ABC):

@@ -10,7 +10,10 @@ import anyio.to_thread
 from gpustream.errors import GpustreamError
 from gpustream.jobs.amd_devices import compute_devices
 from gpustream.sources.jobs.finder import Finder, FoundJob
-from gpustream.sources.jobs.pod_resources import grants, pod_names
+from gpustream.sources.jobs.pod_details import PodDetails
+from gpustream.sources.jobs.pod_resources import DraDevice, claims, grants, pod_names
+from gpustream.sources.jobs.resource_slices import ResourceSlices
+from gpustream.wording import still_trying
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +24,7 @@ _TIMEOUT_SECONDS = 3.0
 _RESTART_GRACE_SECONDS = 900.0
 _LARGEST_ANSWER = 16 << 20
 _RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-).*|amd\.com/(gpu|[a-z]px_nps[0-9])")
+_DRA_DRIVERS = ("gpu.nvidia.com", "gpu.amd.com")
 _GKE_DEVICE = re.compile(r"nvidia([0-9]+)(?:/gi([0-9]+))?(?:/vgpu[0-9]+)?")
 
 
@@ -33,16 +37,27 @@ class KubeletFinder(Finder):
         self._socket, self._resources = socket, resources
         self._static_pod_suffix = "-" + host.partition(".")[0].lower()
         self._only_static_since: float | None = None
+        self.details: PodDetails | None = None
+        self.slices: ResourceSlices | None = None
+        """The source sets these two if the API server is to be asked."""
+        self._logged_problem: str | None = None
 
     async def look(self) -> dict[str, FoundJob] | None:
         try:
             answer = await anyio.to_thread.run_sync(self._list_pods, abandon_on_cancel=True)
             found = await anyio.to_thread.run_sync(self._jobs_in, answer, abandon_on_cancel=True)
-            may_have_restarted = not found and self._lists_only_static_pods(answer)
+            claimed = [
+                each
+                for each in claims(answer)
+                if each[1].driver in (*_DRA_DRIVERS, *self._resources)
+            ]
+            may_have_restarted = not claimed and not found and self._lists_only_static_pods(answer)
         except ValueError as error:
             raise GpustreamError(f"the kubelet's answer cannot be read: {error}") from None
         if not may_have_restarted:
             self._only_static_since = None
+            await self._add_claimed(found, claimed)
+            await self._add_details(found)
             return found
         if self._only_static_since is None:
             self._only_static_since = anyio.current_time()
@@ -56,6 +71,35 @@ class KubeletFinder(Finder):
             else found
         )
 
+    async def _add_claimed(
+        self, found: dict[str, FoundJob], claimed: list[tuple[tuple[str, str, str], DraDevice]]
+    ) -> None:
+        """Add the GPUs that containers have through DRA."""
+        names, problem = {}, None
+        try:
+            if self.slices:
+                names = await self.slices.names_of({device for _, device in claimed})
+            elif claimed:
+                problem = "pods have GPUs through DRA, which need `dra: true` in the `jobs` source"
+        except GpustreamError as error:
+            problem = still_trying(str(error))
+        if problem and problem != self._logged_problem:
+            logger.warning("%s", problem)
+        self._logged_problem = problem
+        for container, device in claimed if self.slices else ():
+            job = _job_of(found, *container)
+            if device in names:
+                job.devices.append(names[device])
+            else:
+                job.has_unknown_devices = True
+
+    async def _add_details(self, found: dict[str, FoundJob]) -> None:
+        if self.details:
+            pods = {name: (job.about["namespace"], job.about["pod"]) for name, job in found.items()}
+            tags = await self.details.of(pods.values())
+            for name, job in found.items():
+                job.about |= tags.get(pods[name], {})
+
     def _lists_only_static_pods(self, answer: bytes) -> bool:
         """Return whether the answer lists only static pods, which have the node's name in theirs.
 
@@ -68,10 +112,7 @@ class KubeletFinder(Finder):
         found: dict[str, FoundJob] = {}
         for namespace, pod, container, resource, device in grants(answer):
             if _RESOURCE.fullmatch(resource) or resource in self._resources:
-                about = {"scheduler": "kubernetes", "namespace": namespace, "pod": pod}
-                new = FoundJob(about | {"container": container}, [])
-                job = found.setdefault(f"{namespace}/{pod}/{container}", new)
-                job.devices.append(_device_name(device))
+                _job_of(found, namespace, pod, container).devices.append(_device_name(device))
         amd = {device.kernel_name: device.name for device in compute_devices()} if found else {}
         for job in found.values():
             job.devices = [amd.get(name, name) for name in job.devices]
@@ -90,6 +131,12 @@ class KubeletFinder(Finder):
             except grpc.RpcError as error:
                 why = str(error.details()).rpartition("last error: ")[2]
                 raise GpustreamError(f"the kubelet at {self._socket}: {why}") from None
+
+
+def _job_of(found: dict[str, FoundJob], namespace: str, pod: str, container: str) -> FoundJob:
+    """Return a container's job, which is added to `found` if it is new."""
+    about = {"scheduler": "kubernetes", "namespace": namespace, "pod": pod, "container": container}
+    return found.setdefault(f"{namespace}/{pod}/{container}", FoundJob(about, []))
 
 
 def _device_name(device: str) -> str:

@@ -1,6 +1,6 @@
 """Decodes the kubelet's answer to `v1.PodResourcesLister/List`.
 
-Only seven fields are needed, which does not justify protobuf's runtime and generated code on every
+Only a dozen fields are needed, which does not justify loading protobuf's runtime on every
 node. The numbers below are the field numbers in the kubelet's `api.proto`.
 """
 
@@ -19,6 +19,25 @@ class Grant(NamedTuple):
     container: str
     resource: str
     device: str
+
+
+class DraDevice(NamedTuple):
+    """This names a device of Dynamic Resource Allocation, as its driver does."""
+
+    driver: str
+    pool: str
+    name: str
+
+
+def claims(answer: bytes) -> Iterator[tuple[tuple[str, str, str], DraDevice]]:
+    """Yield each device that a container has through DRA, after the container's namespace, pod
+    and name. Raise ValueError if the answer is malformed."""
+    for pod in _fields(answer, 1):
+        for container in _fields(pod, 3):
+            for claim in _fields(container, 5):
+                names = _text(pod, 2), _text(pod, 1), _text(container, 1)
+                for device in _fields(claim, 4):
+                    yield names, DraDevice(_text(device, 2), _text(device, 3), _text(device, 4))
 
 
 def grants(answer: bytes) -> Iterator[Grant]:

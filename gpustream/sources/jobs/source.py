@@ -7,6 +7,7 @@ down.
 
 import logging
 import os
+import re
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,13 +20,16 @@ from gpustream.component import Check
 from gpustream.errors import GpustreamError
 from gpustream.events import JOB_START
 from gpustream.jobs.job_events import StopReason, job_start, job_stop, job_tags
+from gpustream.net.kubernetes_access import ApiAccess
 from gpustream.options import Duration, OptionError, between
 from gpustream.records import Record
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions, services_of
 from gpustream.sources.jobs.finder import Finder, FoundJob
 from gpustream.sources.jobs.folder import FolderFinder
 from gpustream.sources.jobs.kubelet import KubeletFinder
+from gpustream.sources.jobs.pod_details import PodDetails
 from gpustream.sources.jobs.processes import ProcessFinder
+from gpustream.sources.jobs.resource_slices import ResourceSlices
 from gpustream.sources.services import SourceTraits
 from gpustream.units import format_duration
 from gpustream.wording import still_trying
@@ -38,7 +42,15 @@ _VERSION = 1
 _MOST_MISSES = 1
 
 
-class JobsSourceOptions(SourceOptions):
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"this is not a regular expression: {error.msg}") from None
+    return text
+
+
+class JobsSourceOptions(ApiAccess, SourceOptions):
     """These are the options of the `jobs` source."""
 
     cgroups: bool = True
@@ -49,8 +61,16 @@ class JobsSourceOptions(SourceOptions):
     """The path of the kubelet's pod-resources socket. It needs `pip install
     'gpustream[kubelet]'`."""
     resources: tuple[str, ...] = ()
-    """The names of further Kubernetes resources that are GPUs. Those of NVIDIA's and AMD's device
-    plugins always count."""
+    """The names of further Kubernetes resources, or DRA drivers, that are GPUs. NVIDIA's and
+    AMD's always count."""
+    pod_details: bool = False
+    """Whether to ask Kubernetes' API server for each pod's UID and owner."""
+    pod_labels: tuple[Annotated[str, _pattern], ...] = ()
+    """Regular expressions. A pod's label becomes a tag if one of them is found in its name, so `.`
+    takes them all. This implies `pod_details`."""
+    dra: bool = False
+    """Whether to find the GPUs that pods have through Dynamic Resource Allocation. This reads the
+    node's ResourceSlices from the API server."""
     interval: Annotated[Duration, between(0.1, 3600, format_duration)] = 5.0
     """The time between two looks for jobs."""
     required: bool = False
@@ -61,6 +81,9 @@ class JobsSourceOptions(SourceOptions):
             raise OptionError("it would look nowhere; name a `mapping_dir` or `kubelet`", "cgroups")
         if self.resources and not self.kubelet:
             raise OptionError("these need `kubelet`", "resources")
+        for key in ("pod_details", "pod_labels", "dra"):
+            if getattr(self, key) and not self.kubelet:
+                raise OptionError("this needs `kubelet`", key)
 
 
 class _JobsPosition(msgspec.Struct):
@@ -105,7 +128,13 @@ class JobsSource(Source):
         if options.mapping_dir:
             self._finders.append(FolderFinder(options.mapping_dir))
         if options.kubelet:
-            self._finders.append(KubeletFinder(options.kubelet, options.resources, context.host))
+            self._finders.append(
+                kubelet := KubeletFinder(options.kubelet, options.resources, context.host)
+            )
+            if options.pod_details or options.pod_labels:
+                kubelet.details = PodDetails(options, options.pod_labels)
+            if options.dra:
+                kubelet.slices = ResourceSlices(options, context.host.lower())
         if options.cgroups:
             # Pods are left to the kubelet if possible, since a cgroup gives only a pod's UID.
             with_pods = not options.kubelet
@@ -186,8 +215,7 @@ class JobsSource(Source):
         for job_id, job in list(known.items()):
             is_over = bool(job.cgroup) and not os.path.isdir(job.cgroup or "")  # noqa: PTH112
             seen = starts.get(job_id)
-            # A job that has lost a GPU is a new job of the same name, such as a recreated pod.
-            is_there = seen and (origin == "cgroup" or set(job.devices).issubset(seen.devices))
+            is_there = seen and (origin == "cgroup" or seen.continues(job))
             if not is_over and (job.cgroup or is_there):
                 job.misses, job.seen_us = 0, now
                 continue
@@ -203,8 +231,13 @@ class JobsSource(Source):
                 starts.pop(job_id, None)
         stopped = {event.tags["id"] for event in events}
         for job_id, seen in starts.items():
+            if seen.has_unknown_devices and not seen.devices:
+                continue
             job = known.setdefault(job_id, msgspec.structs.replace(seen, devices=[], seen_us=now))
-            if is_first or not set(seen.devices).issubset(job.devices):
+            # The API server may have been away when the pod was first seen.
+            has_details_now = "pod_uid" in seen.about and "pod_uid" not in job.about
+            if is_first or has_details_now or not set(seen.devices).issubset(job.devices):
+                job.about = seen.about if has_details_now else job.about
                 job.devices = list(dict.fromkeys(job.devices + seen.devices))
                 time_us = node.now_us() + 1 if job_id in stopped else now
                 tags = job_tags(self._host, job_id, job.about)

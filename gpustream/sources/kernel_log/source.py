@@ -59,9 +59,9 @@ KMSG = Path("/dev/kmsg")
 # ignored.
 _PLAUSIBLE_US = 300_000_000
 # The line that names the GPU of a hang, or the Xid behind an error, follows within milliseconds.
-_LONGEST_KEPT_LINE = 1000
 _FOLLOW_UP_SECONDS = 0.3
 _LOOK_FOR_STARTS_SECONDS = 5.0
+_LONGEST_KEPT_LINE = 1000
 _POSITION_VERSION = 2
 
 
@@ -242,7 +242,9 @@ class KernelLogSource(Source):
         faults = [fault for line in chunk.lines for fault in self._parser.read(line)]
         if not chunk.may_predate_boot:
             kept = services_of(self._context).kernel_lines
-            kept.extend((node.now_us(), line[:_LONGEST_KEPT_LINE]) for line in chunk.lines[-500:])
+            # Monitoring programs can make a network card's driver log these by the thousand.
+            lines = [line for line in chunk.lines if b"ACCESS_REG" not in line]
+            kept.extend((node.now_us(), line[:_LONGEST_KEPT_LINE]) for line in lines[-500:])
         overlong, self._overlong_lines = self._overlong_lines, self._log.overlong_lines()
         self._lines_left_out += self._overlong_lines - overlong
         self._lines_left_out += self._parser.refused - refused + self._parser.unread - unread

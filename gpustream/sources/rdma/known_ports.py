@@ -30,44 +30,53 @@ class Absent(NamedTuple):
 class KnownPorts:
     """Call `update` after each poll."""
 
-    def __init__(self, position: object) -> None:
+    def __init__(self, position: object, machine: dict[str, str] | None = None) -> None:
+        """`machine` identifies this machine. One that has been resized expects no former port."""
         self._ports: dict[str, _Known] = {}
+        self._machine, self._saved = machine or {}, position
         if isinstance(position, dict) and position.get("version") == _VERSION:
             self._ports = msgspec.convert(position["ports"], dict[str, _Known])
+            before = position.get("machine", {})
+            if any(before.get(name, text) != text for name, text in self._machine.items()):
+                self._ports = {name: _Known(known.tags) for name, known in self._ports.items()}
         self._missed_polls: dict[str, int] = {}
-        self._saved = self._position()
+        if not self._ports:
+            self._saved = self._position()
 
     def update(self, seen: list[tuple[dict[str, str], bool]], time_us: int) -> Absent:
         """Note the tags of each port that is there, and whether it is active."""
-        names = {tags["id"] for tags, _ in seen}
-        new = [tags for tags, _ in seen if tags["id"] not in self._ports]
-        absent = Absent([], [])
-        for name, known in [pair for pair in self._ports.items() if pair[0] not in names]:
+        present = {tags["id"]: tags for tags, _ in seen}
+        unclaimed = [tags for name, tags in present.items() if name not in self._ports]
+        absent, before = Absent([], []), self._ports
+        self._ports, missed_polls, self._missed_polls = {}, self._missed_polls, {}
+        were_active = set()
+        for name, known in before.items():
+            if name in present and _is_same(known.tags, present[name]):
+                were_active |= {name} if known.was_active else set()
+                continue
+            # With a PCI address, look among all ports, as the new name may be one that is known.
+            candidates = present.values() if "pci" in known.tags else unclaimed
+            successor = next((each for each in candidates if _is_same(known.tags, each)), None)
+            unclaimed = [tags for tags in unclaimed if tags is not successor]
             known.gone_since_us = known.gone_since_us or time_us
-            self._missed_polls[name] = self._missed_polls.get(name, 0) + 1
-            # If devices have swapped names, the old one's address now has a known name.
-            candidates = [tags for tags, _ in seen] if "pci" in known.tags else new
-            if successor := next((each for each in candidates if _is_same(known.tags, each)), None):
-                new = [tags for tags in new if tags is not successor]
-            if (
-                successor
-                or not known.was_active
-                or time_us - known.gone_since_us > _FORGET_AFTER_US
-            ):
-                absent.forgotten.append(self._ports.pop(name).tags)
-            elif self._missed_polls[name] >= _POLLS_UNTIL_VANISHED:
+            is_expected = known.was_active and time_us - known.gone_since_us <= _FORGET_AFTER_US
+            is_renamed = successor or any(
+                _is_bond_of(known.tags, each) for each in present.values()
+            )
+            if is_renamed or not is_expected or (name in present and "pci" not in known.tags):
+                absent.forgotten.append(known.tags)
+                continue
+            if name in present:
+                # Devices are numbered as they are found, so after a boot the next card has the
+                # name of one that has died. The dead one goes by its address from now on.
+                absent.forgotten.append(known.tags)
+                name = f"{known.tags['pci']}/{name.rpartition('/')[2]}"
+                known.tags = known.tags | {"id": name}
+            self._ports[name], self._missed_polls[name] = known, missed_polls.get(name, 0) + 1
+            if self._missed_polls[name] >= _POLLS_UNTIL_VANISHED:
                 absent.vanished.append(known.tags)
         for tags, is_active in seen:
-            known = self._ports.get(tags["id"], _Known(tags))
-            if not _is_same(known.tags, tags):  # Its name has gone to another device.
-                absent.forgotten.append(known.tags)
-                known.was_active = False
-            self._ports[tags["id"]] = _Known(tags, known.was_active or is_active)
-        self._missed_polls = {
-            name: polls
-            for name, polls in self._missed_polls.items()
-            if name in self._ports and name not in names
-        }
+            self._ports[tags["id"]] = _Known(tags, is_active or tags["id"] in were_active)
         return absent
 
     def new_position(self) -> object:
@@ -78,7 +87,14 @@ class KnownPorts:
         return position
 
     def _position(self) -> object:
-        return {"version": _VERSION, "ports": msgspec.to_builtins(self._ports)}
+        ports = msgspec.to_builtins(self._ports)
+        return {"version": _VERSION, "machine": self._machine, "ports": ports}
+
+
+def _is_bond_of(old: dict[str, str], new: dict[str, str]) -> bool:
+    """Return whether a port has become part of a bond, which has its card's first function."""
+    card = old.get("pci", "").rpartition(".")[0]
+    return "bond" in new["id"] and bool(card) and new.get("pci", "").rpartition(".")[0] == card
 
 
 def _is_same(old: dict[str, str], new: dict[str, str]) -> bool:

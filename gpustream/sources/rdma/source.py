@@ -10,7 +10,7 @@ import anyio.to_thread
 
 from gpustream import events, node
 from gpustream.fields.node import NODE_FIELDS
-from gpustream.node import now_us
+from gpustream.node import machine_identity, now_us
 from gpustream.options import Duration, between
 from gpustream.records import Record, Value
 from gpustream.sources.base import Batch, Source, SourceContext, SourceOptions, services_of
@@ -60,7 +60,10 @@ class RdmaSource(Source):
 
     async def open(self, context: SourceContext) -> None:
         self._host, self._engines = context.host, services_of(context).engines
-        self._sysfs, self._known = Sysfs(self.options.sysfs), KnownPorts(context.position)
+        self._sysfs, self._known = (
+            Sysfs(self.options.sysfs),
+            KnownPorts(context.position, machine_identity()),
+        )
         self._due, self._polls = anyio.current_time(), 0
         self._tags: dict[Port, Tags] = {}
 

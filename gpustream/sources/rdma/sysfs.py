@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gpustream.hostlist import natural_key
 from gpustream.records import Value
 
-ACTIVE = 4
+_ACTIVE = 4
 _ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _NUMBER = re.compile(rb"\s*([0-9]{1,20}(?:\.[0-9]{1,6})?)")
 _AER_TOTAL = re.compile(rb"^TOTAL_ERR_\w+ ([0-9]{1,19})", re.MULTILINE)
@@ -45,6 +45,7 @@ class Sysfs:
 
     def __init__(self, root: Path) -> None:
         self._root = root
+        self._with_room: set[str] = set()
         self._refused: set[str] = set()
         """On functions that belong to the firmware, each read of a counter fails and writes a line
         to the kernel's log. So a counter that has been refused is never read again."""
@@ -62,19 +63,22 @@ class Sysfs:
         """Return a port's values, or None if its state cannot be read."""
         if (state := _number(_read(f"{port.folder}/state"))) is None:
             return None
-        values: dict[str, Value] = {"port_active": int(state == ACTIVE), "port_state": int(state)}
+        values: dict[str, Value] = {"port_active": int(state == _ACTIVE), "port_state": int(state)}
         if (physical := _number(_read(f"{port.folder}/phys_state"))) is not None:
             values["port_physical_state"] = int(physical)
         # A port that is down shows a default rate, such as 10 Gb/s.
-        if state == ACTIVE and (rate := _number(_read(f"{port.folder}/rate"))):
+        if state == _ACTIVE and (rate := _number(_read(f"{port.folder}/rate"))):
             values["port_rate_gbps"] = float(rate)
         for field, name in _TRAFFIC.items():
             if (words := self._counter(f"{port.folder}/counters/{name}")) is not None:
                 values[field] = words * _BYTES_IN_A_WORD % 2**63
         for field, (name, bits) in _ERROR_COUNTERS.items():
-            count = self._counter(f"{port.folder}/counters/{name}")
-            if count is not None and count != 2**bits - 1:
+            count = self._counter(path := f"{port.folder}/counters/{name}")
+            is_full = count == 2**bits - 1
+            # The step that fills a counter is still a rise, and may be the worst of all.
+            if count is not None and (not is_full or path in self._with_room):
                 values[field] = count
+                (self._with_room.discard if is_full else self._with_room.add)(path)
         return values
 
     def pci_path(self, address: str) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from gpustream.records import AGENT_RULES, Severity
 from gpustream.transforms.base import TransformOptions
 from gpustream.wording import hint
 
-_AGENT_SETTINGS = ("severity", "action", "message", "for_")
+_AGENT_SETTINGS = ("severity", "action", "message", "for_", "labels", "runbook_url")
 
 
 class HealthOptions(TransformOptions):
@@ -35,7 +35,8 @@ class HealthOptions(TransformOptions):
         for name, setting in self.rules.items():
             if name in AGENT_RULES:
                 for key in as_settings(setting).given().keys() - _AGENT_SETTINGS:
-                    message = "the agent's own rules take severity, action, message and for"
+                    message = "the agent's own rules take severity, action, message, for, labels "
+                    message += "and runbook_url"
                     raise OptionError(message, "rules", name, key)
                 continue
             if name == MISSING.name and getattr(setting, "below", None) is not None:

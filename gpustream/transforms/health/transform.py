@@ -14,13 +14,13 @@ from gpustream.alerts.conditions.diagnosis import DiagnosisCondition
 from gpustream.alerts.conditions.gpu_specific import GPU_CONDITIONS
 from gpustream.alerts.defaults import HUNG, MISSING, NOT_ANSWERING
 from gpustream.alerts.engine import RuleEngine
-from gpustream.alerts.port_rules import RDMA_SOURCE_RULES
+from gpustream.alerts.port_rules import RDMA_SOURCE_RULES, WINDOWED_RULES
 from gpustream.alerts.rule_checks import check_codes, check_references
 from gpustream.alerts.rules import RuleSettings
 from gpustream.alerts.state import SeriesState
 from gpustream.alerts.unchanged_fields import UnchangedFields
 from gpustream.component import Check
-from gpustream.records import OF_ONE_DEVICE, SOURCE_DOWN, Record
+from gpustream.records import SOURCE_DOWN, Record, node_tags_in
 from gpustream.transforms.capabilities import RuleTransform
 from gpustream.transforms.health.hung_driver import HungDriver, gpus_reported_lost
 from gpustream.transforms.health.missing_gpus import MissingGpus
@@ -28,7 +28,7 @@ from gpustream.transforms.health.options import HealthOptions
 from gpustream.transforms.health.sampled_gpus import SECOND_US, SampledGpus
 from gpustream.wording import listed
 
-_NOT_NODE_TAGS = OF_ONE_DEVICE | {"rule", "severity", "event", "code"}
+_NOT_NODE_TAGS = ("rule", "severity", "event", "code")
 _STATE_VERSION = 2
 # State of version 1 has no version number. On Hopper it holds 0 for these counters, whatever they
 # had counted, so their true values would look like growth.
@@ -71,6 +71,7 @@ class Health(RuleTransform):
                 f"or write `rules: {{{rule.name}: off}}` here"
             )
             check.claim(("rule", rule.name), message, "type")
+            check.note_labels(rule.all_labels())
             if isinstance(setting := self.options.rules.get(rule.name), RuleSettings):
                 # The default `unless` may name rules that are off, so only the user's is checked.
                 given = dataclasses.replace(rule, unless=setting.unless)
@@ -112,7 +113,8 @@ class Health(RuleTransform):
         super().restore(snapshot)
         self._unchanged.forget()
         # These rules wait afresh, because the driver may have been loaded again meanwhile.
-        restarted_rules = [MISSING.name, *(condition.name for condition in self._diagnoses)]
+        waiting = (each.name for each in self._diagnoses if each.name not in WINDOWED_RULES)
+        restarted_rules = [MISSING.name, *waiting]
         if "health" not in snapshot:
             restarted_rules += _SAVED_AS_ZERO
         for _, state in self._states.items():
@@ -265,7 +267,11 @@ class Health(RuleTransform):
     def _gpus_of(self, record: Record, is_counted: bool = True) -> SampledGpus:
         """Return what is known of the GPUs on the record's host."""
         if (host := record.tags["host"]) not in self._sampled_gpus:
-            shared = {tag: text for tag, text in record.tags.items() if tag not in _NOT_NODE_TAGS}
+            shared = {
+                tag: text
+                for tag, text in node_tags_in(record.tags).items()
+                if tag not in _NOT_NODE_TAGS
+            }
             self._sampled_gpus[host] = SampledGpus(shared | {"entity": "node", "id": host})
         self._sampled_gpus[host].is_counted |= is_counted
         return self._sampled_gpus[host]

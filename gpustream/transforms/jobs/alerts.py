@@ -14,7 +14,7 @@ from gpustream.alerts.rules import Rule
 from gpustream.faults.catalog import fault_info
 from gpustream.jobs.job_events import UNCOUNTED, jobs_uncounted
 from gpustream.jobs.totals import Job
-from gpustream.records import JOB_STALLED, OF_ONE_DEVICE, Record
+from gpustream.records import JOB_STALLED, Record, node_tags_in
 from gpustream.throttle import Throttle
 from gpustream.transforms.jobs.options import MOST_XID_JOBS, JobsOptions
 from gpustream.transforms.jobs.stalls import GPU_IDLE
@@ -112,7 +112,7 @@ class JobAlerts:
         """Raise a rule's alert. Its event is not emitted, since a replay would derive it again."""
         if self._throttle.allows():
             logger.warning("%s: %s", tags["host"], message)
-        node_tags = {tag: text for tag, text in tags.items() if tag not in OF_ONE_DEVICE}
+        node_tags = node_tags_in(tags)
         derived = jobs_uncounted(time_us, tags["host"], message).with_tags(node_tags)
         node = self.engine.states[derived.series]
         node.tags = node.tags or derived.tags

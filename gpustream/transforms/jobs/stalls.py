@@ -1,7 +1,9 @@
 """Raises `job_stalled` and `job_gpu_idle`, from what each of a job's GPUs is doing on this host."""
 
+from statistics import median_low
+
 from gpustream.alerts.engine import RuleEngine
-from gpustream.alerts.state import Alert
+from gpustream.alerts.state import Alert, SeriesState
 from gpustream.jobs.activity import Activity
 from gpustream.jobs.totals import DeviceUsage, Job
 from gpustream.records import JOB_STALLED, Severity, Value
@@ -11,6 +13,7 @@ from gpustream.wording import listed
 
 GPU_IDLE = "job_gpu_idle"
 _ACTIVE_SECONDS = 30.0
+_ODD_SHARE_OF_POWER = 2.0
 
 _Gpus = list[tuple[DeviceUsage, Activity]]
 
@@ -29,23 +32,34 @@ class Stalls:
                 self._evaluate_stall(job, gpus, time_us)
             if self._options.idle_for and len(gpus) > 1:
                 self._evaluate_idle_gpus(job, gpus, time_us)
+            for rule in (JOB_STALLED, GPU_IDLE):
+                if state := self._state_if_firing(job, rule):
+                    self._engine.lifecycle.renew(state, rule, time_us)
+        else:
+            for rule in (JOB_STALLED, GPU_IDLE):
+                self._resolve(
+                    job, rule, time_us, "it now shares a GPU, and is not judged", "expired"
+                )
 
     def _evaluate_stall(self, job: Job, gpus: _Gpus, time_us: int) -> None:
         """A job is stalled if none of its GPUs is working, and some are waiting."""
         quiet = min(activity.quiet_seconds for _, activity in gpus)
-        if not quiet or all(activity.state != "waiting" for _, activity in gpus):
+        states = {activity.state for _, activity in gpus}
+        if quiet and "down" in states and "waiting" not in states:
+            return  # A GPU that cannot be read is not known to have stopped waiting.
+        if not quiet or "waiting" not in states:
             how = "its GPUs no longer wait" if quiet else "its GPUs are working again"
             self._resolve(job, JOB_STALLED, time_us, how)
             return
         seconds = min(quiet, max(activity.waiting_seconds for _, activity in gpus))
-        is_firing = self._is_firing(job, JOB_STALLED)
+        is_firing = self._state_if_firing(job, JOB_STALLED)
         worked = max(activity.working_seconds for _, activity in gpus)
         is_known = worked >= min(_ACTIVE_SECONDS, self._options.stall_for)
         if not is_firing and not (is_known and seconds >= self._options.stall_for):
             return
         for holding, activity in gpus:
-            holding.stalled_seconds += min(activity.uncharged_seconds, quiet)
-            activity.uncharged_seconds = 0.0
+            holding.stalled_seconds += min(activity.uncounted_waiting_seconds, quiet)
+            activity.uncounted_waiting_seconds = 0.0
         if not is_firing:
             values = _describe_stall(gpus, self._options.stall_for)
             self._fire(job, JOB_STALLED, "warning", time_us, seconds, values)
@@ -58,8 +72,8 @@ class Stalls:
         elif len(idle) == len(gpus):
             self._resolve(job, GPU_IDLE, time_us, "all its GPUs are idle now", "superseded")
         # After a pause of the whole job, its GPUs do not all start again in the same instant.
-        elif not self._is_firing(job, GPU_IDLE) and any(
-            activity.active_seconds >= min(seconds, _ACTIVE_SECONDS) for _, activity in gpus
+        elif not self._state_if_firing(job, GPU_IDLE) and any(
+            activity.working_streak_seconds >= min(seconds, _ACTIVE_SECONDS) for _, activity in gpus
         ):
             message = (
                 f"the job has left GPU {_indexes(idle)} idle for {format_duration(seconds)}, and "
@@ -69,9 +83,9 @@ class Stalls:
             values["devices"] = ",".join(holding.id for holding in idle)
             self._fire(job, GPU_IDLE, "info", time_us, seconds, values)
 
-    def _is_firing(self, job: Job, rule: str) -> bool:
+    def _state_if_firing(self, job: Job, rule: str) -> SeriesState | None:
         state = self._engine.states.get((job.tags["host"], "job", job.id))
-        return bool(state and rule in state.alerts)
+        return state if state and rule in state.alerts else None
 
     def _fire(
         self,
@@ -92,15 +106,14 @@ class Stalls:
     def _resolve(
         self, job: Job, rule: str, time_us: int, how: str, reason: str = "recovered"
     ) -> None:
-        if self._is_firing(job, rule):
-            state = self._engine.states[job.tags["host"], "job", job.id]
+        if state := self._state_if_firing(job, rule):
             self._engine.lifecycle.resolve(state, rule, time_us, reason, how)
 
 
 def _describe_stall(gpus: _Gpus, seconds: float) -> dict[str, Value]:
     """Return the alert's values. A GPU that has worked, and is not waiting, is a suspect."""
     waiting = [activity for _, activity in gpus if activity.state == "waiting"]
-    watts = sum(each.waiting_watts for each in waiting) / len(waiting)
+    watts = median_low(each.waiting_watts for each in waiting)
     working_watts = sum(each.working_watts for each in waiting) / len(waiting)
     message = (
         f"the job has made no progress for {format_duration(seconds)}: its GPUs read busy, but "
@@ -108,9 +121,16 @@ def _describe_stall(gpus: _Gpus, seconds: float) -> dict[str, Value]:
     )
     down = [holding for holding, activity in gpus if activity.state == "down"]
     idle = [holding for holding, each in gpus if each.state == "idle" and each.has_worked]
-    if not (odd := down or idle) or len(odd) > len(waiting):
+    hungry = [
+        holding
+        for holding, each in gpus
+        if each.state == "waiting" and each.waiting_watts > _ODD_SHARE_OF_POWER * watts
+    ]
+    if not (odd := down or idle or hungry) or len(odd) > len(waiting):
         return {"message": f"{message}; no GPU on this node stands out"}
-    reason = f"GPU {_indexes(odd)} is {'lost' if down else 'idle'}, while the others wait"
+    what = "lost" if down else "idle" if idle else "drawing far more power"
+    subject = f"GPUs {_indexes(odd)} are" if len(odd) > 1 else f"GPU {_indexes(odd)} is"
+    reason = f"{subject} {what}, while the others wait"
     return {
         "message": f"{message}; the suspect: {reason}",
         "suspect": ",".join(holding.id for holding in odd),

@@ -13,7 +13,7 @@ from gpustream import events
 from gpustream.component import Check
 from gpustream.errors import describe
 from gpustream.jobs.accounting import JobReport
-from gpustream.records import JOB_TAGS, SLICES, Record, is_firing
+from gpustream.records import SLICES, Record, is_firing, job_tags_in
 from gpustream.transforms.capabilities import DurableTotals, RuleTransform
 from gpustream.transforms.jobs.alerts import JobAlerts
 from gpustream.transforms.jobs.lifecycle import JobLifecycle, is_shown
@@ -232,7 +232,7 @@ class Jobs(RuleTransform, DurableTotals):
         if len(jobs) > 1:
             return record.with_tags({"job_ids": ",".join(sorted(jobs)[:_MOST_JOBS_IN_A_TAG])})
         for job in jobs.values():
-            return record.with_tags({tag: job.tags[tag] for tag in JOB_TAGS if tag in job.tags})
+            return record.with_tags(job_tags_in(job.tags))
         return record
 
 

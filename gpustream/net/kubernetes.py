@@ -19,10 +19,10 @@ from gpustream.errors import GpustreamError, describe
 from gpustream.files import read_small_text
 from gpustream.net import proxies, redaction
 from gpustream.net.http import Answer, cause, header_text, open_session
+from gpustream.net.kubernetes_access import MERGE_PATCH
 from gpustream.net.tls import set_strictness
 from gpustream.options import Secret
 
-SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _TIMEOUT_SECONDS = 10.0
 
 
@@ -39,12 +39,14 @@ class ApiServer(NamedTuple):
         """Mask the token and any proxy's credentials in a text."""
         return redaction.redact(text, [self.token or "", *proxies.secrets(self.proxy)])
 
-    async def request(self, method: str, path: str, patch: bytes | None = None) -> Answer:
+    async def request(
+        self, method: str, path: str, body: bytes | None = None, content_type: str = MERGE_PATCH
+    ) -> Answer:
         """Make one request. Raise GpustreamError if no answer comes.
 
         The answer may quote a secret, so pass it through `redact` before showing it.
         """
-        headers = {"user-agent": "gpustream", "content-type": "application/merge-patch+json"}
+        headers = {"user-agent": "gpustream", "content-type": content_type}
         if self.token:
             headers["authorization"] = f"Bearer {self.token}"
         try:
@@ -53,7 +55,7 @@ class ApiServer(NamedTuple):
                 session.request(
                     method,
                     self.url + path,
-                    data=patch,
+                    data=body,
                     server_hostname=self.server_name,
                     allow_redirects=False,
                 ) as response,

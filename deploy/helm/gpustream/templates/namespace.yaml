@@ -1,0 +1,7 @@
+{{- if .Values.createNamespace }}
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: {{ include "gpustream.namespace" . | quote }}
+  labels: {pod-security.kubernetes.io/enforce: privileged}
+{{- end }}

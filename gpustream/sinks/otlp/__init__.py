@@ -1,0 +1,1 @@
+"""Implements the `otlp` sink, which sends metrics and logs to OpenTelemetry over HTTP."""

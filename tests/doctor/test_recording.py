@@ -21,6 +21,7 @@ from tests.standins.recorded import RecordedNode, read_recording
 from tests.support.waiting import until
 
 _IDENTIFIERS = (
+    "board_part_number",
     *("device_uuid", "board_serial", "asic_serial", "chassis_serial", "platform_guid"),
     *("fabric_cluster_uuid", "fabric_clique_id", "tray_host_id"),
 )

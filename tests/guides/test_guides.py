@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import yaml
 
 from tests.guides.walkthrough import GUIDES, Walkthrough, blocks_of
 from tests.standins.nvml import address
@@ -67,6 +68,28 @@ def test_being_on_call(tmp_path, nvml, receiver, start):
     with Walkthrough(
         "on-call.md", tmp_path, received={"slack": lambda: last_message(receiver)}
     ) as guide:
+        guide.follow()
+
+
+def test_watching_a_whole_cluster(tmp_path, serve, start, receiver, monkeypatch):
+    tokens = {"GPUSTREAM_AGENT_TOKEN": "a" * 48, "GPUSTREAM_TOKEN": "u" * 48}
+    server = serve(
+        agent_token=tokens["GPUSTREAM_AGENT_TOKEN"], user_token=tokens["GPUSTREAM_TOKEN"]
+    )
+    variables = tokens | {"GPUSTREAM_SERVER": server.url, "SLACK_WEBHOOK": receiver.url}
+    with Walkthrough(
+        "cluster.md", tmp_path, {"http://head:9410": server.url}, variables=variables
+    ) as guide:
+        guide.follow(until="4. Ask it")
+        monkeypatch.setenv("GPUSTREAM_AGENT_TOKEN", tokens["GPUSTREAM_AGENT_TOKEN"])
+        [sink] = next(tmp_path.rglob("server-sink.yaml")).read_text().splitlines()[1:]
+        sources = [{"type": "simulated", "faults": [{"at": "1s", "xid": 79}]}]
+        start(
+            host="node7",
+            sources=sources,
+            transforms=[{"type": "health"}],
+            sinks=yaml.safe_load(sink),
+        )
         guide.follow()
 
 

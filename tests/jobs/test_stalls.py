@@ -115,3 +115,51 @@ def test_a_simulated_stall_is_found_by_a_running_agent(start):
     agent.wait_for_samples(4)
     job("start", "7")
     assert "GPU 1 is idle" in agent.wait_for(lambda: agent.records("alert"))[0]["values"]["message"]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        WAITING | {"memory_util_percent": 3.0},
+        WAITING | {"power_watts": 200.0},
+        {"gpu_util_percent": 100.0, "memory_util_percent": 0.0},
+        {"gpu_util_percent": 100.0},
+        {"up": 0},
+    ],
+)
+def test_one_odd_reading_neither_hides_nor_ends_a_hang(odd):
+    def hung(second):
+        return [odd if second % 240 == 0 and (second > 900 or "up" not in odd) else WAITING] * 2
+
+    firing, ending = alerts(run(stream((300, [WORKING] * 2), (2100, hung))))
+    assert (firing.time_us, ending.values["reason"]) == (at(900), "expired")
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        WAITING | {"power_watts": 400.0},
+        WAITING | {"power_watts": 380.0, "power_limit_watts": 700.0},
+        {"gpu_util_percent": 93.0, "memory_util_percent": 2.0, "power_watts": 150.0},
+    ],
+)
+def test_lighter_work_after_heavy_work_is_no_hang(later):
+    assert alerts(run(stream((300, [WORKING] * 2), (1800, [later] * 2)))) == []
+
+
+def test_traffic_counts_even_if_it_comes_in_a_watch_of_its_own():
+    links = [
+        sample(t + 1, gpu, up=1, interconnect_tx_bytes=t * 10**10)
+        for t in range(0, 2000, 5)
+        for gpu in (0, 1)
+    ]
+    assert alerts(run([*stream((300, [WORKING] * 2), (1700, [WAITING] * 2)), *links])) == []
+
+
+def test_a_stall_cannot_be_cleared_and_ends_once_its_gpus_are_shared():
+    jobs, records = transform("{type: jobs}"), stream((300, [WORKING] * 2), (1200, [WAITING] * 2))
+    [firing] = alerts(run(records[:-1], jobs))
+    assert "no progress" in jobs.rule_engine.why_not_clearable(firing, at(1501))
+    later = [sample(t, gpu, up=1, **WORKING) for t in (1505, 1510, 1515) for gpu in (0, 1)]
+    [ending] = alerts(run([started(1502, "8"), *later], jobs))
+    assert ending.values["reason"] == "expired"

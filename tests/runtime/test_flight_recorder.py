@@ -4,7 +4,9 @@ import gzip
 import os
 
 from gpustream.formats import jsonl
-from gpustream.recorder import folder, returns
+from gpustream.node import now_us
+from gpustream.recorder import evidence, folder, returns
+from gpustream.recorder.flight_recorder import FlightRecorder
 from gpustream.recorder.folder import Summary
 from tests.support.agent import gpustream, json_lines
 from tests.support.jobs import job
@@ -73,11 +75,14 @@ def test_a_fault_is_recorded_and_reported_after_a_kill_although_the_gpu_is_lost(
 
 
 def test_the_cap_deletes_the_oldest_recordings_and_those_of_critical_alerts_last(tmp_path):
-    for name, severity in (("1", "critical"), ("2", "warning"), ("3", "warning"), ("4", "warning")):
+    (tmp_path / "reports").mkdir()
+    (tmp_path / "mine.html").write_text("This is not the recorder's to delete.")
+    for number, severity in enumerate(("critical", "warning", "warning", "warning"), start=1):
+        name = f"20260101T000000Z-{number}"
         folder.append(tmp_path, Summary(name, [alert(0, severity)]), [os.urandom(10_000)])
         folder.trim(tmp_path, 35_000, name)
-    assert [each.name for each in folder.summaries(tmp_path)] == ["1", "3", "4"]
-    assert len(list(tmp_path.iterdir())) == 6
+    assert [each.name[-1] for each in folder.summaries(tmp_path)] == ["1", "3", "4"]
+    assert len(list(tmp_path.iterdir())) == 8
 
 
 def test_a_recording_that_a_crash_has_cut_short_is_read_up_to_the_cut(tmp_path):
@@ -92,3 +97,21 @@ def test_only_the_vendors_flags_and_repeated_faults_make_a_candidate_for_return(
         == []
     )
     assert len(returns.grounds({"row_remap_failed": 1}, [alert(0)] * 3)) == 2
+
+
+async def test_a_flood_of_kernel_lines_does_not_push_out_the_faults_own(tmp_path):
+    recorder = FlightRecorder("n1", list)
+    recorder.folder, recorder.most_bytes = tmp_path, 10**7
+    recorder.kernel_lines.append((now_us(), LINE.encode()))
+    recorder.note_alert(alert(0), "")
+    recorder.kernel_lines.extend((now_us(), b"noise %d" % number) for number in range(900))
+    await recorder._save()
+    [summary] = folder.summaries(tmp_path)
+    assert (summary.kernel_lines[0][1], summary.kernel_lines[-1][1]) == (LINE, "noise 899")
+
+
+def test_a_long_recording_is_thinned_evenly_and_keeps_each_last_sample():
+    kept = evidence._thinned(sample(t, gpu, up=1) for t in range(5002) for gpu in range(8))
+    times = [[each.time_us for each in kept if each.tags["index"] == str(n)] for n in range(8)]
+    assert 3000 < len(kept) < 6100 and times == [times[0]] * 8
+    assert (times[0][0], times[0][-1]) == (sample(0).time_us, sample(5001).time_us)

@@ -1,5 +1,7 @@
 """Checks how the server explains a job that has stalled or is slow."""
 
+import time
+
 import pytest
 
 from benchmarks import job_faults
@@ -30,7 +32,10 @@ def stalled(host):
 
 def waiting(host, *alerts, idle=None):
     utils = [0.0 if index == idle else 100.0 for index in range(2)]
-    samples = [reading(host, n, OF_JOB, gpu_util_percent=util) for n, util in enumerate(utils)]
+    samples = [
+        reading(host, n, OF_JOB, gpu_util_percent=util, memory_util_percent=0.0)
+        for n, util in enumerate(utils)
+    ]
     return beat(host, *alerts, samples=samples, status="ok")
 
 
@@ -55,6 +60,41 @@ def test_a_hung_job_pages_once_outlives_a_kill_and_ends_with_its_last_node(serve
     assert len(server.history()) == 2
 
 
+def working(host, **values):
+    return beat(host, samples=[reading(host, n, OF_JOB, **values) for n in range(2)], status="ok")
+
+
+def test_a_node_that_waits_pages_only_once_most_of_its_job_does(serve):
+    server, alert = serve(), stalled("n1")
+    server.send(working("n2"), working("n3"), waiting("n1", alert), alert)
+    assert server.firing() == []
+    server.send(waiting("n2"), waiting("n1", alert))
+    [firing] = server.firing()
+    assert firing["values"]["suspect_reason"] == "n3 goes on working, while the others wait"
+    # A restart of the agent must not end the alert and page again.
+    server.send(beat("n1", alert, status="stopped"))
+    time.sleep(2.5)
+    assert server.firing()[0]["values"]["alert_id"] == firing["values"]["alert_id"]
+
+
+@pytest.mark.parametrize("severity", ["warning", "critical"])
+def test_a_fault_on_another_jobs_gpu_does_not_outweigh_an_idle_rank(serve, severity):
+    server, alert = serve(), stalled("n1")
+    other = fault("n1", index=5, severity=severity, since_us=alert.values["since_us"])
+    beside = beat(
+        "n1",
+        other,
+        samples=[
+            reading("n1", n, OF_JOB, gpu_util_percent=100.0, memory_util_percent=0.0)
+            for n in range(2)
+        ]
+        + [reading("n1", 5)],
+    )
+    server.send(beside, waiting("n2", idle=1), alert)
+    [stall] = [each for each in server.firing() if each["tags"]["rule"] == "job_stalled"]
+    assert stall["values"]["suspect"] == "GPU-n2-1"
+
+
 def test_the_demo_shows_a_stall_its_suspect_a_straggler_and_the_ports(serve):
     server = serve(demo=True)
     by_rule = {alert["tags"]["rule"]: alert["values"] for alert in server.firing()}
@@ -62,3 +102,16 @@ def test_the_demo_shows_a_stall_its_suspect_a_straggler_and_the_ports(serve):
     assert "7 of 8 active" in server.request("/node?host=sim29").text
     stragglers = server.rows("alerts", "--rule", "job_straggler")
     assert "sim12" in {alert["values"]["suspect"] for alert in stragglers}
+
+
+def test_each_simulated_host_is_a_node_of_its_own(serve, start):
+    server, faults = serve(), [{"host": 2, "gpu": 1, "xid": 79}]
+    start(
+        host="h",
+        heartbeat_interval="500ms",
+        sources=[{"type": "simulated", "hosts": 3, "count": 2, "faults": faults}],
+        transforms=[{"type": "health"}],
+        sinks=[{"type": "server", "url": server.url}],
+    )
+    server.wait_for(lambda: server.statuses() == {"h": "ok", "h-02": "ok", "h-03": "critical"})
+    assert [row["gpus"] for row in server.rows("nodes")] == [2, 2, 2]

@@ -4,6 +4,7 @@ import errno
 import os
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from gpustream import events
@@ -202,3 +203,39 @@ def test_only_the_fatal_messages_of_a_network_card_are_faults(tmp_path):
         "".join(f"[ 9.0] mlx5_core 0000:04:00.0: {each}\n" for each in lines)
     )
     assert gpustream("scan", "--json", log).stdout.count("nic_error") == 2
+
+
+async def test_a_card_that_is_dead_after_a_boot_is_missed_although_another_has_its_name(node):
+    node.remove("mlx5_0")
+    node.rename("mlx5_1", "mlx5_0")
+    await node.start()
+    assert node.run(400) == [("port_down", "firing")]
+    assert (node.alerts[0].tags["id"], node.alerts[0].tags["severity"]) == (
+        "0000:04:00.0/1",
+        "critical",
+    )
+
+
+def test_two_ports_that_become_a_bond_have_not_vanished(node):
+    node.set_state("mlx5_2", is_up=True)
+    node.run(10)
+    node.remove("mlx5_2")
+    node.rename("mlx5_1", "mlx5_bond_0")
+    assert node.run(600) == []
+
+
+def test_shares_of_errors_add_up_and_the_hour_outlives_a_restart(node):
+    node.set_port("mlx5_0", "counters/symbol_error", 70)
+    node.set_port("mlx5_0", "counters/port_rcv_errors", 300)
+    assert node.run(10) == [("port_errors", "firing")]
+    saved, node.health = msgspec.to_builtins(node.health.snapshot()), transform("{type: health}")
+    node.health.restore(saved)
+    assert node.run(3000) == []
+    assert node.run(700) == [("port_errors", "recovered")]
+
+
+def test_zeroing_the_hosts_memory_counters_ends_nothing(node):
+    node.write("devices/system/edac/mc/mc0/ue_count", 3)
+    assert node.run(60) == [("host_memory", "firing")]
+    node.write("devices/system/edac/mc/mc0/ue_count", 0)
+    assert node.run(600) == []

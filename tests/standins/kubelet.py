@@ -9,7 +9,18 @@ _Field = descriptor_pb2.FieldDescriptorProto
 # With some that gpustream has no use for. A name that ends in `s` is repeated.
 _MESSAGES = {
     "Devices": {"resource_name": _Field.TYPE_STRING, "device_ids": _Field.TYPE_STRING},
-    "Container": {"name": _Field.TYPE_STRING, "devices": "Devices", "cpu_ids": _Field.TYPE_INT64},
+    "Container": {
+        "name": _Field.TYPE_STRING,
+        "devices": "Devices",
+        "cpu_ids": _Field.TYPE_INT64,
+        "memory": _Field.TYPE_STRING,
+        "dynamic_resources": "Claim",
+    },
+    "Claim": dict.fromkeys(("class_name", "claim_name", "claim_namespace"), _Field.TYPE_STRING)
+    | {"claim_resources": "Claimed"},
+    "Claimed": dict.fromkeys(
+        ("cdi_devices", "driver_name", "pool_name", "device_name"), _Field.TYPE_STRING
+    ),
     "Pod": {"name": _Field.TYPE_STRING, "namespace": _Field.TYPE_STRING, "containers": "Container"},
     "Answer": {"pods": "Pod", "later": _Field.TYPE_DOUBLE, "latest": _Field.TYPE_FLOAT},
 }
@@ -30,8 +41,12 @@ def _answer_class():
 _Answer = _answer_class()
 
 
-def encode(grants):
+def encode(grants, claims=()):
     answer = _Answer(later=1.5, latest=2.5)
+    for namespace, pod, container, driver, pool, device in claims:
+        own = answer.pods.add(name=pod, namespace=namespace).containers.add(name=container)
+        claim = own.dynamic_resources.add(claim_name="gpus", claim_namespace=namespace)
+        claim.claim_resources.add(driver_name=driver, pool_name=pool, device_name=device)
     for namespace, pod, container, resource, device in grants:
         own = answer.pods.add(name=pod, namespace=namespace).containers.add(name=container)
         own.cpu_ids.extend([1, 300, -1])
@@ -57,10 +72,10 @@ def decode(data):
 
 class Kubelet:
     def __init__(self, socket):
-        self.socket, self.grants = socket, []
+        self.socket, self.grants, self.claims = socket, [], []
 
     def __enter__(self):
-        handler = grpc.unary_unary_rpc_method_handler(lambda *_: encode(self.grants))
+        handler = grpc.unary_unary_rpc_method_handler(lambda *_: encode(self.grants, self.claims))
         service = grpc.method_handlers_generic_handler("v1.PodResourcesLister", {"List": handler})
         self._server = grpc.server(ThreadPoolExecutor(1), [service])
         self._server.add_insecure_port(f"unix:{self.socket}")

@@ -28,11 +28,12 @@ from gpustream.fields.rdc import RdcField
 from gpustream.formats import record_schema
 from gpustream.net.http import Credentials
 from gpustream.net.kafka import ClusterOptions, SaslOptions
+from gpustream.net.kubernetes_access import ApiAccess
 from gpustream.net.listen_options import Address, ServerTls
 from gpustream.net.tls import TlsOptions
 from gpustream.options import FromText, Options, Secret, Size, Span, between
 from gpustream.sinks import base as sinks
-from gpustream.sinks.dialects import DcgmStyle, RdcStyle
+from gpustream.sinks.dialects import DcgmStyle, DialectOptions, RdcStyle
 from gpustream.sources.base import SourceOptions
 from gpustream.sources.gpu import WatchOptions
 from gpustream.sources.server import ServerKafkaOptions
@@ -68,6 +69,8 @@ _GROUPS: dict[type[Options], str] = {
     sinks.DeadLetterOptions: "Dead letters",
     DcgmStyle: "DCGM dialect",
     RdcStyle: "RDC dialect",
+    DialectOptions: "Prometheus series",
+    ApiAccess: "Kubernetes connection",
     Credentials: "HTTP credentials",
     ClusterOptions: "Kafka connection",
     ServerKafkaOptions: "The server's topics",

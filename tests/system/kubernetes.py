@@ -64,3 +64,16 @@ class ApiServer(Server):
         ) as answer:
             text = answer.read().decode()
         return json.loads(text) if text.startswith("{") else text
+
+
+def write_token_kubeconfig(folder, api, token):
+    """Write `kubeconfig` in a folder that already has the server's `ca.crt`."""
+    kubeconfig = {
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "k", "user": "u"}}],
+        "clusters": [
+            {"name": "k", "cluster": {"server": api.url, "certificate-authority": "ca.crt"}}
+        ],
+        "users": [{"name": "u", "user": {"token": token}}],
+    }
+    (folder / "kubeconfig").write_text(json.dumps(kubeconfig))

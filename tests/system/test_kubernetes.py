@@ -1,32 +1,18 @@
-"""Runs the `kubernetes` sink, the manifest and the guide against a real API server."""
+"""Runs the `kubernetes` sink's annotations and the drop-in's `-m` against a real API server."""
 
 import base64
 import json
-import os
-from pathlib import Path
 
-import pytest
 import yaml
 
-from tests.guides.walkthrough import HOST, Walkthrough
 from tests.standins.nvml import GPU_LOST, uuid
-from tests.support.agent import gpustream, write_pipeline
-from tests.support.prerequisites import ROOT, kubernetes_program
+from tests.support.agent import gpustream
 from tests.support.servers import unique_name
 from tests.support.waiting import eventually
-from tests.system.kubernetes import ADMIN, ApiServer, Etcd
+from tests.system.kubernetes import write_token_kubeconfig
 
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
 ACCOUNTS = "/api/v1/namespaces/default/serviceaccounts"
-
-
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    with (
-        Etcd(tmp_path_factory.mktemp("etcd")) as etcd,
-        ApiServer(tmp_path_factory.mktemp("api"), etcd) as api,
-    ):
-        yield api
 
 
 def make_node(api, user, verbs, **annotations):
@@ -154,69 +140,6 @@ def test_alnairs_keys_through_a_kubeconfig_and_a_refusal_that_is_named(api, star
         },
         "ai.centaurus.io/gpu-static": static,
     }
-
-
-def test_the_daemon_set_is_accepted_and_its_role_is_enough(api, tmp_path, monkeypatch):
-    # The guide's test applies the manifest as it is, so these objects need other names.
-    manifest, name = (ROOT / "deploy/kubernetes/gpustream.yaml").read_text(), unique_name()
-    for key in ("name", "namespace", "serviceAccountName"):
-        manifest = manifest.replace(f"{key}: gpustream", f"{key}: {name}")
-    objects = list(yaml.safe_load_all(manifest))
-    template = objects[-1]["spec"]["template"]
-    pod = {"apiVersion": "v1", "kind": "Pod", "spec": template["spec"]}
-    for item in (*objects, pod | {"metadata": {"name": "agent", "namespace": name}}):
-        group = "/api/v1" if item["apiVersion"] == "v1" else f"/apis/{item['apiVersion']}"
-        within = f"/namespaces/{name}" if "namespace" in item["metadata"] else ""
-        api.ask("POST", f"{group}{within}/{item['kind'].lower()}s?fieldValidation=Strict", item)
-    api.ask("POST", "/api/v1/nodes", {"metadata": {"name": (node := unique_name())}})
-    tokens = f"/api/v1/namespaces/{name}/serviceaccounts/{name}/token"
-    (tmp_path / "token").write_text(api.ask("POST", tokens, {"spec": {}})["status"]["token"])
-    api.authority.cert_pem.write_to_path(tmp_path / "ca.crt")
-    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
-    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(api.port))
-    (tmp_path / "node.yaml").write_text(objects[-2]["data"]["node.yaml"])
-    assert gpustream("validate", tmp_path / "node.yaml").returncode == 0
-    sink = {"type": "kubernetes", "service_account": tmp_path}
-    path = write_pipeline(tmp_path, host=node, sources=[{"type": "simulated"}], sinks=[sink])
-    assert eventually(lambda: gpustream("validate", "--connect", path).returncode == 0)
-    api.ask("DELETE", f"{RBAC}/clusterrolebindings/{name}")
-    assert eventually(lambda: "403" in gpustream("validate", "--connect", path).stdout)
-    assert notes(api, node) == {}
-
-
-def test_the_guide(api, start, nvml, tmp_path, monkeypatch):
-    folder = Path(kubernetes_program("kubectl")).parent
-    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
-    api.authority.cert_pem.write_to_path(tmp_path / "ca.crt")
-    write_token_kubeconfig(tmp_path, api, ADMIN)
-    api.ask("POST", "/api/v1/nodes", {"metadata": {"name": HOST}})
-    variables = {"KUBECONFIG": str(tmp_path / "kubeconfig"), "HOME": str(tmp_path)}
-    with Walkthrough("kubernetes.md", tmp_path, variables=variables) as guide:
-        guide.follow(until="4. Check a node")
-        # There is no kubelet, so the test runs the agent with the pod's service account.
-        tokens = "/api/v1/namespaces/gpustream/serviceaccounts/gpustream/token"
-        (tmp_path / "token").write_text(api.ask("POST", tokens, {"spec": {}})["status"]["token"])
-        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
-        monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(api.port))
-        start(
-            host=HOST,
-            sources=[{"type": "nvml", "fields": ["default", "processes"]}],
-            sinks=[{"type": "kubernetes", "service_account": tmp_path, "interval": "200ms"}],
-        )
-        guide.follow()
-
-
-def write_token_kubeconfig(folder, api, token):
-    """Write `kubeconfig` in a folder that already has the server's `ca.crt`."""
-    kubeconfig = {
-        "current-context": "c",
-        "contexts": [{"name": "c", "context": {"cluster": "k", "user": "u"}}],
-        "clusters": [
-            {"name": "k", "cluster": {"server": api.url, "certificate-authority": "ca.crt"}}
-        ],
-        "users": [{"name": "u", "user": {"token": token}}],
-    }
-    (folder / "kubeconfig").write_text(json.dumps(kubeconfig))
 
 
 def test_dcgm_exporter_reads_its_configmap_once_it_may(api, tmp_path, monkeypatch):

@@ -45,7 +45,6 @@ class Sysfs:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._with_room: set[str] = set()
         self._refused: set[str] = set()
         """On functions that belong to the firmware, each read of a counter fails and writes a line
         to the kernel's log. So a counter that has been refused is never read again."""
@@ -73,12 +72,9 @@ class Sysfs:
             if (words := self._counter(f"{port.folder}/counters/{name}")) is not None:
                 values[field] = words * _BYTES_IN_A_WORD % 2**63
         for field, (name, bits) in _ERROR_COUNTERS.items():
-            count = self._counter(path := f"{port.folder}/counters/{name}")
-            is_full = count == 2**bits - 1
-            # The step that fills a counter is still a rise, and may be the worst of all.
-            if count is not None and (not is_full or path in self._with_room):
+            count = self._counter(f"{port.folder}/counters/{name}")
+            if count is not None and count != 2**bits - 1:
                 values[field] = count
-                (self._with_room.discard if is_full else self._with_room.add)(path)
         return values
 
     def pci_path(self, address: str) -> tuple[str, ...]:

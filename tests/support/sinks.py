@@ -1,0 +1,17 @@
+"""Builds one sink as a pipeline file would, for tests that call it themselves."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from gpustream.config import loader
+
+
+@contextlib.asynccontextmanager
+async def built_sink(**options):
+    pipeline = {"sources": [{"type": "replay", "path": __file__}], "sinks": [options]}
+    [entry] = loader.parse(json.dumps(pipeline).encode(), Path("test.yaml")).sinks
+    try:
+        yield entry.sink
+    finally:
+        await entry.sink.close()

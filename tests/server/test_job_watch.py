@@ -80,7 +80,7 @@ def test_a_node_that_waits_pages_only_once_most_of_its_job_does(serve):
 @pytest.mark.parametrize("severity", ["warning", "critical"])
 def test_a_fault_on_another_jobs_gpu_does_not_outweigh_an_idle_rank(serve, severity):
     server, alert = serve(), stalled("n1")
-    other = fault("n1", index=5, severity=severity, since_us=alert.values["since_us"])
+    other = fault("n1", index=5, tags={"severity": severity}, since_us=alert.values["since_us"])
     beside = beat(
         "n1",
         other,

@@ -44,6 +44,8 @@ class Check:
     pipeline_name: str = ""
     host: str = ""
     """This is the `host` tag of this node's records."""
+    is_recorded: bool = False
+    """This is true if the pipeline reads a recording, whose records are from the past."""
     is_server: bool = False
     """This is true if the pipeline has a `server` source."""
 

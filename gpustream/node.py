@@ -48,7 +48,6 @@ def sysfs() -> Path:
     return Path(os.environ.get("GPUSTREAM_SYSFS") or "/sys")
 
 
-@cache
 def machine_identity() -> dict[str, str]:
     """Return the DMI facts that identify this machine and its size, as far as they can be read."""
     identity = {}
@@ -60,6 +59,7 @@ def machine_identity() -> dict[str, str]:
     return identity
 
 
+@cache
 def boot_id() -> str | None:
     """Return the kernel's random id for this boot, or None if it cannot be read."""
     try:

@@ -67,7 +67,7 @@ VALUE_TYPES: dict[str, type[Value]] = {
     "value": float,
     **dict.fromkeys(("devices", "origin"), str),
     **dict.fromkeys(("attempt", "gpus", "expected_gpus", "ecc_errors", "xids"), int),
-    "exclusive": int,
+    **dict.fromkeys(("exclusive", "about_job"), int),
     **dict.fromkeys(("shared_seconds", "stalled_seconds"), float),
     **dict.fromkeys(("suspect", "suspect_host", "suspect_reason"), str),
     **dict.fromkeys(("memory_peak_bytes", "memory_total_bytes"), int),
@@ -157,10 +157,11 @@ def is_fault_of_node(alert: Record) -> bool:
     """Return whether an alert means that its node is unhealthy.
 
     An outage of a server that all the nodes write to must not get a whole cluster drained. Nor
-    must an idle job, or a job that was not accounted.
+    must an idle job, a job that was not accounted, or a team's rule on its own jobs.
     """
     harmless = SINK_DOWN, RECORDS_LOST, "jobs_uncounted", "job_gpu_unknown"
-    return alert.tags["entity"] != "job" and alert.tags.get("rule") not in harmless
+    is_about_a_job = alert.tags["entity"] == "job" or "about_job" in alert.values
+    return not is_about_a_job and alert.tags.get("rule") not in harmless
 
 
 def action_rank(values: Mapping[str, Value]) -> int:

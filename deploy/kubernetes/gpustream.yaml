@@ -173,20 +173,35 @@ spec:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions:
-                  - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
-                  - {key: nvidia.com/gpu.deploy.client, operator: In, values: ["true"]}
-                  - key: nvidia.com/gpu.deploy.device-plugin
-                    operator: NotIn
-                    values: [paused-for-driver-upgrade, paused-for-mig-change]
-              - matchExpressions:
-                  - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
-                  - {key: nvidia.com/gpu.deploy.client, operator: DoesNotExist}
-                  - key: nvidia.com/gpu.deploy.device-plugin
-                    operator: NotIn
-                    values: [paused-for-driver-upgrade, paused-for-mig-change]
-              - matchExpressions:
-                  - {key: feature.node.kubernetes.io/amd-gpu, operator: Exists}
+            - matchExpressions:
+              - key: feature.node.kubernetes.io/amd-gpu
+                operator: Exists
+            - matchExpressions:
+              - key: nvidia.com/gpu.present
+                operator: In
+                values:
+                - "true"
+              - key: nvidia.com/gpu.deploy.client
+                operator: In
+                values:
+                - "true"
+              - key: nvidia.com/gpu.deploy.device-plugin
+                operator: NotIn
+                values:
+                - paused-for-driver-upgrade
+                - paused-for-mig-change
+            - matchExpressions:
+              - key: nvidia.com/gpu.present
+                operator: In
+                values:
+                - "true"
+              - key: nvidia.com/gpu.deploy.client
+                operator: DoesNotExist
+              - key: nvidia.com/gpu.deploy.device-plugin
+                operator: NotIn
+                values:
+                - paused-for-driver-upgrade
+                - paused-for-mig-change
       tolerations: [{"operator":"Exists"}]
       containers:
         - name: gpustream

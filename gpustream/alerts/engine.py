@@ -20,7 +20,7 @@ from gpustream.alerts.conditions.registry import CONDITIONS
 from gpustream.alerts.ended_jobs import EndedJobs
 from gpustream.alerts.external_resolutions import SWEEP_US
 from gpustream.alerts.lifecycle import AlertLifecycle
-from gpustream.alerts.presentation import present
+from gpustream.alerts.presentation import apply_rule_settings
 from gpustream.alerts.rules import Rule
 from gpustream.alerts.state import Alert, RuleState, SeriesState, location_of
 from gpustream.records import PartitionTime, Record, is_firing
@@ -55,10 +55,10 @@ class RuleEngine:
         """This says what each rule watches. The texts are saved, so their form must not change."""
         self._output: list[Record] = []
         self.lifecycle = AlertLifecycle(self._output)
-        self.lifecycle.present = self._present
+        self.lifecycle.apply_rule_settings = self._apply_rule_settings
         self.states = self.lifecycle.states
-        self.with_job_tags: Callable[[Record], Record] = lambda record: record
-        """If the pipeline has a `jobs` transform, this adds the tags of a record's job."""
+        self.jobs_of: Callable[[Record], list[dict[str, str]]] = lambda record: []
+        """If the pipeline has a `jobs` transform, this gives the tags of a record's jobs."""
         self._has_scopes = any(rule.tags for rule in rules)
         self._conditions: dict[str, Condition] = {}
         for rule in rules:
@@ -68,6 +68,8 @@ class RuleEngine:
         self.field_conditions = [each for each in conditions if isinstance(each, FieldCondition)]
         self._outliers = [each for each in conditions if isinstance(each, OutlierCondition)]
         self._absences = [each for each in conditions if isinstance(each, AbsentCondition)]
+        for absence in self._absences:
+            absence.tags_in_scope = self._tags_in_scope
         self._by_event: dict[str | None, list[EventCondition]] = defaultdict(list)
         for condition in conditions:
             if isinstance(condition, EventCondition):
@@ -283,23 +285,30 @@ class RuleEngine:
         for name in kept_rules.intersection(saved["conditions"]):
             self._conditions[name].restore_host(host, saved["conditions"][name])
 
-    def _present(self, alert: Alert) -> None:
+    def _apply_rule_settings(self, alert: Alert) -> None:
         rule = self._conditions[alert.tags["rule"]].rule
         if rule.event:
             rule = rule.for_code(alert.tags.get("code", "")) or rule
-        if rule.labels or rule.runbook_url or rule.message:
-            about = self.with_job_tags(Record("alert", alert.last_us, alert.tags, alert.values))
-            present(alert, rule, about.tags)
+        if rule.labels or rule.runbook_url or rule.message or rule.tags:
+            about = Record("alert", alert.last_us, alert.tags, alert.values)
+            apply_rule_settings(alert, rule, self._tags_in_scope(rule, about) or {})
+
+    def _tags_in_scope(self, rule: Rule, record: Record) -> dict[str, str] | None:
+        """Return the record's tags with those of its first job that the rule applies to, if any."""
+        jobs = self.jobs_of(record) if rule.names_job_tags else []
+        return next(filter(rule.is_in_scope, (job | record.tags for job in jobs or [{}])), None)
 
     def _in_scope(
         self, state: SeriesState, sample: Record, conditions: list[FieldCondition]
     ) -> list[FieldCondition]:
         """Return the conditions whose rules apply to a sample, and end the alerts of the others."""
-        tags, applying = self.with_job_tags(sample).tags, []
+        applying = []
         for condition in conditions:
-            if condition.rule.is_in_scope(tags):
+            if not condition.rule.tags or self._tags_in_scope(condition.rule, sample):
                 applying.append(condition)
-            elif state.rule_states.pop(condition.name, None) and condition.name in state.alerts:
+                continue
+            state.rule_states.pop(condition.name, None)
+            if condition.name in state.alerts:
                 how = "the rule's `tags` no longer match"
                 self.lifecycle.resolve_all(state, [condition.name], sample.time_us, "expired", how)
         return applying
@@ -334,7 +343,7 @@ class RuleEngine:
                 rule = condition.rule
                 if rule.entity and event.tags["entity"] not in rule.entity:
                     continue
-                if not rule.tags or rule.is_in_scope(self.with_job_tags(event).tags):
+                if not rule.tags or self._tags_in_scope(rule, event):
                     condition.observe(state, event)
         external_resolutions.on_event(self.lifecycle, state, event)
         if event.tags["entity"] == "job":

@@ -57,7 +57,7 @@ class AlertLifecycle:
 
     def __init__(self, output: list[Record]) -> None:
         self.states: SeriesMap[SeriesState] = SeriesMap(SeriesState, SeriesState)
-        self.present: Callable[[Alert], None] = lambda alert: None
+        self.apply_rule_settings: Callable[[Alert], None] = lambda alert: None
         """The engine sets this, to give an alert its rule's labels, runbook and message."""
         self._output = output
         self._deadlines: Deadlines[tuple[Series, str]] = Deadlines()
@@ -72,7 +72,7 @@ class AlertLifecycle:
     ) -> None:
         """Add a new alert to a series, and fire it unless an alert in `unless` suppresses it."""
         alert.unless = unless or ()
-        self.present(alert)
+        self.apply_rule_settings(alert)
         if alert.values.get("action") == "reboot_node" and _has_tried_a_reboot(state, alert):
             alert.values["action"] = "contact_support"
             alert.values["message"] = f"{alert.values['message']}; a reboot has not helped"

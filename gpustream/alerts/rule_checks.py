@@ -33,6 +33,10 @@ def _check_tags(check: Check, rule: Rule, *place: str | int) -> None:
     """Warn of the tags in a rule's `tags` and `message` that no record can have."""
     check.note_labels(rule.all_labels())
     known = sorted(check.tags or ())
+    # Behind Kafka or a replay, the samples may have come with their jobs' tags.
+    has_jobs = "jobs" in check.claimed or check.is_partitioned or check.is_recorded
+    if rule.is_about_jobs and not has_jobs:
+        check.error("a job's tags need a `jobs` transform before this one", *place, "tags")
     for tag in rule.tags or ():
         if not check.may_have_tag(tag):
             check.warn(
@@ -41,7 +45,11 @@ def _check_tags(check: Check, rule: Rule, *place: str | int) -> None:
     for name in placeholders(rule.message or ""):
         if name not in FIGURES and not check.may_have_tag(name):
             advice = hint(name, [*FIGURES, *known])
-            check.warn(f"{{{name}}} is no tag, and stays as it is; {advice}", *place, "message")
+            check.warn(
+                f"{{{name}}} is not a known tag, so it is not filled in; {advice}",
+                *place,
+                "message",
+            )
 
 
 def check_codes(check: Check, event: str | None, codes: Collection[str], *place: str | int) -> None:

@@ -22,7 +22,7 @@ from gpustream.options import (
     between,
     not_empty,
 )
-from gpustream.records import Action, Entity, Severity
+from gpustream.records import Action, Entity, Severity, is_job_tag
 from gpustream.units import format_duration
 from gpustream.wording import hint
 
@@ -294,6 +294,18 @@ class Rule(RuleSettings):
         return all(
             tag in tags and any(fnmatchcase(tags[tag], glob) for glob in globs)
             for tag, globs in (self.tags or {}).items()
+        )
+
+    @property
+    def is_about_jobs(self) -> bool:
+        """This is true if the rule applies only to some jobs, so that it is no rule on the node."""
+        return any(map(is_job_tag, self.tags or ()))
+
+    @property
+    def names_job_tags(self) -> bool:
+        """This is true if the rule's scope or message has a tag that comes from a job."""
+        return self.is_about_jobs or any(
+            map(is_job_tag, re.findall(r"\{(\w+)", self.message or ""))
         )
 
     def all_labels(self) -> set[str]:

@@ -42,7 +42,7 @@ class PipelineValidator:
         self._claimed: set[Hashable] = set()
         self._tags: frozenset[str] | None = None
         self._host = ""
-        self._is_partitioned = self._is_server = self._is_aggregated = False
+        self._is_partitioned = self._is_recorded = self._is_server = self._is_aggregated = False
         self._pipeline_name = ""
 
     def settings(self) -> Settings | None:
@@ -72,6 +72,8 @@ class PipelineValidator:
         fields: Fields = set()
         found = list(self._components(self._root, "sources"))
         self._is_partitioned = any(source and source.traits.is_partitioned for _, source in found)
+        self._is_recorded = any(source and not source.live for _, source in found)
+        self._is_recorded &= not self._is_partitioned
         self._is_server = any(source and source.traits.is_server for _, source in found)
         for location, source in found:
             if source:
@@ -175,7 +177,7 @@ class PipelineValidator:
         tags = None if fields is None else self._tags
         check = Check(fields, self._claimed, tags, self._is_partitioned, self._is_aggregated)
         check.pipeline_name, check.is_server = self._pipeline_name, self._is_server
-        check.host = self._host
+        check.host, check.is_recorded = self._host, self._is_recorded
         if self._is_server and (why := _why_not_in_a_server(component)):
             check.error(why, "type")
         try:

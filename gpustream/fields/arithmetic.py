@@ -25,8 +25,10 @@ _OPERATORS: dict[type[ast.AST], Callable[..., float]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }
-_FUNCTIONS: dict[str, Callable[..., float]] = {"min": min, "max": max, "abs": abs}
-_ALLOWED = "use fields, numbers, + - * /, parentheses, min(a, b), max(a, b) and abs(a)"
+_FUNCTIONS: dict[str, Callable[..., float]] = {"min": min, "max": max}
+_ALLOWED = (
+    "use fields, numbers without units, + - * /, parentheses, min(a, b), max(a, b) and abs(a)"
+)
 
 
 class Expression(NamedTuple):
@@ -78,7 +80,7 @@ def _compile(node: ast.expr, fields: list[str], depth_left: int) -> _Function:
         case ast.UnaryOp(unary_sign, operand) if type(unary_sign) in _OPERATORS:
             apply, operands = _OPERATORS[type(unary_sign)], [operand]
         case ast.Call(ast.Name("abs"), [_] as operands, []):
-            apply = _FUNCTIONS["abs"]
+            apply = abs
         case ast.Call(ast.Name("min" | "max" as name), [_, _, *_] as operands, []):
             apply = _FUNCTIONS[name]
         case _:

@@ -93,6 +93,11 @@ def job_of(tags: dict[str, str]) -> str:
     return f"(job {tags['job_id']})" if "job_id" in tags and tags["entity"] != "job" else ""
 
 
+def place(tags: dict[str, str]) -> str:
+    """Return the host, device and job that these tags describe, such as `n7 gpu 3 (job 42)`."""
+    return f"{subject(tags)} {job_of(tags)}".rstrip()
+
+
 def content(record: Record) -> str:
     """Return what a record says: the message of an alert or event, or else its values."""
     tags, values = record.tags, record.values

@@ -65,6 +65,12 @@ def split_url(text: str, example: str) -> SplitResult:
     return parts
 
 
+def with_default_path(text: str, example: str) -> str:
+    """Check a URL, and give it the example's path if it has none."""
+    parts = split_url(text, example)
+    return text if parts.path.strip("/") else parts._replace(path=urlsplit(example).path).geturl()
+
+
 def server_url(text: str, example: str, api_path: str) -> str:
     """Check a server's URL, which may have a path prefix, and drop any trailing slash.
 

@@ -183,6 +183,7 @@ class Agent:
         async with open_pool(host, gpu_ids) as pool, AsyncExitStack() as stack:
             stack.push_async_callback(self._sources.close)
             self._drivers.pool = pool
+            await self._silences.check_for_cordon()
             if not await self._sources.open(self._source_context(pool)):
                 return
             self._has_opened = True
@@ -231,6 +232,7 @@ class Agent:
         self.pipeline.sinks.start(background)
         await self._jobs.finish_earlier_boots()
         self._checkpointer.begin()
+        self._silences.follow_cordon()
         if self._abandoned_state:
             logger.warning("%s", self._abandoned_state)
             self.monitor.report_lost_state(self._abandoned_state)

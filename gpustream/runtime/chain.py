@@ -59,7 +59,9 @@ class TransformChain:
         # A rule can name a job's tags even if the samples do not carry them.
         for jobs in (each for each in self.with_upstream() if isinstance(each, DurableTotals)):
             for rules in (each for each in transforms if isinstance(each, RuleTransform)):
-                rules.rule_engine.with_job_tags = jobs.with_job_tags
+                rules.rule_engine.jobs_of = jobs.jobs_of
+                if any(rule.names_job_tags for rule in rules.rule_engine.rules):
+                    jobs.remember_jobs_of_samples()
 
     def process(self, records: list[Record], step: Step | None = None) -> list[Record]:
         """Return what comes out of the last transform, given these records and then `step`."""

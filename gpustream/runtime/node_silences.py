@@ -1,7 +1,9 @@
 """Begins and ends the silences that an operator, or a cordon, sets on a node's own agent."""
 
+import contextlib
 from collections.abc import Callable
 
+import anyio
 import msgspec
 
 from gpustream.alerts.selection import is_on_gpu, select_hosts
@@ -14,8 +16,9 @@ from gpustream.runtime.pipeline import Pipeline
 from gpustream.storage.store import Store
 
 _KUBERNETES = "Kubernetes"
-# A node that is forgotten in its cordon pages again once in this time.
+# The silence expires after a week, so a node that is left cordoned pages again.
 _CORDON_SECONDS = 7 * 86400
+_CORDON_CHECK_SECONDS = 2.0
 
 
 class NodeSilences:
@@ -70,10 +73,17 @@ class NodeSilences:
             self._pipeline.inject([silence.end_event(now, "has expired") for silence in expired])
             self.on_change()
 
+    async def check_for_cordon(self) -> None:
+        """Find out at the start whether the node is cordoned, before any fault can page."""
+        with anyio.move_on_after(_CORDON_CHECK_SECONDS), contextlib.suppress(GpustreamError):
+            for running in self._pipeline.sinks.running:
+                if running.sink.wants_node_silenced is None:
+                    await running.sink.check_for_cordon()
+
     def follow_cordon(self) -> None:
         """Silence the node while a `kubernetes` sink says that it is cordoned, and no longer."""
         config, now = self._pipeline.config, now_us()
-        states = {running.sink.is_cordoned for running in self._pipeline.sinks.running}
+        states = {running.sink.wants_node_silenced for running in self._pipeline.sinks.running}
         own = [each for each in self._silences.of_node(config.host) if each.by == _KUBERNETES]
         if not config.is_live_agent or None in states or (True in states) == bool(own):
             return

@@ -63,6 +63,7 @@ class RunningSink:
         if self._view:
             intervals = config.intervals(entry.transforms)
             self.current = CurrentState(self._view.options.stale_after, intervals, sampling)
+            self.current.is_silenced = lambda alert: bool(alert_log.silences.covering(alert))
         self._serving = anyio.CancelScope()
         self._ended = anyio.Event()
         self._throttle = Throttle()

@@ -170,7 +170,7 @@ class Output(Component):
     """Set this if a sink that pages has no grouping of its own. The server then sends it the same
     alert on many GPUs as one, and at most one alert a second."""
 
-    is_cordoned: bool | None = False
+    wants_node_silenced: bool | None = False
     """The `kubernetes` sink sets this while its node is to be silenced, or to None if it cannot
     tell."""
 
@@ -187,6 +187,9 @@ class Output(Component):
     def choose(self, records: list[Record]) -> list[Record]:
         """Return those of the records that the sink wants. Only built-in sinks override this."""
         return records
+
+    async def check_for_cordon(self) -> None:
+        """Bring `wants_node_silenced` up to date. Only the `kubernetes` sink overrides this."""
 
     def takes_input(self) -> bool:
         """Return whether `choose` lets through any record that a source has read."""

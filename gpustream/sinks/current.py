@@ -37,6 +37,8 @@ class CurrentState:
         self._clock = clock or (lambda: time.monotonic())
         self._intervals, self._sampling = intervals or {}, sampling or SamplingHealth()
         self._slowest = max(self._intervals.values(), default=0.0)
+        self.is_silenced: Callable[[Record], bool] = lambda alert: False
+        """The pipeline sets this, to say whether a silence covers a firing alert."""
         self.version = 0
         """This grows with every batch, so that a view can cache its output. It does not grow when a
         value merely goes stale."""

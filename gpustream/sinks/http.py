@@ -93,7 +93,11 @@ class Poster:
 
     async def send(self, body: bytes) -> Answer:
         """Post a body as it is, and return the answer, whatever its status."""
-        return await self._request("POST", body, is_whole=True)
+        answer = await self._request("POST", body, is_whole=True)
+        # A sign-in page in front of a server answers 200 too, and has stored nothing.
+        if answer.status < 300 and re.match(rb"\s*<(!doctype|html)", answer.body, re.IGNORECASE):
+            raise Unavailable(f"{self._server} answers with a web page; check the url")
+        return answer
 
     def explain(self, answer: Answer, said: str | None = None) -> str:
         """Describe a failure. `said` is the server's reason, if that is not the body's text."""

@@ -9,7 +9,7 @@ import msgspec
 
 from gpustream.component import Check
 from gpustream.formats import advice, text
-from gpustream.net.http import split_url
+from gpustream.net.http import with_default_path
 from gpustream.options import OptionError, Secret
 from gpustream.records import SEVERITIES, Kind, Record, is_resolved
 from gpustream.sinks.base import Rejected, Sink, Unavailable
@@ -23,8 +23,7 @@ _GAP_SECONDS, _THROTTLED_SECONDS = 0.5, 30.0
 
 
 def _url(url: str) -> str:
-    parts = split_url(url, "https://events.eu.pagerduty.com/v2/enqueue")
-    return url if parts.path.strip("/") else parts._replace(path="/v2/enqueue").geturl()
+    return with_default_path(url, "https://events.eu.pagerduty.com/v2/enqueue")
 
 
 def _routing_key(key: Secret) -> Secret:
@@ -111,8 +110,9 @@ def event_for(alert: Record) -> dict[str, Any]:
     event: dict[str, Any] = {"dedup_key": key[-_LONGEST_NAME:], "event_action": "resolve"}
     if is_resolved(alert):
         return event
-    where = f"{text.subject(tags)} {text.job_of(tags)}".rstrip()
-    summary = f"{where}: {values.get('message') or tags.get('rule', 'an alert is firing')}"
+    summary = (
+        f"{text.place(tags)}: {values.get('message') or tags.get('rule', 'an alert is firing')}"
+    )
     what_to_do = advice.what_to_do(alert)
     ending = f". What to do: {_clean(what_to_do, 200)}." if what_to_do else ""
     since_us = values.get("since_us")

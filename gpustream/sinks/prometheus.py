@@ -121,7 +121,9 @@ class Prometheus(View):
     def render(self, current: CurrentState, unseen: frozenset[Key] = frozenset()) -> bytes:
         """Return the text of `/metrics`. The event counts in `unseen` are given as 0."""
         page = Page()
-        records = current.samples(), current.alerts(), current.jobs()
+        silenced = {"silenced": "true"}
+        alerts = [a.with_tags(silenced) if current.is_silenced(a) else a for a in current.alerts()]
+        records = current.samples(), alerts, current.jobs()
         is_blind = bool(current.blind_spots()) if self._has_rules else None
         present = ScrapeInput(*records, self._tally, time.monotonic(), unseen, is_blind)
         self._dialect.write(page, present)

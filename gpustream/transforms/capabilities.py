@@ -77,8 +77,12 @@ class DurableTotals(Transform):
         """Carry on from the values that `archive` returned. This is called after `restore`."""
 
     @abstractmethod
-    def with_job_tags(self, record: Record) -> Record:
-        """Return the record with the tags of the job that it belongs to."""
+    def jobs_of(self, record: Record) -> list[dict[str, str]]:
+        """Return the tags of each job that held a record's device at the record's time."""
+
+    @abstractmethod
+    def remember_jobs_of_samples(self) -> None:
+        """Make `jobs_of` exact for each sample of the last batch, which costs a little."""
 
     @abstractmethod
     def add_tags(self, records: list[Record]) -> list[Record]:

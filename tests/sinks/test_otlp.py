@@ -118,7 +118,7 @@ def test_validate_says_what_to_write_for_a_store_without_logs(collector, tmp_pat
     collector.paths.remove("/v1/logs")
     sink = {"type": "otlp", "url": collector.url}
     path = write_pipeline(tmp_path, sources=[{"type": "simulated"}], sinks=[sink])
-    assert "write `records: [sample]`" in gpustream("validate", "--connect", path).stdout
+    assert "set `records: [sample]`" in gpustream("validate", "--connect", path).stdout
     path = write_pipeline(
         tmp_path, sources=[{"type": "simulated"}], sinks=[sink | {"records": ["sample"]}]
     )

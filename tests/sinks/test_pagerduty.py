@@ -63,3 +63,10 @@ def test_any_alert_fits_the_limits(text, times, severity):
     assert len(event["payload"]["summary"].encode()) <= 1024
     assert event["payload"]["summary"].endswith("reboot it.")
     assert event["payload"]["severity"] in ("info", "warning", "critical")
+
+
+async def test_a_sign_in_page_is_no_delivery(service):
+    service.answers = [(200, b"<!DOCTYPE html><title>Sign in</title>")]
+    async with built_sink(type="pagerduty", url=service.url, routing_key=ROUTING_KEY) as sink:
+        with pytest.raises(Unavailable, match="web page"):
+            await sink.write([alert(0)])

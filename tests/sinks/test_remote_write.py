@@ -177,3 +177,25 @@ def test_validate_finds_a_prometheus_that_takes_no_writes(prometheus, tmp_path):
 @given(st.text(st.sampled_from('ab\\"n\n,={}\N{SNOWMAN}'), min_size=1))
 def test_a_label_is_read_back_as_it_was_written(text):
     assert parse_labels(labels({"a": text, "b": "1"})) == {"a": text, "b": "1"}
+
+
+async def test_a_backlog_that_is_partly_stored_loses_nothing_behind_another_hosts_poll(prometheus):
+    host = unique_name()
+    records = [ago(seconds, host, power_watts=float(seconds)) for seconds in range(60, 0, -4)]
+    async with built_sink(type="remote_write", url=prometheus.url) as sink:
+        await sink.write(records[:3])
+    async with built_sink(type="remote_write", url=prometheus.url) as sink:
+        await sink.write([ago(1, unique_name(), up=1)])
+        await sink.write(records)
+    assert len(stored(prometheus, f'gpustream_power_watts{{host="{host}"}}')) == len(records)
+
+
+async def test_no_new_records_are_taken_on_during_an_outage():
+    with Scripted() as server:
+        async with built_sink(type="remote_write", url=server.url) as sink:
+            server.answers = [(503, b"")] * 20
+            for seconds in range(20, 0, -1):
+                with pytest.raises(Unavailable):
+                    await sink.write([ago(seconds, "n1", up=1)])
+            await sink.write([ago(0, "n1", up=1)])
+        assert len(server.posts) == 22

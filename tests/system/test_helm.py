@@ -130,6 +130,35 @@ def test_the_manifest_is_what_the_chart_renders(release):
     )
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "basicAuth.users.a=b",
+        "image.tag=20260101",
+        "conditions.severity=Warning",
+        "customMetrics=x",
+        "arguments={-f,x}",
+    ],
+)
+def test_a_value_that_would_be_ignored_or_break_the_pods_is_refused(release, setting):
+    with pytest.raises(AssertionError, match=setting.partition(".")[0].partition("=")[0]):
+        release.helm("template", "g", CHART, "--set", setting)
+
+
+def test_a_users_affinity_keeps_the_pause_for_driver_upgrades(release):
+    term = {"matchExpressions": [{"key": "pool", "operator": "Exists"}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    for values in (
+        {"affinity": {"nodeAffinity": required}},
+        {"affinity": {}, "nodeSelector": {"a": "b"}},
+    ):
+        release.install(**values)
+        pod = release.get("daemonsets", group="/apis/apps/v1")["spec"]["template"]["spec"]
+        [terms] = (each["nodeSelectorTerms"] for each in pod["affinity"]["nodeAffinity"].values())
+        assert len(terms) == 2 and all("paused-for-driver-upgrade" in str(each) for each in terms)
+        assert ("pool" in str(terms)) == bool(values["affinity"])
+
+
 def test_each_right_comes_only_with_its_feature(release):
     nothing = {"conditions": {"enabled": False}, "kubernetes": {"enablePodUID": False}}
     release.install(**nothing)
@@ -261,10 +290,13 @@ def test_a_cordoned_node_keeps_its_pages_until_it_is_uncordoned(release, start, 
     )
     release.add_node()
     cordon(True)
-    agent = start(**release.pipeline())
-    agent.wait_for(lambda: "the node is cordoned" in gpustream("silence", "--list").stdout)
+    pipeline = release.pipeline()
+    pipeline["sources"][1]["from"] = "start"
     append(release.folder / "kern.log", xid(48, address(1)[:-2]))
+    agent = start(**pipeline)
     agent.wait_for(lambda: release.problem("True"))
+    assert "the node is cordoned" in gpustream("silence", "--list").stdout
+    assert b'silenced="true"' in fetch(f"http://{release.metrics}/metrics")
     assert receiver.bodies == []
     cordon(False)
     assert agent.wait_for(lambda: receiver.bodies)[0]["tags"]["code"] == "48"
@@ -421,4 +453,7 @@ def test_the_guide(release, start, nvml, tmp_path, monkeypatch):
         guide.follow(until="5. Act on a fault")
         append(tmp_path / "kern.log", xid(48, address(1)[:-2]))
         agent.wait_for(lambda: release.problem("True"))
+        guide.follow(until="7. Remove it")
+        agent.stop()
         guide.follow()
+    assert list(release.conditions()) == ["Ready"]

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from gpustream.alerts.runbooks import rules_with_entries
 from gpustream.errors import GpustreamError
 from gpustream.fields.quantities import parse_quantity
-from gpustream.records import Record
+from gpustream.records import Record, is_fault_of_node
+from gpustream.runtime.chain import TransformChain
 from tests.guides.test_on_call_entries import PAGE, entries
 from tests.support.jobs import run, started, stopped
 from tests.support.records import at, sample, tags, transform
@@ -115,3 +116,16 @@ def test_an_amount_is_in_the_fields_own_unit(number, unit):
 def test_each_default_rule_has_an_anchor_in_the_guide():
     anchors = {*re.findall(r"^### `(\w+)`$", PAGE, re.M), *re.findall(r'<a id="(\w+)">', PAGE)}
     assert anchors >= rules_with_entries() >= entries().keys()
+
+
+def test_a_scope_holds_within_one_batch_and_on_a_shared_gpu_and_is_no_fault_of_the_node():
+    stream = [sample(t, up=1, power_watts=500.0) for t in range(0, 200, 2)]
+    stream += [started(3, "a", "0", namespace="team-a"), started(51, "b", "0"), stopped(101, "a")]
+    rule = "{name: r, field: power_watts, above: 1, tags: {namespace: team-*}, message: '{job_id}'}"
+    chain = TransformChain(
+        [transform("{type: jobs}"), transform(f"{{type: threshold, rules: [{rule}]}}")]
+    )
+    output = chain.process(sorted(stream, key=lambda record: record.time_us))
+    firing, ending = (record for record in output if record.kind == "alert")
+    assert (firing.time_us, ending.time_us, firing.values["message"]) == (at(4), at(102), "a")
+    assert not is_fault_of_node(firing)

@@ -1,4 +1,5 @@
-# A value that dcgm-exporter's chart has too has the same name here.
+# A value that dcgm-exporter's chart has too has the same name here. Any that this
+# chart lacks, such as basicAuth, is refused.
 # docs/guides/kubernetes.md says which rights each feature needs.
 
 image:
@@ -69,7 +70,8 @@ securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
 resources:
   requests: {cpu: 20m, memory: 128Mi}
   limits: {memory: 512Mi}
-# Without a nodeSelector or an affinity, the agent runs on the nodes that a GPU operator has labelled.
+# Unless these two choose the nodes, the agent runs on those that a GPU operator has labelled. In
+# any case, it leaves a node while NVIDIA's operator upgrades the driver.
 nodeSelector: {}
 affinity: {}
 # The agent must keep watching a node that has been tainted because of a fault.
@@ -90,8 +92,8 @@ service:
 serviceMonitor:
   enabled: false
   interval: 15s
-  scrapeTimeout: 10s
-  honorLabels: null  # The default keeps a workload's `pod` label, except with the dialect dcgm.
+  scrapeTimeout: ""
+  honorLabels: null  # The default is true, or false with the dialect dcgm.
   additionalLabels: {}
   relabelings: []
   metricRelabelings: []

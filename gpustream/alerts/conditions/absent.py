@@ -6,7 +6,7 @@ So an outage of Kafka makes no host absent, and a silent host is one alert, not 
 """
 
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,6 +56,8 @@ class AbsentCondition(Condition):
 
     def __init__(self, rule: Rule, lifecycle: AlertLifecycle) -> None:
         super().__init__(rule, lifecycle)
+        self.tags_in_scope: Callable[[Rule, Record], object] = lambda rule, sample: True
+        """The engine sets this, to say whether the rule's `tags` match a sample or its job."""
         self._span_us = microseconds(rule.absent or 0)
         self._covers_hosts = not rule.entity or "node" in rule.entity
         self._entities = [kind for kind in _DEVICES if not rule.entity or kind in rule.entity]
@@ -195,7 +197,8 @@ class AbsentCondition(Condition):
 
     def _fire(self, state: SeriesState, since_us: int, what: str) -> None:
         rule = self.rule
-        if rule.name in state.alerts or not rule.is_in_scope(state.tags):
+        last_sample = Record("sample", since_us, state.tags, {})
+        if rule.name in state.alerts or (rule.tags and not self.tags_in_scope(rule, last_sample)):
             return
         message = f"{what} has given no sample for {format_duration(rule.absent or 0)}"
         values: dict[str, Value] = {"since_us": since_us, "message": rule.message or message}

@@ -127,7 +127,7 @@ class DiagnosisCondition(FieldCondition):
             if alert.cause != diagnosis.message:
                 alert.cause = diagnosis.message
                 alert.values["message"] = rule.message or diagnosis.message
-                self._lifecycle.present(alert)
+                self._lifecycle.apply_rule_settings(alert)
             alert.values |= {"field": diagnosis.field, "value": value}
             self._lifecycle.renew(state, key, now)
             return

@@ -43,8 +43,7 @@ class Update(NamedTuple):
         since = values.pop("since_us", None)
         starts = min((since if isinstance(since, int) else record.time_us) / 1e6, server_now, ends)
         values["summary"] = values.pop("message", "")
-        where = f"{text.subject(record.tags)} {text.job_of(record.tags)}".rstrip()
-        values["description"] = f"{where}: {values['summary']}"
+        values["description"] = f"{text.place(record.tags)}: {values['summary']}"
         if values.pop("state", None) == FIRING:
             values["if_resolved"] = _IF_RESOLVED
             if what := advice.what_to_do(record):

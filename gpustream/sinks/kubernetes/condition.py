@@ -2,7 +2,8 @@
 
 Remediation controllers drain a node once the condition has been true for some time. So it is true
 only for a fault that was seen, and its transition time moves only when its status does. It is false
-only while the agent can see, and is written again now and then, in case someone has removed it.
+only while the agent can see its GPUs, and is written again now and then, in case someone has
+removed it.
 """
 
 import math
@@ -13,7 +14,6 @@ from typing import Any, Literal, NamedTuple
 
 from gpustream.formats import advice, text
 from gpustream.records import (
-    AGENT_RULES,
     SEVERITIES,
     Record,
     Severity,
@@ -44,7 +44,7 @@ STOPPED = Condition("Unknown", "AgentStopped", "gpustream has stopped, so nothin
 def condition_for(alerts: list[Record], blind_spots: list[str], severity: Severity) -> Condition:
     """Return the condition of a node, given its firing alerts and what its agent cannot see."""
     # The agent's own troubles are no fault of a GPU. Those that blind it are among the blind spots.
-    faults = [each for each in alerts if is_fault(each)]
+    faults = [each for each in alerts if is_hardware_fault(each)]
     faults.sort(key=lambda each: (-each.rank, -action_rank(each.values), each.time_us))
     if severe := [each for each in faults if each.rank >= SEVERITIES.index(severity)]:
         action = max((each.values for each in severe), key=action_rank).get("action", "none")
@@ -61,11 +61,9 @@ def condition_for(alerts: list[Record], blind_spots: list[str], severity: Severi
     return Condition("False", "NoFault", "gpustream sees no fault")
 
 
-def is_fault(alert: Record) -> bool:
+def is_hardware_fault(alert: Record) -> bool:
     """Return whether an alert says that the node's hardware or driver has a problem."""
-    return (
-        bool(alert.rank) and is_fault_of_node(alert) and alert.tags.get("rule") not in AGENT_RULES
-    )
+    return bool(alert.rank) and is_fault_of_node(alert) and alert.tags["entity"] != "component"
 
 
 def reason_of(alert: Record) -> str:
@@ -90,15 +88,15 @@ class ConditionWriter:
     """This patches the condition alone, so those of other writers stay as they are."""
 
     def __init__(self) -> None:
-        self.written: Condition | None = None
+        self._written: Condition | None = None
         """This is None until a write has succeeded, and after one whose result is unknown."""
         self._written_at = -math.inf
 
     async def update(self, node: NodeApi, wanted: Condition) -> None:
         """Write the condition, if it has changed or has not been written for a long time."""
         age = time.monotonic() - self._written_at
-        is_alike = self.written and self.written[:2] == wanted[:2]
-        if is_alike and age < (_REWRITE_SECONDS if self.written == wanted else _MESSAGE_SECONDS):
+        is_alike = self._written and self._written[:2] == wanted[:2]
+        if is_alike and age < (_REWRITE_SECONDS if self._written == wanted else _MESSAGE_SECONDS):
             return
         # The server is asked each time, as it may have the status from before a restart.
         conditions = (await node.read("/status")).get("status", {}).get("conditions") or []
@@ -106,8 +104,8 @@ class ConditionWriter:
         now = timestamp(time.time())
         since = old.get("lastTransitionTime") if old.get("status") == wanted.status else None
         times = {"lastHeartbeatTime": now, "lastTransitionTime": since or now}
-        self.written = None
+        self._written = None
         await node.patch(
             "/status", {"status": {"conditions": [{"type": TYPE} | wanted._asdict() | times]}}
         )
-        self.written, self._written_at = wanted, time.monotonic()
+        self._written, self._written_at = wanted, time.monotonic()

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from gpustream.formats import advice
 from gpustream.net.kubernetes_access import Refused
 from gpustream.records import Record, is_fault_of_node, is_firing
-from gpustream.sinks.kubernetes.condition import describe, is_fault, reason_of, timestamp
+from gpustream.sinks.kubernetes.condition import describe, is_hardware_fault, reason_of, timestamp
 from gpustream.sinks.kubernetes.node_api import NodeApi
 from gpustream.throttle import Throttle
 from gpustream.wording import shorten
@@ -56,7 +56,7 @@ class EventWriter:
                 about = await self._pod(node, pod, uid) if pod else await self._node(node)
                 await _create(node, _event(alert, about, node.name))
             except Refused as error:
-                # A pod or its namespace may be going away. A missing right shows on the node's own.
+                # A pod may be going away. A missing right is reported when the node's Event fails.
                 is_final = error.status in (400, 403, 404, 422) if pod else error.status == 422
                 if error.status != 409 and not is_final:
                     raise
@@ -90,11 +90,17 @@ def _pods_hit(alert: Record, jobs: list[Record]) -> dict[_Pod, str]:
     """Return the pods on an alert's device, or all with a GPU for a critical fault of the node."""
     tags = alert.tags
     devices = {tags["id"], tags.get("parent"), *tags.get("serves", "").split(",")}
-    is_for_all = tags["entity"] in ("node", "nvswitch") and is_fault(alert) and alert.rank == 2
+    is_for_all = (
+        tags["entity"] in ("node", "nvswitch")
+        and is_hardware_fault(alert)
+        and tags["severity"] == "critical"
+    )
     shared = tags.get("job_ids", "").split(",")
     hit = [
         job.tags
         for job in jobs
+        # An alert is offered again after a restart, when other pods may have its GPU.
+        if int(job.values.get("start_us", 0)) <= alert.time_us
         if is_for_all
         or job.tags["id"] in shared
         or devices.intersection(str(job.values.get("devices")).split(","))

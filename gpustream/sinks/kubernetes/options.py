@@ -34,8 +34,8 @@ class KubernetesOptions(ApiAccess, ViewOptions):
     """The prefix of each annotation's name. Default: `gpustream`, or `ai.centaurus.io` for
     `alnair`."""
     interval: Annotated[Duration, between(0.1, 86400, format_duration)] = 30.0
-    """The shortest time between two patches of the annotations, and the time between two looks
-    for a cordon."""
+    """The shortest time between two patches of the annotations, and between two checks of
+    whether the node is cordoned."""
     window: Span = 120.0
     """The time over which peak utilisation is taken."""
 

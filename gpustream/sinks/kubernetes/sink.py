@@ -39,7 +39,8 @@ class Kubernetes(View):
         self._current: CurrentState | None = None
         self._problems: dict[str, str] = {}
         self._is_replaced = False
-        self.is_cordoned = None if options.silence_when_cordoned else False
+        self._hosts: set[str] = set()
+        self.wants_node_silenced = None if options.silence_when_cordoned else False
 
     def check(self, check: Check) -> None:
         options = self.options
@@ -52,8 +53,13 @@ class Kubernetes(View):
             check.claim(("condition", options.node), "another sink writes it", "conditions")
             if options.records and "alert" not in options.records:
                 check.error("the condition needs the alerts", "records")
-        if check.is_partitioned and (options.conditions or options.silence_when_cordoned):
-            check.refuse_in_a_fleet("it speaks for one node")
+        self._hosts = {check.host.lower(), self._node.name}
+        is_on_a_node = not (check.is_partitioned or check.is_server or check.is_recorded)
+        for key in ("conditions", "silence_when_cordoned"):
+            if getattr(options, key) and not is_on_a_node:
+                check.error(
+                    "this speaks for one node, so it belongs in that node's live agent", key
+                )
 
     async def probe(self, host: str) -> str:
         options, node, rights = self.options, self._node, []
@@ -66,7 +72,7 @@ class Kubernetes(View):
             await self._events.probe(node)
             rights.append("write the condition and Events of")
         if options.silence_when_cordoned:
-            await self._look_for_cordon()
+            await self.check_for_cordon()
             rights.append("read")
         return f"it may {listed(rights)} the node {node.name}"
 
@@ -80,7 +86,7 @@ class Kubernetes(View):
         if self.options.annotations:
             self._annotator.observe(records)
         if self.options.conditions and self._current:
-            for alert in (record for record in records if record.kind == "alert"):
+            for alert in self._own_alerts(records):
                 self._events.add(alert, self._current.jobs())
 
     async def serve(self, current: CurrentState) -> None:
@@ -90,13 +96,13 @@ class Kubernetes(View):
                 if options.annotations:
                     tasks.start_soon(self._keep_annotations, current)
                 if options.conditions:
-                    for alert in current.alerts():
+                    for alert in self._own_alerts(current.alerts()):
                         self._events.add(alert, current.jobs())
                     tasks.start_soon(self._keep_condition, current)
                     tasks.start_soon(self._repeat, "events", self._send_events, _LOOK_SECONDS)
                 if options.silence_when_cordoned:
                     tasks.start_soon(
-                        self._repeat, "cordon", self._look_for_cordon, options.interval
+                        self._repeat, "cordon", self.check_for_cordon, options.interval
                     )
         finally:
             if options.conditions and not self._is_replaced:
@@ -143,9 +149,15 @@ class Kubernetes(View):
         )
         await self._repeat("condition", step, _LOOK_SECONDS)
 
+    def _own_alerts(self, records: list[Record]) -> list[Record]:
+        """Return the alerts about this node. An agent can also read other hosts' logs."""
+        return [r for r in records if r.kind == "alert" and r.tags["host"].lower() in self._hosts]
+
     def _wanted_condition(self, current: CurrentState) -> Condition:
         return condition_for(
-            current.alerts(), current.blind_spots(), self.options.condition_severity
+            self._own_alerts(current.alerts()),
+            current.blind_spots(),
+            self.options.condition_severity,
         )
 
     async def _write_last_condition(self, current: CurrentState) -> None:
@@ -161,10 +173,12 @@ class Kubernetes(View):
     async def _send_events(self) -> None:
         await self._events.send(self._node)
 
-    async def _look_for_cordon(self) -> None:
+    async def check_for_cordon(self) -> None:
         options = self.options
         part = "/status" if options.conditions else "" if options.annotations else None
-        self.is_cordoned = bool((await self._node.read(part)).get("spec", {}).get("unschedulable"))
+        self.wants_node_silenced = bool(
+            (await self._node.read(part)).get("spec", {}).get("unschedulable")
+        )
 
 
 async def _wait_until(is_ready: Callable[[], bool], seconds: float) -> None:

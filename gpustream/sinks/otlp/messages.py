@@ -26,23 +26,23 @@ _SEVERITY_NUMBERS = (
 _INT64 = range(-(2**63), 2**63)
 _MOST_COUNTERS = 1_000_000
 
-Starts = dict[tuple[Series, str], tuple[int, float]]
+CounterStarts = dict[tuple[Series, str], tuple[int, float]]
 """This holds when each counter was first seen or last fell, and its latest value."""
 
 
-def metrics_request(samples: list[Record], known: Starts) -> tuple[bytes, Starts]:
-    """Return the encoded request, and the changes to make to `known` once it has been accepted."""
-    request, changes = ExportMetricsServiceRequest(), Starts()
+def metrics_request(samples: list[Record], starts: CounterStarts) -> tuple[bytes, CounterStarts]:
+    """Return the encoded request, and what to add to `starts` once it has been accepted."""
+    request, new_starts = ExportMetricsServiceRequest(), CounterStarts()
     for host, of_host in _by_host(samples).items():
         resource = request.resource_metrics.add()
         resource.resource.attributes.extend(_resource_attributes(host))
         scope = resource.scope_metrics.add(scope={"name": "gpustream", "version": __version__})
         metrics: dict[str, Any] = {}
         for sample in of_host:
-            _add_sample(scope, metrics, sample, known, changes)
-    if len(known) > _MOST_COUNTERS:  # Processes and instances come and go.
-        known.clear()
-    return request.SerializeToString(), changes
+            _add_sample(scope, metrics, sample, starts, new_starts)
+    if len(starts) > _MOST_COUNTERS:  # Processes and instances come and go.
+        starts.clear()
+    return request.SerializeToString(), new_starts
 
 
 def logs_request(records: list[Record]) -> bytes:
@@ -68,7 +68,11 @@ def logs_request(records: list[Record]) -> bytes:
 
 
 def _add_sample(
-    scope: Any, metrics: dict[str, Any], sample: Record, known: Starts, changes: Starts
+    scope: Any,
+    metrics: dict[str, Any],
+    sample: Record,
+    starts: CounterStarts,
+    new_starts: CounterStarts,
 ) -> None:
     """Add a point for each of a sample's numbers, and one for all of its texts."""
     is_gpu, time_ns = sample.tags["entity"] == "gpu", sample.time_us * 1000
@@ -92,10 +96,10 @@ def _add_sample(
             # When a driver's counter began is unknown. OTLP says so by a start that equals the
             # first point's time, so that no receiver takes the whole count for a rise.
             key = sample.series, field
-            start_ns, last = changes.get(key) or known.get(key) or (time_ns, value)
+            start_ns, last = new_starts.get(key) or starts.get(key) or (time_ns, value)
             if time_ns < start_ns or (instrument.kind == "counter" and value < last):
                 start_ns = time_ns
-            point.start_time_unix_nano, changes[key] = start_ns, (start_ns, value)
+            point.start_time_unix_nano, new_starts[key] = start_ns, (start_ns, value)
     if texts:
         described = _attributes(names.attributes_of(texts | sample.tags))
         _points(scope, metrics, names.INFO).add(

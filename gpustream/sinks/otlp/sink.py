@@ -34,7 +34,7 @@ _RESPONSES: dict[str, Any] = {
     "metrics": ExportMetricsServiceResponse,
     "logs": ExportLogsServiceResponse,
 }
-_WITHOUT = {"metrics": "[event, alert, job]", "logs": "[sample]"}
+_RECORDS_WITHOUT_SIGNAL = {"metrics": "[event, alert, job]", "logs": "[sample]"}
 
 
 def _url(text: str) -> str:
@@ -67,7 +67,7 @@ class Otlp(Sink):
             signal: Poster(f"{options.url}/v1/{signal}", options, protocol_headers=headers)
             for signal in _RESPONSES
         }
-        self._starts = messages.Starts()
+        self._starts = messages.CounterStarts()
         self._warnings = Throttle()
 
     def check(self, check: Check) -> None:
@@ -111,7 +111,7 @@ class Otlp(Sink):
             return self._partial_failure(signal, answer)
         message = poster.explain(answer, _status_message(answer))
         if answer.status == 404:  # A store may take only one signal, which must go on.
-            advice = f"if it takes no {signal}, write `records: {_WITHOUT[signal]}`"
+            advice = f"if it takes no {signal}, set `records: {_RECORDS_WITHOUT_SIGNAL[signal]}`"
             raise Blocked(f"{message}; {advice}")
         if answer.status in _RETRYABLE or is_about_set_up(answer):
             raise Unavailable(message, answer.retry_after())
@@ -120,8 +120,6 @@ class Otlp(Sink):
         return message
 
     def _partial_failure(self, signal: str, answer: Answer) -> str | None:
-        if "html" in answer.headers.get("Content-Type", ""):
-            raise Unavailable(f"{self.options.url} answers with a web page; check the url")
         try:
             partial: Any = _RESPONSES[signal].FromString(answer.body).partial_success
         except DecodeError:

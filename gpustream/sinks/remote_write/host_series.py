@@ -39,21 +39,22 @@ class _PageSeries:
         self._last: dict[tuple[str, str], Point] = {}
         self.time_ms = 0
 
-    def points(self, page: Page, time_us: int, starts_counters: bool = False) -> list[Point]:
+    def points(self, page: Page, time_us: int, zero_new_counters: bool = False) -> list[Point]:
         """Return a point for each series on the page, and a stale marker for each that has gone.
 
-        With `starts_counters`, a new counter is first given as 0, or `increase` would miss it.
+        With `zero_new_counters`, a new counter is first given as 0, or `increase` would miss it.
         """
-        is_later = time_us // 1000 > self.time_ms + starts_counters
+        earliest_ms = self.time_ms + (2 if zero_new_counters else 1)
+        is_later = time_us // 1000 >= earliest_ms
         # A store refuses a second value for one time, so a change within it is put just after.
-        time_ms = time_us // 1000 if is_later else self.time_ms + 1 + starts_counters
+        time_ms = max(time_us // 1000, earliest_ms)
         before, self._last, points = self._last, {}, []
         for name, label_text, text in page.series():
             value: Any = text
             known = before.pop((name, label_text), None)
             series = known.series if known else self._encode(name, label_text)
             point = self._last[name, label_text] = Point(series, time_ms, float(value))
-            if not known and starts_counters and name.endswith("_total"):
+            if not known and zero_new_counters and name.endswith("_total"):
                 points.append(Point(series, time_ms - 1, 0.0))
             if is_later or not known or known.value != point.value:
                 points.append(point)
@@ -63,23 +64,32 @@ class _PageSeries:
         return points
 
     def _encode(self, name: str, label_text: str) -> bytes:
-        return encode_labels({**self._labels, **parse_labels(label_text), "__name__": name})
+        # As in a scrape, a series' own `job` or `instance` must not replace that of its agent.
+        own = {
+            f"exported_{label}" if label in ("job", "instance") else label: text
+            for label, text in parse_labels(label_text).items()
+        }
+        return encode_labels({**self._labels, **own, "__name__": name})
 
 
 class HostSeries:
     """Give this a host's records with `add`, and call `end_poll` after the last of a batch."""
 
-    def __init__(self, dialect: Dialect, labels: Mapping[str, str], has_rules: bool) -> None:
-        """`labels` are added to every series that lacks them."""
+    def __init__(
+        self, dialect: Dialect, labels: Mapping[str, str], has_rules: bool, earliest_us: int
+    ) -> None:
+        """`labels` are added to every series that lacks them. An event or an alert from before
+        `earliest_us` is written at that time."""
+        self._earliest_us = earliest_us
         self.time_us = 0
         """This is the time of the latest sample."""
         self._dialect, self._is_native = dialect, isinstance(dialect, Native)
         self._has_rules, self._has_alert_series = has_rules, self._is_native or has_rules
         self._current = CurrentState(_LONGEST_AGE_SECONDS, clock=lambda: self.time_us / 1e6)
         self._poll: set[Series] = set()
-        self._waiting: deque[Record] = deque()
+        self._ahead_of_samples: deque[Record] = deque()
         self._alerts: dict[Value, Record] = {}
-        self._events, self._device_events = Tally(), Tally()
+        self._events, self._events_up_to_samples = Tally(), Tally()
         self._device_page, self._alert_page = _PageSeries(labels), _PageSeries(labels)
         self._alerts_written_us = 0
         self._is_blind: bool | None = None
@@ -97,13 +107,13 @@ class HostSeries:
         """Take in a record, and return any points that it gives at once."""
         if record.kind == "sample":
             if record.time_us < self.time_us - _CLOCK_STEP_US:
-                # The points follow a clock that was set back. It is for the store to refuse them.
-                self.time_us = self._alerts_written_us = 0
+                # The clock was set back. Send the earlier times, though the store may refuse them.
+                self.time_us = self._alerts_written_us = self._earliest_us = 0
                 self._device_page.time_ms = self._alert_page.time_ms = 0
             self.time_us = max(record.time_us, self.time_us) if self._poll else record.time_us
-            while self._waiting and self._waiting[0].time_us <= self.time_us:
-                self._show_to_devices(self._waiting.popleft())
-            self._show_to_devices(record)
+            while self._ahead_of_samples and self._ahead_of_samples[0].time_us <= self.time_us:
+                self._apply_to_device_page(self._ahead_of_samples.popleft())
+            self._apply_to_device_page(record)
             self._poll.add(record.series)
             return []
         if record.kind == "heartbeat":
@@ -111,14 +121,14 @@ class HostSeries:
         elif record.kind == "alert":
             self._note_alert(record)
         else:
-            self._waiting.append(record)
-            if len(self._waiting) > _MOST_WAITING:
-                self._show_to_devices(self._waiting.popleft())
+            self._ahead_of_samples.append(record)
+            if len(self._ahead_of_samples) > _MOST_WAITING:
+                self._apply_to_device_page(self._ahead_of_samples.popleft())
             if record.kind == "job" or not self._is_native:
                 return []
             self._events.add(record)
         # An old line of a log is counted now, as a store would refuse a point at its time.
-        return self._write_alerts(max(record.time_us, self.time_us))
+        return self._write_alerts(max(record.time_us, self.time_us, self._earliest_us))
 
     def end_poll(self) -> list[Point]:
         """Return the points of the samples that have been added since the last call."""
@@ -127,7 +137,7 @@ class HostSeries:
         self._poll.clear()
         alerts = [each for each in self._alerts.values() if each.time_us <= self.time_us]
         records = self._current.samples(), alerts, self._current.jobs()
-        present = ScrapeInput(*records, self._device_events, self.time_us / 1e6)
+        present = ScrapeInput(*records, self._events_up_to_samples, self.time_us / 1e6)
         self._dialect.write_devices(page := Page(), present)
         points = self._device_page.points(page, self.time_us)
         if self.time_us - self._alerts_written_us >= _REPEAT_ALERTS_US:
@@ -139,11 +149,11 @@ class HostSeries:
         pages = self._device_page, self._alert_page
         return [point for page in pages for point in page.points(Page(), time_us)]
 
-    def _show_to_devices(self, record: Record) -> None:
+    def _apply_to_device_page(self, record: Record) -> None:
         self._current.update([record])
         if record.kind == "event":
-            self._device_events.add(record)
-        self._dialect.observe(record, self._device_events, self.time_us / 1e6)
+            self._events_up_to_samples.add(record)
+        self._dialect.observe(record, self._events_up_to_samples, self.time_us / 1e6)
 
     def _note_alert(self, alert: Record) -> None:
         self._has_alert_series |= alert.tags["entity"] != "component"
@@ -173,4 +183,4 @@ class HostSeries:
         page, present = Page(), ScrapeInput([], list(self._alerts.values()), [], self._events, 0)
         write_events(page, present)
         write_alerts(page, present._replace(is_blind=self._is_blind))
-        return self._alert_page.points(page, time_us, starts_counters=True)
+        return self._alert_page.points(page, time_us, zero_new_counters=True)

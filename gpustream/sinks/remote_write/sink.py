@@ -8,7 +8,8 @@ Making points changes what is remembered of each host, and cannot be repeated. S
 write that failed are kept, and its records are recognised when the pipeline offers them again.
 
 Prometheus drops a whole request for one point that is too old, or that it has had already, as after
-a crash. Until a request is accepted, each therefore holds only one poll.
+a crash. Until a poll is accepted, each request therefore holds only one. If a request of several is
+refused for one of those two reasons, its polls are sent one by one, so that only the bad are lost.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from gpustream.component import Check
 from gpustream.errors import GpustreamError
 from gpustream.formats.prometheus.dialect import Dialect
 from gpustream.formats.prometheus.native import Native
-from gpustream.net.http import split_url
+from gpustream.net.http import with_default_path
 from gpustream.node import now_us
 from gpustream.records import KINDS, Kind, Record
 from gpustream.sinks.base import PartlyRejected, Sink, Unavailable
@@ -32,16 +33,16 @@ from gpustream.sinks.remote_write import wire
 from gpustream.sinks.remote_write.host_series import HostSeries
 from gpustream.sinks.remote_write.wire import Point
 
-_POINTS_IN_A_REQUEST = 10_000
+_POINTS_IN_A_REQUEST, _MOST_AT_ONCE = 10_000, 2000
 _ALREADY_STORED = re.compile(r"out.of.order|duplicate sample")
+_TOO_OLD = re.compile(r"out of bounds|too old")
 # A host's series are ended at its stop only if no older sample can still be waiting in the queue.
 _CAUGHT_UP_US = 60_000_000
 _FORGET_HOST_US = 3_600_000_000
 
 
 def _url(text: str) -> str:
-    parts = split_url(text, "http://prometheus:9090/api/v1/write")
-    return text if parts.path.strip("/") else parts._replace(path="/api/v1/write").geturl()
+    return with_default_path(text, "http://prometheus:9090/api/v1/write")
 
 
 def _label_name(name: str) -> str:
@@ -65,13 +66,15 @@ class RemoteWriteOptions(DialectOptions, PostOptions):
 
 
 @dataclass
-class _Step:
+class _PendingPoints:
     """These are the points of one poll or one other record, with the records that made them."""
 
     points: list[Point]
     records: list[Hashable]
     may_be_stored: bool
     """This is true if an earlier attempt may have reached the receiver."""
+    has_samples: bool
+    goes_alone: bool = False
 
 
 class RemoteWrite(Sink):
@@ -79,22 +82,23 @@ class RemoteWrite(Sink):
 
     options: RemoteWriteOptions
     keeps_strict_order = True
-    most_at_once = 2000
+    most_at_once = _MOST_AT_ONCE
     ping_interval = 60.0
 
     def __init__(self, options: RemoteWriteOptions) -> None:
         super().__init__(options)
         self._poster = Poster(options.url, options, protocol_headers=wire.HEADERS)
         self._make_dialect: Callable[[], Dialect] = Native
-        self._has_rules = False
+        self._has_rules = self._is_partitioned = False
+        self._earliest_us = 0
         self._hosts: dict[str, HostSeries] = {}
         self._heard_us: dict[str, int] = {}
         self._stopped_us: dict[str, int] = {}
-        self._unsent: deque[_Step] = deque()
-        self._converted: dict[Hashable, str] = {}
+        self._unsent: deque[_PendingPoints] = deque()
+        self._refusal_by_record: dict[Hashable, str] = {}
         """These records have been made into points, and the pipeline has yet to hear the result.
         Each has the reason for which it was refused, if it was."""
-        self._is_accepting = False
+        self._may_combine_polls = False
         self._created_us = self._tidied_us = now_us()
 
     def kinds(self) -> tuple[Kind, ...]:
@@ -103,6 +107,9 @@ class RemoteWrite(Sink):
 
     def check(self, check: Check) -> None:
         self.options.check_tls(check)
+        # Another copy may have sent a partition's last records before it was handed over.
+        self._is_partitioned = check.is_partitioned
+        self._earliest_us = 0 if check.is_recorded or check.is_partitioned else self._created_us
         self._make_dialect, self._has_rules = choose_dialect(self.options, check), has_rules(check)
 
     async def probe(self, host: str) -> str:
@@ -114,13 +121,21 @@ class RemoteWrite(Sink):
         return "it takes an empty request"
 
     async def write(self, records: list[Record]) -> None:
+        # Nothing new is taken on while the receiver is away, so the queue's own limit holds.
+        await self._send_all()
         keys = list(map(_key, records))
         self._convert(
-            [each for each, key in zip(records, keys, strict=True) if key not in self._converted]
+            [
+                each
+                for each, key in zip(records, keys, strict=True)
+                if key not in self._refusal_by_record
+            ]
         )
-        while self._unsent:
-            await self._send_next()
-        reasons = [self._converted.pop(key, "") for key in keys]
+        await self._send_all()
+        reasons = [self._refusal_by_record.pop(key, "") for key in keys]
+        # The queue may have dropped some of the rest, which will then never be offered again.
+        for key in list(self._refusal_by_record)[:-_MOST_AT_ONCE]:
+            del self._refusal_by_record[key]
         if why := next(filter(None, reasons), None):
             raise PartlyRejected(why, [at for at, reason in enumerate(reasons) if reason])
 
@@ -137,43 +152,47 @@ class RemoteWrite(Sink):
             await self._poster.close()
 
     def _convert(self, records: list[Record]) -> None:
-        """Make the records into steps, at the end of `_unsent`."""
+        """Make the records into points, at the end of `_unsent`."""
         polls: dict[str, list[Record]] = {}
         now = now_us()
         for record in records:
             host = self._host(name := record.tags["host"])
             self._heard_us[name] = now
             if host.begins_next_poll(record):
-                self._add_step(host.end_poll(), polls.pop(name))
+                self._add_pending(host.end_poll(), polls.pop(name))
             points = host.add(record)
             if record.kind == "sample":
                 polls.setdefault(name, []).append(record)
             else:
-                self._add_step(points, [record])
+                self._add_pending(points, [record])
             if record.kind == "heartbeat" and record.tags["entity"] == "node":
                 self._stopped_us.pop(name, None)
                 if record.values.get("status") == "stopped":
                     self._stopped_us[name] = record.time_us
         for name, samples in polls.items():
-            self._add_step(self._hosts[name].end_poll(), samples)
+            self._add_pending(self._hosts[name].end_poll(), samples)
         if now - self._tidied_us > _CAUGHT_UP_US:
             self._tidied_us = now
-            self._add_step(self._end_stopped_hosts(now - _CAUGHT_UP_US), [])
+            self._add_pending(self._end_stopped_hosts(now - _CAUGHT_UP_US), [])
             for name in [name for name, at in self._heard_us.items() if now - at > _FORGET_HOST_US]:
                 self._forget(name)
 
     def _host(self, name: str) -> HostSeries:
         if name not in self._hosts:
             labels = {"job": "gpustream", "instance": name} | self.options.labels
-            self._hosts[name] = HostSeries(self._make_dialect(), labels, self._has_rules)
+            self._hosts[name] = HostSeries(
+                self._make_dialect(), labels, self._has_rules, self._earliest_us
+            )
         return self._hosts[name]
 
-    def _add_step(self, points: list[Point], records: list[Record]) -> None:
+    def _add_pending(self, points: list[Point], records: list[Record]) -> None:
         keys = list(map(_key, records))
-        self._converted |= dict.fromkeys(keys, "")
+        self._refusal_by_record |= dict.fromkeys(keys, "")
         if points:
             is_from_before = all(record.time_us < self._created_us for record in records)
-            self._unsent.append(_Step(points, keys, is_from_before))
+            has_samples = any(record.kind == "sample" for record in records)
+            may_be_stored = is_from_before or self._is_partitioned
+            self._unsent.append(_PendingPoints(points, keys, may_be_stored, has_samples))
 
     def _end_stopped_hosts(self, heard_before_us: int) -> list[Point]:
         """Forget the hosts whose agents have stopped, and return their stale markers."""
@@ -189,32 +208,46 @@ class RemoteWrite(Sink):
         del self._hosts[name], self._heard_us[name]
         self._stopped_us.pop(name, None)
 
+    async def _send_all(self) -> None:
+        while self._unsent:
+            await self._send_next()
+
     async def _send_next(self) -> None:
-        """Post the oldest steps, and drop them unless the receiver asks for them again."""
-        steps, points = list[_Step](), list[Point]()
-        for step in self._unsent:
-            if steps and (not self._is_accepting or len(points) >= _POINTS_IN_A_REQUEST):
+        """Post the oldest points, and drop them unless they must be sent again."""
+        parts, points = list[_PendingPoints](), list[Point]()
+        for part in self._unsent:
+            is_alone = (
+                not self._may_combine_polls or part.goes_alone or (parts and parts[0].goes_alone)
+            )
+            if parts and (is_alone or len(points) >= _POINTS_IN_A_REQUEST):
                 break
-            steps.append(step)
-            points += step.points
-        may_be_stored = all(step.may_be_stored for step in steps)
-        self._is_accepting = False
-        for step in steps:
-            step.may_be_stored = True
-        why = await self._post(points)
-        self._is_accepting = not why
-        is_lost = why and not (may_be_stored and _ALREADY_STORED.search(why))
-        for _ in steps:
+            parts.append(part)
+            points += part.points
+        try:
+            why = await self._post(points)
+        except BaseException:
+            self._may_combine_polls = False
+            for part in parts:
+                part.may_be_stored = True
+            raise
+        if why or any(part.has_samples for part in parts):
+            self._may_combine_polls = not why
+        is_repeat = (
+            why and any(part.may_be_stored for part in parts) and _ALREADY_STORED.search(why)
+        )
+        if why and len(parts) > 1 and (is_repeat or _TOO_OLD.search(why)):
+            for part in parts:
+                part.goes_alone = True
+            return
+        for _ in parts:
             records = self._unsent.popleft().records
-            if why and is_lost:
-                self._converted |= dict.fromkeys(records, why)
+            if why and not is_repeat:
+                self._refusal_by_record |= dict.fromkeys(records, why)
 
     async def _post(self, points: list[Point]) -> str | None:
         """Post one request. Return why it was refused for good, if it was."""
         answer = await self._poster.send(wire.encode_request(points))
         if 200 <= answer.status < 300:
-            if "html" in answer.headers.get("Content-Type", ""):
-                raise Unavailable("the server answers with a web page; check the url")
             return None
         message = self._poster.explain(answer)
         if answer.status >= 500 or answer.status in (408, 429) or is_about_set_up(answer):

@@ -32,8 +32,9 @@ class FoundJob(msgspec.Struct, omit_defaults=True):
     def continues(self, known: "FoundJob") -> bool:
         """Return whether this is still the known job, and not a recreated pod of the same name."""
         uids = {job.about["pod_uid"] for job in (self, known) if "pod_uid" in job.about}
-        has_its_gpus = self.has_unknown_devices or set(known.devices).issubset(self.devices)
-        return has_its_gpus and len(uids) < 2
+        keeps_all_gpus = self.has_unknown_devices or set(known.devices).issubset(self.devices)
+        is_same_pod = len(uids) < 2
+        return keeps_all_gpus and is_same_pod
 
 
 class Finder(ABC):

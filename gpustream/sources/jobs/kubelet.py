@@ -76,13 +76,12 @@ class KubeletFinder(Finder):
     ) -> None:
         """Add the GPUs that containers have through DRA."""
         names, problem = {}, None
-        try:
-            if self.slices:
-                names = await self.slices.names_of({device for _, device in claimed})
-            elif claimed:
-                problem = "pods have GPUs through DRA, which need `dra: true` in the `jobs` source"
-        except GpustreamError as error:
-            problem = still_trying(str(error))
+        if self.slices:
+            names = await self.slices.names_of({device for _, device in claimed})
+            if why := self.slices.problem:
+                problem = still_trying(f"some GPUs that pods have through DRA are unknown: {why}")
+        elif claimed:
+            problem = "pods have GPUs through DRA, which need `dra: true` in the `jobs` source"
         if problem and problem != self._logged_problem:
             logger.warning("%s", problem)
         self._logged_problem = problem

@@ -46,6 +46,14 @@ class PodDetails:
                 await self._read(pod)
         return self._tags
 
+    async def probe(self) -> None:
+        """Raise GpustreamError unless pods can be read. The one asked for need not exist."""
+        try:
+            await self._access.call("GET", "/api/v1/namespaces/default/pods/gpustream-probe")
+        except Refused as error:
+            if error.status != 404:
+                raise
+
     async def _read(self, pod: Pod) -> None:
         self._due[pod] = anyio.current_time() + _RETRY_SECONDS
         namespace, name = (quote(part, safe="") for part in pod)
@@ -74,7 +82,7 @@ def tags_of(metadata: dict[str, Any], label_patterns: tuple[str, ...]) -> dict[s
 
 
 def _owner(references: list[dict[str, Any]], labels: dict[str, str]) -> tuple[str, str]:
-    """Return the kind and name of the object that people made, which has made the pod.
+    """Return the kind and name of the pod's top-level owner.
 
     The pod's labels tell the usual owners of its owner, so no right to read those is needed.
     """

@@ -16,7 +16,7 @@ from gpustream.sources.jobs.pod_resources import DraDevice
 
 _VERSIONS = ("v1", "v1beta2", "v1beta1")
 _IDENTITIES = ("uuid", "resource.kubernetes.io/pciBusID", "pciAddr")
-_LEAST_SECONDS = 10.0
+_RETRY_SECONDS, _LONGEST_WAIT_SECONDS = 10.0, 3.0
 
 
 class ResourceSlices:
@@ -25,27 +25,31 @@ class ResourceSlices:
     def __init__(self, access: ApiAccess, node: str) -> None:
         self._access, self._node = access, node
         self._names: dict[DraDevice, str] = {}
-        self._read_at = -math.inf
-        self._problem: str | None = None
+        self._next_read_at = -math.inf
+        self.problem: str | None = None
+        """This says why some of the devices that were last asked for have no name."""
 
     async def names_of(self, devices: set[DraDevice]) -> dict[DraDevice, str]:
-        """Return the UUID or PCI address of each device that is listed. Raise GpustreamError."""
+        """Return the UUID or PCI address of each device that is listed."""
         # A MIG instance that is made again under its old name has a new UUID.
         self._names = {device: name for device, name in self._names.items() if device in devices}
-        if devices - self._names.keys():
-            if anyio.current_time() - self._read_at >= _LEAST_SECONDS:
-                self._read_at = anyio.current_time()
+        if devices - self._names.keys() and anyio.current_time() >= self._next_read_at:
+            # Other jobs must still be found while the API server is slow.
+            self.problem = "the API server does not answer"
+            with anyio.move_on_after(_LONGEST_WAIT_SECONDS):
                 try:
-                    self._names, self._problem = self._names | names_in(await self._slices()), None
+                    self._names |= names_in(await self.read())
+                    self.problem = f"no ResourceSlice of the node {self._node} lists them"
                 except GpustreamError as error:
-                    self._problem = f"the GPUs that pods have through DRA are unknown: {error}"
-                if not (self._problem or devices - self._names.keys()):
-                    self._read_at = -math.inf
-            if self._problem:
-                raise GpustreamError(self._problem)
+                    self.problem = str(error)
+            if devices - self._names.keys():
+                self._next_read_at = anyio.current_time() + _RETRY_SECONDS
+        if devices <= self._names.keys():
+            self.problem = None
         return self._names
 
-    async def _slices(self) -> list[dict[str, Any]]:
+    async def read(self) -> list[dict[str, Any]]:
+        """Return the node's slices, or raise GpustreamError."""
         query = urlencode({"fieldSelector": f"spec.nodeName={self._node}"})
         for version in _VERSIONS:
             try:

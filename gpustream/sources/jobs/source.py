@@ -118,6 +118,14 @@ class JobsSource(Source):
             if getattr(options, key):
                 check.claim(("jobs", key), "another `jobs` source has this", key)
 
+    async def probe(self, context: SourceContext) -> str:
+        options = self.options
+        if options.pod_details or options.pod_labels:
+            await PodDetails(options, ()).probe()
+        if options.dra:
+            await ResourceSlices(options, context.host.lower()).read()
+        return await super().probe(context)
+
     async def open(self, context: SourceContext) -> None:
         options, self._host = self.options, context.host
         saved = msgspec.convert(context.position or {}, _JobsPosition)

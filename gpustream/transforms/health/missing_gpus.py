@@ -89,7 +89,7 @@ class MissingGpus:
         if alert and alert.values.get("action") == values.get("action"):
             if sampled.has_whole_poll():
                 alert.values |= values
-                lifecycle.present(alert)
+                lifecycle.apply_rule_settings(alert)
             lifecycle.renew(node, name, time_us)
             return
         since_us = rule_state.since_us = (

@@ -13,7 +13,7 @@ from gpustream import events
 from gpustream.component import Check
 from gpustream.errors import describe
 from gpustream.jobs.accounting import JobReport
-from gpustream.records import SLICES, Record, is_firing, job_tags_in
+from gpustream.records import SLICES, Record, Series, is_firing, job_tags_in
 from gpustream.transforms.capabilities import DurableTotals, RuleTransform
 from gpustream.transforms.jobs.alerts import JobAlerts
 from gpustream.transforms.jobs.lifecycle import JobLifecycle, is_shown
@@ -44,6 +44,8 @@ class Jobs(RuleTransform, DurableTotals):
         self.accounting = self._lifecycle.accounting
         self._history, self._saved = self._lifecycle.history, self._lifecycle.saved
         self._tidied: dict[str, int] = {}
+        self._jobs_of_batch: dict[tuple[Series, int], list[dict[str, str]]] | None = None
+        """A job can end within a batch, before a later transform sees its samples."""
 
     def check(self, check: Check) -> None:
         check.refuse_in_a_fleet("their job records pass through here")
@@ -58,14 +60,27 @@ class Jobs(RuleTransform, DurableTotals):
             check.warn(f"jobs will lack figures, as no source watches {', '.join(lacking)}", "type")
 
     def process(self, records: list[Record]) -> list[Record]:
+        of_batch = self._jobs_of_batch = None if self._jobs_of_batch is None else {}
         for record in records:
             if record.kind == "sample":
                 self._on_sample(record)
+                if of_batch is not None:
+                    of_batch[record.series, record.time_us] = self.jobs_of(record)
             elif record.kind == "event":
                 self._on_event(record)
             elif not self._is_recomputed(record):
                 self.rule_engine.add(record)
         return self._take_output()
+
+    def remember_jobs_of_samples(self) -> None:
+        self._jobs_of_batch = {}
+
+    def jobs_of(self, record: Record) -> list[dict[str, str]]:
+        known = (self._jobs_of_batch or {}).get((record.series, record.time_us))
+        if known is not None or not (accounting := self.accounting.get(record.tags["host"])):
+            return known or []
+        jobs = {job.id: job for job, _ in accounting.holders(record)}
+        return [job_tags_in(job.tags) for job in jobs.values()]
 
     def add_tags(self, records: list[Record]) -> list[Record]:
         return [

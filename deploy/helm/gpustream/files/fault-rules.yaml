@@ -3,7 +3,7 @@ groups:
   - name: gpustream-faults
     rules:
       - alert: gpustream_fault
-        expr: gpustream_alert{severity=~"warning|critical"} == 1
+        expr: gpustream_alert{severity=~"warning|critical", silenced=""} == 1
         annotations:
           summary: >-
             {{ $labels.rule }}{{ with $labels.code }} {{ . }}{{ end }} on {{ $labels.host }}

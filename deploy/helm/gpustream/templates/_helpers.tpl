@@ -13,7 +13,7 @@
 {{- end }}
 
 {{- define "gpustream.image" -}}
-{{- printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote -}}
+{{- printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote -}}
 {{- end }}
 
 {{- define "gpustream.labels" -}}
@@ -71,19 +71,37 @@ and the agent holds the driver open. From 26.7 it has a label for such clients. 
 device plugin's label shows the pause.
 */}}
 {{- define "gpustream.affinity" -}}
-nodeAffinity:
-  requiredDuringSchedulingIgnoredDuringExecution:
-    nodeSelectorTerms:
-      {{- range list `operator: In, values: ["true"]` "operator: DoesNotExist" }}
-      - matchExpressions:
-          {{- if not $.Values.nodeSelector }}
-          - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
-          {{- end }}
-          - {key: nvidia.com/gpu.deploy.client, {{ . }}}
-          - key: nvidia.com/gpu.deploy.device-plugin
-            operator: NotIn
-            values: [paused-for-driver-upgrade, paused-for-mig-change]
-      {{- end }}
-      - matchExpressions:
-          - {key: feature.node.kubernetes.io/amd-gpu, operator: Exists}
+{{- $affinity := deepCopy .Values.affinity -}}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" -}}
+{{- $chosen := dig "nodeAffinity" $required "nodeSelectorTerms" list $affinity -}}
+{{- $terms := list -}}
+{{- if and (not $chosen) .Values.nodeSelector -}}
+  {{- $chosen = list dict -}}
+{{- else if not $chosen -}}
+  {{- $chosen = list (dict "matchExpressions" (list (dict "key" "nvidia.com/gpu.present" "operator" "In" "values" (list "true")))) -}}
+  {{- $terms = list (dict "matchExpressions" (list (dict "key" "feature.node.kubernetes.io/amd-gpu" "operator" "Exists"))) -}}
+{{- end -}}
+{{- $notPaused := dict "key" "nvidia.com/gpu.deploy.device-plugin" "operator" "NotIn" "values" (list "paused-for-driver-upgrade" "paused-for-mig-change") -}}
+{{- range $term := $chosen -}}
+  {{- range $client := list (dict "operator" "In" "values" (list "true")) (dict "operator" "DoesNotExist") -}}
+    {{- $tests := concat ($term.matchExpressions | default list) (list (set $client "key" "nvidia.com/gpu.deploy.client") $notPaused) -}}
+    {{- $terms = append $terms (set (deepCopy $term) "matchExpressions" $tests) -}}
+  {{- end -}}
+{{- end -}}
+{{- $ofNodes := set ($affinity.nodeAffinity | default dict) $required (dict "nodeSelectorTerms" $terms) -}}
+{{- set $affinity "nodeAffinity" $ofNodes | toYaml -}}
+{{- end }}
+
+{{/* This refuses the values that would otherwise be ignored, or stop every pod from starting. */}}
+{{- define "gpustream.check" -}}
+{{- $v := .Values -}}
+{{- if and $v.customMetrics (ne $v.metrics.dialect "dcgm") -}}
+  {{- fail "customMetrics needs metrics.dialect: dcgm" -}}
+{{- end -}}
+{{- if and $v.kubernetes.podLabelAllowlistRegex (not $v.kubernetes.enablePodLabels) -}}
+  {{- fail "kubernetes.podLabelAllowlistRegex needs kubernetes.enablePodLabels: true" -}}
+{{- end -}}
+{{- if or (has "-f" $v.arguments) (has "--collectors" $v.arguments) -}}
+  {{- fail "arguments are for `gpustream run`; give dcgm-exporter's counters as customMetrics" -}}
+{{- end -}}
 {{- end }}

@@ -1,4 +1,5 @@
 {{- $v := .Values }}
+{{- include "gpustream.check" . }}
 {{- $pipeline := include "gpustream.agentPipeline" . }}
 apiVersion: v1
 kind: ConfigMap
@@ -61,11 +62,7 @@ spec:
       nodeSelector: {{ toJson . }}
       {{- end }}
       affinity:
-        {{- if $v.affinity }}
-        {{- toYaml $v.affinity | nindent 8 }}
-        {{- else }}
         {{- include "gpustream.affinity" . | nindent 8 }}
-        {{- end }}
       tolerations: {{ toJson $v.tolerations }}
       containers:
         - name: gpustream

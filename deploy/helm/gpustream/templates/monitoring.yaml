@@ -30,7 +30,9 @@ spec:
   endpoints:
     - port: metrics
       interval: {{ .interval }}
-      scrapeTimeout: {{ .scrapeTimeout }}
+      {{- with .scrapeTimeout }}
+      scrapeTimeout: {{ . }}
+      {{- end }}
       honorLabels: {{ kindIs "bool" .honorLabels | ternary .honorLabels (ne $v.metrics.dialect "dcgm") }}
       relabelings:
         # A pod's address changes with each restart, and means nothing to whoever is paged.

@@ -42,6 +42,7 @@ def _what_the_examples_need(tmp_path, monkeypatch):
     monkeypatch.setenv("INFLUX_TOKEN", "token")
     monkeypatch.setenv("SLACK_WEBHOOK", "https://hooks.slack.com/services/T0/B0/secret")
     monkeypatch.setenv("API_TOKEN", "token")
+    monkeypatch.setenv("PAGERDUTY_KEY", "key")
     monkeypatch.setenv("GPUSTREAM_AGENT_TOKEN", "for-agents")
     monkeypatch.setenv("GPUSTREAM_TOKEN", "for-people")
     monkeypatch.setenv("KAFKA_PASSWORD", "password")
@@ -59,6 +60,8 @@ def test_an_example_pipeline_is_valid(path):
 
 @pytest.mark.parametrize("text", blocks("yaml"))
 def test_a_pipeline_in_the_manual_is_valid(text, tmp_path):
+    if of_chart := yaml.safe_load(text).get("pipeline"):  # These are values for the Helm chart.
+        text = yaml.safe_dump(of_chart)
     for role, default in (("sources", "auto"), ("sinks", "stdout")):
         if role not in yaml.safe_load(text):
             text += f"{role}: [{{type: {default}}}]\n"

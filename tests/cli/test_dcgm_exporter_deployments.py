@@ -129,18 +129,21 @@ def test_the_gpu_operators_settings_start_it_with_warnings():
         "DCGM_EXPORTER_KUBERNETES": "true",
         "DCGM_EXPORTER_COLLECTORS": "/etc/dcgm-exporter/dcp-metrics-included.csv",
     }
-    ignored = {
+    of_pods = {
+        "DCGM_EXPORTER_KUBERNETES_POD_LABEL_ALLOWLIST_REGEX": "^app$, team",
         "DCGM_EXPORTER_KUBERNETES_ENABLE_POD_LABELS": "true",
         "DCGM_EXPORTER_KUBERNETES_ENABLE_POD_UID": "true",
         "KUBERNETES_ENABLE_DRA": "true",
     }
     flags = ["--dump-enabled", "--dump-retention=1", "--web-read-timeout", "10s"]
     flags += ["--nvidia-resource-names", "a.com/x", "--nvidia-resource-names", "a.com/y"]
-    pipeline, warnings = planned(*flags, **variables, **ignored)
+    pipeline, warnings = planned(*flags, **variables, **of_pods)
     assert "DCGM_FI_PROF_DRAM_ACTIVE" in pipeline["sources"][0]["fields"]
     assert pipeline["sources"][-1]["resources"] == ["a.com/x", "a.com/y"]
-    assert all(f"(set by {name}) is ignored" in warnings for name in ignored)
-    assert warnings.count("is ignored") == len(ignored) + 3
+    wanted = {"pod_labels": ["^app$", "team"], "pod_details": True, "dra": True}
+    assert pipeline["sources"][-1].items() >= wanted.items()
+    assert pipeline["sinks"][0]["dcgm"]["pod_uid"] is True
+    assert warnings.count("is ignored") == 3
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,7 @@ def test_the_rules_over_days(tmp_path, up, critical_alerts, expected):
             for name, text in rule["annotations"].items()
         }
         for rule in rules
+        if rule["alert"] == "agent_silent"
     }
     checks = []
     for moment, severity in expected.items():

@@ -97,7 +97,7 @@ def test_a_rule_can_be_tuned():
             "{type: threshold, rules: [{name: r, field: up, below: 1, count: 2}]}",
             "goes with `event`",
         ),
-        ("{type: threshold, rules: [{name: r, field: up, below: 1C}]}", "without a unit"),
+        ("{type: threshold, rules: [{name: r, field: up, below: 1C}]}", "write a plain number"),
         ("{type: threshold, rules: [{name: r, field: problem, above: 0}]}", "holds text"),
         ("{type: threshold, rules: [{name: r, field: up, above: device_name}]}", "holds text"),
         ("{type: threshold, rules: [{name: r, field: up, above: 0, share: 5%}]}", "needs `for`"),

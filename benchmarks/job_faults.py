@@ -17,8 +17,8 @@ from gpustream.server.cluster import DIRECT, Cluster, SavedCluster
 from gpustream.server.liveness import Liveness
 from tests.support.records import EPOCH_US, transform
 
-TUNING_SEEDS, FINAL_SEEDS = 0, 1_000_000
-"""The rules were tuned on the seeds from the first. The figures come from those from the second."""
+TUNING_SEEDS, FINAL_SEEDS = 0, 2_000_000
+"""The rules were tuned on seeds below the second number. The figures come from those above it."""
 _POLL_SECONDS, _HEARTBEAT_SECONDS = 15, 30
 
 

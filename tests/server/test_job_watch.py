@@ -19,6 +19,10 @@ def test_each_kind_of_fault_is_one_alert_with_the_right_suspect(kind):
     assert outcome == (kind, True, True, 0)
 
 
+def test_a_straggler_that_writes_the_checkpoints_is_still_one_alert():
+    assert job_faults.outcome_of(1_000_118, "power_limit") == ("power_limit", True, True, 0)
+
+
 def test_healthy_jobs_that_look_odd_raise_nothing():
     seeds = range(job_faults.TUNING_SEEDS, job_faults.TUNING_SEEDS + 15)
     assert [job_faults.outcome_of(seed, "").false_alerts for seed in seeds] == [0] * 15

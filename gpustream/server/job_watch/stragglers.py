@@ -42,7 +42,7 @@ def find(ranks: list[Rank]) -> dict[Host, Finding] | None:
     """Return what differs on each host, or None if the job is not working just now."""
     by_model = defaultdict(list)
     for rank in ranks:
-        if (reading := rank.reading) and reading.util_percent >= _BUSY_PERCENT:
+        if (reading := rank.reading) and is_busy(rank):
             by_model[rank.gpu.tags.get("model")].append((rank, reading))
     busy = [reading for pairs in by_model.values() for _, reading in pairs]
     if len(busy) < max(_LEAST_PEERS, len(ranks) / 2):
@@ -61,6 +61,11 @@ def find(ranks: list[Rank]) -> dict[Host, Finding] | None:
         is_whole = len(hosts) > 1 and len(odd) > 1 and len(odd) >= 0.75 * len(hosts[host])
         findings[host] = Finding([] if is_whole else [rank for rank, _ in odd], odd[0][1])
     return findings
+
+
+def is_busy(rank: Rank) -> bool:
+    """Return whether a GPU is working hard enough to be compared with its peers."""
+    return bool(rank.reading and rank.reading.util_percent >= _BUSY_PERCENT)
 
 
 def _usual(pairs: list[tuple[Rank, Reading]]) -> _Usual:

@@ -54,6 +54,8 @@ class _Straggler:
     unlike_seconds: float = 0.0
     alike_seconds: float = 0.0
     firing: Firing | None = None
+    gpu_ids: frozenset[str] = frozenset()
+    """These GPUs differed. It is empty if the whole node did."""
 
 
 class JobWatch:
@@ -193,12 +195,16 @@ class JobWatch:
                 straggler = self._stragglers.setdefault(key, _Straggler())
                 straggler.unlike_seconds += COMPARE_SECONDS
                 straggler.alike_seconds = 0.0
+                straggler.gpu_ids = frozenset(rank.gpu.tags["id"] for rank in finding.ranks)
                 if not straggler.firing and straggler.unlike_seconds > STRAGGLER_SECONDS:
                     straggler.firing = self._raise_straggler(host, jobs[job], finding)
         for key in self._stragglers.keys() - unlike:
             # The GPUs of a node that has died keep the tags of their last job.
-            is_running = any(rank.host.name == key[1] for rank in jobs.get(key[0], ()))
-            self._note_alike(key, is_running, results.get(key[0]) is not None, now)
+            own = [rank for rank in jobs.get(key[0], ()) if rank.host.name == key[1]]
+            # A rank that writes a checkpoint is idle while the others spin, and is not compared.
+            odd = [rank for rank in own if rank.gpu.tags["id"] in self._stragglers[key].gpu_ids]
+            is_busy = any(map(stragglers.is_busy, odd or own))
+            self._note_alike(key, bool(own), is_busy and results.get(key[0]) is not None, now)
 
     def _note_alike(
         self, key: tuple[JobKey, str], is_running: bool, is_working: bool, now: float

@@ -140,3 +140,18 @@ def test_hosts_take_their_alerts_with_them_when_partitions_are_added(fleet, kafk
     copies[0].wait_for(lambda: poll(alive, 50.0) or len(firing_in(*copies)) == 12 + 4 + 4)
     assert sorted(alert["tags"]["host"] for alert in told("silent")) == sorted(dead)
     assert len(set(changes(told("hot")))) == len(told("hot")) == 20 and len(told("xid")) == 12
+
+
+def test_no_alert_stays_behind_when_a_topic_is_created_again_twice(fleet, kafka):
+    def is_agreed(alerts):
+        fleet.send([fresh(host, up=1) for host in HOSTS])
+        return firing_in(copy) == {alert.values["alert_id"] for alert in alerts}
+
+    copy, alerts = fleet.start(), []
+    fleet.wait_until_reading(copy)
+    for count in (5, 3):
+        create_again(fleet, kafka, count)
+        endings = [agents_alert(a.tags["host"], a.values["alert_id"], "resolved") for a in alerts]
+        alerts = [agents_alert(host, f"{host}-{count}") for host in HOSTS]
+        fleet.send(endings + alerts)
+        copy.wait_for(lambda alerts=alerts: is_agreed(alerts))

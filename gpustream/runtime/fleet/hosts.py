@@ -45,6 +45,8 @@ class Hosts:
         if count != self._partition_count:
             self._partition_count = count
             for name, host in self.by_name.items():
+                # Its first message can have come before this copy knew of the new count.
+                host.is_placed_by_hash |= self._belongs_here(name)
                 self._check_place(name, host)
 
     def add(self, name: str, host: Host) -> None:

@@ -11,6 +11,7 @@ from gpustream.node import now_us
 from gpustream.records import Record
 from gpustream.runtime.fleet import saved_forms
 from gpustream.runtime.fleet.context import Context
+from gpustream.runtime.fleet.relayed_alerts import note_ended
 from gpustream.runtime.fleet.saved_forms import SavedAlert, SavedHost, SavedPosition
 from gpustream.runtime.fleet.task import Task, TaskOwner
 from gpustream.runtime.state_matching import SINK_PREFIX, inherited_keys, stored_types
@@ -120,7 +121,11 @@ def take_in_host(
     Usually the host's records are here already, and the task then needs only its alerts.
     """
     restorer = _Restorer(task, sink, sink)
-    if name in task.hosts.by_name:
+    if host := task.hosts.by_name.get(name):
+        # What has ended elsewhere must not be listed again if older state of the host turns up.
+        for alert_id, is_resolved in saved.host.ended.items():
+            if alert_id not in host.ended and not task.pipeline.log.entry_of(alert_id):
+                note_ended(host, alert_id, is_conclusion=not is_resolved)
         adopt_alerts(task, restorer.entries_of(saved.alerts), ending_of)
     else:
         saved.host.first_sent_us = now_us()

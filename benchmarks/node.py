@@ -108,7 +108,7 @@ def _run(
             {"type": "kernel_log", "path": log},
         ]
         if with_ports:
-            sources.append({"type": "rdma", "sysfs": _tree_with_ports(folder / "sys")})
+            sources.append({"type": "rdma", "sysfs": _tree_with_ports(folder / "ports")})
         transforms = [{"type": "rate"}, {"type": "health", "expect_gpus": GPUS}]
         if jobs:
             sources.append({"type": "jobs"})

@@ -150,7 +150,10 @@ def adopt_alerts(
             pipeline.list_alert(entry)
             host.has_raised |= is_own
         else:
-            ending = ending_of(alert) or resolution(alert, now_us(), "superseded", SUPERSEDED)
+            ending = ending_of(alert)
+            if not ending and not is_own:
+                continue  # It ended long ago, and its agent's resolution was passed on then.
+            ending = ending or resolution(alert, now_us(), "superseded", SUPERSEDED)
             for sink in entry.sinks.intersection(task.sinks):
                 pipeline.send_to(sink, ending)
         task.changed_hosts.add(alert.tags["host"])

@@ -28,6 +28,7 @@ MANY_HOSTS = 5
 # A channel that has given no answer for longer than this has had an outage.
 _LONGEST_GAP_SECONDS = 2.5
 # After an outage, every agent should have connected again within this time.
+_HOSTS_A_SECOND = 3000
 _RECONNECT_SECONDS = 15.0
 
 
@@ -55,10 +56,15 @@ class Liveness:
     def __init__(self, cluster: Cluster, db: Database) -> None:
         self.channels: dict[str, Channel] = defaultdict(Channel)
         self._cluster, self._db = cluster, db
+        self._next_review_at = -math.inf
         self._waits_until = math.inf
 
     def review(self, now: float) -> None:
         """Raise `host_silent` for the hosts that are overdue, unless others are about to be."""
+        if now < self._next_review_at:
+            return
+        # Each review looks at every host, so a large cluster has one only every few seconds.
+        self._next_review_at = now + len(self._cluster.hosts.by_name) // _HOSTS_A_SECOND
         overdue: list[tuple[Host, Sender]] = []
         will_follow = False
         for host in self._cluster.hosts.by_name.values():

@@ -24,6 +24,9 @@ _FIELDS_AND_UNITS = (
 )
 
 
+_NUMBERS = int, float
+
+
 class Reading(NamedTuple):
     """This sums up one GPU over one heartbeat's interval. A value that is unknown is NaN."""
 
@@ -59,7 +62,7 @@ class Readings:
         """Add a sample's values, and drop the readings that are now too old."""
         numbers = [
             value / unit
-            if isinstance(value := values.get(name), int | float)
+            if isinstance(value := values.get(name), _NUMBERS)
             and abs(value) <= _LARGEST_HALF_FLOAT * unit
             else math.nan
             for name, unit in _FIELDS_AND_UNITS

@@ -87,6 +87,11 @@ def _usual(pairs: list[tuple[Rank, Reading]]) -> _Usual:
 
 def _difference(rank: Rank, reading: Reading, usual: _Usual) -> str | None:
     """Say how a busy GPU differs from its peers. A comparison with what is unknown is false."""
+    is_usual = (
+        reading.clock_mhz >= _THROTTLED_CLOCK * usual.clock_mhz and reading.celsius < _HOT_CELSIUS
+    )
+    if is_usual and not rank.host.alerts:  # Nearly every GPU is, and a cluster has many.
+        return None
     rules = {
         each.alert.tags["rule"] for each in rank.host.alerts.values() if rank.gpu.has(each.alert)
     }

@@ -28,8 +28,8 @@ MANY_HOSTS = 5
 # A channel that has given no answer for longer than this has had an outage.
 _LONGEST_GAP_SECONDS = 2.5
 # After an outage, every agent should have connected again within this time.
-_HOSTS_A_SECOND = 3000
 _RECONNECT_SECONDS = 15.0
+_HOSTS_A_SECOND = 3000
 
 
 @dataclass(slots=True)

@@ -48,6 +48,11 @@ class AlertHistory:
         records = (record for series in self._devices for record in self._records_of(series))
         return sorted(records, key=lambda record: record.time_us)
 
+    def records_of_host(self, host: str) -> list[Record]:
+        """Return the records of one host's devices."""
+        devices = (series for series in self._devices if series[0] == host)
+        return [record for series in devices for record in self._records_of(series)]
+
     def forget(self, host: str) -> None:
         """Drop the records of all of a host's devices."""
         for series in [series for series in self._devices if series[0] == host]:

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.support.broker import KafkaBroker, cut_tail
-from tests.support.fleet import Fleet, agents_alert, changes, firing_in, fresh
+from tests.support.fleet import Fleet, agents_alert, beat, changes, firing_in, fresh
 from tests.support.records import at, sample
 from tests.support.status import figures
 
@@ -155,3 +155,27 @@ def test_no_alert_stays_behind_when_a_topic_is_created_again_twice(fleet, kafka)
         alerts = [agents_alert(host, f"{host}-{count}") for host in HOSTS]
         fleet.send(endings + alerts)
         copy.wait_for(lambda alerts=alerts: is_agreed(alerts))
+
+
+@pytest.mark.parametrize("counts", [(7, 4), (7, 5), (5, 7)])
+def test_an_alert_has_one_resolution_however_soon_its_host_moves_again(fleet, kafka, counts):
+    """The hosts move, resolve their alerts, and move again before their state has followed."""
+
+    def is_firing_nothing():
+        fleet.send([each for host in HOSTS for each in (fresh(host, up=1), beat(host))])
+        return not firing_in(copy)
+
+    copy = fleet.start()
+    fleet.send(alerts := [agents_alert(host, host) for host in HOSTS])
+    copy.wait_for(lambda: fleet.committed() == 12)
+    kafka.add_partitions(fleet.topic, counts[0])
+    fleet.partitions = counts[0]
+    fleet.reconnect()
+    fleet.send([beat(alert.tags["host"], alert) for alert in alerts])
+    fleet.send([agents_alert(host, host, "resolved") for host in HOSTS])
+    copy.wait_for(lambda: fleet.committed() == 36)
+    create_again(fleet, kafka, counts[1])
+    copy.wait_for(is_firing_nothing)
+    assert copy.stop() == 0
+    told = {change for change in changes(copy.records()) if change[0] in HOSTS}
+    assert told == {(host, state) for host in HOSTS for state in ("firing", "resolved")}

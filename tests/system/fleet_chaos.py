@@ -32,7 +32,6 @@ class Faults:
 
     def __init__(self, rig, dice, measuring_seconds):
         self.rig, self.dice, self._measuring_seconds = rig, dice, measuring_seconds
-        self.new_topics_us = []
         self.kept_by_kafka = set()
         """Kafka had these samples, and the copies had the chance to read them."""
         self.cpu_shares = []
@@ -101,7 +100,6 @@ class Faults:
 
     def new_topic(self):
         self._let_the_store_catch_up()
-        self.new_topics_us.append(time.time_ns() // 1000)
         self.rig.kafka.delete_topic(TOPIC)
         self._pause(0, 4)
         self.rig.kafka.create_topic(TOPIC, self.dice.randint(PARTITIONS - 1, PARTITIONS + 1))
@@ -238,29 +236,18 @@ def audit(rig, faults, say):
     wanted = faults.kept_by_kafka | rig.samples_in_kafka()
     wait_for_samples(rig, wanted)
     say(f"InfluxDB has all {len(wanted):,} samples that Kafka kept")
-    _audit_resolutions(list(rig.pager.bodies), faults.new_topics_us, say)
+    _audit_resolutions(list(rig.pager.bodies), say)
     for program in (*rig.agents.values(), *rig.copies):
         program.end(signal.SIGTERM)
 
 
-def _audit_resolutions(pages, new_topics_us, say):
-    """No alert was resolved in two ways. A page that is repeated says the same again.
-
-    There is one exception, which docs/reference/fleet.md gives. A new topic can send a host back to
-    a partition whose state is from before the host left, and that ends its old alerts as `lost`.
-    """
-    reasons, rules, late = defaultdict(set), {}, set()
+def _audit_resolutions(pages, say):
+    """No alert was resolved in two ways. A page that is repeated says the same again."""
+    reasons, rules = defaultdict(set), {}
     for page in pages:
         rules[alert_id := page["values"]["alert_id"]] = page["tags"]["rule"]
-        if page["values"]["state"] != "resolved":
-            continue
-        reason = page["values"]["reason"]
-        follows_new_topic = any(0 < page["time_us"] - at < 60_000_000 for at in new_topics_us)
-        if reason == "lost" and reasons[alert_id] - {"lost"} and follows_new_topic:
-            late.add(alert_id)
-        else:
-            reasons[alert_id].add(reason)
-    say(f"{len(late)} alerts that had been resolved were ended again as lost, after a new topic")
+        if page["values"]["state"] == "resolved":
+            reasons[alert_id].add(page["values"]["reason"])
     twice = {alert_id for alert_id, each in reasons.items() if len(each) > 1}
     assert not twice, [page for page in pages if page["values"]["alert_id"] in twice]
     repeats = len(pages) - len(

@@ -22,7 +22,8 @@ having fired that alert adopts it, and will therefore resolve it. The next check
 note.
 
 **Moves.** When partitions are added, hosts move among them. Once such a host has fallen silent in
-its old partition, its state is sent to the new one as an *arrival*.
+its old partition, or at once if the topic has been created again, its state is sent to the new one
+as an *arrival*.
 
 | Module | Job |
 |---|---|
@@ -33,5 +34,6 @@ its old partition, its state is sent to the new one as an *arrival*.
 | `partition`, `merging`, `sink_progress`, `log_breaks` | Split, merge and checkpoint its tasks |
 | `notes`, `pending_notes` | Act on each note at its offset |
 | `task`, `task_pipeline`, `hosts`, `relayed_alerts` | Turn messages into each sink's records |
+| `moves` | Carry a host's state to another partition |
 | `task_state`, `saved_forms`, `saved_partition` | Encode a task, and know what is stored |
 """

@@ -83,15 +83,15 @@ class FleetCopy:
         """Return the recent firings and resolutions on the copy's hosts, in no particular order."""
         firing = {alert.values["alert_id"]: alert for alert in self.alerts()}
         # An alert that was taken over has no firing on record. One that was wrongly concluded to be
-        # over has a resolution.
-        past = [
-            record
+        # over has a resolution. One whose host has moved is on record in both partitions.
+        past = {
+            (record.values["alert_id"], is_firing(record)): record
             for partition in self._partitions()
             for record in partition.history.records()
             if is_firing(record) or record.values["alert_id"] not in firing
-        ]
-        on_record = {record.values["alert_id"] for record in past}
-        return past + [firing[alert_id] for alert_id in firing.keys() - on_record]
+        }
+        on_record = {alert_id for alert_id, _ in past}
+        return [*past.values(), *(firing[alert_id] for alert_id in firing.keys() - on_record)]
 
     def silences(self) -> list[Silence]:
         """Return the silences that the copy's hosts have announced."""

@@ -38,6 +38,8 @@ class Hosts:
         self.by_name: dict[str, Host] = {}
         self.moving: set[str] = set()
         """The hash of each of these names now chooses another partition."""
+        self.only_in_old_log: set[str] = set()
+        """These have sent nothing here since the topic was created again."""
         self._number, self._partition_count = number, 0
 
     def set_partition_count(self, count: int) -> None:
@@ -48,6 +50,12 @@ class Hosts:
                 # Its first message can have come before this copy knew of the new count.
                 host.is_placed_by_hash |= self._belongs_here(name)
                 self._check_place(name, host)
+
+    def note_new_log(self) -> None:
+        """Note that the topic has been created again, which may bring back hosts that had left."""
+        self.only_in_old_log = set(self.by_name)
+        for name in self.moving:
+            self.by_name[name].moved_us = now_us()
 
     def add(self, name: str, host: Host) -> None:
         """Add a host, which may have been restored or have come from another partition."""
@@ -70,6 +78,7 @@ class Hosts:
         """Forget a host."""
         del self.by_name[name]
         self.moving.discard(name)
+        self.only_in_old_log.discard(name)
 
     def hear(
         self,
@@ -98,6 +107,8 @@ class Hosts:
             if not host.is_sampled:
                 host.time_us = times[name] = record.time_us
                 host.heard_us = max(heard_us, sent_us)
+        if self.only_in_old_log:
+            self.only_in_old_log.difference_update(times, (each.tags["host"] for each in others))
         # Time stops short of the last microsecond, since the next batch may have more of it.
         return {name: time_us - 1 for name, time_us in times.items()}
 
@@ -129,5 +140,7 @@ class Hosts:
             host.misplaced_since_us = host.misplaced_since_us or now_us()
             self.moving.add(name)
         else:
+            if host.misplaced_since_us and host.is_placed_by_hash:
+                host.moved_us = now_us()
             host.misplaced_since_us = 0
             self.moving.discard(name)

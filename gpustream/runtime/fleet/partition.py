@@ -11,7 +11,7 @@ from gpustream.alerts.history import AlertHistory
 from gpustream.formats.heartbeat import LONGEST_INTERVAL_SECONDS
 from gpustream.node import now_us
 from gpustream.records import Record, is_firing
-from gpustream.runtime.fleet import merging, notes, saved_forms, saved_sinks, task_state
+from gpustream.runtime.fleet import merging, moves, notes, saved_forms, saved_sinks, task_state
 from gpustream.runtime.fleet.context import Context
 from gpustream.runtime.fleet.log_breaks import report_break
 from gpustream.runtime.fleet.saved_forms import (
@@ -36,6 +36,8 @@ _HELD_UP_SECONDS = 2.0
 _EARLY_CHECKPOINT_SECONDS = 1.0
 _HEARTBEAT_MARGIN_SECONDS = 2.0
 _CAUGHT_UP_WITHIN_US = 2_000_000
+# A new topic's messages can come this long before the metadata that counts its partitions.
+_NEW_COUNT_SECONDS = 3.0
 # A sink that is behind by more notes than this still gets every alert that its own task raises,
 # and those that are firing when it has caught up.
 _MOST_NOTES = 10_000
@@ -65,7 +67,7 @@ class Partition:
         self._left_at: dict[str, int] = {}
         """These hosts have gone, but a sink may not have taken their records up to this commit."""
         self._checkpointed_at = self._reviewed_at = anyio.current_time()
-        self._heartbeats_at = -math.inf
+        self._heartbeats_at = self._replaced_at = -math.inf
         self._wants_early_checkpoint = False
 
     @property
@@ -105,11 +107,7 @@ class Partition:
 
     def load_history(self) -> None:
         """Take the past alerts from the state."""
-        entries = self.saved.of_kind(HISTORY).items()
-        forms = {key.name: saved_forms.decode(data, SavedHistory) for key, data in entries}
-        self.history.restore(
-            {name: msgspec.json.decode(each.records) for name, each in forms.items()}
-        )
+        self.history.restore(self.saved.history())
 
     def load_notes(self, sinks: Collection[str], ignore_offsets: bool = False) -> None:
         """Take these sinks' notes from the state. With `ignore_offsets`, all are due at once."""
@@ -185,6 +183,8 @@ class Partition:
         self._take_in_arrivals()
         for task in list(self.tasks):
             task.hosts.set_partition_count(context.partition_count)
+            if now - self._replaced_at > _NEW_COUNT_SECONDS:
+                task.hand_on_hosts_of_old_log()
             self._split_off_full_sinks(task, seconds)
             self._review_missed_alerts(task)
         self._review_lead()
@@ -259,7 +259,8 @@ class Partition:
         self._wants_early_checkpoint = True
         self._left_at[host] = self._context.store.last_commit
         for sink, data in task_state.encode_host(task, host).items():
-            self.progress[sink].departures[host] = data
+            key, departure = moves.departure_of(sink, host, data, self.history)
+            self.progress[sink].departures[key] = departure
 
     def note_forgotten(self, task: Task, host: str) -> None:
         self._left_at[host] = self._context.store.last_commit
@@ -319,6 +320,9 @@ class Partition:
                     continue
                 # Every offset that has been noted so far is of a log that no longer exists.
                 task.hosts_ahead, task.encoded_hosts = {}, {}
+                if found.cause == "replaced":
+                    task.hosts.note_new_log()
+                    self._replaced_at = anyio.current_time()
                 for sink in task.sinks:
                     self.progress[sink].notes.ignore_offsets()
                 if self.warm_up:
@@ -387,7 +391,7 @@ class Partition:
             key, data = self.saved.new_arrivals.popitem()
             if task := next((task for task in self.tasks if key.sink in task.sinks), None):
                 host = saved_forms.decode(data, SavedHost)
-                task_state.take_in_host(task, key.sink, key.name, host, self.history.resolution_of)
+                moves.take_in_host(task, key.sink, moves.host_of(key), host, self.history)
                 self.progress[key.sink].handled.append(key)
                 self._wants_early_checkpoint = True
 

@@ -8,7 +8,7 @@ A message's key is the JSON array `[group, topic, partition, kind, sink, name]`.
 | `position` | | `SavedPosition`: where the sink is in the partition |
 | `host` | The host | `SavedHost`: its state and alerts, as of the sink's checkpoint |
 | `note` | An alert's id, and the action | `Note`: what happened after that checkpoint |
-| `departure`, `arrival` | The host | `SavedHost`: on its way out of, or into, this partition |
+| `departure`, `arrival` | The host, and a checksum | `SavedHost`: on its way out, or in |
 | `removed` | | `SavedRemoval`: the pipeline no longer has the sink |
 | `history` | The device, with no sink | `SavedHistory`: its past alerts |
 """
@@ -55,6 +55,8 @@ class Host(msgspec.Struct, omit_defaults=True):
     """The hash of its name chose its partition, so it moves when partitions are added."""
     misplaced_since_us: int = 0
     """At this time the hash was found to choose another partition. It is 0 while it does not."""
+    moved_us: int = 0
+    """At this time the host came back to this partition, or alerts followed it from another."""
     has_raised: bool = False
     """This pipeline has raised an alert on the host."""
     ended: dict[str, bool] = {}
@@ -87,6 +89,8 @@ class SavedHost(_Versioned):
     transforms: dict[str, Any]
     alerts: list[SavedAlert]
     silences: list[Silence] = []
+    resolutions: list[Record] = []
+    """On the way to another partition, these are the records of the alerts that ended lately."""
 
 
 class SavedPosition(_Versioned):

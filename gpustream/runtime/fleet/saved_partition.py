@@ -12,11 +12,18 @@ This module does no I/O.
 """
 
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from gpustream.runtime.fleet.saved_forms import ARRIVAL, POSITION, Key
+from gpustream.runtime.fleet.saved_forms import (
+    ARRIVAL,
+    HISTORY,
+    POSITION,
+    Key,
+    SavedHistory,
+    decode,
+)
 
 NO_GENERATION = 0
 """An arrival is written with this, since it comes from the owner of another partition."""
@@ -91,6 +98,12 @@ class SavedPartition:
     def of_kind(self, kind: str) -> dict[Key, bytes]:
         """Return the entries of one kind."""
         return {key: value for key, value in self.entries.items() if key.kind == kind}
+
+    def history(self) -> dict[str, Any]:
+        """Return the past alerts among the entries, in the form that `AlertHistory` restores."""
+        entries = self.of_kind(HISTORY).items()
+        forms = {key.name: decode(data, SavedHistory) for key, data in entries}
+        return {name: msgspec.json.decode(each.records) for name, each in forms.items()}
 
     def encode_key(self, key: Key, number: int | None = None) -> bytes:
         """Return the message key of an entry of this partition, or of the one with this number."""

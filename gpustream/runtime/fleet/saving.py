@@ -15,9 +15,10 @@ from aiokafka import TopicPartition, errors
 from gpustream.errors import describe
 from gpustream.net import kafka
 from gpustream.net.kafka_producer import Message
+from gpustream.runtime.fleet import moves
 from gpustream.runtime.fleet.owned import OwnedPartitions
 from gpustream.runtime.fleet.partition import Partition
-from gpustream.runtime.fleet.saved_forms import ARRIVAL, DEPARTURE, HOST, Key
+from gpustream.runtime.fleet.saved_forms import ARRIVAL, DEPARTURE, Key
 from gpustream.runtime.fleet.saved_partition import NO_GENERATION, SavedPartition
 from gpustream.runtime.fleet.state_reading import GENERATION_HEADER
 from gpustream.sources.kafka.commits import CommitInfo, Committed
@@ -54,7 +55,7 @@ class _Write:
         """Send each host that has left a partition, and has been saved as such, to its new one."""
         for key, value in saved.of_kind(DEPARTURE).items():
             if saved.is_written(key):
-                number = kafka.hash_of(key.name) % partition_count
+                number = kafka.hash_of(moves.host_of(key)) % partition_count
                 arrival = saved.encode_key(key._replace(kind=ARRIVAL), number)
                 message = Message(arrival, value, _headers(NO_GENERATION))
                 self._add(number % self._count, message, partial(_delete, saved, key))
@@ -107,9 +108,7 @@ class Saver:
     def absorb(self, partition: Partition, others: list[SavedPartition]) -> None:
         """Let a partition pass on the hosts of these others, which no longer exist."""
         for other in others:
-            for key, value in other.entries.items():
-                if key.kind in (HOST, DEPARTURE, ARRIVAL):
-                    partition.saved.put(key._replace(kind=DEPARTURE), value)
+            moves.pass_on_hosts(other, partition.saved)
             other.claim(0)
             for key in list(other.entries):
                 other.delete(key)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpustream.runtime.fleet import saved_forms
 from gpustream.runtime.fleet.pending_notes import PendingNotes
-from gpustream.runtime.fleet.saved_forms import DEPARTURE, HOST, NOTE, POSITION, Key, Note, Offsets
+from gpustream.runtime.fleet.saved_forms import HOST, NOTE, POSITION, Key, Note, Offsets
 from gpustream.runtime.fleet.saved_partition import SavedPartition
 from gpustream.runtime.fleet.task_state import Snapshot
 
@@ -14,7 +14,7 @@ class _Checkpoint(NamedTuple):
     """The checkpoint is safe once the sink's queue has nothing of this commit or an earlier one."""
     snapshot: Snapshot
     handled: list[Key]
-    departures: dict[str, bytes]
+    departures: dict[Key, bytes]
 
 
 class SinkProgress:
@@ -28,7 +28,7 @@ class SinkProgress:
         """The sink's task has yet to come to these."""
         self.handled: list[Key] = []
         """These notes and arrivals have been acted on, so the next checkpoint replaces them."""
-        self.departures: dict[str, bytes] = {}
+        self.departures: dict[Key, bytes] = {}
         """These hosts have left since the last checkpoint."""
         self.held_up_seconds = 0.0
         """This rises while the sink's queue is full, and falls while it is not."""
@@ -64,8 +64,8 @@ class SinkProgress:
         """Put in the state each checkpoint before which the sink has taken everything."""
         while self._waiting and self._waiting[0].commit < oldest_queued_commit:
             _, snapshot, handled, departures = self._waiting.pop(0)
-            for host, data in departures.items():
-                saved.put(Key(DEPARTURE, self.sink, host), data)
+            for key, data in departures.items():
+                saved.put(key, data)
             self.save(saved, snapshot)
             for key in handled:
                 if key.kind != NOTE or key.name not in self.notes:

@@ -267,7 +267,8 @@ class Starter:
         numbers = range(partition.number + count, partition.former_count, count)
         states = list(map(self._new_state, numbers))
         if len(await catch_up(self._connection, states)) == len(states) and not self._is_outdated():
-            self._saver.absorb(partition, states)
+            with _reading_state():
+                self._saver.absorb(partition, states)
             partition.former_count = count
 
     def _state_of(self, number: int, info: CommitInfo | None) -> SavedPartition:

@@ -153,6 +153,12 @@ class Task:
         self._follow_clock()
         self._commit([], {})
 
+    def hand_on_hosts_of_old_log(self) -> None:
+        """Hand on the hosts that belong elsewhere in a new topic. No more can come from them."""
+        if self.is_at_end():
+            for name in self.hosts.moving & self.hosts.only_in_old_log:
+                self._depart(name)
+
     def advance_hosts(self, times: dict[str, int]) -> None:
         """Advance the transforms' time for these hosts, as another task has."""
         if times and self.pipeline.commit([], Advance(times)):
@@ -252,8 +258,11 @@ class Task:
         context.longest_heartbeat_seconds = max(context.longest_heartbeat_seconds, interval)
         contents, tags = heartbeat.contents_of(beat), context.pipeline.config.tags
         missed, lost = relayed_alerts.corrections(beat, contents, pipeline.firing_on(name), tags)
-        for ending in lost:
-            self.conclude(ending)
+        # An alert of a host that has just moved may have been resolved in the partition that it was
+        # in meanwhile. That one will say so when it hands the host on.
+        if self._sent_us > host.moved_us + self._moved_after_us + _SETTLED_US:
+            for ending in lost:
+                self.conclude(ending)
         if contents.is_complete and (contents.events or pipeline.log.silences):
             silences = pipeline.log.silences
             listed = silences.after_heartbeat(name, origin_of(beat), contents.events)

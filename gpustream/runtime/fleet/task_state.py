@@ -1,4 +1,4 @@
-"""Turns a task into its saved form and back, for checkpoints, splits, reloads and moves."""
+"""Turns a task into its saved form and back, for checkpoints, splits and reloads."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -11,7 +11,6 @@ from gpustream.node import now_us
 from gpustream.records import Record
 from gpustream.runtime.fleet import saved_forms
 from gpustream.runtime.fleet.context import Context
-from gpustream.runtime.fleet.relayed_alerts import note_ended
 from gpustream.runtime.fleet.saved_forms import SavedAlert, SavedHost, SavedPosition
 from gpustream.runtime.fleet.task import Task, TaskOwner
 from gpustream.runtime.state_matching import SINK_PREFIX, inherited_keys, stored_types
@@ -95,7 +94,7 @@ def restored(
     positions = {topic: LogPosition(saved.logs[topic]) for topic in context.options.topic}
     task = Task(context, owner, [sink], positions, saved.clock)
     task.missed_alerts_at_us = saved.missed_alerts_at_us
-    restorer = _Restorer(task, sink, None if is_new_sink else snapshot.sink)
+    restorer = Restorer(task, sink, None if is_new_sink else snapshot.sink)
     restorer.restore_transforms(saved.plugins)
     for name, data in snapshot.hosts.items():
         try:
@@ -107,33 +106,6 @@ def restored(
         if not task.has_reached(host.offsets):
             task.hosts_ahead[name] = host.offsets
     return task, restorer.open_windows
-
-
-def take_in_host(
-    task: Task,
-    sink: str,
-    name: str,
-    saved: SavedHost,
-    ending_of: Callable[[Record], Record | None],
-) -> None:
-    """Give a task a host that has come from another partition, as one sink knew it there.
-
-    Usually the host's records are here already, and the task then needs only its alerts.
-    """
-    restorer = _Restorer(task, sink, sink)
-    if host := task.hosts.by_name.get(name):
-        # What has ended elsewhere must not be listed again if older state of the host turns up.
-        for alert_id, is_resolved in saved.host.ended.items():
-            if alert_id not in host.ended and not task.pipeline.log.entry_of(alert_id):
-                note_ended(host, alert_id, is_conclusion=not is_resolved)
-        adopt_alerts(task, restorer.entries_of(saved.alerts), ending_of)
-    else:
-        saved.host.first_sent_us = now_us()
-        restorer.restore_host(name, saved)
-        task.pipeline.resolve_orphans()
-    task.changed_hosts.add(name)
-    task.has_changed = True
-    task.pipeline.show([name])
 
 
 def adopt_alerts(
@@ -160,7 +132,7 @@ def adopt_alerts(
         task.has_changed = True
 
 
-class _Restorer:
+class Restorer:
     """This puts saved hosts into a task, for one of its sinks."""
 
     def __init__(self, task: Task, sink: str, saved_as: str | None) -> None:

@@ -277,6 +277,14 @@ class Host:
         is_device = record.tags["entity"] != "node"
         return next((gpu for gpu in self.gpus.values() if is_device and gpu.has(record)), None)
 
+    def readings(self, now: float) -> dict[str, Reading | None]:
+        """Return what `reading_of` does for each GPU, by its id. This is much quicker for all."""
+        current = [origin for origin, sender in self.senders.items() if sender.is_current(now)]
+        return {
+            gpu_id: gpu.readings.latest() if gpu.is_listed and gpu.origin in current else None
+            for gpu_id, gpu in self.gpus.items()
+        }
+
     def reading_of(self, gpu: Gpu, now: float) -> Reading | None:
         """Return a GPU's latest reading, unless that can no longer be taken for the present."""
         sender = self.senders.get(gpu.origin)

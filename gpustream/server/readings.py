@@ -12,6 +12,7 @@ KEPT_SECONDS = 3600
 _SLOT_SECONDS = 10
 # The values are half-precision floats, whose three digits are enough for a chart.
 _LAYOUT = struct.Struct("<I7e")
+_seconds_at = struct.Struct("<I").unpack_from
 _LARGEST_HALF_FLOAT = 65504.0
 _FIELDS_AND_UNITS = (
     ("up", 1),
@@ -69,20 +70,17 @@ class Readings:
         ]
         data, size = self._data, _LAYOUT.size
         # A reading from the future is left over from before the clock was set back.
-        while data and self._seconds_at(len(data) - size) >= seconds - seconds % _SLOT_SECONDS:
+        while data and _seconds_at(data, -size)[0] >= seconds - seconds % _SLOT_SECONDS:
             del data[-size:]
-        while data and self._seconds_at(0) < seconds - KEPT_SECONDS:
+        while data and _seconds_at(data)[0] < seconds - KEPT_SECONDS:
             del data[:size]
         data += _LAYOUT.pack(seconds, *numbers)
 
     def latest(self) -> Reading | None:
         """Return the last reading, if there is one."""
         data = self._data
-        return Reading(*_LAYOUT.unpack_from(data, len(data) - _LAYOUT.size)) if data else None
+        return Reading._make(_LAYOUT.unpack_from(data, -_LAYOUT.size)) if data else None
 
     def since(self, seconds: float) -> list[Reading]:
         """Return the readings from this time on."""
         return [Reading(*each) for each in _LAYOUT.iter_unpack(self._data) if each[0] >= seconds]
-
-    def _seconds_at(self, offset: int) -> int:
-        return int.from_bytes(self._data[offset : offset + 4], "little")

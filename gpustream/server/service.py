@@ -83,6 +83,8 @@ class ClusterServer:
             self._outlets.connect(saved.outlets)
             self._open = stack.pop_all()
         gc.freeze()  # What was loaded lasts, so the collector need not scan it again and again.
+        # A page makes a few objects for each GPU, which would otherwise set off full collections.
+        gc.set_threshold(50_000)
 
     async def serve(self) -> None:
         """Serve until cancelled."""

@@ -28,9 +28,11 @@ def ranks_by_job(hosts: Iterable[Host], now: float, only: str = "") -> dict[JobK
     """Return the GPUs of each job, or of those with the id `only`. Shared GPUs are left out."""
     jobs = defaultdict(list)
     for host in hosts:
-        for gpu in host.gpus.values():
+        readings = None
+        for gpu_id, gpu in host.gpus.items():
             if (job_id := gpu.tags.get("job_id")) and only in ("", job_id):
-                jobs[job_key(gpu.tags)].append(Rank(host, gpu, host.reading_of(gpu, now)))
+                readings = readings or host.readings(now)
+                jobs[job_key(gpu.tags)].append(Rank(host, gpu, readings[gpu_id]))
     return jobs
 
 

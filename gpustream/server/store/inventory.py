@@ -1,5 +1,6 @@
 """Stores the hosts, which GPU sat in which slot when, the silences, and the server's settings."""
 
+from operator import attrgetter
 from sqlite3 import Connection
 from typing import NamedTuple
 
@@ -26,6 +27,9 @@ class _SavedSender(NamedTuple):
     is_silent: bool
 
 
+_saved_attributes = attrgetter(*_SavedSender._fields)
+
+
 class SavedHost(msgspec.Struct, frozen=True):
     """This is the part of a `Host` that outlasts the server. Its attribute names are stored."""
 
@@ -37,10 +41,7 @@ class SavedHost(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, host: Host) -> "SavedHost":
         """Return what is to be stored of a host now."""
-        senders = [
-            _SavedSender(*(getattr(sender, name) for name in _SavedSender._fields))
-            for sender in host.senders.values()
-        ]
+        senders = [_SavedSender._make(_saved_attributes(each)) for each in host.senders.values()]
         return cls(host.is_node, host.is_simulated, host.tags, senders)
 
 

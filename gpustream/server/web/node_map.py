@@ -95,7 +95,7 @@ async def draw(hosts: list[Host], colouring: Colouring, only: Status | None) -> 
         "cards" if count <= MOST_CARDS else "tiles" if count <= MOST_TILES else "squares"
     )
     for position, (host, status) in enumerate(zip(hosts, statuses, strict=True)):
-        readings = {gpu_id: host.reading_of(gpu, now) for gpu_id, gpu in host.gpus.items()}
+        readings = host.readings(now)
         _count(totals, host, status, readings, now)
         if only in (None, status):
             reason = "" if status == "ok" else host.reason(now)

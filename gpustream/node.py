@@ -2,7 +2,6 @@
 
 import math
 import os
-import socket
 import time
 from functools import cache
 from pathlib import Path
@@ -24,7 +23,7 @@ def now_us() -> int:
 
 def short_name() -> str:
     """Return this machine's host name without its domain."""
-    return socket.gethostname().partition(".")[0]
+    return os.uname().nodename.partition(".")[0]
 
 
 def default_host() -> str:

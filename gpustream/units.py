@@ -8,7 +8,6 @@ import re
 import time
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
-from zoneinfo import ZoneInfo
 
 _NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 _TERM = re.compile(rf"({_NUMBER})\s*([^\W\d]+)\s*")
@@ -64,6 +63,8 @@ def parse_zone(text: str) -> tzinfo:
     """Return the time zone for `UTC`, a name like `Europe/Oslo` or an offset like `+02:00`."""
     if text.upper() in ("UTC", "GMT", "Z"):
         return UTC
+    from zoneinfo import ZoneInfo  # An agent seldom needs this, and is smaller without it.
+
     try:
         if offset := _OFFSET.fullmatch(text):
             east = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))

@@ -1,6 +1,5 @@
 """Builds the small pieces of text that go into messages for people."""
 
-import difflib
 import re
 from collections.abc import Iterable
 
@@ -32,6 +31,8 @@ def shorten(text: str, limit: int) -> str:
 
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     """Return the choice that a misspelt `word` probably means, or None if none is close."""
+    import difflib  # Only an error needs it, and every driver process imports this module.
+
     word = word.lower()[:100]
     by_folded = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word, by_folded, n=1, cutoff=cutoff)

@@ -85,7 +85,7 @@ def commands():
 def test_a_command_in_the_manual_has_its_flags(line):
     words, command = shlex.split(re.sub(r"[\[\]]", "", line)), main
     while isinstance(command, click.Group) and words:
-        command = command.commands[words.pop(0)]
+        command = command.get_command(click.Context(command), words.pop(0))
     with contextlib.suppress(click.MissingParameter):
         try:
             command.make_context("gpustream", words)

@@ -11,11 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpustream.cli import agent_commands, cluster_commands
-from gpustream.cli.drop_ins import dcgm_exporter, rdc
 from gpustream.cli.hang_ups import HangUps
-from gpustream.cli.history_commands import export, profile
-from gpustream.cli.job_commands import job
 from gpustream.cli.usage import (
     DRIVER,
     Running,
@@ -41,6 +37,17 @@ _DEFAULT_PIPELINE = b"""
 class _ErrorReportingGroup(click.Group):
     """This group of commands reports an expected failure in one line, without a traceback."""
 
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        """Return the command of this name, if there is one."""
+        if cmd_name not in self.commands:
+            self.commands.update(_commands_of_other_modules())
+        return super().get_command(ctx, cmd_name)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """Return the names of all the commands."""
+        self.commands.update(_commands_of_other_modules())
+        return super().list_commands(ctx)
+
     def invoke(self, ctx: click.Context) -> Any:
         """Run the command, and exit with 1 if it raises GpustreamError."""
         try:
@@ -65,6 +72,24 @@ class _ErrorReportingGroup(click.Group):
             if error.errno == errno.EPIPE:  # The reader has closed the pipe, as `head` does.
                 sys.exit(1)
             fail(f"gpustream: the output cannot be written: {error.strerror}", 1)
+
+
+def _commands_of_other_modules() -> dict[str, click.Command]:
+    """Import the other commands. An agent never does, and so is half a MiB smaller."""
+    from gpustream.cli import agent_commands, cluster_commands, history_commands, job_commands
+    from gpustream.cli.drop_ins import dcgm_exporter, rdc
+
+    commands = (
+        *agent_commands.COMMANDS,
+        *cluster_commands.COMMANDS,
+        job_commands.job,
+        history_commands.profile,
+        history_commands.export,
+        dcgm_exporter.command,
+        rdc.prometheus_command,
+        rdc.rest_command,
+    )
+    return {str(command.name): command for command in commands}
 
 
 def _complete_field_name(
@@ -352,16 +377,3 @@ def test(files: tuple[Path, ...], as_json: bool) -> None:
         sys.exit(rule_tests.run(files, as_json))
     except BadPipeline as error:
         fail(str(error), 2)
-
-
-for _command in (
-    *agent_commands.COMMANDS,
-    *cluster_commands.COMMANDS,
-    job,
-    profile,
-    export,
-    dcgm_exporter.command,
-    rdc.prometheus_command,
-    rdc.rest_command,
-):
-    main.add_command(_command)

@@ -1,6 +1,5 @@
 """Finds fields by gpustream's, DCGM's or RDC's names, and gives the types of derived fields."""
 
-import difflib
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Annotated
@@ -137,6 +136,8 @@ def misspelt_dcgm_name(name: str) -> str | None:
     vocabulary = {word for words in known.values() for word in words}
     if (name := name.strip().upper()) in known:
         return None
+    import difflib  # An agent whose fields are spelt correctly never needs it.
+
     words = name.split("_")
     for candidate, known_words in known.items():
         if "".join(known_words) == "".join(words):

@@ -1,7 +1,6 @@
 """Reads the memory and the utilisation of the processes on a GPU, or on its MIG instances."""
 
 from collections import defaultdict
-from statistics import fmean
 from time import monotonic
 from typing import Any
 
@@ -121,6 +120,6 @@ def _value(
         return Status.UNSUPPORTED if held is None else held
     if isinstance(utilisation, Status):
         return utilisation
-    return percent(
-        fmean([getattr(sample, _UTILISATIONS[name]) for sample in utilisation.get(pid, ())] or [0])
-    )
+    # Importing `statistics` for this would add nearly 1 MiB to the driver's process.
+    figures = [getattr(sample, _UTILISATIONS[name]) for sample in utilisation.get(pid, ())] or [0]
+    return percent(sum(figures) / len(figures))

@@ -245,8 +245,8 @@ def report(name: str, output: Path | None, socket: Path | None, as_json: bool) -
     """Write what happened around a fault, and what a return needs.
 
     The report is one HTML file, made from the running agent's flight recorder. Name an alert by its
-    id, or a GPU by its index, UUID, serial number or PCI address. The GPU may be lost by now. With
-    --json, the records are printed.
+    id, or a GPU by its index, UUID, serial number or PCI address. The GPU may be lost by now. For a
+    stalled job, give the job's id. With --json, the records are printed.
     """
     from gpustream.cli import report
 

@@ -4,6 +4,7 @@ import msgspec
 import pytest
 
 from gpustream.records import Record
+from tests.support.agent import gpustream, json_lines
 from tests.support.jobs import ended, job, run, started, stopped
 from tests.support.records import at, sample, transform
 
@@ -115,6 +116,8 @@ def test_a_simulated_stall_is_found_by_a_running_agent(start):
     agent.wait_for_samples(4)
     job("start", "7")
     assert "GPU 1 is idle" in agent.wait_for(lambda: agent.records("alert"))[0]["values"]["message"]
+    evidence = json_lines(gpustream("report", "7", "--json").stdout)
+    assert "job_stalled" in {each["tags"].get("rule") for each in evidence}
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ class _ErrorReportingGroup(click.Group):
 
 
 def _commands_of_other_modules() -> dict[str, click.Command]:
-    """Import the other commands. An agent never does, and so is half a MiB smaller."""
+    """Import the other commands. `run` does not need them, which saves an agent half a MiB."""
     from gpustream.cli import agent_commands, cluster_commands, history_commands, job_commands
     from gpustream.cli.drop_ins import dcgm_exporter, rdc
 

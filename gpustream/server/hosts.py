@@ -278,7 +278,7 @@ class Host:
         return next((gpu for gpu in self.gpus.values() if is_device and gpu.has(record)), None)
 
     def readings(self, now: float) -> dict[str, Reading | None]:
-        """Return what `reading_of` does for each GPU, by its id. This is much quicker for all."""
+        """Return `reading_of` for every GPU, by its id. Each pipeline is checked only once."""
         current = [origin for origin, sender in self.senders.items() if sender.is_current(now)]
         return {
             gpu_id: gpu.readings.latest() if gpu.is_listed and gpu.origin in current else None

@@ -12,7 +12,7 @@ KEPT_SECONDS = 3600
 _SLOT_SECONDS = 10
 # The values are half-precision floats, whose three digits are enough for a chart.
 _LAYOUT = struct.Struct("<I7e")
-_seconds_at = struct.Struct("<I").unpack_from
+_TIME = struct.Struct("<I")
 _LARGEST_HALF_FLOAT = 65504.0
 _FIELDS_AND_UNITS = (
     ("up", 1),
@@ -70,9 +70,9 @@ class Readings:
         ]
         data, size = self._data, _LAYOUT.size
         # A reading from the future is left over from before the clock was set back.
-        while data and _seconds_at(data, -size)[0] >= seconds - seconds % _SLOT_SECONDS:
+        while data and _TIME.unpack_from(data, -size)[0] >= seconds - seconds % _SLOT_SECONDS:
             del data[-size:]
-        while data and _seconds_at(data)[0] < seconds - KEPT_SECONDS:
+        while data and _TIME.unpack_from(data, 0)[0] < seconds - KEPT_SECONDS:
             del data[:size]
         data += _LAYOUT.pack(seconds, *numbers)
 

@@ -157,8 +157,12 @@ def test_no_alert_stays_behind_when_a_topic_is_created_again_twice(fleet, kafka)
         copy.wait_for(lambda alerts=alerts: is_agreed(alerts))
 
 
-@pytest.mark.parametrize("counts", [(7, 4), (7, 5), (5, 7)])
-def test_an_alert_has_one_resolution_however_soon_its_host_moves_again(fleet, kafka, counts):
+@pytest.mark.parametrize(
+    ("counts", "is_stopped"), [((7, 4), False), ((7, 4), True), ((7, 5), False), ((5, 7), False)]
+)
+def test_an_alert_has_one_resolution_however_soon_its_host_moves_again(
+    fleet, kafka, counts, is_stopped
+):
     """The hosts move, resolve their alerts, and move again before their state has followed."""
 
     def is_firing_nothing():
@@ -174,8 +178,13 @@ def test_an_alert_has_one_resolution_however_soon_its_host_moves_again(fleet, ka
     fleet.send([beat(alert.tags["host"], alert) for alert in alerts])
     fleet.send([agents_alert(host, host, "resolved") for host in HOSTS])
     copy.wait_for(lambda: fleet.committed() == 36)
+    if is_stopped:
+        assert copy.stop() == 0
     create_again(fleet, kafka, counts[1])
+    if is_stopped:
+        fleet.send([beat(host) for host in HOSTS])
+        fleet.wait_until_reading(copy := fleet.start())
     copy.wait_for(is_firing_nothing)
     assert copy.stop() == 0
-    told = {change for change in changes(copy.records()) if change[0] in HOSTS}
+    told = {change for change in changes(fleet.records("alert")) if change[0] in HOSTS}
     assert told == {(host, state) for host in HOSTS for state in ("firing", "resolved")}

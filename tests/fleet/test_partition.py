@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpustream.alerts.silences import Silence
 from gpustream.config import loader
 from gpustream.formats import heartbeat, jsonl
 from gpustream.node import now_us
@@ -12,8 +13,9 @@ from gpustream.records import Record
 from gpustream.runtime.agent import Agent
 from gpustream.runtime.fleet import first_task, saved_sinks
 from gpustream.runtime.fleet.partition import Partition
-from gpustream.runtime.fleet.saved_forms import HISTORY, Key
+from gpustream.runtime.fleet.saved_forms import DEPARTURE, HISTORY, HOST, Key
 from gpustream.runtime.fleet.saved_partition import SavedPartition
+from gpustream.runtime.fleet.task_state import snapshots_of
 from tests.support.fleet import agents_alert, beat, fresh
 
 HOT = {"type": "threshold", "rules": [{"name": "hot", "field": "temperature_celsius", "above": 85}]}
@@ -274,3 +276,51 @@ async def test_the_history_shows_an_alert_as_firing_again_after_a_wrong_conclusi
     copy.fleet.clear(alert, clear(alert))
     copy.feed(beat("n1", alert))
     assert [each.values["state"] for each in copy.fleet.history()] == ["firing"]
+
+
+async def test_a_host_that_has_moved_loses_its_alert_only_after_a_wait_with_a_working_sink(
+    tmp_path,
+):
+    def is_listed_after(seconds):
+        copy.feed(fresh("n1", up=1))
+        task = copy.partition.lead
+        task.positions["t"].note_answer(now_us() // 1000, len(copy.log))
+        task.review_moves(seconds)
+        copy.feed(beat("n1"))
+        return bool(copy.fleet.alerts())
+
+    copy = Copy(tmp_path, [webhook("pager")])
+    copy.feed(agents_alert("n1", "a"))
+    copy.partition.lead.hosts.begin_settling("n1")
+    assert is_listed_after(70)
+    copy.reload([webhook("pager")])  # This restores the saved state, as the next owner would.
+    assert is_listed_after(70)
+    [pager] = copy.sinks.running
+    pager.problem = lambda: "down"
+    assert is_listed_after(3600)
+    pager.problem = lambda: None
+    assert not is_listed_after(10)
+    assert copy.take("pager") == ["firing", "lost"]
+
+
+async def test_a_vanished_partition_leaves_its_noted_alerts_and_its_readable_hosts(tmp_path):
+    killed, heir = (Copy(tmp_path, [webhook("pager")], [HOT]) for _ in range(2))
+    killed.feed(fresh("n1", temperature_celsius=90.0), fresh("n2", up=1))
+    [snapshot] = snapshots_of(killed.partition.lead, 1)
+    killed.partition.saved.put(Key(HOST, "pager", "n2"), snapshot.hosts["n2"])
+    killed.partition.saved.put(Key(HOST, "pager", "n3"), b"{")
+    heir.partition.inherit(killed.partition.saved)
+    assert [key.name[:3] for key in heir.partition.saved.of_kind(DEPARTURE)] == ["n2/"]
+    heir.feed(fresh("n2", up=1))
+    assert heir.fleet.alerts() == killed.fleet.alerts() != []
+
+
+async def test_a_nodes_silence_holds_back_a_copys_pages_until_it_ends(tmp_path, store):
+    silence = Silence("s", now_us(), now_us() + 10**9, "repair", "operator", ("n1",), node="n1")
+    copy = Copy(tmp_path, [webhook("pager"), store])
+    copy.feed(silence.event(), agents_alert("n1", "a"), agents_alert("n2", "b"))
+    assert (copy.take("pager"), copy.take("store").count("firing")) == (["firing"], 2)
+    copy.reload([webhook("pager"), store])
+    assert copy.take("pager") == []
+    copy.feed(silence.end_event(now_us(), "was ended"))
+    assert copy.take("pager") == ["firing"]

@@ -40,6 +40,9 @@ class Hosts:
         """The hash of each of these names now chooses another partition."""
         self.only_in_old_log: set[str] = set()
         """These have sent nothing here since the topic was created again."""
+        self._settling: dict[str, float] = {}
+        """Each host that is settling has waited for this many seconds."""
+        self._changed: set[str] = set()
         self._number, self._partition_count = number, 0
 
     def set_partition_count(self, count: int) -> None:
@@ -55,11 +58,32 @@ class Hosts:
         """Note that the topic has been created again, which may bring back hosts that had left."""
         self.only_in_old_log = set(self.by_name)
         for name in self.moving:
-            self.by_name[name].moved_us = now_us()
+            self.begin_settling(name)  # Its records may come before the new count is known.
+
+    def begin_settling(self, name: str) -> None:
+        """Begin to wait for what another partition may know about a host's alerts."""
+        self.by_name[name].is_settling, self._settling[name] = True, 0.0
+        self._changed.add(name)
+
+    def settle(self, seconds: float, longest_seconds: float) -> None:
+        """Count time in which a state could have arrived, and end the waits that are over."""
+        for name in list(self._settling):
+            self._settling[name] += seconds
+            if self._settling[name] > longest_seconds:
+                del self._settling[name]
+                self.by_name[name].is_settling = False
+                self._changed.add(name)
+
+    def take_changed(self) -> set[str]:
+        """Return the hosts that have begun or finished moving or settling since the last call."""
+        changed, self._changed = self._changed, set()
+        return changed
 
     def add(self, name: str, host: Host) -> None:
         """Add a host, which may have been restored or have come from another partition."""
         self.by_name[name] = host
+        if host.is_settling:
+            self._settling[name] = 0.0
         self._check_place(name, host)
 
     def ensure(self, name: str, sent_us: int, is_from_agent: bool = True) -> Host:
@@ -79,6 +103,7 @@ class Hosts:
         del self.by_name[name]
         self.moving.discard(name)
         self.only_in_old_log.discard(name)
+        self._settling.pop(name, None)
 
     def hear(
         self,
@@ -136,11 +161,13 @@ class Hosts:
         return not self._partition_count or hash_of(name) % self._partition_count == self._number
 
     def _check_place(self, name: str, host: Host) -> None:
-        if host.is_placed_by_hash and not self._belongs_here(name):
-            host.misplaced_since_us = host.misplaced_since_us or now_us()
+        is_moving = host.is_placed_by_hash and not self._belongs_here(name)
+        if is_moving != bool(host.misplaced_since_us):
+            host.misplaced_since_us = now_us() if is_moving else 0
+            self._changed.add(name)
+            if not is_moving and host.is_placed_by_hash:  # It is back from another partition.
+                self.begin_settling(name)
+        if is_moving:
             self.moving.add(name)
         else:
-            if host.misplaced_since_us and host.is_placed_by_hash:
-                host.moved_us = now_us()
-            host.misplaced_since_us = 0
             self.moving.discard(name)

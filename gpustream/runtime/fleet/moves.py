@@ -1,11 +1,16 @@
 """Carries a host's state from one partition to another, when the number of partitions changes.
 
-A host can move again before its state has followed it, so a partition may get several states of one
-host, in any order. Each therefore comes with the resolutions that its partition has seen. An alert
-that an older state still lists then ends with its real resolution, and never with a second one.
+The state leaves as a *departure*, and is written to the new partition as an *arrival*. A host can
+move again before its state has followed it, so a partition may get several states of one host, in
+any order. Two things keep an older state from ending an alert for a second time:
+
+- Each state carries the recent resolutions that the sending partition has seen.
+- A host that has just moved is *settling* for a while. Its heartbeats then end no alert as `lost`,
+  so that those resolutions have time to arrive.
 """
 
 import zlib
+from collections.abc import Callable
 
 from gpustream.alerts.history import AlertHistory
 from gpustream.node import now_us
@@ -16,17 +21,24 @@ from gpustream.runtime.fleet.saved_forms import ARRIVAL, DEPARTURE, HOST, Key, S
 from gpustream.runtime.fleet.saved_partition import SavedPartition
 from gpustream.runtime.fleet.task import Task
 
+_CONCLUSIONS = ("lost", "expired", "cleared")
+_MOST_RESOLUTIONS = 64
+
 
 def departure_of(sink: str, name: str, data: bytes, history: AlertHistory) -> tuple[Key, bytes]:
-    """Return the entry that sends a host's saved form on, with its recent resolutions."""
+    """Return the key and the value of a host's departure, given its saved form."""
     saved = saved_forms.decode(data, SavedHost)
+    # The history can be ahead of a sink that is behind. But an alert that was only concluded to be
+    # over may have been listed again since.
+    endings = (each for each in history.records_of_host(name) if not is_firing(each))
     saved.resolutions = [
-        record
-        for record in history.records_of_host(name)
-        if record.values["alert_id"] in saved.host.ended and not is_firing(record)
-    ]
+        ending
+        for ending in sorted(endings, key=lambda each: each.time_us)
+        if ending.values["alert_id"] in saved.host.ended
+        or ending.values.get("reason") not in _CONCLUSIONS
+    ][-_MOST_RESOLUTIONS:]
     data = saved_forms.encode(saved)
-    # Two states of one host must not overwrite each other, and one that is sent twice should.
+    # The checksum keeps two states of one host apart, and gives a repeat the same key again.
     return Key(DEPARTURE, sink, f"{name}/{zlib.crc32(data):08x}"), data
 
 
@@ -35,15 +47,20 @@ def host_of(key: Key) -> str:
     return key.name.rpartition("/")[0]
 
 
-def pass_on_hosts(vanished: SavedPartition, heir: SavedPartition) -> None:
-    """Have `heir` send on the hosts of a partition that the topic no longer has."""
+def inherit_hosts(
+    vanished: SavedPartition, heir: SavedPartition, report_lost_state: Callable[[str], None]
+) -> None:
+    """Make the hosts of a partition that the topic no longer has into departures of `heir`."""
     history = AlertHistory()
     history.restore(vanished.history())
     for key, data in vanished.entries.items():
-        if key.kind == HOST:
-            heir.put(*departure_of(key.sink, key.name, data, history))
-        elif key.kind in (DEPARTURE, ARRIVAL):
+        if key.kind in (DEPARTURE, ARRIVAL):
             heir.put(key._replace(kind=DEPARTURE), data)
+        elif key.kind == HOST:
+            try:
+                heir.put(*departure_of(key.sink, key.name, data, history))
+            except saved_forms.Undecodable as error:
+                report_lost_state(f"the saved state of {key.name} cannot be read: {error}")
 
 
 def take_in_host(task: Task, sink: str, name: str, saved: SavedHost, history: AlertHistory) -> None:
@@ -56,21 +73,24 @@ def take_in_host(task: Task, sink: str, name: str, saved: SavedHost, history: Al
     listed_before = {entry.alert.values["alert_id"] for entry in pipeline.firing_on(name)}
     for ending in saved.resolutions:
         history.add(ending)
+    is_pager = pipeline.routes[sink].sink.pages
     if host := task.hosts.by_name.get(name):
-        for ending in saved.resolutions:
-            if not pipeline.is_own(ending):
-                task.conclude(ending)
         for alert_id, is_resolved in saved.host.ended.items():
-            if not host.ended.get(alert_id) and not pipeline.log.entry_of(alert_id):
+            if entry := pipeline.log.entry_of(alert_id):
+                if is_resolved and is_pager and not pipeline.is_own(entry.alert):
+                    entry.sinks.discard(sink)  # It has been sent the resolution from there.
+            elif not host.ended.get(alert_id):
                 note_ended(host, alert_id, is_conclusion=not is_resolved)
         task_state.adopt_alerts(task, restorer.entries_of(saved.alerts), history.resolution_of)
     else:
-        host = saved.host
-        host.first_sent_us = now_us()
+        saved.host.first_sent_us = now_us()
         restorer.restore_host(name, saved)
         pipeline.resolve_orphans()
+    for ending in saved.resolutions:
+        if not pipeline.is_own(ending):  # An alert that the copy has raised is ended by its rule.
+            task.conclude(ending)
     if any(each.alert.values["alert_id"] not in listed_before for each in pipeline.firing_on(name)):
-        host.moved_us = now_us()
+        task.hosts.begin_settling(name)
     task.changed_hosts.add(name)
     task.has_changed = True
     pipeline.show([name])

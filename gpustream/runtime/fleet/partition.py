@@ -37,7 +37,7 @@ _EARLY_CHECKPOINT_SECONDS = 1.0
 _HEARTBEAT_MARGIN_SECONDS = 2.0
 _CAUGHT_UP_WITHIN_US = 2_000_000
 # A new topic's messages can come this long before the metadata that counts its partitions.
-_NEW_COUNT_SECONDS = 3.0
+_METADATA_DELAY_SECONDS = 3.0
 # A sink that is behind by more notes than this still gets every alert that its own task raises,
 # and those that are firing when it has caught up.
 _MOST_NOTES = 10_000
@@ -111,11 +111,10 @@ class Partition:
 
     def load_notes(self, sinks: Collection[str], ignore_offsets: bool = False) -> None:
         """Take these sinks' notes from the state. With `ignore_offsets`, all are due at once."""
-        own_origin = self._context.pipeline.alert_log.origin
         for key, data in self.saved.of_kind(NOTE).items():
             if key.sink in sinks:
                 note = saved_forms.decode(data, Note)
-                if note.entry.alert.values.get("origin") == own_origin:
+                if self._is_about_this_process(note):
                     self.saved.delete(key)  # It was for the case that this very process dies.
                 else:
                     self.progress[key.sink].notes.add(note)
@@ -123,6 +122,17 @@ class Partition:
             for sink in sinks:
                 self.progress[sink].notes.ignore_offsets()
         saved_sinks.tidy_removed_sinks(self.saved, self.progress)
+
+    def inherit(self, vanished: SavedPartition) -> None:
+        """Take over the state of a partition that the topic no longer has.
+
+        Its hosts depart from here, and its notes are due at once.
+        """
+        moves.inherit_hosts(vanished, self.saved, self._context.report_lost_state)
+        for key, data in vanished.of_kind(NOTE).items():
+            note = msgspec.structs.replace(saved_forms.decode(data, Note), offsets={})
+            if key.sink in self.progress and not self._is_about_this_process(note):
+                self.progress[key.sink].write_note(self.saved, note, is_done=False)
 
     def reconfigure(self, sink_types: dict[str, str]) -> None:
         """Switch to a reloaded pipeline, by way of snapshots, just as after a hand-over."""
@@ -182,9 +192,9 @@ class Partition:
             return
         self._take_in_arrivals()
         for task in list(self.tasks):
-            task.hosts.set_partition_count(context.partition_count)
-            if now - self._replaced_at > _NEW_COUNT_SECONDS:
-                task.hand_on_hosts_of_old_log()
+            task.review_moves(seconds)
+            if now - self._replaced_at > _METADATA_DELAY_SECONDS:
+                task.send_off_hosts_of_old_log()
             self._split_off_full_sinks(task, seconds)
             self._review_missed_alerts(task)
         self._review_lead()
@@ -266,6 +276,9 @@ class Partition:
         self._left_at[host] = self._context.store.last_commit
         if self.is_lead(task):
             self.history.forget(host)
+
+    def _is_about_this_process(self, note: Note) -> bool:
+        return note.entry.alert.values.get("origin") == self._context.pipeline.alert_log.origin
 
     def _write_note(self, task: Task, note: Note, sinks: Collection[str]) -> None:
         for sink in sinks:

@@ -55,8 +55,8 @@ class Host(msgspec.Struct, omit_defaults=True):
     """The hash of its name chose its partition, so it moves when partitions are added."""
     misplaced_since_us: int = 0
     """At this time the hash was found to choose another partition. It is 0 while it does not."""
-    moved_us: int = 0
-    """At this time the host came back to this partition, or alerts followed it from another."""
+    is_settling: bool = False
+    """The host has just changed partitions, so another one may yet send its state here."""
     has_raised: bool = False
     """This pipeline has raised an alert on the host."""
     ended: dict[str, bool] = {}
@@ -90,7 +90,7 @@ class SavedHost(_Versioned):
     alerts: list[SavedAlert]
     silences: list[Silence] = []
     resolutions: list[Record] = []
-    """On the way to another partition, these are the records of the alerts that ended lately."""
+    """A departure or an arrival carries the host's latest resolutions."""
 
 
 class SavedPosition(_Versioned):

@@ -18,7 +18,7 @@ from gpustream.net.kafka_producer import Message
 from gpustream.runtime.fleet import moves
 from gpustream.runtime.fleet.owned import OwnedPartitions
 from gpustream.runtime.fleet.partition import Partition
-from gpustream.runtime.fleet.saved_forms import ARRIVAL, DEPARTURE, Key
+from gpustream.runtime.fleet.saved_forms import ARRIVAL, DEPARTURE, NOTE, Key
 from gpustream.runtime.fleet.saved_partition import NO_GENERATION, SavedPartition
 from gpustream.runtime.fleet.state_reading import GENERATION_HEADER
 from gpustream.sources.kafka.commits import CommitInfo, Committed
@@ -108,7 +108,7 @@ class Saver:
     def absorb(self, partition: Partition, others: list[SavedPartition]) -> None:
         """Let a partition pass on the hosts of these others, which no longer exist."""
         for other in others:
-            moves.pass_on_hosts(other, partition.saved)
+            partition.inherit(other)
             other.claim(0)
             for key in list(other.entries):
                 other.delete(key)
@@ -185,7 +185,8 @@ class Saver:
                 write.add_departures(partition.saved, self._topics.count)
         self._absorbed = [pair for pair in self._absorbed if pair[1].changes()]
         for heir, other in self._absorbed:
-            if state_topic.count and all(map(heir.is_written, heir.of_kind(DEPARTURE))):
+            inherited = heir.of_kind(DEPARTURE) | heir.of_kind(NOTE)
+            if state_topic.count and all(map(heir.is_written, inherited)):
                 write.add_changes(other)
         if write.messages:
             await state_topic.write(write.messages, write.note_stored)

@@ -65,11 +65,11 @@ class Task:
         self.context, self._owner = context, owner
         self.positions, self.clock = positions, clock
         self.pipeline = TaskPipeline(context, sinks, self._note_alert, lambda: owner.is_lead(self))
-        self.hosts = Hosts(owner.number)
-        self.hosts.set_partition_count(context.partition_count)
         self.has_changed = True
         """This is true if a checkpoint now would differ from the last one."""
         self.changed_hosts: set[str] = set()
+        self.hosts = Hosts(owner.number)
+        self.hosts.set_partition_count(context.partition_count)
         self.encoded_hosts: dict[str, dict[str, bytes]] = {}
         """This holds each unchanged host's saved form, for each sink."""
         self.hosts_ahead: dict[str, Offsets] = {}
@@ -153,11 +153,22 @@ class Task:
         self._follow_clock()
         self._commit([], {})
 
-    def hand_on_hosts_of_old_log(self) -> None:
-        """Hand on the hosts that belong elsewhere in a new topic. No more can come from them."""
+    def send_off_hosts_of_old_log(self) -> None:
+        """Let the hosts depart that belong elsewhere in a new topic, and have sent nothing here."""
         if self.is_at_end():
             for name in self.hosts.moving & self.hosts.only_in_old_log:
                 self._depart(name)
+
+    def review_moves(self, seconds: float) -> None:
+        """Follow the number of partitions, and let these seconds count for the settling hosts."""
+        self.hosts.set_partition_count(self.context.partition_count)
+        # A departure waits for its sink, so no arrival can be expected while every sink is down.
+        running = (sink for sink in self.context.pipeline.sinks.running if sink.name in self.sinks)
+        if self.is_at_end() and not all(sink.problem() for sink in running):
+            self.hosts.settle(seconds, (self._moved_after_us + _SETTLED_US) / 1e6)
+        if changed := self.hosts.take_changed():
+            self.changed_hosts |= changed
+            self.has_changed = True
 
     def advance_hosts(self, times: dict[str, int]) -> None:
         """Advance the transforms' time for these hosts, as another task has."""
@@ -258,9 +269,7 @@ class Task:
         context.longest_heartbeat_seconds = max(context.longest_heartbeat_seconds, interval)
         contents, tags = heartbeat.contents_of(beat), context.pipeline.config.tags
         missed, lost = relayed_alerts.corrections(beat, contents, pipeline.firing_on(name), tags)
-        # An alert of a host that has just moved may have been resolved in the partition that it was
-        # in meanwhile. That one will say so when it hands the host on.
-        if self._sent_us > host.moved_us + self._moved_after_us + _SETTLED_US:
+        if not host.is_settling:  # Otherwise the real resolution may be in another partition.
             for ending in lost:
                 self.conclude(ending)
         if contents.is_complete and (contents.events or pipeline.log.silences):

@@ -2,6 +2,7 @@
 
 import gzip
 import re
+from itertools import cycle
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -13,7 +14,8 @@ from gpustream.formats import csv
 from gpustream.records import Record
 from tests.support.agent import gpustream, json_lines, write_pipeline
 from tests.support.captures import capture
-from tests.support.records import alert, at, tags
+from tests.support.jobs import ended, run, started, stopped
+from tests.support.records import alert, at, sample, tags
 from tests.support.tables import records
 
 HEADER = (
@@ -239,3 +241,9 @@ def test_real_logs(name, count, first, tmp_path):
     assert found[0]["values"].items() >= first.items()
     rules = [record["tags"]["rule"] for record in found if record["kind"] == "alert"]
     assert rules == ["power_frozen"] * ("stuck" in name)
+    # The logs are short, so each is repeated for an hour, as a job at one row a second.
+    rows = cycle(record["values"] for record in found if record["kind"] == "sample")
+    hour = (sample(second, **next(rows)) for second in range(1, 3600))
+    output = run([started(0, "7"), *hour, stopped(3590, "7")])
+    assert "7" in ended(output)
+    assert "job_stalled" not in {record.tags.get("rule") for record in output}

@@ -28,6 +28,8 @@ class _Node(Server):
             log.cleaner.dedupe.buffer.size=2097152
             log.retention.check.interval.ms=1000
             log.initial.task.delay.ms=1000
+            # By default, a kill within a minute of a deletion brings the deleted messages back.
+            log.flush.start.offset.checkpoint.interval.ms=200
             auto.create.topics.enable=false
             offsets.topic.replication.factor=3
             offsets.topic.num.partitions=3

@@ -20,6 +20,9 @@ from gpustream.records import AGENT_RULES, FIRING, SINK_DOWN, SOURCE_DOWN, Recor
 # Each of these alerts says why the GPUs cannot be read, which is more use than `source_down`.
 _EXPLAINS_UNREADABLE_GPUS = {*UNUSABLE_DRIVER, *UNUSABLE_GPU, "xid/79"}
 
+# A copy that was frozen is back in its group within this time, if the brokers answer.
+_LONGEST_HOLD_SECONDS = 30.0
+
 
 class _Problem(NamedTuple):
     since: float
@@ -29,6 +32,12 @@ class _Problem(NamedTuple):
     severity: Severity
     grace_seconds: float
     total: int = 0
+
+
+class _HeldResolution(NamedTuple):
+    until: float
+    reason: str
+    how: str
 
 
 class AgentAlerts:
@@ -48,6 +57,9 @@ class AgentAlerts:
         self._firing: dict[tuple[str, str], Record] = {}
         self._problems: dict[tuple[str, str], _Problem] = {}
         self._last_us = 0
+        self.may_have_been_resolved: Callable[[Record], bool] = lambda alert: False
+        """Behind Kafka, this says whether another copy may have ended an alert of this one's."""
+        self._held: dict[tuple[str, str], _HeldResolution] = {}
 
     def restore(self, alerts: Iterable[Record]) -> None:
         """Pick the agent's own alerts out of those that an earlier run left firing."""
@@ -112,6 +124,7 @@ class AgentAlerts:
         if not self._is_on(rule):
             return
         key = rule, component
+        self._held.pop(key, None)
         first = self._problems.get(key) or _Problem(
             time.monotonic(), now_us(), message, severity, grace_seconds
         )
@@ -130,9 +143,19 @@ class AgentAlerts:
         self.resolve(rule, component, "recovered", "it works again")
 
     def resolve(self, rule: str, component: str, reason: str, how: str) -> None:
-        """Forget a problem, and resolve its alert if that has fired."""
+        """Forget a problem, and resolve its alert if that has fired.
+
+        If another copy may have resolved the alert already, this waits a while to find that out.
+        """
         self.withdraw(rule, component)
-        if alert := self._firing.pop((rule, component), None):
+        key, now = (rule, component), time.monotonic()
+        held = self._held.pop(key, _HeldResolution(now + _LONGEST_HOLD_SECONDS, reason, how))
+        if not (alert := self._firing.get(key)):
+            return
+        if reason != "cleared" and now < held.until and self.may_have_been_resolved(alert):
+            self._held[key] = held
+        else:
+            del self._firing[key]
             self._emit([resolution(alert, self._next_time(), reason, how)])
 
     def resolve_all(self, how: str) -> None:
@@ -149,7 +172,12 @@ class AgentAlerts:
         self.fire_due()
 
     def fire_due(self) -> None:
-        """Fire the alerts whose problems have lasted long enough, or have changed in severity."""
+        """Fire the alerts whose problems have lasted long enough, or have changed in severity.
+
+        Also send the resolutions that no longer need to be held.
+        """
+        for key, held in list(self._held.items()):
+            self.resolve(*key, held.reason, held.how)
         for (rule, component), problem in list(self._problems.items()):
             settings = self._settings_of(rule)
             grace = problem.grace_seconds if settings.for_ is None else settings.for_

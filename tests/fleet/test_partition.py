@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpustream.alerts import agent_alerts
 from gpustream.alerts.silences import Silence
 from gpustream.config import loader
 from gpustream.formats import heartbeat, jsonl
@@ -324,3 +325,23 @@ async def test_a_nodes_silence_holds_back_a_copys_pages_until_it_ends(tmp_path, 
     assert copy.take("pager") == []
     copy.feed(silence.end_event(now_us(), "was ended"))
     assert copy.take("pager") == ["firing"]
+
+
+@pytest.mark.parametrize(("is_taken", "reason"), [(True, "removed"), (False, "recovered")])
+async def test_a_copy_that_is_out_of_its_group_waits_before_it_resolves_its_own_alert(
+    tmp_path, monkeypatch, is_taken, reason
+):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(agent_alerts, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    copy = Copy(tmp_path, [webhook("pager")])
+    alerts, [share] = copy.agent.pipeline.agent_alerts, copy.shares
+    alerts.report("source_down", "t", "a partition has no leader")
+    share.own_notes.review()
+    alerts.recover("source_down", "t")
+    assert copy.take("pager") == ["firing"]
+    if is_taken:
+        share.owned.assign(set())
+        share.own_notes.review()
+    clock.now += 60
+    alerts.fire_due()
+    assert copy.take("pager") == [reason]

@@ -38,6 +38,9 @@ class FleetCopy:
         self._stopping = stopping
         self._shares: dict[str, Share] = {}
         pipeline.alert_log.add_listener(self._note_own_alert)
+        pipeline.agent_alerts.may_have_been_resolved = lambda alert: any(
+            share.may_have_lost_note_of(alert) for share in self._shares.values()
+        )
 
     def share_of(self, source: Any) -> Share:
         """Return the share of a `kafka` source, which is new if a reload has replaced it."""

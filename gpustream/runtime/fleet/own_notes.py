@@ -6,6 +6,7 @@ the note only if this copy had no chance to remove it.
 
 A copy that was only frozen or cut off looks dead too. Once it finds that its notes have gone to
 another, it treats those alerts as resolved, and raises new ones for the problems that remain.
+Until it knows, it holds back their real resolutions.
 """
 
 from gpustream.alerts.record import resolution
@@ -39,6 +40,11 @@ class OwnNotes:
             if key in home.saved.entries and (progress := home.progress.get(key.sink)):
                 progress.write_note(home.saved, note, is_done=True)
                 self._owned.context.hold_until_saved()
+
+    def homes_of(self, alert: Record) -> list[Partition]:
+        """Return the partitions in which an alert has its notes."""
+        name = Note("resolve", SavedAlert(alert), {}).name
+        return [home for key, home in self._homes.items() if key.name == name]
 
     def review(self) -> None:
         """Act on the notes that have gone to another copy, and write those that are missing."""

@@ -156,6 +156,12 @@ class Share:
             alert, bool(session and session.membership.is_assigned and self.keeps_own_notes)
         )
 
+    def may_have_lost_note_of(self, alert: Record) -> bool:
+        """Return whether another copy may have found the note that ends an alert about this one."""
+        is_assigned = bool(self._session and self._session.membership.is_assigned)
+        homes = self.own_notes.homes_of(alert)
+        return any(not (is_assigned and home.is_confirmed) for home in homes)
+
     def storage_problem(self) -> str | None:
         """Return why the state is not safe, as far as was known when the source was last open."""
         if self._session:

@@ -32,6 +32,10 @@ class AlertHistory:
     def add(self, record: Record) -> None:
         """Add a firing or a resolution. If its device has too many, drop one old alert whole."""
         records = self._records_of(record.series)
+        if is_firing(record) and (ending := self.resolution_of(record)):
+            # The alert was wrongly concluded to be over, or its resolution will be read again.
+            records.remove(ending)
+            self._keep(record.series, records)
         if any(_is_same_change(record, earlier) for earlier in records):
             return  # A Kafka consumer reads some messages again after a kill.
         records.append(record)

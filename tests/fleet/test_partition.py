@@ -12,7 +12,7 @@ from gpustream.formats import heartbeat, jsonl
 from gpustream.node import now_us
 from gpustream.records import Record
 from gpustream.runtime.agent import Agent
-from gpustream.runtime.fleet import first_task, saved_sinks
+from gpustream.runtime.fleet import first_task, moves, saved_forms, saved_sinks
 from gpustream.runtime.fleet.partition import Partition
 from gpustream.runtime.fleet.saved_forms import DEPARTURE, HISTORY, HOST, Key
 from gpustream.runtime.fleet.saved_partition import SavedPartition
@@ -345,3 +345,14 @@ async def test_a_copy_that_is_out_of_its_group_waits_before_it_resolves_its_own_
     clock.now += 60
     alerts.fire_due()
     assert copy.take("pager") == [reason]
+
+
+async def test_a_departure_carries_the_resolutions_that_still_hold(tmp_path):
+    copy = Copy(tmp_path, [webhook("pager")])
+    over, relisted = agents_alert("n1", "over"), agents_alert("n1", "relisted")
+    copy.feed(over, relisted)
+    [older] = snapshots_of(copy.partition.lead, 1)
+    copy.feed(beat("n1"), beat("n1", relisted))
+    _, data = moves.departure_of("pager", "n1", older.hosts["n1"], copy.partition.history)
+    resolutions = saved_forms.decode(data, saved_forms.SavedHost).resolutions
+    assert [each.values["alert_id"] for each in resolutions] == ["over"]

@@ -85,8 +85,8 @@ class FleetCopy:
     def history(self) -> list[Record]:
         """Return the recent firings and resolutions on the copy's hosts, in no particular order."""
         firing = {alert.values["alert_id"]: alert for alert in self.alerts()}
-        # An alert that was taken over has no firing on record. One that was wrongly concluded to be
-        # over has a resolution. One whose host has moved is on record in both partitions.
+        # An alert that was taken over has no firing on record. One whose host has moved is on
+        # record in both partitions, and the one that it has left may have wrongly ended it.
         past = {
             (record.values["alert_id"], is_firing(record)): record
             for partition in self._partitions()

@@ -21,22 +21,14 @@ from gpustream.runtime.fleet.saved_forms import ARRIVAL, DEPARTURE, HOST, Key, S
 from gpustream.runtime.fleet.saved_partition import SavedPartition
 from gpustream.runtime.fleet.task import Task
 
-_CONCLUSIONS = ("lost", "expired", "cleared")
 _MOST_RESOLUTIONS = 64
 
 
 def departure_of(sink: str, name: str, data: bytes, history: AlertHistory) -> tuple[Key, bytes]:
     """Return the key and the value of a host's departure, given its saved form."""
     saved = saved_forms.decode(data, SavedHost)
-    # The history can be ahead of a sink that is behind. But an alert that was only concluded to be
-    # over may have been listed again since.
     endings = (each for each in history.records_of_host(name) if not is_firing(each))
-    saved.resolutions = [
-        ending
-        for ending in sorted(endings, key=lambda each: each.time_us)
-        if ending.values["alert_id"] in saved.host.ended
-        or ending.values.get("reason") not in _CONCLUSIONS
-    ][-_MOST_RESOLUTIONS:]
+    saved.resolutions = sorted(endings, key=lambda each: each.time_us)[-_MOST_RESOLUTIONS:]
     data = saved_forms.encode(saved)
     # The checksum keeps two states of one host apart, and gives a repeat the same key again.
     return Key(DEPARTURE, sink, f"{name}/{zlib.crc32(data):08x}"), data
@@ -86,9 +78,10 @@ def take_in_host(task: Task, sink: str, name: str, saved: SavedHost, history: Al
         saved.host.first_sent_us = now_us()
         restorer.restore_host(name, saved)
         pipeline.resolve_orphans()
-    for ending in saved.resolutions:
-        if not pipeline.is_own(ending):  # An alert that the copy has raised is ended by its rule.
-            task.conclude(ending)
+    for entry in pipeline.firing_on(name):
+        # An alert that the copy has raised is ended by its rule.
+        if not pipeline.is_own(entry.alert) and (known := history.resolution_of(entry.alert)):
+            task.conclude(known)
     if any(each.alert.values["alert_id"] not in listed_before for each in pipeline.firing_on(name)):
         task.hosts.begin_settling(name)
     task.changed_hosts.add(name)

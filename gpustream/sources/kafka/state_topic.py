@@ -176,8 +176,11 @@ class StateTopic:
             for place in unread:
                 consumer.seek(place, starts[place.partition])
             with anyio.move_on_after(_READ_PATIENCE_SECONDS) as patience:
+                wait_ms = 25
                 while unread and consumer.assignment():
-                    found = await consumer.getmany(*unread, timeout_ms=25, max_records=1000)
+                    found = await consumer.getmany(*unread, timeout_ms=wait_ms, max_records=1000)
+                    # The end of a log shows only by asking, but a stuck broker must not cost CPU.
+                    wait_ms = 25 if found else min(wait_ms + 10, 250)
                     for place, messages in found.items():
                         on_messages(place.partition, messages)
                         patience.deadline = anyio.current_time() + _READ_PATIENCE_SECONDS

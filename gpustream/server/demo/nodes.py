@@ -22,6 +22,8 @@ class Node:
     rack: str
     gpus: list[dict[str, str]]
     """These are the tags of its GPUs."""
+    began_us: int
+    """The jobs' pauses are timed from the demo's start, so that every run looks the same."""
     job_tags: dict[str, str] = field(default_factory=dict)
     load: float = 0.0
     """Its job keeps the GPUs this busy, from 0 to 1."""
@@ -57,7 +59,8 @@ class Node:
     def samples(self, time_us: int, rng: random.Random) -> list[Record]:
         """Return a sample of each GPU, which shows its job and the faults that it has by then."""
         # A training job pauses every 13 minutes or so, to write a checkpoint.
-        phase = (time_us / 1e6 + 97 * int(self.job_tags.get("job_id", 0))) % 800
+        seconds = (time_us - self.began_us) / 1e6
+        phase = (seconds + 97 * int(self.job_tags.get("job_id", 0))) % 800
         load = self.load * (0.25 if phase < 35 else 1 + 0.02 * math.sin(phase / 40))
         past = [alert.tags for alert in self.alerts if alert.time_us <= time_us]
         samples = []
@@ -95,7 +98,7 @@ class Node:
         }
 
 
-def make_nodes(rng: random.Random) -> list[Node]:
+def make_nodes(began_us: int, rng: random.Random) -> list[Node]:
     """Return the nodes, which are idle and healthy."""
     nodes = []
     for number in range(NODES):
@@ -114,5 +117,5 @@ def make_nodes(rng: random.Random) -> list[Node]:
             | SIMULATED
             for index in range(GPUS_ON_A_NODE)
         ]
-        nodes.append(Node(name, f"r{number // _NODES_IN_A_RACK + 1:02}", gpus))
+        nodes.append(Node(name, f"r{number // _NODES_IN_A_RACK + 1:02}", gpus, began_us))
     return nodes

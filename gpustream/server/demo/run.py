@@ -36,8 +36,8 @@ class Demo:
 
     def __init__(self, cluster: Cluster, db: Database) -> None:
         self._cluster, self._db, self._rng = cluster, db, random.Random(7)
-        self._nodes = make_nodes(self._rng)
         self._began_us = now_us()
+        self._nodes = make_nodes(self._began_us, self._rng)
         self._jobs = [
             job
             for job in make_jobs(self._nodes, self._began_us, _DAYS, self._rng)

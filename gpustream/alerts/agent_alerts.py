@@ -58,7 +58,7 @@ class AgentAlerts:
         self._problems: dict[tuple[str, str], _Problem] = {}
         self._last_us = 0
         self.may_have_been_resolved: Callable[[Record], bool] = lambda alert: False
-        """Behind Kafka, this says whether another copy may have ended an alert of this one's."""
+        """A Kafka consumer sets this, since another that takes it for dead resolves its alerts."""
         self._held: dict[tuple[str, str], _HeldResolution] = {}
 
     def restore(self, alerts: Iterable[Record]) -> None:

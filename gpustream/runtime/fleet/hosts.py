@@ -41,7 +41,7 @@ class Hosts:
         self.only_in_old_log: set[str] = set()
         """These have sent nothing here since the topic was created again."""
         self._settling: dict[str, float] = {}
-        """Each host that is settling has waited for this many seconds."""
+        """These hosts have waited this many seconds for state from another partition."""
         self._changed: set[str] = set()
         self._number, self._partition_count = number, 0
 
@@ -66,7 +66,7 @@ class Hosts:
         self._changed.add(name)
 
     def settle(self, seconds: float, longest_seconds: float) -> None:
-        """Count time in which a state could have arrived, and end the waits that are over."""
+        """Add to each settling host's wait, and end those that exceed `longest_seconds`."""
         for name in list(self._settling):
             self._settling[name] += seconds
             if self._settling[name] > longest_seconds:

@@ -25,7 +25,7 @@ _MOST_RESOLUTIONS = 64
 
 
 def departure_of(sink: str, name: str, data: bytes, history: AlertHistory) -> tuple[Key, bytes]:
-    """Return the key and the value of a host's departure, given its saved form."""
+    """Return the state topic's entry that sends a host's saved state to its new partition."""
     saved = saved_forms.decode(data, SavedHost)
     endings = (each for each in history.records_of_host(name) if not is_firing(each))
     saved.resolutions = sorted(endings, key=lambda each: each.time_us)[-_MOST_RESOLUTIONS:]
@@ -42,7 +42,7 @@ def host_of(key: Key) -> str:
 def inherit_hosts(
     vanished: SavedPartition, heir: SavedPartition, report_lost_state: Callable[[str], None]
 ) -> None:
-    """Make the hosts of a partition that the topic no longer has into departures of `heir`."""
+    """Have `heir` send on the hosts of a partition that the topic no longer has."""
     history = AlertHistory()
     history.restore(vanished.history())
     for key, data in vanished.entries.items():

@@ -90,7 +90,7 @@ class SavedHost(_Versioned):
     alerts: list[SavedAlert]
     silences: list[Silence] = []
     resolutions: list[Record] = []
-    """A departure or an arrival carries the host's latest resolutions."""
+    """These are the host's latest resolved alerts. Only state on its way elsewhere has them."""
 
 
 class SavedPosition(_Versioned):

@@ -157,7 +157,7 @@ class Share:
         )
 
     def may_have_lost_note_of(self, alert: Record) -> bool:
-        """Return whether another copy may have found the note that ends an alert about this one."""
+        """Return whether another copy may have taken this copy for dead, and ended the alert."""
         is_assigned = bool(self._session and self._session.membership.is_assigned)
         homes = self.own_notes.homes_of(alert)
         return any(not (is_assigned and home.is_confirmed) for home in homes)

@@ -154,7 +154,7 @@ class Task:
         self._commit([], {})
 
     def send_off_hosts_of_old_log(self) -> None:
-        """Let the hosts depart that belong elsewhere in a new topic, and have sent nothing here."""
+        """Send hosts to their new partitions at once, after the topic has been created again."""
         if self.is_at_end():
             for name in self.hosts.moving & self.hosts.only_in_old_log:
                 self._depart(name)

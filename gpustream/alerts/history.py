@@ -32,7 +32,7 @@ class AlertHistory:
     def add(self, record: Record) -> None:
         """Add a firing or a resolution. If its device has too many, drop one old alert whole."""
         records = self._records_of(record.series)
-        if is_firing(record) and (ending := self.resolution_of(record)):
+        if is_firing(record) and (ending := _resolution_among(records, record)):
             # The alert was wrongly concluded to be over, or its resolution will be read again.
             records.remove(ending)
             self._keep(record.series, records)
@@ -65,10 +65,7 @@ class AlertHistory:
 
     def resolution_of(self, firing: Record) -> Record | None:
         """Return the record that resolved this alert, if the history has it."""
-        for record in self._records_of(firing.series):
-            if record.values["alert_id"] == firing.values["alert_id"] and not is_firing(record):
-                return record
-        return None
+        return _resolution_among(self._records_of(firing.series), firing)
 
     def take_changes(self) -> dict[str, bytes | None]:
         """Return what to save for each device that has changed since the last call."""
@@ -96,6 +93,13 @@ class AlertHistory:
             series, dropped = self._devices.popitem(last=False)
             self._length -= dropped.length
             self._changed.add(series)
+
+
+def _resolution_among(records: list[Record], firing: Record) -> Record | None:
+    for record in records:
+        if record.values["alert_id"] == firing.values["alert_id"] and not is_firing(record):
+            return record
+    return None
 
 
 def _is_same_change(first: Record, second: Record) -> bool:

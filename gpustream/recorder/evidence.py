@@ -125,11 +125,10 @@ def _find(
         return _gpu_of(named[0], present.gpus) or named[0].tags, named[0]
     of_alerts = filter(None, (_gpu_of(alert, present.gpus) for alert in reversed(firings)))
     gpu = next((tags for tags in (*present.gpus, *of_alerts) if is_on_gpu(tags, name)), None)
-    on_job = [each for each in firings if (each.tags["entity"], each.tags["id"]) == ("job", name)]
-    if on_job and not gpu:
-        worst = max(on_job, key=lambda alert: (alert.rank, alert.time_us))
-        return worst.tags, worst
     if not gpu:
+        on_job = (each for each in firings if each.series[1:] == ("job", name))
+        if worst := max(on_job, key=lambda alert: (alert.rank, alert.time_us), default=None):
+            return worst.tags, worst
         raise GpustreamError(
             f"the agent knows no GPU and no alert {shorten(name, 80)!r}; `gpustream alerts "
             "--history` on this node lists its alerts. For a stall that the server has reported, "

@@ -10,7 +10,7 @@ import msgspec
 from gpustream.alerts.history import AlertHistory
 from gpustream.formats.heartbeat import LONGEST_INTERVAL_SECONDS
 from gpustream.node import now_us
-from gpustream.records import Record, is_firing
+from gpustream.records import Record, is_firing, origin_of
 from gpustream.runtime.fleet import merging, moves, notes, saved_forms, saved_sinks, task_state
 from gpustream.runtime.fleet.context import Context
 from gpustream.runtime.fleet.log_breaks import report_break
@@ -278,7 +278,7 @@ class Partition:
             self.history.forget(host)
 
     def _is_about_this_process(self, note: Note) -> bool:
-        return note.entry.alert.values.get("origin") == self._context.pipeline.alert_log.origin
+        return origin_of(note.entry.alert) == self._context.pipeline.alert_log.origin
 
     def _write_note(self, task: Task, note: Note, sinks: Collection[str]) -> None:
         for sink in sinks:

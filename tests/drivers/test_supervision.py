@@ -219,10 +219,10 @@ async def test_a_driver_that_hangs_while_opening_is_given_up(nvml, monkeypatch):
 
 async def test_nothing_is_left_behind(nvml):
     descriptors = psutil.Process().num_fds()
-    async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.01):
-        calls = nvml.gpus[0].gpu_util.calls
-        nvml.gpus[0].delay_ms.value = 600_000
-        await until(lambda: nvml.gpus[0].gpu_util.calls > calls)
+    async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.01) as watch:
+        nvml.gpus[0].blocked.value = 1
+        # A count of calls cannot show the hang, as the call that hangs may already be counted.
+        await until(lambda: ups(watch) == [0, 1, 1])
     assert not driver_processes()
     assert psutil.Process().num_fds() <= descriptors  # an earlier test's may have been collected
 

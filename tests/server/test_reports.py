@@ -56,6 +56,18 @@ def test_offenders_follow_a_gpu_from_slot_to_slot(serve):
     assert [row["host"] for row in server.rows("offenders", "--until", "20d")] == ["n1"]
 
 
+def test_one_cause_on_eight_gpus_scores_once_for_their_host(serve):
+    server, then = serve(), now_us() - HOUR_US
+    server.send(*(fault("once", index, time_us=then - index * 10**6) for index in range(8)))
+    server.send(fault("twice", 0, time_us=then - HOUR_US), fault("twice", 1, time_us=then))
+    server.send(fault("unlike", 0, time_us=then), fault("unlike", 1, "48", time_us=then))
+    ranking = [
+        (row["host"], row["faults"], round(row["score"])) for row in server.rows("offenders")
+    ]
+    assert ranking == [("unlike", 2, 6), ("twice", 2, 6), ("once", 8, 3)]
+    assert {round(row["score"]) for row in server.rows("offenders", "--by", "serial")} == {3}
+
+
 def test_a_job_is_added_up_over_its_hosts_and_a_reused_id_is_another_job(serve):
     server, start_us, slurm = (
         serve(),

@@ -16,6 +16,7 @@ from gpustream.alerts.selection import hosts_of, missing_gpus
 from gpustream.events import CONTROL_EVENTS, JOB_START, JOB_STOP
 from gpustream.formats import jsonl
 from gpustream.records import HOST_SILENT, SEVERITIES, Record, is_fault_of_node
+from gpustream.server.grouping import cause_of
 from gpustream.server.hosts import Acknowledgement, AlertKey, key_of
 from gpustream.watch.selectors import normal_form
 
@@ -25,6 +26,8 @@ _WEIGHT_OF_RANK = (0.0, 1.0, 3.0)
 # A fault's stored weight doubles with each half-life after this time, in 2026, so that it need
 # never be updated. A float can hold that for 80 years on either side.
 _WEIGHTS_EPOCH_US = 1_767_225_600_000_000
+_SAME_CAUSE_US = 60_000_000
+_MOST_CAUSES_AT_ONCE = 32
 _SERIAL_BITS = 20
 _LAST_ID = 2**63 - 1
 _MOST_SEARCH_WORDS = 12
@@ -111,8 +114,8 @@ def add_resolution(db: Connection, resolution: Record, is_concluded: bool) -> No
     # The alert that has superseded this one stands for the same fault.
     counts = resolution.values.get("reason") != "superseded"
     db.execute(
-        "UPDATE history SET resolution = ?, ended_us = ?, is_concluded = ?, weight = weight * ? "
-        "WHERE identity = ?",
+        "UPDATE history SET resolution = ?1, ended_us = ?2, is_concluded = ?3, "
+        "weight = weight * ?4, host_weight = host_weight * ?4 WHERE identity = ?5",
         (
             *(jsonl.encode(resolution), resolution.time_us, is_concluded, counts),
             _identity(key_of(resolution)),
@@ -243,18 +246,34 @@ def _insert(db: Connection, identity: str, record: Record, board: str, now_us: i
     is_alert, tags = record.kind == "alert", record.tags
     is_fault = is_alert and is_fault_of_node(record) and tags["entity"] != "component"
     weight = _WEIGHT_OF_RANK[record.rank] if is_fault and tags["rule"] != HOST_SILENT else 0.0
+    weight *= growth_at(time_us)
+    host_weight = 0.0 if weight and _is_scored_for_host(db, record, time_us) else weight
     return bool(
         db.execute(
-            "INSERT OR IGNORE INTO history "
-            "(id, identity, is_alert, host, board, weight, stored_us, record, words, facets) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT OR IGNORE INTO history (id, identity, is_alert, host, board, weight, "
+            "host_weight, stored_us, record, words, facets) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (
                 *(first if last is None else last + 1, identity, is_alert, tags["host"], board),
-                *(weight * growth_at(time_us), now_us, jsonl.encode(record)),
+                *(weight, host_weight, now_us, jsonl.encode(record)),
                 *(_words(record, board), _facets(record, board)),
             ),
         ).rowcount
     )
+
+
+def _is_scored_for_host(db: Connection, alert: Record, time_us: int) -> bool:
+    """Return whether the host's score has this fault already, from another of its devices."""
+    rows = db.execute(
+        "SELECT record FROM history INDEXED BY faults_by_host "
+        "WHERE weight > 0 AND host = ? AND id BETWEEN ? AND ? AND host_weight > 0 LIMIT ?",
+        (
+            *(alert.tags["host"], id_at(time_us - _SAME_CAUSE_US), id_at(time_us + _SAME_CAUSE_US)),
+            _MOST_CAUSES_AT_ONCE,
+        ),
+    ).fetchall()
+    scored = (jsonl.decode(data) for (data,) in rows)
+    return any(cause_of(each) == cause_of(alert) and each.series != alert.series for each in scored)
 
 
 def _words(record: Record, board: str) -> str:

@@ -81,9 +81,10 @@ def kind_of(alert: Record) -> str:
 
 def rank(db: Connection, by: By, until_us: int, limit: int) -> list[Offender]:
     """Return the worst offenders as they stood at `until_us`, the worst first."""
-    column, end = "host" if by == "host" else "board", history.id_at(until_us + 1000)
+    column, weights = ("host", "host_weight") if by == "host" else ("board", "weight")
+    end = history.id_at(until_us + 1000)
     rows = db.execute(
-        f"SELECT {column}, count(*), sum(weight) FROM history INDEXED BY faults_by_{column} "
+        f"SELECT {column}, count(*), sum({weights}) FROM history INDEXED BY faults_by_{column} "
         f"WHERE weight > 0 AND id < ? AND {column} > '' GROUP BY 1 ORDER BY 3 DESC, 1 LIMIT ?",
         (end, limit),
     ).fetchall()

@@ -33,6 +33,8 @@ CREATE TABLE history (
     board TEXT NOT NULL,
     -- This is above 0 for a fault that counts in the ranking of offenders.
     weight REAL NOT NULL,
+    -- This is 0 if the host has just had the same fault on another device, and otherwise `weight`.
+    host_weight REAL NOT NULL,
     stored_us INTEGER NOT NULL,
     ended_us INTEGER,
     -- This is 1 if the server has ended the alert by itself, with no word from the alert's origin.
@@ -45,7 +47,7 @@ CREATE TABLE history (
     facets TEXT NOT NULL
 );
 CREATE INDEX alerts_by_end ON history (ended_us) WHERE is_alert;
-CREATE INDEX faults_by_host ON history (host, id, weight) WHERE weight > 0;
+CREATE INDEX faults_by_host ON history (host, id, host_weight) WHERE weight > 0;
 CREATE INDEX faults_by_board ON history (board, id, weight) WHERE weight > 0;
 
 CREATE VIRTUAL TABLE search USING fts5 (

@@ -223,9 +223,7 @@ class AlertLog:
         if record.kind == "alert":
             return self._note_alert(record, sink, is_withheld=False)
         if record.tags.get("event") in (events.SILENCE, events.SILENCE_END) and not sink:
-            host, name = record.tags["host"], record.values.get("silence_id")
-            others = [each for each in self.silences.of_node(host) if each.id != name]
-            self.set_silences(host, [*others, *filter(None, [Silence.of_event(record)])])
+            self.set_silences(record.tags["host"], self.silences.after_event(record))
         return record
 
     def _note_alert(self, record: Record, sink: str, is_withheld: bool) -> Record:

@@ -179,6 +179,12 @@ class Silences:
         for silence in silences:
             self.add(silence)
 
+    def after_event(self, event: Record) -> list[Silence]:
+        """Return a host's silences, given its event `silence` or `silence_end`."""
+        host, silence_id = event.tags["host"], event.values.get("silence_id")
+        others = [each for each in self.of_node(host) if each.id != silence_id]
+        return [*others, *filter(None, [Silence.of_event(event)])]
+
     def after_heartbeat(self, host: str, origin: str, listed: Iterable[Record]) -> list[Silence]:
         """Return a host's silences, given the events in a heartbeat of one of its pipelines."""
         own = (each for each in map(Silence.of_event, listed) if each and each.node == host)

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from gpustream.formats.prometheus.text import labels, parse_labels
 from gpustream.records import Record
 from gpustream.sinks.base import PartlyRejected, Unavailable
-from tests.support.agent import gpustream, write_pipeline
+from tests.support.agent import gpustream, json_lines, write_pipeline
 from tests.support.protocol_servers import Scripted
 from tests.support.records import tags
 from tests.support.servers import Prometheus, VictoriaMetrics, fetch, free_port, unique_name
@@ -111,6 +111,33 @@ def test_the_series_are_those_of_the_prometheus_sink_and_end_with_the_agent(
     assert eventually(lambda: not difference()), difference()
     agent.stop()
     assert prometheus.query(f'{{instance="{host}"}}') == []
+
+
+@pytest.mark.parametrize("dialect", ["gpustream", "dcgm"])
+def test_a_silenced_alert_has_its_label_until_the_silence_ends(dialect, prometheus, start):
+    faults = [{"at": "100ms", "xid": 79}]
+    pipeline = {
+        "host": (host := unique_name()),
+        "state_dir": "state",
+        "sources": [{"type": "simulated", "count": 1, "interval": "200ms", "faults": faults}],
+        "transforms": [{"type": "health"}],
+        "sinks": [{"type": "remote_write", "url": prometheus.url, "dialect": dialect}],
+    }
+
+    def marks():
+        found = prometheus.query(f'gpustream_alert{{host="{host}",code="79"}}')
+        return [series.get("silenced", "") for series, _ in found]
+
+    agent = start(**pipeline)
+    agent.wait_for(lambda: marks() == [""])
+    assert gpustream("silence", "--for", "1h", "--reason", "repair").returncode == 0
+    agent.wait_for(lambda: marks() == ["true"])
+    assert (agent.stop(), marks()) == (0, [])
+    agent = start(**pipeline)
+    assert agent.wait_for(marks) == ["true"]
+    [silence] = json_lines(gpustream("silence", "--list", "--json").stdout)
+    assert gpustream("silence", "--end", silence["id"]).returncode == 0
+    agent.wait_for(lambda: marks() == [""])
 
 
 async def test_a_value_that_turns_unknown_and_an_alert_that_ends_are_marked_stale(prometheus):

@@ -9,6 +9,8 @@ from gpustream.formats.prometheus.dialect import Dialect, ScrapeInput
 from gpustream.formats.prometheus.text import Page, labels, safe_name
 from gpustream.records import JOB_TAGS, SEVERITIES, SLICES, job_tags_in
 
+SILENCED = {"silenced": "true"}
+"""These tags are added to an alert that a silence covers, so that a rule can leave it out."""
 # These tags are labels only of `gpustream_device_info`. They do not identify a series, and for a
 # lost GPU they may be unknown.
 _DESCRIPTIVE = ("model", "pci", "serial")

@@ -15,9 +15,11 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from gpustream import events
+from gpustream.alerts.silences import Silences
 from gpustream.formats import heartbeat
 from gpustream.formats.prometheus.dialect import Dialect, ScrapeInput
-from gpustream.formats.prometheus.native import Native, write_alerts, write_events
+from gpustream.formats.prometheus.native import SILENCED, Native, write_alerts, write_events
 from gpustream.formats.prometheus.tally import Tally
 from gpustream.formats.prometheus.text import Page, parse_labels
 from gpustream.records import Record, Series, Value, is_firing, origin_of
@@ -89,6 +91,7 @@ class HostSeries:
         self._poll: set[Series] = set()
         self._ahead_of_samples: deque[Record] = deque()
         self._alerts: dict[Value, Record] = {}
+        self._silences = Silences()
         self._events, self._events_up_to_samples = Tally(), Tally()
         self._device_page, self._alert_page = _PageSeries(labels), _PageSeries(labels)
         self._alerts_written_us = 0
@@ -124,9 +127,13 @@ class HostSeries:
             self._ahead_of_samples.append(record)
             if len(self._ahead_of_samples) > _MOST_WAITING:
                 self._apply_to_device_page(self._ahead_of_samples.popleft())
-            if record.kind == "job" or not self._is_native:
+            is_about_silence = record.tags.get("event") in (events.SILENCE, events.SILENCE_END)
+            if record.kind == "job" or not (self._is_native or is_about_silence):
                 return []
-            self._events.add(record)
+            if is_about_silence:
+                self._silences.replace(record.tags["host"], self._silences.after_event(record))
+            if self._is_native:
+                self._events.add(record)
         # An old line of a log is counted now, as a store would refuse a point at its time.
         return self._write_alerts(max(record.time_us, self.time_us, self._earliest_us))
 
@@ -163,7 +170,7 @@ class HostSeries:
             self._alerts.pop(alert.values.get("alert_id", ""), None)
 
     def _follow_heartbeat(self, beat: Record) -> None:
-        """Learn of the alerts that fired before a restart, and drop those that are over."""
+        """Learn of the alerts and silences from before a restart, and drop those that are over."""
         contents = heartbeat.contents_of(beat)
         if beat.tags["entity"] == "node" and self._has_rules:
             self._is_blind = "blind" in beat.values
@@ -173,6 +180,9 @@ class HostSeries:
                 for alert_id, alert in self._alerts.items()
                 if alert_id in contents.alert_ids or origin_of(alert) != origin_of(beat)
             }
+            host = beat.tags["host"]
+            listed = self._silences.after_heartbeat(host, origin_of(beat), contents.events)
+            self._silences.replace(host, listed)
         for alert in contents.alerts:
             self._note_alert(alert)
 
@@ -180,7 +190,13 @@ class HostSeries:
         if not self._has_alert_series:
             return []
         self._alerts_written_us = max(time_us, self._alerts_written_us)
-        page, present = Page(), ScrapeInput([], list(self._alerts.values()), [], self._events, 0)
+        for silence in self._silences.expired(time_us):
+            self._silences.remove(silence.node, silence.id)
+        alerts = [
+            alert.with_tags(SILENCED) if self._silences.covering(alert) else alert
+            for alert in self._alerts.values()
+        ]
+        page, present = Page(), ScrapeInput([], alerts, [], self._events, 0)
         write_events(page, present)
         write_alerts(page, present._replace(is_blind=self._is_blind))
         return self._alert_page.points(page, time_us, zero_new_counters=True)

@@ -32,7 +32,7 @@ as an *arrival*.
 | `starting`, `first_task`, `saved_sinks`, `warm_up` | Take a partition over |
 | `reading`, `saving`, `state_reading` | Fetch messages, and write and read the state |
 | `partition`, `merging`, `sink_progress`, `log_breaks` | Split, merge and checkpoint its tasks |
-| `notes`, `pending_notes` | Act on each note at its offset |
+| `notes`, `pending_notes` | Write the notes, and act on each at its offset |
 | `task`, `task_pipeline`, `hosts`, `relayed_alerts` | Turn messages into each sink's records |
 | `moves` | Carry a host's state to another partition |
 | `task_state`, `saved_forms`, `saved_partition` | Encode a task, and know what is stored |

@@ -155,7 +155,7 @@ class FleetCopy:
             note = Note("resolve", SavedAlert(ending), task.offsets())
         else:
             return f"the agent on {host} raised it; clear it there"
-        partition.act_for_operator(task, note)
+        partition.notes.act_for_operator(task, note)
         return (
             "a transform kept the `clear` event from its rule"
             if pipeline.log.entry(alert)

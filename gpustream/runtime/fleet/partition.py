@@ -1,7 +1,7 @@
 """Holds the tasks of one partition: it feeds them, splits and merges them, and checkpoints them."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import anyio
@@ -10,13 +10,13 @@ import msgspec
 from gpustream.alerts.history import AlertHistory
 from gpustream.formats.heartbeat import LONGEST_INTERVAL_SECONDS
 from gpustream.node import now_us
-from gpustream.records import Record, is_firing, origin_of
-from gpustream.runtime.fleet import merging, moves, notes, saved_forms, saved_sinks, task_state
+from gpustream.records import Record, is_firing
+from gpustream.runtime.fleet import merging, moves, saved_forms, saved_sinks, task_state
 from gpustream.runtime.fleet.context import Context
 from gpustream.runtime.fleet.log_breaks import report_break
+from gpustream.runtime.fleet.notes import PartitionNotes
 from gpustream.runtime.fleet.saved_forms import (
     HISTORY,
-    NOTE,
     Key,
     Note,
     Offsets,
@@ -38,9 +38,6 @@ _HEARTBEAT_MARGIN_SECONDS = 2.0
 _CAUGHT_UP_WITHIN_US = 2_000_000
 # A new topic's messages can come this long before the metadata that counts its partitions.
 _METADATA_DELAY_SECONDS = 3.0
-# A sink that is behind by more notes than this still gets every alert that its own task raises,
-# and those that are firing when it has caught up.
-_MOST_NOTES = 10_000
 
 
 class Partition:
@@ -74,6 +71,11 @@ class Partition:
     def lead(self) -> Task:
         """This is the task that is furthest ahead."""
         return self.tasks[0]
+
+    @property
+    def notes(self) -> PartitionNotes:
+        """This is made anew for each use, since `saved` and `progress` can both be replaced."""
+        return PartitionNotes(self._context, self.saved, self.progress)
 
     def resume(self, starts: dict[str, Start]) -> None:
         """Give each sink a task that carries on from a snapshot, and merge those that are alike."""
@@ -109,30 +111,13 @@ class Partition:
         """Take the past alerts from the state."""
         self.history.restore(self.saved.history())
 
-    def load_notes(self, sinks: Collection[str], ignore_offsets: bool = False) -> None:
-        """Take these sinks' notes from the state. With `ignore_offsets`, all are due at once."""
-        for key, data in self.saved.of_kind(NOTE).items():
-            if key.sink in sinks:
-                note = saved_forms.decode(data, Note)
-                if self._is_about_this_process(note):
-                    self.saved.delete(key)  # It was for the case that this very process dies.
-                else:
-                    self.progress[key.sink].notes.add(note)
-        if ignore_offsets:
-            for sink in sinks:
-                self.progress[sink].notes.ignore_offsets()
-        saved_sinks.tidy_removed_sinks(self.saved, self.progress)
-
     def inherit(self, vanished: SavedPartition) -> None:
         """Take over the state of a partition that the topic no longer has.
 
         Its hosts depart from here, and its notes are due at once.
         """
         moves.inherit_hosts(vanished, self.saved, self._context.report_lost_state)
-        for key, data in vanished.of_kind(NOTE).items():
-            note = msgspec.structs.replace(saved_forms.decode(data, Note), offsets={})
-            if key.sink in self.progress and not self._is_about_this_process(note):
-                self.progress[key.sink].write_note(self.saved, note, is_done=False)
+        self.notes.inherit(vanished)
 
     def reconfigure(self, sink_types: dict[str, str]) -> None:
         """Switch to a reloaded pipeline, by way of snapshots, just as after a hand-over."""
@@ -145,7 +130,7 @@ class Partition:
         }
         starts = saved_sinks.starts_after_reload(self.saved, live, sink_types)
         self.resume(starts)
-        self.load_notes(starts.keys() - live.keys())
+        self.notes.load(starts.keys() - live.keys())
 
     def has_room(self, sinks: Iterable[str]) -> bool:
         """Return whether the queue of each of these sinks can take more."""
@@ -243,13 +228,6 @@ class Partition:
             return None
         return {topic: min(each[topic] for each in known) for topic in self._context.options.topic}
 
-    def act_for_operator(self, task: Task, note: Note) -> None:
-        """Act on a `clear` in the task that has the alert, and have the others do so in turn."""
-        self._write_note(task, note, self.progress)
-        injected: set[str] = set()
-        for sink in task.sinks:
-            notes.act_on(note, task, sink, injected)
-
     def is_lead(self, task: Task) -> bool:
         return bool(self.tasks) and task is self.tasks[0]
 
@@ -263,7 +241,7 @@ class Partition:
             note = Note(
                 "fire", SavedAlert(alert, [], entry.sink_of_rule, entry.is_withheld), task.offsets()
             )
-            self._write_note(task, note, [entry.sink_of_rule] if entry.sink_of_rule else sinks)
+            self.notes.write(task, note, [entry.sink_of_rule] if entry.sink_of_rule else sinks)
 
     def note_departure(self, task: Task, host: str) -> None:
         self._wants_early_checkpoint = True
@@ -277,23 +255,10 @@ class Partition:
         if self.is_lead(task):
             self.history.forget(host)
 
-    def _is_about_this_process(self, note: Note) -> bool:
-        return origin_of(note.entry.alert) == self._context.pipeline.alert_log.origin
-
-    def _write_note(self, task: Task, note: Note, sinks: Collection[str]) -> None:
-        for sink in sinks:
-            progress, is_done = self.progress[sink], sink in task.sinks
-            if is_done or len(progress.notes) < _MOST_NOTES:
-                progress.write_note(self.saved, note, is_done)
-        self._context.hold_until_saved()
-
     def _stops(self, task: Task, topic: str) -> list[int]:
         """Return the offsets of the next notes, of the other tasks, and of a warm-up's stages."""
         stops = [other.positions[topic].offset for other in self.tasks if other is not task]
-        offset = task.positions[topic].offset
-        for sink in task.sinks:
-            offsets = (note.offsets.get(topic, 0) for note in self.progress[sink].notes)
-            stops.append(next((at for at in offsets if at > offset), offset))
+        stops += self.notes.next_offsets(task, topic)
         return stops + self.warm_up.stops(topic) if self.warm_up else stops
 
     def _act_at_offset(self, task: Task) -> None:
@@ -303,15 +268,7 @@ class Partition:
         if self.warm_up and self.warm_up.is_over(task):
             self._finish_warm_up()
         # A note beyond the end of the log was written before the log was cut or replaced.
-        are_all_due = task.is_at_end() and self.is_lead(task)
-        injected: set[str] = set()
-        for sink in list(task.sinks):
-            progress = self.progress[sink]
-            while (note := next(iter(progress.notes), None)) and (
-                are_all_due or task.has_reached(note.offsets)
-            ):
-                progress.mark_handled(note.name)
-                notes.act_on(note, task, sink, injected)
+        self.notes.act_on_due(task, are_all_due=task.is_at_end() and self.is_lead(task))
         if len(self.tasks) > 1:
             self._merge_if_same_offset(task)
 
@@ -336,8 +293,7 @@ class Partition:
                 if found.cause == "replaced":
                     task.hosts.note_new_log()
                     self._replaced_at = anyio.current_time()
-                for sink in task.sinks:
-                    self.progress[sink].notes.ignore_offsets()
+                self.notes.ignore_offsets(task.sinks)
                 if self.warm_up:
                     self._finish_warm_up()
 

@@ -177,7 +177,7 @@ class Starter:
                 first_task.begin(context, partition, first)
             else:
                 self._resume(partition, snapshots, own)
-            partition.load_notes(partition.progress, ignore_offsets=bool(first))
+            partition.notes.load(partition.progress, ignore_offsets=bool(first))
         self._owned.started[number] = partition
         if not is_unread:
             del self._loading[number]
@@ -256,7 +256,7 @@ class Starter:
         with _reading_state():
             partition.load_history()
             first_task.adopt_saved_alerts(partition, state)
-            partition.load_notes(partition.progress, ignore_offsets=True)
+            partition.notes.load(partition.progress, ignore_offsets=True)
         for task in partition.tasks:
             task.has_changed = True
         self._on_started()

@@ -14,7 +14,7 @@ from gpustream.records import Record
 from gpustream.runtime.agent import Agent
 from gpustream.runtime.fleet import first_task, moves, saved_forms, saved_sinks
 from gpustream.runtime.fleet.partition import Partition
-from gpustream.runtime.fleet.saved_forms import DEPARTURE, HISTORY, HOST, Key
+from gpustream.runtime.fleet.saved_forms import DEPARTURE, HISTORY, HOST, NOTE, Key
 from gpustream.runtime.fleet.saved_partition import SavedPartition
 from gpustream.runtime.fleet.task_state import snapshots_of
 from tests.support.fleet import agents_alert, beat, fresh
@@ -314,6 +314,24 @@ async def test_a_vanished_partition_leaves_its_noted_alerts_and_its_readable_hos
     assert [key.name[:3] for key in heir.partition.saved.of_kind(DEPARTURE)] == ["n2/"]
     heir.feed(fresh("n2", up=1))
     assert heir.fleet.alerts() == killed.fleet.alerts() != []
+
+
+async def test_a_note_at_the_checkpoints_own_offset_comes_before_the_next_message(tmp_path):
+    silent = {"type": "threshold", "rules": [{"name": "silent", "absent": "2s"}]}
+    killed, heir = (Copy(tmp_path, [webhook("pager")], [silent]) for _ in range(2))
+    began_us, tags = now_us() - 60_000_000, fresh("n1").tags
+    for copy in (killed, heir):
+        copy.feed(Record("sample", began_us, tags, {"up": 1}))
+    # The clock fires this alert, so its note has the offset that the task was at already.
+    killed.partition.lead.positions["t"].note_answer(began_us // 1000 + 3000, len(killed.log))
+    killed.partition.note_answers(killed.partition.lead)
+    assert killed.take("pager") == ["firing"]
+    for key, data in killed.partition.saved.of_kind(NOTE).items():
+        heir.partition.saved.put(key, data)
+    heir.partition.notes.load(["pager"])
+    # After a gap this long, the heir cannot tell by itself that the host was silent.
+    heir.feed(Record("sample", began_us + 20_000_000, tags, {"up": 1}))
+    assert (heir.take("pager"), heir.fleet.alerts()) == (["firing", "recovered"], [])
 
 
 async def test_a_nodes_silence_holds_back_a_copys_pages_until_it_ends(tmp_path, store):

@@ -143,6 +143,8 @@ class Partition:
     def process(self, task: Task, topic: str, messages: list[Any]) -> None:
         """Give a task its next messages, and stop wherever something is to be done on the way."""
         self._note_breaks(task)
+        # A note can be due before any message, as when the clock fired it after a checkpoint.
+        self.notes.act_on_due(task, are_all_due=False)
         position = task.positions[topic]
         while messages and task in self.tasks:
             stop = min(

@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 # Commits are at least this far apart, so that many agents share one sync of the disk.
 _COMMIT_SECONDS = 0.02
 _LAZY_SECONDS, _RETRY_SECONDS, _STALL_SECONDS = 2.0, 1.0, 10.0
-_LONGEST_QUERY_SECONDS = 20.0
+_CATCH_UP_SECONDS, _LONGEST_QUERY_SECONDS = 2.0, 20.0
 _MOST_QUERIES_AT_ONCE = 3
 _SETTINGS = """
     PRAGMA journal_mode = WAL;
@@ -147,7 +147,13 @@ class Database:
         *arguments: _Arguments.args,
         **keywords: _Arguments.kwargs,
     ) -> _Result:
-        """Run a query in a thread, on what is committed. Raise GpustreamError if it fails."""
+        """Run a query in a thread, on what is committed. Raise GpustreamError if it fails.
+
+        It first waits briefly for the changes so far, or the history could lack an alert that the
+        server lists already.
+        """
+        with contextlib.suppress(GpustreamError), anyio.move_on_after(_CATCH_UP_SECONDS):
+            await self.flush()
 
         def run() -> _Result:
             deadline = time.monotonic() + _LONGEST_QUERY_SECONDS

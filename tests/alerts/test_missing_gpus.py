@@ -171,8 +171,9 @@ def test_a_failed_start_in_the_log_is_the_one_page(node, machine):
     gpu = node.gpus[1].unlist("failed_init")
     machine.agent.stop()
     append(machine.log, f"NVRM: GPU {gpu.address}: RmInitAdapter failed! (0x26:0xffff:1456)")
-    machine.run().wait_until("critical")
-    machine.agent.wait_for_samples(30)
+    # The rule's usual wait is what lets the log be read first.
+    machine.run(health={"rules": {"gpu_missing": {}}}).wait_until("critical")
+    machine.agent.wait_for_samples(100)
     assert machine.story(1) == [("init_failed", "reboot_node")]
 
 

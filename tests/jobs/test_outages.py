@@ -135,12 +135,13 @@ def test_a_sinks_own_alert_names_its_job_and_expires_if_it_sees_only_that_job(st
     assert (firing["tags"]["job_id"], resolved["values"]["reason"]) == ("a", "expired")
 
 
-def test_a_sinks_own_rule_names_the_job_though_samples_do_not(start):
-    rule = {"name": "busy", "field": "power_watts", "above": 1, "for": "1s"}
+def test_a_sinks_own_rule_names_the_job_though_samples_do_not(nvml, start):
+    rule = {"name": "slow", "field": "sm_clock_mhz", "below": 200, "for": "1s"}
     sinks = [STDOUT | {"transforms": [{"type": "threshold", "rules": [rule]}]}]
-    source = SIMULATED | {"count": 1}
+    source = {"type": "nvml", "interval": "100ms"}
     agent = start(state_dir="state", sources=[source], transforms=[{"type": "jobs"}], sinks=sinks)
     agent.wait_for(lambda: gpustream("job", "start", "a").returncode == 0)
+    nvml.gpus[0].sm_clock.value = 100
     assert agent.wait_for(lambda: agent.records("alert"))[0]["tags"]["job_id"] == "a"
 
 

@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
     false_alerts: int
 
 
-class _NoDatabase:
+class NoDatabase:
     """The score needs no history, so this takes every change and knows of none."""
 
     requested = committed = 0
@@ -102,8 +102,8 @@ def alerts_of(job):
         mock.patch.object(time, "monotonic", lambda: clock[0]),
         mock.patch.object(time, "time_ns", lambda: (EPOCH_US + round(clock[0] * 1e6)) * 1000),
     ):
-        cluster = Cluster(_NoDatabase(), 100, SavedCluster({}, [], []))
-        liveness = Liveness(cluster, _NoDatabase())
+        cluster = Cluster(NoDatabase(), 100, SavedCluster({}, [], []))
+        liveness = Liveness(cluster, NoDatabase())
         liveness.channels[DIRECT].since = -1.0
         for second in range(0, round(job.seconds), _POLL_SECONDS):
             clock[0] = liveness.channels[DIRECT].until = second

@@ -44,7 +44,7 @@ def _name(number):
 
 
 def _heartbeat(host):
-    tags = {"job_id": "123456", "user": "someone", "scheduler": "slurm"}
+    tags = {"job_id": "JOB", "user": "someone", "scheduler": "slurm"}
     return beat(host, gpus=GPUS, samples=[reading(host, index, tags) for index in range(GPUS)])
 
 
@@ -69,7 +69,8 @@ async def _one_round(port, start_us, job_parity=None):
         for number in range(NODES):
             await asyncio.sleep(started + number / NODES * _HEARTBEAT_SECONDS - time.monotonic())
             host = _name(number)
-            posts.create_task(_post(port, template.replace(b"HOST", host.encode())))
+            body = template.replace(b"HOST", host.encode()).replace(b"JOB", b"%d" % (number // 4))
+            posts.create_task(_post(port, body))
             if number % 2 == job_parity:
                 seconds = (now_us() - start_us) / 1e6
                 record = job(host, str(number // 4), start_us, seconds, "running", GPUS)
@@ -79,8 +80,9 @@ async def _one_round(port, start_us, job_parity=None):
 def measure_nodes():
     """Post the heartbeats of 12,500 nodes with 8 GPUs each, over HTTP, to a server on one core.
 
-    The first round, in which the server meets the nodes, is not counted. In the last rounds every
-    node also reports a job once a minute. Each GPU starts with an hour of readings.
+    The first round, in which the server meets the nodes, is not counted. Every four nodes run one
+    job, whose GPUs the server compares. In the last rounds each node also reports that job's totals
+    once a minute. Each GPU starts with an hour of readings.
     """
     with tempfile.TemporaryDirectory() as scratch:
         server = ClusterServer(Path(scratch, "server"), [{"type": "file", "path": "alerts.jsonl"}])

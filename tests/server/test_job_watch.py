@@ -6,8 +6,12 @@ import pytest
 
 from benchmarks import job_faults
 from benchmarks.made_up_jobs import HANGS, STRAGGLERS
+from gpustream.formats import jsonl
 from gpustream.node import now_us
 from gpustream.records import Record
+from gpustream.server import intake
+from gpustream.server.cluster import Cluster, SavedCluster
+from gpustream.server.job_watch import watch
 from tests.support.cluster_server import HOUR_US, beat, ending, fault, job, reading
 
 OF_JOB = {"job_id": "7", "user": "ada"}
@@ -21,6 +25,23 @@ def test_each_kind_of_fault_is_one_alert_with_the_right_suspect(kind):
 
 def test_a_straggler_that_writes_the_checkpoints_is_still_one_alert():
     assert job_faults.outcome_of(1_000_118, "power_limit") == ("power_limit", True, True, 0)
+
+
+def test_a_large_cluster_is_compared_a_few_jobs_at_a_time(monkeypatch):
+    monkeypatch.setattr(watch, "_MOST_HOSTS_AT_ONCE", 8)
+    cluster = Cluster(job_faults.NoDatabase(), 100, SavedCluster({}, [], []))
+    for number in range(24):
+        host, tags = f"n{number}", {"job_id": str(number // 4)}
+        values = {"gpu_util_percent": 99.0, "sm_clock_mhz": 1980 if number % 4 else 1100}
+        samples = [reading(host, index, tags, **values) for index in range(2)]
+        cluster.take(intake.decode(jsonl.encode(beat(host, samples=samples, interval=600))))
+    began, firing = time.monotonic(), []
+    for seconds in range(0, 331, 30):
+        for step in (0, 0.5, 1):
+            cluster.jobs.review(began + seconds * 1.001 + step)
+            firing.append(len(cluster.alerts.firing))
+    assert list(dict.fromkeys(firing)) == [0, 2, 4, 6]
+    assert {host for host, _ in cluster.alerts.firing} == {f"n{n}" for n in range(0, 24, 4)}
 
 
 def test_healthy_jobs_that_look_odd_raise_nothing():

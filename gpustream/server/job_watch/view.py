@@ -24,16 +24,26 @@ def job_key(tags: dict[str, str]) -> JobKey:
     return tags.get("job_id") or tags["id"], tags.get("user", ""), tags.get("namespace", "")
 
 
-def ranks_by_job(hosts: Iterable[Host], now: float, only: str = "") -> dict[JobKey, list[Rank]]:
-    """Return the GPUs of each job, or of those with the id `only`. Shared GPUs are left out."""
-    jobs = defaultdict(list)
+def hosts_by_job(hosts: Iterable[Host]) -> defaultdict[JobKey, list[str]]:
+    """Return the names of the hosts on which each job has a GPU to itself."""
+    names = defaultdict(list)
+    for host in hosts:
+        jobs = (job_key(gpu.tags) for gpu in host.gpus.values() if gpu.tags.get("job_id"))
+        for job in dict.fromkeys(jobs):
+            names[job].append(host.name)
+    return names
+
+
+def ranks_of(job: JobKey, hosts: Iterable[Host], now: float) -> list[Rank]:
+    """Return a job's GPUs on these hosts. Shared GPUs are left out."""
+    ranks, job_id = [], job[0]
     for host in hosts:
         readings = None
         for gpu_id, gpu in host.gpus.items():
-            if (job_id := gpu.tags.get("job_id")) and only in ("", job_id):
+            if gpu.tags.get("job_id") == job_id and job_key(gpu.tags) == job:
                 readings = readings or host.readings(now)
-                jobs[job_key(gpu.tags)].append(Rank(host, gpu, readings[gpu_id]))
-    return jobs
+                ranks.append(Rank(host, gpu, readings[gpu_id]))
+    return ranks
 
 
 def place_of(host: Host, ranks: list[Rank]) -> str:

@@ -27,7 +27,15 @@ from gpustream.server.host_table import HostTable
 from gpustream.server.hosts import ORIGIN, AlertKey, Firing, Host, key_of
 from gpustream.server.job_watch import stragglers, suspects
 from gpustream.server.job_watch.stragglers import Finding
-from gpustream.server.job_watch.view import JobKey, Rank, by_host, job_key, place_of, ranks_by_job
+from gpustream.server.job_watch.view import (
+    JobKey,
+    Rank,
+    by_host,
+    hosts_by_job,
+    job_key,
+    place_of,
+    ranks_of,
+)
 from gpustream.units import microseconds
 from gpustream.wording import counted
 
@@ -36,6 +44,7 @@ STRAGGLER_SECONDS = 300.0
 """A node must differ for this long, while its job is working, before it is a straggler."""
 _RECOVERY_SECONDS = 120.0
 _MOST_ENDED_REMEMBERED = 10_000
+_MOST_HOSTS_AT_ONCE = 1000
 
 
 @dataclass
@@ -66,7 +75,9 @@ class JobWatch:
         self._stalls: dict[JobKey, _Stall] = {}
         self._stragglers: dict[tuple[JobKey, str], _Straggler] = {}
         self._ended: deque[AlertKey] = deque(maxlen=_MOST_ENDED_REMEMBERED)
-        self._compared_at = -math.inf
+        self._round: deque[tuple[JobKey, list[str]]] = deque()
+        """These jobs, with their hosts, have yet to be compared in the present round."""
+        self._round_began_at = -math.inf
 
     def restore(self) -> None:
         """Take over this watch's alerts among those that an earlier run has left firing."""
@@ -118,9 +129,10 @@ class JobWatch:
                 if name not in table or is_gone or (sender and sender.is_silent):
                     del stall.members[name]
             self._end_if_over(job, "lost", "none of its nodes reports the stall any more", now_us())
-        if now - self._compared_at >= COMPARE_SECONDS:
-            self._compared_at = now
-            self._compare(now)
+        if not self._round and now - self._round_began_at >= COMPARE_SECONDS:
+            self._round_began_at = now
+            self._begin_round()
+        self._continue_round(now)
 
     def _is_mostly_working(self, job: JobKey) -> bool:
         """Return whether a job goes on although a node waits. Each heartbeat asks again."""
@@ -129,7 +141,7 @@ class JobWatch:
         return working > 1 or 2 * working >= len(by_host(ranks)) > 0
 
     def _ranks_of(self, job: JobKey) -> list[Rank]:
-        return ranks_by_job(self._hosts.by_name.values(), time.monotonic(), job[0]).get(job, [])
+        return ranks_of(job, self._hosts.by_name.values(), time.monotonic())
 
     def _stall_of(self, job: JobKey) -> _Stall | None:
         """Return a job's stall, unless its alert has been ended from outside, as by `--forget`."""
@@ -183,28 +195,43 @@ class JobWatch:
             )
         return self._alerts.begin(alert, names)
 
-    def _compare(self, now: float) -> None:
-        jobs = ranks_by_job(self._hosts.by_name.values(), now)
-        results = {
-            job: stragglers.find(ranks) for job, ranks in jobs.items() if job not in self._stalls
-        }
-        unlike = set()
-        for job, findings in results.items():
-            for host, finding in (findings or {}).items():
-                unlike.add(key := (job, host.name))
-                straggler = self._stragglers.setdefault(key, _Straggler())
-                straggler.unlike_seconds += COMPARE_SECONDS
-                straggler.alike_seconds = 0.0
-                straggler.gpu_ids = frozenset(rank.gpu.tags["id"] for rank in finding.ranks)
-                if not straggler.firing and straggler.unlike_seconds > STRAGGLER_SECONDS:
-                    straggler.firing = self._raise_straggler(host, jobs[job], finding)
-        for key in self._stragglers.keys() - unlike:
+    def _begin_round(self) -> None:
+        """List each job that is to be compared, with the names of its hosts."""
+        names = hosts_by_job(self._hosts.by_name.values())
+        for job, name in self._stragglers:  # Its job may have ended, which ends its alert.
+            if name not in names[job]:
+                names[job].append(name)
+        self._round.extend(names.items())
+
+    def _continue_round(self, now: float) -> None:
+        """Compare the next few jobs. All at once would hold up the server of a large cluster."""
+        table, compared = self._hosts.by_name, 0
+        while self._round and compared < _MOST_HOSTS_AT_ONCE:
+            job, names = self._round.popleft()
+            hosts = (table[name] for name in names if name in table)
+            self._compare(job, names, ranks_of(job, hosts, now), now)
+            compared += len(names)
+
+    def _compare(self, job: JobKey, names: list[str], ranks: list[Rank], now: float) -> None:
+        """Note which of a job's hosts differ from their peers, and which no longer do."""
+        findings = None if job in self._stalls else stragglers.find(ranks)
+        for host, finding in (findings or {}).items():
+            straggler = self._stragglers.setdefault((job, host.name), _Straggler())
+            straggler.unlike_seconds += COMPARE_SECONDS
+            straggler.alike_seconds = 0.0
+            straggler.gpu_ids = frozenset(rank.gpu.tags["id"] for rank in finding.ranks)
+            if not straggler.firing and straggler.unlike_seconds > STRAGGLER_SECONDS:
+                straggler.firing = self._raise_straggler(host, ranks, finding)
+        unlike = {host.name for host in findings or ()}
+        for name in names:
+            if name in unlike or not (known := self._stragglers.get((job, name))):
+                continue
             # The GPUs of a node that has died keep the tags of their last job.
-            own = [rank for rank in jobs.get(key[0], ()) if rank.host.name == key[1]]
+            own = [rank for rank in ranks if rank.host.name == name]
             # A rank that writes a checkpoint is idle while the others spin, and is not compared.
-            odd = [rank for rank in own if rank.gpu.tags["id"] in self._stragglers[key].gpu_ids]
+            odd = [rank for rank in own if rank.gpu.tags["id"] in known.gpu_ids]
             is_busy = any(map(stragglers.is_busy, odd or own))
-            self._note_alike(key, bool(own), is_busy and results.get(key[0]) is not None, now)
+            self._note_alike((job, name), bool(own), is_busy and findings is not None, now)
 
     def _note_alike(
         self, key: tuple[JobKey, str], is_running: bool, is_working: bool, now: float

@@ -28,7 +28,8 @@ def test_a_group_that_starts_at_the_end_is_unknown_until_it_has_heard_from_the_h
     fleet.send([beat("n1", missed)])
     copy.wait_for(lambda: check(copy) == "CRITICAL")
     fleet.send([agents_alert("n1", "a", "resolved")])
-    copy.wait_for(lambda: check(copy) == "OK")
+    # The copy's list changes before its sink is written to.
+    copy.wait_for(lambda: check(copy) == "OK" and len(copy.records("alert")) >= 2)
     assert changes(copy.records()) == [("a", "firing"), ("a", "resolved")]
 
 

@@ -1,5 +1,6 @@
 """Follows the guides that need no cluster. tests/system follows those for Slurm and Kubernetes."""
 
+import json
 import re
 
 import pytest
@@ -94,9 +95,17 @@ def test_watching_a_whole_cluster(tmp_path, serve, start, receiver, monkeypatch)
 
 
 def test_writing_a_kafka_consumer(tmp_path, kafka):
-    replacements = {"gpu.telemetry": kafka.create_topic(), "kafka:9092": kafka.address}
+    def sampled_gpus():
+        records = (json.loads(message.value()) for message in kafka.messages(topic))
+        return {each["tags"].get("index") for each in records if each["kind"] == "sample"}
+
+    topic = kafka.create_topic()
+    replacements = {"gpu.telemetry": topic, "kafka:9092": kafka.address}
     variables = {"KAFKA_BROKERS": kafka.address}
     with Walkthrough("kafka-consumer.md", tmp_path, replacements, variables=variables) as guide:
+        guide.follow(until="4. Load samples into DuckDB or pandas")
+        # The alert that the consumer has printed overtakes the samples, which are read only once.
+        eventually(lambda: sampled_gpus() >= {"0", "1"})
         guide.follow()
 
 

@@ -27,7 +27,8 @@ def test_it_starts_late_and_sees_a_node_reinstalled(start, kafka, tmp_path):
     ]
     agent = start(sources=[gpus | {"faults": [{"gpu": 1, "xid": 79}]}], **pipeline)
     agent.wait_for(lambda: any(b'"kind":"alert"' in m.value() for m in kafka.messages(topic)))
-    [alert_id] = (alert["values"]["alert_id"] for alert in agent.records("alert"))
+    [alert] = agent.wait_for(lambda: agent.records("alert"))
+    alert_id = alert["values"]["alert_id"]
     kafka.delete_records(topic)
     with Table().follow(kafka.address, topic) as table:
         agent.wait_for(lambda: table.ids() == {alert_id})

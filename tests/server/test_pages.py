@@ -68,6 +68,8 @@ def test_someone_signs_in_acknowledges_and_silences_by_keyboard(serve, page):
         page.keyboard.press("Enter")
         page.wait_for_selector("[role=alert]" if token == "wrong" else ".cause")
     assert page.url.endswith("/?colour=power")
+    # A page shows before its deferred script has run, and that script handles the focus and keys.
+    page.wait_for_load_state()
     page.get_by_text("Acknowledge").press("Enter")
     expect(page.get_by_label("Note")).to_be_focused()
     page.keyboard.type("the ")
@@ -84,7 +86,10 @@ def test_someone_signs_in_acknowledges_and_silences_by_keyboard(serve, page):
     assert server.ask("/v1/silences")["silences"][0]["by"] == "Ada"
     page.get_by_role("button", name="End now").press("Enter")
     expect(page.locator("#ended")).to_contain_text("new risers")
+    page.wait_for_load_state()
     page.keyboard.type("go")
+    page.wait_for_selector(".map .node")
+    page.wait_for_load_state()
     page.locator(".map .node").first.press("ArrowRight")
     page.keyboard.press("Enter")
     expect(page.get_by_role("heading", level=1)).to_contain_text("n2")

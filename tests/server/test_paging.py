@@ -23,7 +23,8 @@ def received(receiver):
 
 
 def test_one_cause_on_480_gpus_is_one_message_and_one_resolution(serve, receiver):
-    server = serve(pager(receiver, format="slack"), group_wait="1s")
+    # The wait must outlast a stall between two posts, which would otherwise divide the page.
+    server = serve(pager(receiver, format="slack"), group_wait="3s")
     alerts = [fault(f"n{host:02}", gpu) for host in range(1, 61) for gpu in range(8)]
     for start in range(0, 480, 80):
         server.send(*alerts[start : start + 80])
@@ -49,9 +50,12 @@ def test_different_causes_are_separate_messages_at_slacks_rate(serve, receiver):
 
 
 def test_a_page_that_was_still_gathering_outlives_a_kill(serve, receiver):
-    server, brief = serve(pager(receiver), group_wait="2s"), fault("n2", code="48")
+    server, brief = serve(pager(receiver), group_wait="60s"), fault("n2", code="48")
     server.send(fault("n1"), brief, ending(brief))
     server.kill()
+    # Only the second run has a short wait, so the first cannot page however late the kill comes.
+    server.options["group_wait"] = "200ms"
+    server.write_pipeline([pager(receiver)])
     server.start()
     server.wait_for(lambda: len(received(receiver)) == 3)
     wanted = [("firing", "48", "n2"), ("firing", "79", "n1"), ("resolved", "48", "n2")]
@@ -113,11 +117,14 @@ def test_a_nodes_silence_outlives_a_kill_and_holds_on_the_server_too(
     agent.wait_for(lambda: server.statuses() == {"n1": "ok"})
     assert gpustream("silence", "--rule", "xyd", "--for", "1h", "--reason", "r").returncode == 1
     assert gpustream("silence", "--for", "1h", "--reason", "reseating").returncode == 0
+    # A slow restart raises `host_silent`, which would page if the server lacked the silence.
+    agent.wait_for(lambda: server.ask("/v1/silences")["silences"])
     agent.process.kill()
     agent.process.wait()
     agent = start(**pipeline)
     agent.wait_for(lambda: "reseating" in gpustream("silence", "--list").stdout)
     agent.wait_for(lambda: gpustream("alerts", "--check").returncode == 0)
+    agent.wait_for(lambda: server.statuses() == {"n1": "ok"})
     log.write_text("NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus.\n")
     [alert] = agent.wait_for(server.firing)
     assert alert["values"]["silenced"] == 1 and gpustream("alerts", "--check").returncode == 3

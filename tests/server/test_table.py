@@ -148,8 +148,9 @@ def test_nothing_is_acknowledged_while_the_database_cannot_be_written(serve):
 
 def test_a_silent_host_fires_once_and_its_job_counts_up_to_its_last_record(serve):
     server = serve()
-    server.send(beat("n1", interval=0.2), beat("n2", interval=0.2, status="stopped"))
+    # The job goes first, because a host's silence ends only the jobs that are known by then.
     server.send(job("n1", "7", now_us() - HOUR_US, 1800, "running"))
+    server.send(beat("n1", interval=0.2), beat("n2", interval=0.2, status="stopped"))
     [alert] = server.wait_for(server.firing)
     assert (alert["tags"]["rule"], alert["tags"]["host"]) == ("host_silent", "n1")
     server.wait_for(lambda: server.ask("/v1/jobs")["records"][0]["values"].get("reason") == "lost")

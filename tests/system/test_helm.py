@@ -239,7 +239,7 @@ def test_the_condition_and_events_follow_a_fault(release, start, nvml):
         uid,
     )
     assert release.events("bystander") == []
-    [alert] = agent.records("alert")
+    [alert] = agent.wait_for(lambda: agent.records("alert"))
     assert (
         alert["tags"].items()
         >= {"pod_uid": uid, "pod_owner": "llm", "pod_owner_kind": "PyTorchJob"}.items()

@@ -118,7 +118,7 @@ def test_jobs_that_slurm_gives_shards_of_one_gpu_share_it(start_slurm, start):
     agent = start_agent(start, SIX_GPUS)
     names = [slurm.submit("sleep 600", "--gres=shard:1") for _ in range(2)]
     agent.wait_for(
-        lambda: all("shared_seconds" in record["values"] for record in job("list")) and running()
+        lambda: ["shared_seconds" in record["values"] for record in job("list")] == [True, True]
     )
     assert sorted(running()) == names
 

@@ -64,7 +64,7 @@ def test_in_a_pod_with_leave_to_patch_and_a_token_that_rotates(
     nvml.gpus[0].run(0, 41, 1 << 30)
     agent = start(
         sources=[{"type": "nvml", "interval": "20ms", "fields": ["default", "processes"]}],
-        transforms=[{"type": "cycle", "window": "1s", "every": "200ms"}],
+        transforms=[{"type": "cycle", "window": "4s", "every": "200ms"}],
         sinks=[
             {"type": "kubernetes", "service_account": ".", "interval": "100ms"},
             {"type": "stdout"},

@@ -61,7 +61,8 @@ def test_a_gpu_that_crashes_the_driver_is_set_aside_and_tried_again(nvml, monito
     nvml.gpus[1].crash.value = 0
     monitor.wait_for(lambda: ("gpu_lost", "1", "recovered") in story(monitor))
     assert story(monitor)[0] == ("driver_crash", None, "firing")
-    assert latest_ups(monitor) == [1, 1, 1]
+    # The resolution can overtake the sample that caused it.
+    monitor.wait_for(lambda: latest_ups(monitor) == [1, 1, 1])
 
 
 def test_a_release_frees_the_gpus_and_raises_nothing(nvml, monitor):
@@ -185,7 +186,8 @@ def test_a_backlog_outlives_a_kill_and_a_rename(start, influxd):
 
     agent = start(sources=sources, sinks=[dead | {"name": "renamed"}])
     agent.wait_for_log("no sink called 'influxdb', for which")
-    assert figures()["influxdb"]["records_queued"] >= len(early)
+    # That is logged before the control socket opens.
+    assert agent.wait_for(figures)["influxdb"]["records_queued"] >= len(early)
     assert "not in the pipeline any more" in gpustream("status").stdout
     agent.stop()
 

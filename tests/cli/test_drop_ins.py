@@ -97,7 +97,7 @@ def test_amd_gpus_have_the_same_names_and_what_they_lack_is_named_once(amd, star
     gpu = amd.add().mi300()
     agent = exporter(start, end)
     agent.wait_for(lambda: gpu.metrics.calls > 6)
-    found = series_of(end.text())
+    found = series_of(once_it_has(agent, end, "DCGM_FI_DEV_POWER_USAGE"))
     assert found["DCGM_FI_DEV_POWER_USAGE"][0][1] == 717
     labels, used = found["DCGM_FI_DEV_FB_USED"][0]
     assert (labels["device"], labels["DCGM_FI_DRIVER_VERSION"], used) == ("amd0", "6.12.12", 284)
@@ -223,7 +223,7 @@ def test_the_plugins_default_fields_and_what_needs_rocprofiler(amd, start, end):
     gpu = amd.add().mi300()
     agent = plugin(start, end, "--rdc_embedded", "--rdc_unauth")
     agent.wait_for(lambda: gpu.metrics.calls > 5)
-    text = end.text()
+    text = once_it_has(agent, end, "power_usage")
     assert {name: series for name, [series] in series_of(text).items()} == {
         name: ({"gpu_index": "0"}, value)
         for name, value in {

@@ -74,6 +74,7 @@ class Terminal:
 
     def finish(self):
         eventually(lambda: self.text() and self.process.poll() is not None)
+        self.text()  # Its last output may have come between that reading and its exit.
         assert termios.tcgetattr(self.slave) == self.mode and b"\x1b[?1049l" in self.raw
         return self.process.returncode
 

@@ -121,6 +121,7 @@ async def test_a_batch_too_large_for_the_deadline_is_split():
 
 async def test_a_live_source_never_waits_and_the_loss_is_counted(timings, caplog):
     timings.drain = 0.05
+    timings.tick = 3600  # A tick would add the alert about the loss before the records are counted.
     source = Script([alert(0)], *batches(200), ends=False)
     sink = Recorder(trouble=refuse, buffer=BufferOptions(max_size=4096))
     async with running(make(source, sink)) as agent:
@@ -184,15 +185,20 @@ def quiet_rule(within):
 async def test_a_stall_does_not_resolve_what_the_backlog_keeps_firing():
     class Stalled(Script):
         async def read(self):
+            if len(self.batches) == 2:  # They are filled now, so that a slow start cannot age them.
+                start = time.time_ns() // 1000
+                counts = [
+                    Record("sample", start + n * 50_000, tags(), {"pcie_replays": n})
+                    for n in range(28)
+                ]
+                self.batches = [counts[:2], counts[2:]]
             if len(self.batches) == 1:
                 time.sleep(1.4)  # noqa: ASYNC251
                 await anyio.sleep(0.05)  # the clock ticks before the backlog is read
             return await super().read()
 
-    start = time.time_ns() // 1000
-    counts = [Record("sample", start + n * 50_000, tags(), {"pcie_replays": n}) for n in range(28)]
     sink = Recorder(records=("alert",))
-    await make(Stalled(counts[:2], counts[2:]), sink, transforms=[quiet_rule("200ms")]).run()
+    await make(Stalled([], []), sink, transforms=[quiet_rule("200ms")]).run()
     assert [record.values["state"] for record in sink.records] == ["firing"]
 
 

@@ -10,7 +10,9 @@ from dataclasses import replace
 
 import pytest
 
+from gpustream.cli.client import Client
 from gpustream.config.model import SinkConfig
+from gpustream.errors import GpustreamError
 from gpustream.events import info_event
 from gpustream.faults.catalog import fault_event
 from gpustream.formats import jsonl
@@ -18,7 +20,7 @@ from gpustream.formats.jsonl_stream import StreamDecoder
 from gpustream.records import Record
 from gpustream.storage.database import Database
 from gpustream.storage.spool.files import SpoolFiles
-from tests.support.agent import gpustream, json_lines, write_pipeline
+from tests.support.agent import Agent, gpustream, json_lines, write_pipeline
 from tests.support.logs import append, xid
 from tests.support.records import sample, tags, transform
 from tests.support.scripted import Recorder, Script, make, refuse, running
@@ -223,10 +225,22 @@ def monitor(tmp_path):
     return write
 
 
+def has_read_the_log():
+    try:
+        spots = Client(None).ask("/v1/alerts")["blind"]
+    except GpustreamError:
+        return False
+    return not any("it is starting" in spot or "still reading" in spot for spot in spots)
+
+
 def alerts_of_a_run(path):
-    done = gpustream("run", path, "--for", "300ms")
-    assert done.returncode == 0, done.stderr
-    return [(one["tags"]["rule"], one["values"]["state"]) for one in json_lines(done.stdout)]
+    agent = Agent(path)
+    try:
+        agent.wait_for(has_read_the_log)
+    finally:
+        status = agent.stop()
+    assert status == 0, agent.log
+    return [(one["tags"]["rule"], one["values"]["state"]) for one in agent.records()]
 
 
 def test_another_file_of_the_same_name_is_refused_and_one_that_has_moved_is_not(monitor):

@@ -61,7 +61,11 @@ def test_its_status_is_that_of_a_health_check(start, transforms, status):
     agent = start(
         **QUICK, sources=[FAULTY | {"faults": []}], transforms=transforms, sinks=[LISTENER]
     )
-    values = agent.wait_for(lambda: agent.records("heartbeat")[3:])[-1]["values"]
+
+    def after_the_first_poll():
+        return [each for each in agent.records("heartbeat")[3:] if len(listed(each, "sample")) == 2]
+
+    values = agent.wait_for(after_the_first_poll)[-1]["values"]
     assert values["status"] == status and ("no rules" in values.get("blind", "")) == (
         status != "ok"
     )
@@ -75,9 +79,9 @@ def test_it_lists_nothing_that_the_sinks_filter_drops(start):
     agent = start(**QUICK, sources=[FAULTY], transforms=[{"type": "health"}], sinks=sinks)
 
     def after_the_fault():
-        return [
-            each for each in agent.records("heartbeat") if each["values"]["status"] == "critical"
-        ]
+        # The fault can come before the first poll, and until then there is nothing to list.
+        beats = agent.records("heartbeat")
+        return [b for b in beats if b["values"]["status"] == "critical" and b.get("records")]
 
     [only] = agent.wait_for(lambda: after_the_fault()[1:])[0]["records"]
     assert (only["tags"]["index"], only["values"].keys()) == ("0", {"up", "power_watts"})

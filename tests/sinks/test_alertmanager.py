@@ -19,6 +19,7 @@ from tests.support.fronts import Gateway
 from tests.support.logs import append, xid
 from tests.support.records import tags
 from tests.support.servers import Alertmanager
+from tests.support.status import figures
 from tests.support.waiting import eventually, until
 
 HOUR = 3600
@@ -106,6 +107,8 @@ def test_a_lingering_alert_ends_although_the_agent_was_killed(
     agent.wait_for(lambda: len(agent.records("alert")) == 3)
     gpustream("clear")
     alertmanager.thaw()
+    # The server works off the posts that timed out, and can hold no alert between two of them.
+    agent.wait_for(lambda: figures().get("alertmanager", {}).get("records_queued") == 0)
     agent.wait_for(lambda: all(left < HOUR / 2 for left in seconds_left(alertmanager)))
     agent.stop(signal.SIGKILL)
     eventually(lambda: notified(receiver)[-1] == "resolved" and not alertmanager.alerts())

@@ -23,7 +23,8 @@ def test_a_killed_agent_pages_and_its_fault_goes_on_firing(start, receiver, tmp_
     (log := tmp_path / "kern.log").touch()
     append(log, xid(119))
     address = f"127.0.0.1:{free_port()}"
-    (tmp_path / "rules.yaml").write_text(RULES.read_text().replace("for: 10m", "for: 0s"))
+    # A scrape times out after 200 ms, so with no wait an agent that only stalls would page too.
+    (tmp_path / "rules.yaml").write_text(RULES.read_text().replace("for: 10m", "for: 3s"))
     (tmp_path / "am").mkdir()
     alertmanager = Alertmanager(tmp_path / "am", receiver.url)
     prometheus = Prometheus(tmp_path, {"any": {"static_configs": [{"targets": [address]}]}})

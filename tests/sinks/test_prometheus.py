@@ -65,12 +65,13 @@ def test_prometheus_gets_the_right_values_in_each_dialect(nvml, start, tmp_path)
     with Prometheus(tmp_path, jobs) as server:
         for query, value in expected.items():
             eventually(lambda: [v for _, v in server.query(query)] == [value])  # noqa: B023
-        [(labels, _)] = server.query('DCGM_FI_DEV_GPU_TEMP{gpu="0"}')
+        # A scrape that times out hides every series until the next one.
+        [(labels, _)] = eventually(lambda: server.query('DCGM_FI_DEV_GPU_TEMP{gpu="0"}'))
         assert labels["Hostname"] == 'n"1\\'
         nvml.gpus[2].every_call.code = codes.GPU_LOST
         for name in ("gpustream_power_watts", "DCGM_FI_DEV_POWER_USAGE", "power_usage"):
             eventually(lambda: len(server.query(name)) == 2)  # noqa: B023
-        assert server.query('gpustream_up{index="2"}')[0][1] == 0
+        assert eventually(lambda: server.query('gpustream_up{index="2"}'))[0][1] == 0
 
 
 def test_promtool_finds_nothing_wrong(nvml, amd, start):

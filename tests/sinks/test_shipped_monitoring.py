@@ -76,7 +76,8 @@ def test_each_query_of_the_dashboard_and_the_fault_rule_give_results(start, tmp_
             query = target["expr"].replace("$instance", ".*").replace("$__rate_interval", "1m")
             results[panel["title"], panel["type"]] = eventually(lambda q=query: prometheus.query(q))
         [(alert, _)] = eventually(lambda: prometheus.query('ALERTS{alertstate="firing",code="48"}'))
-        assert prometheus.query("gpustream_alerts")[0][0]["instance"] == address
+        # A scrape that times out hides every series until the next one.
+        assert eventually(lambda: prometheus.query("gpustream_alerts"))[0][0]["instance"] == address
     assert (results["GPUs up", "stat"], results["GPUs down", "stat"]) == ([({}, 2)], [({}, 0)])
     assert [series for series, _ in results["Utilisation by job", "timeseries"]] == [
         {"job_id": "7"}

@@ -23,6 +23,7 @@ def test_a_write_that_fails_part_of_the_way_spoils_no_later_line(start, tmp_path
     full = output.stat().st_size + 50_001
     process.rlimit(resource.RLIMIT_FSIZE, (full, most))
     agent.wait_for_log("File too large")
+    full = output.stat().st_size  # The file may have passed the limit before that was set.
     process.rlimit(resource.RLIMIT_FSIZE, (most, most))
     assert agent.stop() == 0
     after = output.read_bytes()[full:].splitlines()

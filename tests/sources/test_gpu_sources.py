@@ -3,15 +3,17 @@ from itertools import pairwise
 import pytest
 
 from tests.standins.nvml import UNKNOWN
-from tests.support.agent import gpustream, json_lines, write_pipeline
+from tests.support.agent import gpustream, write_pipeline
 
 STDOUT = [{"type": "stdout"}]
 
 
-def simulate(folder, transforms=(), **options):
-    source = {"type": "simulated", "count": 2, "interval": "20ms", "duration": "500ms"} | options
-    pipeline = write_pipeline(folder, sources=[source], transforms=transforms, sinks=STDOUT)
-    return json_lines(gpustream("run", pipeline).stdout)
+def simulate(start, **options):
+    source = {"type": "simulated", "count": 2, "interval": "20ms"} | options
+    agent = start(sources=[source], sinks=STDOUT)
+    agent.wait_for_samples(25 * source["count"])
+    agent.stop()
+    return agent.records()
 
 
 def test_one_sample_per_gpu_and_poll_holds_all_its_due_watches(nvml, start):
@@ -53,22 +55,22 @@ def test_a_gpu_that_is_not_there(nvml, tmp_path):
 
 
 @pytest.mark.parametrize("vendor", ["nvidia", "amd"])
-def test_simulated_records_say_so(tmp_path, vendor):
-    records = simulate(tmp_path, vendor=vendor)
+def test_simulated_records_say_so(start, vendor):
+    records = simulate(start, vendor=vendor)
     assert {(r["tags"]["simulated"], r["tags"]["vendor"]) for r in records} == {("true", vendor)}
     assert ("xgmi_correctable_errors" in records[0]["values"]) == (vendor == "amd")
     assert len({record["values"]["power_watts"] for record in records}) > 2
 
 
-def test_the_seed_fixes_the_gpus(tmp_path):
-    first, again, other = (simulate(tmp_path, seed=seed)[0] for seed in (1, 1, 2))
+def test_the_seed_fixes_the_gpus(start):
+    first, again, other = (simulate(start, seed=seed)[0] for seed in (1, 1, 2))
     for part, key in (("tags", "id"), ("values", "memory_used_bytes")):
         assert first[part][key] == again[part][key] != other[part][key]
 
 
 @pytest.mark.parametrize("values", [{"power_watts": 350}, {}])
-def test_simulated_energy_is_the_integral_of_power(tmp_path, values):
-    first, *_, last = records = simulate(tmp_path, count=1, values=values)
+def test_simulated_energy_is_the_integral_of_power(start, values):
+    first, *_, last = records = simulate(start, count=1, values=values)
     watts = [record["values"]["power_watts"] for record in records]
     joules = last["values"]["energy_joules"] - first["values"]["energy_joules"]
     mean = joules / (last["time_us"] - first["time_us"]) * 1e6

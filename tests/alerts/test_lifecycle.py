@@ -175,6 +175,8 @@ def test_a_failed_source_is_a_warning_and_makes_the_check_blind(monitor, log):
         assert story(agent, len(expected)) == expected
         if expected:
             agent.stop()
+    # The check names only the first blind spot, which is the GPUs' until they have been polled.
+    agent.wait_for(lambda: "simulated:" not in ask("--check", "--severity", "critical").stdout)
     check = ask("--check", "--severity", "critical")
     assert (check.returncode, check.stdout[:20]) == (1, "UNKNOWN: kernel_log:")
     assert gpustream("clear").returncode == 1

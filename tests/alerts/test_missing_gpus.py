@@ -128,6 +128,7 @@ def test_a_gpu_that_fell_off_the_bus_and_stays_away_needs_support_and_not_anothe
 ):
     gpu = node.gpus[1].fall_off_bus()
     append(machine.log, xid(79, gpu.address[:-2]))
+    machine.story(1)  # The check rightly says OK until the running agent has looked again.
     machine.wait_until("critical")
     gpu.unlist("absent")
     machine.run(reboot=True)

@@ -198,6 +198,8 @@ def test_the_backlog_is_delivered_once_and_the_counts_go_on(busy_node, machine, 
         return record["kind"] == "sample" and record["time_us"] > STOPPED_US
 
     agent.wait_for(lambda: any(map(is_a_new_sample, receiver.bodies)))
+    # A batch counts only once all of it is written, and it may hold both old and new samples.
+    agent.wait_for(lambda: figures()["backlog"]["records_written"] >= len(BACKLOG))
     counts = figures()
     assert agent.stop() == 0
     delivered = [record for record in receiver.bodies if record not in agent.records()]

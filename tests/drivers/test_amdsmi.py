@@ -23,7 +23,9 @@ async def read(driver="amdsmi"):
         return watch.latest()
 
 
-async def test_mi300(amd):
+async def test_mi300(amd, monkeypatch):
+    # A driver process that is slow to exit would be killed before it had shut the library down.
+    monkeypatch.setattr("gpustream.drivers.process.GRACE_SECONDS", 60)
     gpu = amd.add().mi300()
     [sample] = await read()
     assert sample.values == MI300
@@ -171,9 +173,12 @@ async def test_nor_when_it_was_dead_at_the_start(amd, dead):
     for call in dead:
         getattr(gpu, call).code = codes.API_FAILED
     async with gpustream.connect("amdsmi") as gpus, gpus.watch(FIELDS, interval=0.01) as watch:
+        # The GPU stays dead until it has every answer, as a field refused thrice is left alone.
+        gpu.every_call.code = codes.API_FAILED
         for call in dead:
             getattr(gpu, call).code = 0
         expected = single_calls(gpu)
+        gpu.every_call.code = 0
         await until(lambda: [sample.values for sample in watch.latest()] == [expected])
         assert watch.latest()[0].tags["id"] == "00ff744c-0000-1000-8000-000000000003"
 

@@ -1,6 +1,7 @@
 """AMD's whole catalog and its entities, through the real wrappers."""
 
 import ctypes
+from itertools import pairwise
 
 import pytest
 
@@ -9,7 +10,7 @@ from gpustream.drivers.amdsmi.driver import AmdSmi
 from gpustream.fields.catalog import CATALOG
 from tests.drivers.expected import ECC_BY_BLOCK, MI300, MI300_MORE
 from tests.support.waiting import until
-from tests.support.watching import of, survey
+from tests.support.watching import merged, of, survey
 
 pytestmark = pytest.mark.parametrize("amd", ["6.4", "7.0"], indirect=True)
 
@@ -72,12 +73,16 @@ async def test_a_second_die_and_a_radeon_give_no_sentinel_and_no_false_zero(amd)
 
 
 async def test_a_process_that_draws_is_as_busy_as_its_engine_time_grows(amd):
+    def busy_spans():
+        """Only one poll shows the growth, and it may never be seen as the latest."""
+        samples = (s for s in watch.since() if s.tags["entity"] == "process")
+        return [(a, b) for a, b in pairwise(samples) if b.values.get("process_util_percent")]
+
     gpu = amd.add().radeon()
     gpu.run((77, 1 << 20, 1, 0))
     async with gpustream.connect("amdsmi") as gpus, gpus.watch("processes", interval=1) as watch:
         gpu.run((77, 1 << 20, 1 + 10**8, 0))
-        await until(lambda: of(watch, "process")[0].values.get("process_util_percent"))
-        *_, before, after = (s for s in watch.since() if s.tags["entity"] == "process")
+        [(before, after)] = await until(busy_spans)
     busy_seconds = (
         after.values["process_util_percent"] / 100 * (after.time_us - before.time_us) / 1e6
     )
@@ -87,7 +92,9 @@ async def test_a_process_that_draws_is_as_busy_as_its_engine_time_grows(amd):
 async def test_cpx_is_one_gpu_with_eight_partitions(amd):
     handles = amd.partitioned_mi300("CPX", 8, "NPS4")
     handles[5].run((77, 1 << 30, 0, 4))
-    found = await survey("amdsmi", ["all", "processes"], polls=1)
+    # Calls are counted below, so there must be no second poll for the stop to cut short.
+    async with gpustream.connect("amdsmi") as gpus:
+        found = merged((await gpus.watch(["all", "processes"], interval=3600)).since())
     gpu_tags, gpu = found["gpu", "1a"]
     assert (gpu["power_watts"], gpu["memory_total_bytes"]) == (717.0, WHOLE)
     assert (gpu["partitions"], gpu["compute_units"], gpu["node_gpus"]) == (8, 304, 1)

@@ -56,7 +56,9 @@ async def test_each_value_comes_once_with_the_engines_own_time(host_engine):
         await until(lambda: len(watch.since()) > 3)
         for watts in (1.0, 2.0):  # as from another client's faster watch
             host_engine.store(FIRST, 155, watts)
-        await until(lambda: len(watch.since()) > 12)
+        wanted = len(watch.since()) + 9
+        await until(lambda: any(s.values.get("power_watts") == 2.0 for s in watch.since()))
+        await until(lambda: len(watch.since()) >= wanted)
         ours = [(s.time_us, s.values["power_watts"]) for s in watch.since() if len(s.values) > 1]
     assert ours == sorted(host_engine.series[FIRST, 155])[: len(ours)]
     assert {1.0, 2.0} < {watts for _, watts in ours}

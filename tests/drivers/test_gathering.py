@@ -53,7 +53,9 @@ async def test_what_has_gathered_is_not_kept_by_a_poll_that_hangs(nvml):
         for gpu in nvml.gpus:
             gpu.blocked.value = 1
         records = []
-        await until(lambda: records.extend(feed.take_nowait()) or not records[-1].values["up"])
+        await until(
+            lambda: records.extend(feed.take_nowait()) or any(not r.values["up"] for r in records)
+        )
         given = [one for one in records if one.values["up"] and one.tags["index"] == "2"]
         assert 0 <= nvml.gpus[2].power.calls - len(given) <= 1, "but for the call that hangs"
 
@@ -67,7 +69,8 @@ async def source_with_polls_waiting(nvml, monkeypatch):
         pool.let_gather(True)
         source = NvmlSource(GpuOptions(fields=("power_watts",), interval=0.02))
         await source.open(SourceContext("n1", _services=AgentServices(pool)))
-        await until(lambda: nvml.gpus[0].power.calls > 20)
+        # The first poll wakes the agent, which takes every poll that has been made by then.
+        await until(lambda: nvml.gpus[0].power.calls > source._feed.kept() + 20)
         yield source, pool, nvml.gpus[0].power.calls - 1
         await source.close()
 

@@ -43,7 +43,9 @@ async def test_each_vendor_call_is_made_once_a_poll(nvml):
     assert gpu.energy.calls == 0
 
 
-async def test_leaving_shuts_the_library_down(nvml):
+async def test_leaving_shuts_the_library_down(nvml, monkeypatch):
+    # A driver process that is slow to exit would be killed before it had shut the library down.
+    monkeypatch.setattr("gpustream.drivers.process.GRACE_SECONDS", 60)
     await read()
     assert nvml.node.shutdown.calls == 1
 
@@ -116,6 +118,7 @@ async def test_a_field_that_stops_is_reported_and_comes_back_at_once(nvml, caplo
     limit = nvml.gpus[1].power_limit
     async with gpustream.connect("nvml") as gpus, gpus.watch(interval=0.01) as watch:
         limit.code = codes.NOT_SUPPORTED
+        await until(lambda: "power_limit_watts" not in watch.latest()[1].values)
         calls = limit.calls
         await until(lambda: limit.calls > calls + 10)
         assert "power_limit_watts" not in watch.latest()[1].values
@@ -162,7 +165,7 @@ async def test_nor_does_it_for_a_watch_of_nothing_else(nvml):
 
 async def test_a_sample_has_the_time_of_its_energy_whatever_is_read_after(nvml):
     gpu = nvml.gpus[0]
-    gpu.delay_ms.value = 1500
+    gpu.delay_ms.value = 500  # This is far from a hang, even if the process stalls as well.
     async with gpustream.connect("nvml") as gpus:
         watching = asyncio.ensure_future(gpus.watch(["energy_joules", "power_watts"], interval=60))
         await until(lambda: gpu.power.calls)

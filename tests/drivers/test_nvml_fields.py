@@ -2,6 +2,7 @@
 
 import os
 import pwd
+from itertools import pairwise
 
 import pytest
 
@@ -60,22 +61,30 @@ async def test_nvlink5_counts_bytes_and_not_kibibytes(nvml):
 
 
 async def test_traffic_per_second_adds_up_to_the_counters_growth(nvml):
+    def growth(series, field):
+        """Only one poll shows the growth, and it may never be seen as the latest."""
+        polls = pairwise(s.time_us for s in watch.since() if s.series == first.series)
+        seconds = {end: (end - begin) / 1e6 for begin, end in polls}
+        own = (s for s in watch.since() if s.series == series and s.values.get(field))
+        return sum(sample.values[field] * seconds[sample.time_us] for sample in own)
+
     fields = ["interconnect_bytes_per_second", "link_bytes_per_second"]
     async with gpustream.connect("nvml") as gpus, gpus.watch(fields, gpus=0, interval=1) as watch:
-        first = watch.latest()[0]
+        first = watch.since()[0]
         nvml.gpus[0].field(139).value += 10_000
-        await until(lambda: watch.latest()[0].values.get(fields[0]))
-        gpu, link, *_ = watch.latest()
-        earlier = [s for s in watch.since() if s.series == gpu.series][-2]
+        of_gpu = await until(lambda: growth(first.series, fields[0]))
+        link = of(watch, "link")[0]
+        of_link = await until(lambda: growth(link.series, fields[1]))
     assert fields[0] not in first.values
-    seconds = (gpu.time_us - earlier.time_us) / 1e6
-    assert gpu.values[fields[0]] * seconds == pytest.approx(10_240_000, rel=0.2)
-    assert link.values[fields[1]] * seconds == pytest.approx(1_024_000, rel=0.2)
+    assert of_gpu == pytest.approx(10_240_000, rel=0.2)
+    assert of_link == pytest.approx(1_024_000, rel=0.2)
 
 
 async def test_links_and_processes_cost_nothing_unless_asked_for(nvml):
     nvml.gpus[0].run(0, 77, 1 << 30)
-    assert {entity for entity, _ in await survey("nvml", "all", polls=1)} == {"gpu"}
+    # Calls are counted below, so there must be no second poll, however late the watch ends.
+    async with gpustream.connect("nvml") as gpus, gpus.watch("all", interval=3600) as watch:
+        assert {sample.tags["entity"] for sample in watch.since()} == {"gpu"}
     gpu = nvml.gpus[0]
     assert gpu.processes.calls == 0
     assert gpu.field(138).calls == 1, "the traffic of all links together, and not of each"
@@ -144,7 +153,8 @@ async def test_each_profiling_field_is_gap_free_at_its_own_pace(nvml):
 
 async def test_a_watch_that_joins_takes_no_span_from_another(nvml):
     name = "sm_active_percent"
-    async with gpustream.connect("nvml") as gpus, gpus.watch(name, gpus=0, interval=2) as watch:
+    # The first watch's second poll must not be on its way when the calls are counted.
+    async with gpustream.connect("nvml") as gpus, gpus.watch(name, gpus=0, interval=30) as watch:
         async with gpus.watch("up", gpus=0, interval=0.1) as clock:
             await until(lambda: len(clock.since()) > 3)
         async with gpus.watch(name, gpus=0, interval=60):
@@ -220,7 +230,8 @@ async def test_mig_instances_come_and_go(nvml):
     gpu, fields = nvml.gpus[0], ["memory_total_bytes", "sm_active_percent"]
     async with gpustream.connect("nvml") as gpus, gpus.watch(fields, gpus=0, interval=0.2) as watch:
         gpu.with_mig().refuse("gpm_sample")
-        await until(lambda: gpu.memory_total.calls > 4)
+        calls = gpu.memory_total.calls
+        await until(lambda: gpu.memory_total.calls > calls + 3)
         buffers = nvml.node.gpm_buffers.value
         instance = gpu.add_instance(0, 2, "3g.40gb", 40)
         await until(lambda: [len(sample.values) for sample in of(watch, "mig")] == [3])
@@ -258,7 +269,8 @@ async def test_processes_come_and_go_with_their_names_and_users(nvml, procfs):
 async def test_an_idle_process_reads_zero_only_once_the_driver_has_had_time_to_look(nvml):
     nvml.gpus[0].run(0, 77, 1 << 30)
     async with gpustream.connect("nvml") as gpus, gpus.watch("processes", interval=0.05) as watch:
-        assert "process_util_percent" not in of(watch, "process")[0].values
+        first = next(sample for sample in watch.since() if sample.tags["entity"] == "process")
+        assert "process_util_percent" not in first.values
         await until(lambda: of(watch, "process")[0].values.get("process_util_percent") == 0)
 
 

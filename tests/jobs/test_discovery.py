@@ -205,7 +205,9 @@ def test_jobs_of_one_look_each_end_if_they_go_while_the_agent_is_down(start, tmp
     for number in range(3):
         (folder / str(number)).write_text(f"job{number}")
     finder = FINDER | {"cgroups": False, "mapping_dir": folder, "interval": "1h"}
-    start_agent(start, sources=[finder]).stop()
+    agent = start_agent(start, sources=[finder])
+    running(agent, 3)
+    agent.stop()
     (folder / "2").unlink()
     agent = start_agent(start, sources=[finder])
     [final] = agent.wait_for(lambda: finals(agent))

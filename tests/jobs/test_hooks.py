@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import runpy
+import shutil
 import signal
 import socket
 import subprocess
@@ -41,7 +42,11 @@ class Mom:
     def __init__(self, tmp_path):
         self._home, self._config = tmp_path / "pbs", tmp_path / "hook.json"
         (self._home / "aux").mkdir(parents=True)
-        self._config.write_text(json.dumps(places(tmp_path)))
+        self._places = places(tmp_path)
+        self.configure(deadline_seconds=20)  # A busy machine can miss the usual two seconds.
+
+    def configure(self, **settings):
+        self._config.write_text(json.dumps(self._places | settings))
 
     def grant(self, job_id, *gpus):
         (self._home / f"aux/{job_id}.env").write_text(f"CUDA_VISIBLE_DEVICES={','.join(gpus)}\n")
@@ -143,6 +148,17 @@ def test_a_skipped_epilogue_is_made_up_for_but_a_new_job_is_spared(start, mom, t
     agent.wait_for(lambda: not any((tmp_path / "state/inbox").iterdir()))
 
 
+@pytest.fixture
+def prolog(tmp_path):
+    """Slurm's prolog, but it waits for longer than a second, which a busy machine can miss."""
+    folder = shutil.copytree(ROOT / "deploy/slurm", tmp_path / "slurm")
+    text = (hook := folder / "gpustream_slurm.py").read_text()
+    usual = "AGENT_TIMEOUT_SECONDS = 1.0"
+    assert usual in text
+    hook.write_text(text.replace(usual, "AGENT_TIMEOUT_SECONDS = 10.0"))
+    return folder / "prolog"
+
+
 def slurm(script, tmp_path, gpus="0,1", **more):
     settings = dict(
         zip(("GPUSTREAM_SOCKETS", "GPUSTREAM_INBOX"), places(tmp_path).values(), strict=True)
@@ -162,7 +178,7 @@ def slurm(script, tmp_path, gpus="0,1", **more):
     return done.stderr.decode()
 
 
-def test_slurms_positions_become_the_right_gpus(start, nvml, tmp_path):
+def test_slurms_positions_become_the_right_gpus(start, nvml, tmp_path, prolog):
     agent = start_agent(start, NVML)
     addresses = {s["tags"]["index"]: s["tags"]["pci"] for s in agent.records("sample")}
     for index, minor in (("0", 3), ("1", 11), ("2", 1)):
@@ -173,9 +189,9 @@ def test_slurms_positions_become_the_right_gpus(start, nvml, tmp_path):
         "NodeName=x,n[01-03,07] name=gpu Type=h100 \\\n File=/dev/nvidia[1,3]\n"
         "Name=shard Count=8 File=/dev/nvidia0\nName=gpu File=/dev/nvidia11\n"
     )
-    assert slurm("prolog", tmp_path, "0,2") == ""
-    assert slurm("prolog", tmp_path, "1", SLURM_JOB_ID="8", CUDA_VISIBLE_DEVICES=uuid(1)) == ""
-    assert slurm("prolog", tmp_path, "", SLURM_JOB_ID="9") == ""
+    assert slurm(prolog, tmp_path, "0,2") == ""
+    assert slurm(prolog, tmp_path, "1", SLURM_JOB_ID="8", CUDA_VISIBLE_DEVICES=uuid(1)) == ""
+    assert slurm(prolog, tmp_path, "", SLURM_JOB_ID="9") == ""
     assert [one["values"]["devices"] for one in job("list")] == [f"{uuid(1)},{uuid(2)}", uuid(1)]
 
 
@@ -184,7 +200,7 @@ def test_slurms_positions_become_the_right_gpus(start, nvml, tmp_path):
     [("AutoDetect=nvml", 0), ("AutoDetect=nvml\nNodeName=n02 AutoDetect=off", 1)],
 )
 def test_without_slurmd_detected_gpus_are_taken_in_pci_order(
-    start, nvml, tmp_path, detection, index
+    start, nvml, tmp_path, prolog, detection, index
 ):
     agent = start_agent(start, NVML)
     addresses = {s["tags"]["index"]: s["tags"]["pci"] for s in agent.records("sample")}
@@ -192,7 +208,7 @@ def test_without_slurmd_detected_gpus_are_taken_in_pci_order(
         (folder := tmp_path / "proc/driver/nvidia/gpus" / addresses[own]).mkdir(parents=True)
         (folder / "information").write_text(f"Device Minor: \t {minor}\n")
     (tmp_path / "gres.conf").write_text(f"{detection}\nName=gpu File=/dev/nvidia[0-2]\n")
-    assert slurm("prolog", tmp_path, "0") == ""
+    assert slurm(prolog, tmp_path, "0") == ""
     assert [one["values"]["devices"] for one in job("list")] == [uuid(index)]
 
 
@@ -224,6 +240,7 @@ def test_what_happens_while_the_agent_is_down_is_not_lost(start, nvml, tmp_path)
 
 @pytest.mark.parametrize("trouble", ["no agent", "a stalled agent"])
 def test_no_hook_fails_or_waits_for_long(trouble, mom, tmp_path):
+    mom.configure()  # This test is of the hook's own deadline.
     mom.grant(JOB, uuid(0))
     with socket.socket(socket.AF_UNIX) as stalled:
         if trouble == "a stalled agent":

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 import urllib.parse
+from types import SimpleNamespace
 
 from pytest import approx
 
@@ -175,18 +176,26 @@ def test_the_manuals_query_gives_each_users_usage(start, tmp_path, influxd):
 async def test_a_slow_inbox_is_waited_for_and_a_hung_one_is_not(tmp_path, monkeypatch):
     for number in range(8):
         leave_note(tmp_path, "stop", number, str(number))
-    read_note, is_answering = inbox_module._read_note, threading.Event()
+    read_note, is_answering, seconds = inbox_module._read_note, threading.Event(), 0.0
 
     def slowly(path):
-        is_answering.wait()
+        nonlocal seconds
         time.sleep(0.1)
+        seconds += 0.2
         return read_note(path)
 
-    monkeypatch.setattr(inbox_module, "_read_note", slowly)
     monkeypatch.setattr(inbox_module, "_STALL_SECONDS", 0.5)
+    with monkeypatch.context() as patch:
+        # Only the reads move this clock, so a stall of the test cannot pass for a hung disk.
+        patch.setattr(inbox_module, "time", SimpleNamespace(monotonic=lambda: seconds))
+        patch.setattr(inbox_module, "_read_note", slowly)
+        notes = await inbox_module.JobInbox(tmp_path).read()
+    assert [note.request.job_id for note in notes] == list("76543210")
+
+    monkeypatch.setattr(
+        inbox_module, "_read_note", lambda path: is_answering.wait() and read_note(path)
+    )
     try:
         assert await inbox_module.JobInbox(tmp_path).read() == []
     finally:
         is_answering.set()
-    notes = await inbox_module.JobInbox(tmp_path).read()
-    assert [note.request.job_id for note in notes] == list("76543210")

@@ -5,7 +5,7 @@ import pytest
 
 from gpustream.records import Record
 from tests.support.agent import gpustream, json_lines
-from tests.support.jobs import ended, job, run, started, stopped
+from tests.support.jobs import ended, leave_note, run, started, stopped
 from tests.support.records import at, sample, transform
 
 WORKING = {"gpu_util_percent": 97.0, "memory_util_percent": 45.0, "power_watts": 600.0}
@@ -106,15 +106,17 @@ def test_gpus_that_a_job_leaves_unused_are_named_once():
     assert (firing.values["devices"], resolution.values["reason"]) == ("GPU-1,GPU-2", "recovered")
 
 
-def test_a_simulated_stall_is_found_by_a_running_agent(start):
+def test_a_simulated_stall_is_found_by_a_running_agent(start, tmp_path):
+    # The job must be seen at work before the stall, and `gpustream job start` could come too late.
+    (inbox := tmp_path / "state/inbox").mkdir(parents=True)
+    leave_note(inbox, "start", 0, "7")
     faults = [{"at": "6s", "gpu": 1, "stall": True}]
     agent = start(
+        state_dir="state",
         sources=[{"type": "simulated", "count": 4, "interval": "100ms", "faults": faults}],
         transforms=[{"type": "jobs", "stall_for": "1s"}],
         sinks=[{"type": "stdout"}],
     )
-    agent.wait_for_samples(4)
-    job("start", "7")
     assert "GPU 1 is idle" in agent.wait_for(lambda: agent.records("alert"))[0]["values"]["message"]
     evidence = json_lines(gpustream("report", "7", "--json").stdout)
     assert "job_stalled" in {each["tags"].get("rule") for each in evidence}

@@ -10,7 +10,7 @@ import gpustream.plugin
 from gpustream.watch.history import SampleHistory
 from tests.standins.nvml import uuid
 from tests.support.records import sample
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE, until
 
 
 def identities(samples):
@@ -71,13 +71,15 @@ async def test_since_last_call_gives_every_poll_exactly_once(nvml):
     async with gpustream.connect("nvml") as gpus:
         seen = []
         async with gpus.watch("power_watts", gpus=0, interval=0.01) as watch:
-            while len(seen) < 30:
-                await watch.wait_new()
-                seen += watch.since_last_call()
-                assert watch.since_last_call() == []
+            # Any number of polls may be on their way, but after a lost one this never catches up.
+            with anyio.fail_after(PATIENCE):
+                while len(seen) < max(30, polls := nvml.gpus[0].power.calls):
+                    await watch.wait_new()
+                    seen += watch.since_last_call()
+                    assert watch.since_last_call() == []
         assert seen == watch.since()
         assert len(set(identities(seen))) == len(seen)
-    assert 0 <= nvml.gpus[0].power.calls - len(seen) <= 5, "only polls still on their way"
+    assert len(seen) == polls
 
 
 async def test_watches_share_a_poll_but_not_fields_pace_or_cursor(nvml):
@@ -88,13 +90,15 @@ async def test_watches_share_a_poll_but_not_fields_pace_or_cursor(nvml):
         for watch in (slow, twin):
             watch.since_last_call()
         await until(lambda: slow.statistics().samples > 8)
+        # Polls may be on their way, but watches that did not share them would never catch up.
+        await until(lambda: nvml.gpus[0].power.calls < fast.statistics().samples + 8)
         fast_samples, slow_samples = fast.since_last_call(), slow.since_last_call()
 
         assert set(identities(slow_samples)) < set(identities(fast_samples))
         assert set(identities(twin.since_last_call())) <= set(identities(fast_samples))
         assert {tuple(sample.values) for sample in fast_samples} == {("up", "power_watts")}
         assert all("sm_clock_mhz" in sample.values for sample in slow_samples)
-        assert nvml.gpus[0].sm_clock.calls < nvml.gpus[0].power.calls < len(fast_samples) + 8
+        assert nvml.gpus[0].sm_clock.calls < nvml.gpus[0].power.calls
 
         fast.unwatch()
         twin.unwatch()

@@ -2,8 +2,6 @@
 # Add this file to `rule_files`.
 # The rules find every target that has served gpustream's own metrics, whatever its job is called.
 # Each rule also matches its own alert, so that it fires for as long as the target is down.
-# An agent that pushes by remote write has no series `up`. It ends its series when it stops, so one
-# whose last point grows old has died. Its alert fires until it is back, or for a day.
 groups:
   - name: gpustream
     rules:
@@ -12,11 +10,6 @@ groups:
           up == 0 and on (job, instance) (
             last_over_time(gpustream_alerts{severity="critical"}[1d]) > 0
             or last_over_time(ALERTS{alertname="agent_silent", severity="critical"}[1h])
-          )
-          or max by (job, instance) (
-            last_over_time(gpustream_alerts{severity="critical"}[1d]) > 0
-            and on (job, instance) (gpustream_alerts or ALERTS{alertname="agent_silent"})
-            unless on (job, instance) (up or time() - timestamp(gpustream_alerts) < 180)
           )
         for: 10m
         labels:
@@ -33,11 +26,6 @@ groups:
           up == 0 and on (job, instance) (
             last_over_time(gpustream_alerts{severity="critical"}[1d]) == 0
             or last_over_time(ALERTS{alertname="agent_silent", severity="warning"}[1h])
-          )
-          or max by (job, instance) (
-            last_over_time(gpustream_alerts{severity="critical"}[1d]) == 0
-            and on (job, instance) (gpustream_alerts or ALERTS{alertname="agent_silent"})
-            unless on (job, instance) (up or time() - timestamp(gpustream_alerts) < 180)
           )
         for: 10m
         labels:

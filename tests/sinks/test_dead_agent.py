@@ -64,28 +64,9 @@ def test_a_killed_agent_pages_and_its_fault_goes_on_firing(start, receiver, tmp_
     ],
 )
 def test_the_rules_over_days(tmp_path, up, critical_alerts, expected):
-    check_agent_silent(tmp_path, "5m", up, critical_alerts, expected)
-
-
-@pytest.mark.parametrize(
-    ("critical_alerts", "expected"),
-    [
-        pytest.param("0x2000", {"1h": None, "1d": None}, id="healthy"),
-        pytest.param("0x9 stale", {"20m": None, "25m": None, "1h": None}, id="stopped"),
-        pytest.param("0x9 _x8 0x99", {"20m": None, "25m": None}, id="reboot"),
-        pytest.param("0x9", {"25m": "warning", "23h": "warning", "25h": None}, id="dead"),
-        pytest.param("0x8 1", {"25m": "critical", "23h": "critical"}, id="faulty"),
-        pytest.param("1x9 _x49 1x99", {"55m": "critical", "62m": None}, id="back"),
-    ],
-)
-def test_the_rules_for_an_agent_that_pushes_by_remote_write(tmp_path, critical_alerts, expected):
-    check_agent_silent(tmp_path, "1m", None, critical_alerts, expected)
-
-
-def check_agent_silent(tmp_path, interval, up, critical_alerts, expected):
-    """The series are in promtool's notation, with a value at every interval."""
+    """The series are in promtool's notation, with a value every five minutes."""
     target = 'job="gpus", instance="n1:9401"'
-    series = {f"up{{{target}}}": up} if up else {}
+    series = {f"up{{{target}}}": up}
     series[f'gpustream_alerts{{{target}, severity="critical"}}'] = critical_alerts
     rules = yaml.safe_load(RULES.read_text())["groups"][0]["rules"]
     annotations = {
@@ -108,11 +89,11 @@ def check_agent_silent(tmp_path, interval, up, critical_alerts, expected):
             }
         )
     case = {
-        "interval": interval,
+        "interval": "5m",
         "input_series": [{"series": name, "values": values} for name, values in series.items()],
         "alert_rule_test": checks,
     }
-    plan = {"rule_files": [str(RULES)], "evaluation_interval": interval, "tests": [case]}
+    plan = {"rule_files": [str(RULES)], "evaluation_interval": "5m", "tests": [case]}
     (path := tmp_path / "plan.yaml").write_text(json.dumps(plan))
     command = [prerequisites.program("promtool"), "test", "rules", path]
     done = subprocess.run(command, capture_output=True, text=True)

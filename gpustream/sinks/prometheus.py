@@ -15,7 +15,7 @@ from isal import igzip
 from gpustream import node
 from gpustream.component import Check
 from gpustream.formats.prometheus.dialect import Dialect, ScrapeInput
-from gpustream.formats.prometheus.native import SILENCED, Native, write_alerts
+from gpustream.formats.prometheus.native import SILENCED_TAGS, Native, write_alerts
 from gpustream.formats.prometheus.scrapers import Scrapers
 from gpustream.formats.prometheus.tally import Key, Tally
 from gpustream.formats.prometheus.text import CONTENT_TYPE, Page, labels
@@ -121,7 +121,9 @@ class Prometheus(View):
     def render(self, current: CurrentState, unseen: frozenset[Key] = frozenset()) -> bytes:
         """Return the text of `/metrics`. The event counts in `unseen` are given as 0."""
         page = Page()
-        alerts = [a.with_tags(SILENCED) if current.is_silenced(a) else a for a in current.alerts()]
+        alerts = [
+            a.with_tags(SILENCED_TAGS) if current.is_silenced(a) else a for a in current.alerts()
+        ]
         records = current.samples(), alerts, current.jobs()
         is_blind = bool(current.blind_spots()) if self._has_rules else None
         present = ScrapeInput(*records, self._tally, time.monotonic(), unseen, is_blind)

@@ -13,6 +13,7 @@ from gpustream.formats.prometheus.text import labels, parse_labels
 from gpustream.records import Record
 from gpustream.sinks.base import PartlyRejected, Unavailable
 from tests.support.agent import gpustream, json_lines, write_pipeline
+from tests.support.fleet import beat
 from tests.support.protocol_servers import Scripted
 from tests.support.records import tags
 from tests.support.servers import Prometheus, VictoriaMetrics, fetch, free_port, unique_name
@@ -138,6 +139,29 @@ def test_a_silenced_alert_has_its_label_until_the_silence_ends(dialect, promethe
     [silence] = json_lines(gpustream("silence", "--list", "--json").stdout)
     assert gpustream("silence", "--end", silence["id"]).returncode == 0
     agent.wait_for(lambda: marks() == [""])
+
+
+async def test_alerts_are_not_counted_until_a_heartbeat_has_listed_them(prometheus):
+    host, rule = unique_name(), {"rule": "xid", "severity": "critical"}
+    counts = f'gpustream_alerts{{instance="{host}",severity="critical"}}'
+    async with built_sink(is_live=True, type="remote_write", url=prometheus.url) as sink:
+        await sink.write([ago(9, host, up=1)])
+        assert stored(prometheus, counts) == {}
+        await sink.write([beat(host, ago(60, host, "alert", rule, alert_id="a", state="firing"))])
+        assert list(eventually(lambda: stored(prometheus, counts)).values()) == [1]
+
+
+def test_the_series_of_an_agent_with_no_samples_end_with_it(prometheus, start, tmp_path):
+    (log := tmp_path / "kern.log").touch()
+    agent = start(
+        host=(host := unique_name()),
+        sources=[{"type": "kernel_log", "path": log}],
+        transforms=[{"type": "health"}],
+        sinks=[{"type": "remote_write", "url": prometheus.url}],
+    )
+    agent.wait_for(lambda: prometheus.query(f'{{instance="{host}"}}'))
+    assert agent.stop() == 0
+    assert prometheus.query(f'{{instance="{host}"}}') == []
 
 
 async def test_a_value_that_turns_unknown_and_an_alert_that_ends_are_marked_stale(prometheus):

@@ -8,8 +8,9 @@ from gpustream.config import loader
 
 
 @contextlib.asynccontextmanager
-async def built_sink(**options):
-    pipeline = {"sources": [{"type": "replay", "path": __file__}], "sinks": [options]}
+async def built_sink(is_live=False, **options):
+    source = {"type": "simulated"} if is_live else {"type": "replay", "path": __file__}
+    pipeline = {"sources": [source], "sinks": [options]}
     [entry] = loader.parse(json.dumps(pipeline).encode(), Path("test.yaml")).sinks
     try:
         yield entry.sink

@@ -9,7 +9,7 @@ from gpustream.formats.prometheus.dialect import Dialect, ScrapeInput
 from gpustream.formats.prometheus.text import Page, labels, safe_name
 from gpustream.records import JOB_TAGS, SEVERITIES, SLICES, job_tags_in
 
-SILENCED = {"silenced": "true"}
+SILENCED_TAGS = {"silenced": "true"}
 """These tags are added to an alert that a silence covers, so that a rule can leave it out."""
 # These tags are labels only of `gpustream_device_info`. They do not identify a series, and for a
 # lost GPU they may be unknown.
@@ -68,7 +68,7 @@ def write_events(page: Page, present: ScrapeInput) -> None:
         counts[label_text], times[label_text] = present.count(key), total.latest.time_us / 1e6
 
 
-def write_alerts(page: Page, present: ScrapeInput) -> None:
+def write_alerts(page: Page, present: ScrapeInput, with_counts: bool = True) -> None:
     """Add the firing alerts, their count by severity and whether the agent is blind.
 
     The other dialects use this too, since the programs that they imitate have no alerts.
@@ -78,7 +78,7 @@ def write_alerts(page: Page, present: ScrapeInput) -> None:
         firing[_labels(alert.tags | {"action": str(alert.values.get("action", ""))})] = 1
     counts = page.family("gpustream_alerts", "gauge", "How many alerts are firing")
     found = Counter(alert.tags.get("severity") for alert in present.alerts)
-    for severity in SEVERITIES:
+    for severity in SEVERITIES if with_counts else ():
         counts[labels({"severity": severity})] = found[severity]
     if present.is_blind is not None:
         about = "1 while a fault could be going unnoticed"

@@ -19,18 +19,20 @@ from gpustream import events
 from gpustream.alerts.silences import Silences
 from gpustream.formats import heartbeat
 from gpustream.formats.prometheus.dialect import Dialect, ScrapeInput
-from gpustream.formats.prometheus.native import SILENCED, Native, write_alerts, write_events
+from gpustream.formats.prometheus.native import SILENCED_TAGS, Native, write_alerts, write_events
 from gpustream.formats.prometheus.tally import Tally
 from gpustream.formats.prometheus.text import Page, parse_labels
 from gpustream.records import Record, Series, Value, is_firing, origin_of
 from gpustream.sinks.current import CurrentState
 from gpustream.sinks.remote_write.wire import Point, encode_labels
+from gpustream.units import microseconds
 
 # A field that has come only once has no known interval. It lasts as long as Prometheus looks back.
 _LONGEST_AGE_SECONDS = 300.0
 _REPEAT_ALERTS_US = 15_000_000
 _LONGEST_POLL_US, _CLOCK_STEP_US = 1_000_000, 120_000_000
 _MOST_WAITING = 10_000
+_LONGEST_HEARTBEAT_WAIT_US = microseconds(heartbeat.LONGEST_INTERVAL_SECONDS)
 
 
 class _PageSeries:
@@ -78,10 +80,18 @@ class HostSeries:
     """Give this a host's records with `add`, and call `end_poll` after the last of a batch."""
 
     def __init__(
-        self, dialect: Dialect, labels: Mapping[str, str], has_rules: bool, earliest_us: int
+        self,
+        dialect: Dialect,
+        labels: Mapping[str, str],
+        has_rules: bool,
+        earliest_us: int,
+        expects_heartbeats: bool,
     ) -> None:
         """`labels` are added to every series that lacks them. An event or an alert from before
         `earliest_us` is written at that time."""
+        self._knows_all_alerts = not expects_heartbeats
+        """Until a heartbeat has listed the alerts, a count of 0 could hide one that is firing."""
+        self._first_written_us = 0
         self._earliest_us = earliest_us
         self.time_us = 0
         """This is the time of the latest sample."""
@@ -151,10 +161,13 @@ class HostSeries:
             points += self._write_alerts(self.time_us)
         return points
 
-    def end(self, time_us: int) -> list[Point]:
-        """Return a stale marker for each of the host's series."""
-        pages = self._device_page, self._alert_page
-        return [point for page in pages for point in page.points(Page(), time_us)]
+    def end_alerts(self, time_us: int) -> list[Point]:
+        """Return a stale marker for each series of the host's alerts and events."""
+        return self._alert_page.points(Page(), time_us)
+
+    def end_devices(self, time_us: int) -> list[Point]:
+        """Return a stale marker for each series of the host's devices."""
+        return self._device_page.points(Page(), time_us)
 
     def _apply_to_device_page(self, record: Record) -> None:
         self._current.update([record])
@@ -175,6 +188,7 @@ class HostSeries:
         if beat.tags["entity"] == "node" and self._has_rules:
             self._is_blind = "blind" in beat.values
         if contents.is_complete:
+            self._knows_all_alerts |= beat.tags["entity"] == "node"
             self._alerts = {
                 alert_id: alert
                 for alert_id, alert in self._alerts.items()
@@ -193,10 +207,13 @@ class HostSeries:
         for silence in self._silences.expired(time_us):
             self._silences.remove(silence.node, silence.id)
         alerts = [
-            alert.with_tags(SILENCED) if self._silences.covering(alert) else alert
+            alert.with_tags(SILENCED_TAGS) if self._silences.covering(alert) else alert
             for alert in self._alerts.values()
         ]
         page, present = Page(), ScrapeInput([], alerts, [], self._events, 0)
         write_events(page, present)
-        write_alerts(page, present._replace(is_blind=self._is_blind))
+        self._first_written_us = self._first_written_us or time_us
+        # An agent of 0.1.0 sends no heartbeats.
+        self._knows_all_alerts |= time_us - self._first_written_us > _LONGEST_HEARTBEAT_WAIT_US
+        write_alerts(page, present._replace(is_blind=self._is_blind), self._knows_all_alerts)
         return self._alert_page.points(page, time_us, zero_new_counters=True)

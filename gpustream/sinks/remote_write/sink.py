@@ -36,7 +36,7 @@ from gpustream.sinks.remote_write.wire import Point
 _POINTS_IN_A_REQUEST, _MOST_AT_ONCE = 10_000, 2000
 _ALREADY_STORED = re.compile(r"out.of.order|duplicate sample")
 _TOO_OLD = re.compile(r"out of bounds|too old")
-# A host's series are ended at its stop only if no older sample can still be waiting in the queue.
+# A device's series are ended at a stop only if no older sample can still be waiting in the queue.
 _CAUGHT_UP_US = 60_000_000
 _FORGET_HOST_US = 3_600_000_000
 
@@ -89,7 +89,7 @@ class RemoteWrite(Sink):
         super().__init__(options)
         self._poster = Poster(options.url, options, protocol_headers=wire.HEADERS)
         self._make_dialect: Callable[[], Dialect] = Native
-        self._has_rules = self._is_partitioned = False
+        self._has_rules = self._is_partitioned = self._expects_heartbeats = False
         self._earliest_us = 0
         self._hosts: dict[str, HostSeries] = {}
         self._heard_us: dict[str, int] = {}
@@ -110,6 +110,7 @@ class RemoteWrite(Sink):
         # Another copy may have sent a partition's last records before it was handed over.
         self._is_partitioned = check.is_partitioned
         self._earliest_us = 0 if check.is_recorded or check.is_partitioned else self._created_us
+        self._expects_heartbeats = "heartbeat" in self.kinds() and not check.is_recorded
         self._make_dialect, self._has_rules = choose_dialect(self.options, check), has_rules(check)
 
     async def probe(self, host: str) -> str:
@@ -181,7 +182,11 @@ class RemoteWrite(Sink):
         if name not in self._hosts:
             labels = {"job": "gpustream", "instance": name} | self.options.labels
             self._hosts[name] = HostSeries(
-                self._make_dialect(), labels, self._has_rules, self._earliest_us
+                self._make_dialect(),
+                labels,
+                self._has_rules,
+                self._earliest_us,
+                self._expects_heartbeats,
             )
         return self._hosts[name]
 
@@ -198,9 +203,11 @@ class RemoteWrite(Sink):
         """Forget the hosts whose agents have stopped, and return their stale markers."""
         markers = []
         for name, stopped_us in list(self._stopped_us.items()):
-            is_caught_up = stopped_us - self._hosts[name].time_us < _CAUGHT_UP_US
-            if is_caught_up and self._heard_us[name] <= heard_before_us:
-                markers += self._hosts[name].end(stopped_us)
+            if self._heard_us[name] > heard_before_us:
+                continue
+            markers += (host := self._hosts[name]).end_alerts(stopped_us)
+            if stopped_us - host.time_us < _CAUGHT_UP_US:
+                markers += host.end_devices(stopped_us)
                 self._forget(name)
         return markers
 

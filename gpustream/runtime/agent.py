@@ -137,7 +137,7 @@ class Agent:
                 await self._read_and_drain(saving, duration)
                 self._downtime.note_clean_stop()
                 self._store.close()
-                saving.cancel_scope.deadline = anyio.current_time() + _LAST_SAVE_SECONDS
+                saving.cancel_scope.deadline = self._last_save_deadline()
         if self._has_opened:
             self.monitor.run_counts.log_summary()
         if self._sources.failure:
@@ -156,6 +156,12 @@ class Agent:
     def counts(self) -> dict[str, Counts]:
         """Return what has become of each sink's records, by the sink's name."""
         return self.pipeline.sinks.counts()
+
+    def _last_save_deadline(self) -> float:
+        """Return when to give up the last save. A busy disk gets the time that the sinks left."""
+        now = anyio.current_time()
+        unused = min(max(self._draining.deadline - now, 0.0), self._timings.drain)
+        return now + unused + _LAST_SAVE_SECONDS
 
     def _wind_down(self) -> None:
         """Stop reading, and give the sinks a few seconds to take what is queued."""

@@ -75,6 +75,24 @@ async def test_no_sink_sees_an_alert_before_the_disk_has_it(tmp_path, monkeypatc
     assert sink.calls == ["open", "write", "close"]
 
 
+async def test_a_busy_disk_gets_the_time_that_the_sinks_have_left_at_a_stop(
+    tmp_path, monkeypatch, timings
+):
+    timings.drain = 60
+    monkeypatch.setattr("gpustream.runtime.agent._LAST_SAVE_SECONDS", 0.01)
+    write, unfinished = Database.write, []
+
+    def slowly(self, changes):
+        unfinished.append(changes)
+        time.sleep(0.2)
+        write(self, changes)
+        unfinished.pop()
+
+    monkeypatch.setattr(Database, "write", slowly)
+    await monitor(tmp_path, [xid(48)])[0].run()
+    assert unfinished == []
+
+
 async def test_no_sink_sees_a_window_before_the_disk_knows_that_it_is_closed(
     tmp_path, monkeypatch, timings
 ):

@@ -26,8 +26,9 @@ _WEIGHT_OF_RANK = (0.0, 1.0, 3.0)
 # A fault's stored weight doubles with each half-life after this time, in 2026, so that it need
 # never be updated. A float can hold that for 80 years on either side.
 _WEIGHTS_EPOCH_US = 1_767_225_600_000_000
-_SAME_CAUSE_US = 60_000_000
-_MOST_CAUSES_AT_ONCE = 32
+# A power brake on eight GPUs is one incident, so for their host the other seven count for little.
+_SAME_CAUSE_US, _SHARE_FOR_SAME_CAUSE = 60_000_000, 0.1
+_MOST_FAULTS_COMPARED = 32
 _SERIAL_BITS = 20
 _LAST_ID = 2**63 - 1
 _MOST_SEARCH_WORDS = 12
@@ -247,7 +248,8 @@ def _insert(db: Connection, identity: str, record: Record, board: str, now_us: i
     is_fault = is_alert and is_fault_of_node(record) and tags["entity"] != "component"
     weight = _WEIGHT_OF_RANK[record.rank] if is_fault and tags["rule"] != HOST_SILENT else 0.0
     weight *= growth_at(time_us)
-    host_weight = 0.0 if weight and _is_scored_for_host(db, record, time_us) else weight
+    has_same_cause = weight and _has_same_cause_nearby(db, record, time_us)
+    host_weight = weight * _SHARE_FOR_SAME_CAUSE if has_same_cause else weight
     return bool(
         db.execute(
             "INSERT OR IGNORE INTO history (id, identity, is_alert, host, board, weight, "
@@ -262,18 +264,17 @@ def _insert(db: Connection, identity: str, record: Record, board: str, now_us: i
     )
 
 
-def _is_scored_for_host(db: Connection, alert: Record, time_us: int) -> bool:
-    """Return whether the host's score has this fault already, from another of its devices."""
+def _has_same_cause_nearby(db: Connection, alert: Record, time_us: int) -> bool:
+    """Return whether a fault of this cause has scored in full for the host within a minute."""
     rows = db.execute(
         "SELECT record FROM history INDEXED BY faults_by_host "
-        "WHERE weight > 0 AND host = ? AND id BETWEEN ? AND ? AND host_weight > 0 LIMIT ?",
+        "WHERE weight > 0 AND host = ? AND id BETWEEN ? AND ? AND host_weight = weight LIMIT ?",
         (
             *(alert.tags["host"], id_at(time_us - _SAME_CAUSE_US), id_at(time_us + _SAME_CAUSE_US)),
-            _MOST_CAUSES_AT_ONCE,
+            _MOST_FAULTS_COMPARED,
         ),
     ).fetchall()
-    scored = (jsonl.decode(data) for (data,) in rows)
-    return any(cause_of(each) == cause_of(alert) and each.series != alert.series for each in scored)
+    return any(cause_of(jsonl.decode(data)) == cause_of(alert) for (data,) in rows)
 
 
 def _words(record: Record, board: str) -> str:

@@ -33,7 +33,7 @@ CREATE TABLE history (
     board TEXT NOT NULL,
     -- This is above 0 for a fault that counts in the ranking of offenders.
     weight REAL NOT NULL,
-    -- This is 0 if the host has just had the same fault on another device, and otherwise `weight`.
+    -- This is less than `weight` if the host has just had another fault of the same cause.
     host_weight REAL NOT NULL,
     stored_us INTEGER NOT NULL,
     ended_us INTEGER,

@@ -139,13 +139,13 @@ class _Measurement:
 
     async def _execute(self) -> int:
         """Run the command and wait for it. Return its exit status as a shell would give it."""
-        try:
-            process = _start(self._command)
-        except OSError as error:
-            _warn(f"{self._command[0]}: {error.strerror}")
-            return 127 if isinstance(error, FileNotFoundError) else 126
-        self._has_run = True
-        with _passing_signals_to(process):
+        with contextlib.ExitStack() as stack:
+            try:
+                process = stack.enter_context(_started_with_signals_passed(self._command))
+            except OSError as error:
+                _warn(f"{self._command[0]}: {error.strerror}")
+                return 127 if isinstance(error, FileNotFoundError) else 126
+            self._has_run = True
             status = await anyio.to_thread.run_sync(process.wait)
         return status if status >= 0 else 128 - status
 
@@ -203,25 +203,35 @@ def _devices_to_count(
 
 
 @contextlib.contextmanager
-def _passing_signals_to(process: "subprocess.Popen[bytes]") -> Iterator[None]:
-    """Forward signals to the command while it runs.
+def _started_with_signals_passed(command: Sequence[str]) -> "Iterator[subprocess.Popen[bytes]]":
+    """Start the command, and forward signals to it from its first moment.
 
     In the foreground, SIGINT and SIGQUIT are not forwarded, because the terminal sends those to the
     command too. Many programs take a second Ctrl-C as an order to quit without cleaning up.
     """
     passed = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
     from_the_terminal = (signal.SIGINT, signal.SIGQUIT) if _is_in_the_foreground() else ()
+    process: subprocess.Popen[bytes] | None = None
+    while_starting: list[int] = []
 
     def pass_on(number: int, _: object) -> None:
-        if number not in from_the_terminal:
+        if not process:
+            while_starting.append(number)
+        elif number not in from_the_terminal:
             process.send_signal(number)
 
-    before = {
-        number: signal.signal(number, pass_on)
-        for number in (*passed, signal.SIGINT, signal.SIGQUIT)
-    }
+    before = {each: signal.getsignal(each) for each in (*passed, signal.SIGINT, signal.SIGQUIT)}
+    # The command must inherit the signals that are ignored, as under nohup.
+    ignored = [number for number, handler in before.items() if handler == signal.SIG_IGN]
     try:
-        yield
+        for number in before.keys() - ignored:
+            signal.signal(number, pass_on)
+        process = _start(command)
+        for number in ignored:
+            signal.signal(number, pass_on)
+        for early in while_starting:
+            process.send_signal(early)
+        yield process
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

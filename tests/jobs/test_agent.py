@@ -18,7 +18,6 @@ from tests.support.jobs import billed, ended, finals, job, run, start_agent
 from tests.support.records import transform
 from tests.support.scraping import Endpoint
 from tests.support.servers import unique_name
-from tests.support.waiting import eventually
 
 ODD_IDS = ["123[4].server", "../../etc/x", "a \"b\" 'c',d=e\\n", "=1+1\x1b[2J", "é" * 1024]
 
@@ -207,11 +206,22 @@ def test_run_in_trouble(arguments, status, message, amd):
     assert "ENERGY" not in done.stderr
 
 
-def test_run_passes_a_signal_on_and_still_prints_the_bill(tmp_path):
-    script = f"sleep 0.3; touch {tmp_path}/begun; exec sleep 60"
-    command = [GPUSTREAM, "job", "run", "--driver", "simulated", "sh", "-c", script]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        eventually((tmp_path / "begun").exists)
-        process.terminate()
-        assert "ENERGY" in process.communicate()[1]
-    assert process.returncode == 128 + signal.SIGTERM
+def test_run_passes_a_signal_on_and_still_prints_the_bill():
+    # The signal comes in the command's very first moment.
+    done = gpustream("job", "run", "--driver", "simulated", "sh", "-c", "kill $PPID; exec sleep 60")
+    assert (done.returncode, "ENERGY" in done.stderr) == (128 + signal.SIGTERM, True)
+
+
+def test_run_leaves_a_signal_ignored_that_nohup_has_ignored():
+    command = [
+        "nohup",
+        GPUSTREAM,
+        "job",
+        "run",
+        "--driver",
+        "simulated",
+        "sh",
+        "-c",
+        "kill -HUP $$",
+    ]
+    assert subprocess.run(command, capture_output=True).returncode == 0

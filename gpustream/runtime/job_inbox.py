@@ -11,7 +11,6 @@ import hashlib
 import logging
 import os
 import threading
-import time
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -31,7 +30,7 @@ MOST_NOTES = 100_000
 # Hooks from earlier releases may still be installed, and they stop at this many notes.
 _MOST_NOTES_OF_OLD_HOOKS = 10_000
 _LARGEST_NOTE = 64 << 10
-_STALL_SECONDS = 1.0
+_STALL_SECONDS, _CHECKS_IN_A_STALL = 1.0, 10
 
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=LONGEST_NAME)]
 _Text = Annotated[str, msgspec.Meta(max_length=LONGEST_NAME)]
@@ -106,7 +105,8 @@ class JobInbox:
         self._read: dict[str, InboxNote | None] = {}
         """This maps each file to its note, or to None once that is applied or found invalid."""
         self._listed = 0
-        self._progress_at = 0.0
+        self._idle_checks = 0
+        """This counts the checks on the reading thread since it last got on to another file."""
         self._busy = threading.Lock()
 
     async def read(self) -> list[InboxNote]:
@@ -115,18 +115,20 @@ class JobInbox:
         There is no limit on the total time, so a large inbox is read in full. The wait ends only
         after a second in which no file was listed or read.
         """
-        self._progress_at, is_read = time.monotonic(), False
+        self._idle_checks, is_read = 0, False
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle
 
+        # This counts checks and not seconds, or a pause of the whole agent would seem to be a hang.
         def give_up_if_stuck() -> None:
             nonlocal timer
-            if time.monotonic() - self._progress_at >= _STALL_SECONDS:
+            self._idle_checks += 1
+            if self._idle_checks > _CHECKS_IN_A_STALL:
                 waiting.cancel()
             else:
-                timer = loop.call_later(_STALL_SECONDS, give_up_if_stuck)
+                timer = loop.call_later(_STALL_SECONDS / _CHECKS_IN_A_STALL, give_up_if_stuck)
 
-        timer = loop.call_later(_STALL_SECONDS, give_up_if_stuck)
+        timer = loop.call_later(_STALL_SECONDS / _CHECKS_IN_A_STALL, give_up_if_stuck)
         try:
             with anyio.CancelScope() as waiting:
                 is_read = await anyio.to_thread.run_sync(self._read_files, abandon_on_cancel=True)
@@ -175,7 +177,7 @@ class JobInbox:
             self._folder.mkdir(mode=0o770, exist_ok=True)
             with os.scandir(self._folder) as entries:
                 for entry in entries:
-                    self._progress_at = time.monotonic()
+                    self._idle_checks = 0
                     if entry.name.endswith(".json") and entry.is_file():
                         names.add(entry.name)
                         if entry.name not in self._read:

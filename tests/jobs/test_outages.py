@@ -1,12 +1,12 @@
 """Jobs while the agent is stalled, down, or back with another pipeline."""
 
+import asyncio
 import json
 import re
 import signal
 import threading
 import time
 import urllib.parse
-from types import SimpleNamespace
 
 from pytest import approx
 
@@ -176,20 +176,14 @@ def test_the_manuals_query_gives_each_users_usage(start, tmp_path, influxd):
 async def test_a_slow_inbox_is_waited_for_and_a_hung_one_is_not(tmp_path, monkeypatch):
     for number in range(8):
         leave_note(tmp_path, "stop", number, str(number))
-    read_note, is_answering, seconds = inbox_module._read_note, threading.Event(), 0.0
+    read_note, is_answering = inbox_module._read_note, threading.Event()
 
     def slowly(path):
-        nonlocal seconds
-        time.sleep(0.1)
-        seconds += 0.2
+        time.sleep(0.2)
         return read_note(path)
 
-    monkeypatch.setattr(inbox_module, "_STALL_SECONDS", 0.5)
-    with monkeypatch.context() as patch:
-        # Only the reads move this clock, so a stall of the test cannot pass for a hung disk.
-        patch.setattr(inbox_module, "time", SimpleNamespace(monotonic=lambda: seconds))
-        patch.setattr(inbox_module, "_read_note", slowly)
-        notes = await inbox_module.JobInbox(tmp_path).read()
+    monkeypatch.setattr(inbox_module, "_read_note", slowly)
+    notes = await inbox_module.JobInbox(tmp_path).read()
     assert [note.request.job_id for note in notes] == list("76543210")
 
     monkeypatch.setattr(
@@ -199,3 +193,21 @@ async def test_a_slow_inbox_is_waited_for_and_a_hung_one_is_not(tmp_path, monkey
         assert await inbox_module.JobInbox(tmp_path).read() == []
     finally:
         is_answering.set()
+
+
+async def test_a_pause_of_the_agent_is_not_taken_for_a_hung_inbox(tmp_path, monkeypatch):
+    leave_note(tmp_path, "start", 0, "7")
+    loop, read_note = asyncio.get_running_loop(), inbox_module._read_note
+    has_resumed = threading.Event()
+
+    def pause():
+        time.sleep(1.2)
+        loop.call_later(0.05, has_resumed.set)
+
+    def across_the_pause(path):
+        loop.call_soon_threadsafe(pause)
+        has_resumed.wait()
+        return read_note(path)
+
+    monkeypatch.setattr(inbox_module, "_read_note", across_the_pause)
+    assert len(await inbox_module.JobInbox(tmp_path).read()) == 1

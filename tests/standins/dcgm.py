@@ -117,7 +117,7 @@ class HostEngine:
 
     def _poll(self):
         """Each field has a time of its own, as the engine reads one after another."""
-        now = now_us()
+        now = self.polled_us = now_us()
         for key, (interval, due) in self.watches.items():
             _, entity, field = key
             while due + field <= now:
@@ -186,7 +186,7 @@ class HostEngine:
                 del self.watches[key]
 
     def since(self, _, group, fields, cursor):
-        now, found = now_us() - 2000, []
+        now, found = self.polled_us - 2000, []
         for entity, field in self._pairs(group, fields):
             if field in self.spoilers or (entity, field) not in self.watched():
                 raise Failure(NOT_SUPPORTED if field in self.spoilers else NOT_WATCHED)

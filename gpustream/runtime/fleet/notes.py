@@ -21,7 +21,10 @@ _MOST_NOTES = 10_000
 
 
 class PartitionNotes:
-    """Each sink has its own copy of a note, which waits in that sink's `SinkProgress`."""
+    """This moves notes between a partition's saved state and its tasks.
+
+    Each sink has its own copy of a note, which waits in that sink's `SinkProgress`.
+    """
 
     def __init__(
         self, context: Context, saved: SavedPartition, progress: dict[str, SinkProgress]
@@ -34,7 +37,8 @@ class PartitionNotes:
             if key.sink in sinks:
                 note = saved_forms.decode(data, Note)
                 if self._is_about_this_process(note):
-                    self._saved.delete(key)  # It was for the case that this very process dies.
+                    # This process left the note for a successor, and has turned out to be alive.
+                    self._saved.delete(key)
                 else:
                     self._progress[key.sink].notes.add(note)
         if ignore_offsets:
@@ -69,19 +73,19 @@ class PartitionNotes:
             _act_on(note, task, sink, injected)
 
     def next_offsets(self, task: Task, topic: str) -> Iterator[int]:
-        """Yield, for each of the task's sinks, the offset of its next note or else the task's."""
+        """Yield the offset of each sink's next note. A sink with none gives the task's offset."""
         offset = task.positions[topic].offset
         for sink in task.sinks:
             offsets = (note.offsets.get(topic, 0) for note in self._progress[sink].notes)
             yield next((at for at in offsets if at > offset), offset)
 
-    def act_on_due(self, task: Task, are_all_due: bool) -> None:
-        """Act on the notes whose offsets the task has reached, or on all that its sinks have."""
+    def act_on_due(self, task: Task, ignore_offsets: bool = False) -> None:
+        """Act on the notes whose offsets the task has reached, or with `ignore_offsets` on all."""
         injected: set[str] = set()
         for sink in list(task.sinks):
             progress = self._progress[sink]
             while (note := next(iter(progress.notes), None)) and (
-                are_all_due or task.has_reached(note.offsets)
+                ignore_offsets or task.has_reached(note.offsets)
             ):
                 progress.mark_handled(note.name)
                 _act_on(note, task, sink, injected)

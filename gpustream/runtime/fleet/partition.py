@@ -143,8 +143,8 @@ class Partition:
     def process(self, task: Task, topic: str, messages: list[Any]) -> None:
         """Give a task its next messages, and stop wherever something is to be done on the way."""
         self._note_breaks(task)
-        # A note can be due before any message, as when the clock fired it after a checkpoint.
-        self.notes.act_on_due(task, are_all_due=False)
+        # An alert that fired by the clock after a checkpoint has a note at the checkpoint's offset.
+        self.notes.act_on_due(task)
         position = task.positions[topic]
         while messages and task in self.tasks:
             stop = min(
@@ -270,7 +270,7 @@ class Partition:
         if self.warm_up and self.warm_up.is_over(task):
             self._finish_warm_up()
         # A note beyond the end of the log was written before the log was cut or replaced.
-        self.notes.act_on_due(task, are_all_due=task.is_at_end() and self.is_lead(task))
+        self.notes.act_on_due(task, ignore_offsets=task.is_at_end() and self.is_lead(task))
         if len(self.tasks) > 1:
             self._merge_if_same_offset(task)
 

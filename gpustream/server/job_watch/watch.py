@@ -44,7 +44,8 @@ STRAGGLER_SECONDS = 300.0
 """A node must differ for this long, while its job is working, before it is a straggler."""
 _RECOVERY_SECONDS = 120.0
 _MOST_ENDED_REMEMBERED = 10_000
-_MOST_HOSTS_AT_ONCE = 1000
+# A review takes on no further job once the jobs that it has compared have this many hosts.
+_HOSTS_A_REVIEW = 1000
 
 
 @dataclass
@@ -198,7 +199,8 @@ class JobWatch:
     def _begin_round(self) -> None:
         """List each job that is to be compared, with the names of its hosts."""
         names = hosts_by_job(self._hosts.by_name.values())
-        for job, name in self._stragglers:  # Its job may have ended, which ends its alert.
+        # A straggler's job may be over, and is listed all the same so that the alert can end.
+        for job, name in self._stragglers:
             if name not in names[job]:
                 names[job].append(name)
         self._round.extend(names.items())
@@ -206,7 +208,7 @@ class JobWatch:
     def _continue_round(self, now: float) -> None:
         """Compare the next few jobs. All at once would hold up the server of a large cluster."""
         table, compared = self._hosts.by_name, 0
-        while self._round and compared < _MOST_HOSTS_AT_ONCE:
+        while self._round and compared < _HOSTS_A_REVIEW:
             job, names = self._round.popleft()
             hosts = (table[name] for name in names if name in table)
             self._compare(job, names, ranks_of(job, hosts, now), now)

@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 # Commits are at least this far apart, so that many agents share one sync of the disk.
 _COMMIT_SECONDS = 0.02
 _LAZY_SECONDS, _RETRY_SECONDS, _STALL_SECONDS = 2.0, 1.0, 10.0
-_CATCH_UP_SECONDS, _LONGEST_QUERY_SECONDS = 2.0, 20.0
+_WAIT_FOR_COMMIT_SECONDS, _LONGEST_QUERY_SECONDS = 2.0, 20.0
 _MOST_QUERIES_AT_ONCE = 3
 _SETTINGS = """
     PRAGMA journal_mode = WAL;
@@ -149,10 +149,10 @@ class Database:
     ) -> _Result:
         """Run a query in a thread, on what is committed. Raise GpustreamError if it fails.
 
-        It first waits briefly for the changes so far, or the history could lack an alert that the
-        server lists already.
+        It first waits briefly until the changes so far are committed. Otherwise the history could
+        lack an alert that the server lists already.
         """
-        with contextlib.suppress(GpustreamError), anyio.move_on_after(_CATCH_UP_SECONDS):
+        with contextlib.suppress(GpustreamError), anyio.move_on_after(_WAIT_FOR_COMMIT_SECONDS):
             await self.flush()
 
         def run() -> _Result:

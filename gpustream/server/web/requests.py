@@ -27,7 +27,7 @@ _Choice = TypeVar("_Choice", bound=str)
 
 async def read_body(request: web.BaseRequest, most_bytes: int) -> bytes:
     """Return a request's body."""
-    _require_size(request.content_length or 0, most_bytes)
+    _refuse_if_larger(request.content_length or 0, most_bytes)
     body, content = bytearray(), request.content
     try:
         with anyio.fail_after(_BODY_SECONDS):
@@ -37,11 +37,11 @@ async def read_body(request: web.BaseRequest, most_bytes: int) -> bytes:
         raise RequestRefused(408, "the request's body has not come in time") from None
     except (OSError, HttpProcessingError, web.RequestPayloadError):
         raise RequestRefused(408, "the request's body is cut short or damaged") from None
-    _require_size(len(body), most_bytes)
+    _refuse_if_larger(len(body), most_bytes)
     return bytes(body)
 
 
-def _require_size(size: int, most_bytes: int) -> None:
+def _refuse_if_larger(size: int, most_bytes: int) -> None:
     if size > most_bytes:
         raise RequestRefused(413, f"a request here can have at most {format_size(most_bytes)}")
 

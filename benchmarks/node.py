@@ -187,9 +187,11 @@ def measure_all():
 
 def measure_jobs():
     """Run `node` as it is, and then with the `jobs` source and transform and a job on each GPU."""
-    without, counting = (_run(nvidia_gpus, "1s", jobs=jobs) for jobs in (0, GPUS))
+    without, counting = (_run(nvidia_gpus, "1s", jobs=jobs, with_ports=True) for jobs in (0, GPUS))
     ratio = counting.percent / without.percent
-    yield Figure("CPU with a job on each GPU, over that without", f"{ratio:.2f} times")
+    value = f"{ratio:.2f} times; {counting.percent:.2f}% of a core"
+    yield Figure("CPU with a job on each GPU, over that without", value)
+    yield Figure("Memory with those jobs", f"{counting.mib:.1f} MiB")
 
 
 def measure_pace():

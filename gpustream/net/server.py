@@ -32,6 +32,7 @@ import msgspec
 from aiohttp import web
 
 from gpustream.errors import GpustreamError, describe
+from gpustream.net.acceptor import Acceptor
 from gpustream.net.listen_options import Address, ListenOptions
 from gpustream.options import OptionError
 from gpustream.wording import printable_json
@@ -155,16 +156,11 @@ class Server:
             self._answer, access_log=None, logger=_silent_logger, handler_cancellation=True
         )
         self._log_address(listener)
-        listener.setblocking(False)
+        acceptor = Acceptor(listener)
         try:
             async with anyio.create_task_group() as handshakes:
                 while True:
-                    await anyio.wait_readable(listener)
-                    try:
-                        connection, _ = listener.accept()
-                    except OSError:  # The client has hung up, or no descriptor is free.
-                        await anyio.sleep(0.01)
-                        continue
+                    connection = await acceptor.accept()
                     self._admit(connection)
                     handshakes.start_soon(self._start_http, loop, protocols, connection)
         finally:

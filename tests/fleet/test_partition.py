@@ -271,6 +271,15 @@ async def test_a_fresh_group_ends_the_alerts_that_it_once_published(tmp_path):
     assert sent.tags["host"] == "n1" and not heartbeat.contents_of(sent).alert_ids
 
 
+async def test_a_fresh_group_saves_that_it_once_published_an_alert(tmp_path):
+    copy = Copy(tmp_path, [kafka("t")], [HOT])
+    copy.feed(fresh("n1", temperature_celsius=50.0))
+    copy.save()
+    copy.feed(agents_alert("n1", "a", origin="fleet:t"))
+    copy.reload([kafka("t")])
+    assert copy.partition.lead.hosts.by_name["n1"].has_raised
+
+
 async def test_the_history_shows_an_alert_as_firing_again_after_a_wrong_conclusion(tmp_path):
     copy = Copy(tmp_path, [webhook("pager")])
     copy.feed(alert := agents_alert("n1", "a"))
@@ -314,6 +323,35 @@ async def test_a_vanished_partition_leaves_its_noted_alerts_and_its_readable_hos
     assert [key.name[:3] for key in heir.partition.saved.of_kind(DEPARTURE)] == ["n2/"]
     heir.feed(fresh("n2", up=1))
     assert heir.fleet.alerts() == killed.fleet.alerts() != []
+
+
+async def test_an_idle_partition_saves_that_partitions_have_been_added(tmp_path):
+    """Its next owner learns only from this which vanished partitions it must inherit."""
+    copy = Copy(tmp_path, [webhook("pager")])
+    copy.save()
+    copy.shares[0].owned.context.partition_count = 7
+    copy.partition.review()
+    copy.save()
+    [snapshot] = saved_sinks.snapshots_in(copy.partition.saved).values()
+    assert snapshot.position.partition_count == 7
+
+
+async def test_a_host_that_came_before_the_new_partition_count_is_saved_as_one_that_moves(tmp_path):
+    def hosts_that_move_with(count):
+        context.partition_count = count
+        copy.partition.review()
+        copy.save()
+        copy.reload([webhook("pager")])  # This restores the saved state, as the next owner would.
+        return copy.partition.lead.hosts.moving
+
+    copy = Copy(tmp_path, [webhook("pager")])
+    context = copy.shares[0].owned.context
+    assert hosts_that_move_with(7) == set()
+    copy.feed(beat("n0"))  # Its hash chooses this partition out of 4, and another out of 7.
+    assert hosts_that_move_with(7) == set()
+    copy.save()
+    assert hosts_that_move_with(4) == set()
+    assert hosts_that_move_with(7) == {"n0"}
 
 
 async def test_a_note_at_the_checkpoints_own_offset_comes_before_the_next_message(tmp_path):

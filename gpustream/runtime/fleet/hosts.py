@@ -51,7 +51,9 @@ class Hosts:
             self._partition_count = count
             for name, host in self.by_name.items():
                 # Its first message can have come before this copy knew of the new count.
-                host.is_placed_by_hash |= self._belongs_here(name)
+                if not host.is_placed_by_hash and self._belongs_here(name):
+                    host.is_placed_by_hash = True
+                    self._changed.add(name)
                 self._check_place(name, host)
 
     def note_new_log(self) -> None:
@@ -75,7 +77,7 @@ class Hosts:
                 self._changed.add(name)
 
     def take_changed(self) -> set[str]:
-        """Return the hosts that have begun or finished moving or settling since the last call."""
+        """Return the hosts whose placement, moving or settling has changed since the last call."""
         changed, self._changed = self._changed, set()
         return changed
 

@@ -174,7 +174,10 @@ class Partition:
         """Do what is due with the passing of time. Call this a few times a second."""
         now, context = anyio.current_time(), self._context
         seconds, self._reviewed_at = min(now - self._reviewed_at, 1.0), now
-        self.former_count = max(self.former_count, context.partition_count)
+        if context.partition_count > self.former_count:
+            self.former_count = context.partition_count
+            for task in self.tasks:
+                task.has_changed = True  # Each checkpoint holds the count.
         if self.warm_up:
             return
         self._take_in_arrivals()

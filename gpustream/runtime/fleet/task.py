@@ -239,6 +239,7 @@ class Task:
                 host = self.hosts.by_name.get(record.tags["host"])
                 if host and host.is_sampled:
                     host.has_raised = True
+                    self.changed_hosts.add(record.tags["host"])
         return waiting
 
     def _relay(self, alert: Record, before: list[Record]) -> bool:

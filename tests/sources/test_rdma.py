@@ -64,11 +64,12 @@ async def node(tmp_path, monkeypatch):
     return node
 
 
-def test_a_sample_has_the_ports_values_and_the_gpu_that_it_serves(node):
+async def test_a_sample_has_the_ports_values_and_the_gpu_that_it_serves(node):
     node.set_port("mlx5_0", "counters/port_xmit_data", 1000)
     node.set_port("mlx5_0", "counters/link_downed", 255)
     node.set_aer(SWITCH[0], "correctable", 3)
     node.set_aer(GPU["pci"], "correctable", 4)
+    await node.start()
     assert node.run(5) == []
     samples = {each.tags["id"]: each for each in node.latest}
     assert list(samples) == ["mlx5_0/1", "mlx5_1/1", "mlx5_2/1", "GPU-0/pcie", "n1"]
@@ -109,7 +110,9 @@ def test_after_a_boot_a_port_has_five_minutes_in_which_the_node_is_unknown(node)
 
 
 @pytest.mark.parametrize("is_counter_full", [False, True])
-def test_three_drops_in_an_hour_are_flapping(node, is_counter_full):
+async def test_three_drops_in_an_hour_are_flapping(node, is_counter_full):
+    node.set_port("mlx5_0", "counters/link_downed", 255 if is_counter_full else 0)
+    await node.start()
     seen = []
     for drops in (1, 2, 3):
         node.set_port("mlx5_0", "counters/link_downed", 255 if is_counter_full else drops)
@@ -123,13 +126,25 @@ def test_three_drops_in_an_hour_are_flapping(node, is_counter_full):
     )
 
 
-def test_errors_count_but_a_counter_that_is_zeroed_or_full_does_not(node):
-    for count in (100, 0, 65535, 0, 10):
+async def test_errors_count_but_a_counter_that_is_zeroed_or_full_does_not(node):
+    node.set_port("mlx5_0", "counters/symbol_error", 65535)
+    await node.start()
+    for count in (65535, 0, 100, 0, 10):
         node.set_port("mlx5_0", "counters/symbol_error", count)
         assert node.run(10) == []
     node.set_port("mlx5_0", "counters/symbol_error", 30)
     assert node.run(10) == [("port_errors", "firing")]
     assert "port_symbol_errors" in node.health.alerts()[0].values["message"]
+
+
+@pytest.mark.parametrize(
+    ("counter", "top"), [("local_link_integrity_errors", 15), ("symbol_error", 65535)]
+)
+def test_a_burst_that_fills_a_counter_between_two_polls_pages_once(node, counter, top):
+    node.set_port("mlx5_0", f"counters/{counter}", top)
+    assert node.run(5) == [("port_errors", "firing")]
+    assert node.run(7200) == [("port_errors", "recovered")]
+    assert top not in node.latest[0].values.values()
 
 
 def test_a_fallen_rate_pages(node):

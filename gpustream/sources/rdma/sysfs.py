@@ -16,7 +16,7 @@ _NUMBER = re.compile(rb"\s*([0-9]{1,20}(?:\.[0-9]{1,6})?)")
 _AER_TOTAL = re.compile(rb"^TOTAL_ERR_\w+ ([0-9]{1,19})", re.MULTILINE)
 _TRAFFIC = {"port_tx_bytes": "port_xmit_data", "port_rx_bytes": "port_rcv_data"}
 _BYTES_IN_A_WORD = 4
-# Each of these counters has this many bits, and stops at its top. It then tells nothing.
+# Each of these counters has this many bits, and stops at its top. It then tells nothing more.
 _ERROR_COUNTERS = {
     "port_link_downs": ("link_downed", 8),
     "port_recoveries": ("link_error_recovery", 8),
@@ -48,6 +48,8 @@ class Sysfs:
         self._refused: set[str] = set()
         """On functions that belong to the firmware, each read of a counter fails and writes a line
         to the kernel's log. So a counter that has been refused is never read again."""
+        self._with_room: set[str] = set()
+        """These error counters were below their tops when they were last read."""
         self._devices: dict[str, list[Port]] = {}
 
     def ports(self) -> list[Port]:
@@ -72,8 +74,8 @@ class Sysfs:
             if (words := self._counter(f"{port.folder}/counters/{name}")) is not None:
                 values[field] = words * _BYTES_IN_A_WORD % 2**63
         for field, (name, bits) in _ERROR_COUNTERS.items():
-            count = self._counter(f"{port.folder}/counters/{name}")
-            if count is not None and count != 2**bits - 1:
+            count = self._error_count(f"{port.folder}/counters/{name}", top=2**bits - 1)
+            if count is not None:
                 values[field] = count
         return values
 
@@ -102,6 +104,22 @@ class Sysfs:
             if counts and None not in counts:
                 values[f"host_memory_{kind}_errors"] = int(sum(filter(None, counts)))
         return values
+
+    def _error_count(self, path: str, top: int) -> int | None:
+        """Return a counter's value, or None if it cannot be read or was full already.
+
+        A burst of errors can fill a counter between two polls, so the reading that finds it newly
+        full must count.
+        """
+        if (count := self._counter(path)) is None:
+            return None
+        if count != top:
+            self._with_room.add(path)
+        elif path in self._with_room:
+            self._with_room.remove(path)
+        else:
+            return None
+        return count
 
     def _counter(self, path: str) -> int | None:
         if path in self._refused:

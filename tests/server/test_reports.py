@@ -56,6 +56,13 @@ def test_offenders_follow_a_gpu_from_slot_to_slot(serve):
     assert [row["host"] for row in server.rows("offenders", "--until", "20d")] == ["n1"]
 
 
+def test_a_fault_that_supersedes_its_duplicate_scores_in_full_for_the_host(serve):
+    server, then = serve(), now_us() - HOUR_US
+    first, second = (fault("n1", time_us=then + seconds * 10**6) for seconds in (0, 2))
+    server.send(first, second, superseded := ending(first, "superseded"), superseded)
+    assert [(row["faults"], round(row["score"])) for row in server.rows("offenders")] == [(1, 3)]
+
+
 def test_one_cause_on_eight_gpus_scores_less_for_their_host_than_two_faults(serve):
     server, then = serve(), now_us() - HOUR_US
     server.send(*(fault("once", index, time_us=then - index * 10**6) for index in range(8)))

@@ -28,6 +28,7 @@ _WEIGHT_OF_RANK = (0.0, 1.0, 3.0)
 _WEIGHTS_EPOCH_US = 1_767_225_600_000_000
 # A power brake on eight GPUs is one incident, so for their host the other seven count for little.
 _SAME_CAUSE_US, _SHARE_FOR_SAME_CAUSE = 60_000_000, 0.1
+# If more different causes than this come within a minute, a repeated one may score in full.
 _MOST_FAULTS_COMPARED = 32
 _SERIAL_BITS = 20
 _LAST_ID = 2**63 - 1
@@ -114,6 +115,8 @@ def add_resolution(db: Connection, resolution: Record, is_concluded: bool) -> No
     """Store the end of an alert whose firing is stored."""
     # The alert that has superseded this one stands for the same fault.
     counts = resolution.values.get("reason") != "superseded"
+    if not counts:
+        _pass_on_full_weight(db, _identity(key_of(resolution)))
     db.execute(
         "UPDATE history SET resolution = ?1, ended_us = ?2, is_concluded = ?3, "
         "weight = weight * ?4, host_weight = host_weight * ?4 WHERE identity = ?5",
@@ -248,7 +251,7 @@ def _insert(db: Connection, identity: str, record: Record, board: str, now_us: i
     is_fault = is_alert and is_fault_of_node(record) and tags["entity"] != "component"
     weight = _WEIGHT_OF_RANK[record.rank] if is_fault and tags["rule"] != HOST_SILENT else 0.0
     weight *= growth_at(time_us)
-    has_same_cause = weight and _has_same_cause_nearby(db, record, time_us)
+    has_same_cause = weight and _same_cause_nearby(db, record, id_at(time_us), is_in_full=True)
     host_weight = weight * _SHARE_FOR_SAME_CAUSE if has_same_cause else weight
     return bool(
         db.execute(
@@ -264,17 +267,32 @@ def _insert(db: Connection, identity: str, record: Record, board: str, now_us: i
     )
 
 
-def _has_same_cause_nearby(db: Connection, alert: Record, time_us: int) -> bool:
-    """Return whether a fault of this cause has scored in full for the host within a minute."""
+def _same_cause_nearby(db: Connection, alert: Record, near_id: int, is_in_full: bool) -> int | None:
+    """Return the id of a fault with the alert's host and cause, within a minute of `near_id`.
+
+    `is_in_full` chooses between the faults that score in full for their host, and the others.
+    """
+    span = id_at(_SAME_CAUSE_US)
     rows = db.execute(
-        "SELECT record FROM history INDEXED BY faults_by_host "
-        "WHERE weight > 0 AND host = ? AND id BETWEEN ? AND ? AND host_weight = weight LIMIT ?",
+        "SELECT id, record FROM history INDEXED BY faults_by_host WHERE weight > 0 "
+        "AND host = ? AND id BETWEEN ? AND ? AND (host_weight = weight) = ? LIMIT ?",
         (
-            *(alert.tags["host"], id_at(time_us - _SAME_CAUSE_US), id_at(time_us + _SAME_CAUSE_US)),
-            _MOST_FAULTS_COMPARED,
+            *(alert.tags["host"], near_id - span, min(near_id + span, _LAST_ID)),
+            *(is_in_full, _MOST_FAULTS_COMPARED),
         ),
     ).fetchall()
-    return any(cause_of(jsonl.decode(data)) == cause_of(alert) for (data,) in rows)
+    alike = (found for found, data in rows if cause_of(jsonl.decode(data)) == cause_of(alert))
+    return next(alike, None)
+
+
+def _pass_on_full_weight(db: Connection, identity: str) -> None:
+    """Let another fault of the same cause score in full for the host, in place of this one."""
+    row = db.execute(
+        "SELECT id, record FROM history WHERE identity = ? AND weight > 0 AND host_weight = weight",
+        (identity,),
+    ).fetchone()
+    if row and (heir := _same_cause_nearby(db, jsonl.decode(row[1]), row[0], is_in_full=False)):
+        db.execute("UPDATE history SET host_weight = weight WHERE id = ?", (heir,))
 
 
 def _words(record: Record, board: str) -> str:

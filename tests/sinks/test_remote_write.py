@@ -3,15 +3,19 @@
 import json
 import time
 import urllib.parse
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
+from gpustream.formats import heartbeat
+from gpustream.formats.prometheus.native import Native
 from gpustream.formats.prometheus.text import labels, parse_labels
 from gpustream.records import Record
 from gpustream.sinks.base import PartlyRejected, Unavailable
+from gpustream.sinks.remote_write import host_series
 from tests.support.agent import gpustream, json_lines, write_pipeline
 from tests.support.fleet import beat
 from tests.support.protocol_servers import Scripted
@@ -149,6 +153,44 @@ async def test_alerts_are_not_counted_until_a_heartbeat_has_listed_them(promethe
         assert stored(prometheus, counts) == {}
         await sink.write([beat(host, ago(60, host, "alert", rule, alert_id="a", state="firing"))])
         assert list(eventually(lambda: stored(prometheus, counts)).values()) == [1]
+
+
+def has_alert_counts(points):
+    return any(b"gpustream_alerts" in point.series and point.value is not None for point in points)
+
+
+@pytest.mark.parametrize(
+    ("first_records_age", "seconds_waited", "is_counted"),
+    [(3600, 0, False), (30, 3600, False), (700, 700, True)],
+    ids=["an old record", "an outage", "no heartbeats"],
+)
+def test_the_wait_for_a_heartbeat_ends_only_when_both_clocks_say_so(
+    monkeypatch, first_records_age, seconds_waited, is_counted
+):
+    monkeypatch.setattr(host_series, "time", clock := SimpleNamespace(monotonic=lambda: 0.0))
+    host = host_series.HostSeries(Native(), {}, True, 0, expects_heartbeats=True)
+    host.add(ago(first_records_age, "n1", up=1))
+    assert not has_alert_counts(host.end_poll())
+    clock.monotonic = lambda: seconds_waited
+    host.add(ago(0, "n1", up=1))
+    assert has_alert_counts(host.end_poll()) == is_counted
+
+
+def test_alerts_that_a_heartbeat_lists_by_id_alone_are_not_counted_as_none():
+    host, rule = host_series.HostSeries(Native(), {}, True, 0, True), {"severity": "critical"}
+    alert = ago(9, "n1", "alert", rule, alert_id="a", state="firing", message="x" * 2000)
+    bare = beat("n1")
+    short = heartbeat.build(bare.time_us, bare.tags, bare.values, [alert], [], largest_bytes=1000)
+    assert heartbeat.contents_of(short)[:3] == ([], {"a"}, True)
+    assert not has_alert_counts(host.add(short))
+    assert has_alert_counts(host.add(beat("n1", alert)))
+
+
+def test_it_is_refused_behind_a_server(tmp_path):
+    sinks = [{"type": "remote_write", "url": "http://127.0.0.1:9/api/v1/write"}]
+    path = write_pipeline(tmp_path, state_dir="state", sources=[{"type": "server"}], sinks=sinks)
+    done = gpustream("validate", path)
+    assert done.returncode != 0 and "the server passes on no heartbeats" in done.stderr
 
 
 def test_the_series_of_an_agent_with_no_samples_end_with_it(prometheus, start, tmp_path):

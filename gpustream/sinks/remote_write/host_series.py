@@ -11,6 +11,7 @@ alerts and events is written as those come. The page of the devices follows the 
 in an event or a job only when the samples have reached its time.
 """
 
+import time
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -25,14 +26,12 @@ from gpustream.formats.prometheus.text import Page, parse_labels
 from gpustream.records import Record, Series, Value, is_firing, origin_of
 from gpustream.sinks.current import CurrentState
 from gpustream.sinks.remote_write.wire import Point, encode_labels
-from gpustream.units import microseconds
 
 # A field that has come only once has no known interval. It lasts as long as Prometheus looks back.
 _LONGEST_AGE_SECONDS = 300.0
 _REPEAT_ALERTS_US = 15_000_000
 _LONGEST_POLL_US, _CLOCK_STEP_US = 1_000_000, 120_000_000
 _MOST_WAITING = 10_000
-_LONGEST_HEARTBEAT_WAIT_US = microseconds(heartbeat.LONGEST_INTERVAL_SECONDS)
 
 
 class _PageSeries:
@@ -89,9 +88,11 @@ class HostSeries:
     ) -> None:
         """`labels` are added to every series that lacks them. An event or an alert from before
         `earliest_us` is written at that time."""
-        self._knows_all_alerts = not expects_heartbeats
+        self._awaits_heartbeat = expects_heartbeats
         """Until a heartbeat has listed the alerts, a count of 0 could hide one that is firing."""
-        self._first_written_us = 0
+        self._has_unknown_alerts = False
+        """The last heartbeat listed alerts by their ids alone, so their severities are unknown."""
+        self._created_at, self._first_written_us = time.monotonic(), 0
         self._earliest_us = earliest_us
         self.time_us = 0
         """This is the time of the latest sample."""
@@ -188,7 +189,6 @@ class HostSeries:
         if beat.tags["entity"] == "node" and self._has_rules:
             self._is_blind = "blind" in beat.values
         if contents.is_complete:
-            self._knows_all_alerts |= beat.tags["entity"] == "node"
             self._alerts = {
                 alert_id: alert
                 for alert_id, alert in self._alerts.items()
@@ -199,6 +199,21 @@ class HostSeries:
             self._silences.replace(host, listed)
         for alert in contents.alerts:
             self._note_alert(alert)
+        if contents.is_complete and beat.tags["entity"] == "node":
+            self._awaits_heartbeat = False
+            self._has_unknown_alerts = not contents.alert_ids <= self._alerts.keys()
+
+    def _can_count_alerts(self, time_us: int) -> bool:
+        """Return whether every firing alert is known, as far as it ever will be.
+
+        Heartbeats may never come, as from an agent of 0.1.0, so the wait for one ends. Both clocks
+        must show that it has, since old records skew theirs and an outage skews the sink's.
+        """
+        self._first_written_us = self._first_written_us or time_us
+        waited = min((time_us - self._first_written_us) / 1e6, time.monotonic() - self._created_at)
+        if waited > heartbeat.LONGEST_INTERVAL_SECONDS:
+            self._awaits_heartbeat = False
+        return not (self._awaits_heartbeat or self._has_unknown_alerts)
 
     def _write_alerts(self, time_us: int) -> list[Point]:
         if not self._has_alert_series:
@@ -212,8 +227,6 @@ class HostSeries:
         ]
         page, present = Page(), ScrapeInput([], alerts, [], self._events, 0)
         write_events(page, present)
-        self._first_written_us = self._first_written_us or time_us
-        # An agent of 0.1.0 sends no heartbeats.
-        self._knows_all_alerts |= time_us - self._first_written_us > _LONGEST_HEARTBEAT_WAIT_US
-        write_alerts(page, present._replace(is_blind=self._is_blind), self._knows_all_alerts)
+        with_counts = self._can_count_alerts(time_us)
+        write_alerts(page, present._replace(is_blind=self._is_blind), with_counts)
         return self._alert_page.points(page, time_us, zero_new_counters=True)

@@ -107,6 +107,12 @@ class RemoteWrite(Sink):
 
     def check(self, check: Check) -> None:
         self.options.check_tls(check)
+        if check.is_server:
+            check.error(
+                "the server passes on no heartbeats, without which an alert's series would vanish "
+                "while it fires; give this sink to the agents, or scrape a `prometheus` sink here",
+                "type",
+            )
         # Another copy may have sent a partition's last records before it was handed over.
         self._is_partitioned = check.is_partitioned
         self._earliest_us = 0 if check.is_recorded or check.is_partitioned else self._created_us

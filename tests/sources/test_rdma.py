@@ -43,6 +43,12 @@ class Node(SysfsTree):
         services = AgentServices(SimpleNamespace(gpus=lambda: [GPU]))
         await self.source.open(SourceContext("n1", self.position, _services=services))
 
+    def begin_with(self, counter, count):
+        """Give a counter of the first port this value before the rules have seen any."""
+        self.set_port("mlx5_0", f"counters/{counter}", count)
+        self.health = transform("{type: health}")
+        assert self.run(600) == []
+
     def run(self, seconds):
         """Poll for this long, and return the rule and the state or reason of each alert."""
         output = []
@@ -64,12 +70,11 @@ async def node(tmp_path, monkeypatch):
     return node
 
 
-async def test_a_sample_has_the_ports_values_and_the_gpu_that_it_serves(node):
+def test_a_sample_has_the_ports_values_and_the_gpu_that_it_serves(node):
+    node.begin_with("link_downed", 255)
     node.set_port("mlx5_0", "counters/port_xmit_data", 1000)
-    node.set_port("mlx5_0", "counters/link_downed", 255)
     node.set_aer(SWITCH[0], "correctable", 3)
     node.set_aer(GPU["pci"], "correctable", 4)
-    await node.start()
     assert node.run(5) == []
     samples = {each.tags["id"]: each for each in node.latest}
     assert list(samples) == ["mlx5_0/1", "mlx5_1/1", "mlx5_2/1", "GPU-0/pcie", "n1"]
@@ -110,9 +115,8 @@ def test_after_a_boot_a_port_has_five_minutes_in_which_the_node_is_unknown(node)
 
 
 @pytest.mark.parametrize("is_counter_full", [False, True])
-async def test_three_drops_in_an_hour_are_flapping(node, is_counter_full):
-    node.set_port("mlx5_0", "counters/link_downed", 255 if is_counter_full else 0)
-    await node.start()
+def test_three_drops_in_an_hour_are_flapping(node, is_counter_full):
+    node.begin_with("link_downed", 255 if is_counter_full else 0)
     seen = []
     for drops in (1, 2, 3):
         node.set_port("mlx5_0", "counters/link_downed", 255 if is_counter_full else drops)
@@ -127,7 +131,7 @@ async def test_three_drops_in_an_hour_are_flapping(node, is_counter_full):
 
 
 async def test_errors_count_but_a_counter_that_is_zeroed_or_full_does_not(node):
-    node.set_port("mlx5_0", "counters/symbol_error", 65535)
+    node.begin_with("symbol_error", 65535)
     await node.start()
     for count in (65535, 0, 100, 0, 10):
         node.set_port("mlx5_0", "counters/symbol_error", count)
@@ -137,14 +141,17 @@ async def test_errors_count_but_a_counter_that_is_zeroed_or_full_does_not(node):
     assert "port_symbol_errors" in node.health.alerts()[0].values["message"]
 
 
+@pytest.mark.parametrize("is_restarted", [False, True])
 @pytest.mark.parametrize(
-    ("counter", "top"), [("local_link_integrity_errors", 15), ("symbol_error", 65535)]
+    ("counter", "maximum"), [("local_link_integrity_errors", 15), ("symbol_error", 65535)]
 )
-def test_a_burst_that_fills_a_counter_between_two_polls_pages_once(node, counter, top):
-    node.set_port("mlx5_0", f"counters/{counter}", top)
+async def test_a_burst_that_fills_a_counter_pages_once(node, counter, maximum, is_restarted):
+    node.set_port("mlx5_0", f"counters/{counter}", maximum)
+    if is_restarted:
+        await node.start()
     assert node.run(5) == [("port_errors", "firing")]
     assert node.run(7200) == [("port_errors", "recovered")]
-    assert top not in node.latest[0].values.values()
+    assert maximum not in node.latest[0].values.values()
 
 
 def test_a_fallen_rate_pages(node):

@@ -16,7 +16,7 @@ _NUMBER = re.compile(rb"\s*([0-9]{1,20}(?:\.[0-9]{1,6})?)")
 _AER_TOTAL = re.compile(rb"^TOTAL_ERR_\w+ ([0-9]{1,19})", re.MULTILINE)
 _TRAFFIC = {"port_tx_bytes": "port_xmit_data", "port_rx_bytes": "port_rcv_data"}
 _BYTES_IN_A_WORD = 4
-# Each of these counters has this many bits, and stops at its top. It then tells nothing more.
+# Each of these counters has this many bits, and stays at its maximum once it gets there.
 _ERROR_COUNTERS = {
     "port_link_downs": ("link_downed", 8),
     "port_recoveries": ("link_error_recovery", 8),
@@ -48,8 +48,8 @@ class Sysfs:
         self._refused: set[str] = set()
         """On functions that belong to the firmware, each read of a counter fails and writes a line
         to the kernel's log. So a counter that has been refused is never read again."""
-        self._with_room: set[str] = set()
-        """These error counters were below their tops when they were last read."""
+        self._saturated: set[str] = set()
+        """These error counters were at their maximum when they were last read."""
         self._devices: dict[str, list[Port]] = {}
 
     def ports(self) -> list[Port]:
@@ -74,7 +74,7 @@ class Sysfs:
             if (words := self._counter(f"{port.folder}/counters/{name}")) is not None:
                 values[field] = words * _BYTES_IN_A_WORD % 2**63
         for field, (name, bits) in _ERROR_COUNTERS.items():
-            count = self._error_count(f"{port.folder}/counters/{name}", top=2**bits - 1)
+            count = self._error_count(f"{port.folder}/counters/{name}", maximum=2**bits - 1)
             if count is not None:
                 values[field] = count
         return values
@@ -105,20 +105,20 @@ class Sysfs:
                 values[f"host_memory_{kind}_errors"] = int(sum(filter(None, counts)))
         return values
 
-    def _error_count(self, path: str, top: int) -> int | None:
-        """Return a counter's value, or None if it cannot be read or was full already.
+    def _error_count(self, path: str, maximum: int) -> int | None:
+        """Return a counter's value, or None if it cannot be read or is known to be saturated.
 
-        A burst of errors can fill a counter between two polls, so the reading that finds it newly
-        full must count.
+        A burst of errors can saturate a counter between two polls, so the first reading of its
+        maximum must count.
         """
         if (count := self._counter(path)) is None:
             return None
-        if count != top:
-            self._with_room.add(path)
-        elif path in self._with_room:
-            self._with_room.remove(path)
-        else:
+        if count != maximum:
+            self._saturated.discard(path)
+        elif path in self._saturated:
             return None
+        else:
+            self._saturated.add(path)
         return count
 
     def _counter(self, path: str) -> int | None:

@@ -141,7 +141,7 @@ class _Measurement:
         """Run the command and wait for it. Return its exit status as a shell would give it."""
         with contextlib.ExitStack() as stack:
             try:
-                process = stack.enter_context(_started_with_signals_passed(self._command))
+                process = stack.enter_context(_start_and_forward_signals(self._command))
             except OSError as error:
                 _warn(f"{self._command[0]}: {error.strerror}")
                 return 127 if isinstance(error, FileNotFoundError) else 126
@@ -203,7 +203,7 @@ def _devices_to_count(
 
 
 @contextlib.contextmanager
-def _started_with_signals_passed(command: Sequence[str]) -> "Iterator[subprocess.Popen[bytes]]":
+def _start_and_forward_signals(command: Sequence[str]) -> "Iterator[subprocess.Popen[bytes]]":
     """Start the command, and forward signals to it from its first moment.
 
     In the foreground, SIGINT and SIGQUIT are not forwarded, because the terminal sends those to the
@@ -212,11 +212,11 @@ def _started_with_signals_passed(command: Sequence[str]) -> "Iterator[subprocess
     passed = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
     from_the_terminal = (signal.SIGINT, signal.SIGQUIT) if _is_in_the_foreground() else ()
     process: subprocess.Popen[bytes] | None = None
-    while_starting: list[int] = []
+    pending_signals: list[int] = []
 
     def pass_on(number: int, _: object) -> None:
         if not process:
-            while_starting.append(number)
+            pending_signals.append(number)
         elif number not in from_the_terminal:
             process.send_signal(number)
 
@@ -229,7 +229,7 @@ def _started_with_signals_passed(command: Sequence[str]) -> "Iterator[subprocess
         process = _start(command)
         for number in ignored:
             signal.signal(number, pass_on)
-        for early in while_starting:
+        for early in pending_signals:
             process.send_signal(early)
         yield process
     finally:

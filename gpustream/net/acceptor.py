@@ -10,18 +10,18 @@ from collections import deque
 import anyio
 import anyio.lowlevel
 
-_BUSY_CONNECTIONS_A_SECOND = 100
+_BUSY_CONNECTIONS_PER_SECOND = 100
 _GATHER_SECONDS = 0.04
 _RETRY_SECONDS = 0.01
 
 
 class Acceptor:
-    """A listener that is not busy has each connection accepted as soon as it comes."""
+    """This accepts each connection at once, except that a busy listener lets several gather."""
 
     def __init__(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         self._listener = listener
-        self._accepted_at: deque[float] = deque(maxlen=_BUSY_CONNECTIONS_A_SECOND)
+        self._accepted_at: deque[float] = deque(maxlen=_BUSY_CONNECTIONS_PER_SECOND)
 
     async def accept(self) -> socket.socket:
         """Wait for the next connection, and return it."""

@@ -158,7 +158,7 @@ class Agent:
         return self.pipeline.sinks.counts()
 
     def _last_save_deadline(self) -> float:
-        """Return when to give up the last save. A busy disk gets the time that the sinks left."""
+        """Return when to give up the last save, which also gets the sinks' unused drain time."""
         now = anyio.current_time()
         unused = min(max(self._draining.deadline - now, 0.0), self._timings.drain)
         return now + unused + _LAST_SAVE_SECONDS

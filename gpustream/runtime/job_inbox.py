@@ -30,7 +30,7 @@ MOST_NOTES = 100_000
 # Hooks from earlier releases may still be installed, and they stop at this many notes.
 _MOST_NOTES_OF_OLD_HOOKS = 10_000
 _LARGEST_NOTE = 64 << 10
-_STALL_SECONDS, _CHECKS_IN_A_STALL = 1.0, 10
+_STALL_SECONDS, _CHECKS_BEFORE_GIVING_UP = 1.0, 10
 
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=LONGEST_NAME)]
 _Text = Annotated[str, msgspec.Meta(max_length=LONGEST_NAME)]
@@ -106,7 +106,7 @@ class JobInbox:
         """This maps each file to its note, or to None once that is applied or found invalid."""
         self._listed = 0
         self._idle_checks = 0
-        """This counts the checks on the reading thread since it last got on to another file."""
+        """This counts the checks on the reading thread since it last made progress."""
         self._busy = threading.Lock()
 
     async def read(self) -> list[InboxNote]:
@@ -123,12 +123,12 @@ class JobInbox:
         def give_up_if_stuck() -> None:
             nonlocal timer
             self._idle_checks += 1
-            if self._idle_checks > _CHECKS_IN_A_STALL:
+            if self._idle_checks > _CHECKS_BEFORE_GIVING_UP:
                 waiting.cancel()
             else:
-                timer = loop.call_later(_STALL_SECONDS / _CHECKS_IN_A_STALL, give_up_if_stuck)
+                timer = loop.call_later(_STALL_SECONDS / _CHECKS_BEFORE_GIVING_UP, give_up_if_stuck)
 
-        timer = loop.call_later(_STALL_SECONDS / _CHECKS_IN_A_STALL, give_up_if_stuck)
+        timer = loop.call_later(_STALL_SECONDS / _CHECKS_BEFORE_GIVING_UP, give_up_if_stuck)
         try:
             with anyio.CancelScope() as waiting:
                 is_read = await anyio.to_thread.run_sync(self._read_files, abandon_on_cancel=True)

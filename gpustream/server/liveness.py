@@ -29,7 +29,7 @@ MANY_HOSTS = 5
 _LONGEST_GAP_SECONDS = 2.5
 # After an outage, every agent should have connected again within this time.
 _RECONNECT_SECONDS = 15.0
-_HOSTS_A_SECOND = 3000
+_HOSTS_PER_SECOND = 3000
 
 
 @dataclass(slots=True)
@@ -64,7 +64,7 @@ class Liveness:
         if now < self._next_review_at:
             return
         # Each review looks at every host, so a large cluster has one only every few seconds.
-        self._next_review_at = now + len(self._cluster.hosts.by_name) // _HOSTS_A_SECOND
+        self._next_review_at = now + len(self._cluster.hosts.by_name) // _HOSTS_PER_SECOND
         overdue: list[tuple[Host, Sender]] = []
         will_follow = False
         for host in self._cluster.hosts.by_name.values():

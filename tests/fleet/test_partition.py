@@ -303,7 +303,7 @@ async def test_a_host_that_has_moved_loses_its_alert_only_after_a_wait_with_a_wo
     copy.feed(agents_alert("n1", "a"))
     copy.partition.lead.hosts.begin_settling("n1")
     assert is_listed_after(70)
-    copy.reload([webhook("pager")])  # This restores the saved state, as the next owner would.
+    copy.reload([webhook("pager")])  # This rebuilds the task from its encoded hosts.
     assert is_listed_after(70)
     [pager] = copy.sinks.running
     pager.problem = lambda: "down"
@@ -341,7 +341,7 @@ async def test_a_host_that_came_before_the_new_partition_count_is_saved_as_one_t
         context.partition_count = count
         copy.partition.review()
         copy.save()
-        copy.reload([webhook("pager")])  # This restores the saved state, as the next owner would.
+        copy.reload([webhook("pager")])  # This rebuilds the task from its encoded hosts.
         return copy.partition.lead.hosts.moving
 
     copy = Copy(tmp_path, [webhook("pager")])

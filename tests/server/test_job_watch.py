@@ -28,7 +28,7 @@ def test_a_straggler_that_writes_the_checkpoints_is_still_one_alert():
 
 
 def test_a_large_cluster_is_compared_a_few_jobs_at_a_time(monkeypatch):
-    monkeypatch.setattr(watch, "_HOSTS_A_REVIEW", 8)
+    monkeypatch.setattr(watch, "_HOSTS_PER_REVIEW", 8)
     cluster = Cluster(job_faults.NoDatabase(), 100, SavedCluster({}, [], []))
     for number in range(24):
         host, tags = f"n{number}", {"job_id": str(number // 4)}

@@ -37,7 +37,7 @@ class PartitionNotes:
             if key.sink in sinks:
                 note = saved_forms.decode(data, Note)
                 if self._is_about_this_process(note):
-                    # This process left the note for a successor, and has turned out to be alive.
+                    # This process wrote the note in case it died, and it is still running.
                     self._saved.delete(key)
                 else:
                     self._progress[key.sink].notes.add(note)

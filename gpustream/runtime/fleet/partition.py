@@ -55,7 +55,7 @@ class Partition:
         partition meanwhile."""
         self.is_state_unread = False
         """This is true if it began without a state that exists. Nothing is saved meanwhile."""
-        self.former_count = context.partition_count
+        self.highest_count = context.partition_count
         """Partitions below this number may have state, even if the topic now has fewer."""
         self.warm_up: WarmUp | None = None
         self.layout = 0
@@ -85,7 +85,7 @@ class Partition:
                 self._context, self, sink, snapshot, is_new_sink
             )
             self.tasks.append(task)
-            self.former_count = max(self.former_count, snapshot.position.partition_count)
+            self.highest_count = max(self.highest_count, snapshot.position.partition_count)
         self.progress = {sink: self.progress.get(sink) or SinkProgress(sink) for sink in starts}
         for task, (sink, start) in zip(self.tasks, starts.items(), strict=True):
             task.pipeline.show(task.hosts.by_name)
@@ -104,7 +104,7 @@ class Partition:
         self.tasks = [task]
         self.progress = {sink: SinkProgress(sink) for sink in task.sinks}
         if not self.warm_up:
-            for snapshot in task_state.snapshots_of(task, self.former_count):
+            for snapshot in task_state.snapshots_of(task, self.highest_count):
                 self.progress[snapshot.sink].save(self.saved, snapshot)
 
     def load_history(self) -> None:
@@ -126,7 +126,7 @@ class Partition:
         live = {
             snapshot.sink: snapshot
             for task in self.tasks
-            for snapshot in task_state.snapshots_of(task, self.former_count)
+            for snapshot in task_state.snapshots_of(task, self.highest_count)
         }
         starts = saved_sinks.starts_after_reload(self.saved, live, sink_types)
         self.resume(starts)
@@ -143,7 +143,7 @@ class Partition:
     def process(self, task: Task, topic: str, messages: list[Any]) -> None:
         """Give a task its next messages, and stop wherever something is to be done on the way."""
         self._note_breaks(task)
-        # An alert that fired by the clock after a checkpoint has a note at the checkpoint's offset.
+        # An alert that a timer has raised since a checkpoint has its note at that same offset.
         self.notes.act_on_due(task)
         position = task.positions[topic]
         while messages and task in self.tasks:
@@ -174,8 +174,8 @@ class Partition:
         """Do what is due with the passing of time. Call this a few times a second."""
         now, context = anyio.current_time(), self._context
         seconds, self._reviewed_at = min(now - self._reviewed_at, 1.0), now
-        if context.partition_count > self.former_count:
-            self.former_count = context.partition_count
+        if context.partition_count > self.highest_count:
+            self.highest_count = context.partition_count
             for task in self.tasks:
                 task.has_changed = True  # Each checkpoint holds the count.
         if self.warm_up:
@@ -207,7 +207,7 @@ class Partition:
         for task in self.tasks:
             if task.has_changed or any(self.progress[sink].handled for sink in task.sinks):
                 task.has_changed = False
-                for snapshot in task_state.snapshots_of(task, self.former_count):
+                for snapshot in task_state.snapshots_of(task, self.highest_count):
                     self.progress[snapshot.sink].add(self._context.store.last_commit, snapshot)
         for name, data in self.history.take_changes().items():
             if data:
@@ -331,7 +331,7 @@ class Partition:
             )
             is_due = sink in failing or progress.held_up_seconds >= _HELD_UP_SECONDS
             if is_due and sink in full and any(other not in full for other in task.sinks):
-                snapshots = task_state.snapshots_of(task, self.former_count)
+                snapshots = task_state.snapshots_of(task, self.highest_count)
                 [snapshot] = (each for each in snapshots if each.sink == sink)
                 task.pipeline.remove_sink(sink)
                 self.tasks.append(task_state.restored(self._context, self, sink, snapshot)[0])

@@ -243,7 +243,7 @@ class Starter:
                 partition.is_state_unread and partition.number in finished and not partition.warm_up
             ):
                 self._take_in_late_state(partition, state)
-            elif partition.former_count > self._topics.count and not partition.is_state_unread:
+            elif partition.highest_count > self._topics.count and not partition.is_state_unread:
                 await self._take_in_lost_partitions(partition)
 
     def _take_in_late_state(self, partition: Partition, state: SavedPartition) -> None:
@@ -264,12 +264,12 @@ class Starter:
     async def _take_in_lost_partitions(self, partition: Partition) -> None:
         """Pass on the hosts of partitions that a topic, created again with fewer, no longer has."""
         count = self._topics.count
-        numbers = range(partition.number + count, partition.former_count, count)
+        numbers = range(partition.number + count, partition.highest_count, count)
         states = list(map(self._new_state, numbers))
         if len(await catch_up(self._connection, states)) == len(states) and not self._is_outdated():
             with _reading_state():
                 self._saver.absorb(partition, states)
-            partition.former_count = count
+            partition.highest_count = count
 
     def _state_of(self, number: int, info: CommitInfo | None) -> SavedPartition:
         """Return the object into which a partition's saved state is to be read."""

@@ -45,7 +45,7 @@ STRAGGLER_SECONDS = 300.0
 _RECOVERY_SECONDS = 120.0
 _MOST_ENDED_REMEMBERED = 10_000
 # A review takes on no further job once the jobs that it has compared have this many hosts.
-_HOSTS_A_REVIEW = 1000
+_HOSTS_PER_REVIEW = 1000
 
 
 @dataclass
@@ -208,7 +208,7 @@ class JobWatch:
     def _continue_round(self, now: float) -> None:
         """Compare the next few jobs. All at once would hold up the server of a large cluster."""
         table, compared = self._hosts.by_name, 0
-        while self._round and compared < _HOSTS_A_REVIEW:
+        while self._round and compared < _HOSTS_PER_REVIEW:
             job, names = self._round.popleft()
             hosts = (table[name] for name in names if name in table)
             self._compare(job, names, ranks_of(job, hosts, now), now)

@@ -313,6 +313,22 @@ async def test_a_host_that_has_moved_loses_its_alert_only_after_a_wait_with_a_wo
     assert copy.take("pager") == ["firing", "lost"]
 
 
+async def test_a_host_that_comes_back_unannounced_does_not_lose_its_alert(tmp_path):
+    """A new topic's messages can be read before its log or its partitions are known to be new."""
+
+    def is_listed_with(count):
+        copy.shares[0].owned.context.partition_count = count
+        copy.partition.review()
+        copy.feed(beat("n0"))
+        return bool(copy.fleet.alerts())
+
+    copy = Copy(tmp_path, [webhook("pager")])
+    copy.feed(agents_alert("n0", "a"))  # Its hash chooses this partition out of 4, but not of 7.
+    assert is_listed_with(7) and is_listed_with(4)
+    copy.partition.lead.hosts.settle(2, longest_seconds=1)
+    assert not is_listed_with(4)
+
+
 async def test_a_vanished_partition_leaves_its_noted_alerts_and_its_readable_hosts(tmp_path):
     killed, heir = (Copy(tmp_path, [webhook("pager")], [HOT]) for _ in range(2))
     killed.feed(fresh("n1", temperature_celsius=90.0), fresh("n2", up=1))

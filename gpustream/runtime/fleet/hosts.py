@@ -57,10 +57,16 @@ class Hosts:
                 self._check_place(name, host)
 
     def note_new_log(self) -> None:
-        """Note that the topic has been created again, which may bring back hosts that had left."""
+        """Note that the topic has been created again."""
         self.only_in_old_log = set(self.by_name)
-        for name in self.moving:
-            self.begin_settling(name)  # Its records may come before the new count is known.
+
+    def may_have_state_elsewhere(self, name: str) -> bool:
+        """Return whether another partition may know more about a host's alerts.
+
+        A moving host may have been there already. If the topic is created again and brings it back,
+        its records can be read before the new log or the new count is known.
+        """
+        return name in self.moving or self.by_name[name].is_settling
 
     def begin_settling(self, name: str) -> None:
         """Begin to wait for what another partition may know about a host's alerts."""

@@ -5,8 +5,8 @@ move again before its state has followed it, so a partition may get several stat
 any order. Two things keep an older state from ending an alert for a second time:
 
 - Each state carries the recent resolutions that the sending partition has seen.
-- A host that has just moved is *settling* for a while. Its heartbeats then end no alert as `lost`,
-  so that those resolutions have time to arrive.
+- A host that has just moved is *settling* for a while. While it is moving or settling, its
+  heartbeats end no alert as `lost`, so that those resolutions have time to arrive.
 """
 
 import zlib

@@ -270,7 +270,7 @@ class Task:
         context.longest_heartbeat_seconds = max(context.longest_heartbeat_seconds, interval)
         contents, tags = heartbeat.contents_of(beat), context.pipeline.config.tags
         missed, lost = relayed_alerts.corrections(beat, contents, pipeline.firing_on(name), tags)
-        if not host.is_settling:  # Otherwise the real resolution may be in another partition.
+        if not self.hosts.may_have_state_elsewhere(name):  # The real resolution may be there.
             for ending in lost:
                 self.conclude(ending)
         if contents.is_complete and (contents.events or pipeline.log.silences):

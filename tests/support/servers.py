@@ -1,6 +1,10 @@
 """Real servers on free loopback ports."""
 
+import contextlib
+import itertools
 import json
+import os
+import secrets
 import signal
 import socket
 import ssl
@@ -12,17 +16,29 @@ import uuid
 from tests.support import prerequisites
 from tests.support.waiting import eventually
 
-_given_ports = set()
+# Linux takes the ports of outgoing connections from 32768 on, so one of those could take a port
+# from that range before its server has bound it.
+_PORTS = range(12_000, 32_000)
+
+
+def _own_ports():
+    """Return this worker's share of the ports, from a random one on, in case two runs overlap."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = _PORTS[worker :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))]
+    first = secrets.randbelow(len(ports))
+    return itertools.cycle([*ports[first:], *ports[:first]])
+
+
+_next_ports = _own_ports()
 
 
 def free_port():
-    """Never the same twice, since the first may not be in use yet."""
-    while True:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            if (port := probe.getsockname()[1]) not in _given_ports:
-                _given_ports.add(port)
-                return port
+    """Return a port that nothing has bound, and that no other test has been given lately."""
+    for port in itertools.islice(_next_ports, len(_PORTS)):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is free")
 
 
 def unique_name():

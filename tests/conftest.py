@@ -1,5 +1,6 @@
 import ctypes
 import os
+import signal
 import sys
 import zlib
 from contextlib import ExitStack
@@ -29,6 +30,17 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Keep the processes that tests start from inheriting a signal that pytest was told to ignore.
+
+    `nohup` ignores SIGHUP, and a script's background job ignores SIGINT and SIGQUIT. A handler
+    that does nothing has the same effect on pytest, but a new program does not inherit it.
+    """
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.hookimpl(wrapper=True)

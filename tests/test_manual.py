@@ -88,7 +88,8 @@ def test_a_command_in_the_manual_has_its_flags(line):
         command = command.get_command(click.Context(command), words.pop(0))
     with contextlib.suppress(click.MissingParameter):
         try:
-            command.make_context("gpustream", words)
+            # Click keeps a command's first help option, which would lack -h without these settings.
+            command.make_context("gpustream", words, **main.context_settings)
         except click.BadParameter as error:  # A word in capitals stands for a value.
             if not re.search(r"'[A-Z]+'", error.message):
                 raise

@@ -134,7 +134,15 @@ class FleetRig(ExitStack):
             return eventually(is_agreed, patience=150)
         except AssertionError as error:
             (self.folder / "pages.json").write_text(json.dumps(self.pager.bodies))
-            raise AssertionError(f"{error}\nmissing and extra: {differences}") from None
+            # The folder is usually deleted, and a failure may be hard to repeat.
+            pages = "\n".join(
+                json.dumps(each)
+                for each in self.pager.bodies
+                if each["values"]["alert_id"] in str(differences)
+            )
+            raise AssertionError(
+                f"{error}\nmissing and extra: {differences}\ntheir pages:\n{pages}"
+            ) from None
 
     def samples_in_kafka(self):
         records = (json.loads(message.value()) for message in self.kafka.messages(TOPIC))

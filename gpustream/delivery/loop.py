@@ -87,6 +87,7 @@ _NON_ALERT_BACKOFF_FACTOR = 24
 # Samples are gathered for this fraction of the flush interval. The write can then end before they
 # must be spooled.
 _GATHERING_SHARE = 0.83
+_MUST_WAIT_POLL_SECONDS = 0.1
 
 
 class _Reopen(Exception):
@@ -108,6 +109,8 @@ class Delivery:
         self.health = SinkHealth(self.name, queue, timings)
         self._timings = timings
         self.dead_letters = dead_letters
+        self.must_wait: Callable[[], bool] = lambda: False
+        """No call begins while this returns true, as queued records may yet be withdrawn."""
         self._sink = sink
         self._on_progress = on_progress
         self._limit = sink.most_at_once or sys.maxsize
@@ -190,6 +193,10 @@ class Delivery:
             await self._caller.open()
             while not self._is_retired:
                 await self._wait_until_due()
+                if self.must_wait():
+                    self._next_out_of_turn = None  # It would be written even if it were withdrawn.
+                    await anyio.sleep(_MUST_WAIT_POLL_SECONDS)
+                    continue
                 await self._do_next()
                 # A sink that never really waits must not keep the others from running.
                 await anyio.lowlevel.checkpoint()

@@ -64,6 +64,8 @@ class SinkSet:
         self.running: list[RunningSink] = []
         self.deliveries: list[Delivery] = []
         """These are the deliveries of the running sinks, except any whose reader has gone."""
+        self.must_wait: Callable[[], bool] = lambda: False
+        """A Kafka consumer sets this. No sink is written to while it returns true."""
         self._store, self._alert_log, self._timings = store, alert_log, timings
         self._on_reader_gone = on_reader_gone
         self._current: CurrentState | None = None
@@ -96,6 +98,8 @@ class SinkSet:
                 sink.inherit(self._retired[sink.name])
             sink.connect(self._store, self._on_progress)
         self.deliveries = [sink.delivery for sink in self.running if sink.delivery]
+        for delivery in self.deliveries:
+            delivery.must_wait = lambda: self.must_wait()
         self._store.use([delivery.queue for delivery in self.deliveries])
         self._progress.notify()
         if self._tasks:

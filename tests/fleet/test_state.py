@@ -149,6 +149,10 @@ def test_a_copy_that_may_not_use_the_topic_leaves_no_alert_firing(
     assert [state for _, state in changes(of_rule(copy, "hot"))] == ["firing", "removed"]
 
 
+def state_of(alert):
+    return alert["values"]["alert_id"], alert["values"]["state"]
+
+
 def test_the_alerts_of_a_killed_copy_are_resolved_by_the_next(fleet, receiver):
     # The receiver keeps the first copy from ever completing a checkpoint.
     receiver.statuses += [503] * 10_000
@@ -181,6 +185,24 @@ def test_a_copy_that_was_frozen_sends_nothing_more_of_what_it_has_lost(fleet):
     first.wait_for(lambda: fleet.committed() == 120)
     told = changes(fleet.records("alert"))
     assert len(told) == len(set(told)) == 120 and not firing_in(first, second)
+
+
+def test_a_copy_that_was_frozen_does_not_page_for_what_its_heir_has_resolved(fleet, receiver):
+    pipeline = {"sinks": [{"type": "stdout"}, {"type": "webhook", "url": receiver.url}]}
+    receiver.statuses += [503] * 10_000  # This keeps the firing in the first copy's queue.
+    fleet.wait_until_reading(first := fleet.start(**pipeline))
+    fleet.send([agents_alert("n1", "a")])
+    first.wait_for(lambda: len(receiver.statuses) < 10_000)
+    first.process.send_signal(signal.SIGSTOP)
+    fleet.send([agents_alert("n1", "a", "resolved")])
+    second = fleet.start(**pipeline)
+    second.wait_for(lambda: ("a", "resolved") in [state_of(each) for each in second.records()])
+    receiver.statuses.clear()
+    second.wait_for(lambda: fleet.committed() == 2)
+    first.process.send_signal(signal.SIGCONT)
+    fleet.wait_until_reading(first, second)
+    assert first.stop() == 0
+    assert [state for i, state in map(state_of, receiver.bodies) if i == "a"][-1] == "resolved"
 
 
 def test_a_copy_that_is_killed_while_its_topic_is_gone_has_its_earlier_alerts_resolved(

@@ -29,6 +29,7 @@ as an *arrival*.
 |---|---|
 | `copy` | Is what the rest of the runtime sees |
 | `share`, `share_status`, `owned`, `own_notes` | Run one source's share of the partitions |
+| `freezes` | Holds the sinks back after a freeze |
 | `starting`, `first_task`, `saved_sinks`, `warm_up` | Take a partition over |
 | `reading`, `saving`, `state_reading` | Fetch messages, and write and read the state |
 | `partition`, `merging`, `sink_progress`, `log_breaks` | Split, merge and checkpoint its tasks |

@@ -12,6 +12,7 @@ from anyio.abc import TaskGroup
 from gpustream.records import Record, Value
 from gpustream.runtime.fleet import share_status
 from gpustream.runtime.fleet.context import Context
+from gpustream.runtime.fleet.freezes import FreezeWatch
 from gpustream.runtime.fleet.own_notes import OwnNotes
 from gpustream.runtime.fleet.owned import OwnedPartitions
 from gpustream.runtime.fleet.reading import LEADS, Reader, reader_of
@@ -80,6 +81,7 @@ class Share:
         self.keeps_own_notes = False
         """This is true for one of a pipeline's sources, so that each alert has one note."""
         self._session: _Session | None = None
+        self._freezes = FreezeWatch()
         self._readers: set[str] = set()
         self._storage_problem: str | None = None
         self._lagging: set[str] = set()
@@ -112,6 +114,7 @@ class Share:
             is_cancelled = True
             raise
         finally:
+            self._freezes.stop()
             with anyio.CancelScope(shield=True):
                 await self._end_session(self._session, is_cancelled)
 
@@ -162,6 +165,10 @@ class Share:
         homes = self.own_notes.homes_of(alert)
         return any(not (is_assigned and home.is_confirmed) for home in homes)
 
+    def must_sinks_wait(self) -> bool:
+        """Return whether the copy was frozen, and may have queued records of lost partitions."""
+        return bool(self.owned.started) and self._freezes.must_sinks_wait(anyio.current_time())
+
     def storage_problem(self) -> str | None:
         """Return why the state is not safe, as far as was known when the source was last open."""
         if self._session:
@@ -205,6 +212,10 @@ class Share:
         """Let each partition do what is due, and start a reader for each task that needs one."""
         while True:
             self._context.partition_count = session.connection.topics.count
+            is_ownership_known = session.membership.is_assigned and all(
+                partition.is_confirmed for partition in self.owned.started.values()
+            )
+            self._freezes.note_running(anyio.current_time(), is_ownership_known)
             names = {LEADS}
             for partition in self.owned.confirmed():
                 is_owned = self.owned.started.get(partition.number) is partition

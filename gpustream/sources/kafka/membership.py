@@ -20,8 +20,8 @@ from gpustream.sources.kafka.connection import Connection
 
 _CHECK_SECONDS = 0.5
 _SESSION_SECONDS, _REBALANCE_SECONDS, _JOIN_SECONDS = 10, 15, 60
-# After a pause this long, as under SIGSTOP, the group may have given the partitions to another.
-_FROZEN_SECONDS = _SESSION_SECONDS / 2
+FROZEN_SECONDS = _SESSION_SECONDS / 2
+"""After a pause this long, as under SIGSTOP, the group may have given the partitions to another."""
 # A change of leaders must last this long to start a rebalance, and one is asked for at most this
 # often.
 _SETTLE_SECONDS, _REJOIN_SECONDS = 1.0, 3.0
@@ -58,7 +58,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
     @property
     def is_assigned(self) -> bool:
         """This is true while the last assignment can be relied on."""
-        is_awake = anyio.current_time() - self._checked_at < _FROZEN_SECONDS
+        is_awake = anyio.current_time() - self._checked_at < FROZEN_SECONDS
         return self.unassigned_since is None and is_awake
 
     async def run(self) -> None:
@@ -162,7 +162,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
     def _needs_rebalance(self) -> bool:
         """Return whether the assignment is doubtful, or no longer suits the topics."""
         now = anyio.current_time()
-        was_frozen, self._checked_at = now - self._checked_at >= _FROZEN_SECONDS, now
+        was_frozen, self._checked_at = now - self._checked_at >= FROZEN_SECONDS, now
         if was_frozen:
             self.unassigned_since = now
             return True

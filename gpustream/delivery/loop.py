@@ -41,7 +41,7 @@ import math
 import random
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import anyio
 import anyio.lowlevel
@@ -87,7 +87,7 @@ _NON_ALERT_BACKOFF_FACTOR = 24
 # Samples are gathered for this fraction of the flush interval. The write can then end before they
 # must be spooled.
 _GATHERING_SHARE = 0.83
-_MUST_WAIT_POLL_SECONDS = 0.1
+_HELD_POLL_SECONDS = 0.1
 
 
 class _Reopen(Exception):
@@ -109,8 +109,8 @@ class Delivery:
         self.health = SinkHealth(self.name, queue, timings)
         self._timings = timings
         self.dead_letters = dead_letters
-        self.must_wait: Callable[[], bool] = lambda: False
-        """No call begins while this returns true, as queued records may yet be withdrawn."""
+        self.is_held: Callable[[], bool] = lambda: False
+        """No write or ping begins while this returns true, as records may yet be withdrawn."""
         self._sink = sink
         self._on_progress = on_progress
         self._limit = sink.most_at_once or sys.maxsize
@@ -146,6 +146,13 @@ class Delivery:
         if self._next_due() != self._waiting_until:
             self._changed.notify()
         self._caller.interrupt_for_new_alerts()
+
+    def withdraw(self, hosts: Collection[str]) -> None:
+        """Remove these hosts' records from the queue, and any plan to write one out of turn."""
+        self.queue.withdraw(hosts)
+        if self._next_out_of_turn and self._next_out_of_turn.tags["host"] in hosts:
+            self._next_out_of_turn = None
+        self.wake_if_due()
 
     def flush(self) -> None:
         """Write what is queued now, without waiting for a fuller batch."""
@@ -193,9 +200,8 @@ class Delivery:
             await self._caller.open()
             while not self._is_retired:
                 await self._wait_until_due()
-                if self.must_wait():
-                    self._next_out_of_turn = None  # It would be written even if it were withdrawn.
-                    await anyio.sleep(_MUST_WAIT_POLL_SECONDS)
+                if self.is_held():
+                    await anyio.sleep(_HELD_POLL_SECONDS)
                     continue
                 await self._do_next()
                 # A sink that never really waits must not keep the others from running.

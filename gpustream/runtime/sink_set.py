@@ -64,7 +64,7 @@ class SinkSet:
         self.running: list[RunningSink] = []
         self.deliveries: list[Delivery] = []
         """These are the deliveries of the running sinks, except any whose reader has gone."""
-        self.must_wait: Callable[[], bool] = lambda: False
+        self.are_held: Callable[[], bool] = lambda: False
         """A Kafka consumer sets this. No sink is written to while it returns true."""
         self._store, self._alert_log, self._timings = store, alert_log, timings
         self._on_reader_gone = on_reader_gone
@@ -99,7 +99,7 @@ class SinkSet:
             sink.connect(self._store, self._on_progress)
         self.deliveries = [sink.delivery for sink in self.running if sink.delivery]
         for delivery in self.deliveries:
-            delivery.must_wait = lambda: self.must_wait()
+            delivery.is_held = lambda: self.are_held()  # `are_held` may be replaced later.
         self._store.use([delivery.queue for delivery in self.deliveries])
         self._progress.notify()
         if self._tasks:
@@ -255,8 +255,7 @@ class SinkSet:
         them."""
         if hosts:
             for delivery in self.deliveries:
-                delivery.queue.withdraw(hosts)
-                delivery.wake_if_due()
+                delivery.withdraw(hosts)
         self._on_progress()
 
     def withdraw_from_orphans(self, hosts: Collection[str]) -> None:

@@ -248,3 +248,21 @@ async def test_a_fault_that_is_back_does_not_overtake_a_resolution_that_fails_br
     sink.most_at_once = 1
     await make(Script(records), sink).run()
     assert sink.records == records
+
+
+async def test_a_record_that_is_withdrawn_during_a_pause_is_not_written_out_of_turn():
+    async def ask_for_a_pause(records):
+        if delivery.queue.counts.queued > 1:
+            raise plugin.Retry("HTTP 429", after=0.2)
+
+    sink = failing_on(
+        alerts := [alert(0, alert_id="a"), alert(1, alert_id="b")], ask_for_a_pause, 1
+    )
+    async with running(make(source := Script(ends=False), sink)) as agent:
+        [delivery] = agent.pipeline.sinks.deliveries
+        await source.push(*alerts)
+        await until(lambda: delivery._next_out_of_turn)
+        agent.pipeline.sinks.withdraw({alerts[0].tags["host"]})
+        await source.push(later := alert(2, alert_id="c"))
+        await until(lambda: later in sink.records)
+    assert sink.records == [later]

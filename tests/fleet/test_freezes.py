@@ -1,38 +1,43 @@
-"""When a copy's sinks must wait, because it may have lost its partitions during a freeze."""
+"""When a copy's sinks are held, because it may have lost its partitions during a freeze."""
 
-import pytest
+import asyncio
 
 from gpustream.runtime.fleet.freezes import FreezeWatch
+from tests.support.waiting import until
 
 
-@pytest.fixture
-def watch():
-    watch = FreezeWatch()
-    watch.note_running(100, is_ownership_known=True)
-    return watch
+def test_a_hold_lasts_from_the_moment_of_waking_until_the_ownership_is_known(caplog):
+    answers = iter([True, False, True])
+    watch = FreezeWatch("kafka", lambda: next(answers))
+    watch.check(100)
+    assert watch.is_holding(112)
+    watch.check(112)
+    assert watch.is_holding(113) and "frozen for 12 s" in caplog.text
+    watch.check(113)
+    assert not watch.is_holding(113)
 
 
-def test_the_sinks_wait_from_the_moment_of_waking_until_the_ownership_is_known(watch):
-    assert watch.must_sinks_wait(112)
-    watch.note_running(112, is_ownership_known=False)
-    assert watch.must_sinks_wait(113)
-    watch.note_running(113, is_ownership_known=True)
-    assert not watch.must_sinks_wait(113)
+def test_an_ordinary_rebalance_holds_no_sink():
+    watch = FreezeWatch("kafka", lambda: False)
+    for now in range(100, 130):
+        watch.check(now)
+        assert not watch.is_holding(now)
 
 
-def test_they_do_not_wait_in_an_ordinary_rebalance(watch):
-    for now in range(101, 130):
-        watch.note_running(now, is_ownership_known=False)
-        assert not watch.must_sinks_wait(now)
+def test_a_hold_lasts_30_seconds_if_the_brokers_never_answer():
+    watch, held = FreezeWatch("kafka", lambda: False), []
+    for now in (100, *range(112, 200)):
+        watch.check(now)
+        held += [now] * watch.is_holding(now)
+    assert held == list(range(112, 142))
 
 
-def test_they_wait_for_30_seconds_at_most_if_the_source_fails(watch):
-    watch.note_running(112, is_ownership_known=False)
+async def test_a_watch_checks_by_itself_until_it_is_stopped():
+    checks = []
+    watch = FreezeWatch("kafka", lambda: checks.append(None))
+    watch.start()
+    await until(lambda: len(checks) > 1)
+    later = asyncio.get_running_loop().time() + 60
+    assert watch.is_holding(later)
     watch.stop()
-    assert watch.must_sinks_wait(141) and not watch.must_sinks_wait(142)
-
-
-def test_the_time_without_a_connection_is_no_freeze(watch):
-    watch.stop()
-    watch.note_running(200, is_ownership_known=False)
-    assert not watch.must_sinks_wait(200)
+    assert not watch.is_holding(later)

@@ -156,6 +156,14 @@ async def test_losing_a_partition_keeps_what_another_source_queued_for_the_same_
     assert copy.take("pager") == ["firing"]
 
 
+async def test_losing_a_partition_withdraws_the_records_of_a_host_that_has_just_left(tmp_path):
+    copy = Copy(tmp_path, [webhook("pager")])
+    copy.feed(agents_alert("n1", "a"))
+    copy.partition.lead._depart("n1")
+    copy.shares[0].owned.assign(set())
+    assert copy.take("pager") == []
+
+
 async def test_what_a_reader_that_has_gone_did_not_get_is_never_committed(tmp_path):
     copy = Copy(tmp_path, [{"type": "stdout"}])
     copy.feed(agents_alert("n1", "a"))

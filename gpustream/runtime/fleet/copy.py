@@ -41,8 +41,8 @@ class FleetCopy:
         pipeline.agent_alerts.may_have_been_resolved = lambda alert: any(
             share.may_have_lost_note_of(alert) for share in self._shares.values()
         )
-        pipeline.sinks.must_wait = lambda: any(
-            share.must_sinks_wait() for share in self._shares.values()
+        pipeline.sinks.are_held = lambda: any(
+            share.holds_sinks() for share in self._shares.values()
         )
 
     def share_of(self, source: Any) -> Share:

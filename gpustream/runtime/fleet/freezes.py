@@ -1,38 +1,66 @@
-"""Notices that the process was frozen, so that its sinks can wait until it knows what it owns.
+"""Notices that the process was frozen, so that its sinks are held until it knows what it owns.
 
 Another copy may have taken its partitions meanwhile, and sent an alert's firing and resolution. If
 this copy then sent the firing from its own queue, the alert would stay open in the pager for good.
 """
 
+import asyncio
+import logging
 import math
+from collections.abc import Callable
 
 from gpustream.sources.kafka.membership import FROZEN_SECONDS
 
-# If the brokers do not answer, the sinks must still get what is queued, and `source_down`.
-_LONGEST_WAIT_SECONDS = 30.0
+logger = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 0.25
+# If the brokers do not answer, the sinks must still get their records and the `source_down` alert.
+_LONGEST_HOLD_SECONDS = 30.0
 
 
 class FreezeWatch:
-    """This takes a long gap between two calls of `note_running` for a freeze."""
+    """This checks the event loop's time a few times a second, and treats a long gap as a freeze.
 
-    def __init__(self) -> None:
-        self._running_at = math.inf
-        """This is infinite while no regular calls are expected."""
-        self._wait_until = -math.inf
+    It has a timer of its own, since the partitions and the queues outlast each connection.
+    """
 
-    def note_running(self, now: float, is_ownership_known: bool) -> None:
-        """Note that the process is running. Call this a few times a second, until `stop`."""
-        if is_ownership_known:
-            self._wait_until = -math.inf
-        elif now - self._running_at >= FROZEN_SECONDS:
-            self._wait_until = now + _LONGEST_WAIT_SECONDS
-        self._running_at = now
+    def __init__(self, source_name: str, is_ownership_known: Callable[[], bool]) -> None:
+        self._source_name, self._is_ownership_known = source_name, is_ownership_known
+        self._timer: asyncio.TimerHandle | None = None
+        self._checked_at, self._held_until = math.inf, -math.inf
+
+    def start(self) -> None:
+        """Begin to watch, unless that has begun already."""
+        if not self._timer:
+            self._keep_checking()
 
     def stop(self) -> None:
-        """Expect no calls of `note_running` for now. A wait that has begun goes on."""
-        self._running_at = math.inf
+        """Stop watching, and end any hold."""
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._checked_at, self._held_until = None, math.inf, -math.inf
 
-    def must_sinks_wait(self, now: float) -> bool:
-        """Return whether the queues may hold records that another copy has sent since."""
-        # A sink's task can be the first to run after a freeze.
-        return now < self._wait_until or now - self._running_at >= FROZEN_SECONDS
+    def check(self, now: float) -> None:
+        """Begin a hold if the process was frozen since the last check, or end one that is over."""
+        gap, self._checked_at = now - self._checked_at, now
+        if self._is_ownership_known():
+            self._held_until = -math.inf
+        elif gap >= FROZEN_SECONDS:
+            self._held_until = now + _LONGEST_HOLD_SECONDS
+            logger.warning(
+                "%s: this process was frozen for %.0f s, so its sinks are held for up to %.0f s, "
+                "until it knows which partitions it still has",
+                self._source_name,
+                gap,
+                _LONGEST_HOLD_SECONDS,
+            )
+
+    def is_holding(self, now: float) -> bool:
+        """Return whether the sinks are to be held, because of a recent freeze."""
+        # After a freeze, a sink's task can run before the next check does.
+        return now < self._held_until or now - self._checked_at >= FROZEN_SECONDS
+
+    def _keep_checking(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(_CHECK_SECONDS, self._keep_checking)
+        self.check(loop.time())

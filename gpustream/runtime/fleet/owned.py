@@ -55,7 +55,8 @@ class OwnedPartitions:
         # The next owner reads the unsent records again. Sent from here too, they would arrive after
         # its newer ones. A host that another partition has too keeps them, as that one's checkpoint
         # would otherwise seem safe.
-        self.context.pipeline.sinks.withdraw(hosts - self.context.queued_hosts())
+        queued = {host for partition in partitions for host in partition.queued_hosts()}
+        self.context.pipeline.sinks.withdraw(queued - self.context.queued_hosts())
         if not self.can_save:
             how = "another copy has taken over its host, and this copy could not save the alert"
             for task in tasks:

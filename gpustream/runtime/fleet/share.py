@@ -81,7 +81,7 @@ class Share:
         self.keeps_own_notes = False
         """This is true for one of a pipeline's sources, so that each alert has one note."""
         self._session: _Session | None = None
-        self._freezes = FreezeWatch()
+        self._freezes = FreezeWatch(str(source.options.name), self._is_ownership_known)
         self._readers: set[str] = set()
         self._storage_problem: str | None = None
         self._lagging: set[str] = set()
@@ -97,6 +97,7 @@ class Share:
         starter = Starter(self.owned, connection, membership, saver, self._review_own_notes)
         self._session = _Session(connection, membership, saver, starter)
         self._is_reconnecting, self._has_served = self._has_served, True
+        self._freezes.start()
         is_cancelled = False
         try:
             async with anyio.create_task_group() as tasks:
@@ -114,13 +115,13 @@ class Share:
             is_cancelled = True
             raise
         finally:
-            self._freezes.stop()
             with anyio.CancelScope(shield=True):
                 await self._end_session(self._session, is_cancelled)
 
     def close(self) -> None:
         """Forget every partition, as the source has gone. Another copy has them, or soon will."""
         self.owned.assign(set())
+        self._freezes.stop()
         self._storage_problem = None
 
     def reconfigure(self) -> None:
@@ -165,9 +166,9 @@ class Share:
         homes = self.own_notes.homes_of(alert)
         return any(not (is_assigned and home.is_confirmed) for home in homes)
 
-    def must_sinks_wait(self) -> bool:
-        """Return whether the copy was frozen, and may have queued records of lost partitions."""
-        return bool(self.owned.started) and self._freezes.must_sinks_wait(anyio.current_time())
+    def holds_sinks(self) -> bool:
+        """Return whether the sinks are to be held, because of a recent freeze."""
+        return bool(self.owned.started) and self._freezes.is_holding(anyio.current_time())
 
     def storage_problem(self) -> str | None:
         """Return why the state is not safe, as far as was known when the source was last open."""
@@ -200,6 +201,10 @@ class Share:
                 figures["lag_records"] = lag
         return figures
 
+    def _is_ownership_known(self) -> bool:
+        is_assigned = bool(self._session and self._session.membership.is_assigned)
+        return is_assigned and all(each.is_confirmed for each in self.owned.started.values())
+
     def _hold_until_saved(self) -> None:
         if self._session:
             self._session.saver.hold_until_saved()
@@ -212,10 +217,6 @@ class Share:
         """Let each partition do what is due, and start a reader for each task that needs one."""
         while True:
             self._context.partition_count = session.connection.topics.count
-            is_ownership_known = session.membership.is_assigned and all(
-                partition.is_confirmed for partition in self.owned.started.values()
-            )
-            self._freezes.note_running(anyio.current_time(), is_ownership_known)
             names = {LEADS}
             for partition in self.owned.confirmed():
                 is_owned = self.owned.started.get(partition.number) is partition
@@ -275,7 +276,7 @@ class Share:
         for partition in self.owned.confirmed():
             partition.checkpoint()
         with anyio.move_on_after(patience.sink_seconds):
-            while self._is_waiting_for_a_sink():
+            while self._is_waiting_for_a_sink() and not sinks.are_held():
                 with anyio.move_on_after(_REVIEW_SECONDS):
                     await sinks.wait_for_progress()
         with anyio.move_on_after(patience.broker_seconds):

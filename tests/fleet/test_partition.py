@@ -337,6 +337,25 @@ async def test_a_host_that_comes_back_unannounced_does_not_lose_its_alert(tmp_pa
     assert not is_listed_with(4)
 
 
+@pytest.mark.parametrize("after", ["a move", "a reset of the offsets"])
+async def test_heartbeats_go_on_for_a_host_whose_alerts_have_all_ended(tmp_path, after):
+    """Only a heartbeat can end such an alert for a consumer that has missed its resolution."""
+    old, new = (Copy(tmp_path, [kafka("t")], [HOT]) for _ in range(2))
+    old.feed(fresh("n1", temperature_celsius=95.0))
+    old.feed(fresh("n1", temperature_celsius=50.0))
+    assert not old.fleet.alerts()
+    new.feed(fresh("n1", temperature_celsius=50.0))
+    [snapshot] = snapshots_of(old.partition.lead, 1)
+    if after == "a move":
+        saved = saved_forms.decode(snapshot.hosts["n1"], saved_forms.SavedHost)
+        moves.take_in_host(new.partition.lead, "t", "n1", saved, new.partition.history)
+    else:
+        new.partition.saved.put(Key(HOST, "t", "n1"), snapshot.hosts["n1"])
+        first_task.adopt_saved_alerts(new.partition, new.partition.saved)
+    new.partition.lead.send_heartbeats()
+    assert [each.tags["host"] for each in new.sinks.queue_of("t").next_heartbeats(9)] == ["n1"]
+
+
 async def test_a_vanished_partition_leaves_its_noted_alerts_and_its_readable_hosts(tmp_path):
     killed, heir = (Copy(tmp_path, [webhook("pager")], [HOT]) for _ in range(2))
     killed.feed(fresh("n1", temperature_celsius=90.0), fresh("n2", up=1))

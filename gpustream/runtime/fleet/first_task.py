@@ -82,7 +82,12 @@ def adopt_saved_alerts(partition: Partition, saved: SavedPartition) -> None:
         for key, data in saved.of_kind(HOST).items():
             if key.sink not in task.sinks or Key(REMOVED, key.sink) in saved.entries:
                 continue
-            for each in saved_forms.decode(data, SavedHost).alerts:
+            known = saved_forms.decode(data, SavedHost)
+            if known.host.has_raised:  # The pipeline's heartbeats for the host must go on.
+                host = task.hosts.ensure(key.name, now_us(), known.host.is_placed_by_hash)
+                host.has_raised = True
+                task.changed_hosts.add(key.name)
+            for each in known.alerts:
                 if each.sink_of_rule in ("", key.sink):
                     new = LoggedAlert(each.alert, each.sink_of_rule, each.is_withheld)
                     entry = entries.setdefault(each.alert.values["alert_id"], new)

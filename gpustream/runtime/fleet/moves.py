@@ -67,6 +67,8 @@ def take_in_host(task: Task, sink: str, name: str, saved: SavedHost, history: Al
         history.add(ending)
     is_pager = pipeline.routes[sink].sink.pages
     if host := task.hosts.by_name.get(name):
+        # A consumer that has missed a resolution depends on the pipeline's heartbeats for the host.
+        host.has_raised |= saved.host.has_raised
         for alert_id, is_resolved in saved.host.ended.items():
             if entry := pipeline.log.entry_of(alert_id):
                 if is_resolved and is_pager and not pipeline.is_own(entry.alert):

@@ -110,7 +110,7 @@ class Delivery:
         self._timings = timings
         self.dead_letters = dead_letters
         self.is_held: Callable[[], bool] = lambda: False
-        """No write or ping begins while this returns true, as records may yet be withdrawn."""
+        """No write or ping begins while this returns true. `SinkSet.are_held` says why."""
         self._sink = sink
         self._on_progress = on_progress
         self._limit = sink.most_at_once or sys.maxsize
@@ -148,7 +148,7 @@ class Delivery:
         self._caller.interrupt_for_new_alerts()
 
     def withdraw(self, hosts: Collection[str]) -> None:
-        """Remove these hosts' records from the queue, and any plan to write one out of turn."""
+        """Remove these hosts' unsent records, including one that was to be written out of turn."""
         self.queue.withdraw(hosts)
         if self._next_out_of_turn and self._next_out_of_turn.tags["host"] in hosts:
             self._next_out_of_turn = None

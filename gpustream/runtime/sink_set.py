@@ -65,7 +65,8 @@ class SinkSet:
         self.deliveries: list[Delivery] = []
         """These are the deliveries of the running sinks, except any whose reader has gone."""
         self.are_held: Callable[[], bool] = lambda: False
-        """A Kafka consumer sets this. No sink is written to while it returns true."""
+        """No sink is written to while this returns true. A Kafka consumer that was frozen uses it
+        to keep back the records of partitions that it may have lost."""
         self._store, self._alert_log, self._timings = store, alert_log, timings
         self._on_reader_gone = on_reader_gone
         self._current: CurrentState | None = None

@@ -149,10 +149,6 @@ def test_a_copy_that_may_not_use_the_topic_leaves_no_alert_firing(
     assert [state for _, state in changes(of_rule(copy, "hot"))] == ["firing", "removed"]
 
 
-def id_and_state(alert):
-    return alert["values"]["alert_id"], alert["values"]["state"]
-
-
 def test_the_alerts_of_a_killed_copy_are_resolved_by_the_next(fleet, receiver):
     # The receiver keeps the first copy from ever completing a checkpoint.
     receiver.statuses += [503] * 10_000
@@ -196,13 +192,13 @@ def test_a_copy_that_was_frozen_does_not_page_for_what_its_heir_has_resolved(fle
     first.process.send_signal(signal.SIGSTOP)
     fleet.send([agents_alert("n1", "a", "resolved")])
     second = fleet.start(**pipeline)
-    second.wait_for(lambda: ("a", "resolved") in [id_and_state(each) for each in second.records()])
+    second.wait_for(lambda: ("a", "resolved") in changes(second.records()))
     receiver.statuses.clear()
     second.wait_for(lambda: fleet.committed() == 2)
     first.process.send_signal(signal.SIGCONT)
     fleet.wait_until_reading(first, second)
     assert first.stop() == 0
-    assert [state for i, state in map(id_and_state, receiver.bodies) if i == "a"][-1] == "resolved"
+    assert dict(changes(receiver.bodies))["a"] == "resolved"
 
 
 def test_a_copy_that_is_killed_while_its_topic_is_gone_has_its_earlier_alerts_resolved(

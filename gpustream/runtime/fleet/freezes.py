@@ -30,18 +30,18 @@ class FreezeWatch:
         self._checked_at, self._held_until = math.inf, -math.inf
 
     def start(self) -> None:
-        """Begin to watch, unless that has begun already."""
+        """Start the timer that checks for freezes, unless it is running."""
         if not self._timer:
             self._keep_checking()
 
     def stop(self) -> None:
-        """Stop watching, and end any hold."""
+        """Stop the timer, and let the sinks write again."""
         if self._timer:
             self._timer.cancel()
         self._timer, self._checked_at, self._held_until = None, math.inf, -math.inf
 
     def check(self, now: float) -> None:
-        """Begin a hold if the process was frozen since the last check, or end one that is over."""
+        """Hold the sinks after a freeze, and release them once the copy knows its partitions."""
         gap, self._checked_at = now - self._checked_at, now
         if self._is_ownership_known():
             self._held_until = -math.inf
@@ -56,7 +56,7 @@ class FreezeWatch:
             )
 
     def is_holding(self, now: float) -> bool:
-        """Return whether the sinks are to be held, because of a recent freeze."""
+        """Return whether writes must wait, which they do for up to 30 s after a freeze."""
         # After a freeze, a sink's task can run before the next check does.
         return now < self._held_until or now - self._checked_at >= FROZEN_SECONDS
 

@@ -155,19 +155,15 @@ class Share:
 
     def note_own_alert(self, alert: Record) -> None:
         """Take note that an alert about the copy itself has fired or been resolved."""
-        session = self._session
-        self.own_notes.note_change(
-            alert, bool(session and session.membership.is_assigned and self.keeps_own_notes)
-        )
+        self.own_notes.note_change(alert, self._is_assigned() and self.keeps_own_notes)
 
     def may_have_lost_note_of(self, alert: Record) -> bool:
         """Return whether another copy may have taken this copy for dead, and ended the alert."""
-        is_assigned = bool(self._session and self._session.membership.is_assigned)
         homes = self.own_notes.homes_of(alert)
-        return any(not (is_assigned and home.is_confirmed) for home in homes)
+        return any(not (self._is_assigned() and home.is_confirmed) for home in homes)
 
     def holds_sinks(self) -> bool:
-        """Return whether the sinks are to be held, because of a recent freeze."""
+        """Return whether writes must wait, as a freeze may have cost this copy its partitions."""
         return bool(self.owned.started) and self._freezes.is_holding(anyio.current_time())
 
     def storage_problem(self) -> str | None:
@@ -201,9 +197,12 @@ class Share:
                 figures["lag_records"] = lag
         return figures
 
+    def _is_assigned(self) -> bool:
+        return bool(self._session and self._session.membership.is_assigned)
+
     def _is_ownership_known(self) -> bool:
-        is_assigned = bool(self._session and self._session.membership.is_assigned)
-        return is_assigned and all(each.is_confirmed for each in self.owned.started.values())
+        partitions = self.owned.started.values()
+        return self._is_assigned() and all(each.is_confirmed for each in partitions)
 
     def _hold_until_saved(self) -> None:
         if self._session:
